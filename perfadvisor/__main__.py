@@ -1,0 +1,3 @@
+from perfadvisor.cli import main
+
+main()

@@ -1,0 +1,57 @@
+"""The command line. Commands import their machinery when called, so that --help is quick."""
+
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from perfadvisor import __version__
+from perfadvisor.cli import compare, ladder, plugins, run
+from perfadvisor.errors import Failure
+
+app = typer.Typer(
+    help="Applies optimizations to PyTorch training, measures each fairly, and says what to keep.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (ladder.ladder, run.run, compare.compare, plugins.plugins):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"perfadvisor {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+def _end(number: int, _: object) -> NoReturn:
+    """Unwind, so that finished rungs are shown and workers are ended."""
+    for each in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(each, signal.SIG_DFL)  # a second signal ends it at once; keepers clean up
+    raise SystemExit(128 + number)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _end)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="perfadvisor")
+    except Failure as failure:
+        print(f"perfadvisor: {failure}", file=sys.stderr)
+        sys.exit(failure.exit_code)

@@ -1,0 +1,87 @@
+"""The work behind `perfadvisor ladder`: set up, resume, show progress, print."""
+
+import contextlib
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from perfadvisor.cli.progress import Progress
+from perfadvisor.errors import BadInput
+from perfadvisor.files import require_writable
+from perfadvisor.measure import cards
+from perfadvisor.measure.catalog import read_catalog
+from perfadvisor.measure.lab import Lab
+from perfadvisor.measure.ladder import Budget
+from perfadvisor.measure.ladder_job import LadderJob
+from perfadvisor.measure.scratch import Scratch
+from perfadvisor.report import terminal
+from perfadvisor.report.ladder_table import print_ladder
+from perfadvisor.report.results import LadderResult
+from perfadvisor.report.store import Folder, interrupted_ladders
+from perfadvisor.workload.config import Request
+from perfadvisor.workload.host import WorkloadHost
+
+
+class Asked(BaseModel):
+    """Everything on the command line that decides what is measured."""
+
+    workload: Request = Request()
+    opt: list[str] | None = None
+    plugins: list[Path] = []
+    keep_all: bool = False
+    folder: Path = Field(default_factory=Path.cwd)
+
+
+def _find_interrupted(asked: Asked) -> tuple[Path, LadderResult, Asked]:
+    """The newest with the same flags; with no flags, the newest that was started here."""
+    for path, result in interrupted_ladders():
+        with contextlib.suppress(ValidationError):
+            earlier = Asked.model_validate(result.settings.get("asked"))
+            if earlier == asked or (asked == Asked() and earlier.folder == asked.folder):
+                return path, result, earlier
+    raise BadInput(
+        "no interrupted ladder was started in this folder with these flags. Give the same flags "
+        "as before, or only --resume for the latest, or leave --resume out to start a new one."
+    )
+
+
+def climb(
+    asked: Asked,
+    budget: Budget,
+    resume: bool,
+    one_at_a_time: bool,
+    timeout: float | None,
+    json_file: Path | None,
+) -> None:
+    asked.workload.validate_early()
+    if json_file:
+        require_writable(json_file)
+    earlier = None
+    if resume:
+        path, earlier, asked = _find_interrupted(asked)
+        folder = Folder(path, json_file)
+    else:
+        folder = Folder.create("ladder", json_file)
+    progress = Progress()
+    job = None
+    try:
+        with folder, Scratch() as scratch:
+            catalog = read_catalog(scratch, asked.plugins)
+            if asked.opt is None:
+                chosen = cards.select_defaults(catalog.cards, "workload")
+            else:
+                chosen = cards.select(catalog.cards, asked.opt)
+            host = WorkloadHost(asked.workload, catalog.gpus, catalog.cores, scratch.folder)
+            lab = Lab(scratch, host, timeout, one_at_a_time)
+            lab.on_pair = progress.pair
+            stored = asked.model_dump(mode="json")
+            job = LadderJob(
+                lab, chosen, folder, progress, stored, asked.workload.flags(), asked.keep_all
+            )
+            with progress:
+                job.run(budget, earlier)
+    finally:  # also after Ctrl-C, for the rungs finished so far
+        if job and job.result:
+            print_ladder(terminal.console(), job.result, with_header=not progress.shows_header)
+            terminal.print_warnings(job.result)
+            progress.console.print(f"Saved to {folder.result_file}", soft_wrap=True)

@@ -1,0 +1,23 @@
+"""Failures that the user sees as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Failure(Exception):
+    """The job could not be done."""
+
+    exit_code = 1
+
+
+class BadInput(Failure):
+    """The command line or a file that it names is wrong."""
+
+    exit_code = 2
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
+    names = list(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    return BadInput(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")

@@ -1,0 +1,44 @@
+"""Where perfadvisor keeps its own files, and how any file is written."""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from perfadvisor.errors import BadInput, Failure
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "perfadvisor"
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "perfadvisor"
+
+
+def require_writable(path: Path) -> None:
+    """Fail now, not after minutes of measuring, if `path` could not be written."""
+    target = path.resolve()
+    if target.is_dir():
+        raise BadInput(f"cannot write {path}: it is a folder. Give a file name.")
+    if path.exists() and not path.is_file():
+        raise BadInput(f"cannot write {path}: it is not a regular file. Give a file name.")
+    try:
+        with tempfile.TemporaryFile(dir=target.parent):
+            pass
+    except OSError as error:
+        raise BadInput(
+            f"cannot write {path}: {error.strerror}. Choose a folder that exists and is writable."
+        ) from None
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    target = path.resolve()
+    partial = target.with_name(f".perfadvisor-{secrets.token_hex(4)}")
+    try:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.replace(target)
+    except OSError as error:
+        raise Failure(f"cannot write {path}: {error.strerror}.") from None
+    finally:
+        partial.unlink(missing_ok=True)

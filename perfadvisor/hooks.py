@@ -1,0 +1,153 @@
+"""The plugin contract: what a plugin says of itself, and the hooks that it may implement.
+
+A hook takes any subset of the arguments listed here. Every hook but `perfadvisor_describe`
+may also take `training` (a `Training`) and `choice` (the text after `=` in `--opt name=choice`,
+or None).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import pluggy
+
+if TYPE_CHECKING:
+    import torch
+    from torch.utils.data import DataLoader
+
+hookimpl = pluggy.HookimplMarker("perfadvisor")
+_hookspec = pluggy.HookspecMarker("perfadvisor")
+
+Changes = Literal["nothing", "rounding", "random_draws", "gradients"]
+HostName = Literal["workload", "script"]
+
+
+@dataclass(frozen=True)
+class Optimization:
+    """An optimization's card."""
+
+    name: str
+    summary: str
+    aliases: Sequence[str] = ()
+    #: Optimizations that come first when they are on the same ladder.
+    after: Sequence[str] = ()
+    #: Optimizations that it cannot work without.
+    requires: Sequence[str] = ()
+    conflicts: Sequence[str] = ()
+    #: Chooses the control that the numerics check takes its tolerance from.
+    changes: Changes = "rounding"
+    #: When it makes training slower or wrong.
+    hurts: str = ""
+    #: The code that gives the same effect without perfadvisor.
+    edit: str = ""
+    #: Its place on a ladder without --opt: lowest first.
+    order: int = 1000
+    #: The hosts on which a ladder without --opt tries it.
+    default_for: Sequence[HostName] = ("workload", "script")
+    #: Its first steps may take minutes, which is then not taken for a hang.
+    slow_start: bool = False
+
+
+@dataclass
+class Training:
+    """The training that a plugin acts on. The host fills the lists as it meets the objects."""
+
+    device: torch.device
+    host: HostName
+    rank: int = 0
+    ranks: int = 1
+    #: CPU cores that this rank may use.
+    cores: int = 1
+    models: list[torch.nn.Module] = field(default_factory=list)
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    loaders: list[DataLoader[Any]] = field(default_factory=list)
+    #: The autocast type seen in the forward pass. For `perfadvisor_in_effect`.
+    autocast_dtype: torch.dtype | None = None
+    #: Whether clearing the gradients left them None. For `perfadvisor_in_effect`.
+    grads_set_to_none: bool | None = None
+
+
+class Hooks:
+    @_hookspec
+    def perfadvisor_describe(self) -> Optimization | None:
+        """Return the card. This is the only hook that a plugin must have."""
+
+    @_hookspec
+    def perfadvisor_unavailable(self, training: Training, choice: str | None) -> str | None:
+        """Return why it cannot work here, or None. The lists in `training` may be empty."""
+
+    @_hookspec
+    def perfadvisor_in_effect(self, training: Training, choice: str | None) -> bool | None:
+        """After a few steps: is it on? Asked of the baseline too, for `already_on`."""
+
+    @_hookspec
+    def perfadvisor_detail(self, training: Training, choice: str | None) -> str | None:
+        """After a few steps: a few words for the table on what it did."""
+
+    @_hookspec
+    def perfadvisor_setup(self, training: Training, choice: str | None) -> None:
+        """Change settings of the process, once, before the first forward pass."""
+
+    @_hookspec
+    def perfadvisor_model(
+        self, model: torch.nn.Module, training: Training, choice: str | None
+    ) -> None:
+        """Change the model in place, before the optimizer's first step and before DDP."""
+
+    @_hookspec
+    def perfadvisor_ddp(
+        self, options: dict[str, Any], training: Training, choice: str | None
+    ) -> None:
+        """Change the keyword arguments of `DistributedDataParallel` in place."""
+
+    @_hookspec
+    def perfadvisor_optimizer(
+        self, optimizer: torch.optim.Optimizer, training: Training, choice: str | None
+    ) -> torch.optim.Optimizer | None:
+        """Before its first step: change the optimizer in place, or return another."""
+
+    @_hookspec
+    def perfadvisor_loader(
+        self, loader: DataLoader[Any], training: Training, choice: str | None
+    ) -> None:
+        """Change a training loader in place, before it is first iterated."""
+
+    @_hookspec
+    def perfadvisor_batch(self, batch: Any, training: Training, choice: str | None) -> Any:
+        """Return a replacement for a batch as the loader gave it, or None."""
+
+    @_hookspec
+    def perfadvisor_input(
+        self, tensor: torch.Tensor, training: Training, choice: str | None
+    ) -> torch.Tensor | None:
+        """Return a replacement for a tensor on its way into the model, or None."""
+
+    @_hookspec
+    def perfadvisor_phase(
+        self, name: str, training: Training, choice: str | None
+    ) -> AbstractContextManager[Any] | None:
+        """Return a context manager to enter around this phase, or None.
+
+        "step" holds "data", "zero_grad", "forward", "backward" and "optimizer".
+        """
+
+    @_hookspec
+    def perfadvisor_zero_grad(
+        self, parameters: Iterable[torch.Tensor], training: Training, choice: str | None
+    ) -> bool | None:
+        """Clear the gradients and return True, or leave it to others with None."""
+
+    @_hookspec
+    def perfadvisor_backward(
+        self, loss: torch.Tensor, training: Training, choice: str | None
+    ) -> bool | None:
+        """Run the backward pass and return True, or leave it to others with None."""
+
+    @_hookspec
+    def perfadvisor_optimizer_step(
+        self, optimizer: torch.optim.Optimizer, training: Training, choice: str | None
+    ) -> bool | None:
+        """Step the optimizer and return True, or leave it to others with None."""

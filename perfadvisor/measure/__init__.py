@@ -1,0 +1,1 @@
+"""The coordinator: starts workers, lets them take turns, and judges. No torch."""

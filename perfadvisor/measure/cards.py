@@ -1,0 +1,147 @@
+"""The coordinator's view of optimizations: their names, and the order to apply them in."""
+
+import re
+from collections.abc import Sequence
+
+from pydantic import BaseModel, Field
+
+from perfadvisor.errors import BadInput, unknown
+from perfadvisor.hooks import Changes, HostName
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[-_.\s]", "", name).lower()
+
+
+class Card(BaseModel):
+    """A plugin's `Optimization`, with where it came from, or why it could not be read."""
+
+    name: str = Field(pattern=r"^[^,=\x00-\x1f]+$", max_length=100)
+    summary: str = ""
+    aliases: list[str] = []
+    after: list[str] = []
+    requires: list[str] = []
+    conflicts: list[str] = []
+    changes: Changes = "rounding"
+    hurts: str = ""
+    edit: str = ""
+    order: int = 1000
+    default_for: list[HostName] = ["workload", "script"]
+    slow_start: bool = False
+
+    location: str = ""
+    source: str = ""
+    error: str | None = None
+    traceback: str = ""
+    unavailable: str | None = None
+    choice: str | None = None
+
+    @property
+    def is_file(self) -> bool:
+        return self.location.startswith("/")
+
+    @property
+    def label(self) -> str:
+        return self.name if self.choice is None else f"{self.name}={self.choice}"
+
+    def answers_to(self, name: str) -> bool:
+        return _key(name) in map(_key, [self.name, *self.aliases])
+
+    def is_among(self, names: Sequence[str]) -> bool:
+        return any(map(self.answers_to, names))
+
+    def conflicts_with(self, other: "Card") -> bool:
+        return other.is_among(self.conflicts) or self.is_among(other.conflicts)
+
+
+def stack_label(stack: Sequence[Card]) -> str:
+    return "+".join(card.label for card in stack) or "baseline"
+
+
+def namesakes(cards: Sequence[Card], name: str) -> list[Card]:
+    return [card for card in cards if _key(card.name) == _key(name)]
+
+
+def find(cards: Sequence[Card], name: str) -> Card:
+    matches = namesakes(cards, name) or [card for card in cards if card.answers_to(name)]
+    if len(matches) > 1:
+        raise BadInput(
+            f"two plugins are named {name!r}: one from {matches[0].source} and one from "
+            f"{matches[1].source}. Rename or remove one of them."
+        )
+    if matches:
+        return matches[0]
+    broken_files = [card for card in cards if card.is_file and card.error]
+    if len(broken_files) == 1:  # it failed before it could say its name
+        return broken_files[0].model_copy(update={"name": name})
+    raise unknown("optimization", name, (card.name for card in cards))
+
+
+def _with_requirements(chosen: list[Card], cards: Sequence[Card]) -> list[Card]:
+    for card in chosen:  # grows as it goes
+        for name in card.requires:
+            if not any(other.answers_to(name) for other in chosen):
+                if not any(other.answers_to(name) for other in cards):
+                    raise BadInput(f"{card.name} requires {name}, which is not installed.")
+                chosen.append(find(cards, name))
+    return chosen
+
+
+def _in_order(chosen: list[Card]) -> list[Card]:
+    """The order given, except where a card must follow another."""
+    ordered: list[Card] = []
+
+    def add(card: Card, waiting: list[Card]) -> None:
+        if card in waiting:
+            circle = " after ".join(c.name for c in [*waiting[waiting.index(card) :], card])
+            raise BadInput(f"no order has {circle}. Leave one out, or change its `after`.")
+        if card not in ordered:
+            for other in chosen:
+                if other.is_among([*card.after, *card.requires]):
+                    add(other, [*waiting, card])
+            ordered.append(card)
+
+    for card in chosen:
+        add(card, [])
+    return ordered
+
+
+def _refuse_conflicts(chosen: Sequence[Card]) -> None:
+    for index, card in enumerate(chosen):
+        for other in chosen[:index]:
+            if card.conflicts_with(other):
+                raise BadInput(f"{other.name} and {card.name} conflict. Choose one of them.")
+
+
+def select(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:
+    """The optimizations asked for by name, with those that they require, in order."""
+    chosen: list[Card] = []
+    for entry in names:
+        name, _, choice = entry.partition("=")
+        card = find(cards, name.strip())
+        if all(card.location != other.location for other in chosen):
+            chosen.append(card.model_copy(update={"choice": choice.strip() or None}))
+    ordered = _in_order(_with_requirements(chosen, cards))
+    _refuse_conflicts(ordered)
+    return ordered
+
+
+def select_defaults(cards: Sequence[Card], host: HostName) -> list[Card]:
+    """What a ladder tries without --opt. Installed rivals are settled as it climbs."""
+    wanted = [card for card in cards if host in card.default_for or card.is_file]
+    chosen = [find(cards, card.name) for card in sorted(wanted, key=lambda card: card.order)]
+    _refuse_conflicts([card for card in chosen if card.is_file])
+    for card in chosen:
+        missing = [name for name in card.requires if not any(c.answers_to(name) for c in cards)]
+        if missing:
+            card.error, card.requires = f"it requires {missing[0]}, which is not installed", []
+    return _in_order(_with_requirements(chosen, cards))
+
+
+def prerequisites(card: Card, ladder: Sequence[Card]) -> list[Card]:
+    """Everything that `card` needs, directly or not, in ladder order."""
+    needed = [card]
+    for other in reversed(ladder):
+        if other.name != card.name and any(other.is_among(c.requires) for c in needed):
+            needed.append(other)
+    return needed[:0:-1]

@@ -1,0 +1,157 @@
+"""Finds the plugins, and reads their cards in a subprocess: they import torch and may be broken."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from perfadvisor.errors import BadInput, Failure
+from perfadvisor.files import cache_folder, write_atomically
+from perfadvisor.measure.cards import Card
+from perfadvisor.measure.scratch import Scratch
+from perfadvisor.worker.process import describe_exit
+
+IMPORT_SECONDS = 45  # torch takes about 5 s from a local disk
+TORCH_IMPORT_SECONDS = 600  # the first import from a cluster's file system can take minutes
+
+
+@dataclass
+class Catalog:
+    cards: list[Card]
+    gpus: int
+    cores: int
+
+
+def _installed() -> list[Card]:
+    cards = {}
+    for entry in importlib.metadata.entry_points(group="perfadvisor"):
+        package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
+        source = "built in" if package.startswith("perfadvisor ") else package
+        cards[entry.module] = Card.model_construct(
+            name=entry.name, location=entry.module, source=source
+        )
+    return sorted(cards.values(), key=lambda card: card.name)
+
+
+def _given(files: Sequence[Path]) -> list[Card]:
+    cards = {}
+    for file in files:
+        path = file.expanduser().resolve()
+        if not path.is_file() or path.suffix != ".py":
+            problem = "is not a .py file" if path.exists() else "does not exist"
+            raise BadInput(f"--plugin {file} {problem}. Give the path of the plugin's .py file.")
+        cards[path] = Card.model_construct(name=path.stem, location=str(path), source=str(file))
+    return list(cards.values())
+
+
+def package_path(module: str) -> Path | None:
+    """The file or folder of a module's top-level package, found without importing it."""
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    if spec is None:
+        return None
+    folders = list(spec.submodule_search_locations or [])
+    return Path(folders[0] if folders else spec.origin or "")
+
+
+def _cache_file(installed: Sequence[Card]) -> Path:
+    """Named for everything that could change an answer."""
+    watched = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
+    for path in sorted({package_path(card.location) or Path() for card in installed}):
+        watched += [path] if path.suffix else sorted(path.rglob("*.py")) if path.name else []
+    facts = [
+        sys.executable,
+        [card.location for card in installed],
+        [(str(path), path.stat().st_mtime_ns) for path in watched if path.exists()],
+        Path("/proc/sys/kernel/random/boot_id").read_text(),
+        sorted(os.sched_getaffinity(0)),
+        Path("/proc/self/cgroup").read_text(),
+        sorted(map(str, Path("/dev").glob("nvidia*"))),
+        [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "PYTHONPATH")],
+    ]
+    return (
+        cache_folder() / "plugins" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json"
+    )
+
+
+def _ask_once(scratch: Scratch, locations: Sequence[str], machine: bool) -> list[Any]:
+    """The machine's facts, then an answer for each plugin up to the first that kills or hangs."""
+    folder = scratch.new_folder()
+    request, answers, log = folder / "request", folder / "answers", folder / "log"
+    request.write_text(json.dumps({"locations": list(locations), "machine": machine}))
+    answers.touch()
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "perfadvisor.worker.describe",
+        str(request),
+        str(answers),
+    ]
+    with log.open("wb") as output:
+        tree = scratch.start(command, {**os.environ, "TMPDIR": str(folder)}, output)
+    size, deadline = 0, time.monotonic() + TORCH_IMPORT_SECONDS
+    while (code := tree.exit_code(wait_seconds=0.2)) is None and time.monotonic() < deadline:
+        if answers.stat().st_size > size:
+            size, deadline = answers.stat().st_size, time.monotonic() + IMPORT_SECONDS
+    tree.kill()
+    lines = [json.loads(line) for line in answers.read_bytes().splitlines()]
+    output_text = log.read_text(errors="replace")
+    if not lines:
+        last = (output_text.strip().splitlines() or ["no output"])[-1]
+        raise Failure(f"torch could not be loaded: {last}. Reinstall torch and torchvision.")
+    if len(lines) <= len(locations):
+        how = f"hung for {IMPORT_SECONDS} s" if code is None else describe_exit(code)
+        lines.append({"error": f"the process {how}", "traceback": output_text})
+    return lines
+
+
+def _ask(scratch: Scratch, cards: Sequence[Card], machine: bool) -> tuple[Any, dict[str, Any]]:
+    locations = [card.location for card in cards]
+    facts, *answers = _ask_once(scratch, locations, machine)
+    while len(answers) < len(locations):
+        answers += _ask_once(scratch, locations[len(answers) :], machine)[1:]
+    return facts, dict(zip(locations, answers, strict=True))
+
+
+def _completed(card: Card, answer: dict[str, Any]) -> Card:
+    origin = {"location": card.location, "source": card.source}
+    if "card" in answer:
+        try:
+            return Card(**answer["card"], **origin, unavailable=answer.get("unavailable") or None)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            answer = {"error": f"its Optimization has a bad {fault['loc'][0]}: {fault['msg']}"}
+    failure = {"error": f"could not be loaded: {answer['error']}"}
+    return card.model_copy(update=failure | {"traceback": answer.get("traceback", "")})
+
+
+def read_catalog(scratch: Scratch, files: Sequence[Path], fresh: bool = False) -> Catalog:
+    installed, given = _installed(), _given(files)
+    cache = _cache_file(installed)
+    machine, answers = None, {}
+    if not fresh:
+        with contextlib.suppress(OSError, ValueError):
+            machine, answers = json.loads(cache.read_bytes())
+    unread = [card for card in installed + given if card.location not in answers]
+    if unread or machine is None:
+        facts, new = _ask(scratch, unread, machine is None)
+        machine, answers = machine or facts, answers | new
+        # A failure may be passing, and a file may read others: neither is remembered.
+        lasting = {key: a for key, a in answers.items() if "card" in a and not key.startswith("/")}
+        with contextlib.suppress(OSError, Failure):  # a read-only home only makes it slower
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            for outdated in sorted(cache.parent.glob("*.json"), key=os.path.getmtime)[:-20]:
+                outdated.unlink()
+            write_atomically(cache, json.dumps([machine, lasting]))
+    cards = [_completed(card, answers[card.location]) for card in installed + given]
+    return Catalog(sorted(cards, key=lambda card: card.order), machine["gpus"], machine["cores"])

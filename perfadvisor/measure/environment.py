@@ -1,0 +1,38 @@
+"""The hardware and software that a result was measured on."""
+
+import platform
+import re
+from pathlib import Path
+
+import psutil
+
+from perfadvisor import __version__
+from perfadvisor.measure.host import Host
+from perfadvisor.measure.worker import Reply
+from perfadvisor.report.results import Environment
+
+
+def _cpu_name() -> str:
+    match = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return match[1] if match else platform.machine()
+
+
+def describe_environment(host: Host, statuses: list[Reply], pinned: bool) -> Environment:
+    status = statuses[0]
+    gpus = {each["gpu"]["uuid"]: each["gpu"] for each in statuses if each["gpu"]}
+    placement, backend = host.describe_placement(statuses)
+    return Environment(
+        device=status["device"],
+        ranks=len(statuses),
+        backend=backend,
+        placement=placement,
+        gpus=[gpu["name"] for gpu in gpus.values()],
+        cpu=_cpu_name(),
+        cores=len(psutil.Process().cpu_affinity() or []),
+        threads=status["threads"],
+        allocator="pinned" if pinned else "default",
+        system=f"{platform.system()} {platform.release()}",
+        perfadvisor=__version__,
+        cudnn=status["gpu"]["cudnn"] if status["gpu"] else None,
+        **status["software"],
+    )

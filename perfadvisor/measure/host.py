@@ -1,0 +1,31 @@
+"""What the coordinator needs to know of the training that it measures."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from perfadvisor.hooks import HostName
+from perfadvisor.measure.cards import Card
+
+
+@dataclass
+class Launch:
+    command: list[str]
+    variables: dict[str, str]
+    instructions: dict[str, Any]
+
+
+class Host(Protocol):
+    name: HostName
+    #: Steps that a worker has taken when it first reports.
+    steps_before_ready: int
+
+    def launch(self, folder: Path, stack: Sequence[Card], checking: bool) -> Launch: ...
+
+    def settings(self) -> dict[str, Any]: ...
+
+    def describe_placement(self, statuses: list[dict[str, Any]]) -> tuple[str, str | None]:
+        """Where the ranks run, in words, and their DDP backend."""
+
+    def header(self, status: dict[str, Any]) -> dict[str, str]: ...

@@ -1,0 +1,123 @@
+"""Notices what else is using the machine, and whether two workers fit in it."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pynvml
+
+from perfadvisor.measure.worker import Reply, Worker
+
+BUSY_SHARE = 0.10  # of our cores; an idle desktop stays well under it
+# A rung may need more than the baseline, and a GPU context is not in torch's count.
+MEMORY_MARGIN = 1.15
+CUDA_CONTEXT_BYTES = 600 * 2**20
+# From nvml.h. The software power cap (0x4) is left out: most GPUs sit at it under full load.
+_THROTTLING = {0x8: "a hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "its power supply"}
+
+
+def _machine_cpu_seconds() -> float:
+    cores = os.sched_getaffinity(0)
+    times = [each for core, each in enumerate(psutil.cpu_times(percpu=True)) if core in cores]
+    return float(sum(each.user + each.nice + each.system + each.steal for each in times))
+
+
+def _our_cpu_seconds(workers: Sequence[Worker]) -> float:
+    total = time.process_time()
+    for worker in workers:
+        with contextlib.suppress(psutil.Error):
+            keeper = psutil.Process(worker.tree.pid)
+            for process in [keeper, *keeper.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    total += sum(process.cpu_times()[:4])
+    return total
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.gpu_uuids: set[str] = set()
+        self._seconds = self._others_seconds = 0.0
+        self._gpu_processes = 0
+        self._throttled: set[str] = set()
+
+    @contextlib.contextmanager
+    def _gpus(self) -> Iterator[list[Any]]:
+        """NVML's handles of the GPUs in use. NVML may be absent, or refuse any question."""
+        handles: list[Any] = []
+        with contextlib.ExitStack() as opened:
+            opened.enter_context(contextlib.suppress(pynvml.NVMLError))
+            with contextlib.suppress(pynvml.NVMLError):
+                if self.gpu_uuids:
+                    pynvml.nvmlInit()
+                    opened.callback(pynvml.nvmlShutdown)
+                    handles = [pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in self.gpu_uuids]
+            yield handles
+
+    def before_pair(self) -> None:
+        # None of our workers is alive now. That is surer than pids, which a container renumbers.
+        with self._gpus() as gpus:
+            for gpu in gpus:
+                others = len(pynvml.nvmlDeviceGetComputeRunningProcesses(gpu))
+                self._gpu_processes = max(self._gpu_processes, others)
+
+    @contextlib.contextmanager
+    def during(self, workers: Sequence[Worker]) -> Iterator[None]:
+        began, others = time.monotonic(), _machine_cpu_seconds() - _our_cpu_seconds(workers)
+        yield
+        if all(worker.tree.exit_code() is None for worker in workers):
+            self._seconds += time.monotonic() - began
+            self._others_seconds += _machine_cpu_seconds() - _our_cpu_seconds(workers) - others
+        with self._gpus() as gpus:
+            for gpu in gpus:
+                reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
+                self._throttled |= {cause for bit, cause in _THROTTLING.items() if reasons & bit}
+
+    def warnings(self) -> list[str]:
+        found = []
+        share = self._others_seconds / max(self._seconds, 1.0) / len(os.sched_getaffinity(0))
+        if share > BUSY_SHARE:
+            found.append(
+                f"The machine was busy: other processes took {share:.0%} of its CPU time, which "
+                "widens the intervals and slows both sides. Stop them, or raise --budget."
+            )
+        if self._gpu_processes:
+            found.append(
+                f"The GPU was shared with {self._gpu_processes} other process(es), so its times "
+                "are not its own. Find them with nvidia-smi, or set CUDA_VISIBLE_DEVICES."
+            )
+        if self._throttled:
+            found.append(
+                f"The GPU's clocks were throttled by {' and '.join(sorted(self._throttled))}. "
+                "Let it cool, or lock its clocks with nvidia-smi -lgc."
+            )
+        return found
+
+
+def _free_host_bytes() -> int:
+    free = int(psutil.virtual_memory().available)
+    # A container or a Slurm job has its own limit, at any level of its control group.
+    with contextlib.suppress(OSError, IndexError):
+        group = Path(Path("/proc/self/cgroup").read_text().partition("0::")[2].split()[0])
+        for level in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):
+                folder = Path("/sys/fs/cgroup", level.relative_to("/"))
+                used = int((folder / "memory.stat").read_text().partition("anon ")[2].split()[0])
+                free = min(free, int((folder / "memory.max").read_text()) - used)
+    return free
+
+
+def second_worker_fits(statuses: Sequence[Reply]) -> bool:
+    """Asked while one worker is alive, with its ranks' statuses."""
+    margin = 2 * MEMORY_MARGIN - 1
+    if margin * sum(status["resident_bytes"] for status in statuses) > _free_host_bytes():
+        return False
+    gpus = [status["gpu"] for status in statuses if status["gpu"]]
+    for gpu in gpus:
+        sharing = [other["reserved_bytes"] for other in gpus if other["uuid"] == gpu["uuid"]]
+        if margin * sum(sharing) + CUDA_CONTEXT_BYTES * len(sharing) > gpu["free_bytes"]:
+            return False
+    return True

@@ -1,0 +1,270 @@
+"""The ladder's policy: what is tried, what is kept, and what is recommended."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from perfadvisor.measure import stats
+from perfadvisor.measure.cards import Card, prerequisites
+from perfadvisor.measure.lab import Checked, Survey
+from perfadvisor.measure.race import Outcome
+from perfadvisor.measure.worker import WorkerFailed
+from perfadvisor.report.results import Figures, Interval, LadderResult, Rung
+
+#: The total's share of the budget, counted in rungs.
+TOTAL_SHARE = 0.8
+
+
+class Experiments(Protocol):
+    def check(self, stack: Sequence[Card]) -> Checked: ...
+
+    def race(
+        self, reference: Sequence[Card], candidate: Sequence[Card], seconds: float, strict: bool
+    ) -> Outcome: ...
+
+
+@dataclass
+class Budget:
+    seconds: float
+    #: A budget that the user gave is kept even if a rung then gets too few pairs for a verdict.
+    strict: bool
+    began: float = field(default_factory=time.monotonic)
+
+    def left(self) -> float:
+        return self.seconds - (time.monotonic() - self.began)
+
+    def that_would_settle(self, outcome: Outcome, races: float) -> int:
+        """The --budget under which every race gets the time that this one needs."""
+        more = stats.pairs_to_settle(outcome.estimate) / outcome.estimate.pairs - 1
+        seconds = max(self.seconds, time.monotonic() - self.began) + races * more * outcome.seconds
+        step = 10 ** max(1, math.floor(math.log10(seconds)) - 1)
+        return int(math.ceil(seconds / step) * step)
+
+
+def recommend(rungs: Sequence[Rung], total_is_faster: bool) -> list[str]:
+    """The `faster` rungs and, if only the total proves them, the `unclear` ones."""
+    verdicts = ("faster", "unclear") if total_is_faster else ("faster",)
+    return [rung.name for rung in rungs if rung.kept and rung.verdict in verdicts]
+
+
+@dataclass
+class Ladder:
+    result: LadderResult
+    cards: list[Card]
+    survey: Survey
+    lab: Experiments
+    budget: Budget
+    keep_all: bool = False
+    #: Saves a failed rung's output, and returns where.
+    save_log: Callable[[str, str], str | None] = lambda name, output: None
+    on_activity: Callable[[str], None] = lambda activity: None
+    on_rung: Callable[[Rung], None] = lambda rung: None
+
+    def climb(self) -> None:
+        """Go on from the rungs that `result` already has."""
+        done = {rung.name for rung in self.result.rungs[1:]}
+        self._waiting = [card for card in self.cards if card.name not in done]
+        self._races = sum(self._ruled_out(card) is None for card in self._waiting)
+        self._check_seconds = 0.0
+        while self._waiting:
+            rung = self._try(self._waiting.pop(0))
+            self.result.rungs.append(rung)
+            self._pool_baseline()
+            self.on_rung(rung)
+        self._check_together()
+        self._measure_total()
+        self._recommend()
+        self.result.complete = True
+
+    def _rung_of(self, card: Card) -> Rung:
+        return next(rung for rung in self.result.rungs[1:] if rung.name == card.name)
+
+    def _kept(self) -> list[Card]:
+        kept = {rung.name: rung.choice for rung in self.result.rungs[1:] if rung.kept}
+        return [c.model_copy(update={"choice": kept[c.name]}) for c in self.cards if c.name in kept]
+
+    def _failed(self, name: str, cause: str, output: str) -> Rung:
+        return Rung(
+            name=name, verdict="failed", reason=cause, log=self.save_log(name, output or cause)
+        )
+
+    def _ruled_out(self, card: Card) -> tuple[str, str] | None:
+        """The verdict and reason of a rung that the survey has settled already."""
+        answer = self.survey.answers.get(card.name, {})
+        if card.error or "failed" in answer:
+            return "failed", card.error or answer["failed"].cause
+        if answer.get("unavailable"):
+            return "unavailable", answer["unavailable"]
+        return ("already_on", "the baseline has it already") if answer.get("in_effect") else None
+
+    def _blocked(self, card: Card, kept: Sequence[Card]) -> str | None:
+        for needed in prerequisites(card, self.cards):
+            rung = self._rung_of(needed)
+            if not rung.kept and rung.verdict != "already_on":
+                return f"it requires {needed.name}, which was not kept"
+        rival = next((other for other in kept if card.conflicts_with(other)), None)
+        return rival and f"it conflicts with {rival.name}, which was kept"
+
+    def _try(self, card: Card) -> Rung:
+        kept = self._kept()
+        if ruling := self._ruled_out(card):
+            verdict, reason = ruling
+            if verdict == "failed":
+                failure = self.survey.answers.get(card.name, {}).get("failed")
+                return self._failed(
+                    card.name, reason, failure.output if failure else card.traceback
+                )
+            return Rung.model_validate({"name": card.name, "verdict": verdict, "reason": reason})
+        if blocked := self._blocked(card, kept):
+            return Rung(name=card.name, verdict="unavailable", reason=blocked)
+        try:
+            return self._check_and_race(card, kept)
+        except WorkerFailed as failure:
+            at_fault = any(each.name == card.name for each in failure.stack)
+            cause = failure.cause if at_fault else f"the stack below it failed: {failure.cause}"
+            return self._failed(card.name, cause, failure.output)
+
+    def _check_and_race(self, card: Card, kept: list[Card]) -> Rung:
+        # Alone, or bf16's wide tolerance would hide this rung's own error.
+        self.on_activity(f"{card.name}: checking the numerics")
+        began = time.monotonic()
+        checked = self.lab.check([*prerequisites(card, [*kept, card]), card])
+        spent = time.monotonic() - began
+        self._check_seconds = min(
+            self._check_seconds or spent, spent, 2 * self.survey.start_seconds
+        )
+        judgement = checked.judgement
+        rung = Rung(
+            name=card.name, verdict="unclear", choice=card.choice, numerics=judgement.answer
+        )
+        if judgement.answer == "differs":
+            rung.verdict, rung.reason = "changes_results", judgement.reason
+            return rung
+        if checked.in_effect is False:
+            rung.verdict, rung.reason = "unavailable", "it was applied, but did not take effect"
+            return rung
+
+        self.on_activity(f"{card.name}: measuring")
+        outcome = self.lab.race(kept, [*kept, card], self._seconds_for_race(), self.budget.strict)
+        rung = rung.model_copy(update=dict(outcome.candidate))
+        rung.verdict, rung.speedup = outcome.estimate.verdict, outcome.estimate.interval
+        rung.on_top_of = [each.name for each in kept]
+        rung.reference, rung.rounds = outcome.reference, outcome.rounds
+        rung.detail = outcome.details[-1] and str(outcome.details[-1])
+        reasons = [f"numerics unclear: {judgement.reason}"] if judgement.answer == "unclear" else []
+        if outcome.diverged:
+            rung.verdict, rung.numerics = "changes_results", "differs"
+            reasons = ["its weights became NaN or infinite, and the baseline's did not"]
+        elif rung.verdict == "unclear":
+            budget = self.budget.that_would_settle(outcome, self._races + TOTAL_SHARE)
+            reasons.insert(0, f"about --budget {budget} would settle it")
+        elif rung.verdict == "slower":
+            reasons.insert(0, f"a step takes {1 / rung.speedup.value:.3g}× as long")
+        rung.reason = "; ".join(reasons) or None
+        rung.kept = not outcome.diverged and (self.keep_all or rung.verdict != "slower")
+        return rung
+
+    def _seconds_for_race(self) -> float:
+        later = sum(self._ruled_out(card) is None for card in self._waiting)
+        if self._races == 1:  # this race is also the total
+            return self.budget.left()
+        return (self.budget.left() - (later + 1) * self._check_seconds) / (1 + later + TOTAL_SHARE)
+
+    def _pool_baseline(self) -> None:
+        """The baseline's row is the mean of every race that it ran in."""
+        raced = [r.reference for r in self.result.rungs if r.reference and not r.on_top_of]
+        if self.result.total_figures:
+            raced.append(self.result.total_figures[0])
+        if raced:
+            self.result.rungs[0] = self.result.rungs[0].model_copy(update=dict(_mean(raced)))
+
+    def _check_together(self) -> None:
+        """Rungs that pass alone can still be wrong together: drop the one that breaks the stack."""
+        while len(kept := self._kept()) > 1:
+            self.on_activity("checking the numerics of the whole stack")
+            culprit = None
+            for end in range(len(kept), 1, -1):
+                try:
+                    judgement = self.lab.check(kept[:end]).judgement
+                except WorkerFailed as failure:
+                    culprit = kept[end - 1], "failed", failure.cause
+                    continue
+                if end == len(kept):
+                    self.result.total_numerics = judgement.answer
+                if judgement.answer != "differs":
+                    break
+                culprit = kept[end - 1], "changes_results", judgement.reason or ""
+            if culprit is None:
+                return
+            self._drop(*culprit, below=kept[: kept.index(culprit[0])])
+        self.result.total_numerics = self._rung_of(kept[0]).numerics if kept else None
+
+    def _drop(self, card: Card, verdict: str, cause: str, below: Sequence[Card]) -> None:
+        rung = self._rung_of(card)
+        rung.kept, rung.reason = False, f"together with {', '.join(c.name for c in below)}: {cause}"
+        if verdict == "failed":
+            rung.verdict = "failed"
+        else:
+            rung.verdict, rung.numerics = "changes_results", "differs"
+        for other in self._kept():
+            if card.name in (needed.name for needed in prerequisites(other, self.cards)):
+                dependent = self._rung_of(other)
+                dependent.kept, dependent.reason = (
+                    False,
+                    f"it requires {card.name}, which was dropped",
+                )
+
+    def _measure_total(self) -> None:
+        result, kept = self.result, self._kept()
+        raced = [rung for rung in result.rungs if rung.speedup]
+        if not kept:
+            result.total, result.total_verdict = Interval(value=1, low=1, high=1), "no_change"
+        elif len(raced) == 1:  # it was baseline against final stack, and not picked from several
+            result.total, result.total_verdict = raced[0].speedup, raced[0].verdict
+            result.total_rounds = raced[0].rounds
+        else:
+            self.on_activity("total: measuring")
+            try:
+                outcome = self.lab.race([], kept, self.budget.left(), self.budget.strict)
+            except WorkerFailed as failure:
+                log = self.save_log("total", failure.output)
+                result.total_verdict = "failed"
+                result.warnings.append(
+                    f"The total could not be measured: {failure.cause}. Log: {log}"
+                )
+                return
+            result.total, result.total_verdict = outcome.estimate.interval, outcome.estimate.verdict
+            result.total_rounds = outcome.rounds
+            result.total_figures = outcome.reference, outcome.candidate
+            self._pool_baseline()
+
+    def _recommend(self) -> None:
+        kept = self._kept()
+        names = recommend(self.result.rungs[1:], self.result.total_verdict == "faster")
+        needed = {p.name for card in kept if card.name in names for p in prerequisites(card, kept)}
+        self.result.recommended = [card.name for card in kept if card.name in {*names, *needed}]
+
+
+def _mean(figures: Sequence[Figures]) -> Figures:
+    def mean(field: str) -> float | None:
+        values = [value for each in figures if (value := getattr(each, field)) is not None]
+        return statistics.fmean(values) if values else None
+
+    phases = [each.phases_ms or {} for each in figures]
+    names = dict.fromkeys(name for each in phases for name in each)
+    step_ms, first = mean("step_ms"), figures[0]
+    rate = first.samples_per_second
+    return Figures(
+        step_ms=step_ms,
+        samples_per_second=rate * first.step_ms / step_ms
+        if rate and first.step_ms and step_ms
+        else None,
+        phases_ms={name: statistics.fmean(each.get(name, 0) for each in phases) for name in names},
+        peak_memory_bytes=max(each.peak_memory_bytes or 0 for each in figures),
+        page_faults_per_step=mean("page_faults_per_step"),
+        warm_up_seconds=mean("warm_up_seconds"),
+        epoch_start_ms=mean("epoch_start_ms"),
+    )

@@ -1,0 +1,217 @@
+"""The numerics verdict: is a rung further from the baseline than a harmless disturbance is?
+
+Pure functions over the reports of `worker/check.py`. Training is chaotic: one rounding error moves
+a ResNet-50 update by 2%. So no fixed tolerance works, and each comes from a control: the baseline
+with its weights disturbed at the rung's own precision.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perfadvisor.report.results import Numerics
+
+Report = dict[str, Any]
+Distance = dict[str, Any]
+
+#: The control's relative disturbance of each weight: about one rounding error of that type, and
+#: several for fp32, where a changed order of summation is what has to pass.
+NOISE = {"fp32": 2.0**-21, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
+#: A rung may be this many times as far from the baseline as the control is.
+MARGIN = 4.0
+#: No tolerance is tighter than this, however calm the control was.
+FLOOR = 0.01
+#: One flipped ReLU can move a small model's update by a few percent in one step. So a difference
+#: must show in both steps, or be this many times its tolerance in one.
+GROSS = 20.0
+#: A gradient this far below the typical one is rounding noise around a true zero, as for a bias
+#: in front of a batch norm.
+NEGLIGIBLE = 1e-4
+#: A norm of fewer values than this can be anything when they nearly cancel.
+MIN_VALUES_FOR_NORM = 16
+_GROUPS = ("gradient", "update", "buffer", "optimizer state")
+
+
+@dataclass(frozen=True)
+class Judgement:
+    answer: Numerics
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class _Finding:
+    key: tuple[Any, ...]
+    excess: float  # the distance over its tolerance
+    text: str
+
+
+def _key(distance: Distance) -> tuple[str, int, str]:
+    return distance["group"], distance["index"], distance["part"]
+
+
+def _error(distance: Distance) -> float:
+    return float(max(0.0, distance["error"] - distance["resolution"]) / distance["expected"])
+
+
+def _log_ratio(distance: Distance) -> float:
+    slack = distance["resolution"]
+    return math.log((distance["actual"] + slack + 1e-30) / (distance["expected"] + slack + 1e-30))
+
+
+def _is_measured(distance: Distance) -> bool:
+    return "missing" not in distance and distance["expected"] > 0
+
+
+def _noise_only(step: Sequence[Distance]) -> set[int]:
+    """The weights whose true gradient is zero."""
+    gradients = [d for d in step if d["group"] == "gradient" and _is_measured(d)]
+    sizes = {d["index"]: d["expected"] / math.sqrt(d["size"]) for d in gradients}
+    typical = statistics.median(sizes.values()) if sizes else 0.0
+    return {index for index, size in sizes.items() if size < NEGLIGIBLE * typical}
+
+
+def _subject(group: str, name: str) -> str:
+    if group == "optimizer state":
+        return f"the optimizer state {name}"
+    return f"the change of {name}" if group == "buffer" else f"the {group} of {name}"
+
+
+def _group_findings(
+    group: str, step: Sequence[Distance], control: Sequence[Distance]
+) -> Iterator[_Finding]:
+    """`control` holds the control's distances in this group, from every step."""
+    measured = [d for d in step if _is_measured(d)]
+    if not measured or not control:
+        return
+    own_error: dict[tuple[str, int, str], float] = {}
+    for distance in control:
+        own_error[_key(distance)] = max(own_error.get(_key(distance), 0.0), _error(distance))
+    typical_error = statistics.median(own_error.values())
+    wobble = sorted(abs(_log_ratio(d)) for d in control)
+    norm_tolerance = FLOOR + MARGIN * wobble[int(0.95 * (len(wobble) - 1))]
+
+    # A wrong rate or scale moves every tensor alike, by less than any one of them wobbles.
+    shift = statistics.median(map(_log_ratio, measured))
+    text = f"{group}s are {math.exp(shift):.3g}× the baseline's in size"
+    text = text.replace("buffers are", "buffers change by").replace("states are", "state is")
+    yield _Finding((group,), abs(shift) / (FLOOR + MARGIN * statistics.median(wobble)), text)
+
+    for distance in measured:
+        expected_error = max(own_error.get(_key(distance), 0.0), typical_error)
+        excess = _error(distance) / (FLOOR + MARGIN * expected_error)
+        if distance["size"] >= MIN_VALUES_FOR_NORM:
+            # Where the control turns directions at random, sizes are still told apart.
+            allowed = max(norm_tolerance, FLOOR + expected_error)
+            excess = max(excess, abs(_log_ratio(distance)) / allowed)
+        subject = _subject(group, distance["name"])
+        if distance["actual"] == 0:
+            text = (
+                f"{distance['name']} is not updated" if group != "gradient" else f"{subject} is 0"
+            )
+        else:
+            text = (
+                f"{subject} is off by {_error(distance):.0%} "
+                f"(rounding alone gives {expected_error:.1%})"
+            )
+        yield _Finding(_key(distance), excess, text)
+
+
+def _findings(
+    step: Sequence[Distance], control_steps: Sequence[Sequence[Distance]]
+) -> list[_Finding]:
+    ignored = _noise_only(step)
+
+    def counts(distance: Distance) -> bool:
+        return distance["group"] == "buffer" or distance["index"] not in ignored
+
+    findings = []
+    for group in _GROUPS:
+        control = [d for s in control_steps for d in s if d["group"] == group and _is_measured(d)]
+        mine = [d for d in step if d["group"] == group and counts(d)]
+        findings += _group_findings(group, mine, list(filter(counts, control)))
+    for distance in step:
+        moved = distance.get("actual", 0) > 10 * distance.get("resolution", 0)
+        if distance["group"] in ("update", "buffer") and not distance["expected"] and moved:
+            text = f"{distance['name']} changes, and in the baseline it does not"
+            findings.append(_Finding(_key(distance), 2.0, text))
+    return [finding for finding in findings if finding.excess > 1]
+
+
+def _tensor_difference(steps: Sequence[Sequence[Distance]], control: Report) -> str | None:
+    by_step = [_findings(step, control["steps"]) for step in steps]
+    in_every_step = set.intersection(*({f.key for f in findings} for findings in by_step))
+    lasting = [f for fs in by_step for f in fs if f.key in in_every_step or f.excess > GROSS]
+    if not lasting:
+        return None
+    # Name the earliest link of the chain: gradients before updates, all tensors before one.
+    worst = min(lasting, key=lambda f: (_GROUPS.index(f.key[0]), len(f.key), -f.excess))
+    others = len({f.key for f in lasting if len(f.key) > 1 and f.key[0] == worst.key[0]}) - 1
+    return worst.text + (
+        f"; {others} more tensors differ" if others > 0 and len(worst.key) > 1 else ""
+    )
+
+
+def _sample_difference(baseline: Report, rung: Report) -> str | None:
+    expected, used = baseline["used"], rung["used"]
+    if len(used) != len(expected):
+        how = "dropped" if len(used) < len(expected) else "added"
+        return f"samples are {how}: {len(used)} were used where the baseline used {len(expected)}"
+    # Identical samples occur by chance in small data, so allow for some.
+    repeats = len(set(expected)) - len(set(used))
+    if repeats > 0 and (rung["loaded"] == baseline["loaded"] or repeats > 0.1 * len(used)):
+        return f"samples are repeated: {repeats} of {len(used)} had been used already"
+    return None
+
+
+def _was_skipped(step: Sequence[Distance]) -> bool:
+    """A loss scaler found an overflow, on either side, and left the weights alone."""
+    updates = [d for d in step if d["group"] == "update" and "missing" not in d]
+    return not any(d["actual"] for d in updates) or not any(d["expected"] for d in updates)
+
+
+def judge(baseline: Report, rung: Report, control: Report, new_draws: bool = False) -> Judgement:
+    """With `new_draws`, the rung may load other samples; its steps were given the baseline's."""
+    if not baseline["finite"]:
+        return Judgement("unclear", "the baseline's own weights are NaN or infinite")
+    steps = rung["steps"]
+    if rung["precision"] == "fp16":
+        steps = [step for step in steps if not _was_skipped(step)]
+    broken = [d for step in steps for d in step if not d.get("finite", True)]
+    if broken or not rung["finite"]:
+        where = _subject(broken[0]["group"], broken[0]["name"]) if broken else "the weights"
+        return Judgement("differs", f"NaN or infinity in {where}")
+    for name, expected in baseline["settings"].items():
+        # A setting that the control misses too is drawn or timed by the script itself.
+        if control["settings"].get(name) == expected != rung["settings"].get(name, expected):
+            actual = rung["settings"][name]
+            return Judgement("differs", f"{name} is {actual} where the baseline has {expected}")
+    if control["loaded"] != baseline["loaded"]:
+        return Judgement("unclear", "the baseline loads other samples in every run, even seeded")
+    if difference := _sample_difference(baseline, rung):
+        return Judgement("differs", difference)
+    if rung["loaded"] != baseline["loaded"] and not new_draws:
+        return Judgement("differs", "other samples arrive than in the baseline")
+    if not steps:
+        return Judgement("unclear", "the loss scaler skipped both checked steps")
+    if difference := _tensor_difference(steps, control):
+        return Judgement("differs", difference)
+    return _blindness(control) or Judgement("same")
+
+
+def _blindness(control: Report) -> Judgement | None:
+    """Passing means nothing if halving every update would have passed too."""
+    updates = [d for step in control["steps"] for d in step if d["group"] == "update"]
+    wobble = [abs(_log_ratio(d)) for d in updates if _is_measured(d)]
+    if not wobble:
+        return Judgement("unclear", "the baseline did not change its weights in the checked steps")
+    typical_error = statistics.median(_error(d) for d in updates if _is_measured(d))
+    unrepeatable = control["noise"] <= NOISE["fp32"] and typical_error > 0.5
+    if unrepeatable or FLOOR + MARGIN * statistics.median(wobble) > math.log(2):
+        return Judgement("unclear", "the baseline does not repeat its own steps closely enough")
+    return None
+
+
+def worst_of(judgements: Sequence[Judgement]) -> Judgement:
+    return min(judgements, key=lambda each: ("differs", "unclear", "same").index(each.answer))

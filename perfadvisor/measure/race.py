@@ -1,0 +1,240 @@
+"""Races two configurations: fresh pairs of workers, taking turns in random order."""
+
+import contextlib
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from perfadvisor.measure import stats
+from perfadvisor.measure.interference import Watch
+from perfadvisor.measure.side import Patience, Side
+from perfadvisor.measure.turns import EPOCH_START, Pace, pace_for
+from perfadvisor.measure.worker import Worker, WorkerFailed
+from perfadvisor.report.results import Figures, Round
+
+MIN_ROUNDS = 2
+#: Rounds for each pair, as a share of the time that the pair took to start. More pairs see more
+#: of the processes' luck; more rounds see less noise.
+MEASURE_PER_START = 0.6
+ROUNDS_WANTED = 8
+#: A slow side takes fewer steps in a turn than a side that is this many times faster.
+UNEQUAL_TURNS = 2.5
+
+StartWorker = Callable[[], Worker]
+
+
+@dataclass
+class Outcome:
+    rounds: list[Round]
+    estimate: stats.Estimate
+    reference: Figures
+    candidate: Figures
+    details: list[str | None] = field(default_factory=list)
+    #: The candidate's weights went NaN or infinite while the reference's did not.
+    diverged: bool = False
+    seconds: float = 0.0
+
+
+def _epoch_start_per_step(pair: Sequence[Side]) -> list[float]:
+    """Each side's loader start-up, spread over its epoch. Left out unless both sides had one."""
+    if not all(side.epoch_starts() and side.status["steps_per_epoch"] for side in pair):
+        return [0.0, 0.0]
+    return [statistics.fmean(s.epoch_starts()) / s.status["steps_per_epoch"] for s in pair]
+
+
+def _figures(sides: Sequence[Side], epoch_shares: Sequence[float]) -> Figures:
+    phases: dict[str, float] = defaultdict(float)
+    step_seconds = 0.0
+    for side, share in zip(sides, epoch_shares, strict=True):
+        step_seconds += (statistics.fmean(t.step_seconds for t in side.turns) + share) / len(sides)
+        for turn in side.turns:
+            for phase, seconds in turn.phases.items():
+                phases[phase] += 1000 * seconds / turn.steps / len(side.turns) / len(sides)
+        if share:
+            phases[EPOCH_START] += 1000 * share / len(sides)
+    turns = [turn for side in sides for turn in side.turns]
+    steps = sum(turn.steps for turn in turns)
+    starts = [seconds for side in sides for seconds in side.epoch_starts()]
+    starts = starts or [s for side in sides for s in side.warm_up[0].aside.get(EPOCH_START, [])]
+    return Figures(
+        step_ms=1000 * step_seconds,
+        samples_per_second=sum(turn.samples for turn in turns) / steps / step_seconds or None,
+        phases_ms=phases,
+        peak_memory_bytes=max(s["memory_bytes"] for side in sides for s in side.statuses),
+        page_faults_per_step=sum(turn.page_faults for turn in turns) / steps,
+        warm_up_seconds=max(side.warm_up_seconds for side in sides),
+        epoch_start_ms=1000 * statistics.fmean(starts) if starts else None,
+    )
+
+
+def _paces(pair: Sequence[Side]) -> list[Pace]:
+    times = [side.warm_up[-1].step_seconds for side in pair]
+    equal = max(times) < UNEQUAL_TURNS * min(times)
+    paces = []
+    for side, seconds in zip(pair, times, strict=True):
+        alike = pair if equal else [side]
+        paces.append(
+            pace_for(
+                side.status["device"],
+                statistics.fmean(times) if equal else seconds,
+                side.status["loader_workers"],
+                max(each.warm_up[-1].loader_share for each in alike),
+            )
+        )
+    return paces
+
+
+@dataclass
+class Race:
+    start_reference: StartWorker
+    start_candidate: StartWorker
+    patience: Patience
+    watch: Watch
+    #: Whole runs alternate, because two workers do not fit in memory.
+    one_at_a_time: bool = False
+    #: The second worker starts when the first is ready, so that neither autotunes under load.
+    staggered: bool = False
+    on_pair: Callable[[int], None] = lambda number: None
+
+    def run(self, seconds: float, strict: bool = True) -> Outcome:
+        """Measure for about `seconds`. Unless `strict`, take longer if three pairs need it."""
+        began = time.monotonic()
+        self._deadline = began + seconds
+        self._pairs: list[list[Side]] = []
+        self._rounds: list[Round] = []
+        shares: list[list[float]] = []
+        while True:
+            self.on_pair(len(self._pairs) + 1)
+            self.watch.before_pair()
+            pair, orders = self._alternate_runs() if self.one_at_a_time else self._take_turns()
+            shares.append(_epoch_start_per_step(pair))
+            self._record(pair, orders, shares[-1])
+            found = stats.estimate(self._rounds)
+            out_of_time = time.monotonic() + self._least_seconds > self._deadline
+            has_enough = strict or found.pairs >= stats.MIN_PAIRS
+            if found.is_precise or found.is_far_slower or (out_of_time and has_enough):
+                break
+        references, candidates = zip(*self._pairs, strict=True)
+        return Outcome(
+            self._rounds,
+            found,
+            _figures(references, [share[0] for share in shares]),
+            _figures(candidates, [share[1] for share in shares]),
+            details=candidates[0].status["details"],
+            diverged=all(r.status["finite"] and not c.status["finite"] for r, c in self._pairs),
+            seconds=time.monotonic() - began,
+        )
+
+    def _record(self, pair: list[Side], orders: list[bool], shares: list[float]) -> None:
+        turns = zip(orders, pair[0].turns, pair[1].turns, strict=False)
+        self._rounds += (
+            Round(
+                pair=len(self._pairs),
+                candidate_first=candidate_first,
+                reference_ms=1000 * (reference.step_seconds + shares[0]),
+                candidate_ms=1000 * (candidate.step_seconds + shares[1]),
+                reference_steps=reference.steps,
+                candidate_steps=candidate.steps,
+            )
+            for candidate_first, reference, candidate in turns
+        )
+        self._pairs.append(pair)
+
+    def _measuring_seconds(self, start_seconds: float, round_seconds: float) -> float:
+        """Divide what is left evenly among as many pairs as fit, and at least three in all."""
+        wanted = max(MEASURE_PER_START * start_seconds, ROUNDS_WANTED * round_seconds)
+        self._least_seconds = start_seconds + max(wanted / 3, MIN_ROUNDS * round_seconds)
+        left = self._deadline - time.monotonic() + start_seconds
+        pairs = max(1, stats.MIN_PAIRS - len(self._pairs), round(left / (start_seconds + wanted)))
+        pairs = max(
+            1, min(pairs, int(left / self._least_seconds)), stats.MIN_PAIRS - len(self._pairs)
+        )
+        return min(2 * wanted, left / pairs - 1.05 * start_seconds)
+
+    def _take_turns(self) -> tuple[list[Side], list[bool]]:
+        began = time.monotonic()
+        with contextlib.ExitStack() as workers:
+            # Neither side is always the first to start or to warm up.
+            order = random.sample((0, 1), 2)
+            sides = {}
+            for index in order:
+                start = (self.start_reference, self.start_candidate)[index]
+                sides[index] = Side(workers.enter_context(start()), self.patience)
+                if self.staggered:
+                    sides[index].wait_until_ready()
+            for side in sides.values():
+                if not side.statuses:
+                    side.wait_until_ready()
+            pair = [sides[0], sides[1]]
+            while cold := [side for side in sides.values() if not side.is_warm]:
+                for side in cold:
+                    side.warm_up_once()
+            with self.watch.during([side.worker for side in pair]):
+                orders = self._play_rounds(pair, time.monotonic() - began)
+            return pair, orders
+
+    def _play_rounds(self, pair: list[Side], start_seconds: float) -> list[bool]:
+        paces = _paces(pair)
+        last = [side.warm_up[-1] for side in pair]
+        round_seconds = sum(
+            (pace.steps + pace.lead_in) * turn.step_seconds
+            for pace, turn in zip(paces, last, strict=True)
+        )
+        until = time.monotonic() + self._measuring_seconds(start_seconds, round_seconds)
+        orders: list[bool] = []
+        try:
+            while len(orders) < MIN_ROUNDS or time.monotonic() + round_seconds / 2 < until:
+                # Random, but balanced in each two rounds, so that going first favours neither.
+                first = not orders[-1] if len(orders) % 2 else random.random() < 0.5
+                for index in (1, 0) if first else (0, 1):
+                    pair[index].turn(paces[index], measured=True)
+                orders.append(first)
+                if self._is_hopeless(pair, last[1].step_seconds):
+                    break
+            for side in pair:
+                side.refresh_status()
+        except WorkerFailed as failure:
+            if not (failure.finished and orders):
+                raise
+            for side in pair:  # a script came to its end: the next pair starts it again
+                del side.turns[len(orders) :]
+        return orders
+
+    @staticmethod
+    def _is_hopeless(pair: list[Side], warm_step_seconds: float) -> bool:
+        """Far slower, and so slow that one more round would try the user's patience."""
+        reference, candidate = (min(t.step_seconds for t in side.turns) for side in pair)
+        slowest_reference = max(reference, *(turn.step_seconds for turn in pair[0].turns))
+        return min(candidate, warm_step_seconds) > max(1.0, 5 * slowest_reference)
+
+    def _alternate_runs(self) -> tuple[list[Side], list[bool]]:
+        candidate_first = bool(len(self._pairs) % 2)
+        sides = {}
+        rounds = 0
+        for index in (1, 0) if candidate_first else (0, 1):
+            began = time.monotonic()
+            with (self.start_reference, self.start_candidate)[index]() as worker:
+                side = sides[index] = Side(worker, self.patience)
+                side.wait_until_ready()
+                while not side.is_warm:
+                    side.warm_up_once()
+                pace = _paces([side, side])[0]
+                turn_seconds = (pace.steps + pace.lead_in) * side.warm_up[-1].step_seconds
+                if not rounds:
+                    start_seconds = time.monotonic() - began
+                    self._deadline -= start_seconds  # the other side has yet to start
+                    seconds = self._measuring_seconds(2 * start_seconds, 2 * turn_seconds)
+                    self._deadline += start_seconds
+                    rounds = max(MIN_ROUNDS, int(seconds / 2 / turn_seconds))
+                try:
+                    with self.watch.during([worker]):
+                        for _ in range(rounds):
+                            side.turn(pace, measured=True)
+                    side.refresh_status()
+                except WorkerFailed as failure:
+                    if not (failure.finished and side.turns):
+                        raise
+        return [sides[0], sides[1]], [candidate_first] * rounds

@@ -1,0 +1,60 @@
+"""One `run` of the reference workload: a fixed warm-up, then the steps inside PROFILE."""
+
+import statistics
+from collections.abc import Sequence
+
+from perfadvisor.errors import Failure
+from perfadvisor.measure.cards import Card
+from perfadvisor.measure.environment import describe_environment
+from perfadvisor.measure.host import Host
+from perfadvisor.measure.scratch import Scratch
+from perfadvisor.measure.turns import EPOCH_START, Pace, take_turn
+from perfadvisor.measure.worker import Mode, Worker, WorkerFailed
+from perfadvisor.report.results import RunResult
+
+FOREVER = float("inf")
+
+
+def run_briefly(
+    scratch: Scratch, host: Host, cards: Sequence[Card], mode: Mode, steps: int, warm_up: int
+) -> RunResult:
+    warnings = []
+    try:
+        with Worker(scratch, host, cards, mode) as worker:
+            worker.wait_until_ready(FOREVER)
+            for card in cards:
+                answer = worker.ask("survey", FOREVER, location=card.location)[0]
+                if reason := answer.get("unavailable"):
+                    warnings.append(f"{card.name} has no effect: {reason}.")
+            if warm_up:
+                take_turn(worker, Pace(warm_up), FOREVER, by_phase=False)
+            turn = take_turn(worker, Pace(steps), FOREVER, measured=True, by_phase=False)
+            statuses = worker.ask("status", FOREVER)
+    except WorkerFailed as failure:
+        raise Failure(f"the run failed: {failure.cause}") from None
+    status = statuses[0]
+    losses = [sum(step) / len(step) for step in zip(*(s["losses"] for s in statuses), strict=True)]
+    starts = turn.aside.get(EPOCH_START, [])
+    step_seconds = turn.step_seconds
+    if starts:
+        step_seconds += statistics.fmean(starts) / status["steps_per_epoch"]
+    return RunResult(
+        environment=describe_environment(host, statuses, mode.pin_allocator),
+        settings={
+            **host.settings(),
+            "optimizations": [card.label for card in cards],
+            "steps": steps,
+            "warm_up": warm_up,
+            "sync_ranges": mode.sync_ranges,
+            "op_ranges": mode.op_ranges,
+        },
+        header=host.header(status),
+        warnings=warnings,
+        details={c.name: str(d) for c, d in zip(cards, status["details"], strict=True) if d},
+        step_ms=1000 * step_seconds,
+        samples_per_second=turn.samples / steps / step_seconds,
+        peak_memory_bytes=max(each["memory_bytes"] for each in statuses),
+        parameters=status["parameters"],
+        warm_up_losses=list(losses[:warm_up]),
+        losses=list(losses[warm_up:]),
+    )

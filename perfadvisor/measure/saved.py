@@ -1,0 +1,106 @@
+"""Compares two saved results."""
+
+import math
+import statistics
+from dataclasses import dataclass
+
+from perfadvisor.errors import BadInput
+from perfadvisor.measure import stats
+from perfadvisor.report.results import (
+    CompareResult,
+    CompareRow,
+    Difference,
+    LadderResult,
+    RunResult,
+)
+
+DRIFT = (
+    "These results were taken at different times. Machines drift, often by 10% or more, and the "
+    "intervals do not show that."
+)
+_NOT_THE_TRAINING = ("asked", "budget")
+
+
+@dataclass(frozen=True)
+class _Timing:
+    step_ms: float
+    stack: tuple[str, ...]
+    #: The mean step time of each process that ran this stack.
+    processes: list[float]
+
+    @property
+    def half_width(self) -> float:
+        return stats.half_width([math.log(ms) for ms in self.processes or [self.step_ms]])
+
+
+def _timings(result: LadderResult | RunResult) -> dict[str, _Timing]:
+    if isinstance(result, RunResult):
+        stack = tuple(result.settings.get("optimizations", ()))
+        return {"run": _Timing(result.step_ms, stack, [])}
+    baseline, *rungs = result.rungs
+    timings = {}
+    if baseline.step_ms:
+        races = [rung.rounds for rung in rungs if not rung.on_top_of]
+        races += [result.total_rounds] if result.total_figures else []
+        pairs = [pair for rounds in races for pair in stats.by_pair(rounds)]
+        means = [statistics.fmean(each.reference_ms for each in pair) for pair in pairs]
+        timings[baseline.name] = _Timing(baseline.step_ms, (), means)
+    for rung in rungs:
+        if rung.step_ms:
+            pairs = stats.by_pair(rung.rounds)
+            means = [statistics.fmean(each.candidate_ms for each in pair) for pair in pairs]
+            timings[rung.name] = _Timing(rung.step_ms, tuple(rung.on_top_of), means)
+    return timings
+
+
+def _row(name: str, old: _Timing | None, new: _Timing | None, same_kind: bool) -> CompareRow:
+    row = CompareRow(name=name, baseline_ms=old and old.step_ms, candidate_ms=new and new.step_ms)
+    if old is None or new is None:
+        row.note = f"measured only in the {'first' if old else 'second'}"
+    elif old.stack != new.stack and same_kind:
+        row.note = "not compared: it stands on other rungs in each"
+    else:
+        speedup, width = (
+            math.log(old.step_ms / new.step_ms),
+            math.hypot(old.half_width, new.half_width),
+        )
+        row.speedup = stats.Estimate(speedup, width, 0).interval
+        row.verdict = stats.verdict_of(speedup, width)
+    return row
+
+
+def differences(old: dict[str, object], new: dict[str, object]) -> list[Difference]:
+    return [
+        Difference(name=name, baseline=old.get(name), candidate=new.get(name))
+        for name in {**old, **new}
+        if old.get(name) != new.get(name) and name not in _NOT_THE_TRAINING
+    ]
+
+
+def compare_saved(old: LadderResult | RunResult, new: LadderResult | RunResult) -> CompareResult:
+    if old.kind != new.kind:
+        raise BadInput(
+            f"one is a result of {old.kind} and the other of {new.kind}. Give two alike."
+        )
+    before, after = _timings(old), _timings(new)
+    ladders = old.kind == "ladder"
+    rows = [_row(name, before.get(name), after.get(name), ladders) for name in {**before, **after}]
+    compared = [row for row in rows if row.speedup]
+    if not compared:
+        raise BadInput("the two results have no measured rung in common.")
+    # The answer is the worst news, or else the highest rung that both have.
+    slower = [row for row in compared if row.verdict == "slower"]
+    headline = max(slower, key=lambda row: row.slowdown_percent, default=compared[-1])
+    assert headline.speedup and headline.verdict
+    return CompareResult(
+        environment=new.environment,
+        settings={"baseline_created": old.created, "candidate_created": new.created},
+        verdict=headline.verdict,
+        speedup=headline.speedup,
+        decided_by=headline.name,
+        rungs=rows,
+        differences=differences(
+            old.environment.model_dump() | old.settings, new.environment.model_dump() | new.settings
+        ),
+        warnings=[DRIFT],
+    )

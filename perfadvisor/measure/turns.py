@@ -1,0 +1,79 @@
+"""One turn of one worker, and how long turns should be."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from perfadvisor.measure.worker import Reply, Worker
+
+EPOCH_START = "epoch_start"
+# Short turns put both sides under the same noise. On a GPU each turn refills the launch queue
+# once, so turns are longer there.
+TURN_SECONDS = {"cpu": 0.04, "cuda": 0.4}
+MIN_CUDA_STEPS = 8
+# Above this share of the step, the loader's rhythm decides the step time.
+LOADER_MATTERS = 0.05
+# A CPU step this long is not changed by cold caches, and needs no lead-in.
+LONG_STEP_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Turn:
+    steps: int
+    seconds: float
+    samples: int
+    page_faults: int
+    phases: dict[str, float]
+    #: Work that the clock was stopped for: the seconds of each stop, by kind.
+    aside: dict[str, list[float]]
+
+    @property
+    def step_seconds(self) -> float:
+        return self.seconds / self.steps
+
+    @property
+    def loader_share(self) -> float:
+        return self.phases.get("data", 0.0) / self.seconds
+
+
+@dataclass(frozen=True)
+class Pace:
+    steps: int
+    lead_in: int = 0
+
+
+def _combine(steps: int, replies: list[Reply]) -> Turn:
+    # While one rank validates or saves, the others wait for it inside their own steps.
+    most_aside = max(replies, key=lambda reply: sum(seconds for _, seconds in reply["aside"]))
+    aside = defaultdict(list)
+    for kind, seconds in most_aside["aside"]:
+        aside[kind].append(seconds)
+    wall = max(reply["seconds"] for reply in replies)
+    return Turn(
+        steps=steps,
+        seconds=wall - sum(map(sum, aside.values())),
+        samples=sum(reply["samples"] for reply in replies),
+        page_faults=max(reply["page_faults"] for reply in replies),
+        phases=(most_aside if aside else max(replies, key=lambda r: r["seconds"]))["phases"],
+        aside=dict(aside),
+    )
+
+
+def take_turn(
+    worker: Worker, pace: Pace, timeout: float, measured: bool = False, by_phase: bool = True
+) -> Turn:
+    arguments = {"steps": pace.steps, "lead_in": pace.lead_in, "by_phase": by_phase}
+    return _combine(pace.steps, worker.ask("turn", timeout, measured=measured, **arguments))
+
+
+def pace_for(device: str, step_seconds: float, loader_workers: int, loader_share: float) -> Pace:
+    loader_bound = loader_workers > 0 and loader_share > LOADER_MATTERS
+    steps = max(1, round(TURN_SECONDS[device] / step_seconds))
+    if device == "cuda":
+        steps = max(steps, min(MIN_CUDA_STEPS, math.ceil(4 / step_seconds)))
+    elif step_seconds > LONG_STEP_SECONDS and not loader_bound:
+        return Pace(steps)
+    # N workers deliver N batches at once. A frozen worker's sleep or I/O still completes, so the
+    # first batch of each is not counted.
+    cycle = max(1, loader_workers)
+    return Pace(math.ceil(steps / cycle) * cycle, cycle if loader_bound else 1)

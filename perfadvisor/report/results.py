@@ -1,0 +1,166 @@
+"""The results, as they are saved. Keys are only ever added; anything else needs a new SCHEMA."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+SCHEMA = 1
+
+Verdict = Literal[
+    "baseline",
+    "faster",
+    "slower",
+    "no_change",
+    "unclear",
+    "unavailable",
+    "already_on",
+    "failed",
+    "changes_results",
+]
+Numerics = Literal["same", "differs", "unclear"]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Interval(BaseModel):
+    """A speedup with its 95% interval. Above 1 is faster."""
+
+    value: Positive
+    low: float
+    high: float
+
+
+class Environment(BaseModel):
+    device: Literal["cpu", "cuda"]
+    ranks: int
+    backend: str | None = None
+    placement: str = ""
+    gpus: list[str] = []
+    cpu: str = ""
+    cores: int = 0
+    threads: int = 0
+    allocator: Literal["pinned", "default"] = "default"
+    system: str = ""
+    python: str = ""
+    torch: str = ""
+    cuda: str | None = None
+    cudnn: int | None = None
+    perfadvisor: str = ""
+
+
+class Round(BaseModel):
+    """One turn of each side, as mean step times."""
+
+    pair: int
+    candidate_first: bool
+    reference_ms: Positive
+    candidate_ms: Positive
+    reference_steps: int
+    candidate_steps: int
+
+
+class Figures(BaseModel):
+    step_ms: Positive | None = None
+    samples_per_second: float | None = None
+    phases_ms: dict[str, float] | None = None
+    peak_memory_bytes: int | None = None
+    page_faults_per_step: float | None = None
+    warm_up_seconds: float | None = None
+    epoch_start_ms: float | None = None
+
+
+class _Ruling(BaseModel):
+    name: str
+    verdict: Verdict
+    kept: bool = False
+    reason: str | None = None
+
+
+class Rung(Figures, _Ruling):
+    choice: str | None = None
+    detail: str | None = None
+    numerics: Numerics | None = None
+    speedup: Interval | None = None
+    #: The kept rungs that it was measured on and against, and their figures in the same rounds.
+    on_top_of: list[str] = []
+    reference: Figures | None = None
+    log: str | None = None
+    rounds: list[Round] = []
+
+    @property
+    def label(self) -> str:
+        return self.name if self.choice is None else f"{self.name}={self.choice}"
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(populate_by_name=True, ser_json_inf_nan="null")
+
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    created: str = Field(default_factory=_now)
+    environment: Environment
+    settings: dict[str, Any]
+    header: dict[str, str] = {}
+    warnings: list[str] = []
+
+    def to_json(self) -> str:
+        return self.model_dump_json(by_alias=True, indent=1) + "\n"
+
+
+class LadderResult(Result):
+    kind: Literal["ladder"] = "ladder"
+    complete: bool = False
+    recommended: list[str] = []
+    command: str | None = None
+    total: Interval | None = None
+    total_verdict: Verdict | None = None
+    total_numerics: Numerics | None = None
+    #: The baseline's figures and the final stack's, when the total had a race of its own.
+    total_figures: tuple[Figures, Figures] | None = None
+    steps_per_epoch: int | None = None
+    rungs: Annotated[list[Rung], Field(min_length=1)]
+    total_rounds: list[Round] = []
+
+
+class RunResult(Result):
+    kind: Literal["run"] = "run"
+    details: dict[str, str] = {}
+    step_ms: Positive
+    samples_per_second: float
+    peak_memory_bytes: int
+    parameters: int
+    #: The mean over the ranks for each step; None where it was not finite.
+    warm_up_losses: list[float | None]
+    losses: list[float | None]
+
+
+class CompareRow(BaseModel):
+    name: str
+    baseline_ms: float | None
+    candidate_ms: float | None
+    speedup: Interval | None = None
+    verdict: Verdict | None = None
+    note: str | None = None
+
+    @property
+    def slowdown_percent(self) -> float:
+        return 100 * (1 / self.speedup.value - 1) if self.speedup else 0.0
+
+
+class Difference(BaseModel):
+    name: str
+    baseline: Any
+    candidate: Any
+
+
+class CompareResult(Result):
+    kind: Literal["compare"] = "compare"
+    verdict: Verdict
+    speedup: Interval
+    decided_by: str
+    rungs: list[CompareRow]
+    differences: list[Difference]
+    rounds: list[Round] = []

@@ -1,0 +1,1 @@
+"""What runs in every measured process. Needs only the standard library, pluggy and torch."""

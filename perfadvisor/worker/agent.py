@@ -1,0 +1,130 @@
+"""Obeys the coordinator between steps.
+
+The host owns the training loop, since a user's script does, and calls `between_steps` after each
+step. So every command is a generator, and each of its `yield`s lets one step run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+
+from perfadvisor.worker import environment, process
+from perfadvisor.worker.check import Check
+from perfadvisor.worker.phases import Phases
+from perfadvisor.worker.plugin import Plugin
+from perfadvisor.worker.ranges import profiler_attached
+from perfadvisor.worker.tensors import weights_are_finite
+
+Reply = dict[str, Any]
+
+
+class Agent:
+    def __init__(
+        self,
+        instructions: dict[str, Any],
+        phases: Phases,
+        host_facts: Callable[[], Reply],
+        check: Check | None,
+    ) -> None:
+        self.samples = 0
+        self._instructions = instructions
+        self._phases = phases
+        self._training = phases.stack.training
+        self._host_facts = host_facts
+        self._check = check
+        self._commands = self._serve()
+
+    def between_steps(self) -> None:
+        next(self._commands)
+
+    def _serve(self) -> Iterator[None]:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(None)
+        connection.connect("\0" + self._instructions["address"])
+        commands = connection.makefile("rb")
+        reply: Reply = {"rank": self._training.rank, "ranks": self._training.ranks}
+        while True:
+            # Loader workers that prefetched during the wait would make the next turn too fast.
+            process.signal_children(signal.SIGSTOP)
+            connection.sendall(json.dumps(reply).encode() + b"\n")
+            line = commands.readline()
+            process.signal_children(signal.SIGCONT)
+            if not line:
+                self._exit()
+            command = json.loads(line)
+            answer = getattr(self, "_" + command.pop("do"))(**command)
+            reply = answer if isinstance(answer, dict) else (yield from answer)
+
+    def _exit(self) -> None:
+        if profiler_attached() and self._training.host == "workload":
+            sys.exit(0)  # a profiler saves its last events in an exit handler
+        # A script would catch an exception, and go on to evaluate and save.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        os._exit(0)
+
+    def _turn(
+        self, steps: int, lead_in: int, measured: bool, by_phase: bool
+    ) -> Generator[None, None, Reply]:
+        clock, ranges = self._phases.clock, self._phases.ranges
+        with contextlib.ExitStack() as opened:
+            opened.enter_context(ranges.around_steps("stack " + self._instructions["label"]))
+            for _ in range(lead_in):
+                yield
+            if measured:
+                opened.enter_context(ranges.around_steps("PROFILE"))
+            if measured and self._instructions["op_ranges"]:
+                opened.enter_context(operator_ranges())
+            self.samples = 0
+            clock.start(by_phase)
+            for _ in range(steps):
+                yield
+            return {**clock.stop(), "samples": self.samples}
+
+    def _ask(self, plugin: Plugin, *hooks: str) -> Reply:
+        return {hook: plugin.call(hook, training=self._training) for hook in hooks}
+
+    def _survey(self, location: str) -> Reply:
+        """What a plugin that is not active makes of this training."""
+        plugin = Plugin(location)
+        if reason := plugin.call("unavailable", training=self._training):
+            return {"unavailable": str(reason)}
+        return {"in_effect": bool(plugin.call("in_effect", training=self._training))}
+
+    def _status(self) -> Reply:
+        device = self._training.device
+        resident = process.peak_resident_bytes()
+        on_gpu = device.type == "cuda"
+        return {
+            "device": device.type,
+            "gpu": environment.gpu(device),
+            "software": environment.software(),
+            "threads": torch.get_num_threads(),
+            "resident_bytes": resident,
+            "memory_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else resident,
+            "finite": weights_are_finite(self._training),
+            "parameters": sum(p.numel() for m in self._training.models for p in m.parameters()),
+            "loader_workers": max((each.num_workers for each in self._training.loaders), default=0),
+            "details": [self._ask(p, "detail")["detail"] for p in self._phases.stack.plugins],
+            **self._host_facts(),
+        }
+
+    def _check_steps(self, folder: str, noise: float | None, record: bool, replay: bool) -> Any:
+        assert self._check is not None
+        reply = yield from self._check.steps(folder, noise, record, replay)
+        answers = [self._ask(p, "in_effect")["in_effect"] for p in self._phases.stack.plugins]
+        return {**reply, "in_effect": [None if a is None else bool(a) for a in answers]}
+
+
+def operator_ranges() -> contextlib.AbstractContextManager[Any]:
+    return torch.autograd.profiler.emit_nvtx()  # type: ignore[no-any-return]

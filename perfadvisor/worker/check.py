@@ -1,0 +1,249 @@
+"""The worker's half of the numerics check: single steps from the baseline's own states.
+
+The baseline records its state before and after each checked step. Any other worker copies the
+state before a step into its own tensors, takes the step, and reports how far its result is from
+the record, tensor by tensor. The coordinator judges those distances.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import zlib
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from perfadvisor.hooks import Training
+from perfadvisor.worker import repeatable, tensors
+
+# Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
+CHECKED_STEPS = 2
+_HYPERPARAMETERS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")
+
+# Keyed by group and position, not by name: a plugin may wrap a layer, which renames its weights.
+State = dict[tuple[str, int, str], torch.Tensor]
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    return (tensor.to_dense() if tensor.is_sparse else tensor).to("cpu", copy=True)
+
+
+def _fingerprints(batch: Any) -> list[int]:
+    """One checksum for each sample."""
+    found = tensors.batch_tensors(batch)
+    columns = [_copy(t).contiguous() for t in found if len(t) == len(found[0]) and t.numel()]
+    sums = [0] * (len(columns[0]) if columns else 0)
+    for column in columns:
+        rows = column.reshape(-1).view(torch.uint8).reshape(len(column), -1)
+        for index, row in enumerate(rows):
+            sums[index] = zlib.crc32(_raw_bytes(row), sums[index])
+    return sums
+
+
+def _raw_bytes(row: torch.Tensor) -> bytes:
+    # Tensor.numpy() would need numpy, which the environment of a script may lack.
+    return ctypes.string_at(row.data_ptr(), row.numel())
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.nan_to_num(0.0, 0.0, 0.0), dtype=torch.float64))
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float()
+
+
+class Check:
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._loaded: list[int] = []
+        self._used: list[int] = []
+        self._gradients: dict[int, torch.Tensor] = {}
+        self._batches: list[list[torch.Tensor]] | None = None
+        self._replay: list[list[torch.Tensor]] = []
+        repeatable.switch_dropout_off()
+        repeatable.seed_loaders()
+
+    def saw_loaded(self, batch: Any) -> None:
+        self._loaded += _fingerprints(batch)
+
+    def saw_used(self, batch: Any) -> None:
+        """The batch after the plugins' changes."""
+        self._used += _fingerprints(batch)
+        found = tensors.batch_tensors(batch)
+        if self._batches is not None:
+            self._batches.append([_copy(tensor) for tensor in found])
+        if self._replay:
+            for mine, recorded in zip(found, self._replay.pop(0), strict=False):
+                if mine.shape == recorded.shape:
+                    mine.copy_(recorded)
+
+    def saw_forward(self) -> None:
+        device_type = self._training.device.type
+        if torch.is_autocast_enabled(device_type):
+            self._training.autocast_dtype = torch.get_autocast_dtype(device_type)
+
+    def saw_cleared(self, parameters: Any) -> None:
+        self._training.grads_set_to_none = all(p.grad is None for p in parameters)
+
+    def _saw_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        # GradScaler leaves the unscaling to a fused optimizer.
+        scale = getattr(optimizer, "grad_scale", None)
+        for parameter in tensors.optimized(optimizer):
+            if parameter.grad is not None:
+                gradient = _copy(parameter.grad)
+                self._gradients[id(parameter)] = gradient / (1 if scale is None else float(scale))
+
+    def _live_state(self) -> State:
+        state: State = {}
+        for index, (_, weight) in enumerate(tensors.weights(self._training)):
+            state["update", index, ""] = weight.detach()
+            for optimizer in self._training.optimizers:
+                for name, value in optimizer.state.get(weight, {}).items():
+                    if isinstance(value, torch.Tensor):
+                        state["optimizer state", index, name] = value
+        for index, (_, buffer) in enumerate(tensors.buffers(self._training)):
+            state["buffer", index, ""] = buffer
+        return state
+
+    def _snapshot(self) -> State:
+        state = {key: _copy(tensor) for key, tensor in self._live_state().items()}
+        for index, (_, weight) in enumerate(tensors.weights(self._training)):
+            if id(weight) in self._gradients:
+                state["gradient", index, ""] = self._gradients.pop(id(weight))
+        return state
+
+    @torch.no_grad()
+    def _restore(self, recorded: State, noise: float) -> State:
+        """In place, since DDP, fused optimizers and CUDA graphs hold on to these tensors."""
+        generator = torch.Generator().manual_seed(0)
+        start: State = {}
+        for key, tensor in self._live_state().items():
+            if key in recorded and recorded[key].shape == tensor.shape:
+                value = recorded[key]
+                if noise and key[0] == "update":
+                    value = value * (1 + noise * torch.randn(value.shape, generator=generator))
+                tensor.copy_(value)
+                start[key] = value.to(tensor.dtype)
+        return start
+
+    def _distances(self, start: State, before: State, after: State) -> list[dict[str, Any]]:
+        weights, buffers = tensors.weights(self._training), tensors.buffers(self._training)
+        mine = self._snapshot()
+        distances = []
+        for key, recorded in after.items():
+            group, index, part = key
+            names = buffers if group == "buffer" else weights
+            name = f"{names[index][0] if index < len(names) else index} {part}".strip()
+            expected = _real(recorded)
+            entry = {"group": group, "index": index, "part": part, "name": name}
+            if key not in mine or mine[key].shape != recorded.shape:
+                distances.append({**entry, "expected": _norm(expected), "missing": True})
+                continue
+            actual = _real(mine[key])
+            # Rounding the stored value alone moves a small change by this much.
+            resolution = torch.finfo(torch.float32).eps * _norm(expected)
+            finite = bool((actual.isfinite() | ~expected.isfinite()).all())
+            if group in ("update", "buffer") and key in start:
+                expected, actual = expected - _real(before[key]), actual - _real(start[key])
+            distances.append(
+                {
+                    **entry,
+                    "size": recorded.numel(),
+                    "expected": _norm(expected),
+                    "actual": _norm(actual),
+                    "error": _norm(actual - expected),
+                    "resolution": resolution,
+                    "finite": finite,
+                }
+            )
+        return distances
+
+    def _settings(self) -> dict[str, Any]:
+        """What decides later steps, even where it leaves no mark on these."""
+        settings: dict[str, Any] = {}
+        groups = [g for optimizer in self._training.optimizers for g in optimizer.param_groups]
+        for index, group in enumerate(groups):
+            where = f" of parameter group {index}" if len(groups) > 1 else ""
+            for name in _HYPERPARAMETERS:
+                value = group.get(name)
+                if value is not None:
+                    values = value if isinstance(value, tuple | list) else [value]
+                    settings[name + where] = " ".join(f"{float(v or 0):.5g}" for v in values)
+        layers = [layer for model in self._training.models for layer in model.modules()]
+        rates = [
+            m.p for m in layers if isinstance(m, torch.nn.modules.dropout._DropoutNd) and m.training
+        ]
+        settings["the sum of the dropout rates"] = f"{sum(rates):.5g}"
+        settings["the number of weights"] = sum(
+            w.numel() for _, w in tensors.weights(self._training)
+        )
+        lengths = [loader_length(loader) for loader in self._training.loaders]
+        settings["the number of batches in an epoch"] = sum(length or 0 for length in lengths)
+        return settings
+
+    def _precision(self) -> str:
+        dtypes = {
+            self._training.autocast_dtype,
+            *(w.dtype for _, w in tensors.weights(self._training)),
+        }
+        if torch.bfloat16 in dtypes:
+            return "bf16"
+        if torch.float16 in dtypes:
+            return "fp16"
+        if self._training.device.type == "cuda":
+            convolves = any(weight.dim() > 2 for _, weight in tensors.weights(self._training))
+            if _may_use_tf32(convolves):
+                return "tf32"
+        return "fp32"
+
+    def steps(
+        self, folder: str, noise: float | None, record: bool, replay: bool
+    ) -> Generator[None, None, dict[str, Any]]:
+        paths = [Path(folder, f"{self._training.rank}-{n}.pt") for n in range(CHECKED_STEPS + 1)]
+        finite = tensors.weights_are_finite(self._training)
+        for optimizer in self._training.optimizers:
+            optimizer.register_step_pre_hook(self._saw_optimizer_step)
+        if record:
+            torch.save({"state": self._snapshot()}, paths[0])
+        steps = []
+        for number in range(CHECKED_STEPS):
+            repeatable.seed_everything(1000 * number + self._training.rank)
+            if record:
+                self._batches = []
+                yield
+                torch.save({"state": self._snapshot(), "batches": self._batches}, paths[number + 1])
+                finite = finite and tensors.weights_are_finite(self._training)
+                continue
+            before, after = (torch.load(p, mmap=True) for p in paths[number : number + 2])
+            start = self._restore(before["state"], noise or 0.0)
+            self._replay = after["batches"] if replay else []
+            yield
+            steps.append(self._distances(start, before["state"], after["state"]))
+        self._batches = None
+        return {
+            "steps": steps,
+            "finite": finite,
+            "loaded": self._loaded,
+            "used": self._used,
+            "settings": self._settings(),
+            "precision": self._precision(),
+        }
+
+
+def _may_use_tf32(convolves: bool) -> bool:
+    try:
+        backends = torch.backends
+        return bool(backends.cuda.matmul.allow_tf32 or (convolves and backends.cudnn.allow_tf32))
+    except RuntimeError:  # these flags cannot be read once `fp32_precision` has been set
+        return True
+
+
+def loader_length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None

@@ -1,0 +1,107 @@
+"""Loading one plugin, and calling the plugins of a stack in order."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import importlib.util
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+import pluggy
+
+from perfadvisor.hooks import Hooks, Optimization, Training
+
+_PREFIX = "perfadvisor_"
+HOOKS = [name.removeprefix(_PREFIX) for name in vars(Hooks) if name.startswith(_PREFIX)]
+
+
+class PluginError(Exception):
+    """A plugin does not keep to the contract."""
+
+
+def _import(location: str) -> ModuleType:
+    if not location.startswith("/"):
+        return importlib.import_module(location)
+    name = f"_perfadvisor_plugin_{zlib.crc32(location.encode()):x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, location)
+        if spec is None or spec.loader is None:
+            raise PluginError("a plugin must be a .py file")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+class Plugin:
+    """A plugin module, given as a module name or an absolute file path."""
+
+    def __init__(self, location: str, choice: str | None = None) -> None:
+        self.module = _import(location)
+        self.choice = choice
+        manager = pluggy.PluginManager("perfadvisor")
+        manager.add_hookspecs(Hooks)
+        manager.register(self.module)
+        callers = {hook: getattr(manager.hook, _PREFIX + hook) for hook in HOOKS}
+        self.hooks = {hook: call for hook, call in callers.items() if call.get_hookimpls()}
+        self._refuse_dead_hooks(manager)
+
+    def _refuse_dead_hooks(self, manager: pluggy.PluginManager) -> None:
+        """A hook that is never called would be measured as an optimization that does nothing."""
+        for name, value in vars(self.module).items():
+            if not name.startswith(_PREFIX) or not callable(value):
+                continue
+            marks = manager.parse_hookimpl_opts(self.module, name)
+            if marks is None:
+                raise PluginError(f"{name} needs the @hookimpl decorator")
+            hook = (marks.get("specname") or name).removeprefix(_PREFIX)
+            if hook not in HOOKS and not marks.get("optionalhook"):
+                nearest = difflib.get_close_matches(hook, HOOKS, n=1, cutoff=0)[0]
+                raise PluginError(f"{name} is not a hook; the nearest is {_PREFIX}{nearest}")
+
+    def card(self) -> Optimization:
+        card = self.call("describe")
+        if not isinstance(card, Optimization):
+            raise PluginError("it needs a perfadvisor_describe hook that returns an Optimization")
+        return card
+
+    def call(self, hook: str, **arguments: Any) -> Any:
+        if hook not in self.hooks:
+            return None
+        results = self.hooks[hook](choice=self.choice, **arguments)
+        return results[0] if results else None
+
+
+class Stack:
+    """The active plugins. Hooks run in ladder order."""
+
+    def __init__(self, plugins: Iterable[Plugin], training: Training) -> None:
+        self.plugins = list(plugins)
+        self.training = training
+        self._having = {hook: [p for p in self.plugins if hook in p.hooks] for hook in HOOKS}
+
+    def has(self, hook: str) -> bool:
+        return bool(self._having[hook])
+
+    def _results(self, hook: str, arguments: dict[str, Any]) -> Iterator[Any]:
+        for plugin in self._having[hook]:
+            result = plugin.call(hook, training=self.training, **arguments)
+            if result is not None:
+                yield result
+
+    def each(self, hook: str, **arguments: Any) -> list[Any]:
+        return list(self._results(hook, arguments)) if self._having[hook] else []
+
+    def handled(self, hook: str, **arguments: Any) -> bool:
+        """Offer a job to each plugin in turn, until one has done it."""
+        return self.has(hook) and any(self._results(hook, arguments))
+
+    def chain(self, hook: str, argument: str, value: Any) -> Any:
+        """Pass a value through each plugin, which may replace it."""
+        for plugin in self._having[hook]:
+            result = plugin.call(hook, training=self.training, **{argument: value})
+            value = value if result is None else result
+        return value

@@ -1,0 +1,83 @@
+"""A worker's life as a process: its instructions, its children, its memory and its death."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import multiprocessing
+import os
+import re
+import signal
+import sysconfig
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+#: Names the worker's folder, which holds its instructions and any notes on its failure.
+FOLDER_VARIABLE = "PERFADVISOR_WORKER"
+_PR_SET_PDEATHSIG = 1
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).resolve().parents[1]))
+
+
+def read_instructions() -> dict[str, Any]:
+    path = Path(os.environ[FOLDER_VARIABLE], "instructions.json")
+    instructions: dict[str, Any] = json.loads(path.read_bytes())
+    return instructions
+
+
+def die_with_parent(*_: object) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def signal_children(number: signal.Signals) -> None:
+    for child in multiprocessing.active_children():
+        with contextlib.suppress(ProcessLookupError):
+            if child.pid:
+                os.kill(child.pid, number)
+
+
+def peak_resident_bytes() -> int:
+    # Not getrusage: its peak is inherited from the process that started this one.
+    match = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
+    return int(match[1]) * 1024 if match else 0
+
+
+def is_users_file(filename: str) -> bool:
+    return not (
+        filename.startswith("<")
+        or "-packages/" in filename
+        or filename.startswith(_LIBRARY_FOLDERS)
+        or os.path.realpath(filename).startswith(_LIBRARY_FOLDERS)
+    )
+
+
+def describe_error(error: BaseException) -> str:
+    """One line: the error, and the user's line nearest to it."""
+    lines = str(error).strip().splitlines() or [""]
+    # A loader worker's error arrives as a whole traceback, with the cause at its end.
+    message = lines[-1] if lines[0].startswith("Caught ") else lines[0]
+    text = f"{type(error).__name__}: {message[:400]}".rstrip(": ")
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
+    return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    hints = {
+        signal.SIGKILL: ", which is how the system ends a process when memory runs out",
+        signal.SIGSEGV: " (segmentation fault)",
+        signal.SIGBUS: " (bus error: is /dev/shm full?)",
+    }
+    names = {known.value: known.name for known in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}{hints.get(-code, '')}"  # type: ignore[call-overload]
+
+
+def leave_failure_note(cause: str, first: bool = False) -> None:
+    """Notes sort by time: the earliest is the cause, and later ones are its effects."""
+    order = 0 if first else time.monotonic_ns()
+    with contextlib.suppress(OSError):
+        note = Path(os.environ[FOLDER_VARIABLE], f"failure-{order:020}-{os.getpid()}")
+        note.write_text(cause, errors="backslashreplace")

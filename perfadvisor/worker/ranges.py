@@ -1,0 +1,77 @@
+"""NVTX ranges, in the default domain so that `--nvtx-capture=PROFILE` finds them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+# With a profiler attached, nvtx caches every name for good, at about 400 bytes each.
+_STEPS_BETWEEN_CACHE_CLEARS = 1000
+
+
+def profiler_attached() -> bool:
+    return "NVTX_INJECTION64_PATH" in os.environ
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+def _backend() -> tuple[Callable[[str], Any], Callable[[], Any], Callable[[], Any]]:
+    """How to push a range, pop one, and forget the names used so far."""
+    try:
+        import nvtx
+    except ImportError:  # a script's own environment may have torch alone
+        if torch.version.cuda is None:
+            return _nothing, _nothing, _nothing
+        return torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop, _nothing
+    register = getattr(getattr(nvtx, "Domain", None), "get_registered_string", None)
+    return nvtx.push_range, nvtx.pop_range, getattr(register, "cache_clear", _nothing)
+
+
+class Ranges:
+    """`stack NAME` > `PROFILE` > `epoch N` > `iteration N` > the phases."""
+
+    def __init__(self, synchronize: Callable[[], None] | None = None) -> None:
+        self._push, self._pop, self._forget_names = _backend()
+        self._synchronize = synchronize
+        self._epoch: int | None = None
+        self._steps = 0
+
+    def push(self, name: str) -> None:
+        if self._synchronize:
+            self._synchronize()
+        self._push(name)
+
+    def pop(self) -> None:
+        if self._synchronize:
+            self._synchronize()
+        self._pop()
+
+    def push_iteration(self, epoch: int, iteration: int) -> None:
+        if epoch != self._epoch:
+            self._leave_epoch()
+            self.push(f"epoch {epoch}")
+            self._epoch = epoch
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_CACHE_CLEARS == 0:
+            self._forget_names()
+        self.push(f"iteration {iteration}")
+
+    def _leave_epoch(self) -> None:
+        if self._epoch is not None:
+            self.pop()
+            self._epoch = None
+
+    @contextlib.contextmanager
+    def around_steps(self, name: str) -> Iterator[None]:
+        """A range around whole steps. The epoch's range is cut at both ends, to stay inside."""
+        self._leave_epoch()
+        self.push(name)
+        yield
+        self._leave_epoch()
+        self.pop()

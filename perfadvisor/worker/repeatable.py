@@ -1,0 +1,108 @@
+"""Makes two processes draw the same random numbers, for the numerics check alone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+import sys
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as functional
+from torch.utils.data import RandomSampler
+from torch.utils.data._utils import fetch
+
+_DROPOUTS = (
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "alpha_dropout",
+    "feature_alpha_dropout",
+)
+
+
+def _seed_host(seed: int) -> None:
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(seed % 2**32)
+
+
+def seed_everything(seed: int) -> None:
+    _seed_host(seed)
+    torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    numpy = sys.modules.get("numpy")
+    states = random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()
+    _seed_host(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        torch.set_rng_state(states[1])
+        if numpy:
+            numpy.random.set_state(states[2])
+
+
+def switch_dropout_off() -> None:
+    """Dropout masks depend on memory format and on compiling, even from one seed."""
+
+    def keep_all(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return input
+
+    attention = functional.scaled_dot_product_attention
+
+    def attend_to_all(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> torch.Tensor:
+        return attention(*((*args[:4], 0.0, *args[5:]) if len(args) > 4 else args), **kwargs)
+
+    for name in _DROPOUTS:
+        setattr(functional, name, keep_all)
+    functional.scaled_dot_product_attention = attend_to_all  # type: ignore[assignment]
+
+
+def seed_loaders() -> None:
+    """Tie shuffling and augmentation to the data, not to the worker that happens to load it."""
+    fetch_indices = fetch._MapDatasetFetcher.fetch
+    open_stream = fetch._IterableDatasetFetcher.__init__
+    fetch_next = fetch._IterableDatasetFetcher.fetch
+    shuffle = RandomSampler.__iter__
+
+    @functools.wraps(fetch_indices)
+    def fetch_indices_seeded(fetcher: Any, indices: Any) -> Any:
+        with _seeded(zlib.crc32(repr(indices).encode())):
+            return fetch_indices(fetcher, indices)
+
+    # All workers of a stream draw alike, so one that is not sharded shows as repeated samples.
+    @functools.wraps(open_stream)
+    def open_stream_seeded(fetcher: Any, *args: Any, **kwargs: Any) -> None:
+        fetcher.fetches = 0
+        with _seeded(0):
+            open_stream(fetcher, *args, **kwargs)
+
+    @functools.wraps(fetch_next)
+    def fetch_next_seeded(fetcher: Any, indices: Any) -> Any:
+        fetcher.fetches += 1
+        with _seeded(fetcher.fetches):
+            return fetch_next(fetcher, indices)
+
+    @functools.wraps(shuffle)
+    def shuffle_seeded(sampler: Any) -> Iterator[int]:
+        sampler.shuffles = getattr(sampler, "shuffles", 0) + 1
+        with _seeded(sampler.shuffles):
+            order = list(shuffle(sampler))
+        yield from order
+
+    for owner, replacement in (
+        (fetch._MapDatasetFetcher, fetch_indices_seeded),
+        (fetch._IterableDatasetFetcher, open_stream_seeded),
+        (fetch._IterableDatasetFetcher, fetch_next_seeded),
+        (RandomSampler, shuffle_seeded),
+    ):
+        setattr(owner, replacement.__name__, replacement)

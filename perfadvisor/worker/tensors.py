@@ -1,0 +1,56 @@
+"""The tensors that make up the state of a training, and of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from perfadvisor.hooks import Training
+
+Named = list[tuple[str, torch.Tensor]]
+
+
+def _across_models(training: Training, method: str) -> Iterator[tuple[str, torch.Tensor]]:
+    for model in training.models:
+        prefix = type(model).__name__ if len(training.models) > 1 else ""
+        yield from getattr(model, method)(prefix=prefix)
+
+
+def _once_each(named: Named) -> Named:
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for name, tensor in named:
+        first.setdefault(id(tensor), (name, tensor))
+    return list(first.values())
+
+
+def optimized(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def weights(training: Training) -> Named:
+    loose = (p for optimizer in training.optimizers for p in optimized(optimizer))
+    return _once_each(
+        [
+            *_across_models(training, "named_parameters"),
+            *((f"parameter {index}", parameter) for index, parameter in enumerate(loose)),
+        ]
+    )
+
+
+def buffers(training: Training) -> Named:
+    return _once_each(list(_across_models(training, "named_buffers")))
+
+
+def weights_are_finite(training: Training) -> bool:
+    return all(bool(weight.detach().sum().isfinite()) for _, weight in weights(training))
+
+
+def batch_tensors(batch: Any) -> list[torch.Tensor]:
+    # Tokenizers give a mapping that torch's tree functions do not know.
+    leaves = tree_leaves(
+        dict(batch) if hasattr(batch, "keys") and hasattr(batch, "items") else batch
+    )
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim() > 0]

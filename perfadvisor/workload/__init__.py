@@ -1,0 +1,1 @@
+"""The reference trainer. Its config, sources and host modules import no torch."""

@@ -1,0 +1,61 @@
+"""Starts the ranks of one worker: this process itself, or DDP ranks through torch's launcher."""
+
+import gc
+import importlib
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from perfadvisor.worker import process
+
+
+def _import_rank() -> ModuleType:
+    gc.disable()  # collecting while torch is imported takes a second and frees nothing
+    module = importlib.import_module("perfadvisor.workload.rank")
+    gc.freeze()
+    gc.enable()
+    return module
+
+
+def _launch(ranks: int, on_cpu: bool) -> int:
+    # Forked ranks share one import of torch. CUDA and profilers do not survive a fork.
+    fork = on_cpu and "NVTX_INJECTION64_PATH" not in os.environ
+    entrypoint = _import_rank().main if fork else sys.executable
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+    folder = Path(os.environ[process.FOLDER_VARIABLE])
+    context = start_processes(
+        name="rank",
+        entrypoint=entrypoint,
+        args=dict.fromkeys(range(ranks), () if fork else ("-P", "-m", __spec__.name, "rank")),
+        envs={
+            rank: {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
+            for rank in range(ranks)
+        },
+        logs_specs=DefaultLogsSpecs(log_dir=str(folder / "elastic")),
+        start_method="fork",
+    )
+    result = context.wait(period=0.1)
+    failures = result.failures if result else {}
+    for rank, failure in failures.items():
+        # A rank that died without a word is the cause; the others only lost their peer.
+        if failure.exitcode != -15 and not any(folder.glob(f"failure-*-{failure.pid}")):
+            cause = f"rank {rank} {process.describe_exit(failure.exitcode)}"
+            process.leave_failure_note(cause, first=True)
+    return 1 if failures else 0
+
+
+def main() -> None:
+    placement = process.read_instructions()["workload"]["placement"]
+    if sys.argv[1:] == ["rank"]:
+        _import_rank().main()
+    elif placement["backend"] is None:
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        _import_rank().main()
+    else:
+        os._exit(_launch(placement["ranks"], placement["device"] == "cpu"))
+
+
+if __name__ == "__main__":
+    main()

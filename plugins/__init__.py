@@ -1,0 +1,1 @@
+"""The built-in optimizations: one file each, on the public API alone."""

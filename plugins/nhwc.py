@@ -1,0 +1,47 @@
+"""Channels-last weights and inputs, so that convolutions need not convert their layout."""
+
+import torch
+
+from perfadvisor import Optimization, Training, hookimpl
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="nhwc",
+        summary="channels-last memory format for weights and inputs",
+        aliases=("channels_last",),
+        hurts="in fp32 on GPUs without TF32; .view() after a convolution must become .reshape()",
+        edit="model.to(memory_format=torch.channels_last), and the same for the inputs",
+        order=20,
+    )
+
+
+def _kernels(models: list[torch.nn.Module]) -> list[torch.nn.Parameter]:
+    return [weight for model in models for weight in model.parameters() if weight.dim() == 4]
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    if training.models and not _kernels(training.models):
+        return "the model has no 2-D convolutions"
+    return None
+
+
+@hookimpl
+def perfadvisor_model(model: torch.nn.Module) -> None:
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+@hookimpl
+def perfadvisor_input(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else None
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool | None:
+    # A 1×1 or one-channel kernel is in both formats at once, and proves nothing.
+    telling = [k for k in _kernels(training.models) if k.shape[1] > 1 and k.shape[2:].numel() > 1]
+    if not telling:
+        return None
+    return all(kernel.is_contiguous(memory_format=torch.channels_last) for kernel in telling)
