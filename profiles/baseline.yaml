@@ -7,4 +7,4 @@ crop_padding: 4
 rotation_degrees: 15
 mean: [0.5071, 0.4865, 0.4409]
 std: [0.2673, 0.2564, 0.2762]
-workers: 6 # for each rank, but no more than its cores
+workers: 6 # for each rank, but no more than its cores allow

@@ -73,7 +73,7 @@ def climb(
                 chosen = cards.select(catalog.cards, asked.opt)
             host = WorkloadHost(asked.workload, catalog.gpus, catalog.cores, scratch.folder)
             lab = Lab(scratch, host, timeout, one_at_a_time)
-            lab.on_pair = progress.pair
+            lab.on_pair, lab.on_notice = progress.pair, progress.notice
             stored = asked.model_dump(mode="json")
             job = LadderJob(
                 lab, chosen, folder, progress, stored, asked.workload.flags(), asked.keep_all

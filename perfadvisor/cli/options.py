@@ -54,7 +54,7 @@ BatchSize = Annotated[
 ]
 Workers = Annotated[
     int | None,
-    Option(metavar="N", help="Loader workers a rank. [default: 6, or its cores if fewer]"),
+    Option(metavar="N", help="Loader workers a rank. [default: 6, if the cores allow]"),
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Seeds weights and data. [default: 0]")]
 JsonFile = Annotated[

@@ -51,6 +51,9 @@ class Progress:
     def activity(self, text: str) -> None:
         self._activity, self._pair = text, ""
 
+    def notice(self, text: str) -> None:
+        self.console.print(terminal.text(text, "dim"))
+
     def pair(self, number: int) -> None:
         self._pair = f", pair {number}"
 

@@ -77,7 +77,7 @@ def run(
         host = WorkloadHost(request, catalog.gpus, catalog.cores, scratch.folder)
         mode = Mode(
             pin_allocator=False,
-            keep_losses=True,
+            alone=True,
             sync_ranges=sync_ranges,
             op_ranges=op_ranges,
             show_output=True,

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.files import cache_folder, write_atomically
 from perfadvisor.measure.cards import Card
-from perfadvisor.measure.scratch import Scratch
+from perfadvisor.measure.scratch import Scratch, torch_failure
 from perfadvisor.worker.process import describe_exit
 
 IMPORT_SECONDS = 45  # torch takes about 5 s from a local disk
@@ -107,8 +107,7 @@ def _ask_once(scratch: Scratch, locations: Sequence[str], machine: bool) -> list
     lines = [json.loads(line) for line in answers.read_bytes().splitlines()]
     output_text = log.read_text(errors="replace")
     if not lines:
-        last = (output_text.strip().splitlines() or ["no output"])[-1]
-        raise Failure(f"torch could not be loaded: {last}. Reinstall torch and torchvision.")
+        raise torch_failure(output_text)
     if len(lines) <= len(locations):
         how = f"hung for {IMPORT_SECONDS} s" if code is None else describe_exit(code)
         lines.append({"error": f"the process {how}", "traceback": output_text})

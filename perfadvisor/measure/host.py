@@ -14,6 +14,8 @@ class Launch:
     command: list[str]
     variables: dict[str, str]
     instructions: dict[str, Any]
+    #: A module that can stand for `command` in a fork; see `template.py`.
+    template: str | None = None
 
 
 class Host(Protocol):

@@ -14,13 +14,13 @@ import resource
 import select
 import shutil
 import signal
-import subprocess
 import sys
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_POLL_SECONDS = 60
 
 
 def _children() -> list[int]:
@@ -41,32 +41,43 @@ def _kill_descendants() -> None:
             os.wait()
 
 
-def _run(command: list[str]) -> int:
+def keep(start: Callable[[], object]) -> int:
+    """Run `start` in a child, until that ends or standard input closes. Returns a shell's code."""
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # Any signal wakes the loop below: SIGCHLD to look at the command, the others to clean up.
-    wake_read, wake_write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    child = os.fork()
+    if child == 0:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        try:
+            start()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(127)
+    # Any signal wakes the loop below: SIGCHLD to look at the child, the others to clean up.
+    wake_read, wake_write = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake_write)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     try:
-        child = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-        )
-    except OSError as error:
-        print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
-        return 127
-    try:
-        while child.poll() is None:
-            ready = select.select([sys.stdin, wake_read], [], [], _POLL_SECONDS)[0]
-            if sys.stdin in ready or (ready and set(os.read(wake_read, 64)) != {signal.SIGCHLD}):
+        while (ended := os.waitpid(child, os.WNOHANG))[0] == 0:
+            ready = select.select([0, wake_read], [], [])[0]
+            if 0 in ready or set(os.read(wake_read, 64)) != {signal.SIGCHLD}:
                 return 0
-        return child.returncode if child.returncode >= 0 else 128 - child.returncode
+        code = os.waitstatus_to_exitcode(ended[1])
+        return code if code >= 0 else 128 - code
     finally:
         _kill_descendants()
+
+
+def _execute(command: list[str]) -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
 
 
 def _remove(folder: str) -> int:
@@ -78,4 +89,4 @@ def _remove(folder: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_run(sys.argv[2:]) if sys.argv[1] == "run" else _remove(sys.argv[2]))
+    sys.exit(keep(lambda: _execute(sys.argv[2:])) if sys.argv[1] == "run" else _remove(sys.argv[2]))

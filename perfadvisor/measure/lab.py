@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from perfadvisor.measure import numerics
-from perfadvisor.measure.cards import Card
+from perfadvisor.measure.cards import Card, stack_label
 from perfadvisor.measure.host import Host
 from perfadvisor.measure.interference import Watch, second_worker_fits
 from perfadvisor.measure.race import Outcome, Race
@@ -55,6 +55,7 @@ class Lab:
         self.patience = Patience(timeout)
         self.watch = Watch()
         self.on_pair: Callable[[int], None] = lambda number: None
+        self.on_notice: Callable[[str], None] = lambda text: None
         self._one_at_a_time = "as asked" if one_at_a_time else None
         self._staggered = False
         self._record = str(scratch.new_folder())
@@ -79,9 +80,10 @@ class Lab:
             if side.status["device"] == "cuda":
                 more = CUDA_WARM_UP_STEPS
             if more:
-                turn = side.turn(Pace(more))
+                side.turn(Pace(more))
             self._lead_steps = 1 + more
             self._baseline = self._checked_steps(worker, record=True)
+            turn = side.turn(Pace(max(1, more)))
             side.refresh_status()
             self.patience.start_seconds = start_seconds
             self.patience.step_seconds = turn.step_seconds
@@ -112,7 +114,13 @@ class Lab:
     def _lead_up(self, worker: Worker) -> None:
         side = Side(worker, self.patience)
         side.wait_until_ready()
-        side.turn(Pace(self._lead_steps))
+        seconds = side.turn(Pace(self._lead_steps)).step_seconds
+        slowdown = seconds / self.patience.step_seconds
+        if worker.stack and seconds > 1 and slowdown > 5:
+            self.on_notice(
+                f"{stack_label(worker.stack)}: its first steps take {seconds:.1f} s each, "
+                f"{slowdown:.0f}× the baseline's. A few more will show whether that lasts."
+            )
 
     def _checked_steps(
         self, worker: Worker, noise: float | None = None, record: bool = False, replay: bool = False
@@ -129,11 +137,12 @@ class Lab:
         return self._controls[noise]
 
     def check(self, stack: Sequence[Card]) -> Checked:
+        usual = numerics.NOISE[self._baseline[0]["precision"]]
         new_draws = any(card.changes == "random_draws" for card in stack)
         with contextlib.ExitStack() as workers:
-            # The first check is sure to need a control, which can import torch meanwhile.
+            # It will likely need a new control, which can import torch meanwhile.
             spare = None
-            if not self._controls and not self._one_at_a_time:
+            if usual not in self._controls and not self._one_at_a_time:
                 spare = workers.enter_context(self._start([], _CHECKING))
             with self._start(stack, _CHECKING) as worker:
                 self._lead_up(worker)

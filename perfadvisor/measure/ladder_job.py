@@ -17,8 +17,8 @@ from perfadvisor.report.store import Folder
 
 #: The default budget for each rung that can run, and for the total. Five rungs on two CPU cores
 #: then take under 5 minutes, or 8 with several ranks.
-SECONDS_PER_RUNG = 54
-SECONDS_PER_RUNG_WITH_RANKS = 86
+SECONDS_PER_RUNG = 52
+SECONDS_PER_RUNG_WITH_RANKS = 84
 
 
 class Listener(Protocol):

@@ -19,7 +19,8 @@ MIN_ROUNDS = 2
 #: Rounds for each pair, as a share of the time that the pair took to start. More pairs see more
 #: of the processes' luck; more rounds see less noise.
 MEASURE_PER_START = 0.6
-ROUNDS_WANTED = 8
+ROUNDS_WANTED = 6
+SECONDS_WANTED = 1.5
 #: A slow side takes fewer steps in a turn than a side that is this many times faster.
 UNEQUAL_TURNS = 2.5
 
@@ -145,7 +146,9 @@ class Race:
 
     def _measuring_seconds(self, start_seconds: float, round_seconds: float) -> float:
         """Divide what is left evenly among as many pairs as fit, and at least three in all."""
-        wanted = max(MEASURE_PER_START * start_seconds, ROUNDS_WANTED * round_seconds)
+        wanted = max(
+            MEASURE_PER_START * start_seconds, ROUNDS_WANTED * round_seconds, SECONDS_WANTED
+        )
         self._least_seconds = start_seconds + max(wanted / 3, MIN_ROUNDS * round_seconds)
         left = self._deadline - time.monotonic() + start_seconds
         pairs = max(1, stats.MIN_PAIRS - len(self._pairs), round(left / (start_seconds + wanted)))

@@ -1,36 +1,80 @@
 """A command's temporary folder and child processes, none of which outlive it."""
 
+import contextlib
 import itertools
+import json
 import os
+import select
+import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Protocol, Self
+
+from perfadvisor.errors import Failure
 
 _KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
 
 
-class Kept:
+def _signed(shell_code: int) -> int:
+    return 128 - shell_code if 128 < shell_code < 160 else shell_code
+
+
+class Kept(Protocol):
     """A process tree under a keeper."""
 
+    pid: int
+
+    def exit_code(self, wait_seconds: float = 0) -> int | None:
+        """The command's exit code, negative for a signal, or None while it runs."""
+
+    def kill(self) -> None:
+        """Returns when the whole tree is gone."""
+
+
+class _Started:
     def __init__(self, keeper: subprocess.Popen[bytes]) -> None:
         self._keeper = keeper
         self.pid = keeper.pid
 
     def exit_code(self, wait_seconds: float = 0) -> int | None:
-        """The command's exit code, negative for a signal, or None while it runs."""
         try:
-            code = self._keeper.wait(wait_seconds)
+            return _signed(self._keeper.wait(wait_seconds))
         except subprocess.TimeoutExpired:
             return None
-        return 128 - code if 128 < code < 160 else code
 
     def kill(self) -> None:
         assert self._keeper.stdin is not None
         self._keeper.stdin.close()
         self._keeper.wait()
+
+
+class _Forked:
+    """Its keeper writes two lines to the control socket: its pid, and at last the exit code."""
+
+    def __init__(self, control: socket.socket, pid: int) -> None:
+        self._control = control
+        self._code: int | None = None
+        self.pid = pid
+
+    def exit_code(self, wait_seconds: float | None = 0) -> int | None:
+        if self._code is None and select.select([self._control], [], [], wait_seconds)[0]:
+            self._code = _signed(_read_number(self._control) or 0)
+            self._control.close()
+        return self._code
+
+    def kill(self) -> None:
+        if self._code is None:
+            self._control.shutdown(socket.SHUT_WR)
+            self.exit_code(wait_seconds=None)
+
+
+def _read_number(control: socket.socket) -> int | None:
+    with contextlib.suppress(OSError, ValueError), control.makefile("rb", buffering=0) as lines:
+        return int(lines.readline())
+    return None
 
 
 class Scratch:
@@ -44,11 +88,14 @@ class Scratch:
         os.close(read_end)
         self._numbers = itertools.count()
         self._trees: list[Kept] = []
+        self._templates: dict[str, tuple[Kept, socket.socket]] = {}
         return self
 
-    def __exit__(self, *_: object) -> None:
-        for tree in self._trees:
+    def __exit__(self, *error: object) -> None:
+        for tree in reversed(self._trees):
             tree.kill()
+        for _, requests in self._templates.values():
+            requests.close()
         os.close(self._in_use)
         self._remover.wait()
 
@@ -58,7 +105,11 @@ class Scratch:
         return folder
 
     def start(
-        self, command: Sequence[str], variables: Mapping[str, str], output: IO[bytes] | int
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        output: IO[bytes] | int,
+        inherit: Sequence[int] = (),
     ) -> Kept:
         keeper = subprocess.Popen(
             [*_KEEPER, "run", *command],
@@ -66,8 +117,38 @@ class Scratch:
             stdout=output,
             stderr=output,
             env=variables,
-            pass_fds=[self._in_use],
+            pass_fds=[self._in_use, *inherit],
             start_new_session=True,
         )
-        self._trees.append(Kept(keeper))
+        self._trees.append(_Started(keeper))
         return self._trees[-1]
+
+    def fork(
+        self, module: str, shared: Mapping[str, str], own: Mapping[str, str], output: IO[bytes]
+    ) -> Kept:
+        """Like `start`, from a template. Variables that act when a process starts are `shared`."""
+        log = self.folder / f"{module}.log"
+        if module not in self._templates or self._templates[module][0].exit_code() is not None:
+            requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            command = [sys.executable, "-P", "-m", "perfadvisor.measure.template"]
+            command += [str(theirs.fileno()), module]
+            with theirs, log.open("wb") as file:
+                variables = {**shared, "TMPDIR": str(self.folder)}
+                self._templates[module] = (
+                    self.start(command, variables, file, [theirs.fileno()]),
+                    requests,
+                )
+        control, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(OSError):
+            descriptors = [theirs.fileno(), output.fileno()]
+            socket.send_fds(self._templates[module][1], [json.dumps(own).encode()], descriptors)
+        pid = _read_number(control)
+        if pid is None:
+            raise torch_failure(log.read_text(errors="replace"))
+        self._trees.append(_Forked(control, pid))
+        return self._trees[-1]
+
+
+def torch_failure(output: str) -> Failure:
+    last = (output.strip().splitlines() or ["no output"])[-1]
+    return Failure(f"torch could not be loaded: {last}. Reinstall torch and torchvision.")

@@ -59,7 +59,10 @@ class Side:
 
     def turn(self, pace: Pace, measured: bool = False) -> Turn:
         timeout = self.patience.seconds(self.worker.stack, pace.steps + pace.lead_in)
-        turn = take_turn(self.worker, pace, timeout, measured)
+        # Cores differ in speed and a process tends to stay on one, which made identical workers
+        # differ by several percent. So both sides start each round from the same core.
+        seat = len(self.turns) // 2 if measured and self.status["device"] == "cpu" else None
+        turn = take_turn(self.worker, pace, timeout, measured, seat=seat)
         (self.turns if measured else self.warm_up).append(turn)
         return turn
 

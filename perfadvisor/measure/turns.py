@@ -9,7 +9,7 @@ from perfadvisor.measure.worker import Reply, Worker
 EPOCH_START = "epoch_start"
 # Short turns put both sides under the same noise. On a GPU each turn refills the launch queue
 # once, so turns are longer there.
-TURN_SECONDS = {"cpu": 0.04, "cuda": 0.4}
+TURN_SECONDS = {"cpu": 0.025, "cuda": 0.4}
 MIN_CUDA_STEPS = 8
 # Above this share of the step, the loader's rhythm decides the step time.
 LOADER_MATTERS = 0.05
@@ -60,9 +60,14 @@ def _combine(steps: int, replies: list[Reply]) -> Turn:
 
 
 def take_turn(
-    worker: Worker, pace: Pace, timeout: float, measured: bool = False, by_phase: bool = True
+    worker: Worker,
+    pace: Pace,
+    timeout: float,
+    measured: bool = False,
+    by_phase: bool = True,
+    seat: int | None = None,
 ) -> Turn:
-    arguments = {"steps": pace.steps, "lead_in": pace.lead_in, "by_phase": by_phase}
+    arguments = {"steps": pace.steps, "lead_in": pace.lead_in, "by_phase": by_phase, "seat": seat}
     return _combine(pace.steps, worker.ask("turn", timeout, measured=measured, **arguments))
 
 

@@ -19,7 +19,7 @@ from typing import Any, Self
 from perfadvisor.measure.cards import Card, stack_label
 from perfadvisor.measure.host import Host
 from perfadvisor.measure.scratch import Scratch
-from perfadvisor.worker.process import FOLDER_VARIABLE, describe_exit
+from perfadvisor.worker.process import FOLDER_VARIABLE, describe_exit, profiler_attached
 
 # Left alone, identical processes take 250 to 3,300 page faults a step by the luck of their heaps,
 # and differ by up to 18%.
@@ -55,7 +55,8 @@ class WorkerFailed(Exception):
 class Mode:
     checking: bool = False
     pin_allocator: bool = True
-    keep_losses: bool = False
+    #: The only worker of its command: it is started the usual way, and reports its losses.
+    alone: bool = False
     sync_ranges: bool = False
     op_ranges: bool = False
     show_output: bool = False
@@ -94,17 +95,18 @@ class Worker:
             "TORCHINDUCTOR_CACHE_DIR": str(scratch.folder / "inductor"),
             **os.environ,
             **(PINNED_ALLOCATOR if mode.pin_allocator else {}),
-            FOLDER_VARIABLE: str(self.folder),
-            "TMPDIR": str(self.folder),
             "PYTHONUNBUFFERED": "1",
             **launch.variables,
         }
         if variables.get("OMP_WAIT_POLICY", "").upper() == "ACTIVE":
             del variables["OMP_WAIT_POLICY"]  # idle threads would spin
+        own = {FOLDER_VARIABLE: str(self.folder), "TMPDIR": str(self.folder)}
         with (self.folder / "log").open("wb") as log:
-            self.tree = scratch.start(
-                launch.command, variables, sys.stderr.fileno() if mode.show_output else log
-            )
+            if launch.template and not mode.alone:
+                self.tree = scratch.fork(launch.template, variables, own, log)
+            else:
+                output = sys.stderr.fileno() if mode.show_output else log
+                self.tree = scratch.start(launch.command, variables | own, output)
 
     def __enter__(self) -> Self:
         return self
@@ -140,7 +142,7 @@ class Worker:
         self._listener.close()
         for rank in self._ranks:
             rank.connection.close()
-        if not at_once and not self._failed and "NVTX_INJECTION64_PATH" in os.environ:
+        if not at_once and not self._failed and profiler_attached():
             # A profiler saves a process's last events only if it exits by itself.
             self._signal(signal.SIGCONT, self._ranks)
             self.tree.exit_code(wait_seconds=60)

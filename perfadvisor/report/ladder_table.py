@@ -26,7 +26,7 @@ def cumulative(rungs: list[Rung]) -> list[float | None]:
 
 def _bar(value: float, largest: float) -> str:
     cells, eighths = divmod(max(1, round(8 * _BAR_CELLS * value / largest)), 8)
-    return ("█" * cells + _EIGHTHS[eighths].strip()).ljust(_BAR_CELLS)
+    return ("█" * cells + _EIGHTHS[eighths].strip()).ljust(_BAR_CELLS, "·")
 
 
 def _rungs(result: LadderResult) -> Table:

@@ -21,7 +21,6 @@ from perfadvisor.worker import environment, process
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin
-from perfadvisor.worker.ranges import profiler_attached
 from perfadvisor.worker.tensors import weights_are_finite
 
 Reply = dict[str, Any]
@@ -65,7 +64,7 @@ class Agent:
             reply = answer if isinstance(answer, dict) else (yield from answer)
 
     def _exit(self) -> None:
-        if profiler_attached() and self._training.host == "workload":
+        if process.profiler_attached() and self._training.host == "workload":
             sys.exit(0)  # a profiler saves its last events in an exit handler
         # A script would catch an exception, and go on to evaluate and save.
         for stream in (sys.stdout, sys.stderr):
@@ -74,9 +73,11 @@ class Agent:
         os._exit(0)
 
     def _turn(
-        self, steps: int, lead_in: int, measured: bool, by_phase: bool
+        self, steps: int, lead_in: int, measured: bool, by_phase: bool, seat: int | None
     ) -> Generator[None, None, Reply]:
         clock, ranges = self._phases.clock, self._phases.ranges
+        if seat is not None:
+            process.move_to_core(seat + self._training.rank * self._training.cores)
         with contextlib.ExitStack() as opened:
             opened.enter_context(ranges.around_steps("stack " + self._instructions["label"]))
             for _ in range(lead_in):

@@ -8,6 +8,7 @@ the record, tensor by tensor. The coordinator judges those distances.
 from __future__ import annotations
 
 import ctypes
+import math
 import zlib
 from collections.abc import Generator
 from pathlib import Path
@@ -49,7 +50,12 @@ def _raw_bytes(row: torch.Tensor) -> bytes:
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.nan_to_num(0.0, 0.0, 0.0), dtype=torch.float64))
+    """Over the finite values."""
+    flat = tensor.reshape(-1)
+    square = float(torch.dot(flat, flat))
+    if math.isfinite(square):
+        return math.sqrt(square)
+    return float(torch.linalg.vector_norm(flat.nan_to_num(0.0, 0.0, 0.0), dtype=torch.float64))
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
@@ -146,7 +152,9 @@ class Check:
             actual = _real(mine[key])
             # Rounding the stored value alone moves a small change by this much.
             resolution = torch.finfo(torch.float32).eps * _norm(expected)
-            finite = bool((actual.isfinite() | ~expected.isfinite()).all())
+            finite = bool(
+                actual.sum().isfinite() or (actual.isfinite() | ~expected.isfinite()).all()
+            )
             if group in ("update", "buffer") and key in start:
                 expected, actual = expected - _real(before[key]), actual - _real(start[key])
             distances.append(

@@ -27,6 +27,10 @@ def read_instructions() -> dict[str, Any]:
     return instructions
 
 
+def profiler_attached() -> bool:
+    return "NVTX_INJECTION64_PATH" in os.environ
+
+
 def die_with_parent(*_: object) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -36,6 +40,13 @@ def signal_children(number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):
             if child.pid:
                 os.kill(child.pid, number)
+
+
+def move_to_core(seat: int) -> None:
+    """Move this thread to the given one of its cores, and leave it free to move again."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[seat % len(cores)]])
+    os.sched_setaffinity(0, cores)
 
 
 def peak_resident_bytes() -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,10 +10,6 @@ import torch
 
 # With a profiler attached, nvtx caches every name for good, at about 400 bytes each.
 _STEPS_BETWEEN_CACHE_CLEARS = 1000
-
-
-def profiler_attached() -> bool:
-    return "NVTX_INJECTION64_PATH" in os.environ
 
 
 def _nothing(*_: Any) -> None:

@@ -12,6 +12,7 @@ from perfadvisor.errors import BadInput, unknown
 MODELS = ("resnet50", "convnet")
 GPU_BATCH = 256
 CPU_BATCH_PER_RANK = 4  # keeps a ResNet-50 step under a second
+CPU_CORES_PER_LOADER_WORKER = 4
 RECIPE_BATCH = 128  # the batch that the recipe's learning rate is for
 MAX_RANKS = 64  # on one machine; a typing slip must not start thousands of processes
 
@@ -64,6 +65,11 @@ class Placement(BaseModel):
     backend: Literal["nccl", "gloo"] | None
     gpus: int
     cores_per_rank: int
+
+    @property
+    def loader_cores(self) -> int:
+        """On a CPU, loader workers share the cores with the arithmetic, and crowding is noisy."""
+        return self.cores_per_rank // (1 if self.device == "cuda" else CPU_CORES_PER_LOADER_WORKER)
 
     def describe(self) -> str:
         if self.backend is None:
@@ -118,7 +124,7 @@ def configure(request: Request, placement: Placement) -> Config:
     ranks = placement.ranks
     per_rank = math.ceil(GPU_BATCH / ranks) if placement.device == "cuda" else CPU_BATCH_PER_RANK
     batch = request.batch_size or per_rank * ranks
-    workers = min(recipe["workers"], placement.cores_per_rank)
+    workers = min(recipe["workers"], placement.loader_cores)
     chosen = {
         "model": (request.model or recipe["model"]).lower(),
         "batch_size": batch,

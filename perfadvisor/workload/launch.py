@@ -10,7 +10,7 @@ from types import ModuleType
 from perfadvisor.worker import process
 
 
-def _import_rank() -> ModuleType:
+def prepare() -> ModuleType:
     gc.disable()  # collecting while torch is imported takes a second and frees nothing
     module = importlib.import_module("perfadvisor.workload.rank")
     gc.freeze()
@@ -18,10 +18,8 @@ def _import_rank() -> ModuleType:
     return module
 
 
-def _launch(ranks: int, on_cpu: bool) -> int:
-    # Forked ranks share one import of torch. CUDA and profilers do not survive a fork.
-    fork = on_cpu and "NVTX_INJECTION64_PATH" not in os.environ
-    entrypoint = _import_rank().main if fork else sys.executable
+def _launch(ranks: int, fork: bool) -> int:
+    entrypoint = prepare().main if fork else sys.executable
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
     folder = Path(os.environ[process.FOLDER_VARIABLE])
@@ -47,14 +45,15 @@ def _launch(ranks: int, on_cpu: bool) -> int:
 
 
 def main() -> None:
-    placement = process.read_instructions()["workload"]["placement"]
+    workload = process.read_instructions()["workload"]
+    placement = workload["placement"]
     if sys.argv[1:] == ["rank"]:
-        _import_rank().main()
+        prepare().main()
     elif placement["backend"] is None:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-        _import_rank().main()
+        prepare().main()
     else:
-        os._exit(_launch(placement["ranks"], placement["device"] == "cpu"))
+        os._exit(_launch(placement["ranks"], workload["fork"]))
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def _train(instructions: dict[str, Any], rank: int) -> None:
         return {"steps_per_epoch": trainer.steps_per_epoch, "losses": [float(x) for x in losses]}
 
     agent = Agent(instructions, phases, facts, check)
-    keep_losses = instructions["keep_losses"]
+    keep_losses = instructions["alone"]
     while True:
         agent.between_steps()
         loss = trainer.step()
@@ -68,7 +68,9 @@ def main() -> None:
     rank = int(os.environ["RANK"])
     try:
         _train(process.read_instructions(), rank)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
+        if isinstance(error, SystemExit) and process.profiler_attached():
+            raise
         where = f"rank {rank}: " if int(os.environ["WORLD_SIZE"]) > 1 else ""
         process.leave_failure_note(where + process.describe_error(error))
         traceback.print_exc()

@@ -1,0 +1,37 @@
+"""The numerics check's answer for every built-in and every planted fault.
+
+numerics.py MODEL [DATA]
+"""
+
+import sys
+from pathlib import Path
+
+from perfadvisor.measure import cards
+from perfadvisor.measure.catalog import read_catalog
+from perfadvisor.measure.lab import Lab
+from perfadvisor.measure.scratch import Scratch
+from perfadvisor.workload.config import Request
+from perfadvisor.workload.host import WorkloadHost
+
+WRONG = Path(__file__).parents[1] / "tests/wrong_plugin.py"
+FAULTS = (
+    "halved frozen rate hidden_rate momentum hidden_momentum stale backward flipped statistics "
+    "dropped repeated nan"
+)
+
+
+def main(model: str, data: str = "synthetic") -> None:
+    with Scratch() as scratch:
+        catalog = read_catalog(scratch, [WRONG])
+        request = Request(model=model, data=data)
+        lab = Lab(scratch, WorkloadHost(request, catalog.gpus, catalog.cores, scratch.folder))
+        built_in = [card for card in catalog.cards if card.source == "built in"]
+        answers = lab.survey(built_in).answers
+        names = [card.name for card in built_in if not any(answers[card.name].values())]
+        for name in names + [f"wrong={fault}" for fault in FAULTS.split()]:
+            judgement = lab.check(cards.select(catalog.cards, [name])).judgement
+            print(f"{name:24}{judgement.answer:9}{judgement.reason or ''}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

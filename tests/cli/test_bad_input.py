@@ -1,0 +1,65 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import perfadvisor, write_images
+
+import perfadvisor as package
+from perfadvisor.cli import options
+from perfadvisor.errors import Failure
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("ladder --opt amp,nhcw", "Did you mean nhwc?"),
+        ("run --model resnet5O", "Did you mean resnet50?"),
+        ("ladder --data nowhere", "nowhere does not exist"),
+        ("ladder --data empty", "has no images"),
+        ("run --data damaged", "damaged/class1/2.png"),
+        ("run --data small --batch-size 64", "fewer than one batch"),
+        ("ladder --gpus 2 --batch-size 5", "does not divide by 2 ranks. Try 6"),
+        ("ladder --gpus 0", "--device cpu"),
+        ("ladder --budget nan", "--budget must be a number above 0"),
+        ("run --steps 0", "--steps must be"),
+        ("ladder --json nowhere/out.json", "cannot write nowhere/out.json"),
+        ("run --json empty", "it is a folder"),
+        ("ladder --plugin nowhere.py", "nowhere.py does not exist"),
+        ("ladder --resume", "no interrupted ladder"),
+        ("compare a.json", "give two result files"),
+        pytest.param(
+            "run --device cuda",
+            "finds no CUDA GPU",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="needs to have no GPU"),
+        ),
+    ],
+)
+def test_one_line_and_exit_2(tmp_path, arguments, message):
+    (tmp_path / "empty").mkdir()
+    write_images(tmp_path / "small")
+    (write_images(tmp_path / "damaged") / "class1/2.png").write_text("not an image")
+    done = perfadvisor(*arguments.split(), code=2)
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) == 1 and not done.stdout
+    assert not list(tmp_path.glob("state/*/*"))
+
+
+def test_another_system_is_told_what_it_needs(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(Failure, match="needs Linux"):
+        options.require_linux()
+
+
+def test_the_coordinator_never_imports_torch_and_help_imports_nothing_heavy():
+    code = """if True:
+        import sys, perfadvisor.cli
+        assert not {"torch", "numpy", "pydantic", "scipy"} & set(sys.modules)
+        import perfadvisor.cli.climbing, perfadvisor.measure.run_job, perfadvisor.measure.saved
+        assert "torch" not in sys.modules
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_public_api_is_what_was_released():
+    assert package.__all__ == ["Optimization", "Training", "hookimpl"]

@@ -1,0 +1,69 @@
+import os
+
+import pytest
+import torch
+from helpers import CHILD_MARK, write_images
+from hypothesis import HealthCheck, settings
+
+from perfadvisor.worker import repeatable
+from perfadvisor.workload import sources
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+# Tests run side by side on few cores, where spinning threads would slow all of them.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("COLUMNS", "80")
+        patch.delenv("FORCE_COLOR", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_folder(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv(CHILD_MARK, f"{os.getpid()}-{request.node.name}")
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("images"), classes=4, each=64)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def arrays(tmp_path_factory, images):
+    folder = tmp_path_factory.mktemp("arrays")
+    sources.load(str(images), folder).save(folder)
+    return folder
+
+
+@pytest.fixture
+def undo_check_patches(monkeypatch):
+    """The numerics check patches torch for the life of a worker."""
+    for name in (*repeatable._DROPOUTS, "scaled_dot_product_attention"):
+        monkeypatch.setattr(torch.nn.functional, name, getattr(torch.nn.functional, name))
+    for owner, name in (
+        (repeatable.fetch._MapDatasetFetcher, "fetch"),
+        (repeatable.fetch._IterableDatasetFetcher, "__init__"),
+        (repeatable.fetch._IterableDatasetFetcher, "fetch"),
+        (repeatable.RandomSampler, "__iter__"),
+    ):
+        monkeypatch.setattr(owner, name, getattr(owner, name))

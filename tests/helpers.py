@@ -1,0 +1,117 @@
+"""What several test files share."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from PIL import Image
+
+from perfadvisor import Training
+from perfadvisor.report.results import Environment, Round
+from perfadvisor.worker.phases import Phases
+from perfadvisor.worker.plugin import Plugin, Stack
+from perfadvisor.workload.config import Request, configure, place
+from perfadvisor.workload.trainer import Trainer
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+PERFADVISOR = [sys.executable, "-m", "perfadvisor"]
+SMALL = ["--model", "convnet", "--workers", "0", "--device", "cpu"]
+CHILD_MARK = "PERFADVISOR_TEST"
+ENVIRONMENT = Environment(device="cpu", ranks=1, torch="2.14.1", placement="one process")
+
+
+def perfadvisor(*arguments, code=0, **options):
+    command = [*PERFADVISOR, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == code, done.stdout + done.stderr
+    return done
+
+
+def result_of(command, *arguments, **options):
+    done = perfadvisor(command, "--json", "result.json", *arguments, **options)
+    return json.loads(Path("result.json").read_text()), done
+
+
+def rungs_of(result):
+    return {rung["name"]: rung for rung in result["rungs"]}
+
+
+def squeezed(text):
+    return " ".join(text.split())
+
+
+def write_plugin(name, body="", card=""):
+    path = Path(f"{name}.py").resolve()
+    path.write_text(
+        "import contextlib, os, signal, time\n"
+        "from perfadvisor import Optimization, hookimpl\n\n"
+        "@hookimpl\ndef perfadvisor_describe():\n"
+        f"    return Optimization(**{{'name': {name!r}, 'summary': 'a test'}} | dict({card}))\n\n"
+        + textwrap.dedent(body)
+    )
+    return path
+
+
+def write_images(folder, classes=2, each=4, size=32):
+    generator = np.random.default_rng(0)
+    for label in range(classes):
+        (folder / f"class{label}").mkdir(parents=True)
+        for number in range(each):
+            pixels = generator.integers(0, 256, (size, size, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(folder / f"class{label}" / f"{number}.png")
+    return folder
+
+
+def children_of_this_test():
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(CHILD_MARK) == os.environ[CHILD_MARK]:
+                found.append(process)
+    return found
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return value
+
+
+def make_trainer(data, *plugins, model="convnet", device="cpu", check=None, batch_size=4):
+    """A trainer in this process, on the arrays in `data`."""
+    request = Request(model=model, batch_size=batch_size, workers=0)
+    config = configure(request, place(request, gpus=0, cores=1))
+    training = Training(torch.device(device), "workload")
+    stack = Stack([p if isinstance(p, Plugin) else built_in(p) for p in plugins], training)
+    return Trainer(config, data, 100, Phases(stack), check and check(training))
+
+
+def built_in(name):
+    return Plugin(f"perfadvisor_plugins.{name}")
+
+
+def make_rounds(pairs):
+    """From a list of pairs, each a list of (reference_ms, candidate_ms)."""
+    return [
+        Round(
+            pair=number,
+            candidate_first=False,
+            reference_ms=reference,
+            candidate_ms=candidate,
+            reference_steps=1,
+            candidate_steps=1,
+        )
+        for number, pair in enumerate(pairs)
+        for reference, candidate in pair
+    ]

@@ -1,0 +1,87 @@
+"""NVML is faked here: it stands for absent hardware."""
+
+import subprocess
+import sys
+import time
+
+import pynvml
+import pytest
+
+from perfadvisor.measure import interference
+from perfadvisor.measure.turns import Pace, pace_for
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    def install(processes, reasons):
+        answers = {
+            "nvmlInit": None,
+            "nvmlShutdown": None,
+            "nvmlDeviceGetHandleByUUID": "handle",
+            "nvmlDeviceGetComputeRunningProcesses": processes,
+            "nvmlDeviceGetCurrentClocksThrottleReasons": reasons,
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
+
+    return install
+
+
+def gpu_warnings():
+    watch = interference.Watch()
+    watch.gpu_uuids = {"GPU-0"}
+    watch.before_pair()
+    with watch.during([]):
+        pass
+    return [warning for warning in watch.warnings() if "GPU" in warning]
+
+
+def test_a_shared_and_hot_gpu_is_reported_with_remedies(gpu):
+    gpu(["other"], 0x20)
+    shared, hot = gpu_warnings()
+    assert "1 other process" in shared and "CUDA_VISIBLE_DEVICES" in shared
+    assert "heat" in hot and "-lgc" in hot
+
+
+def test_the_usual_power_cap_is_no_warning(gpu):
+    gpu([], 0x4)
+    assert gpu_warnings() == []
+
+
+def test_a_gpu_that_nvml_does_not_know_is_no_error():
+    assert gpu_warnings() == []
+
+
+def test_a_cpu_hog_is_reported(monkeypatch):
+    monkeypatch.setattr(
+        interference.os,
+        "sched_getaffinity",
+        lambda _, real=interference.os.sched_getaffinity: {min(real(0))},
+    )
+    core = min(interference.os.sched_getaffinity(0))
+    watch = interference.Watch()
+    hog = subprocess.Popen(
+        [sys.executable, "-c", f"import os\nos.sched_setaffinity(0, [{core}])\nwhile 1: pass"]
+    )
+    try:
+        with watch.during([]):
+            time.sleep(1)
+    finally:
+        hog.kill()
+        hog.wait()
+    assert "The machine was busy" in watch.warnings()[0]
+
+
+def test_two_workers_must_fit_in_host_and_gpu_memory():
+    def status(resident, reserved=None):
+        gpu = reserved and {"uuid": "a", "reserved_bytes": reserved, "free_bytes": 10 * 2**30}
+        return {"resident_bytes": resident, "gpu": gpu}
+
+    assert interference.second_worker_fits([status(2**20, 4 * 2**30)])
+    assert not interference.second_worker_fits([status(2**20, 4 * 2**30)] * 2)
+    assert not interference.second_worker_fits([status(2**50)])
+
+
+def test_a_loader_bound_turn_is_whole_cycles_of_its_workers():
+    assert pace_for("cpu", 0.2, loader_workers=3, loader_share=0.6) == Pace(steps=3, lead_in=3)
+    assert pace_for("cuda", 0.02, loader_workers=6, loader_share=0) == Pace(steps=24, lead_in=1)

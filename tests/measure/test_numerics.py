@@ -1,0 +1,102 @@
+"""The whole check, worker half and judge, on trainers in this process."""
+
+import pytest
+from helpers import ROOT, make_trainer
+
+from perfadvisor.measure import numerics
+from perfadvisor.worker.check import Check
+from perfadvisor.worker.plugin import Plugin
+
+pytestmark = pytest.mark.usefixtures("undo_check_patches")
+FAULTS = {
+    "halved": "gradients are 0.5×",
+    "frozen": "is not updated",
+    "rate": "lr is 0.0189 where the baseline has 0.018",
+    "hidden_rate": "updates are 1.05×",
+    "momentum": "momentum is 0 where the baseline has 0.9",
+    "hidden_momentum": "updates are 0.",
+    "stale": "gradients are",
+    "backward": "gradient",
+    "flipped": "the gradient of ",
+    "statistics": "buffers change by",
+    "dropped": "samples are dropped",
+    "repeated": "samples are repeated",
+    "nan": "NaN",
+}
+
+
+class Bench:
+    def __init__(self, arrays, folder, model, device="cpu", lead=1):
+        self.arrays, self.folder, self.model = arrays, str(folder), model
+        self.device, self.lead = device, lead
+        self.baseline = self.report(record=True)
+
+    def report(self, *plugins, noise=None, record=False):
+        trainer = make_trainer(
+            self.arrays, *plugins, model=self.model, device=self.device, check=Check
+        )
+        for _ in range(self.lead):
+            trainer.step()
+        steps = trainer.check.steps(self.folder, noise, record, replay=False)
+        try:
+            while True:
+                next(steps)
+                trainer.step()
+        except StopIteration as finished:
+            return {**finished.value, "noise": noise}
+
+    def judge(self, *plugins):
+        report = self.report(*plugins)
+        control = self.report(noise=numerics.NOISE[report["precision"]])
+        return numerics.judge(self.baseline, report, control)
+
+
+def wrong(fault):
+    return Plugin(str(ROOT / "tests/wrong_plugin.py"), fault)
+
+
+@pytest.mark.parametrize("lead", [1, 12])
+@pytest.mark.parametrize(
+    "stack", ["amp", "nhwc", "fused_sgd", "set_to_none", "amp nhwc fused_sgd set_to_none"]
+)
+def test_built_ins_pass(arrays, tmp_path, stack, lead):
+    bench = Bench(arrays, tmp_path, "convnet", lead=lead)
+    assert bench.judge(*stack.split()) == numerics.Judgement("same")
+
+
+@pytest.mark.parametrize(("fault", "reason"), FAULTS.items())
+def test_a_planted_fault_is_caught_and_named(arrays, tmp_path, fault, reason):
+    judgement = Bench(arrays, tmp_path, "convnet", lead=3).judge(wrong(fault))
+    assert judgement.answer == "differs"
+    assert reason in judgement.reason
+
+
+@pytest.mark.parametrize("fault", ["halved", "frozen", "rate", "nan"])
+def test_bf16_does_not_hide_a_gross_fault(arrays, tmp_path, fault):
+    assert Bench(arrays, tmp_path, "convnet").judge("amp", wrong(fault)).answer == "differs"
+
+
+def test_resnet50_is_chaotic_yet_rounding_passes_and_five_percent_does_not(arrays, tmp_path):
+    bench = Bench(arrays, tmp_path, "resnet50")
+    control = bench.report(noise=numerics.NOISE["fp32"])
+    answers = [
+        numerics.judge(bench.baseline, bench.report(*stack), control).answer
+        for stack in (["nhwc", "fused_sgd", "set_to_none"], [wrong("hidden_rate")])
+    ]
+    assert answers == ["same", "differs"]
+    for record in tmp_path.glob("*.pt"):
+        record.unlink()  # 800 MB
+
+
+def test_a_baseline_that_cannot_repeat_itself_gives_unclear(arrays, tmp_path):
+    bench = Bench(arrays, tmp_path, "convnet")
+    control = bench.report(noise=numerics.NOISE["fp32"]) | {"loaded": [1, 2]}
+    assert numerics.judge(bench.baseline, bench.report("nhwc"), control).answer == "unclear"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["convnet", "resnet50"])
+def test_on_a_gpu(arrays, tmp_path, model):
+    bench = Bench(arrays, tmp_path, model, device="cuda", lead=21)
+    assert bench.judge("amp", "nhwc", "fused_sgd", "set_to_none").answer == "same"
+    assert bench.judge(wrong("halved")).answer == "differs"

@@ -1,0 +1,74 @@
+"""Real Nsight Systems. `.ci/run` installs it and sets NSYS."""
+
+import collections
+import contextlib
+import os
+import shutil
+import sqlite3
+import subprocess
+
+import pytest
+from helpers import PERFADVISOR, SMALL
+
+NSYS = os.environ.get("NSYS") or shutil.which("nsys")
+pytestmark = pytest.mark.skipif(
+    not NSYS, reason="needs Nsight Systems: put nsys on PATH or in NSYS"
+)
+PHASES = [
+    "data",
+    "zero_grad",
+    "forward/loss/backward",
+    "forward/loss/backward > forward",
+    "forward/loss/backward > backward",
+    "optimizer.step",
+]
+
+
+def profile(flags, *arguments, **variables):
+    """For each process, the path of every range: its enclosing ranges, then its own name."""
+    command = [NSYS, "profile", "--sample=none", "--cpuctxsw=none", "--export=sqlite", "-o", "r"]
+    command += [*flags.split(), *PERFADVISOR, *map(str, arguments)]
+    subprocess.run(command, env=os.environ | variables, check=True, timeout=500)
+    query = """
+        SELECT (globalTid >> 24) & 0xffffff, start, end, coalesce(text, value)
+        FROM NVTX_EVENTS LEFT JOIN StringIds ON textId = id WHERE eventType = 59 ORDER BY start
+    """
+    paths, opened = collections.defaultdict(list), collections.defaultdict(list)
+    with contextlib.closing(sqlite3.connect("r.sqlite")) as database:
+        for pid, start, end, name in database.execute(query):
+            opened[pid] = [each for each in opened[pid] if each[0] > start] + [(end or 1e30, name)]
+            paths[pid].append(" > ".join(name for _, name in opened[pid]))
+    return list(paths.values())
+
+
+def test_both_ranks_have_every_range_in_its_place(images):
+    flags = ["--opt", "amp,nhwc", "--gpus", 2, "--steps", 2, "--warm-up", 1, "--data", images]
+    ranks = profile("--trace=nvtx", "run", *SMALL, *flags)
+    expected = ["stack amp+nhwc > PROFILE", "stack amp+nhwc > PROFILE > epoch 0"]
+    for step in (1, 2):
+        iteration = f"{expected[1]} > iteration {step}"
+        expected += [iteration, *(f"{iteration} > {phase}" for phase in PHASES)]
+    assert len(ranks) == 2
+    for paths in ranks:
+        assert [path for path in paths if "PROFILE" in path] == expected
+        assert "stack amp+nhwc > epoch 0 > iteration 0" in paths
+
+
+def test_the_tutorials_capture_line_records_the_measured_steps_with_operators(images):
+    flags = "--trace=cuda,nvtx --capture-range=nvtx --nvtx-capture=PROFILE"
+    arguments = ["run", *SMALL, "--steps", 2, "--data", images, "--op-ranges", "--sync-ranges"]
+    [paths] = profile(flags, *arguments, NSYS_NVTX_PROFILER_REGISTER_ONLY="0")
+    innermost = [path.rpartition(" > ")[2] for path in paths]
+    assert [name for name in innermost if name.startswith("iteration")] == [
+        "iteration 3",
+        "iteration 4",
+    ]
+    assert any("forward > aten::conv2d" in path for path in paths)
+
+
+def test_a_profiled_ladder_shows_each_rung(images):
+    workers = profile(
+        "--trace=nvtx", "ladder", *SMALL, "--opt", "nhwc", "--budget", 1, "--data", images
+    )
+    measured = {path for paths in workers for path in paths if path.endswith("PROFILE")}
+    assert measured == {"stack baseline > PROFILE", "stack nhwc > PROFILE"}

@@ -1,0 +1,55 @@
+import pytest
+from helpers import make_trainer, write_plugin
+
+from perfadvisor.worker.plugin import Plugin, PluginError
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("def perfadvisor_model(model): pass", "needs the @hookimpl decorator"),
+        ("@hookimpl\ndef perfadvisor_modle(model): pass", "the nearest is perfadvisor_model"),
+    ],
+)
+def test_a_hook_that_would_never_be_called_is_refused(body, message):
+    with pytest.raises(PluginError, match=message):
+        Plugin(str(write_plugin("mine", body)))
+
+
+def test_phases_nest_inside_the_step_in_order(arrays):
+    body = """
+        seen = []
+
+        @hookimpl
+        @contextlib.contextmanager
+        def perfadvisor_phase(name):
+            seen.append(name)
+            yield
+            seen.append("/" + name)
+    """
+    plugin = Plugin(str(write_plugin("mine", body)))
+    make_trainer(arrays, plugin).step()
+    inner = [
+        word
+        for name in ("data", "zero_grad", "forward", "backward", "optimizer")
+        for word in (name, "/" + name)
+    ]
+    assert plugin.module.seen == ["step", *inner, "/step"]
+
+
+def test_phase_times_add_up_to_the_turn_without_the_epoch_start(arrays):
+    trainer = make_trainer(arrays)
+    trainer.phases.clock.start(by_phase=True)
+    trainer.step(), trainer.step()
+    reading = trainer.phases.clock.stop()
+    [(kind, aside)] = reading["aside"]
+    assert kind == "epoch_start"
+    assert set(reading["phases"]) == {
+        "data",
+        "zero_grad",
+        "forward",
+        "backward",
+        "optimizer",
+        "other",
+    }
+    assert 0 < sum(reading["phases"].values()) <= reading["seconds"] - aside + 1e-3

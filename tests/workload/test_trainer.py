@@ -1,0 +1,77 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, SMALL, result_of, squeezed, write_plugin
+
+from perfadvisor.workload.config import Request, configure, place
+from perfadvisor.workload.models import BUILDERS
+
+
+@pytest.mark.parametrize(("name", "count"), [("resnet50", 23_712_932), ("convnet", 126_196)])
+def test_the_models_are_the_published_ones(name, count):
+    assert sum(p.numel() for p in BUILDERS[name](100).parameters()) == count
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpus", "backend", "words", "batch", "workers"),
+    [
+        (None, 0, None, "one process on the CPU", 4, 2),
+        (1, 1, "nccl", "1 DDP rank over NCCL", 256, 6),
+        (2, 4, "nccl", "2 DDP ranks over NCCL, one GPU each", 256, 4),
+        (3, 1, "gloo", "3 DDP ranks sharing 1 GPU over gloo", 258, 2),
+        (2, 0, "gloo", "2 DDP ranks on the CPU over gloo, 4 cores each", 8, 1),
+    ],
+)
+def test_ranks_go_where_the_hardware_allows(asked, gpus, backend, words, batch, workers):
+    placement = place(Request(gpus=asked), gpus, cores=8)
+    config = configure(Request(gpus=asked), placement)
+    assert (placement.backend, config.batch_size, config.workers) == (backend, batch, workers)
+    assert words in placement.describe()
+
+
+@pytest.mark.parametrize(("batch", "lr"), [(128, 0.1), (256, 0.14), (1024, 0.28), (2048, 0.4)])
+def test_the_learning_rate_follows_the_recipe(batch, lr):
+    request = Request(batch_size=batch)
+    assert configure(request, place(request, 0, 1)).lr == lr
+
+
+def test_run_gives_the_losses_of_the_plain_loop(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    flags = ["--model", "convnet", "--seed", "3", "--steps", "6"]
+    ours, done = result_of("run", *flags, "--workers", 2, "--data", "synthetic")
+    plain = subprocess.check_output([sys.executable, ROOT / "examples/plain_loop.py", *flags])
+    assert ours["losses"] == json.loads(plain)["losses"]
+    assert (ours["schema"], ours["parameters"], len(ours["losses"])) == (1, 126_196, 6)
+    assert ours["samples_per_second"] == pytest.approx(4000 / ours["step_ms"])
+    assert "generated images" in done.stdout and "pinned off" in squeezed(done.stdout)
+
+
+def test_two_ranks_reach_the_weights_of_one_and_listen_only_on_loopback(images):
+    body = """
+        import psutil, torch
+
+        @hookimpl
+        def perfadvisor_model(model):
+            for index, layer in enumerate(model):
+                if isinstance(layer, torch.nn.BatchNorm2d):
+                    model[index] = torch.nn.Identity()
+
+        @hookimpl
+        def perfadvisor_detail(training):
+            torch.save(training.models[0].state_dict(), f"{training.rank}of{training.ranks}.pt")
+            ours = [psutil.Process(), psutil.Process().parent()]
+            listening = [c for p in ours for c in p.net_connections() if c.status == "LISTEN"]
+            return " ".join({connection.laddr.ip for connection in listening})
+    """
+    flags = [*SMALL, "--plugin", write_plugin("plain", body), "--opt", "plain", "--data", images]
+    one, _ = result_of("run", *flags, "--batch-size", 64)
+    two, done = result_of("run", *flags, "--batch-size", 64, "--gpus", 2)
+    for rank in ("0of2.pt", "1of2.pt"):
+        torch.testing.assert_close(torch.load(rank), torch.load("0of1.pt"), atol=1e-4, rtol=0)
+    assert two["losses"] == pytest.approx(one["losses"], abs=1e-4)
+    assert (two["environment"]["ranks"], two["environment"]["backend"]) == (2, "gloo")
+    assert two["details"]["plain"] in ("127.0.0.1", "::1")
+    assert "2 DDP ranks on the CPU over gloo" in done.stdout
