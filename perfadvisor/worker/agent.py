@@ -21,6 +21,7 @@ from perfadvisor.worker import environment, process
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin
+from perfadvisor.worker.ranges import operator_ranges
 from perfadvisor.worker.tensors import weights_are_finite
 
 Reply = dict[str, Any]
@@ -85,7 +86,7 @@ class Agent:
             if measured:
                 opened.enter_context(ranges.around_steps("PROFILE"))
             if measured and self._instructions["op_ranges"]:
-                opened.enter_context(operator_ranges())
+                opened.enter_context(operator_ranges(clock.synchronize))
             self.samples = 0
             clock.start(by_phase)
             for _ in range(steps):
@@ -125,7 +126,3 @@ class Agent:
         reply = yield from self._check.steps(folder, noise, record, replay)
         answers = [self._ask(p, "in_effect")["in_effect"] for p in self._phases.stack.plugins]
         return {**reply, "in_effect": [None if a is None else bool(a) for a in answers]}
-
-
-def operator_ranges() -> contextlib.AbstractContextManager[Any]:
-    return torch.autograd.profiler.emit_nvtx()  # type: ignore[no-any-return]

@@ -66,6 +66,8 @@ def is_users_file(filename: str) -> bool:
 
 def describe_error(error: BaseException) -> str:
     """One line: the error, and the user's line nearest to it."""
+    if "exited unexpectedly" in str(error) and "killed by signal" in str(error.__cause__):
+        return describe_error(error.__cause__ or error)  # only the cause names the signal
     lines = str(error).strip().splitlines() or [""]
     # A loader worker's error arrives as a whole traceback, with the cause at its end.
     message = lines[-1] if lines[0].startswith("Caught ") else lines[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -70,3 +71,17 @@ class Ranges:
         yield
         self._leave_epoch()
         self.pop()
+
+
+@contextlib.contextmanager
+def operator_ranges(synchronize: Callable[[], None]) -> Iterator[None]:
+    """torch's own range around each operator."""
+    # emit_nvtx synchronises CUDA at both ends, which raises where there is no GPU.
+    emitter = torch.autograd.profiler.emit_nvtx()
+    synchronize()
+    with mock.patch.object(torch.cuda, "synchronize"):
+        emitter.__enter__()
+    yield
+    synchronize()
+    with mock.patch.object(torch.cuda, "synchronize"):
+        emitter.__exit__(None, None, None)

@@ -58,6 +58,11 @@ def test_two_ranks_reach_the_weights_of_one_and_listen_only_on_loopback(images):
             for index, layer in enumerate(model):
                 if isinstance(layer, torch.nn.BatchNorm2d):
                     model[index] = torch.nn.Identity()
+            model.double()  # so that no rounding error grows large enough to hide a real one
+
+        @hookimpl
+        def perfadvisor_input(tensor):
+            return tensor.double()
 
         @hookimpl
         def perfadvisor_detail(training):
@@ -70,8 +75,8 @@ def test_two_ranks_reach_the_weights_of_one_and_listen_only_on_loopback(images):
     one, _ = result_of("run", *flags, "--batch-size", 64)
     two, done = result_of("run", *flags, "--batch-size", 64, "--gpus", 2)
     for rank in ("0of2.pt", "1of2.pt"):
-        torch.testing.assert_close(torch.load(rank), torch.load("0of1.pt"), atol=1e-4, rtol=0)
-    assert two["losses"] == pytest.approx(one["losses"], abs=1e-4)
+        torch.testing.assert_close(torch.load(rank), torch.load("0of1.pt"), atol=1e-10, rtol=0)
+    assert two["losses"] == pytest.approx(one["losses"], abs=1e-10)
     assert (two["environment"]["ranks"], two["environment"]["backend"]) == (2, "gloo")
     assert two["details"]["plain"] in ("127.0.0.1", "::1")
     assert "2 DDP ranks on the CPU over gloo" in done.stdout
