@@ -28,7 +28,9 @@ def profile(flags, *arguments, **variables):
     """For each process, the path of every range: its enclosing ranges, then its own name."""
     command = [NSYS, "profile", "--sample=none", "--cpuctxsw=none", "--export=sqlite", "-o", "r"]
     command += [*flags.split(), *PERFADVISOR, *map(str, arguments)]
-    subprocess.run(command, env=os.environ | variables, check=True, timeout=500)
+    done = subprocess.run(command, env=os.environ | variables, timeout=500)
+    # nsys ends the program when a capture range ends.
+    assert done.returncode == 0 or "--capture-range" in flags
     query = """
         SELECT (globalTid >> 24) & 0xffffff, start, end, coalesce(text, value)
         FROM NVTX_EVENTS LEFT JOIN StringIds ON textId = id WHERE eventType = 59 ORDER BY start
