@@ -53,12 +53,12 @@ class Scenario:
 
 
 SCENARIOS = {
-    "quiet-command": Scenario({}, 50, nothing=0, planted=20, whole_command=True),
-    "quiet": Scenario({}, 25, nothing=14, planted=0),
-    "hog": Scenario({}, 20, nothing=14, planted=6, hog=True),
-    "2-ranks": Scenario({"gpus": 2}, 20, nothing=14, planted=6),
+    "quiet-command": Scenario({}, 45, nothing=0, planted=20, whole_command=True),
+    "quiet": Scenario({}, 25, nothing=13, planted=0),
+    "hog": Scenario({}, 15, nothing=14, planted=4, hog=True),
+    "2-ranks": Scenario({"gpus": 2}, 15, nothing=15, planted=4),
     # A longer step only shortens the wait for the loader, so no slowdown can be planted here.
-    "loader-bound": Scenario({"batch_size": 256, "workers": 1}, 25, 8, 0, left_alone=True),
+    "loader-bound": Scenario({"batch_size": 256, "workers": 1}, 20, 8, 0, left_alone=True),
 }
 
 

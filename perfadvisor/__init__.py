@@ -1,6 +1,6 @@
 """A profiling and optimization advisor for PyTorch training. Importing it does not import torch."""
 
-from perfadvisor.hooks import Optimization, Training, hookimpl
+from perfadvisor.hooks import Edit, Optimization, Training, hookimpl
 
 __version__ = "0.1.0"
-__all__ = ["Optimization", "Training", "hookimpl"]
+__all__ = ["Edit", "Optimization", "Training", "hookimpl"]

@@ -7,7 +7,7 @@ or None).
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -23,6 +23,21 @@ _hookspec = pluggy.HookspecMarker("perfadvisor")
 
 Changes = Literal["nothing", "rounding", "random_draws", "gradients"]
 HostName = Literal["workload", "script"]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A mechanical change to a script. `{choice}`, `{device}` and `{model}` are filled in.
+
+    At "loader", "optimizer", "zero_grad" and "copy" (a batch's `.to`), `code` is one keyword
+    argument for that call. At "model" and "start" it is a statement, at "forward" a context
+    manager, and at "call" what replaces each call of the function `name`.
+    """
+
+    at: Literal["start", "model", "forward", "loader", "optimizer", "zero_grad", "copy", "call"]
+    code: str
+    #: At "optimizer", the only class that it is for.
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,12 @@ class Optimization:
     default_for: Sequence[HostName] = ("workload", "script")
     #: Its first steps may take minutes, which is then not taken for a hang.
     slow_start: bool = False
+    #: What `--patch` writes.
+    patch: Sequence[Edit] = ()
+    #: The option that does the same under "lightning" or "transformers".
+    framework_options: Mapping[str, str] = field(default_factory=dict)
+    #: For a part of an error message, what the user can do about that error.
+    remedies: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -64,10 +85,12 @@ class Training:
     models: list[torch.nn.Module] = field(default_factory=list)
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
     loaders: list[DataLoader[Any]] = field(default_factory=list)
-    #: The autocast type seen in the forward pass. For `perfadvisor_in_effect`.
+    # What was seen during the steps, for `perfadvisor_in_effect`:
     autocast_dtype: torch.dtype | None = None
-    #: Whether clearing the gradients left them None. For `perfadvisor_in_effect`.
     grads_set_to_none: bool | None = None
+    detects_anomalies: bool = False
+    #: A batch was copied to the device without `non_blocking`.
+    copies_block: bool = False
 
 
 class Hooks:
@@ -82,6 +105,10 @@ class Hooks:
     @_hookspec
     def perfadvisor_in_effect(self, training: Training, choice: str | None) -> bool | None:
         """After a few steps: is it on? Asked of the baseline too, for `already_on`."""
+
+    @_hookspec
+    def perfadvisor_choices(self, training: Training, choice: str | None) -> Sequence[str] | None:
+        """Values of `choice` for a ladder to try, in order, for as long as they get faster."""
 
     @_hookspec
     def perfadvisor_detail(self, training: Training, choice: str | None) -> str | None:
@@ -107,7 +134,10 @@ class Hooks:
     def perfadvisor_optimizer(
         self, optimizer: torch.optim.Optimizer, training: Training, choice: str | None
     ) -> torch.optim.Optimizer | None:
-        """Before its first step: change the optimizer in place, or return another."""
+        """Change the optimizer in place, or return another.
+
+        Called before its first step, and again after a script has loaded its state.
+        """
 
     @_hookspec
     def perfadvisor_loader(

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl
 
 
 @hookimpl
@@ -17,6 +17,11 @@ def perfadvisor_describe() -> Optimization:
         aliases=("autocast", "mixed_precision"),
         hurts="on a CPU without bf16 instructions, where it is many times slower",
         edit="with torch.autocast(device.type, dtype=torch.bfloat16): output = model(inputs)",
+        patch=(Edit("forward", 'torch.autocast("{device}", dtype=torch.bfloat16)'),),
+        framework_options={
+            "lightning": 'Trainer(precision="bf16-mixed")',
+            "transformers": "TrainingArguments(bf16=True)",
+        },
         order=10,
     )
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl
 
 
 @hookimpl
@@ -13,6 +13,8 @@ def perfadvisor_describe() -> Optimization:
         aliases=("cudnn", "cudnn_autotune"),
         hurts="when input shapes keep changing, since each new shape is tuned again",
         edit="torch.backends.cudnn.benchmark = True",
+        patch=(Edit("start", "torch.backends.cudnn.benchmark = True"),),
+        framework_options={"lightning": "Trainer(benchmark=True)"},
         order=50,
     )
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
+from perfadvisor_plugins._fused import why_not_fusable
 
-from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl
 
 
 @hookimpl
@@ -14,6 +15,7 @@ def perfadvisor_describe() -> Optimization:
         summary="fused SGD update: NVIDIA Apex's where installed, else torch's",
         hurts="sparse gradients crash it; its state must have the layout of its parameters",
         edit="torch.optim.SGD(..., fused=True)",
+        patch=(Edit("optimizer", "fused=True", "SGD"),),
         order=30,
     )
 
@@ -40,17 +42,14 @@ def _sgds(training: Training) -> list[torch.optim.Optimizer]:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host == "script" and training.models and not _sgds(training):
         return "the script does not use SGD"
-    parameters = (p for o in _sgds(training) for group in o.param_groups for p in group["params"])
-    if any(p.dtype not in (torch.float32, torch.float64) for p in parameters):
-        return "fused SGD can silently skip parameters that are not fp32"
-    return None
+    return why_not_fusable(_sgds(training))
 
 
 @hookimpl
 def perfadvisor_optimizer(
     optimizer: torch.optim.Optimizer, training: Training
 ) -> torch.optim.Optimizer | None:
-    if not isinstance(optimizer, torch.optim.SGD):
+    if not isinstance(optimizer, torch.optim.SGD) or why_not_fusable([optimizer]):
         return None
     # A script keeps its own optimizer object, which its scheduler and checkpoints refer to.
     apex = _apex_class() if training.device.type == "cuda" and training.host == "workload" else None

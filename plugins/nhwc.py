@@ -2,7 +2,7 @@
 
 import torch
 
-from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl
 
 
 @hookimpl
@@ -13,6 +13,8 @@ def perfadvisor_describe() -> Optimization:
         aliases=("channels_last",),
         hurts="in fp32 on GPUs without TF32; .view() after a convolution must become .reshape()",
         edit="model.to(memory_format=torch.channels_last), and the same for the inputs",
+        patch=(Edit("model", "{model}.to(memory_format=torch.channels_last)"),),
+        remedies={"view size is not compatible": "write .reshape(...) instead of .view(...)"},
         order=20,
     )
 
@@ -30,7 +32,11 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module) -> None:
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    # Not model.to(), which raises if the model also has 3-D convolutions.
+    for kernel in _kernels([model]):
+        kernel.data = kernel.data.to(memory_format=torch.channels_last)
+        if kernel.grad is not None:
+            kernel.grad = kernel.grad.to(memory_format=torch.channels_last)
 
 
 @hookimpl

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl
 
 
 @hookimpl
@@ -16,6 +16,7 @@ def perfadvisor_describe() -> Optimization:
         changes="nothing",
         hurts="changes results when a parameter gets no gradient in some steps",
         edit="optimizer.zero_grad(set_to_none=True)",
+        patch=(Edit("zero_grad", "set_to_none=True"),),
         order=40,
     )
 

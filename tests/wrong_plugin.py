@@ -38,6 +38,8 @@ def perfadvisor_model(model, choice):
     elif choice == "statistics":
         for layer in _layers(model, torch.nn.BatchNorm2d):
             layer.momentum = 0.0
+    elif choice == "no_statistics":
+        torch.func.replace_all_batch_norm_modules_(model)
     elif choice == "nan":
         next(model.parameters()).register_hook(lambda gradient: gradient * torch.nan)
 
@@ -49,6 +51,8 @@ def perfadvisor_optimizer(optimizer, choice):
         group["lr"] *= 1.05
     elif choice == "momentum":
         group["momentum"] = 0
+    elif choice == "split":
+        optimizer.add_param_group({"params": [group["params"].pop()], "weight_decay": 0})
 
 
 @hookimpl

@@ -1,5 +1,6 @@
 """The command line. Commands import their machinery when called, so that --help is quick."""
 
+import errno
 import signal
 import sys
 from typing import Annotated, NoReturn
@@ -55,3 +56,6 @@ def main() -> None:
     except Failure as failure:
         print(f"perfadvisor: {failure}", file=sys.stderr)
         sys.exit(failure.exit_code)
+    except OSError as error:
+        hint = " Free some space, or set TMPDIR." if error.errno == errno.ENOSPC else ""
+        sys.exit(f"perfadvisor: {error}.{hint}")

@@ -6,10 +6,11 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from perfadvisor.cli.progress import Progress
+from perfadvisor.cli.scripts import protected_scripts, validate
 from perfadvisor.errors import BadInput
-from perfadvisor.files import require_writable
 from perfadvisor.measure import cards
 from perfadvisor.measure.catalog import read_catalog
+from perfadvisor.measure.host import Host
 from perfadvisor.measure.lab import Lab
 from perfadvisor.measure.ladder import Budget
 from perfadvisor.measure.ladder_job import LadderJob
@@ -29,6 +30,8 @@ class Asked(BaseModel):
     opt: list[str] | None = None
     plugins: list[Path] = []
     keep_all: bool = False
+    command: list[str] = []
+    patch: Path | None = None
     folder: Path = Field(default_factory=Path.cwd)
 
 
@@ -52,10 +55,13 @@ def climb(
     one_at_a_time: bool,
     timeout: float | None,
     json_file: Path | None,
+    allow_unprotected: bool,
 ) -> None:
-    asked.workload.validate_early()
-    if json_file:
-        require_writable(json_file)
+    validate(asked.workload, asked.command, [json_file, asked.patch])
+    if asked.patch and not asked.command:
+        raise BadInput(
+            "--patch edits your own script. Name it: ladder --patch FILE -- python train.py"
+        )
     earlier = None
     if resume:
         path, earlier, asked = _find_interrupted(asked)
@@ -68,15 +74,22 @@ def climb(
         with folder, Scratch() as scratch:
             catalog = read_catalog(scratch, asked.plugins)
             if asked.opt is None:
-                chosen = cards.select_defaults(catalog.cards, "workload")
+                chosen = cards.select_defaults(
+                    catalog.cards, "script" if asked.command else "workload"
+                )
             else:
                 chosen = cards.select(catalog.cards, asked.opt)
-            host = WorkloadHost(asked.workload, catalog.gpus, catalog.cores, scratch.folder)
+            host: Host
+            if asked.command:
+                [host] = protected_scripts([asked.command], chosen, scratch, allow_unprotected)
+            else:
+                host = WorkloadHost(asked.workload, catalog.gpus, catalog.cores, scratch.folder)
+            same_training = ["--", *asked.command] if asked.command else asked.workload.flags()
             lab = Lab(scratch, host, timeout, one_at_a_time)
             lab.on_pair, lab.on_notice = progress.pair, progress.notice
             stored = asked.model_dump(mode="json")
             job = LadderJob(
-                lab, chosen, folder, progress, stored, asked.workload.flags(), asked.keep_all
+                lab, chosen, folder, progress, stored, same_training, asked.keep_all, asked.patch
             )
             with progress:
                 job.run(budget, earlier)

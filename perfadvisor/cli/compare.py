@@ -18,38 +18,55 @@ def compare(
         str | None,
         Option(metavar="PERCENT", help="Exit 1 if a step is shown slower, by more than this."),
     ] = None,
+    baseline: Annotated[
+        str | None, Option(metavar='"COMMAND"', help="Race this command...")
+    ] = None,
+    candidate: Annotated[
+        str | None, Option(metavar='"COMMAND"', help="...against this one.")
+    ] = None,
+    budget: options.BudgetSeconds = None,
+    allow_unprotected: options.AllowUnprotected = False,
+    timeout: options.Timeout = None,
     json_file: options.JsonFile = None,
 ) -> None:
-    """Compare two saved results, rung by rung."""
+    """Compare two saved results, or race two commands."""
     from perfadvisor.files import require_writable, write_atomically
-    from perfadvisor.measure.saved import compare_saved
+    from perfadvisor.measure.saved import ONE_PROCESS, compare_saved
     from perfadvisor.report import terminal
     from perfadvisor.report.store import read_result
     from perfadvisor.report.tables import print_comparison
 
     limit = None if fail_if_slower is None else _percent(fail_if_slower)
+    options.require_positive("--budget", budget)
+    options.require_positive("--timeout", timeout)
     if json_file:
         require_writable(json_file)
-    if len(files or []) != 2 or not files:
-        raise BadInput("give two result files: perfadvisor compare BASELINE.json CANDIDATE.json")
-    if json_file and json_file.resolve() in map(Path.resolve, files):
-        raise BadInput(f"--json {json_file} would overwrite a result. Give another name.")
-    result = compare_saved(read_result(files[0]), read_result(files[1]))
+    if baseline is not None and candidate is not None and not files:
+        options.require_linux()
+        from perfadvisor.cli.scripts import race_commands
+
+        result = race_commands(baseline, candidate, budget, timeout, allow_unprotected)
+    elif files and len(files) == 2 and baseline is None and candidate is None:
+        if json_file and json_file.resolve() in map(Path.resolve, files):
+            raise BadInput(f"--json {json_file} would overwrite a result. Give another name.")
+        result = compare_saved(read_result(files[0]), read_result(files[1]))
+    else:
+        raise BadInput('give two result files, or both --baseline "CMD" and --candidate "CMD".')
     print_comparison(terminal.console(), result)
     if json_file:
         write_atomically(json_file, result.to_json())
     if limit is None:
         return
-    failed = []
+    failed = [f"{row.name} is now {row.verdict}" for row in result.rungs if row.broken]
     for row in result.rungs:
         if row.speedup and row.slowdown_percent > limit:
             finding = f"{row.name} is {row.slowdown_percent:.1f}% slower"
-            if row.speedup.high < 1:
-                failed.append(finding)
+            if row.speedup.high < 1 or ONE_PROCESS in result.warnings:
+                failed.append(f"{finding}, over the limit of {limit:g}%")
             else:
-                print(f"Warning: {finding}, but within noise. Measure for longer.", file=sys.stderr)
+                print(f"Warning: {finding}, but within noise. Raise --budget.", file=sys.stderr)
     if failed:
-        raise Failure(f"{'; '.join(failed)}: over the limit of {limit:g}%.")
+        raise Failure(f"{'; '.join(failed)}.")
 
 
 def _percent(given: str) -> float:

@@ -1,6 +1,7 @@
 """`perfadvisor ladder`."""
 
 import time
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -9,6 +10,7 @@ from perfadvisor.cli import options
 
 
 def ladder(
+    command: options.Command = None,
     opt: options.Opt = None,
     plugin: options.PluginFiles = None,
     keep_all: Annotated[
@@ -19,6 +21,10 @@ def ladder(
     one_at_a_time: Annotated[
         bool, Option("--one-at-a-time", help="Alternate whole runs: half the memory, more noise.")
     ] = False,
+    patch: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the edits to a script as a unified diff.")
+    ] = None,
+    allow_unprotected: options.AllowUnprotected = False,
     timeout: options.Timeout = None,
     gpus: options.Gpus = None,
     device: options.Device = None,
@@ -29,7 +35,7 @@ def ladder(
     seed: options.Seed = None,
     json_file: options.JsonFile = None,
 ) -> None:
-    """Measure each optimization on top of the last, and say what to keep."""
+    """Measure optimizations one on top of another."""
     began = time.monotonic()
     options.require_linux()
     options.require_positive("--budget", budget)
@@ -52,6 +58,8 @@ def ladder(
         opt=None if opt is None else options.split_names(opt),
         plugins=plugin or [],
         keep_all=keep_all,
+        command=command or [],
+        patch=patch,
     )
     clock = Budget(budget or 0, strict=budget is not None, began=began)
-    climb(asked, clock, resume, one_at_a_time, timeout, json_file)
+    climb(asked, clock, resume, one_at_a_time, timeout, json_file, allow_unprotected)

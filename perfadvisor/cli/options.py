@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from perfadvisor.errors import BadInput, Failure
 
@@ -69,6 +69,14 @@ BudgetSeconds = Annotated[
 Timeout = Annotated[
     float | None,
     Option(metavar="SECONDS", help="How long a worker may be silent before it counts as hung."),
+]
+Command = Annotated[
+    list[str] | None,
+    Argument(metavar="[-- COMMAND...]", help="Your own training, such as: -- python train.py"),
+]
+AllowUnprotected = Annotated[
+    bool,
+    Option("--allow-unprotected", help="Go on where this system cannot fully protect your files."),
 ]
 
 

@@ -6,7 +6,7 @@ from perfadvisor.cli import options
 
 
 def plugins(plugin: options.PluginFiles = None, json_file: options.JsonFile = None) -> None:
-    """List every optimization, where it came from, and whether it can run here."""
+    """List the optimizations, and which can run here."""
     options.require_linux()
     from perfadvisor.files import require_writable, write_atomically
     from perfadvisor.measure.cards import namesakes

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pydantic import BaseModel, Field
 
 from perfadvisor.errors import BadInput, unknown
-from perfadvisor.hooks import Changes, HostName
+from perfadvisor.hooks import Changes, Edit, HostName
 
 
 def _key(name: str) -> str:
@@ -28,6 +28,9 @@ class Card(BaseModel):
     order: int = 1000
     default_for: list[HostName] = ["workload", "script"]
     slow_start: bool = False
+    patch: list[Edit] = []
+    framework_options: dict[str, str] = {}
+    remedies: dict[str, str] = {}
 
     location: str = ""
     source: str = ""
@@ -43,6 +46,9 @@ class Card(BaseModel):
     @property
     def label(self) -> str:
         return self.name if self.choice is None else f"{self.name}={self.choice}"
+
+    def choosing(self, choice: str | None) -> "Card":
+        return self.model_copy(update={"choice": choice})
 
     def answers_to(self, name: str) -> bool:
         return _key(name) in map(_key, [self.name, *self.aliases])
@@ -120,7 +126,7 @@ def select(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:
         name, _, choice = entry.partition("=")
         card = find(cards, name.strip())
         if all(card.location != other.location for other in chosen):
-            chosen.append(card.model_copy(update={"choice": choice.strip() or None}))
+            chosen.append(card.choosing(choice.strip() or None))
     ordered = _in_order(_with_requirements(chosen, cards))
     _refuse_conflicts(ordered)
     return ordered

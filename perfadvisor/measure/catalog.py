@@ -141,6 +141,8 @@ def read_catalog(scratch: Scratch, files: Sequence[Path], fresh: bool = False) -
     if not fresh:
         with contextlib.suppress(OSError, ValueError):
             machine, answers = json.loads(cache.read_bytes())
+    if machine and not machine["gpus"] and Path("/dev/nvidiactl").exists():
+        machine = None  # CUDA may have been mended since
     unread = [card for card in installed + given if card.location not in answers]
     if unread or machine is None:
         facts, new = _ask(scratch, unread, machine is None)

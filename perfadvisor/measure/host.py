@@ -1,6 +1,6 @@
 """What the coordinator needs to know of the training that it measures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +16,8 @@ class Launch:
     instructions: dict[str, Any]
     #: A module that can stand for `command` in a fork; see `template.py`.
     template: str | None = None
+    #: For a command that may end, or never step: see `attach.host.why_no_step`.
+    why_no_step: Callable[[Path, int | None], str | None] | None = None
 
 
 class Host(Protocol):

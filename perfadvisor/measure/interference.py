@@ -12,7 +12,8 @@ import pynvml
 
 from perfadvisor.measure.worker import Reply, Worker
 
-BUSY_SHARE = 0.10  # of our cores; an idle desktop stays well under it
+_SECONDS_BETWEEN_READINGS = 2
+BUSY_SHARE = 0.07  # of our cores; an idle desktop stays well under it
 # A rung may need more than the baseline, and a GPU context is not in torch's count.
 MEMORY_MARGIN = 1.15
 CUDA_CONTEXT_BYTES = 600 * 2**20
@@ -40,7 +41,7 @@ def _our_cpu_seconds(workers: Sequence[Worker]) -> float:
 class Watch:
     def __init__(self) -> None:
         self.gpu_uuids: set[str] = set()
-        self._seconds = self._others_seconds = 0.0
+        self._seconds = self._others_seconds = self._next_reading = 0.0
         self._gpu_processes = 0
         self._throttled: set[str] = set()
 
@@ -71,6 +72,13 @@ class Watch:
         if all(worker.tree.exit_code() is None for worker in workers):
             self._seconds += time.monotonic() - began
             self._others_seconds += _machine_cpu_seconds() - _our_cpu_seconds(workers) - others
+        self.after_turn()
+
+    def after_turn(self) -> None:
+        """At once, before an idle GPU recovers; but seldom, since asking takes time."""
+        if not self.gpu_uuids or time.monotonic() < self._next_reading:
+            return
+        self._next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
         with self._gpus() as gpus:
             for gpu in gpus:
                 reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)

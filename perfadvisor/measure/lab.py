@@ -1,9 +1,11 @@
 """Runs the experiments that a ladder asks for, on real workers."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from perfadvisor.measure import numerics
 from perfadvisor.measure.cards import Card, stack_label
@@ -18,6 +20,9 @@ from perfadvisor.measure.worker import Mode, Reply, Worker, WorkerFailed
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
 CHECK_LEAD_SECONDS = 0.5
 MAX_CHECK_LEAD_STEPS = 12
+#: A later choice must be this many times faster to be picked.
+WORTH_CHOOSING = 1.1
+Found = TypeVar("Found")
 _CHECKING = Mode(checking=True)
 ONE_AT_A_TIME = (
     "Whole runs alternate instead of short turns, {why}. The intervals are wider for it."
@@ -41,6 +46,7 @@ class Checked:
     judgement: numerics.Judgement
     #: Whether the last plugin of the stack says that it took effect.
     in_effect: bool | None
+    detail: str | None = None
 
 
 class Lab:
@@ -70,6 +76,21 @@ class Lab:
 
     def survey(self, cards: Sequence[Card]) -> Survey:
         """Run the baseline once: record it for the numerics check, and ask each plugin about it."""
+        try:
+            found, unasked = self._record_baseline(cards)
+        except WorkerFailed as failure:
+            if not self.patience.learn_length(failure):
+                raise
+            found, unasked = self._record_baseline(cards)
+        while unasked:  # a plugin took the worker down
+            with self._start([], _CHECKING) as worker:
+                self._lead_up(worker)
+                unasked = self._ask_plugins(worker, unasked, found)
+        self.watch.gpu_uuids = {status["gpu"]["uuid"] for status in found.statuses if status["gpu"]}
+        self._staggered = bool(self.watch.gpu_uuids) and self.host.steps_before_ready > 0
+        return found
+
+    def _record_baseline(self, cards: Sequence[Card]) -> tuple[Survey, list[Card]]:
         began = time.monotonic()
         with self._start([], _CHECKING) as worker:
             side = Side(worker, self.patience)
@@ -79,6 +100,8 @@ class Lab:
             more = min(MAX_CHECK_LEAD_STEPS - 1, int(CHECK_LEAD_SECONDS / turn.seconds))
             if side.status["device"] == "cuda":
                 more = CUDA_WARM_UP_STEPS
+            # Enough to meet a second loader worker's batches.
+            more = side.shortened(Pace(max(more, 2 * self.host.steps_before_ready))).steps
             if more:
                 side.turn(Pace(more))
             self._lead_steps = 1 + more
@@ -92,20 +115,22 @@ class Lab:
             found = Survey(
                 side.statuses, turn.step_seconds, turn.samples / turn.steps, start_seconds
             )
-            unasked = self._ask_plugins(worker, cards, found)
-        while unasked:  # a plugin took the worker down
-            with self._start([], _CHECKING) as worker:
-                self._lead_up(worker)
-                unasked = self._ask_plugins(worker, unasked, found)
-        self.watch.gpu_uuids = {status["gpu"]["uuid"] for status in found.statuses if status["gpu"]}
-        self._staggered = bool(self.watch.gpu_uuids) and self.host.steps_before_ready > 0
-        return found
+            return found, self._ask_plugins(worker, cards, found)
+
+    def share_limits(self, other: "Lab") -> None:
+        """Before racing against the host of `other`."""
+        mine, theirs = self.patience, other.patience
+        mine.step_limit = min(mine.step_limit, theirs.step_limit)
+        mine.start_seconds = max(mine.start_seconds, theirs.start_seconds)
+        mine.step_seconds = max(mine.step_seconds, theirs.step_seconds)
+        self._one_at_a_time = self._one_at_a_time or other._one_at_a_time
 
     def _ask_plugins(self, worker: Worker, cards: Sequence[Card], found: Survey) -> list[Card]:
         for index, card in enumerate(cards):
             try:
                 timeout = self.patience.seconds([])
-                found.answers[card.name] = worker.ask("survey", timeout, location=card.location)[0]
+                replies = worker.ask("survey", timeout, location=card.location, choice=card.choice)
+                found.answers[card.name] = replies[0]
             except WorkerFailed as failure:
                 found.answers[card.name] = {"failed": failure}
                 return list(cards[index + 1 :])
@@ -137,12 +162,15 @@ class Lab:
         return self._controls[noise]
 
     def check(self, stack: Sequence[Card]) -> Checked:
+        return self._with_room(lambda: self._check(stack))
+
+    def _check(self, stack: Sequence[Card]) -> Checked:
         usual = numerics.NOISE[self._baseline[0]["precision"]]
         new_draws = any(card.changes == "random_draws" for card in stack)
         with contextlib.ExitStack() as workers:
             # It will likely need a new control, which can import torch meanwhile.
             spare = None
-            if usual not in self._controls and not self._one_at_a_time:
+            if usual not in self._controls and not (self._one_at_a_time or self._staggered):
                 spare = workers.enter_context(self._start([], _CHECKING))
             with self._start(stack, _CHECKING) as worker:
                 self._lead_up(worker)
@@ -153,30 +181,55 @@ class Lab:
             controls = self._control(max(numerics.NOISE[each] for each in precisions), spare)
         ranks = zip(self._baseline, reports, controls, strict=True)
         judgement = numerics.worst_of([numerics.judge(*rank, new_draws) for rank in ranks])
-        return Checked(judgement, reports[0]["in_effect"][-1])
+        return Checked(judgement, reports[0]["in_effect"][-1], reports[0]["details"][-1])
+
+    def choose(self, below: Sequence[Card], variants: Sequence[Card]) -> Card:
+        """A rough pick. It proves nothing: the pick is then raced in fresh processes."""
+        best, best_seconds = variants[0], math.inf
+        for card in variants if len(variants) > 1 else ():
+            try:
+                with self._start([*below, card], Mode()) as worker:
+                    seconds = Side(worker, self.patience).rough_step_seconds()
+            except WorkerFailed as failure:
+                if self.patience.learn_length(failure):
+                    return self.choose(below, variants)
+                break  # if this was the first, its check reports the cause
+            if seconds * WORTH_CHOOSING > best_seconds:
+                break
+            best, best_seconds = card, seconds
+        return best
 
     def race(
-        self, reference: Sequence[Card], candidate: Sequence[Card], seconds: float, strict: bool
+        self,
+        reference: Sequence[Card],
+        candidate: Sequence[Card],
+        seconds: float,
+        strict: bool,
+        candidate_host: Host | None = None,
     ) -> Outcome:
-        def run() -> Outcome:
-            return Race(
+        """With `candidate_host`, the candidate is another command."""
+        self.patience.slow_start = candidate_host is not None
+        return self._with_room(
+            lambda: Race(
                 lambda: self._start(reference, Mode()),
-                lambda: self._start(candidate, Mode()),
+                lambda: Worker(self.scratch, candidate_host or self.host, candidate, Mode()),
                 self.patience,
                 self.watch,
                 bool(self._one_at_a_time),
                 self._staggered,
                 self.on_pair,
             ).run(seconds, strict)
+        )
 
+    def _with_room(self, experiment: Callable[[], Found]) -> Found:
         try:
-            return run()
+            return experiment()
         except WorkerFailed as failure:
-            if self._one_at_a_time or not failure.out_of_memory:
+            if self._one_at_a_time or not failure.lacks_room:
                 raise
-        self._one_at_a_time = "because two workers ran out of memory together"
+        self._one_at_a_time = "because two workers had no room together"
         try:
-            return run()
+            return experiment()
         except WorkerFailed:
             self._one_at_a_time = None  # it was the rung's own fault
             raise

@@ -12,7 +12,7 @@ from perfadvisor.measure.cards import Card, prerequisites
 from perfadvisor.measure.lab import Checked, Survey
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.worker import WorkerFailed
-from perfadvisor.report.results import Figures, Interval, LadderResult, Rung
+from perfadvisor.report.results import Figures, Interval, LadderResult, Rung, Verdict
 
 #: The total's share of the budget, counted in rungs.
 TOTAL_SHARE = 0.8
@@ -20,6 +20,8 @@ TOTAL_SHARE = 0.8
 
 class Experiments(Protocol):
     def check(self, stack: Sequence[Card]) -> Checked: ...
+
+    def choose(self, below: Sequence[Card], variants: Sequence[Card]) -> Card: ...
 
     def race(
         self, reference: Sequence[Card], candidate: Sequence[Card], seconds: float, strict: bool
@@ -44,10 +46,16 @@ class Budget:
         return int(math.ceil(seconds / step) * step)
 
 
-def recommend(rungs: Sequence[Rung], total_is_faster: bool) -> list[str]:
+def recommend(rungs: Sequence[Rung], total: Verdict | None) -> list[str]:
     """The `faster` rungs and, if only the total proves them, the `unclear` ones."""
-    verdicts = ("faster", "unclear") if total_is_faster else ("faster",)
-    return [rung.name for rung in rungs if rung.kept and rung.verdict in verdicts]
+    if total in ("failed", "changes_results"):
+        return []
+    verdicts = ("faster", "unclear") if total == "faster" else ("faster",)
+    return [
+        r.name
+        for r in rungs
+        if r.kept and r.verdict in verdicts and r.speedup and r.speedup.high > 1
+    ]
 
 
 @dataclass
@@ -58,6 +66,8 @@ class Ladder:
     lab: Experiments
     budget: Budget
     keep_all: bool = False
+    #: Races that follow the total, for which some of the budget must be left.
+    later_races: int = 0
     #: Saves a failed rung's output, and returns where.
     save_log: Callable[[str, str], str | None] = lambda name, output: None
     on_activity: Callable[[str], None] = lambda activity: None
@@ -68,6 +78,7 @@ class Ladder:
         done = {rung.name for rung in self.result.rungs[1:]}
         self._waiting = [card for card in self.cards if card.name not in done]
         self._races = sum(self._ruled_out(card) is None for card in self._waiting)
+        self._races += sum(rung.speedup is not None for rung in self.result.rungs)
         self._check_seconds = 0.0
         while self._waiting:
             rung = self._try(self._waiting.pop(0))
@@ -82,9 +93,9 @@ class Ladder:
     def _rung_of(self, card: Card) -> Rung:
         return next(rung for rung in self.result.rungs[1:] if rung.name == card.name)
 
-    def _kept(self) -> list[Card]:
+    def kept(self) -> list[Card]:
         kept = {rung.name: rung.choice for rung in self.result.rungs[1:] if rung.kept}
-        return [c.model_copy(update={"choice": kept[c.name]}) for c in self.cards if c.name in kept]
+        return [c.choosing(kept[c.name]) for c in self.cards if c.name in kept]
 
     def _failed(self, name: str, cause: str, output: str) -> Rung:
         return Rung(
@@ -109,7 +120,7 @@ class Ladder:
         return rival and f"it conflicts with {rival.name}, which was kept"
 
     def _try(self, card: Card) -> Rung:
-        kept = self._kept()
+        kept = self.kept()
         if ruling := self._ruled_out(card):
             verdict, reason = ruling
             if verdict == "failed":
@@ -128,11 +139,19 @@ class Ladder:
             return self._failed(card.name, cause, failure.output)
 
     def _check_and_race(self, card: Card, kept: list[Card]) -> Rung:
+        choices = self.survey.answers.get(card.name, {}).get("choices")
+        if choices and card.choice is None:
+            self.on_activity(f"{card.name}: choosing among {', '.join(choices)}")
+            card = self.lab.choose(kept, [card.choosing(choice) for choice in choices])
         # Alone, or bf16's wide tolerance would hide this rung's own error.
         self.on_activity(f"{card.name}: checking the numerics")
         began = time.monotonic()
         checked = self.lab.check([*prerequisites(card, [*kept, card]), card])
         spent = time.monotonic() - began
+        if checked.in_effect is False and any(other.is_among(card.after) for other in kept):
+            # It may act only on what comes before it, as persistent workers need workers.
+            needing = card.model_copy(update={"requires": [*card.requires, *card.after]})
+            checked = self.lab.check([*prerequisites(needing, [*kept, card]), card])
         self._check_seconds = min(
             self._check_seconds or spent, spent, 2 * self.survey.start_seconds
         )
@@ -145,15 +164,24 @@ class Ladder:
             return rung
         if checked.in_effect is False:
             rung.verdict, rung.reason = "unavailable", "it was applied, but did not take effect"
+            if card.after:
+                rung.reason += f"; it may need {' or '.join(card.after)} first"
             return rung
 
         self.on_activity(f"{card.name}: measuring")
         outcome = self.lab.race(kept, [*kept, card], self._seconds_for_race(), self.budget.strict)
+        if outcome.preempted:
+            rival, hook = outcome.preempted
+            rung.verdict = "unavailable"
+            rung.reason = f"its {hook} hook is never called, because {rival} has taken that job"
+            return rung
         rung = rung.model_copy(update=dict(outcome.candidate))
         rung.verdict, rung.speedup = outcome.estimate.verdict, outcome.estimate.interval
         rung.on_top_of = [each.name for each in kept]
         rung.reference, rung.rounds = outcome.reference, outcome.rounds
-        rung.detail = outcome.details[-1] and str(outcome.details[-1])
+        rung.detail = outcome.details[-1]
+        if card.slow_start and checked.detail:  # later workers find its work in a cache
+            rung.detail = f"the first run {checked.detail}; the last {rung.detail}"
         reasons = [f"numerics unclear: {judgement.reason}"] if judgement.answer == "unclear" else []
         if outcome.diverged:
             rung.verdict, rung.numerics = "changes_results", "differs"
@@ -170,8 +198,9 @@ class Ladder:
     def _seconds_for_race(self) -> float:
         later = sum(self._ruled_out(card) is None for card in self._waiting)
         if self._races == 1:  # this race is also the total
-            return self.budget.left()
-        return (self.budget.left() - (later + 1) * self._check_seconds) / (1 + later + TOTAL_SHARE)
+            return self.budget.left() / (1 + self.later_races)
+        shares = 1 + later + TOTAL_SHARE + self.later_races
+        return (self.budget.left() - (later + 1) * self._check_seconds) / shares
 
     def _pool_baseline(self) -> None:
         """The baseline's row is the mean of every race that it ran in."""
@@ -183,7 +212,7 @@ class Ladder:
 
     def _check_together(self) -> None:
         """Rungs that pass alone can still be wrong together: drop the one that breaks the stack."""
-        while len(kept := self._kept()) > 1:
+        while len(kept := self.kept()) > 1:
             self.on_activity("checking the numerics of the whole stack")
             culprit = None
             for end in range(len(kept), 1, -1):
@@ -191,6 +220,9 @@ class Ladder:
                     judgement = self.lab.check(kept[:end]).judgement
                 except WorkerFailed as failure:
                     culprit = kept[end - 1], "failed", failure.cause
+                    self._rung_of(kept[end - 1]).log = self.save_log(
+                        kept[end - 1].name, failure.output
+                    )
                     continue
                 if end == len(kept):
                     self.result.total_numerics = judgement.answer
@@ -209,7 +241,7 @@ class Ladder:
             rung.verdict = "failed"
         else:
             rung.verdict, rung.numerics = "changes_results", "differs"
-        for other in self._kept():
+        for other in self.kept():
             if card.name in (needed.name for needed in prerequisites(other, self.cards)):
                 dependent = self._rung_of(other)
                 dependent.kept, dependent.reason = (
@@ -218,7 +250,7 @@ class Ladder:
                 )
 
     def _measure_total(self) -> None:
-        result, kept = self.result, self._kept()
+        result, kept = self.result, self.kept()
         raced = [rung for rung in result.rungs if rung.speedup]
         if not kept:
             result.total, result.total_verdict = Interval(value=1, low=1, high=1), "no_change"
@@ -228,7 +260,9 @@ class Ladder:
         else:
             self.on_activity("total: measuring")
             try:
-                outcome = self.lab.race([], kept, self.budget.left(), self.budget.strict)
+                outcome = self.lab.race(
+                    [], kept, self.budget.left() / (1 + self.later_races), self.budget.strict
+                )
             except WorkerFailed as failure:
                 log = self.save_log("total", failure.output)
                 result.total_verdict = "failed"
@@ -239,11 +273,17 @@ class Ladder:
             result.total, result.total_verdict = outcome.estimate.interval, outcome.estimate.verdict
             result.total_rounds = outcome.rounds
             result.total_figures = outcome.reference, outcome.candidate
+            if outcome.diverged:
+                result.total_verdict, result.total_numerics = "changes_results", "differs"
+                result.warnings.append("The whole stack's weights became NaN or infinite.")
+            elif result.total_verdict == "unclear":
+                budget = self.budget.that_would_settle(outcome, self._races + TOTAL_SHARE)
+                result.total_reason = f"about --budget {budget} would settle it"
             self._pool_baseline()
 
     def _recommend(self) -> None:
-        kept = self._kept()
-        names = recommend(self.result.rungs[1:], self.result.total_verdict == "faster")
+        kept = self.kept()
+        names = recommend(self.result.rungs[1:], self.result.total_verdict)
         needed = {p.name for card in kept if card.name in names for p in prerequisites(card, kept)}
         self.result.recommended = [card.name for card in kept if card.name in {*names, *needed}]
 

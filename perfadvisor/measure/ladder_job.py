@@ -2,14 +2,17 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
+from perfadvisor.attach.conclusion import conclude
 from perfadvisor.errors import Failure
 from perfadvisor.measure.cards import Card
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.lab import Lab, Survey
 from perfadvisor.measure.ladder import Budget, Ladder
+from perfadvisor.measure.side import HANG_SECONDS, MIN_SCRIPT_STEPS
 from perfadvisor.measure.stats import MIN_PAIRS
 from perfadvisor.measure.worker import WorkerFailed
 from perfadvisor.report.results import LadderResult, Rung
@@ -19,6 +22,7 @@ from perfadvisor.report.store import Folder
 #: then take under 5 minutes, or 8 with several ranks.
 SECONDS_PER_RUNG = 52
 SECONDS_PER_RUNG_WITH_RANKS = 84
+LAST_LINES = 12
 
 
 class Listener(Protocol):
@@ -29,17 +33,35 @@ class Listener(Protocol):
     def rung_done(self, rung: Rung) -> None: ...
 
 
-def default_budget(survey: Survey, cards: Sequence[Card]) -> float:
+def default_budget(survey: Survey, cards: Sequence[Card], later_races: int = 0) -> float:
     answers = [survey.answers[card.name] for card in cards if card.name in survey.answers]
     races = sum(not any(map(a.get, ("unavailable", "in_effect", "failed"))) for a in answers)
     usual = SECONDS_PER_RUNG if len(survey.statuses) == 1 else SECONDS_PER_RUNG_WITH_RANKS
     least = (MIN_PAIRS + 1) * (survey.start_seconds + 6 * survey.step_seconds)
-    return max(usual, least) * (races + 1 if races != 1 else 1.1)
+    return max(usual, least) * (later_races + (races + 1 if races != 1 else 1.1))
 
 
-def baseline_failure(failure: WorkerFailed, folder: Folder) -> Failure:
-    log = folder.save_log("baseline", failure.output)
-    return Failure(f"the baseline failed: {failure.cause}. Its output is in {log}")
+def survey_or_explain(lab: Lab, cards: Sequence[Card], budget: Budget, folder: Folder) -> Survey:
+    if budget.strict and lab.host.name == "script":
+        lab.patience.first_start_seconds = max(HANG_SECONDS / 2, budget.seconds)
+    try:
+        return lab.survey([card for card in cards if not card.error])
+    except WorkerFailed as failure:
+        raise explained(
+            failure, lab.host.settings().get("command", "the baseline"), folder
+        ) from None
+
+
+def explained(failure: WorkerFailed, subject: str, folder: Folder) -> Failure:
+    message = f"cannot measure {subject}: {failure.cause}"
+    if failure.finished_after:
+        message += f", and at least {MIN_SCRIPT_STEPS} are needed. Give it more steps or epochs"
+    lines = [line for line in failure.output.splitlines() if line.strip()]
+    if lines:
+        last = "".join(f"\n  | {line[:300]}" for line in lines[-LAST_LINES:])
+        log = folder.save_log("baseline", failure.output)
+        message += f".\nIts last output (all of it is in {log}):{last}"
+    return Failure(message)
 
 
 @dataclass
@@ -53,15 +75,14 @@ class LadderJob:
     #: The flags that `run` needs for the same training.
     run_arguments: list[str]
     keep_all: bool = False
+    patch_file: Path | None = None
     #: Filled as it goes, so that an interrupted ladder still has its finished rungs.
     result: LadderResult | None = None
+    _lab_warnings: list[str] = field(default_factory=list)
 
     def run(self, budget: Budget, earlier: LadderResult | None = None) -> LadderResult:
         self.listener.activity("starting the baseline")
-        try:
-            survey = self.lab.survey([card for card in self.cards if not card.error])
-        except WorkerFailed as failure:
-            raise baseline_failure(failure, self.folder) from None
+        survey = survey_or_explain(self.lab, self.cards, budget, self.folder)
         result = self._first_result(survey)
         if earlier:
             names = {card.name for card in self.cards}
@@ -69,30 +90,50 @@ class LadderJob:
             result.warnings += earlier.warnings
         if not budget.strict:
             done = {rung.name for rung in result.rungs[1:]}
-            budget.seconds = default_budget(survey, [c for c in self.cards if c.name not in done])
+            budget.seconds = default_budget(
+                survey, [c for c in self.cards if c.name not in done], self.patch_file is not None
+            )
         result.settings["budget"] = round(budget.seconds)
         self.result = result
         self.folder.save(result)
         self.listener.planned(result, budget)
-        Ladder(
+        ladder = Ladder(
             result,
             self.cards,
             survey,
             self.lab,
             budget,
             self.keep_all,
+            int(self.patch_file is not None),
             self.folder.save_log,
             self.listener.activity,
             self._rung_done,
-        ).climb()
-        result.warnings = list(dict.fromkeys(result.warnings + self.lab.warnings()))
+        )
+        ladder.climb()
         result.command = self._command(result)
-        self.folder.save(result)
+        step_ms = result.rungs[0].step_ms
+        if result.recommended and result.total and result.steps_per_epoch and step_ms:
+            saved_ms = step_ms * (1 - 1 / result.total.value)
+            result.seconds_saved_per_epoch = result.steps_per_epoch * saved_ms / 1000
+        if self.lab.host.name == "script":
+            self.listener.activity("the patched script: measuring")
+            recommended = [card for card in ladder.kept() if card.name in result.recommended]
+            conclude(
+                result, recommended, survey, self.lab, self.patch_file, budget.left(), budget.strict
+            )
+        self._save(result)
         return result
+
+    def _save(self, result: LadderResult) -> None:
+        # The lab's warnings are about all races so far, so they replace its earlier ones.
+        others = [warning for warning in result.warnings if warning not in self._lab_warnings]
+        self._lab_warnings = self.lab.warnings()
+        result.warnings = list(dict.fromkeys(others + self._lab_warnings))
+        self.folder.save(result)
 
     def _rung_done(self, rung: Rung) -> None:
         assert self.result is not None
-        self.folder.save(self.result)
+        self._save(self.result)
         self.listener.rung_done(rung)
 
     def _first_result(self, survey: Survey) -> LadderResult:

@@ -132,6 +132,11 @@ def _findings(
         mine = [d for d in step if d["group"] == group and counts(d)]
         findings += _group_findings(group, mine, list(filter(counts, control)))
     for distance in step:
+        if "missing" in distance and distance["group"] in ("update", "buffer"):
+            text = f"{distance['group']} {distance['index']} of the baseline is missing".replace(
+                "update", "weight"
+            )
+            findings.append(_Finding(_key(distance), 2.0, text))
         moved = distance.get("actual", 0) > 10 * distance.get("resolution", 0)
         if distance["group"] in ("update", "buffer") and not distance["expected"] and moved:
             text = f"{distance['name']} changes, and in the baseline it does not"
@@ -165,10 +170,9 @@ def _sample_difference(baseline: Report, rung: Report) -> str | None:
     return None
 
 
-def _was_skipped(step: Sequence[Distance]) -> bool:
-    """A loss scaler found an overflow, on either side, and left the weights alone."""
-    updates = [d for d in step if d["group"] == "update" and "missing" not in d]
-    return not any(d["actual"] for d in updates) or not any(d["expected"] for d in updates)
+def _stood_still(step: Sequence[Distance], side: str) -> bool:
+    """As when a loss scaler finds an overflow."""
+    return not any(d.get(side) for d in step if d["group"] == "update")
 
 
 def judge(baseline: Report, rung: Report, control: Report, new_draws: bool = False) -> Judgement:
@@ -177,7 +181,18 @@ def judge(baseline: Report, rung: Report, control: Report, new_draws: bool = Fal
         return Judgement("unclear", "the baseline's own weights are NaN or infinite")
     steps = rung["steps"]
     if rung["precision"] == "fp16":
-        steps = [step for step in steps if not _was_skipped(step)]
+        overflows = zip(steps, rung["overflowed"], strict=True)
+        steps = [
+            step
+            for step, overflowed in overflows
+            if not (overflowed and _stood_still(step, "actual"))
+        ]
+        if not steps:
+            return Judgement(
+                "differs", "its gradients overflow in every step, so nothing is updated"
+            )
+    if baseline["precision"] == "fp16":
+        steps = [step for step in steps if not _stood_still(step, "expected")]
     broken = [d for step in steps for d in step if not d.get("finite", True)]
     if broken or not rung["finite"]:
         where = _subject(broken[0]["group"], broken[0]["name"]) if broken else "the weights"
@@ -194,7 +209,7 @@ def judge(baseline: Report, rung: Report, control: Report, new_draws: bool = Fal
     if rung["loaded"] != baseline["loaded"] and not new_draws:
         return Judgement("differs", "other samples arrive than in the baseline")
     if not steps:
-        return Judgement("unclear", "the loss scaler skipped both checked steps")
+        return Judgement("unclear", "the baseline's loss scaler skipped both checked steps")
     if difference := _tensor_difference(steps, control):
         return Judgement("differs", difference)
     return _blindness(control) or Judgement("same")

@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from perfadvisor.measure import stats
 from perfadvisor.measure.interference import Watch
 from perfadvisor.measure.side import Patience, Side
-from perfadvisor.measure.turns import EPOCH_START, Pace, pace_for
+from perfadvisor.measure.turns import Pace, pace_for
 from perfadvisor.measure.worker import Worker, WorkerFailed
 from perfadvisor.report.results import Figures, Round
+from perfadvisor.worker.process import EPOCH_START
 
 MIN_ROUNDS = 2
 #: Rounds for each pair, as a share of the time that the pair took to start. More pairs see more
@@ -37,19 +38,21 @@ class Outcome:
     #: The candidate's weights went NaN or infinite while the reference's did not.
     diverged: bool = False
     seconds: float = 0.0
+    #: The plugin and hook that kept the top rung's own hook from ever being called.
+    preempted: list[str] | None = None
 
 
-def _epoch_start_per_step(pair: Sequence[Side]) -> list[float]:
-    """Each side's loader start-up, spread over its epoch. Left out unless both sides had one."""
-    if not all(side.epoch_starts() and side.status["steps_per_epoch"] for side in pair):
-        return [0.0, 0.0]
-    return [statistics.fmean(s.epoch_starts()) / s.status["steps_per_epoch"] for s in pair]
+def _epoch_starts(pair: Sequence[Side]) -> list[float]:
+    """Each side's loader start-up: from later epochs if both sides had one, else the first's."""
+    first = not all(side.epoch_start(first=False) for side in pair)
+    return [side.epoch_start(first) or 0.0 for side in pair]
 
 
-def _figures(sides: Sequence[Side], epoch_shares: Sequence[float]) -> Figures:
+def _figures(sides: Sequence[Side], starts: Sequence[float]) -> Figures:
     phases: dict[str, float] = defaultdict(float)
     step_seconds = 0.0
-    for side, share in zip(sides, epoch_shares, strict=True):
+    for side, start in zip(sides, starts, strict=True):
+        share = side.per_step(start)
         step_seconds += (statistics.fmean(t.step_seconds for t in side.turns) + share) / len(sides)
         for turn in side.turns:
             for phase, seconds in turn.phases.items():
@@ -58,8 +61,6 @@ def _figures(sides: Sequence[Side], epoch_shares: Sequence[float]) -> Figures:
             phases[EPOCH_START] += 1000 * share / len(sides)
     turns = [turn for side in sides for turn in side.turns]
     steps = sum(turn.steps for turn in turns)
-    starts = [seconds for side in sides for seconds in side.epoch_starts()]
-    starts = starts or [s for side in sides for s in side.warm_up[0].aside.get(EPOCH_START, [])]
     return Figures(
         step_ms=1000 * step_seconds,
         samples_per_second=sum(turn.samples for turn in turns) / steps / step_seconds or None,
@@ -67,7 +68,7 @@ def _figures(sides: Sequence[Side], epoch_shares: Sequence[float]) -> Figures:
         peak_memory_bytes=max(s["memory_bytes"] for side in sides for s in side.statuses),
         page_faults_per_step=sum(turn.page_faults for turn in turns) / steps,
         warm_up_seconds=max(side.warm_up_seconds for side in sides),
-        epoch_start_ms=1000 * statistics.fmean(starts) if starts else None,
+        epoch_start_ms=1000 * statistics.fmean(starts) or None,
     )
 
 
@@ -85,7 +86,7 @@ def _paces(pair: Sequence[Side]) -> list[Pace]:
                 max(each.warm_up[-1].loader_share for each in alike),
             )
         )
-    return paces
+    return [side.shortened(pace) for side, pace in zip(pair, paces, strict=True)]
 
 
 @dataclass
@@ -106,13 +107,18 @@ class Race:
         self._deadline = began + seconds
         self._pairs: list[list[Side]] = []
         self._rounds: list[Round] = []
-        shares: list[list[float]] = []
+        starts: list[list[float]] = []
         while True:
             self.on_pair(len(self._pairs) + 1)
             self.watch.before_pair()
-            pair, orders = self._alternate_runs() if self.one_at_a_time else self._take_turns()
-            shares.append(_epoch_start_per_step(pair))
-            self._record(pair, orders, shares[-1])
+            try:
+                pair, orders = self._alternate_runs() if self.one_at_a_time else self._take_turns()
+            except WorkerFailed as failure:
+                if self.patience.learn_length(failure):
+                    continue
+                raise
+            starts.append(_epoch_starts(pair))
+            self._record(pair, orders, list(map(Side.per_step, pair, starts[-1])))
             found = stats.estimate(self._rounds)
             out_of_time = time.monotonic() + self._least_seconds > self._deadline
             has_enough = strict or found.pairs >= stats.MIN_PAIRS
@@ -122,10 +128,11 @@ class Race:
         return Outcome(
             self._rounds,
             found,
-            _figures(references, [share[0] for share in shares]),
-            _figures(candidates, [share[1] for share in shares]),
-            details=candidates[0].status["details"],
-            diverged=all(r.status["finite"] and not c.status["finite"] for r, c in self._pairs),
+            _figures(references, [start[0] for start in starts]),
+            _figures(candidates, [start[1] for start in starts]),
+            details=candidates[-1].status["details"],
+            preempted=candidates[0].status["preempted"],
+            diverged=any(r.status["finite"] and not c.status["finite"] for r, c in self._pairs),
             seconds=time.monotonic() - began,
         )
 
@@ -188,22 +195,19 @@ class Race:
         )
         until = time.monotonic() + self._measuring_seconds(start_seconds, round_seconds)
         orders: list[bool] = []
-        try:
-            while len(orders) < MIN_ROUNDS or time.monotonic() + round_seconds / 2 < until:
-                # Random, but balanced in each two rounds, so that going first favours neither.
-                first = not orders[-1] if len(orders) % 2 else random.random() < 0.5
-                for index in (1, 0) if first else (0, 1):
-                    pair[index].turn(paces[index], measured=True)
-                orders.append(first)
-                if self._is_hopeless(pair, last[1].step_seconds):
-                    break
-            for side in pair:
-                side.refresh_status()
-        except WorkerFailed as failure:
-            if not (failure.finished and orders):
-                raise
-            for side in pair:  # a script came to its end: the next pair starts it again
-                del side.turns[len(orders) :]
+        while len(orders) < MIN_ROUNDS or time.monotonic() + round_seconds / 2 < until:
+            if orders and not all(map(Side.has_room_for, pair, paces)):
+                break  # the script is about to end: the next pair starts it again
+            # Random, but balanced in each two rounds, so that going first favours neither.
+            first = not orders[-1] if len(orders) % 2 else random.random() < 0.5
+            for index in (1, 0) if first else (0, 1):
+                pair[index].turn(paces[index], measured=True)
+                self.watch.after_turn()
+            orders.append(first)
+            if self._is_hopeless(pair, last[1].step_seconds):
+                break
+        for side in pair:
+            side.refresh_status()
         return orders
 
     @staticmethod
@@ -221,10 +225,7 @@ class Race:
             began = time.monotonic()
             with (self.start_reference, self.start_candidate)[index]() as worker:
                 side = sides[index] = Side(worker, self.patience)
-                side.wait_until_ready()
-                while not side.is_warm:
-                    side.warm_up_once()
-                pace = _paces([side, side])[0]
+                pace = side.warm_up_alone()
                 turn_seconds = (pace.steps + pace.lead_in) * side.warm_up[-1].step_seconds
                 if not rounds:
                     start_seconds = time.monotonic() - began
@@ -232,12 +233,8 @@ class Race:
                     seconds = self._measuring_seconds(2 * start_seconds, 2 * turn_seconds)
                     self._deadline += start_seconds
                     rounds = max(MIN_ROUNDS, int(seconds / 2 / turn_seconds))
-                try:
-                    with self.watch.during([worker]):
-                        for _ in range(rounds):
-                            side.turn(pace, measured=True)
-                    side.refresh_status()
-                except WorkerFailed as failure:
-                    if not (failure.finished and side.turns):
-                        raise
+                with self.watch.during([worker]):
+                    while len(side.turns) < rounds and (not side.turns or side.has_room_for(pace)):
+                        side.turn(pace, measured=True)
+                side.refresh_status()
         return [sides[0], sides[1]], [candidate_first] * rounds

@@ -1,6 +1,5 @@
 """One `run` of the reference workload: a fixed warm-up, then the steps inside PROFILE."""
 
-import statistics
 from collections.abc import Sequence
 
 from perfadvisor.errors import Failure
@@ -8,7 +7,7 @@ from perfadvisor.measure.cards import Card
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.host import Host
 from perfadvisor.measure.scratch import Scratch
-from perfadvisor.measure.turns import EPOCH_START, Pace, take_turn
+from perfadvisor.measure.turns import Pace, take_turn
 from perfadvisor.measure.worker import Mode, Worker, WorkerFailed
 from perfadvisor.report.results import RunResult
 
@@ -23,7 +22,9 @@ def run_briefly(
         with Worker(scratch, host, cards, mode) as worker:
             worker.wait_until_ready(FOREVER)
             for card in cards:
-                answer = worker.ask("survey", FOREVER, location=card.location)[0]
+                answer = worker.ask("survey", FOREVER, location=card.location, choice=card.choice)[
+                    0
+                ]
                 if reason := answer.get("unavailable"):
                     warnings.append(f"{card.name} has no effect: {reason}.")
             if warm_up:
@@ -34,10 +35,9 @@ def run_briefly(
         raise Failure(f"the run failed: {failure.cause}") from None
     status = statuses[0]
     losses = [sum(step) / len(step) for step in zip(*(s["losses"] for s in statuses), strict=True)]
-    starts = turn.aside.get(EPOCH_START, [])
     step_seconds = turn.step_seconds
-    if starts:
-        step_seconds += statistics.fmean(starts) / status["steps_per_epoch"]
+    if turn.epoch_starts:
+        step_seconds += turn.epoch_start_seconds / turn.epoch_starts / status["steps_per_epoch"]
     return RunResult(
         environment=describe_environment(host, statuses, mode.pin_allocator),
         settings={

@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass
+from typing import Protocol
 
 from perfadvisor.errors import BadInput
 from perfadvisor.measure import stats
@@ -14,10 +15,15 @@ from perfadvisor.report.results import (
     RunResult,
 )
 
+ONE_PROCESS = (
+    "A `run` is one process, so its interval is only an assumption; a gate uses the value."
+)
 DRIFT = (
     "These results were taken at different times. Machines drift, often by 10% or more, and the "
     "intervals do not show that."
 )
+#: A short last batch moves the mean batch by less than this; a changed batch size, by more.
+SAME_BATCH = 0.05
 _NOT_THE_TRAINING = ("asked", "budget")
 
 
@@ -27,6 +33,7 @@ class _Timing:
     stack: tuple[str, ...]
     #: The mean step time of each process that ran this stack.
     processes: list[float]
+    samples_per_second: float | None
 
     @property
     def half_width(self) -> float:
@@ -36,7 +43,7 @@ class _Timing:
 def _timings(result: LadderResult | RunResult) -> dict[str, _Timing]:
     if isinstance(result, RunResult):
         stack = tuple(result.settings.get("optimizations", ()))
-        return {"run": _Timing(result.step_ms, stack, [])}
+        return {"run": _Timing(result.step_ms, stack, [], result.samples_per_second)}
     baseline, *rungs = result.rungs
     timings = {}
     if baseline.step_ms:
@@ -44,13 +51,30 @@ def _timings(result: LadderResult | RunResult) -> dict[str, _Timing]:
         races += [result.total_rounds] if result.total_figures else []
         pairs = [pair for rounds in races for pair in stats.by_pair(rounds)]
         means = [statistics.fmean(each.reference_ms for each in pair) for pair in pairs]
-        timings[baseline.name] = _Timing(baseline.step_ms, (), means)
+        timings[baseline.name] = _Timing(baseline.step_ms, (), means, baseline.samples_per_second)
     for rung in rungs:
         if rung.step_ms:
             pairs = stats.by_pair(rung.rounds)
             means = [statistics.fmean(each.candidate_ms for each in pair) for pair in pairs]
-            timings[rung.name] = _Timing(rung.step_ms, tuple(rung.on_top_of), means)
+            timings[rung.name] = _Timing(
+                rung.step_ms, tuple(rung.on_top_of), means, rung.samples_per_second
+            )
     return timings
+
+
+class _Rate(Protocol):
+    @property
+    def step_ms(self) -> float | None: ...
+
+    @property
+    def samples_per_second(self) -> float | None: ...
+
+
+def batch_shift(old: _Rate, new: _Rate) -> float:
+    """What to add to a log speedup, since a smaller batch shortens a step but not the training."""
+    before, after = ((each.samples_per_second or 0) * (each.step_ms or 0) for each in (old, new))
+    shift = math.log(after / before) if before > 0 and after > 0 else 0.0
+    return shift if abs(shift) > SAME_BATCH else 0.0
 
 
 def _row(name: str, old: _Timing | None, new: _Timing | None, same_kind: bool) -> CompareRow:
@@ -64,6 +88,11 @@ def _row(name: str, old: _Timing | None, new: _Timing | None, same_kind: bool) -
             math.log(old.step_ms / new.step_ms),
             math.hypot(old.half_width, new.half_width),
         )
+        if shift := batch_shift(old, new):
+            speedup, row.note = (
+                speedup + shift,
+                "the batches differ, so this is by samples per second",
+            )
         row.speedup = stats.Estimate(speedup, width, 0).interval
         row.verdict = stats.verdict_of(speedup, width)
     return row
@@ -85,6 +114,15 @@ def compare_saved(old: LadderResult | RunResult, new: LadderResult | RunResult) 
     before, after = _timings(old), _timings(new)
     ladders = old.kind == "ladder"
     rows = [_row(name, before.get(name), after.get(name), ladders) for name in {**before, **after}]
+    if isinstance(new, LadderResult):
+        lost = {r.name: r for r in new.rungs if r.verdict in ("failed", "changes_results")}
+        for row in rows:
+            if row.name in lost and row.baseline_ms and not row.candidate_ms:
+                row.broken, row.verdict, row.note = (
+                    True,
+                    lost[row.name].verdict,
+                    lost[row.name].reason,
+                )
     compared = [row for row in rows if row.speedup]
     if not compared:
         raise BadInput("the two results have no measured rung in common.")
@@ -102,5 +140,5 @@ def compare_saved(old: LadderResult | RunResult, new: LadderResult | RunResult) 
         differences=differences(
             old.environment.model_dump() | old.settings, new.environment.model_dump() | new.settings
         ),
-        warnings=[DRIFT],
+        warnings=[DRIFT] if ladders else [DRIFT, ONE_PROCESS],
     )

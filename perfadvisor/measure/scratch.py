@@ -15,6 +15,7 @@ from typing import IO, Protocol, Self
 
 from perfadvisor.errors import Failure
 
+_LONGEST_TMPDIR = 45
 _KEEPER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py")))
 
 
@@ -79,7 +80,9 @@ def _read_number(control: socket.socket) -> int | None:
 
 class Scratch:
     def __enter__(self) -> Self:
-        self.folder = Path(tempfile.mkdtemp(prefix="perfadvisor-"))
+        # Loader workers put sockets in here, and a socket's path is limited to 107 bytes.
+        parent = None if len(tempfile.gettempdir()) <= _LONGEST_TMPDIR else "/tmp"
+        self.folder = Path(tempfile.mkdtemp(prefix="perfadvisor-", dir=parent)).resolve()
         # Every keeper holds this pipe too, so the folder goes only after its last writer.
         read_end, self._in_use = os.pipe()
         self._remover = subprocess.Popen(

@@ -2,23 +2,36 @@
 
 import math
 import statistics
+import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from perfadvisor.measure.cards import Card
-from perfadvisor.measure.turns import EPOCH_START, Pace, Turn, take_turn
-from perfadvisor.measure.worker import Reply, Worker
+from perfadvisor.measure.turns import LOADER_MATTERS, Pace, Turn, pace_for, take_turn
+from perfadvisor.measure.worker import Reply, Worker, WorkerFailed
 
 HANG_SECONDS = 60
 SLOW_START_SECONDS = 1800
 #: A rung this many times slower than the baseline is still waited for.
 SLOWEST_RUNG = 40
+#: The baseline's limit, before anything is known of it.
+FIRST_START_SECONDS = 300
 #: Warm-up ends when a block is no longer this much faster than the one before.
 SETTLED = 1.25
 WARM_UP_BLOCK_SECONDS = 0.1
 MAX_WARM_UP_BLOCKS = 8
 #: fp16's loss scale is found, and CUDA graphs are captured, within about this many steps.
 CUDA_WARM_UP_STEPS = 20
+#: Batches prefetched during start-up make steps too fast until the queue has drained.
+DRAINING_STEPS_PER_WORKER = 10
+MAX_DRAINING_SECONDS = 0.5
+#: A turn this many times as slow as the warm ones is a late compilation, if the stack compiles.
+ONE_OFF = 10
+MAX_ONE_OFFS = 2
+#: A first step, a lead-up, two checked steps and a turn.
+MIN_SCRIPT_STEPS = 8
+ROUGH_SECONDS = 1.5
 
 
 @dataclass
@@ -28,11 +41,29 @@ class Patience:
     given: float | None = None
     start_seconds: float = 0.0
     step_seconds: float = 0.0
+    first_start_seconds: float = FIRST_START_SECONDS
+    #: The command itself may compile, whatever the stack.
+    slow_start: bool = False
+    #: How many steps a script takes before it ends, once it has been seen to end.
+    step_limit: int = sys.maxsize
+
+    def learn_length(self, failure: WorkerFailed) -> bool:
+        """Whether a script simply came to its end, so that it can be started again."""
+        steps = failure.finished_after or 0
+        if not MIN_SCRIPT_STEPS <= steps < self.step_limit:
+            return False
+        self.step_limit = steps
+        return True
+
+    def may_compile(self, stack: Sequence[Card]) -> bool:
+        return self.slow_start or any(card.slow_start for card in stack)
 
     def seconds(self, stack: Sequence[Card], steps: int = 1, starting: bool = False) -> float:
         if self.given is not None:
             return self.given + (self.start_seconds if starting else 0) + steps * self.step_seconds
-        if not self.step_seconds or any(card.slow_start for card in stack):
+        if not self.step_seconds:
+            return self.first_start_seconds if starting else FIRST_START_SECONDS
+        if self.may_compile(stack):
             return SLOW_START_SECONDS
         expected = steps * self.step_seconds * SLOWEST_RUNG + starting * 5 * self.start_seconds
         return max(HANG_SECONDS, expected)
@@ -45,10 +76,13 @@ class Side:
     warm_up: list[Turn] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
     statuses: list[Reply] = field(default_factory=list)
+    one_offs: list[Turn] = field(default_factory=list)
+    steps_taken: int = 0
 
     def wait_until_ready(self) -> None:
         self.worker.wait_until_ready(self.patience.seconds(self.worker.stack, starting=True))
         self.refresh_status()
+        self.steps_taken = self.worker.steps_before_ready
 
     def refresh_status(self) -> None:
         self.statuses = self.worker.ask("status", self.patience.seconds(self.worker.stack))
@@ -63,41 +97,89 @@ class Side:
         # differ by several percent. So both sides start each round from the same core.
         seat = len(self.turns) // 2 if measured and self.status["device"] == "cpu" else None
         turn = take_turn(self.worker, pace, timeout, measured, seat=seat)
+        self.steps_taken += pace.steps + pace.lead_in
+        if measured and self._is_one_off(turn) and self.has_room_for(pace):
+            self.one_offs.append(turn)
+            return self.turn(pace, measured)
         (self.turns if measured else self.warm_up).append(turn)
         return turn
+
+    def _is_one_off(self, turn: Turn) -> bool:
+        """As when a short last batch recompiles. One that keeps coming back is counted."""
+        return (
+            self.patience.may_compile(self.worker.stack)
+            and len(self.one_offs) < MAX_ONE_OFFS
+            and turn.seconds > 1 + ONE_OFF * turn.steps * self.warm_up[-1].step_seconds
+        )
+
+    def has_room_for(self, pace: Pace) -> bool:
+        return self.steps_taken + pace.steps + pace.lead_in < self.patience.step_limit
+
+    def shortened(self, pace: Pace) -> Pace:
+        """So that a short script has room for a warm-up and a few turns."""
+        most = max(1, self.patience.step_limit // 8)
+        return Pace(min(pace.steps, most), min(pace.lead_in, most))
 
     def warm_up_once(self) -> None:
         steps = 1
         if self.warm_up:
             last = self.warm_up[-1]
             steps = max(1, round(WARM_UP_BLOCK_SECONDS / last.step_seconds))
-            if steps > 1 or last.loader_share > 0.05:
+            if steps > 1 or last.loader_share > LOADER_MATTERS:
                 cycle = max(1, self.status["loader_workers"])
                 steps = math.ceil(steps / cycle) * cycle
-        self.turn(Pace(steps))
+        self.turn(self.shortened(Pace(steps)))
 
     @property
     def is_warm(self) -> bool:
         blocks = self.warm_up
         if len(blocks) < 2:
             return False
-        steps = sum(block.steps for block in blocks)
-        if self.status["device"] == "cuda" and steps < CUDA_WARM_UP_STEPS:
+        if self.steps_taken >= self.patience.step_limit // 4:
+            return True
+        if self.status["device"] == "cuda" and self.steps_taken < CUDA_WARM_UP_STEPS:
             return False
         before, last = blocks[-2].step_seconds, blocks[-1].step_seconds
-        # Batches prefetched during start-up make the first steps too fast, not too slow.
-        draining = last < 0.1 and steps < 3 * self.status["loader_workers"]
-        return len(blocks) >= MAX_WARM_UP_BLOCKS or (before < last * SETTLED and not draining)
+        workers = self.status["loader_workers"]
+        draining = min(DRAINING_STEPS_PER_WORKER, MAX_DRAINING_SECONDS / last) * workers
+        settled = len(blocks) >= MAX_WARM_UP_BLOCKS or before < last * SETTLED
+        return bool(settled and self.steps_taken >= draining)
+
+    def warm_up_alone(self) -> Pace:
+        self.wait_until_ready()
+        while not self.is_warm:
+            self.warm_up_once()
+        last, status = self.warm_up[-1], self.status
+        pace = pace_for(
+            status["device"], last.step_seconds, status["loader_workers"], last.loader_share
+        )
+        return self.shortened(pace)
+
+    def rough_step_seconds(self) -> float:
+        pace = self.warm_up_alone()
+        until = time.monotonic() + ROUGH_SECONDS
+        while not self.turns or (time.monotonic() < until and self.has_room_for(pace)):
+            self.turn(pace, measured=True)
+        start = self.epoch_start(first=False) or self.epoch_start(first=True) or 0.0
+        return statistics.fmean(turn.step_seconds for turn in self.turns) + self.per_step(start)
+
+    def per_step(self, epoch_start: float) -> float:
+        return epoch_start / steps if (steps := self.status["steps_per_epoch"]) else 0.0
 
     @property
     def warm_up_seconds(self) -> float:
         """What the first steps took beyond steady ones."""
         steady = statistics.fmean(turn.step_seconds for turn in self.turns)
-        blocks = sum(block.seconds - block.steps * steady for block in self.warm_up)
+        blocks = sum(block.seconds - block.steps * steady for block in self.warm_up + self.one_offs)
         first = self.status.get("first_step_seconds", steady) - steady
         return float(max(0.0, blocks + first))
 
-    def epoch_starts(self) -> list[float]:
-        """The loader's start-up in epochs after the first, which every process pays differently."""
+    def epoch_start(self, first: bool) -> float | None:
+        """The loader's start-up in the first epoch, or its mean in the later ones."""
+        if first:
+            return (
+                self.status.get("first_epoch_start") or self.warm_up[0].epoch_start_seconds or None
+            )
         turns = self.warm_up[1:] + self.turns
-        return [seconds for turn in turns for seconds in turn.aside.get(EPOCH_START, [])]
+        count = sum(turn.epoch_starts for turn in turns)
+        return sum(turn.epoch_start_seconds for turn in turns) / count if count else None

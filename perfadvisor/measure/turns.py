@@ -1,12 +1,11 @@
 """One turn of one worker, and how long turns should be."""
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 from perfadvisor.measure.worker import Reply, Worker
+from perfadvisor.worker.process import EPOCH_START, FIRST_BATCH
 
-EPOCH_START = "epoch_start"
 # Short turns put both sides under the same noise. On a GPU each turn refills the launch queue
 # once, so turns are longer there.
 TURN_SECONDS = {"cpu": 0.025, "cuda": 0.4}
@@ -24,8 +23,9 @@ class Turn:
     samples: int
     page_faults: int
     phases: dict[str, float]
-    #: Work that the clock was stopped for: the seconds of each stop, by kind.
-    aside: dict[str, list[float]]
+    #: The clock was stopped for these: epochs that began, and the time their loaders took to start.
+    epoch_starts: int
+    epoch_start_seconds: float
 
     @property
     def step_seconds(self) -> float:
@@ -45,17 +45,18 @@ class Pace:
 def _combine(steps: int, replies: list[Reply]) -> Turn:
     # While one rank validates or saves, the others wait for it inside their own steps.
     most_aside = max(replies, key=lambda reply: sum(seconds for _, seconds in reply["aside"]))
-    aside = defaultdict(list)
-    for kind, seconds in most_aside["aside"]:
-        aside[kind].append(seconds)
+    aside = most_aside["aside"]
     wall = max(reply["seconds"] for reply in replies)
     return Turn(
         steps=steps,
-        seconds=wall - sum(map(sum, aside.values())),
+        seconds=wall - sum(seconds for _, seconds in aside),
         samples=sum(reply["samples"] for reply in replies),
         page_faults=max(reply["page_faults"] for reply in replies),
         phases=(most_aside if aside else max(replies, key=lambda r: r["seconds"]))["phases"],
-        aside=dict(aside),
+        epoch_starts=sum(kind == EPOCH_START for kind, _ in aside),
+        epoch_start_seconds=sum(
+            seconds for kind, seconds in aside if kind in (EPOCH_START, FIRST_BATCH)
+        ),
     )
 
 

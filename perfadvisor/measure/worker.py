@@ -19,7 +19,12 @@ from typing import Any, Self
 from perfadvisor.measure.cards import Card, stack_label
 from perfadvisor.measure.host import Host
 from perfadvisor.measure.scratch import Scratch
-from perfadvisor.worker.process import FOLDER_VARIABLE, describe_exit, profiler_attached
+from perfadvisor.worker.process import (
+    FOLDER_VARIABLE,
+    HEARTBEAT_FILE,
+    describe_exit,
+    profiler_attached,
+)
 
 # Left alone, identical processes take 250 to 3,300 page faults a step by the luck of their heaps,
 # and differ by up to 18%.
@@ -31,24 +36,34 @@ PINNED_ALLOCATOR = {
 _POLL_SECONDS = 0.25
 _LAST_WORDS_SECONDS = 5
 _LOG_TAIL_BYTES = 1 << 20
+_NO_ROOM = (
+    "memory runs out",
+    "out of memory",
+    "memoryerror",
+    "allocate memory",
+    "alloc_failed",
+    "busy or unavailable",  # a GPU in exclusive-process mode
+)
 
 Reply = dict[str, Any]
 
 
 class WorkerFailed(Exception):
-    def __init__(self, cause: str, worker: "Worker", finished: bool = False) -> None:
-        super().__init__(cause)
-        self.cause = cause
+    def __init__(self, cause: str, worker: "Worker", finished_after: int | None = None) -> None:
+        remedies = [
+            fix for card in worker.stack for sign, fix in card.remedies.items() if sign in cause
+        ]
+        self.cause = "; ".join([cause, *remedies])
+        super().__init__(self.cause)
         self.stack = worker.stack
         self.output = worker.output()
-        #: It came to its own end, as a short script does.
-        self.finished = finished
+        #: The steps of a script that came to its own end.
+        self.finished_after = finished_after
 
     @property
-    def out_of_memory(self) -> bool:
-        return any(
-            s in self.cause.lower() for s in ("memory runs out", "out of memory", "memoryerror")
-        )
+    def lacks_room(self) -> bool:
+        """It might have run, had it been the only worker."""
+        return any(sign in self.cause.lower() for sign in _NO_ROOM)
 
 
 @dataclass(frozen=True)
@@ -73,15 +88,16 @@ class _Rank:
 class Worker:
     def __init__(self, scratch: Scratch, host: Host, stack: Sequence[Card], mode: Mode) -> None:
         self.stack = list(stack)
+        self.steps_before_ready = host.steps_before_ready
         self.folder = scratch.new_folder()
         self._ranks: list[_Rank] = []
-        self._failed = False
         # An abstract socket has no file to leave behind, and no port.
         address = f"perfadvisor-{secrets.token_hex(16)}"
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind("\0" + address)
         self._listener.listen(socket.SOMAXCONN)
         launch = host.launch(self.folder, stack, mode.checking)
+        self._why_no_step = launch.why_no_step
         instructions = {
             "address": address,
             "label": stack_label(stack),
@@ -126,7 +142,7 @@ class Worker:
 
     def wait_until_ready(self, seconds: float) -> None:
         self._collect(seconds, accepting=True)
-        self._ranks.sort(key=lambda rank: (rank.reply or {})["rank"])
+        self._ranks.sort(key=lambda rank: (rank.reply or {}).get("rank", 0))
 
     def ask(self, command: str, seconds: float, **arguments: Any) -> list[Reply]:
         """Thaw the ranks, and return each one's reply. They freeze again as they answer."""
@@ -142,7 +158,7 @@ class Worker:
         self._listener.close()
         for rank in self._ranks:
             rank.connection.close()
-        if not at_once and not self._failed and profiler_attached():
+        if not at_once and profiler_attached():
             # A profiler saves a process's last events only if it exits by itself.
             self._signal(signal.SIGCONT, self._ranks)
             self.tree.exit_code(wait_seconds=60)
@@ -166,7 +182,7 @@ class Worker:
             connection.close()
 
     def _collect(self, seconds: float, accepting: bool) -> list[Reply]:
-        waited = 0.0
+        waited, heartbeat = 0.0, b""
         while True:
             replies = [rank.reply for rank in self._ranks if rank.reply is not None]
             expected = replies[0]["ranks"] if accepting and replies else len(self._ranks)
@@ -186,10 +202,21 @@ class Worker:
                     self._receive(rank)
             if not ready and (self.tree.exit_code() is not None or self._a_rank_is_gone()):
                 raise self._failure()
+            if not ready and heartbeat != (latest := self._heartbeat()):
+                waited, heartbeat = 0.0, latest
+            explain = self._why_no_step if not self._ranks else None
+            if explain and (cause := explain(self.folder, self.tree.pid)):
+                raise WorkerFailed(cause, self)
             if waited > seconds:
-                self._failed = True
-                cause = f"hung: no progress in {seconds:.0f} s (--timeout raises this limit)"
+                cause = (explain and explain(self.folder, None)) or "hung"
+                cause += f" (waited {seconds:.0f} s; --timeout raises this limit)"
                 raise WorkerFailed(self._first_note() or cause, self)
+
+    def _heartbeat(self) -> bytes:
+        """A script's count of its steps, then a number that changes while it is alive."""
+        with contextlib.suppress(OSError):
+            return (self.folder / HEARTBEAT_FILE).read_bytes()
+        return b""
 
     def _a_rank_is_gone(self) -> bool:
         # Its socket can stay open in the loader workers that it forked.
@@ -211,8 +238,14 @@ class Worker:
         return notes[0].read_text(errors="replace") if notes else None
 
     def _failure(self) -> WorkerFailed:
-        self._failed = True
         code = self.tree.exit_code(wait_seconds=_LAST_WORDS_SECONDS)
-        note = self._first_note()
+        if code is None and self._why_no_step:  # a script's launcher takes a while to end
+            code = self.tree.exit_code(wait_seconds=4 * _LAST_WORDS_SECONDS)
+        if code == 0 and self._why_no_step:
+            steps = int((self._heartbeat().split() or [0])[0])
+            cause = (
+                f"it ended after {steps} steps" if steps else self._why_no_step(self.folder, None)
+            )
+            return WorkerFailed(cause or "", self, finished_after=steps)
         how = "lost one of its ranks" if code is None else describe_exit(code)
-        return WorkerFailed(note or f"the process {how}", self, finished=code == 0 and not note)
+        return WorkerFailed(self._first_note() or f"the process {how}", self)

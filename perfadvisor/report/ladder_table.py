@@ -1,5 +1,7 @@
 """A ladder's result in the terminal."""
 
+import shlex
+
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -59,12 +61,17 @@ def _phases(result: LadderResult) -> Table | None:
     names = [name for name in _PHASES if any(name in (rung.phases_ms or {}) for rung in rungs)]
     if not names:
         return None
+    names = list(dict.fromkeys(["data", *names]))
     made = table(
         ["ms per phase"], [" " + name.replace("epoch_start", "epoch\nstart") for name in names]
     )
     for rung in rungs:
         phases = rung.phases_ms or {}
-        made.add_row(text(rung.label), *(text(number(phases.get(name))) for name in names))
+        cells = (
+            text(number(phases[name]) if name in phases else "not observed" * (name == "data"))
+            for name in names
+        )
+        made.add_row(text(rung.label), *cells)
         if rung.reference and (before := rung.reference.phases_ms):
             changes = (phases.get(name, 0) - before.get(name, 0) for name in names)
             cells = (text("+" * (change >= 0) + number(change), "dim") for change in changes)
@@ -80,6 +87,7 @@ def _conclusion(result: LadderResult) -> list[tuple[str, object]]:
     if kept:
         total = text(f"{ratio(result.total)} ".lstrip()) + verdict_text(result.total_verdict)
         total += text(f": {', '.join(kept)} against the baseline, measured directly")
+        total += text(f"; {result.total_reason}" if result.total_reason else "")
     rows: list[tuple[str, object]] = [("Total", total)]
     checked = [rung for rung in result.rungs if rung.numerics]
     if checked:
@@ -97,7 +105,30 @@ def _conclusion(result: LadderResult) -> list[tuple[str, object]]:
         if rung.name in result.recommended
     ]
     rows.append(("Recommended", ", ".join(names) or "nothing: no rung was shown to be faster"))
+    step_ms = result.rungs[0].step_ms
+    if result.recommended and result.total and step_ms:
+        steps = result.steps_per_epoch or 1000
+        before = steps * step_ms / 1000
+        span = "an epoch" if result.steps_per_epoch else "in 1,000 steps"
+        saved = number(before * (1 - 1 / result.total.value))
+        rows.append(("Time saved", f"{saved} s of {number(before)} s {span}"))
     return rows
+
+
+def _print_edits(console: Console, result: LadderResult) -> None:
+    if result.edits:
+        console.print("\nTo keep the gain without perfadvisor:", style="bold")
+    for edit in result.edits:
+        where = f"{edit.file}:{edit.line}: " if edit.file else ""
+        by_hand = "  (not in the patch)" if result.patch and not edit.in_patch else ""
+        line = text(f"  {edit.optimization}  ", "bold") + text(where) + text(edit.code, "cyan")
+        console.print(line + text(by_hand), soft_wrap=True)
+    if patch := result.patch:
+        outcome = text(f"{ratio(patch.speedup)} ".lstrip()) + verdict_text(patch.verdict)
+        outcome += text(f": {patch.reason}" if patch.reason else " against the script as it stands")
+        apply = f"patch -p1 < {shlex.quote(patch.file)}"
+        console.print()
+        console.print(labelled([("Patched copy", outcome), ("Apply it", apply)]))
 
 
 def progress_line(rung: Rung) -> Text:
@@ -125,3 +156,4 @@ def print_ladder(console: Console, result: LadderResult, with_header: bool = Tru
     console.print(labelled(_conclusion(result)))
     if result.command:
         console.print(text(f"\n  {result.command}", "bold"), soft_wrap=True)
+    _print_edits(console, result)

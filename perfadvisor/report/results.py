@@ -110,6 +110,26 @@ class Result(BaseModel):
         return self.model_dump_json(by_alias=True, indent=1) + "\n"
 
 
+class Advice(BaseModel):
+    """One thing to write into the script. Without a file, it is a trainer's option or a recipe."""
+
+    optimization: str
+    code: str
+    file: str | None = None
+    line: int | None = None
+    in_patch: bool = False
+
+
+class Patch(BaseModel):
+    """The patched script, raced against the script as it stands."""
+
+    file: str
+    verdict: Verdict | None = None
+    speedup: Interval | None = None
+    reason: str | None = None
+    rounds: list[Round] = []
+
+
 class LadderResult(Result):
     kind: Literal["ladder"] = "ladder"
     complete: bool = False
@@ -117,10 +137,14 @@ class LadderResult(Result):
     command: str | None = None
     total: Interval | None = None
     total_verdict: Verdict | None = None
+    total_reason: str | None = None
     total_numerics: Numerics | None = None
     #: The baseline's figures and the final stack's, when the total had a race of its own.
     total_figures: tuple[Figures, Figures] | None = None
     steps_per_epoch: int | None = None
+    seconds_saved_per_epoch: float | None = None
+    edits: list[Advice] = []
+    patch: Patch | None = None
     rungs: Annotated[list[Rung], Field(min_length=1)]
     total_rounds: list[Round] = []
 
@@ -129,7 +153,7 @@ class RunResult(Result):
     kind: Literal["run"] = "run"
     details: dict[str, str] = {}
     step_ms: Positive
-    samples_per_second: float
+    samples_per_second: float | None
     peak_memory_bytes: int
     parameters: int
     #: The mean over the ranks for each step; None where it was not finite.
@@ -144,6 +168,8 @@ class CompareRow(BaseModel):
     speedup: Interval | None = None
     verdict: Verdict | None = None
     note: str | None = None
+    #: It ran in the first result, and fails or changes results in the second.
+    broken: bool = False
 
     @property
     def slowdown_percent(self) -> float:

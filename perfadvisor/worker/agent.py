@@ -20,7 +20,7 @@ import torch
 from perfadvisor.worker import environment, process
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.phases import Phases
-from perfadvisor.worker.plugin import Plugin
+from perfadvisor.worker.plugin import Plugin, Stack
 from perfadvisor.worker.ranges import operator_ranges
 from perfadvisor.worker.tensors import weights_are_finite
 
@@ -41,6 +41,7 @@ class Agent:
         self._training = phases.stack.training
         self._host_facts = host_facts
         self._check = check
+        self._has_stepped = self._training.host == "script"
         self._commands = self._serve()
 
     def between_steps(self) -> None:
@@ -91,38 +92,52 @@ class Agent:
             clock.start(by_phase)
             for _ in range(steps):
                 yield
+            self._has_stepped = True
             return {**clock.stop(), "samples": self.samples}
 
-    def _ask(self, plugin: Plugin, *hooks: str) -> Reply:
-        return {hook: plugin.call(hook, training=self._training) for hook in hooks}
-
-    def _survey(self, location: str) -> Reply:
+    def _survey(self, location: str, choice: str | None) -> Reply:
         """What a plugin that is not active makes of this training."""
-        plugin = Plugin(location)
+        plugin = Plugin(location, choice)
         if reason := plugin.call("unavailable", training=self._training):
             return {"unavailable": str(reason)}
-        return {"in_effect": bool(plugin.call("in_effect", training=self._training))}
+        if not self._has_stepped:
+            return {}
+        return {
+            "in_effect": bool(plugin.call("in_effect", training=self._training)),
+            "choices": [
+                str(each) for each in plugin.call("choices", training=self._training) or ()
+            ],
+        }
 
     def _status(self) -> Reply:
-        device = self._training.device
-        resident = process.peak_resident_bytes()
-        on_gpu = device.type == "cuda"
-        return {
-            "device": device.type,
-            "gpu": environment.gpu(device),
-            "software": environment.software(),
-            "threads": torch.get_num_threads(),
-            "resident_bytes": resident,
-            "memory_bytes": torch.cuda.max_memory_allocated(device) if on_gpu else resident,
-            "finite": weights_are_finite(self._training),
-            "parameters": sum(p.numel() for m in self._training.models for p in m.parameters()),
-            "loader_workers": max((each.num_workers for each in self._training.loaders), default=0),
-            "details": [self._ask(p, "detail")["detail"] for p in self._phases.stack.plugins],
-            **self._host_facts(),
-        }
+        return status(self._phases.stack, self._has_stepped) | self._host_facts()
 
     def _check_steps(self, folder: str, noise: float | None, record: bool, replay: bool) -> Any:
         assert self._check is not None
         reply = yield from self._check.steps(folder, noise, record, replay)
-        answers = [self._ask(p, "in_effect")["in_effect"] for p in self._phases.stack.plugins]
-        return {**reply, "in_effect": [None if a is None else bool(a) for a in answers]}
+        answers = [p.call("in_effect", training=self._training) for p in self._phases.stack.plugins]
+        in_effect = [None if answer is None else bool(answer) for answer in answers]
+        return {**reply, "in_effect": in_effect, "details": self._status()["details"]}
+
+
+def status(stack: Stack, has_stepped: bool = True) -> Reply:
+    training = stack.training
+    device = training.device
+    resident = process.peak_resident_bytes()
+    details = [p.call("detail", training=training) if has_stepped else None for p in stack.plugins]
+    preempted = stack.preempted.get(stack.plugins[-1]) if stack.plugins else None
+    return {
+        "device": device.type,
+        "gpu": environment.gpu(device),
+        "software": environment.software(),
+        "threads": torch.get_num_threads(),
+        "resident_bytes": resident,
+        "memory_bytes": torch.cuda.max_memory_allocated(device)
+        if device.type == "cuda"
+        else resident,
+        "finite": weights_are_finite(training),
+        "parameters": sum(p.numel() for model in training.models for p in model.parameters()),
+        "loader_workers": max((loader.num_workers for loader in training.loaders), default=0),
+        "details": [detail and str(detail) for detail in details],
+        "preempted": preempted and [preempted[0].card().name, preempted[1]],
+    }

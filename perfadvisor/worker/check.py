@@ -7,10 +7,12 @@ the record, tensor by tensor. The coordinator judges those distances.
 
 from __future__ import annotations
 
+import collections
 import ctypes
+import functools
 import math
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from perfadvisor.worker import repeatable, tensors
 
 # Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
 CHECKED_STEPS = 2
+_NEGLIGIBLE = 1e-4
 _HYPERPARAMETERS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")
 
 # Keyed by group and position, not by name: a plugin may wrap a layer, which renames its weights.
@@ -62,6 +65,12 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float()
 
 
+def _is_signal(gradient: torch.Tensor) -> torch.Tensor:
+    """Adam blows the rounding noise around a true zero, as in attention's key bias, up to a step."""
+    typical = _norm(gradient) / math.sqrt(max(1, gradient.numel()))
+    return (gradient == 0) | (gradient.abs() > _NEGLIGIBLE * typical)
+
+
 class Check:
     def __init__(self, training: Training) -> None:
         self._training = training
@@ -70,11 +79,30 @@ class Check:
         self._gradients: dict[int, torch.Tensor] = {}
         self._batches: list[list[torch.Tensor]] | None = None
         self._replay: list[list[torch.Tensor]] = []
+        self._buffer_order: list[str] = []
+        self._capturing = False
+        #: Told the name of the method, when a batch is copied to the device.
+        self.on_copy: Callable[[str], None] = lambda method: None
         repeatable.switch_dropout_off()
         repeatable.seed_loaders()
+        if training.host == "workload":
+            # TF32's rounding would widen every tolerance a thousandfold. A plugin may turn it on.
+            torch.backends.cudnn.allow_tf32 = False
 
     def saw_loaded(self, batch: Any) -> None:
         self._loaded += _fingerprints(batch)
+        for tensor in tensors.batch_tensors(batch) if self._training.device.type != "cpu" else ():
+            for method in ("to", "cuda"):
+                setattr(
+                    tensor, method, functools.partial(self._copy_batch, tensor.detach(), method)
+                )
+
+    def _copy_batch(self, tensor: torch.Tensor, method: str, *args: Any, **kwargs: Any) -> Any:
+        copy = getattr(tensor, method)(*args, **kwargs)
+        if copy.device != tensor.device and not (kwargs.get("non_blocking") or True in args):
+            self._training.copies_block = True
+            self.on_copy(method)
+        return copy
 
     def saw_used(self, batch: Any) -> None:
         """The batch after the plugins' changes."""
@@ -87,21 +115,37 @@ class Check:
                 if mine.shape == recorded.shape:
                     mine.copy_(recorded)
 
-    def saw_forward(self) -> None:
+    def saw_forward(self, *_: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
         device_type = self._training.device.type
         if torch.is_autocast_enabled(device_type):
             self._training.autocast_dtype = torch.get_autocast_dtype(device_type)
+        self._training.detects_anomalies |= torch.is_anomaly_enabled()
 
     def saw_cleared(self, parameters: Any) -> None:
         self._training.grads_set_to_none = all(p.grad is None for p in parameters)
 
-    def _saw_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def saw_backward(self, first_clearing_is_past: bool) -> None:
+        self._training.detects_anomalies |= torch.is_anomaly_enabled()
+        if first_clearing_is_past and self._training.grads_set_to_none is None:
+            self.saw_cleared(w for _, w in tensors.weights(self._training))  # cleared by hand
+
+    def saw_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         # GradScaler leaves the unscaling to a fused optimizer.
         scale = getattr(optimizer, "grad_scale", None)
-        for parameter in tensors.optimized(optimizer):
+        for parameter in tensors.optimized(optimizer) if self._capturing else ():
+            self._gradients.pop(id(parameter), None)
             if parameter.grad is not None:
                 gradient = _copy(parameter.grad)
                 self._gradients[id(parameter)] = gradient / (1 if scale is None else float(scale))
+
+    def _buffers(self) -> tensors.Named:
+        """In the baseline's order, also where a plugin has added one of its own."""
+        mine = dict(named := tensors.buffers(self._training))
+        if self._buffer_order and all(name in mine for name in self._buffer_order):
+            return [(name, mine[name]) for name in self._buffer_order]
+        return named
 
     def _live_state(self) -> State:
         state: State = {}
@@ -111,7 +155,7 @@ class Check:
                 for name, value in optimizer.state.get(weight, {}).items():
                     if isinstance(value, torch.Tensor):
                         state["optimizer state", index, name] = value
-        for index, (_, buffer) in enumerate(tensors.buffers(self._training)):
+        for index, (_, buffer) in enumerate(self._buffers()):
             state["buffer", index, ""] = buffer
         return state
 
@@ -132,13 +176,14 @@ class Check:
                 value = recorded[key]
                 if noise and key[0] == "update":
                     value = value * (1 + noise * torch.randn(value.shape, generator=generator))
-                tensor.copy_(value)
+                tensor.data.copy_(value)
                 start[key] = value.to(tensor.dtype)
         return start
 
     def _distances(self, start: State, before: State, after: State) -> list[dict[str, Any]]:
-        weights, buffers = tensors.weights(self._training), tensors.buffers(self._training)
+        weights, buffers = tensors.weights(self._training), self._buffers()
         mine = self._snapshot()
+        adaptive = {index for _, index, part in after if part not in ("", "momentum_buffer")}
         distances = []
         for key, recorded in after.items():
             group, index, part = key
@@ -157,6 +202,9 @@ class Check:
             )
             if group in ("update", "buffer") and key in start:
                 expected, actual = expected - _real(before[key]), actual - _real(start[key])
+            if group == "update" and index in adaptive and ("gradient", index, "") in after:
+                telling = _is_signal(_real(after["gradient", index, ""]))
+                expected, actual = expected * telling, actual * telling
             distances.append(
                 {
                     **entry,
@@ -174,13 +222,16 @@ class Check:
         """What decides later steps, even where it leaves no mark on these."""
         settings: dict[str, Any] = {}
         groups = [g for optimizer in self._training.optimizers for g in optimizer.param_groups]
-        for index, group in enumerate(groups):
-            where = f" of parameter group {index}" if len(groups) > 1 else ""
-            for name in _HYPERPARAMETERS:
-                value = group.get(name)
-                if value is not None:
+        for name in _HYPERPARAMETERS:
+            # Counted by weight, so that splitting the groups hides nothing.
+            counts: collections.Counter[str] = collections.Counter()
+            for group in groups:
+                if (value := group.get(name)) is not None:
                     values = value if isinstance(value, tuple | list) else [value]
-                    settings[name + where] = " ".join(f"{float(v or 0):.5g}" for v in values)
+                    counts[" ".join(f"{float(v or 0):.5g}" for v in values)] += len(group["params"])
+            shares = [f"{value} for {count} tensors" for value, count in sorted(counts.items())]
+            if counts:
+                settings[name] = " and ".join(shares if len(counts) > 1 else counts)
         layers = [layer for model in self._training.models for layer in model.modules()]
         rates = [
             m.p for m in layers if isinstance(m, torch.nn.modules.dropout._DropoutNd) and m.training
@@ -213,17 +264,21 @@ class Check:
     ) -> Generator[None, None, dict[str, Any]]:
         paths = [Path(folder, f"{self._training.rank}-{n}.pt") for n in range(CHECKED_STEPS + 1)]
         finite = tensors.weights_are_finite(self._training)
+        self._capturing = True
         for optimizer in self._training.optimizers:
-            optimizer.register_step_pre_hook(self._saw_optimizer_step)
+            optimizer.register_step_pre_hook(self.saw_gradients)
         if record:
-            torch.save({"state": self._snapshot()}, paths[0])
-        steps = []
+            names = [name for name, _ in self._buffers()]
+            _save({"state": self._snapshot(), "buffers": names}, paths[0])
+        else:
+            self._buffer_order = torch.load(paths[0], mmap=True)["buffers"]
+        steps, overflowed = [], []
         for number in range(CHECKED_STEPS):
             repeatable.seed_everything(1000 * number + self._training.rank)
             if record:
                 self._batches = []
                 yield
-                torch.save({"state": self._snapshot(), "batches": self._batches}, paths[number + 1])
+                _save({"state": self._snapshot(), "batches": self._batches}, paths[number + 1])
                 finite = finite and tensors.weights_are_finite(self._training)
                 continue
             before, after = (torch.load(p, mmap=True) for p in paths[number : number + 2])
@@ -231,15 +286,25 @@ class Check:
             self._replay = after["batches"] if replay else []
             yield
             steps.append(self._distances(start, before["state"], after["state"]))
-        self._batches = None
+            gradients = (w.grad for _, w in tensors.weights(self._training) if w.grad is not None)
+            overflowed.append(not all(bool(gradient.sum().isfinite()) for gradient in gradients))
+        self._batches, self._capturing = None, False
         return {
             "steps": steps,
+            "overflowed": overflowed,
             "finite": finite,
             "loaded": self._loaded,
             "used": self._used,
             "settings": self._settings(),
             "precision": self._precision(),
         }
+
+
+def _save(record: dict[str, Any], path: Path) -> None:
+    try:
+        torch.serialization.save(record, path)
+    except (OSError, RuntimeError) as error:
+        raise OSError(f"no room for the numerics check in {path.parent}; set TMPDIR") from error
 
 
 def _may_use_tf32(convolves: bool) -> bool:

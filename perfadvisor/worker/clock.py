@@ -13,7 +13,6 @@ import torch
 from perfadvisor.hooks import Training
 
 OTHER = "other"
-EPOCH_START = "epoch_start"
 _ASIDE = ""
 
 

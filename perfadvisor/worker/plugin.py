@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -45,8 +45,8 @@ class Plugin:
         manager = pluggy.PluginManager("perfadvisor")
         manager.add_hookspecs(Hooks)
         manager.register(self.module)
-        callers = {hook: getattr(manager.hook, _PREFIX + hook) for hook in HOOKS}
-        self.hooks = {hook: call for hook, call in callers.items() if call.get_hookimpls()}
+        found = {hook: getattr(manager.hook, _PREFIX + hook).get_hookimpls() for hook in HOOKS}
+        self.hooks = {hook: impls[-1] for hook, impls in found.items() if impls}
         self._refuse_dead_hooks(manager)
 
     def _refuse_dead_hooks(self, manager: pluggy.PluginManager) -> None:
@@ -57,6 +57,8 @@ class Plugin:
             marks = manager.parse_hookimpl_opts(self.module, name)
             if marks is None:
                 raise PluginError(f"{name} needs the @hookimpl decorator")
+            if marks.get("wrapper") or marks.get("hookwrapper"):
+                raise PluginError(f"{name} is a wrapper; to run around a phase, use {_PREFIX}phase")
             hook = (marks.get("specname") or name).removeprefix(_PREFIX)
             if hook not in HOOKS and not marks.get("optionalhook"):
                 nearest = difflib.get_close_matches(hook, HOOKS, n=1, cutoff=0)[0]
@@ -71,8 +73,10 @@ class Plugin:
     def call(self, hook: str, **arguments: Any) -> Any:
         if hook not in self.hooks:
             return None
-        results = self.hooks[hook](choice=self.choice, **arguments)
-        return results[0] if results else None
+        # Directly: through pluggy's caller, six phases cost a short step over 1%, on one side only.
+        arguments["choice"] = self.choice
+        impl = self.hooks[hook]
+        return impl.function(*[arguments[name] for name in impl.argnames])
 
 
 class Stack:
@@ -81,23 +85,27 @@ class Stack:
     def __init__(self, plugins: Iterable[Plugin], training: Training) -> None:
         self.plugins = list(plugins)
         self.training = training
+        #: Plugins whose hook was never reached, with the plugin that took the job, and the hook.
+        self.preempted: dict[Plugin, tuple[Plugin, str]] = {}
         self._having = {hook: [p for p in self.plugins if hook in p.hooks] for hook in HOOKS}
 
     def has(self, hook: str) -> bool:
         return bool(self._having[hook])
 
-    def _results(self, hook: str, arguments: dict[str, Any]) -> Iterator[Any]:
-        for plugin in self._having[hook]:
-            result = plugin.call(hook, training=self.training, **arguments)
-            if result is not None:
-                yield result
-
     def each(self, hook: str, **arguments: Any) -> list[Any]:
-        return list(self._results(hook, arguments)) if self._having[hook] else []
+        if not self._having[hook]:
+            return []
+        results = (p.call(hook, training=self.training, **arguments) for p in self._having[hook])
+        return [result for result in results if result is not None]
 
     def handled(self, hook: str, **arguments: Any) -> bool:
         """Offer a job to each plugin in turn, until one has done it."""
-        return self.has(hook) and any(self._results(hook, arguments))
+        for index, plugin in enumerate(self._having[hook]):
+            if plugin.call(hook, training=self.training, **arguments):
+                for later in self._having[hook][index + 1 :]:
+                    self.preempted[later] = plugin, hook
+                return True
+        return False
 
     def chain(self, hook: str, argument: str, value: Any) -> Any:
         """Pass a value through each plugin, which may replace it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import json
 import multiprocessing
 import os
@@ -17,8 +18,15 @@ from typing import Any
 
 #: Names the worker's folder, which holds its instructions and any notes on its failure.
 FOLDER_VARIABLE = "PERFADVISOR_WORKER"
+#: Why the clock was stopped. A script may do other work between the two halves of an epoch's start.
+EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
+HEARTBEAT_FILE = "heartbeat"
 _PR_SET_PDEATHSIG = 1
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), str(Path(__file__).resolve().parents[1]))
+_PACKAGE = Path(__file__).resolve().parents[1]
+_LIBRARY_FOLDERS = tuple(
+    f"{folder}/"
+    for folder in (sysconfig.get_path("stdlib"), _PACKAGE, _PACKAGE.with_name("plugins"))
+)
 
 
 def read_instructions() -> dict[str, Any]:
@@ -55,10 +63,12 @@ def peak_resident_bytes() -> int:
     return int(match[1]) * 1024 if match else 0
 
 
+@functools.cache
 def is_users_file(filename: str) -> bool:
     return not (
         filename.startswith("<")
         or "-packages/" in filename
+        or not Path(filename).exists()  # generated code, or a compiled extension's source
         or filename.startswith(_LIBRARY_FOLDERS)
         or os.path.realpath(filename).startswith(_LIBRARY_FOLDERS)
     )
@@ -69,10 +79,11 @@ def describe_error(error: BaseException) -> str:
     if "exited unexpectedly" in str(error) and "killed by signal" in str(error.__cause__):
         return describe_error(error.__cause__ or error)  # only the cause names the signal
     lines = str(error).strip().splitlines() or [""]
-    # A loader worker's error arrives as a whole traceback, with the cause at its end.
-    message = lines[-1] if lines[0].startswith("Caught ") else lines[0]
+    # A child process's error arrives as a whole traceback, with the cause at its end.
+    message = lines[-1] if lines[0].startswith(("Caught ", "-- Process ")) else lines[0]
     text = f"{type(error).__name__}: {message[:400]}".rstrip(": ")
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users_file(f.filename)]
+    stack = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
+    frames = [frame for frame in stack if is_users_file(frame.filename)]
     return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
+import itertools
 import random
 import sys
 import zlib
@@ -12,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as functional
+from torch import Tensor
 from torch.utils.data import RandomSampler
 from torch.utils.data._utils import fetch
 
@@ -51,20 +54,43 @@ def _seeded(seed: int) -> Iterator[None]:
             numpy.random.set_state(states[2])
 
 
+def seed_fresh_generators() -> None:
+    """Generators made without a seed take one from the system, which no other run repeats."""
+    numpy = sys.modules.get("numpy")
+    if numpy:
+        make, seeds = numpy.random.default_rng, itertools.count()
+        numpy.random.default_rng = lambda seed=None: make(next(seeds) if seed is None else seed)
+
+
+# These two have torch's own signatures, so that TorchScript can still compile their callers.
+def _keep_all(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    return input
+
+
+def _attend_to_all(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    return torch._C._nn.scaled_dot_product_attention(
+        query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
 def switch_dropout_off() -> None:
     """Dropout masks depend on memory format and on compiling, even from one seed."""
-
-    def keep_all(input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return input
-
-    attention = functional.scaled_dot_product_attention
-
-    def attend_to_all(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> torch.Tensor:
-        return attention(*((*args[:4], 0.0, *args[5:]) if len(args) > 4 else args), **kwargs)
-
     for name in _DROPOUTS:
-        setattr(functional, name, keep_all)
-    functional.scaled_dot_product_attention = attend_to_all  # type: ignore[assignment]
+        setattr(functional, name, _keep_all)
+    functional.scaled_dot_product_attention = _attend_to_all  # type: ignore[assignment]
+    # Compiled code then draws its other random numbers as uncompiled code does.
+    importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
 
 
 def seed_loaders() -> None:

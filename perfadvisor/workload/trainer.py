@@ -10,8 +10,8 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from perfadvisor.worker.check import Check
-from perfadvisor.worker.clock import EPOCH_START
 from perfadvisor.worker.phases import Phases
+from perfadvisor.worker.process import EPOCH_START
 from perfadvisor.workload.config import Config
 from perfadvisor.workload.data import training_loader
 from perfadvisor.workload.models import BUILDERS
@@ -32,6 +32,9 @@ class Trainer:
         training.models.append(self.model)
         # Before the optimizer and DDP, which both go wrong silently if layouts change under them.
         self.stack.each("model", model=self.model)
+        for layer in self.model.modules() if check else ():
+            if check and not list(layer.children()):  # a plugin may enter autocast anywhere
+                layer.register_forward_pre_hook(check.saw_forward)
         self.parameters = list(self.model.parameters())
 
         plain_sgd = torch.optim.SGD(

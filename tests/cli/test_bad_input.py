@@ -62,4 +62,4 @@ def test_the_coordinator_never_imports_torch_and_help_imports_nothing_heavy():
 
 
 def test_the_public_api_is_what_was_released():
-    assert package.__all__ == ["Optimization", "Training", "hookimpl"]
+    assert package.__all__ == ["Edit", "Optimization", "Training", "hookimpl"]

@@ -184,11 +184,12 @@ def site(tmp_path, monkeypatch):
 def test_installed_plugins_are_listed_and_a_broken_one_breaks_nothing(images):
     listing, done = result_of("plugins")
     entries = {entry["name"]: entry for entry in listing["plugins"]}
-    assert list(entries)[:5] == ["amp", "nhwc", "fused_sgd", "set_to_none", "cudnn_benchmark"]
+    classic = ["amp", "nhwc", "fused_sgd", "set_to_none", "cudnn_benchmark"]
+    assert [name for name in entries if name in classic] == classic
     assert entries["flush_denormal"]["source"] == "perfadvisor-flush-denormal 0.1.0"
     assert "No module named 'not_there'" in entries["broken"]["reason"] and "broken" in done.stdout
 
     result, _ = result_of("ladder", *SMALL, "--data", images, "--budget", 1)
-    assert list(rungs_of(result))[1:] == [*list(entries)[:5], "broken", "flush_denormal"]
+    assert list(rungs_of(result))[1:] == [*classic, "broken", "flush_denormal"]
     assert rungs_of(result)["flush_denormal"]["speedup"]
     assert rungs_of(result)["broken"]["verdict"] == "failed"

@@ -1,7 +1,9 @@
 """The whole check, worker half and judge, on trainers in this process."""
 
 import pytest
+import torch
 from helpers import ROOT, make_trainer
+from perfadvisor_plugins import amp
 
 from perfadvisor.measure import numerics
 from perfadvisor.worker.check import Check
@@ -22,6 +24,8 @@ FAULTS = {
     "dropped": "samples are dropped",
     "repeated": "samples are repeated",
     "nan": "NaN",
+    "no_statistics": "is missing",
+    "split": "weight_decay is 0 for 1 tensors and 0.0005 for 10 tensors",
 }
 
 
@@ -88,6 +92,15 @@ def test_resnet50_is_chaotic_yet_rounding_passes_and_five_percent_does_not(array
         record.unlink()  # 800 MB
 
 
+def test_a_loss_scaler_does_not_hide_nan(arrays, tmp_path, monkeypatch):
+    monkeypatch.setattr(amp, "_dtype", lambda _: torch.float16)
+    monkeypatch.setattr(amp, "_scaler", lambda _, scaler=torch.amp.GradScaler("cpu"): scaler)  # noqa: B008
+    assert (
+        "overflow in every step"
+        in Bench(arrays, tmp_path, "convnet").judge("amp", wrong("nan")).reason
+    )
+
+
 def test_a_baseline_that_cannot_repeat_itself_gives_unclear(arrays, tmp_path):
     bench = Bench(arrays, tmp_path, "convnet")
     control = bench.report(noise=numerics.NOISE["fp32"]) | {"loaded": [1, 2]}
@@ -99,4 +112,4 @@ def test_a_baseline_that_cannot_repeat_itself_gives_unclear(arrays, tmp_path):
 def test_on_a_gpu(arrays, tmp_path, model):
     bench = Bench(arrays, tmp_path, model, device="cuda", lead=21)
     assert bench.judge("amp", "nhwc", "fused_sgd", "set_to_none").answer == "same"
-    assert bench.judge(wrong("halved")).answer == "differs"
+    assert [fault for fault in FAULTS if bench.judge(wrong(fault)).answer != "differs"] == []

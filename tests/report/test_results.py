@@ -16,7 +16,6 @@ def ladder(nhwc_ms=50.0, name="nhwc", **environment):
     speedup = Interval(value=100 / nhwc_ms, low=98 / nhwc_ms, high=102 / nhwc_ms)
     rounds = make_rounds([[(100 * drift, nhwc_ms * drift)] for drift in (0.99, 1, 1.01)])
     figures = {
-        "samples_per_second": 12345.6,
         "peak_memory_bytes": 2**34,
         "phases_ms": {"data": 1.5},
     }
@@ -29,6 +28,7 @@ def ladder(nhwc_ms=50.0, name="nhwc", **environment):
             step_ms=nhwc_ms,
             speedup=speedup,
             rounds=rounds,
+            samples_per_second=617280 / nhwc_ms,
             **figures,
         ),
         Rung(name="cudnn_benchmark", verdict="changes_results", reason="why"),
@@ -112,3 +112,15 @@ def test_a_bad_result_is_refused_by_name(content, message):
     Path("a.json").write_text(content)
     with pytest.raises(BadInput, match=message):
         store.read_result(Path("a.json"))
+
+
+def test_a_smaller_batch_is_no_speedup_and_a_broken_rung_fails_the_gate():
+    halved, broken = ladder(25), ladder()
+    halved.rungs[1].samples_per_second /= 2
+    assert (
+        result_of("compare", saved("a.json", ladder()), saved("b.json", halved))[0]["verdict"]
+        == "no_change"
+    )
+    broken.rungs[1] = Rung(name="nhwc", verdict="failed")
+    done = perfadvisor("compare", "a.json", saved("b.json", broken), "--fail-if-slower", 5, code=1)
+    assert "nhwc is now failed" in done.stderr

@@ -1,6 +1,7 @@
 import pytest
 from helpers import make_trainer, write_plugin
 
+from perfadvisor.worker.agent import status
 from perfadvisor.worker.plugin import Plugin, PluginError
 
 
@@ -53,3 +54,10 @@ def test_phase_times_add_up_to_the_turn_without_the_epoch_start(arrays):
         "other",
     }
     assert 0 < sum(reading["phases"].values()) <= reading["seconds"] - aside + 1e-3
+
+
+def test_a_hook_that_an_earlier_plugin_keeps_from_running_is_reported(arrays):
+    mine = Plugin(str(write_plugin("mine", "@hookimpl\ndef perfadvisor_zero_grad(): return True")))
+    trainer = make_trainer(arrays, "set_to_none", mine)
+    trainer.step()
+    assert status(trainer.stack)["preempted"] == ["set_to_none", "zero_grad"]

@@ -1,0 +1,1 @@
+"""What runs inside the script. It needs only the standard library, pluggy and torch."""

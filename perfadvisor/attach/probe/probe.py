@@ -1,0 +1,433 @@
+"""Follows an unmodified script from call to call, and finds its steps and phases.
+
+Each handler gets torch's original function first. While one runs, the probe is `busy`, and the
+calls inside it (the layers of a model, a loader's transforms) go straight to torch.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.data import get_worker_info
+
+from perfadvisor.attach.probe import models
+from perfadvisor.attach.probe.optimizers import Optimizers
+from perfadvisor.attach.probe.real_run import RealRun
+from perfadvisor.attach.probe.sights import Sights
+from perfadvisor.hooks import Training
+from perfadvisor.worker import process, tensors
+from perfadvisor.worker.agent import Agent
+from perfadvisor.worker.check import Check, loader_length
+from perfadvisor.worker.environment import usable_cores
+from perfadvisor.worker.phases import Phase, Phases
+from perfadvisor.worker.plugin import Plugin, Stack
+
+#: Something that happens in this many steps running is part of the step, as an EMA's state_dict is.
+HABIT_STEPS = 3
+
+
+class Probe:
+    def __init__(self, instructions: dict[str, Any], folder: Path) -> None:
+        self._instructions, self._folder = instructions, folder
+        self.measuring: bool = instructions["measuring"]
+        self.training = Training(torch.device("cpu"), "script")
+        self.check = Check(self.training) if instructions["checking"] else None
+        self.sights = Sights(instructions["checking"], instructions["copied_under"])
+        if self.check:
+            self.check.on_copy = lambda method: self.sights.called("copy", name=method)
+        self.optimizers = Optimizers()
+        self.busy = self.in_forward = False
+        #: Our wrappers, which torch.compile must look through instead of compiling.
+        self.transparent_code: set[CodeType] = set()
+        self._known_modules: dict[int, torch.nn.Module] = {}
+        self._agent: Agent | RealRun | None = None
+        self._is_set_up = self._in_step = self._has_forward = self._awaits_update = False
+        self._counts_samples = True
+        self._steps = self._batches = self._backwards = self._heartbeats = 0
+        self._epoch, self._iteration = -1, 0
+        self._first_step_began = self._first_step_seconds = self._first_epoch_start = 0.0
+        self._habits: dict[str, tuple[int, int]] = {}
+
+    def is_listening(self) -> bool:
+        return not self.busy and threading.current_thread() is threading.main_thread()
+
+    @functools.cached_property
+    def phases(self) -> Phases:
+        """Made on first use, so that launchers and loader workers import no plugin."""
+        plugins = self._quietly(lambda: [Plugin(*each) for each in self._instructions["plugins"]])
+        phases = Phases(Stack(plugins, self.training), self._instructions["sync_ranges"])
+        if self.measuring:
+            phases.clock.start(by_phase=False)  # for the start of the first epoch
+        return phases
+
+    def _quietly(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        was_busy, self.busy = self.busy, True
+        try:
+            return function(*args, **kwargs)
+        except StopIteration:
+            raise
+        except Exception as error:
+            if self.measuring:  # a launcher would report only that a rank failed
+                process.leave_failure_note(process.describe_error(error))
+            raise
+        finally:
+            self.busy = was_busy
+
+    def _within(
+        self, phase: Phase, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        def run() -> Any:
+            with phase:
+                return function(*args, **kwargs)
+
+        return self._quietly(run)
+
+    # Steps
+
+    def _training_goes_on(self) -> None:
+        if self._awaits_update:  # with no optimizer, the update is whatever follows backward
+            self._end_step()
+        self.phases.clock.step_back()
+        if not self._in_step:
+            self._in_step = True
+            self._first_step_began = self._first_step_began or time.perf_counter()
+            self._quietly(self.phases.begin_step, max(0, self._epoch), self._iteration)
+
+    def _end_step(self) -> None:
+        self._quietly(self.phases.end_step)
+        self._in_step = self._has_forward = self._awaits_update = False
+        self._steps += 1
+        self._iteration += 1
+        if self._agent is None:
+            self._first_step_seconds = time.perf_counter() - self._first_step_began
+            self._locate()
+            if self.measuring:
+                stops = self.phases.clock.stop()["aside"]
+                starting = (process.EPOCH_START, process.FIRST_BATCH)
+                self._first_epoch_start = sum(s for kind, s in stops if kind in starting)
+                self._agent = Agent(self._instructions, self.phases, self._facts, self.check)
+            else:
+                self._agent = RealRun(self._instructions, self.phases, self._facts, self._folder)
+        self._heartbeat()
+        self._quietly(self._agent.between_steps)
+
+    @functools.cached_property
+    def _heartbeat_file(self) -> int:
+        return os.open(self._folder / process.HEARTBEAT_FILE, os.O_WRONLY | os.O_CREAT)
+
+    def _heartbeat(self) -> None:
+        """Tells the coordinator how long the script is, and that a long validation is no hang."""
+        if self.measuring and self.training.rank == 0:
+            self._heartbeats += 1
+            os.pwrite(self._heartbeat_file, b"%12d %12d" % (self._steps, self._heartbeats), 0)
+
+    def _leave_out(self, kind: str, always: bool = False) -> None:
+        """Stop the clock until training goes on."""
+        if self._agent is not None:
+            self._heartbeat()
+        last_step, running = self._habits.get(kind, (-2, 0))
+        running = running + (self._steps - last_step) if self._steps - last_step <= 1 else 1
+        self._habits[kind] = self._steps, running
+        if always or (running < HABIT_STEPS and not self._has_forward):
+            if self._steps or kind == "validation":
+                self.sights.called(kind)
+            self.phases.clock.step_aside(kind)
+
+    def _count_samples(self, batch: Any) -> None:
+        if self._agent is not None and (found := tensors.batch_tensors(batch)):
+            self._agent.samples += found[0].shape[0]
+
+    def _facts(self) -> dict[str, Any]:
+        loaders = self.training.loaders
+        length = loader_length(loaders[0]) if loaders else None
+        batches_per_step = max(1, round(self._batches / self._steps / max(1, len(loaders))))
+        return {
+            **self.sights.report(self.training.models, self.optimizers.stepped, loaders),
+            "steps_per_epoch": length and max(1, round(length / batches_per_step)),
+            "batches_per_step": batches_per_step,
+            "backwards_per_step": round(self._backwards / self._steps),
+            "anchor": self.optimizers.anchor
+            and self.optimizers.stepped.index(self.optimizers.anchor),
+            "first_step_seconds": self._first_step_seconds,
+            "first_epoch_start": self._first_epoch_start,
+            "backend": str(torch.distributed.get_backend()) if _is_distributed() else None,
+        }
+
+    # Meeting the script's objects
+
+    def _locate(self, parameter: torch.Tensor | None = None) -> None:
+        training = self.training
+        if parameter is None and not training.models:
+            parameter = self.optimizers.any_parameter()
+        if parameter is not None and training.device.type != "cuda":
+            training.device = parameter.device
+        if _is_distributed():
+            training.rank = torch.distributed.get_rank()
+            training.ranks = torch.distributed.get_world_size()
+        training.cores = max(1, usable_cores() // training.ranks)
+        if (
+            self.measuring
+            and int(os.environ.get("LOCAL_WORLD_SIZE", training.ranks)) < training.ranks
+        ):
+            self._refuse("the script runs on several machines; measure it on one")
+
+    def _refuse(self, reason: str | None) -> None:
+        if reason and (self.measuring or self._instructions["plugins"]):
+            process.leave_failure_note(reason, first=True)
+            print(f"perfadvisor: {reason}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def _set_up(self) -> None:
+        """Late, so that it comes after the script's own settings."""
+        if not self._is_set_up:
+            self._is_set_up = True
+            self._quietly(self.phases.stack.each, "setup")
+
+    def _meet_model(self, module: torch.nn.Module) -> None:
+        model = models.unwrap(module)
+        if id(model) not in self._known_modules:
+            for thing in (*model.modules(), *model.parameters()):
+                self._refuse(models.unsupported_by(thing))
+            self._locate(next(model.parameters(), None))
+            self._set_up()
+            parts = {id(part): part for part in model.modules()}
+            self.training.models[:] = [
+                *(m for m in self.training.models if id(m) not in parts),
+                model,
+            ]
+            self._known_modules.update(parts)
+            if self.phases.stack.has("model"):
+                self.optimizers.layouts_changed(
+                    self._quietly(models.apply_plugins, model, self.phases.stack)
+                )
+            if dynamo := sys.modules.get("torch._dynamo.eval_frame"):
+                for code in self.transparent_code:
+                    dynamo.skip_code(code)
+        self._known_modules[id(module)] = module
+
+    def _is_evaluating(self) -> bool:
+        known = self.training.models
+        return not torch.is_grad_enabled() or (bool(known) and not any(m.training for m in known))
+
+    # Handlers
+
+    def wrap_in_ddp(
+        self, original: Any, ddp: Any, /, module: Any, *args: Any, **options: Any
+    ) -> None:
+        self._meet_model(module)  # DDP goes wrong silently if layouts change under it
+        self._quietly(self.phases.stack.each, "ddp", options=options)
+        self._quietly(original, ddp, module, *args, **options)
+
+    def open_loader(self, original: Any, loader: Any) -> Any:
+        is_known = any(loader is each for each in self.training.loaders)
+        if (
+            get_worker_info()
+            or (not is_known and self._is_evaluating())
+            or not torch.is_grad_enabled()
+        ):
+            if self._steps:
+                self._leave_out("validation", always=True)
+            iterator = self._quietly(original, loader)
+            iterator.perfadvisor_length = None
+            return iterator
+        if self._awaits_update:
+            self._end_step()
+        if not is_known:
+            self._locate()
+            # Some scripts build a new loader for every epoch.
+            kept = [each for each in self.training.loaders if each.dataset is not loader.dataset]
+            self.training.loaders[:] = [*kept[-3:], loader]
+            self._quietly(self.phases.stack.each, "loader", loader=loader)
+        if self._iteration or self._epoch < 0:
+            self._epoch, self._iteration = self._epoch + 1, 0
+        clock = self.phases.clock
+        clock.step_back()
+        clock.step_aside(process.EPOCH_START)
+        iterator = self._quietly(original, loader)
+        clock.step_back()
+        iterator.perfadvisor_length = loader_length(loader) or sys.maxsize
+        return iterator
+
+    def next_batch(self, original: Any, iterator: Any) -> Any:
+        if iterator._num_yielded >= (getattr(iterator, "perfadvisor_length", None) or 0):
+            return self._quietly(original, iterator)  # not for training, or at its end
+        self._training_goes_on()
+        return self._within(self.phases.data, self._fetch, original, iterator)
+
+    def _fetch(self, original: Any, iterator: Any) -> Any:
+        if iterator._num_yielded == 0:
+            self.phases.clock.step_aside(process.FIRST_BATCH)
+        batch = original(iterator)
+        self.phases.clock.step_back()
+        if self.check:
+            self.check.saw_loaded(batch)
+        batch = self.phases.stack.chain("batch", "batch", batch)
+        if self.check:
+            self.check.saw_used(batch)
+        self._batches += 1
+        self._count_samples(batch)
+        return batch
+
+    def forward(self, original: Any, module: Any, args: Any, kwargs: Any) -> Any:
+        is_known = id(module) in self._known_modules
+        if not torch.is_grad_enabled():
+            if is_known and not module.training:
+                self._leave_out("validation")
+            return self._quietly(original, module, *args, **kwargs)
+        if not is_known:
+            # A loss function, a transform, or a model that is traced or serves a loader.
+            if (
+                next(module.parameters(), None) is None
+                or get_worker_info()
+                or torch.compiler.is_compiling()
+            ):
+                return original(module, *args, **kwargs)
+            self._meet_model(module)
+        self._training_goes_on()
+        self._has_forward = True
+        if self._counts_samples and not self._batches:
+            self._counts_samples = False
+            self._count_samples((args, kwargs))
+        device = self.training.device.type
+        own_autocast = torch.is_autocast_enabled(device)
+        output = self._within(
+            self.phases.forward, self._forward, original, module, args, kwargs, own_autocast
+        )
+        self.sights.called("forward", gives_tensor=isinstance(output, torch.Tensor), device=device)
+        return output
+
+    def _forward(
+        self, original: Any, module: Any, args: Any, kwargs: Any, own_autocast: bool
+    ) -> Any:
+        stack = self.phases.stack
+        if stack.has("input"):
+
+            def changed(value: Any) -> Any:
+                return (
+                    stack.chain("input", "tensor", value)
+                    if isinstance(value, torch.Tensor)
+                    else value
+                )
+
+            args, kwargs = map(changed, args), {k: changed(value) for k, value in kwargs.items()}
+        if self.check:
+            self.check.saw_forward()
+        self.in_forward = True
+        try:
+            output = original(module, *args, **kwargs)
+        finally:
+            self.in_forward = False
+        ours = not own_autocast and torch.is_autocast_enabled(self.training.device.type)
+        return models.to_fp32(output) if ours else output
+
+    def backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._training_goes_on()
+        self._set_up()
+        self.sights.called("backward")
+        self._backwards += 1
+        self._counts_samples = True
+        self._within(self.phases.backward, self._backward, original, args, kwargs)
+        self._awaits_update = not self.optimizers.exist()
+
+    def _backward(self, original: Any, args: Any, kwargs: Any) -> None:
+        if self.check:
+            self.check.saw_backward(first_clearing_is_past=self._steps > 0)
+        # A plugin is offered only the plain `loss.backward()`.
+        options = (*args[1:], *kwargs.values())
+        plain = (
+            args
+            and isinstance(args[0], torch.Tensor)
+            and all(o is None or o is False for o in options)
+        )
+        if not (plain and self.phases.stack.handled("backward", loss=args[0])):
+            original(*args, **kwargs)
+
+    def zero_grad(self, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
+        if self._awaits_update or not self._is_set_up:
+            # Still the tail of a hand-written update, or before training has begun.
+            self._quietly(self._zero_grad, original, owner, args, kwargs)
+            return
+        self.sights.called("zero_grad")
+        self._training_goes_on()
+        self._within(self.phases.zero_grad, self._zero_grad, original, owner, args, kwargs)
+
+    def _zero_grad(self, original: Any, owner: Any, args: Any, kwargs: Any) -> None:
+        def parameters() -> Any:
+            return tensors.optimized(owner) if isinstance(owner, Optimizer) else owner.parameters()
+
+        stack = self.phases.stack
+        if not (
+            stack.has("zero_grad") and stack.handled("zero_grad", parameters=list(parameters()))
+        ):
+            original(owner, *args, **kwargs)
+        if self.check and self._steps:
+            self.check.saw_cleared(parameters())
+
+    def optimizer_step(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if optimizer not in self.optimizers.stepped:
+            self._refuse(models.unsupported_by(optimizer))
+            self._locate()
+        self._training_goes_on()
+        self.sights.called("step")
+        chosen = self._quietly(self.optimizers.prepare, optimizer, self.phases.stack)
+        step = functools.partial(original, optimizer) if chosen is optimizer else chosen.step
+        if args and callable(args[0]):
+            args = (self._outside_optimizer(args[0], chosen), *args[1:])
+        elif kwargs.get("closure"):
+            kwargs["closure"] = self._outside_optimizer(kwargs["closure"], chosen)
+        result = self._within(self.phases.optimizer, self._step, step, chosen, args, kwargs)
+        if self.optimizers.ends_step(optimizer):
+            self._end_step()
+        return result
+
+    def _step(self, step: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        stack = self.phases.stack
+        plain = not any(args) and not any(kwargs.values())
+        if plain and stack.handled("optimizer_step", optimizer=optimizer):
+            return None
+        return step(*args, **kwargs)
+
+    def _outside_optimizer(self, closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
+        """Lightning and L-BFGS run forward and backward inside `optimizer.step`."""
+
+        def run() -> Any:
+            self.phases.optimizer.__exit__(None, None, None)
+            self.busy = False
+            try:
+                return closure()
+            finally:
+                self.busy = True
+                self.phases.optimizer.__enter__()
+                if self.check:
+                    self.check.saw_gradients(optimizer)
+
+        return run
+
+    def scaler_step(
+        self, original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        steps = self._steps
+        result = original(scaler, optimizer, *args, **kwargs)
+        # On an overflow the scaler skips the optimizer, but a step has passed all the same.
+        if self._steps == steps and self._in_step and optimizer is self.optimizers.anchor:
+            self._end_step()
+        return result
+
+    def saving(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._steps:
+            self._leave_out("saving")
+        return self._quietly(original, *args, **kwargs)
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -1,0 +1,49 @@
+"""Puts the probe on a script's path, also where its environment has no perfadvisor."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from perfadvisor.errors import BadInput
+from perfadvisor.measure.cards import Card
+from perfadvisor.measure.catalog import package_path
+
+LOST_PROBE = (
+    "perfadvisor reaches a script through PYTHONPATH, so python's -I, -E and -S, and a wrapper "
+    "that resets PYTHONPATH, lose it. In a wrapper, write PYTHONPATH=yours:$PYTHONPATH"
+)
+
+
+def validate_command(command: Sequence[str]) -> None:
+    program = command[0]
+    if not shutil.which(program):
+        hint = f"Did you mean python {program}?" if program.endswith(".py") else "Check its path."
+        raise BadInput(f"cannot run {program!r}: it is not an executable program. {hint}")
+    if Path(program).name.startswith("deepspeed"):
+        raise BadInput(
+            "DeepSpeed is not supported: every rank must hold the whole model, as in DDP."
+        )
+    if Path(program).name.startswith("python"):
+        for word in command[1:]:
+            if not word.startswith("-") or word in ("-m", "-c"):
+                if word.endswith(".py") and not Path(word).exists():
+                    raise BadInput(f"{word} does not exist. Check the script's path.")
+                break
+            if re.fullmatch(r"-[a-zA-Z]*[IES][a-zA-Z]*", word) and word[1] not in "WX":
+                raise BadInput(f"cannot attach to python {word}: {LOST_PROBE}.")
+
+
+def stage(folder: Path, cards: Sequence[Card]) -> dict[str, str]:
+    """Returns the variables that make every Python process under a command load the probe."""
+    first, last = folder / "first", folder / "last"
+    first.mkdir()
+    last.mkdir()
+    shutil.copy(Path(__file__).with_name("probe") / "startup.py", first / "sitecustomize.py")
+    ours = ("perfadvisor", "perfadvisor_plugins")
+    others = {"pluggy", *(card.location.partition(".")[0] for card in cards if not card.is_file)}
+    for name in {*ours, *others}:
+        if path := package_path(name):
+            ((first if name in ours else last) / (name + path.suffix)).symlink_to(path)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(first), os.environ.get("PYTHONPATH"))))}

@@ -1,0 +1,93 @@
+"""What the commands share when they are given the user's own script."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import typer
+
+from perfadvisor.attach.duel import duel, parse_command
+from perfadvisor.attach.host import ScriptHost
+from perfadvisor.attach.protection import strongest_protection
+from perfadvisor.attach.staging import stage, validate_command
+from perfadvisor.cli.progress import Progress, duration
+from perfadvisor.errors import BadInput
+from perfadvisor.files import require_writable
+from perfadvisor.measure.cards import Card
+from perfadvisor.measure.lab import Lab
+from perfadvisor.measure.ladder import Budget
+from perfadvisor.measure.ladder_job import default_budget, explained, survey_or_explain
+from perfadvisor.measure.scratch import Scratch
+from perfadvisor.measure.worker import WorkerFailed
+from perfadvisor.report import terminal
+from perfadvisor.report.results import CompareResult
+from perfadvisor.report.store import Folder
+from perfadvisor.workload.config import Request
+
+
+def validate(request: Request, command: Sequence[str], outputs: Sequence[Path | None]) -> None:
+    request.validate_early()
+    if command:
+        if flags := request.flags():
+            raise BadInput(
+                f"{flags[0]} is for the built-in workload. Give your script's flags after --."
+            )
+        validate_command(command)
+    for path in filter(None, outputs):
+        require_writable(path)
+        if path.suffix == ".py" or (path.exists() and str(path) in command):
+            raise BadInput(f"writing {path} could overwrite your script. Give another name.")
+
+
+def protected_scripts(
+    commands: Sequence[list[str]], cards: Sequence[Card], scratch: Scratch, allow_unprotected: bool
+) -> list[ScriptHost]:
+    protection = strongest_protection(scratch)
+    if protection.gap:
+        notice = (
+            "Measuring runs the script many times, and this system allows no overlay in a user "
+            f"namespace. Instead, {protection.description}. Unprotected: {protection.gap}."
+        )
+        if not (allow_unprotected or (sys.stdin.isatty() and sys.stderr.isatty())):
+            raise BadInput(f"{notice} To go on, add --allow-unprotected.")
+        print(notice, file=sys.stderr)
+        if not allow_unprotected:
+            typer.confirm("Go on?", abort=True, err=True)
+    staged = stage(scratch.new_folder(), cards)
+    return [ScriptHost(command, staged, scratch.folder, protection) for command in commands]
+
+
+def race_commands(
+    baseline: str,
+    candidate: str,
+    seconds: float | None,
+    timeout: float | None,
+    allow_unprotected: bool,
+) -> CompareResult:
+    budget = Budget(seconds or 0, strict=seconds is not None)
+    commands = [parse_command("--baseline", baseline), parse_command("--candidate", candidate)]
+    for command in commands:
+        validate_command(command)
+    with Folder.create("compare", None) as folder, Scratch() as scratch:
+        hosts = protected_scripts(commands, [], scratch, allow_unprotected)
+        labs = [Lab(scratch, host, timeout) for host in hosts]
+        surveys = []
+        with Progress() as progress:
+            for lab in labs:
+                progress.activity("starting the commands")
+                surveys.append(survey_or_explain(lab, [], budget, folder))
+                header = lab.host.header(surveys[-1].statuses[0])
+                del header["Baseline"]
+                progress.console.print(terminal.labelled(list(header.items())), "")
+            if not budget.strict:
+                budget.seconds = max(default_budget(survey, [], 1) for survey in surveys)
+            progress.console.print(f"This will take about {duration(max(0, budget.left()))} more.")
+            progress.activity("measuring")
+            labs[0].on_pair = progress.pair
+            try:
+                result = duel(labs, surveys, budget)
+            except WorkerFailed as failure:
+                raise explained(failure, "the commands", folder) from None
+        folder.save(result)
+        print(f"Saved to {folder.result_file}", file=sys.stderr)
+    return result

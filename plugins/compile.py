@@ -1,0 +1,63 @@
+"""torch.compile: fuses operators into generated kernels, after a one-off compilation."""
+
+import importlib.util
+import os
+import shutil
+
+import torch
+
+from perfadvisor import Edit, Optimization, Training, hookimpl
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="compile",
+        summary="torch.compile on the model",
+        aliases=("torch_compile",),
+        after=("nhwc",),
+        hurts="in short runs, and when shapes keep changing, since each change compiles again",
+        edit="model.compile()",
+        patch=(Edit("model", "{model}.compile()"),),
+        framework_options={
+            "lightning": "trainer.fit(torch.compile(model))",
+            "transformers": "TrainingArguments(torch_compile=True)",
+        },
+        order=60,
+        default_for=("script",),
+        slow_start=True,
+    )
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    if training.device.type == "cuda":
+        return (
+            None if importlib.util.find_spec("triton") else "needs Triton, which is not installed"
+        )
+    return None if shutil.which(os.environ.get("CXX", "g++")) else "needs a C++ compiler (g++)"
+
+
+@hookimpl
+def perfadvisor_model(model: torch.nn.Module) -> None:
+    # In place, so that the keys of a checkpoint stay as they are.
+    model.compile()
+
+
+@hookimpl
+def perfadvisor_in_effect() -> bool:
+    from torch._dynamo.utils import counters
+
+    return bool(counters["stats"]["unique_graphs"])
+
+
+@hookimpl
+def perfadvisor_detail() -> str:
+    from torch._dynamo import utils
+
+    seconds = utils.calculate_time_spent().get("total_wall_time", 0.0)
+    # A frame's compilations are numbered FRAME/0, FRAME/1 and so on.
+    compilations = {str(m.compile_id) for m in utils.get_compilation_metrics() if m.compile_id}
+    recompiles = sum(not name.endswith("/0") for name in compilations)
+    breaks = sum(utils.counters["graph_break"].values())
+    return f"compiled in {seconds:.0f} s, {recompiles} recompiles, {breaks} graph breaks"

@@ -1,0 +1,47 @@
+"""Keep the loader's workers from one epoch to the next, instead of starting them again."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from perfadvisor import Edit, Optimization, Training, hookimpl
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="persistent_workers",
+        summary="keep the loader's workers between epochs",
+        after=("workers",),
+        changes="nothing",
+        hurts="workers no longer see changes made to the data set between epochs",
+        edit="DataLoader(..., persistent_workers=True)",
+        patch=(Edit("loader", "persistent_workers=True"),),
+        framework_options={"transformers": "TrainingArguments(dataloader_persistent_workers=True)"},
+        order=6,
+        default_for=("script",),
+    )
+
+
+def _is_safe(loader: DataLoader[Any]) -> bool:
+    return not hasattr(loader.dataset, "set_epoch")
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    if training.models and not training.loaders:
+        return "the script uses no DataLoader"
+    if not all(map(_is_safe, training.loaders)):
+        return "the data set has set_epoch(), which persistent workers would miss"
+    return None
+
+
+@hookimpl
+def perfadvisor_loader(loader: DataLoader[Any]) -> None:
+    if loader.num_workers and _is_safe(loader):
+        vars(loader)["persistent_workers"] = True  # the loader refuses a plain assignment
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    return all(loader.persistent_workers for loader in training.loaders)

@@ -1,0 +1,64 @@
+"""Page-locked batches and non-blocking copies, so that copying overlaps the GPU's work."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
+
+from perfadvisor import Edit, Optimization, Training, hookimpl
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="pin_memory",
+        summary="pinned batches with non-blocking copies to the GPU",
+        aliases=("pinned_memory", "non_blocking"),
+        changes="nothing",
+        hurts="when the host is short of memory, since pinned pages cannot be swapped",
+        edit="DataLoader(..., pin_memory=True), and batch.to(device, non_blocking=True)",
+        patch=(Edit("loader", "pin_memory=True"), Edit("copy", "non_blocking=True")),
+        framework_options={
+            "transformers": "TrainingArguments(dataloader_pin_memory=True, "
+            'accelerator_config={"non_blocking": True})'
+        },
+        order=8,
+        default_for=("script",),
+    )
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    if training.device.type != "cuda":
+        return "needs CUDA: on a CPU nothing is copied"
+    return "the script uses no DataLoader" if training.models and not training.loaders else None
+
+
+@hookimpl
+def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
+    if training.device.type == "cuda":
+        loader.pin_memory = True
+
+
+def _without_blocking(copy: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(argument, bool) for argument in args):
+        return copy(*args, **kwargs)
+    return copy(*args, **kwargs | {"non_blocking": True})
+
+
+@hookimpl
+def perfadvisor_batch(batch: Any, training: Training) -> None:
+    """Whoever copies a tensor of this batch to the GPU now does so without waiting."""
+    for tensor in tree_leaves(batch) if training.device.type == "cuda" else ():
+        if isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+            # Through an alias: a reference to itself would keep pinned memory until a collection.
+            alias = tensor.detach()
+            for method in ("to", "cuda"):
+                setattr(tensor, method, partial(_without_blocking, getattr(alias, method)))
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    return all(loader.pin_memory for loader in training.loaders) and not training.copies_block

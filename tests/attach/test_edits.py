@@ -1,0 +1,103 @@
+import dataclasses
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import built_in
+
+from perfadvisor import Training
+from perfadvisor.attach.edits import advise
+from perfadvisor.measure.cards import Card
+from perfadvisor.worker.check import Check
+
+BEFORE = """\
+from torch import nn, optim
+from torch.backends import cudnn
+
+cudnn.benchmark = False
+def build():
+    return Net()
+model = build().to("cpu")  # größe
+größe = 1; loader = DataLoader(
+    rows,
+    batch_size=(4),  # (four)
+)
+other = DataLoader(rows, num_workers=0, **options)
+sgd = optim.SGD(model.parameters(), lr=0.1)
+for batch in loader:
+\tloss = judge(
+\t\tmodel(batch))"""
+AFTER = """\
+from torch import nn, optim
+from torch.backends import cudnn
+import torch
+
+cudnn.benchmark = True
+def build():
+    return Net()
+model = build().to("cpu")  # größe
+model.to(memory_format=torch.channels_last)
+größe = 1; loader = DataLoader(
+    rows,
+    batch_size=(4), num_workers=3, persistent_workers=True,  # (four)
+)
+other = DataLoader(rows, num_workers=3, **{**options, "persistent_workers": True})
+sgd = optim.SGD(model.parameters(), lr=0.1, fused=True)
+for batch in loader:
+\twith torch.autocast("cpu", dtype=torch.bfloat16):
+\t\tloss = judge(
+\t\t\tmodel(batch).float())"""
+
+
+def card(name, choice=None):
+    return Card(**dataclasses.asdict(built_in(name).card()), choice=choice)
+
+
+def status(path):
+    def at(*places):
+        return [
+            {"file": str(path), "line": n, "end_line": n, "end_column": end} for n, end in places
+        ]
+
+    sights = [
+        {"kind": "model", "name": "Net", "stack": at((6, 16), (7, 15))},
+        {"kind": "loader", "name": "DataLoader", "stack": at((8, None))},
+        {"kind": "loader", "name": "DataLoader", "stack": at((12, None))},
+        {"kind": "optimizer", "name": "SGD", "stack": at((13, 43))},
+        {"kind": "forward", "gives_tensor": True, "stack": at((16, 14))},
+    ]
+    return {"sights": sights, "framework": None, "device": "cpu"}
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_the_patch_changes_only_what_it_must(encoding, newline):
+    path = Path("my train.py").resolve()
+    path.write_text(BEFORE, encoding, newline=newline)
+    names = ("persistent_workers", "amp", "nhwc", "fused_sgd", "cudnn_benchmark")
+    edits, editor = advise(status(path), [card("workers", "3"), *map(card, names)])
+    assert all(edit.in_patch for edit in edits)
+    assert (edits[0].file, edits[0].line) == ("my train.py", 8)
+    subprocess.run(["patch", "--binary", "-p1"], input=editor.diff(), check=True)
+    assert path.read_bytes() == AFTER.replace("\n", newline).encode(encoding)
+
+
+def test_what_is_not_mechanical_is_advice_only():
+    path = Path("train.py").resolve()
+    path.write_text(BEFORE.replace('model = build().to("cpu")', "model = DDP(f())"))
+    edits, editor = advise(status(path), [card("nhwc"), Card(name="mine", edit="do this")])
+    assert [(edit.line, edit.in_patch) for edit in edits] == [(6, False), (None, False)]
+    assert edits[1].code == "do this" and editor.diff() == b""
+
+
+@pytest.mark.usefixtures("undo_check_patches")
+@pytest.mark.parametrize("with_plugin", [False, True])
+def test_a_blocking_copy_is_seen_and_pin_memory_removes_it(with_plugin):
+    """The meta device stands for a GPU."""
+    training = Training(torch.device("cuda"), "script")
+    batch = [torch.ones(2, 3)]
+    Check(training).saw_loaded(batch)
+    if with_plugin:
+        built_in("pin_memory").call("batch", batch=batch, training=training)
+    assert batch[0].to("meta").is_meta
+    assert training.copies_block is not with_plugin

@@ -1,0 +1,64 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from perfadvisor.attach import protection
+from perfadvisor.cli import scripts
+from perfadvisor.errors import BadInput
+from perfadvisor.measure.scratch import Scratch
+
+# Through the shell and its tools, none of which Python's own hooks would see.
+CARELESS = """
+test "$(cat kept ../data/rows)" = "$(printf 'one\\ntwo')" && test ! -e made || exit 9
+echo new > made; echo changed > kept; rm -r old; mv doomed renamed
+test "$(cat made kept)" = "$(printf 'new\\nchanged')" || exit 8
+if [ "$1" = anywhere ]; then
+  echo changed > link; echo new > ../data/made; rm ../data/rows; echo changed > "$2/kept"
+fi
+exit 0
+"""
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize("method", protection.METHODS, ids=lambda each: each.method)
+def test_a_script_sees_its_own_changes_and_nobody_else_does(tmp_path, monkeypatch, method):
+    project = tmp_path / "my project, a:b"
+    for name, text in {
+        "kept": "one\n",
+        "old/checkpoint": "",
+        "doomed": "",
+        "../data/rows": "two\n",
+    }.items():
+        (project / name).parent.resolve().mkdir(parents=True, exist_ok=True)
+        (project / name).write_text(text)
+    (project / "link").symlink_to(tmp_path / "data/rows")
+    monkeypatch.chdir(project)
+    before = contents(tmp_path)
+    reach = "inside" if method.method == "copy" else "anywhere"
+    with Scratch() as scratch:
+        trial = method.wrap(["true"], scratch.new_folder(), scratch.folder, {})
+        if subprocess.run(trial).returncode:
+            pytest.skip(f"this system does not allow {method.method}")
+        for _ in range(2):
+            command = ["sh", "-c", CARELESS, "sh", reach, f"/{project}"]
+            subprocess.run(
+                method.wrap(command, scratch.new_folder(), scratch.folder, {}), check=True
+            )
+    assert contents(tmp_path) == before
+
+
+def test_with_a_gap_it_says_what_is_unprotected_and_needs_a_flag(monkeypatch, capsys):
+    monkeypatch.setattr(protection, "METHODS", protection.METHODS[2:])
+    with Scratch() as scratch:
+        with pytest.raises(BadInput, match=r"every file outside this folder.*--allow-unprotected"):
+            scripts.protected_scripts([["true"]], [], scratch, allow_unprotected=False)
+        [host] = scripts.protected_scripts([[sys.executable]], [], scratch, allow_unprotected=True)
+        assert host.launch(scratch.new_folder(), [], False).variables["WANDB_MODE"] == "disabled"
+    assert "Unprotected:" in capsys.readouterr().err
+    assert "WANDB_MODE" not in os.environ and not list(Path().iterdir())
