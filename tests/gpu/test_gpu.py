@@ -1,6 +1,9 @@
+import sys
+from pathlib import Path
+
 import pytest
 import torch
-from helpers import make_trainer, result_of, rungs_of
+from helpers import ROOT, make_trainer, result_of, rungs_of
 
 pytestmark = pytest.mark.gpu
 FIVE = "amp,nhwc,fused_sgd,set_to_none,cudnn_benchmark"
@@ -41,3 +44,18 @@ def test_every_classic_rung_runs_and_keeps_the_numerics():
         rung = rungs_of(result)[name]
         assert (rung["kept"], rung["numerics"]) == (True, "same"), rung["reason"]
         assert rung["phases_ms"]["backward"] > 0
+
+
+def test_the_script_plugins_take_effect_on_a_gpu():
+    source = (ROOT / "examples/scripts/classifier.py").read_text()
+    source = source.replace("Net()\n", "Net().cuda()\n").replace("optim.SGD", "optim.AdamW")
+    source = source.replace(", momentum=0.9", "").replace("model(images)", "model(images.cuda())")
+    source = source.replace(", labels)", ", labels.cuda())").replace("== labels", "== labels.cuda()")
+    Path("train.py").write_text(source)
+    names = ["pin_memory", "tf32", "amp", "fused_adam", "cudnn_benchmark", "compile"]
+    flags = ["--opt", ",".join(names), "--keep-all", "--budget", 1, "--timeout", 300]
+    result, _ = result_of("ladder", *flags, "--allow-unprotected", "--", sys.executable, "train.py")
+    assert result["environment"]["device"] == "cuda"
+    for name in names:
+        rung = rungs_of(result)[name]
+        assert (rung["kept"], rung["numerics"]) == (True, "same"), rung["reason"]
