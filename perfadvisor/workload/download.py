@@ -15,7 +15,7 @@ from perfadvisor.files import cache_folder, write_atomically
 
 CIFAR100_FOLDER = "cifar-100-python"
 URL = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
-MD5 = "eb2058c3a382ffc7106e4002c42a8d85"
+MD5 = "eb9058c3a382ffc7106e4002c42a8d85"
 SIZE_BYTES = 169_001_437
 _TIMEOUT_SECONDS = 20
 

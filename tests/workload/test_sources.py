@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import SHARED, write_images
 from PIL import Image
+from torchvision.datasets import CIFAR100
 
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.workload import download, sources
@@ -77,6 +78,11 @@ def archive(tmp_path, monkeypatch):
     monkeypatch.setattr(download, "URL", path.as_uri())
     monkeypatch.setattr(download, "MD5", hashlib.md5(path.read_bytes()).hexdigest())
     return path
+
+
+def test_the_download_is_the_file_that_torchvision_expects():
+    assert download.MD5 == CIFAR100.tgz_md5
+    assert download.CIFAR100_FOLDER == CIFAR100.base_folder
 
 
 def test_the_download_happens_once(tmp_path, archive):
