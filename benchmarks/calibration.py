@@ -53,7 +53,7 @@ class Scenario:
 
 
 SCENARIOS = {
-    "quiet-command": Scenario({}, 45, nothing=0, planted=20, whole_command=True),
+    "quiet-command": Scenario({}, 38, nothing=0, planted=20, whole_command=True),
     "quiet": Scenario({}, 25, nothing=13, planted=0),
     "hog": Scenario({}, 15, nothing=14, planted=4, hog=True),
     "2-ranks": Scenario({"gpus": 2}, 15, nothing=15, planted=4),

@@ -53,9 +53,7 @@ def main() -> None:
             ours = Lab(scratch, host).race([], [], seconds=18, strict=True).reference.step_ms
         alone.append(left_alone_ms(command))
         error = ours / statistics.fmean(alone) - 1
-        print(
-            f"{name}: {ours:.1f} ms; alone {alone[0]:.1f} and {alone[1]:.1f}: {error:+.1%}"
-        )
+        print(f"{name}: {ours:.1f} ms; alone {alone[0]:.1f} and {alone[1]:.1f}: {error:+.1%}")
 
 
 if __name__ == "__main__":

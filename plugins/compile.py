@@ -1,5 +1,6 @@
 """torch.compile: fuses operators into generated kernels, after a one-off compilation."""
 
+import gc
 import importlib.util
 import os
 import shutil
@@ -45,10 +46,14 @@ def perfadvisor_model(model: torch.nn.Module) -> None:
 
 
 @hookimpl
-def perfadvisor_in_effect() -> bool:
-    from torch._dynamo.utils import counters
+def perfadvisor_in_effect(training: Training) -> bool:
+    from torch._dynamo import OptimizedModule, utils
 
-    return bool(counters["stats"]["unique_graphs"])
+    # The count of graphs alone would also be raised by a compiled loss or optimizer.
+    layers = [layer for model in training.models for layer in model.modules()]
+    wrapped = {id(each._orig_mod) for each in gc.get_objects() if type(each) is OptimizedModule}
+    asked = any(layer._compiled_call_impl or id(layer) in wrapped for layer in layers)
+    return asked and bool(utils.counters["stats"]["unique_graphs"])
 
 
 @hookimpl

@@ -1,7 +1,8 @@
 """One fused kernel for the whole Adam or AdamW update."""
 
 import torch
-from perfadvisor_plugins._fused import why_not_fusable
+
+from ._fused import why_not_fusable
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
 

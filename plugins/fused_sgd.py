@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from perfadvisor_plugins._fused import why_not_fusable
+
+from ._fused import why_not_fusable
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
 

@@ -1,5 +1,9 @@
 """Channels-last weights and inputs, so that convolutions need not convert their layout."""
 
+import importlib.util
+from functools import partial
+from typing import Any
+
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
@@ -11,7 +15,8 @@ def perfadvisor_describe() -> Optimization:
         name="nhwc",
         summary="channels-last memory format for weights and inputs",
         aliases=("channels_last",),
-        hurts="in fp32 on GPUs without TF32; .view() after a convolution must become .reshape()",
+        hurts=".view() after a convolution must become .reshape(), and safetensors needs "
+        ".contiguous() weights",
         edit="model.to(memory_format=torch.channels_last), and the same for the inputs",
         patch=(Edit("model", "{model}.to(memory_format=torch.channels_last)"),),
         remedies={"view size is not compatible": "write .reshape(...) instead of .view(...)"},
@@ -28,6 +33,21 @@ def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not _kernels(training.models):
         return "the model has no 2-D convolutions"
     return None
+
+
+@hookimpl
+def perfadvisor_setup(training: Training) -> None:
+    """safetensors refuses a channels-last tensor, which would cost a script its checkpoint."""
+    if training.host == "script" and importlib.util.find_spec("safetensors"):
+        saving = importlib.import_module("safetensors.torch")
+        # Its inner function, because the script has imported the outer ones by name already.
+        for name in ("_flatten", "_flatten_as_ptr"):
+            if flatten := getattr(saving, name, None):
+                setattr(saving, name, partial(_flatten_contiguous, flatten))
+
+
+def _flatten_contiguous(flatten: Any, tensors: dict[str, torch.Tensor], *args: Any) -> Any:
+    return flatten({k: t.contiguous() if t.dim() == 4 else t for k, t in tensors.items()}, *args)
 
 
 @hookimpl

@@ -24,7 +24,17 @@ def perfadvisor_describe() -> Optimization:
 
 
 def _is_safe(loader: DataLoader[Any]) -> bool:
-    return not hasattr(loader.dataset, "set_epoch")
+    return not _follows_epochs(loader.dataset)
+
+
+def _follows_epochs(dataset: Any) -> bool:
+    own = getattr(dataset, "__dict__", {})
+    inner = [
+        own.get("dataset"),
+        *(own["datasets"] if isinstance(own.get("datasets"), list) else ()),
+    ]
+    keeps_count = hasattr(type(dataset), "set_epoch") or any("epoch" in name for name in own)
+    return keeps_count or any(_follows_epochs(each) for each in inner if each is not None)
 
 
 @hookimpl
@@ -32,7 +42,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not training.loaders:
         return "the script uses no DataLoader"
     if not all(map(_is_safe, training.loaders)):
-        return "the data set has set_epoch(), which persistent workers would miss"
+        return "the data set is told the epoch, which persistent workers would miss"
     return None
 
 

@@ -43,4 +43,6 @@ def conclude(
         result.patch.verdict, result.patch.reason = "failed", failure.cause
         return
     result.patch.speedup, result.patch.verdict = outcome.estimate.interval, outcome.estimate.verdict
+    if outcome.diverged:
+        result.patch.verdict, result.patch.reason = "changes_results", "its weights became NaN"
     result.patch.rounds = outcome.rounds

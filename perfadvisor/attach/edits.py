@@ -15,6 +15,7 @@ from perfadvisor.report.results import Advice
 
 #: Beyond these, an argument that an edit sets might already be given by position.
 _MOST_POSITIONAL = {"loader": 5, "optimizer": 6, "zero_grad": 0, "copy": 1}
+_OLD_STATE = "# only for a new run: a fused optimizer mixes up state saved in the old layout"
 
 
 class Editor:
@@ -97,7 +98,20 @@ class Editor:
                 return file, call.lineno, f"{name}(..., {code})", True
         return site["file"], site["line"], f"{name}(..., {code})", False
 
+    def _resumes_a_fused_optimizer(self) -> bool:
+        sources = filter(None, map(self._source, self._files()))
+        loads = any(called_name(call) == "load_state_dict" for s in sources for call in s.calls())
+        return loads and any(each.get("fused") for each in of_kind(self._status, "optimizer"))
+
     def _after_model(self, sight: Sight, code: str) -> tuple[str, int, str, bool] | None:
+        if "memory_format" in code and self._resumes_a_fused_optimizer():
+            site = sight["stack"][0]
+            return (
+                site["file"],
+                site["line"],
+                f"{code.replace('{model}', 'model')}  {_OLD_STATE}",
+                False,
+            )
         for file, source, call in self._calls(sight):
             statement = source.statement_of(call)
             if isinstance(statement, ast.Return):
@@ -106,7 +120,9 @@ class Editor:
                 return None
             target = statement.targets[0] if isinstance(statement, ast.Assign) else statement.target
             # In `model = DDP(Net())` it would have to come before the wrapper.
-            named = isinstance(target, ast.Name | ast.Attribute) and source.starts_with(statement, call)
+            named = isinstance(target, ast.Name | ast.Attribute) and source.starts_with(
+                statement, call
+            )
             if not named or not source.import_torch():
                 return None
             line = code.replace("{model}", source.text_of(target))
@@ -146,4 +162,8 @@ class Editor:
 
 def advise(status: dict[str, Any], cards: Sequence[Card]) -> tuple[list[Advice], Editor]:
     editor = Editor(status)
-    return [advice for card in cards for advice in editor.advise(card)], editor
+    found = []
+    for card in cards:
+        found += editor.advise(card)
+        found[-1].caution = card.hurts or None
+    return found, editor

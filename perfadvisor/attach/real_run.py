@@ -25,7 +25,9 @@ _PASSED_ON = {
 
 
 def _run_passing_signals(command: Sequence[str], variables: dict[str, str]) -> int:
-    watched = {*_PASSED_ON, signal.SIGCHLD}
+    # An ignored signal, as under nohup, must stay ignored in the script.
+    passed_on = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
+    watched = {*passed_on, signal.SIGCHLD}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
 
     def in_child() -> None:
@@ -33,9 +35,7 @@ def _run_passing_signals(command: Sequence[str], variables: dict[str, str]) -> i
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     # Threads that libraries started do not have this mask; a signal that lands there comes here.
-    handlers = {
-        n: signal.signal(n, lambda number, _: child.send_signal(number)) for n in _PASSED_ON
-    }
+    handlers = {n: signal.signal(n, lambda number, _: child.send_signal(number)) for n in passed_on}
     try:
         child = subprocess.Popen(command, env=variables, preexec_fn=in_child)
         while child.poll() is None:

@@ -135,8 +135,8 @@ class Source:
     def diff(self, name: str) -> bytes:
         before, after = (io.BytesIO(each).readlines() for each in (self._raw, self.changed()))
         # `patch` needs a tab after a name with spaces.
-        names = [f"{side}/{name}".encode() + b"\t" * (" " in name) for side in "ab"]
-        lines = difflib.diff_bytes(difflib.unified_diff, before, after, *names)
+        old, new = [f"{side}/{name}".encode() + b"\t" * (" " in name) for side in "ab"]
+        lines = difflib.diff_bytes(difflib.unified_diff, before, after, old, new)
         unended = b"\n\\ No newline at end of file\n"
         return b"".join(line if line.endswith(b"\n") else line + unended for line in lines)
 

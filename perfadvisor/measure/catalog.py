@@ -123,7 +123,7 @@ def _ask(scratch: Scratch, cards: Sequence[Card], machine: bool) -> tuple[Any, d
 
 
 def _completed(card: Card, answer: dict[str, Any]) -> Card:
-    origin = {"location": card.location, "source": card.source}
+    origin: dict[str, Any] = {"location": card.location, "source": card.source}
     if "card" in answer:
         try:
             return Card(**answer["card"], **origin, unavailable=answer.get("unavailable") or None)

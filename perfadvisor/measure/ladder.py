@@ -117,7 +117,7 @@ class Ladder:
             if not rung.kept and rung.verdict != "already_on":
                 return f"it requires {needed.name}, which was not kept"
         rival = next((other for other in kept if card.conflicts_with(other)), None)
-        return rival and f"it conflicts with {rival.name}, which was kept"
+        return f"it conflicts with {rival.name}, which was kept" if rival else None
 
     def _try(self, card: Card) -> Rung:
         kept = self.kept()

@@ -126,7 +126,7 @@ def _findings(
     def counts(distance: Distance) -> bool:
         return distance["group"] == "buffer" or distance["index"] not in ignored
 
-    findings = []
+    findings: list[_Finding] = []
     for group in _GROUPS:
         control = [d for s in control_steps for d in s if d["group"] == group and _is_measured(d)]
         mine = [d for d in step if d["group"] == group and counts(d)]

@@ -160,6 +160,7 @@ class Side:
         until = time.monotonic() + ROUGH_SECONDS
         while not self.turns or (time.monotonic() < until and self.has_room_for(pace)):
             self.turn(pace, measured=True)
+        self.refresh_status()
         start = self.epoch_start(first=False) or self.epoch_start(first=True) or 0.0
         return statistics.fmean(turn.step_seconds for turn in self.turns) + self.per_step(start)
 

@@ -20,6 +20,7 @@ from perfadvisor.measure.cards import Card, stack_label
 from perfadvisor.measure.host import Host
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.worker.process import (
+    CRASH_FILE,
     FOLDER_VARIABLE,
     HEARTBEAT_FILE,
     describe_exit,
@@ -241,8 +242,9 @@ class Worker:
         code = self.tree.exit_code(wait_seconds=_LAST_WORDS_SECONDS)
         if code is None and self._why_no_step:  # a script's launcher takes a while to end
             code = self.tree.exit_code(wait_seconds=4 * _LAST_WORDS_SECONDS)
-        if code == 0 and self._why_no_step:
-            steps = int((self._heartbeat().split() or [0])[0])
+        # A wrapper such as `python train.py | tee log` exits with 0 after a crash.
+        if code == 0 and self._why_no_step and not (self.folder / CRASH_FILE).exists():
+            steps = int((self._heartbeat().split() or [b"0"])[0])
             cause = (
                 f"it ended after {steps} steps" if steps else self._why_no_step(self.folder, None)
             )

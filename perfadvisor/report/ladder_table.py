@@ -3,6 +3,7 @@
 import shlex
 
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -19,7 +20,7 @@ def cumulative(rungs: list[Rung]) -> list[float | None]:
     own = {rung.name: rung.speedup.value for rung in rungs if rung.speedup}
     values: list[float | None] = [1.0]
     for rung in rungs[1:]:
-        value = rung.speedup and rung.speedup.value
+        value = rung.speedup.value if rung.speedup else None
         for name in rung.on_top_of:
             value = value and value * own.get(name, 1.0)
         values.append(value)
@@ -123,6 +124,8 @@ def _print_edits(console: Console, result: LadderResult) -> None:
         by_hand = "  (not in the patch)" if result.patch and not edit.in_patch else ""
         line = text(f"  {edit.optimization}  ", "bold") + text(where) + text(edit.code, "cyan")
         console.print(line + text(by_hand), soft_wrap=True)
+        if edit.caution:
+            console.print(Padding.indent(text(f"Take care: {edit.caution}", "dim"), 4))
     if patch := result.patch:
         outcome = text(f"{ratio(patch.speedup)} ".lstrip()) + verdict_text(patch.verdict)
         outcome += text(f": {patch.reason}" if patch.reason else " against the script as it stands")

@@ -118,6 +118,8 @@ class Advice(BaseModel):
     file: str | None = None
     line: int | None = None
     in_patch: bool = False
+    #: When the optimization hurts.
+    caution: str | None = None
 
 
 class Patch(BaseModel):

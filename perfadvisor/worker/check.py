@@ -7,7 +7,6 @@ the record, tensor by tensor. The coordinator judges those distances.
 
 from __future__ import annotations
 
-import collections
 import ctypes
 import functools
 import math
@@ -19,12 +18,11 @@ from typing import Any
 import torch
 
 from perfadvisor.hooks import Training
-from perfadvisor.worker import repeatable, tensors
+from perfadvisor.worker import repeatable, settings, tensors
 
 # Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
 CHECKED_STEPS = 2
 _NEGLIGIBLE = 1e-4
-_HYPERPARAMETERS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")
 
 # Keyed by group and position, not by name: a plugin may wrap a layer, which renames its weights.
 State = dict[tuple[str, int, str], torch.Tensor]
@@ -66,7 +64,7 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_signal(gradient: torch.Tensor) -> torch.Tensor:
-    """Adam blows the rounding noise around a true zero, as in attention's key bias, up to a step."""
+    """Adam turns the rounding noise around a true zero (attention's key bias) into a step."""
     typical = _norm(gradient) / math.sqrt(max(1, gradient.numel()))
     return (gradient == 0) | (gradient.abs() > _NEGLIGIBLE * typical)
 
@@ -218,47 +216,6 @@ class Check:
             )
         return distances
 
-    def _settings(self) -> dict[str, Any]:
-        """What decides later steps, even where it leaves no mark on these."""
-        settings: dict[str, Any] = {}
-        groups = [g for optimizer in self._training.optimizers for g in optimizer.param_groups]
-        for name in _HYPERPARAMETERS:
-            # Counted by weight, so that splitting the groups hides nothing.
-            counts: collections.Counter[str] = collections.Counter()
-            for group in groups:
-                if (value := group.get(name)) is not None:
-                    values = value if isinstance(value, tuple | list) else [value]
-                    counts[" ".join(f"{float(v or 0):.5g}" for v in values)] += len(group["params"])
-            shares = [f"{value} for {count} tensors" for value, count in sorted(counts.items())]
-            if counts:
-                settings[name] = " and ".join(shares if len(counts) > 1 else counts)
-        layers = [layer for model in self._training.models for layer in model.modules()]
-        rates = [
-            m.p for m in layers if isinstance(m, torch.nn.modules.dropout._DropoutNd) and m.training
-        ]
-        settings["the sum of the dropout rates"] = f"{sum(rates):.5g}"
-        settings["the number of weights"] = sum(
-            w.numel() for _, w in tensors.weights(self._training)
-        )
-        lengths = [loader_length(loader) for loader in self._training.loaders]
-        settings["the number of batches in an epoch"] = sum(length or 0 for length in lengths)
-        return settings
-
-    def _precision(self) -> str:
-        dtypes = {
-            self._training.autocast_dtype,
-            *(w.dtype for _, w in tensors.weights(self._training)),
-        }
-        if torch.bfloat16 in dtypes:
-            return "bf16"
-        if torch.float16 in dtypes:
-            return "fp16"
-        if self._training.device.type == "cuda":
-            convolves = any(weight.dim() > 2 for _, weight in tensors.weights(self._training))
-            if _may_use_tf32(convolves):
-                return "tf32"
-        return "fp32"
-
     def steps(
         self, folder: str, noise: float | None, record: bool, replay: bool
     ) -> Generator[None, None, dict[str, Any]]:
@@ -295,8 +252,8 @@ class Check:
             "finite": finite,
             "loaded": self._loaded,
             "used": self._used,
-            "settings": self._settings(),
-            "precision": self._precision(),
+            "settings": settings.decisive_settings(self._training),
+            "precision": settings.precision(self._training),
         }
 
 
@@ -305,18 +262,3 @@ def _save(record: dict[str, Any], path: Path) -> None:
         torch.serialization.save(record, path)
     except (OSError, RuntimeError) as error:
         raise OSError(f"no room for the numerics check in {path.parent}; set TMPDIR") from error
-
-
-def _may_use_tf32(convolves: bool) -> bool:
-    try:
-        backends = torch.backends
-        return bool(backends.cuda.matmul.allow_tf32 or (convolves and backends.cudnn.allow_tf32))
-    except RuntimeError:  # these flags cannot be read once `fp32_precision` has been set
-        return True
-
-
-def loader_length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None

@@ -20,6 +20,8 @@ from typing import Any
 FOLDER_VARIABLE = "PERFADVISOR_WORKER"
 #: Why the clock was stopped. A script may do other work between the two halves of an epoch's start.
 EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
+#: Made when a failure note is sure to be fatal; a script may catch the errors behind the others.
+CRASH_FILE = "crashed"
 HEARTBEAT_FILE = "heartbeat"
 _PR_SET_PDEATHSIG = 1
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -99,9 +101,11 @@ def describe_exit(code: int) -> str:
     return f"was killed by {names.get(-code, f'signal {-code}')}{hints.get(-code, '')}"  # type: ignore[call-overload]
 
 
-def leave_failure_note(cause: str, first: bool = False) -> None:
+def leave_failure_note(cause: str, first: bool = False, fatal: bool = True) -> None:
     """Notes sort by time: the earliest is the cause, and later ones are its effects."""
     order = 0 if first else time.monotonic_ns()
     with contextlib.suppress(OSError):
         note = Path(os.environ[FOLDER_VARIABLE], f"failure-{order:020}-{os.getpid()}")
         note.write_text(cause, errors="backslashreplace")
+        if fatal:
+            note.with_name(CRASH_FILE).touch()

@@ -66,7 +66,8 @@ def seed_fresh_generators() -> None:
 def _keep_all(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    return input
+    # A copy where real dropout makes one, since the model may go on to change it in place.
+    return input.clone() if training and p > 0 and not inplace else input
 
 
 def _attend_to_all(
@@ -121,9 +122,10 @@ def seed_loaders() -> None:
     @functools.wraps(shuffle)
     def shuffle_seeded(sampler: Any) -> Iterator[int]:
         sampler.shuffles = getattr(sampler, "shuffles", 0) + 1
-        with _seeded(sampler.shuffles):
-            order = list(shuffle(sampler))
-        yield from order
+        order = shuffle(sampler)
+        with _seeded(sampler.shuffles):  # its first draw seeds a generator of its own
+            first = list(itertools.islice(order, 1))
+        yield from itertools.chain(first, order)
 
     for owner, replacement in (
         (fetch._MapDatasetFetcher, fetch_indices_seeded),

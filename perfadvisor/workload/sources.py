@@ -147,7 +147,7 @@ def _read_classes(folder: Path, root: Path) -> Images:
         if colour.size != (SIDE, SIDE):
             colour = ImageOps.fit(colour, (SIDE, SIDE))
             resized += 1
-        pixels[index] = colour
+        pixels[index] = np.asarray(colour)
     description = f"{len(paths):,} images of {len(classes)} classes in {root}"
     if resized:
         description += f" ({resized:,} scaled to {SIDE}×{SIDE})"

@@ -95,7 +95,7 @@ class Trainer:
         if iteration == 0:
             self.phases.clock.step_aside(EPOCH_START)
             next(self._batches, None)  # lets the last epoch's workers end
-            self.loader.sampler.set_epoch(epoch)  # type: ignore[union-attr]
+            self.loader.sampler.set_epoch(epoch)  # type: ignore[attr-defined]
             self._batches = iter(self.loader)
         batch = next(self._batches)
         if iteration == 0:

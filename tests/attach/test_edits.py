@@ -101,3 +101,12 @@ def test_a_blocking_copy_is_seen_and_pin_memory_removes_it(with_plugin):
         built_in("pin_memory").call("batch", batch=batch, training=training)
     assert batch[0].to("meta").is_meta
     assert training.copies_block is not with_plugin
+
+
+def test_no_patch_changes_the_layout_under_a_fused_optimizer_that_resumes():
+    path = Path("train.py").resolve()
+    path.write_text(BEFORE + "\nsgd.load_state_dict(saved)\n")
+    seen = status(path)
+    seen["sights"][3]["fused"] = True
+    [edit], editor = advise(seen, [card("nhwc")])
+    assert "only for a new run" in edit.code and not edit.in_patch and editor.diff() == b""

@@ -50,7 +50,9 @@ def test_the_script_plugins_take_effect_on_a_gpu():
     source = (ROOT / "examples/scripts/classifier.py").read_text()
     source = source.replace("Net()\n", "Net().cuda()\n").replace("optim.SGD", "optim.AdamW")
     source = source.replace(", momentum=0.9", "").replace("model(images)", "model(images.cuda())")
-    source = source.replace(", labels)", ", labels.cuda())").replace("== labels", "== labels.cuda()")
+    source = source.replace(", labels)", ", labels.cuda())").replace(
+        "== labels", "== labels.cuda()"
+    )
     Path("train.py").write_text(source)
     names = ["pin_memory", "tf32", "amp", "fused_adam", "cudnn_benchmark", "compile"]
     flags = ["--opt", ",".join(names), "--keep-all", "--budget", 1, "--timeout", 300]

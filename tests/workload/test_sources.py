@@ -81,8 +81,8 @@ def archive(tmp_path, monkeypatch):
 
 
 def test_the_download_is_the_file_that_torchvision_expects():
-    assert download.MD5 == CIFAR100.tgz_md5
-    assert download.CIFAR100_FOLDER == CIFAR100.base_folder
+    assert CIFAR100.tgz_md5 == download.MD5
+    assert CIFAR100.base_folder == download.CIFAR100_FOLDER
 
 
 def test_the_download_happens_once(tmp_path, archive):

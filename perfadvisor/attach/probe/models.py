@@ -35,6 +35,10 @@ def unsupported_by(thing: Any) -> str | None:
     return None
 
 
+def has_weights(module: torch.nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
 def unwrap(module: torch.nn.Module) -> torch.nn.Module:
     if isinstance(module, DistributedDataParallel | torch.nn.DataParallel):
         return unwrap(module.module)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ class Optimizers:
     def __init__(self) -> None:
         #: Those that have stepped, in the order of their first steps.
         self.stepped: list[Optimizer] = []
-        self.anchor: Optimizer | None = None
+        self._anchor: Callable[[], Optimizer | None] = lambda: None
         self._constructed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._steps_without_anchor = 0
         self._prepared: weakref.WeakKeyDictionary[Optimizer, Optimizer | None]
@@ -38,6 +39,10 @@ class Optimizers:
         self._own_flags = weakref.WeakKeyDictionary()
         #: Ids of the weights whose layout a plugin changed.
         self._relaid: set[int] = set()
+
+    @property
+    def anchor(self) -> Optimizer | None:
+        return self._anchor()
 
     def constructed(self, optimizer: Optimizer) -> None:
         self._constructed.add(optimizer)
@@ -81,7 +86,7 @@ class Optimizers:
             patience = _PATIENCE_STEPS * (1 if self.anchor is None else 10)
             if not all_seen and self._steps_without_anchor < patience:
                 return False
-            self.anchor = optimizer
+            self._anchor = weakref.ref(optimizer)
         self._steps_without_anchor = 0
         return True
 

@@ -21,14 +21,13 @@ Patch = tuple[Any, str, Any, Any]  # owner, name, original, replacement
 
 
 def _routed(probe: Probe, original: Any, handler: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
     def routed(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not probe.is_listening():
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
 
     probe.transparent_code.add(routed.__code__)
-    return routed
+    return functools.wraps(original)(routed)
 
 
 def _module_call(probe: Probe) -> Any:

@@ -11,7 +11,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -24,16 +25,16 @@ from perfadvisor.attach.probe import models
 from perfadvisor.attach.probe.optimizers import Optimizers
 from perfadvisor.attach.probe.real_run import RealRun
 from perfadvisor.attach.probe.sights import Sights
+from perfadvisor.attach.probe.tally import Tally
+from perfadvisor.attach.probe.weak import forget_unused
 from perfadvisor.hooks import Training
 from perfadvisor.worker import process, tensors
 from perfadvisor.worker.agent import Agent
-from perfadvisor.worker.check import Check, loader_length
+from perfadvisor.worker.check import Check
 from perfadvisor.worker.environment import usable_cores
 from perfadvisor.worker.phases import Phase, Phases
 from perfadvisor.worker.plugin import Plugin, Stack
-
-#: Something that happens in this many steps running is part of the step, as an EMA's state_dict is.
-HABIT_STEPS = 3
+from perfadvisor.worker.settings import loader_length
 
 
 class Probe:
@@ -49,14 +50,12 @@ class Probe:
         self.busy = self.in_forward = False
         #: Our wrappers, which torch.compile must look through instead of compiling.
         self.transparent_code: set[CodeType] = set()
-        self._known_modules: dict[int, torch.nn.Module] = {}
+        self._known_modules: MutableMapping[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self._agent: Agent | RealRun | None = None
         self._is_set_up = self._in_step = self._has_forward = self._awaits_update = False
         self._counts_samples = True
-        self._steps = self._batches = self._backwards = self._heartbeats = 0
-        self._epoch, self._iteration = -1, 0
+        self._tally = Tally(folder)
         self._first_step_began = self._first_step_seconds = self._first_epoch_start = 0.0
-        self._habits: dict[str, tuple[int, int]] = {}
 
     def is_listening(self) -> bool:
         return not self.busy and threading.current_thread() is threading.main_thread()
@@ -78,7 +77,7 @@ class Probe:
             raise
         except Exception as error:
             if self.measuring:  # a launcher would report only that a rank failed
-                process.leave_failure_note(process.describe_error(error))
+                process.leave_failure_note(process.describe_error(error), fatal=False)
             raise
         finally:
             self.busy = was_busy
@@ -101,13 +100,12 @@ class Probe:
         if not self._in_step:
             self._in_step = True
             self._first_step_began = self._first_step_began or time.perf_counter()
-            self._quietly(self.phases.begin_step, max(0, self._epoch), self._iteration)
+            self._quietly(self.phases.begin_step, max(0, self._tally.epoch), self._tally.iteration)
 
     def _end_step(self) -> None:
         self._quietly(self.phases.end_step)
         self._in_step = self._has_forward = self._awaits_update = False
-        self._steps += 1
-        self._iteration += 1
+        self._tally.step_ended()
         if self._agent is None:
             self._first_step_seconds = time.perf_counter() - self._first_step_began
             self._locate()
@@ -121,26 +119,14 @@ class Probe:
         self._heartbeat()
         self._quietly(self._agent.between_steps)
 
-    @functools.cached_property
-    def _heartbeat_file(self) -> int:
-        return os.open(self._folder / process.HEARTBEAT_FILE, os.O_WRONLY | os.O_CREAT)
-
     def _heartbeat(self) -> None:
-        """Tells the coordinator how long the script is, and that a long validation is no hang."""
-        if self.measuring and self.training.rank == 0:
-            self._heartbeats += 1
-            os.pwrite(self._heartbeat_file, b"%12d %12d" % (self._steps, self._heartbeats), 0)
+        if self.measuring and self._agent is not None and self.training.rank == 0:
+            self._tally.heartbeat()
 
     def _leave_out(self, kind: str, always: bool = False) -> None:
         """Stop the clock until training goes on."""
-        if self._agent is not None:
-            self._heartbeat()
-        last_step, running = self._habits.get(kind, (-2, 0))
-        running = running + (self._steps - last_step) if self._steps - last_step <= 1 else 1
-        self._habits[kind] = self._steps, running
-        if always or (running < HABIT_STEPS and not self._has_forward):
-            if self._steps or kind == "validation":
-                self.sights.called(kind)
+        if always or not (self._tally.is_habit(kind) or self._has_forward):
+            self.sights.called(kind)
             self.phases.clock.step_aside(kind)
 
     def _count_samples(self, batch: Any) -> None:
@@ -149,15 +135,11 @@ class Probe:
 
     def _facts(self) -> dict[str, Any]:
         loaders = self.training.loaders
-        length = loader_length(loaders[0]) if loaders else None
-        batches_per_step = max(1, round(self._batches / self._steps / max(1, len(loaders))))
+        stepped, anchor = self.optimizers.stepped, self.optimizers.anchor
         return {
-            **self.sights.report(self.training.models, self.optimizers.stepped, loaders),
-            "steps_per_epoch": length and max(1, round(length / batches_per_step)),
-            "batches_per_step": batches_per_step,
-            "backwards_per_step": round(self._backwards / self._steps),
-            "anchor": self.optimizers.anchor
-            and self.optimizers.stepped.index(self.optimizers.anchor),
+            **self.sights.report(self.training.models, stepped, loaders),
+            **self._tally.rates(loaders),
+            "anchor": stepped.index(anchor) if anchor in stepped else None,
             "first_step_seconds": self._first_step_seconds,
             "first_epoch_start": self._first_epoch_start,
             "backend": str(torch.distributed.get_backend()) if _is_distributed() else None,
@@ -200,6 +182,10 @@ class Probe:
                 self._refuse(models.unsupported_by(thing))
             self._locate(next(model.parameters(), None))
             self._set_up()
+            if not self.check:
+                forget_unused(
+                    self.training.models, self.training.optimizers, self.optimizers.stepped
+                )
             parts = {id(part): part for part in model.modules()}
             self.training.models[:] = [
                 *(m for m in self.training.models if id(m) not in parts),
@@ -235,7 +221,7 @@ class Probe:
             or (not is_known and self._is_evaluating())
             or not torch.is_grad_enabled()
         ):
-            if self._steps:
+            if self._tally.steps:
                 self._leave_out("validation", always=True)
             iterator = self._quietly(original, loader)
             iterator.perfadvisor_length = None
@@ -248,8 +234,7 @@ class Probe:
             kept = [each for each in self.training.loaders if each.dataset is not loader.dataset]
             self.training.loaders[:] = [*kept[-3:], loader]
             self._quietly(self.phases.stack.each, "loader", loader=loader)
-        if self._iteration or self._epoch < 0:
-            self._epoch, self._iteration = self._epoch + 1, 0
+        self._tally.loader_opened()
         clock = self.phases.clock
         clock.step_back()
         clock.step_aside(process.EPOCH_START)
@@ -260,6 +245,7 @@ class Probe:
 
     def next_batch(self, original: Any, iterator: Any) -> Any:
         if iterator._num_yielded >= (getattr(iterator, "perfadvisor_length", None) or 0):
+            self._heartbeat()
             return self._quietly(original, iterator)  # not for training, or at its end
         self._training_goes_on()
         return self._within(self.phases.data, self._fetch, original, iterator)
@@ -274,28 +260,26 @@ class Probe:
         batch = self.phases.stack.chain("batch", "batch", batch)
         if self.check:
             self.check.saw_used(batch)
-        self._batches += 1
+        self._tally.batches += 1
         self._count_samples(batch)
         return batch
 
     def forward(self, original: Any, module: Any, args: Any, kwargs: Any) -> Any:
         is_known = id(module) in self._known_modules
         if not torch.is_grad_enabled():
-            if is_known and not module.training:
+            self._heartbeat()
+            # It need not be the trained model: an EMA copy is validated in its place.
+            if self._agent and not module.training and (is_known or models.has_weights(module)):
                 self._leave_out("validation")
             return self._quietly(original, module, *args, **kwargs)
         if not is_known:
             # A loss function, a transform, or a model that is traced or serves a loader.
-            if (
-                next(module.parameters(), None) is None
-                or get_worker_info()
-                or torch.compiler.is_compiling()
-            ):
+            if not models.has_weights(module) or get_worker_info() or torch.compiler.is_compiling():
                 return original(module, *args, **kwargs)
             self._meet_model(module)
         self._training_goes_on()
         self._has_forward = True
-        if self._counts_samples and not self._batches:
+        if self._counts_samples and not self._tally.batches:
             self._counts_samples = False
             self._count_samples((args, kwargs))
         device = self.training.device.type
@@ -334,14 +318,14 @@ class Probe:
         self._training_goes_on()
         self._set_up()
         self.sights.called("backward")
-        self._backwards += 1
+        self._tally.backwards += 1
         self._counts_samples = True
         self._within(self.phases.backward, self._backward, original, args, kwargs)
         self._awaits_update = not self.optimizers.exist()
 
     def _backward(self, original: Any, args: Any, kwargs: Any) -> None:
         if self.check:
-            self.check.saw_backward(first_clearing_is_past=self._steps > 0)
+            self.check.saw_backward(first_clearing_is_past=self._tally.steps > 0)
         # A plugin is offered only the plain `loss.backward()`.
         options = (*args[1:], *kwargs.values())
         plain = (
@@ -370,7 +354,7 @@ class Probe:
             stack.has("zero_grad") and stack.handled("zero_grad", parameters=list(parameters()))
         ):
             original(owner, *args, **kwargs)
-        if self.check and self._steps:
+        if self.check and self._tally.steps:
             self.check.saw_cleared(parameters())
 
     def optimizer_step(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -416,15 +400,15 @@ class Probe:
     def scaler_step(
         self, original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        steps = self._steps
+        steps = self._tally.steps
         result = original(scaler, optimizer, *args, **kwargs)
         # On an overflow the scaler skips the optimizer, but a step has passed all the same.
-        if self._steps == steps and self._in_step and optimizer is self.optimizers.anchor:
+        if self._tally.steps == steps and self._in_step and optimizer is self.optimizers.anchor:
             self._end_step()
         return result
 
     def saving(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._steps:
+        if self._tally.steps:
             self._leave_out("saving")
         return self._quietly(original, *args, **kwargs)
 

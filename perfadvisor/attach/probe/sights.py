@@ -98,7 +98,12 @@ class Sights:
                 self._describe("model", m, parameters=sum(p.numel() for p in m.parameters()))
                 for m in models
             ),
-            *(self._describe("optimizer", optimizer) for optimizer in optimizers),
+            *(
+                self._describe(
+                    "optimizer", optimizer, fused=bool(optimizer.param_groups[0].get("fused"))
+                )
+                for optimizer in optimizers
+            ),
             *(
                 self._describe("loader", each, batch=each.batch_size, workers=each.num_workers)
                 for each in loaders

@@ -1,0 +1,69 @@
+"""What a training is set to, as the numerics check compares it."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+
+from perfadvisor.hooks import Training
+from perfadvisor.worker import tensors
+
+_HYPERPARAMETERS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")
+
+
+def decisive_settings(training: Training) -> dict[str, Any]:
+    """What decides later steps, even where it leaves no mark on these."""
+    settings: dict[str, Any] = {}
+    groups = [g for optimizer in training.optimizers for g in optimizer.param_groups]
+    for name in _HYPERPARAMETERS:
+        # Counted by weight, so that splitting the groups hides nothing.
+        counts: collections.Counter[str] = collections.Counter()
+        for group in groups:
+            if (value := group.get(name)) is not None:
+                values = value if isinstance(value, tuple | list) else [value]
+                counts[" ".join(f"{float(v or 0):.5g}" for v in values)] += len(group["params"])
+        shares = [f"{value} for {count} tensors" for value, count in sorted(counts.items())]
+        if counts:
+            settings[name] = " and ".join(shares if len(counts) > 1 else counts)
+    layers = [layer for model in training.models for layer in model.modules()]
+    rates = [
+        m.p for m in layers if isinstance(m, torch.nn.modules.dropout._DropoutNd) and m.training
+    ]
+    settings["the sum of the dropout rates"] = f"{sum(rates):.5g}"
+    settings["the number of weights"] = sum(w.numel() for _, w in tensors.weights(training))
+    lengths = [loader_length(loader) for loader in training.loaders]
+    settings["the number of batches in an epoch"] = sum(length or 0 for length in lengths)
+    return settings
+
+
+def precision(training: Training) -> str:
+    dtypes = {
+        training.autocast_dtype,
+        *(w.dtype for _, w in tensors.weights(training)),
+    }
+    if torch.bfloat16 in dtypes:
+        return "bf16"
+    if torch.float16 in dtypes:
+        return "fp16"
+    if training.device.type == "cuda":
+        convolves = any(weight.dim() > 2 for _, weight in tensors.weights(training))
+        if _may_use_tf32(convolves):
+            return "tf32"
+    return "fp32"
+
+
+def _may_use_tf32(convolves: bool) -> bool:
+    try:
+        backends = torch.backends
+        return bool(backends.cuda.matmul.allow_tf32 or (convolves and backends.cudnn.allow_tf32))
+    except RuntimeError:  # these flags cannot be read once `fp32_precision` has been set
+        return True
+
+
+def loader_length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
