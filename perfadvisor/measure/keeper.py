@@ -49,6 +49,8 @@ def keep(start: Callable[[], object]) -> int:
     child = os.fork()
     if child == 0:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):  # when memory runs out, a worker goes first
+            Path("/proc/self/oom_score_adj").write_text("500")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         try:
             start()

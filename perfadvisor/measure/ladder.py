@@ -1,5 +1,6 @@
 """The ladder's policy: what is tried, what is kept, and what is recommended."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -16,6 +17,7 @@ from perfadvisor.report.results import Figures, Interval, LadderResult, Rung, Ve
 
 #: The total's share of the budget, counted in rungs.
 TOTAL_SHARE = 0.8
+LONE_BASELINE_SECONDS = 12
 
 
 class Experiments(Protocol):
@@ -87,6 +89,7 @@ class Ladder:
             self.on_rung(rung)
         self._check_together()
         self._measure_total()
+        self._measure_lone_baseline()
         self._recommend()
         self.result.complete = True
 
@@ -208,7 +211,7 @@ class Ladder:
         if self.result.total_figures:
             raced.append(self.result.total_figures[0])
         if raced:
-            self.result.rungs[0] = self.result.rungs[0].model_copy(update=dict(_mean(raced)))
+            self._set_baseline(_mean(raced))
 
     def _check_together(self) -> None:
         """Rungs that pass alone can still be wrong together: drop the one that breaks the stack."""
@@ -280,6 +283,18 @@ class Ladder:
                 budget = self.budget.that_would_settle(outcome, self._races + TOTAL_SHARE)
                 result.total_reason = f"about --budget {budget} would settle it"
             self._pool_baseline()
+
+    def _measure_lone_baseline(self) -> None:
+        """With no rung to race, the baseline's row would be only the survey's first reading."""
+        if not any(rung.reference for rung in self.result.rungs):
+            self.on_activity("baseline: measuring")
+            seconds = min(self.budget.left(), LONE_BASELINE_SECONDS)
+            with contextlib.suppress(WorkerFailed):
+                outcome = self.lab.race([], [], seconds, strict=True)
+                self._set_baseline(_mean([outcome.reference, outcome.candidate]))
+
+    def _set_baseline(self, figures: Figures) -> None:
+        self.result.rungs[0] = self.result.rungs[0].model_copy(update=dict(figures))
 
     def _recommend(self) -> None:
         kept = self.kept()

@@ -78,7 +78,11 @@ def batch_shift(old: _Rate, new: _Rate) -> float:
 
 
 def _row(name: str, old: _Timing | None, new: _Timing | None, same_kind: bool) -> CompareRow:
-    row = CompareRow(name=name, baseline_ms=old.step_ms if old else None, candidate_ms=new.step_ms if new else None)
+    row = CompareRow(
+        name=name,
+        baseline_ms=old.step_ms if old else None,
+        candidate_ms=new.step_ms if new else None,
+    )
     if old is None or new is None:
         row.note = f"measured only in the {'first' if old else 'second'}"
     elif old.stack != new.stack and same_kind:

@@ -1,7 +1,6 @@
 """Saving results without being asked, and reading them again."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -58,6 +57,8 @@ class Folder:
     """One command's result and logs. It is locked while the command runs."""
 
     def __init__(self, path: Path, copy: Path | None = None) -> None:
+        import fcntl  # here, so that reading results works on any system
+
         self.path = path
         self.result_file = path / "result.json"
         self._copy = copy

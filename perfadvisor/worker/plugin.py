@@ -31,6 +31,7 @@ def _import(location: str) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, location)
         if spec is None or spec.loader is None:
             raise PluginError("a plugin must be a .py file")
+        sys.path.append(location.rpartition("/")[0])  # for its own helpers; last, to shadow nothing
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]

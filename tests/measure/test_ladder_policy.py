@@ -39,10 +39,11 @@ class ScriptedLab:
         for side, stack in enumerate((reference, candidate)):
             for card in stack:
                 times[side] *= FACTORS.get(card.summary, 1)
-        spread = 0.1 if candidate[-1].summary == "noisy" else 0
+        top = candidate[-1].summary if candidate else None
+        spread = 0.1 if top == "noisy" else 0
         rounds = make_rounds([[(times[0], times[1] * (1 + spread * n))] * 2 for n in (-1, 0, 1)])
         figures = [Figures(step_ms=ms) for ms in times]
-        diverged = candidate[-1].summary == "diverges"
+        diverged = top == "diverges"
         return Outcome(rounds, stats.estimate(rounds), *figures, [None], diverged, seconds=10)
 
 
@@ -105,6 +106,11 @@ def test_rungs_that_are_wrong_only_together_lose_the_later_one():
     result, _ = climb(["clash", "clash", "fast"])
     assert [rung.verdict for rung in result.rungs[1:]] == ["faster", "changes_results", "faster"]
     assert "together with clash0" in result.rungs[2].reason
+
+
+def test_a_baseline_with_no_rung_to_race_is_still_measured():
+    result, lab = climb(["on", "missing"])
+    assert (lab.races, result.rungs[0].step_ms, result.total.value) == ([([], [])], 100, 1)
 
 
 def test_requirements_and_rivals():
