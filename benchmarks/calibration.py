@@ -53,8 +53,9 @@ class Scenario:
 
 
 SCENARIOS = {
-    "quiet-command": Scenario({}, 38, nothing=0, planted=20, whole_command=True),
-    "quiet": Scenario({}, 25, nothing=13, planted=0),
+    # A 25 ms step, so that the cost of the planted hook itself is no part of the truth.
+    "quiet-command": Scenario({"batch_size": 32}, 45, nothing=0, planted=20, whole_command=True),
+    "quiet": Scenario({}, 25, nothing=14, planted=0),
     "hog": Scenario({}, 15, nothing=14, planted=4, hog=True),
     "2-ranks": Scenario({"gpus": 2}, 15, nothing=15, planted=4),
     # A longer step only shortens the wait for the loader, so no slowdown can be planted here.

@@ -2,9 +2,9 @@
 
 import torch
 
-from ._fused import why_not_fusable
-
 from perfadvisor import Edit, Optimization, Training, hookimpl
+
+from ._fused import why_not_fusable
 
 
 @hookimpl

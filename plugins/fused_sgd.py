@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ._fused import why_not_fusable
-
 from perfadvisor import Edit, Optimization, Training, hookimpl
+
+from ._fused import why_not_fusable
 
 
 @hookimpl

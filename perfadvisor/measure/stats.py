@@ -21,8 +21,12 @@ THRESHOLD = math.log(1.02)
 SMALL = math.log(1.05)
 #: Measuring stops at this half-width, at which no verdict can be `unclear`.
 ENOUGH = (SMALL - THRESHOLD) / 2
-#: Slower than this, no luck explains it, and one pair is enough.
-FAR_SLOWER = math.log(3)
+#: This many times slower in every round, no luck explains it, and one pair is enough: given this
+#: many rounds, or steps that add up to this long.
+FAR_SLOWER, FAR_SLOWER_ROUNDS, FAR_SLOWER_MS = 3, 6, 2000
+#: From this many pairs on, the highest and the lowest are set aside: one stall of the machine
+#: would otherwise cost a whole race its verdict.
+TRIM_FROM_PAIRS = 8
 #: Stands in for the spread between processes until three pairs can measure it. Identical
 #: processes have differed by up to 18%, about two such deviations.
 ASSUMED_LUCK = 0.09
@@ -33,15 +37,13 @@ class Estimate:
     log_speedup: float
     half_width: float
     pairs: int
+    #: Several times slower in every single round.
+    is_far_slower: bool = False
 
     @property
     def interval(self) -> Interval:
         low, high = self.log_speedup - self.half_width, self.log_speedup + self.half_width
         return Interval(value=math.exp(self.log_speedup), low=math.exp(low), high=math.exp(high))
-
-    @property
-    def is_far_slower(self) -> bool:
-        return self.log_speedup + self.half_width < -FAR_SLOWER
 
     @property
     def is_precise(self) -> bool:
@@ -85,12 +87,30 @@ def half_width(values: Sequence[float], floor: float = 0.0) -> float:
     return float(stdtrit(count - 1, 0.975)) * math.sqrt(variance / count)
 
 
+def _is_far_slower(rounds: Sequence[Round]) -> bool:
+    """Beside a CPU hog a few rounds can stall a hundredfold, so a mean would not do."""
+    best = min(each.candidate_ms for each in rounds)
+    usual = statistics.median(each.reference_ms for each in rounds)
+    enough = (
+        sum(each.candidate_ms for each in rounds) >= FAR_SLOWER_MS
+        or len(rounds) >= FAR_SLOWER_ROUNDS
+    )
+    return enough and best > FAR_SLOWER * usual
+
+
 def estimate(rounds: Sequence[Round]) -> Estimate:
-    speedups, variances = zip(*map(_pair_estimate, by_pair(rounds)), strict=True)
+    pairs = sorted(map(_pair_estimate, by_pair(rounds)))
+    count = len(pairs)
+    trimmed = count >= TRIM_FROM_PAIRS
+    speedups, variances = zip(*(pairs[1:-1] if trimmed else pairs), strict=True)
     # A few pairs can agree by chance, and stopping on width would select for that. They cannot
     # truly agree better than their own rounds allow.
-    width = half_width(speedups, floor=statistics.fmean(variances))
-    return Estimate(statistics.fmean(speedups), width, len(speedups))
+    floor = statistics.fmean(variances)
+    if trimmed:  # Tukey and McLaughlin: the spread is that of the winsorized pairs
+        winsorized = statistics.variance([speedups[0], *speedups, speedups[-1]])
+        floor = max(floor, winsorized * (count - 1) / (count - 3))
+    mean, width = statistics.fmean(speedups), half_width(speedups, floor)
+    return Estimate(mean, width, count, _is_far_slower(rounds) and mean + width < -THRESHOLD)
 
 
 def pairs_to_settle(found: Estimate) -> int:

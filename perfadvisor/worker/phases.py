@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 from perfadvisor.worker.clock import Clock
 from perfadvisor.worker.plugin import Stack
 from perfadvisor.worker.ranges import Ranges
 
+Entered = list[AbstractContextManager[Any]]
 
-def _enter_plugins(stack: Stack, name: str) -> ExitStack | None:
-    contexts = stack.each("phase", name=name)
-    if not contexts:
-        return None
-    entered = ExitStack()
-    for context in contexts:
-        entered.enter_context(context)
+
+# Lean, with no ExitStack: only the side of a race that has the plugin pays for this.
+def _enter_plugins(stack: Stack, name: str) -> Entered:
+    entered = []
+    for hook in stack.phase_hooks:
+        context = hook(name)
+        if context is not None:
+            context.__enter__()
+            entered.append(context)
     return entered
+
+
+def _exit_plugins(entered: Entered, error: tuple[Any, Any, Any] = (None, None, None)) -> None:
+    while entered:
+        entered.pop().__exit__(*error)
 
 
 class Phase:
@@ -26,7 +34,7 @@ class Phase:
     def __init__(self, name: str, range_name: str, phases: Phases) -> None:
         self._name, self._range_name = name, range_name
         self._stack, self._clock, self._ranges = phases.stack, phases.clock, phases.ranges
-        self._open: list[tuple[str, ExitStack | None]] = []
+        self._open: list[tuple[str, Entered]] = []
 
     def __enter__(self) -> None:
         self._ranges.push(self._range_name)
@@ -34,8 +42,7 @@ class Phase:
 
     def __exit__(self, *error: Any) -> None:
         outer, plugins = self._open.pop()
-        if plugins is not None:
-            plugins.__exit__(*error)
+        _exit_plugins(plugins, error)
         self._clock.switch(outer)
         self._ranges.pop()
 
@@ -50,13 +57,12 @@ class Phases:
         self.forward = Phase("forward", "forward", self)
         self.backward = Phase("backward", "backward", self)
         self.optimizer = Phase("optimizer", "optimizer.step", self)
-        self._step_plugins: ExitStack | None = None
+        self._step_plugins: Entered = []
 
     def begin_step(self, epoch: int, iteration: int) -> None:
         self.ranges.push_iteration(epoch, iteration)
         self._step_plugins = _enter_plugins(self.stack, "step")
 
     def end_step(self) -> None:
-        if self._step_plugins is not None:
-            self._step_plugins.close()
+        _exit_plugins(self._step_plugins)
         self.ranges.pop()

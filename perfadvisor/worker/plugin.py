@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -74,10 +74,19 @@ class Plugin:
     def call(self, hook: str, **arguments: Any) -> Any:
         if hook not in self.hooks:
             return None
-        # Directly: through pluggy's caller, six phases cost a short step over 1%, on one side only.
+        # Directly: pluggy's caller costs a short step about 3%, and on one side of a race only.
         arguments["choice"] = self.choice
         impl = self.hooks[hook]
         return impl.function(*[arguments[name] for name in impl.argnames])
+
+    def phase_hook(self, training: Training) -> Callable[[str], Any]:
+        """`perfadvisor_phase` with only the name left to give, since it runs six times a step."""
+        impl = self.hooks["phase"]
+        known = {"training": training, "choice": self.choice}
+        if impl.argnames[:1] == ("name",):
+            rest = [known[argument] for argument in impl.argnames[1:]]
+            return (lambda name: impl.function(name, *rest)) if rest else impl.function
+        return lambda name: self.call("phase", training=training, name=name)
 
 
 class Stack:
@@ -89,6 +98,7 @@ class Stack:
         #: Plugins whose hook was never reached, with the plugin that took the job, and the hook.
         self.preempted: dict[Plugin, tuple[Plugin, str]] = {}
         self._having = {hook: [p for p in self.plugins if hook in p.hooks] for hook in HOOKS}
+        self.phase_hooks = [plugin.phase_hook(training) for plugin in self._having["phase"]]
 
     def has(self, hook: str) -> bool:
         return bool(self._having[hook])

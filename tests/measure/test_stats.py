@@ -32,6 +32,17 @@ def test_a_rung_several_times_slower_is_settled_by_one_pair():
     assert stats.estimate(make_rounds([[(400, 7000)]])).verdict == "slower"
 
 
+def test_rounds_that_stall_beside_a_cpu_hog_are_not_taken_for_that():
+    assert stats.estimate(make_rounds([[(7, 7), (7, 400), (8, 300)] * 4])).verdict == "unclear"
+    assert stats.estimate(make_rounds([[(6, 300), (6, 280)]])).verdict == "unclear"
+
+
+def test_one_stalled_pair_among_many_does_not_cost_the_verdict():
+    steady = [[(100, 110 + number / 10)] * 2 for number in range(9)]
+    found = stats.estimate(make_rounds([*steady, [(100, 110), (300, 110)]]))
+    assert found.verdict == "slower" and found.is_precise
+
+
 def test_pairs_that_agree_by_chance_do_not_narrow_the_interval():
     assert not stats.estimate(make_rounds([[(100, 80), (100, 120)]] * 3)).is_precise
 
@@ -79,9 +90,9 @@ def test_stopping_early_keeps_the_error_rate(luck, noise):
     covered = wrong = 0
     for _ in range(300):
         data = []
-        while len(data) < 8:
+        while len(data) < 12:
             level = math.exp(generator.gauss(0, luck))
-            data.append([(100, 100 * level * (1 + generator.gauss(0, noise))) for _ in range(16)])
+            data.append([(100, 100 * level * (1 + generator.gauss(0, noise))) for _ in range(8)])
             if (found := stats.estimate(make_rounds(data))).is_precise:
                 break
         covered += found.interval.low <= 1 <= found.interval.high
