@@ -23,7 +23,7 @@ SMALL = math.log(1.05)
 ENOUGH = (SMALL - THRESHOLD) / 2
 #: This many times slower in every round, no luck explains it, and one pair is enough: given this
 #: many rounds, or steps that add up to this long.
-FAR_SLOWER, FAR_SLOWER_ROUNDS, FAR_SLOWER_MS = 3, 6, 2000
+FAR_SLOWER, FAR_SLOWER_ROUNDS, FAR_SLOWER_MS = 3, 6, 1000
 #: From this many pairs on, the highest and the lowest are set aside: one stall of the machine
 #: would otherwise cost a whole race its verdict.
 TRIM_FROM_PAIRS = 8
