@@ -22,6 +22,7 @@ from perfadvisor.report.store import Folder
 #: then take under 5 minutes, or 8 with several ranks.
 SECONDS_PER_RUNG = 52
 SECONDS_PER_RUNG_WITH_RANKS = 84
+SECONDS_TO_COMPILE = 90
 LAST_LINES = 12
 
 
@@ -34,11 +35,13 @@ class Listener(Protocol):
 
 
 def default_budget(survey: Survey, cards: Sequence[Card], later_races: int = 0) -> float:
-    answers = [survey.answers[card.name] for card in cards if card.name in survey.answers]
-    races = sum(not any(map(a.get, ("unavailable", "in_effect", "failed"))) for a in answers)
+    settled = ("unavailable", "in_effect", "failed")
+    raced = [c for c in cards if not c.error and not any(map(survey.answers[c.name].get, settled))]
+    races = len(raced)
+    compiling = SECONDS_TO_COMPILE * sum(card.slow_start for card in raced)
     usual = SECONDS_PER_RUNG if len(survey.statuses) == 1 else SECONDS_PER_RUNG_WITH_RANKS
     least = (MIN_PAIRS + 1) * (survey.start_seconds + 6 * survey.step_seconds)
-    return max(usual, least) * (later_races + (races + 1 if races != 1 else 1.1))
+    return compiling + max(usual, least) * (later_races + (races + 1 if races != 1 else 1.1))
 
 
 def survey_or_explain(lab: Lab, cards: Sequence[Card], budget: Budget, folder: Folder) -> Survey:
