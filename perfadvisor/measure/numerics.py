@@ -29,6 +29,9 @@ GROSS = 20.0
 #: A gradient this far below the typical one is rounding noise around a true zero, as for a bias
 #: in front of a batch norm.
 NEGLIGIBLE = 1e-4
+#: A tensor this many times smaller than one of its neighbours may be a sum that nearly cancels, and
+#: may be off by this many rounding errors of that neighbour.
+SMALL_BESIDE, NEIGHBOURS, CANCELLATION = 10, 3, 32
 #: A norm of fewer values than this can be anything when they nearly cancel.
 MIN_VALUES_FOR_NORM = 16
 _GROUPS = ("gradient", "update", "buffer", "optimizer state")
@@ -56,12 +59,37 @@ def _error(distance: Distance) -> float:
 
 
 def _log_ratio(distance: Distance) -> float:
-    slack = distance["resolution"]
-    return math.log((distance["actual"] + slack + 1e-30) / (distance["expected"] + slack + 1e-30))
+    expected, gap = distance["expected"], distance["actual"] - distance["expected"]
+    beyond_rounding = math.copysign(max(0.0, abs(gap) - distance["resolution"]), gap)
+    return math.log(max(1 + beyond_rounding / expected, 1e-30))
 
 
 def _is_measured(distance: Distance) -> bool:
     return "missing" not in distance and distance["expected"] > 0
+
+
+def _allowing_cancellation(step: Sequence[Distance], noise: float) -> list[Distance]:
+    """A sum that nearly cancels keeps the rounding error of its terms, however small it is itself.
+
+    Such are a batch norm's mean, or its gradient, next to another batch norm. The tensors around it
+    stand in for the size of the terms.
+    """
+    sizes = {
+        _key(d): d["expected"] / math.sqrt(d["size"])
+        for d in step
+        if _is_measured(d) and d["size"] > 1
+    }
+    allowed = []
+    for distance in step:
+        group, index, part = _key(distance)
+        if _key(distance) in sizes and distance["actual"]:
+            around = range(index - NEIGHBOURS, index + NEIGHBOURS + 1)
+            terms = max(sizes.get((group, other, part), 0.0) for other in around)
+            slack = CANCELLATION * noise * terms * math.sqrt(distance["size"])
+            if terms > SMALL_BESIDE * sizes[_key(distance)]:
+                distance = {**distance, "resolution": distance["resolution"] + slack}
+        allowed.append(distance)
+    return allowed
 
 
 def _noise_only(step: Sequence[Distance]) -> set[int]:
@@ -145,7 +173,8 @@ def _findings(
 
 
 def _tensor_difference(steps: Sequence[Sequence[Distance]], control: Report) -> str | None:
-    by_step = [_findings(step, control["steps"]) for step in steps]
+    controls = [_allowing_cancellation(step, control["noise"]) for step in control["steps"]]
+    by_step = [_findings(_allowing_cancellation(s, control["noise"]), controls) for s in steps]
     in_every_step = set.intersection(*({f.key for f in findings} for findings in by_step))
     lasting = [f for fs in by_step for f in fs if f.key in in_every_step or f.excess > GROSS]
     if not lasting:

@@ -22,7 +22,6 @@ from perfadvisor.worker import repeatable, settings, tensors
 
 # Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
 CHECKED_STEPS = 2
-_NEGLIGIBLE = 1e-4
 
 # Keyed by group and position, not by name: a plugin may wrap a layer, which renames its weights.
 State = dict[tuple[str, int, str], torch.Tensor]
@@ -63,10 +62,13 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float()
 
 
-def _is_signal(gradient: torch.Tensor) -> torch.Tensor:
-    """Adam turns the rounding noise around a true zero (attention's key bias) into a step."""
+def _say_in_update(gradient: torch.Tensor) -> torch.Tensor | float:
+    """How much each element of an adaptive update counts.
+
+    Adam turns the rounding noise around a true zero, as in attention's key bias, into a full step.
+    """
     typical = _norm(gradient) / math.sqrt(max(1, gradient.numel()))
-    return (gradient == 0) | (gradient.abs() > _NEGLIGIBLE * typical)
+    return (gradient.abs() / typical).clamp(max=1) if typical else 1.0
 
 
 class Check:
@@ -201,8 +203,8 @@ class Check:
             if group in ("update", "buffer") and key in start:
                 expected, actual = expected - _real(before[key]), actual - _real(start[key])
             if group == "update" and index in adaptive and ("gradient", index, "") in after:
-                telling = _is_signal(_real(after["gradient", index, ""]))
-                expected, actual = expected * telling, actual * telling
+                say = _say_in_update(_real(after["gradient", index, ""]))
+                expected, actual = expected * say, actual * say
             distances.append(
                 {
                     **entry,

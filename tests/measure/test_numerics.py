@@ -8,6 +8,7 @@ from perfadvisor_plugins import amp
 from perfadvisor.measure import numerics
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.plugin import Plugin
+from perfadvisor.workload.models import BUILDERS
 
 pytestmark = pytest.mark.usefixtures("undo_check_patches")
 FAULTS = {
@@ -90,6 +91,23 @@ def test_resnet50_is_chaotic_yet_rounding_passes_and_five_percent_does_not(array
     assert answers == ["same", "differs"]
     for record in tmp_path.glob("*.pt"):
         record.unlink()  # 800 MB
+
+
+def test_sums_that_cancel_between_batch_norms_are_not_taken_for_faults(
+    arrays, tmp_path, monkeypatch
+):
+    def shufflenet_unit(classes):
+        nn = torch.nn
+        layers = [nn.Conv2d(3, 32, 3, 2), nn.BatchNorm2d(32), nn.ReLU()]
+        for _ in range(3):
+            layers += [nn.Conv2d(32, 32, 3, groups=32, bias=False), nn.BatchNorm2d(32)]
+            layers += [nn.Conv2d(32, 32, 1, bias=False), nn.BatchNorm2d(32), nn.ReLU()]
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, classes))
+
+    monkeypatch.setitem(BUILDERS, "convnet", shufflenet_unit)
+    bench = Bench(arrays, tmp_path, "convnet", lead=3)
+    assert [bench.judge(name) for name in ("nhwc", "amp")] == [numerics.Judgement("same")] * 2
+    assert bench.judge(wrong("flipped")).answer == "differs"
 
 
 def test_a_loss_scaler_does_not_hide_nan(arrays, tmp_path, monkeypatch):
