@@ -2,7 +2,9 @@
 
 import gc
 import importlib
+import multiprocessing
 import os
+import signal
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -34,13 +36,18 @@ def _launch(ranks: int, fork: bool) -> int:
         logs_specs=DefaultLogsSpecs(log_dir=str(folder / "elastic")),
         start_method="fork",
     )
+    pids = context.pids()
+    forked = {child.pid: child for child in multiprocessing.active_children()}
     result = context.wait(period=0.1)
     failures = result.failures if result else {}
-    for rank, failure in failures.items():
+    for rank, pid in pids.items() if failures else ():
+        # Of forked ranks, the launcher reports only the failure that it noticed first.
+        code = (
+            failures[rank].exitcode if rank in failures else pid in forked and forked[pid].exitcode
+        )
         # A rank that died without a word is the cause; the others only lost their peer.
-        if failure.exitcode != -15 and not any(folder.glob(f"failure-*-{failure.pid}")):
-            cause = f"rank {rank} {process.describe_exit(failure.exitcode)}"
-            process.leave_failure_note(cause, first=True)
+        if code and code != -signal.SIGTERM and not any(folder.glob(f"failure-*-{pid}")):
+            process.leave_failure_note(f"rank {rank} {process.describe_exit(code)}", first=True)
     return 1 if failures else 0
 
 
