@@ -112,7 +112,7 @@ def _conclusion(result: LadderResult) -> list[tuple[str, object]]:
         before = steps * step_ms / 1000
         span = "an epoch" if result.steps_per_epoch else "in 1,000 steps"
         saved = number(before * (1 - 1 / result.total.value))
-        rows.append(("Time saved", f"{saved} s of {number(before)} s {span}"))
+        rows.append(("Time saved", f"{saved} s of {number(before)} s {span}, by the total"))
     return rows
 
 
