@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from perfadvisor.attach.probe import patches
 from perfadvisor.attach.probe.probe import Probe
 
-ROUNDS, STEPS = 400, 2
+ROUNDS, STEPS = 250, 2
 INSTRUCTIONS = {
     "measuring": False,
     "checking": False,
@@ -32,9 +32,9 @@ def main(folder: Path) -> None:
     probe = Probe(INSTRUCTIONS, folder)
     installed = patches.install(probe)
     # 151 modules, as in ResNet-50, in a step of about 20 ms.
-    model = nn.Sequential(*(layer for _ in range(75) for layer in (nn.Linear(112, 112), nn.Tanh())))
+    model = nn.Sequential(*(layer for _ in range(75) for layer in (nn.Linear(140, 140), nn.Tanh())))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
-    batches = iter(DataLoader(TensorDataset(torch.randn(64 * 4000, 112)), batch_size=64))
+    batches = iter(DataLoader(TensorDataset(torch.randn(64 * 4000, 140)), batch_size=64))
 
     def step() -> None:
         optimizer.zero_grad()

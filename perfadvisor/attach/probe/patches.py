@@ -38,6 +38,8 @@ def _module_call(probe: Probe) -> Any:
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(module, *args, **kwargs)
+        if probe.busy and check is None and module._compiled_call_impl is None:
+            return module._call_impl(*args, **kwargs)  # what `original` does, without its frame
         if probe.busy or not probe.is_listening():
             if check and probe.in_forward:
                 check.saw_forward()  # some trainers enter autocast inside the model
