@@ -31,8 +31,8 @@ from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.worker import Mode
 from perfadvisor.report.results import Round
 from perfadvisor.worker.process import die_with_parent
-from perfadvisor.workload.config import Request
 from perfadvisor.workload.host import WorkloadHost
+from perfadvisor.workload.request import Request
 
 HERE = Path(__file__).parent
 PLANTED = 0.1
@@ -100,7 +100,7 @@ def _ladder(request: Request, plugin: str, seconds: int) -> dict:
 def _race(request: Request, plugin: str, scenario: Scenario) -> dict:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [HERE / f"{plugin}.py"])
-        host = WorkloadHost(request, catalog.gpus, catalog.cores, scratch.folder)
+        host = WorkloadHost.prepare(request.read(), catalog, scratch.folder)
         lab = Lab(scratch, host)
         rung = cards.select(catalog.cards, [RUNGS[plugin]])
         with _hog() if scenario.hog else contextlib.nullcontext():

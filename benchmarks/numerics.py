@@ -10,8 +10,8 @@ from perfadvisor.measure import cards
 from perfadvisor.measure.catalog import read_catalog
 from perfadvisor.measure.lab import Lab
 from perfadvisor.measure.scratch import Scratch
-from perfadvisor.workload.config import Request
 from perfadvisor.workload.host import WorkloadHost
+from perfadvisor.workload.request import Request
 
 WRONG = Path(__file__).parents[1] / "tests/wrong_plugin.py"
 FAULTS = (
@@ -24,7 +24,7 @@ def main(model: str, data: str = "synthetic") -> None:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [WRONG])
         request = Request(model=model, data=data)
-        lab = Lab(scratch, WorkloadHost(request, catalog.gpus, catalog.cores, scratch.folder))
+        lab = Lab(scratch, WorkloadHost.prepare(request.read(), catalog, scratch.folder))
         built_in = [card for card in catalog.cards if card.source == "built in"]
         answers = lab.survey(built_in).answers
         names = [card.name for card in built_in if not any(answers[card.name].values())]

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from perfadvisor.cli.scripts import protected_scripts
+from perfadvisor.cli.jobs.scripts import protected_scripts
 from perfadvisor.measure.lab import Lab
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.worker import PINNED_ALLOCATOR

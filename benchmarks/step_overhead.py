@@ -18,7 +18,8 @@ from perfadvisor import Training
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Stack
 from perfadvisor.workload import sources
-from perfadvisor.workload.config import Request, configure, place
+from perfadvisor.workload.config import Config
+from perfadvisor.workload.placement import place
 from perfadvisor.workload.trainer import Trainer
 
 ROUNDS, STEPS = 400, 10
@@ -34,10 +35,9 @@ def seconds_per_step(step: Callable[[], torch.Tensor]) -> float:
 
 def main() -> None:
     torch.set_num_threads(1)
-    request = Request(model="convnet", batch_size=1, workers=0)
-    config = configure(request, place(request, gpus=0, cores=1))
+    config = Config(model="convnet", batch_size=1, workers=0).placed(place("cpu", None, 0, 1))
     with tempfile.TemporaryDirectory() as folder:
-        sources.load("synthetic", Path(folder)).save(Path(folder))
+        sources.load("synthetic").save(Path(folder))
         phases = Phases(Stack([], Training(torch.device("cpu"), "workload")))
         trainer = Trainer(config, Path(folder), 100, phases)
     model, optimizer, batches = trainer.model, trainer.optimizer, iter(trainer.loader)

@@ -16,8 +16,8 @@ class BadInput(Failure):
     exit_code = 2
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
+def unknown(kind: str, name: str, known: Iterable[str], choices: str = "") -> BadInput:
     names = list(known)
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
-    return BadInput(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")
+    return BadInput(f"unknown {kind} {name!r}.{hint} Choose from: {choices or ', '.join(names)}.")

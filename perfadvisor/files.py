@@ -7,6 +7,8 @@ from pathlib import Path
 
 from perfadvisor.errors import BadInput, Failure
 
+PARTIAL_PREFIX = ".perfadvisor-"
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "perfadvisor"
@@ -32,11 +34,16 @@ def require_writable(path: Path) -> None:
         ) from None
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
+def write_atomically(path: Path, content: str | bytes, durable: bool = False) -> None:
+    """A `durable` file is also whole after the machine loses power."""
     target = path.resolve()
-    partial = target.with_name(f".perfadvisor-{secrets.token_hex(4)}")
+    partial = target.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(4)}")
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
         raise Failure(f"cannot write {path}: {error.strerror}.") from None

@@ -72,7 +72,7 @@ class Optimization:
     remedies: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(eq=False)
 class Training:
     """The training that a plugin acts on. The host fills the lists as it meets the objects."""
 
@@ -85,6 +85,8 @@ class Training:
     models: list[torch.nn.Module] = field(default_factory=list)
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
     loaders: list[DataLoader[Any]] = field(default_factory=list)
+    #: For a weight that a plugin holds in 16 bits, the fp32 tensor that the optimizer updates.
+    masters: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     # What was seen during the steps, for `perfadvisor_in_effect`:
     autocast_dtype: torch.dtype | None = None
     grads_set_to_none: bool | None = None
@@ -181,3 +183,11 @@ class Hooks:
         self, optimizer: torch.optim.Optimizer, training: Training, choice: str | None
     ) -> bool | None:
         """Step the optimizer and return True, or leave it to others with None."""
+
+    @_hookspec
+    def perfadvisor_save_state(self, training: Training, choice: str | None) -> Any:
+        """Return what a checkpoint must hold for it: tensors, numbers, text, lists and dicts."""
+
+    @_hookspec
+    def perfadvisor_load_state(self, state: Any, training: Training, choice: str | None) -> None:
+        """Take back what `perfadvisor_save_state` returned, before a resumed run's first step."""

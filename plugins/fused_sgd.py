@@ -14,6 +14,7 @@ def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="fused_sgd",
         summary="fused SGD update: NVIDIA Apex's where installed, else torch's",
+        after=("amp_o2",),  # which hands it fp32 weights
         hurts="sparse gradients crash it; its state must have the layout of its parameters",
         edit="torch.optim.SGD(..., fused=True)",
         patch=(Edit("optimizer", "fused=True", "SGD"),),

@@ -51,7 +51,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def arrays(tmp_path_factory, images):
     folder = tmp_path_factory.mktemp("arrays")
-    sources.load(str(images), folder).save(folder)
+    sources.load(str(images), with_test=True).save(folder)
     return folder
 
 

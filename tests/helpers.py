@@ -18,7 +18,8 @@ from perfadvisor import Training
 from perfadvisor.report.results import Environment, Round
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
-from perfadvisor.workload.config import Request, configure, place
+from perfadvisor.workload.config import Config
+from perfadvisor.workload.placement import place
 from perfadvisor.workload.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
@@ -88,17 +89,21 @@ def wait_for(condition, seconds=180):
     return value
 
 
-def make_trainer(data, *plugins, model="convnet", device="cpu", check=None, batch_size=4):
+def make_config(**settings):
+    return Config(**{"batch_size": 4, "workers": 0} | settings).placed(place("cpu", None, 0, 1))
+
+
+def make_trainer(data, *plugins, model="convnet", device="cpu", check=None, **settings):
     """A trainer in this process, on the arrays in `data`."""
-    request = Request(model=model, batch_size=batch_size, workers=0)
-    config = configure(request, place(request, gpus=0, cores=1))
+    config = make_config(model=model, **settings)
     training = Training(torch.device(device), "workload")
     stack = Stack([p if isinstance(p, Plugin) else built_in(p) for p in plugins], training)
     return Trainer(config, data, 100, Phases(stack), check and check(training))
 
 
 def built_in(name):
-    return Plugin(f"perfadvisor_plugins.{name}")
+    name, _, choice = name.partition("=")
+    return Plugin(f"perfadvisor_plugins.{name}", choice or None)
 
 
 def make_rounds(pairs):

@@ -4,9 +4,9 @@ import shlex
 
 from perfadvisor.errors import BadInput
 from perfadvisor.measure import stats
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.lab import Lab, Survey
-from perfadvisor.measure.ladder import Budget
 from perfadvisor.measure.saved import batch_shift, differences
 from perfadvisor.report.results import CompareResult, CompareRow
 

@@ -59,7 +59,7 @@ def run_script(
         "checking": False,
         "copied_under": "",
         "label": stack_label(cards),
-        "plugins": [[card.location, card.choice] for card in cards],
+        "plugins": [card.to_load() for card in cards],
         **options,
     }
     (folder / "instructions.json").write_text(json.dumps(instructions))

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from perfadvisor import __version__
-from perfadvisor.cli import compare, ladder, plugins, run
+from perfadvisor.cli import compare, ladder, options, plugins, run, scale, train
 from perfadvisor.errors import Failure
 
 app = typer.Typer(
@@ -19,7 +19,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (ladder.ladder, run.run, compare.compare, plugins.plugins):
+for command in (
+    ladder.ladder,
+    run.run,
+    train.train,
+    train.check_resume,
+    scale.scale,
+    compare.compare,
+    plugins.plugins,
+):
     app.command()(command)
 
 
@@ -35,6 +43,7 @@ def _root(
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
+    local_rank: options.LocalRank = None,
 ) -> None:
     pass
 

@@ -43,7 +43,7 @@ def compare(
         require_writable(json_file)
     if baseline is not None and candidate is not None and not files:
         options.require_linux()
-        from perfadvisor.cli.scripts import race_commands
+        from perfadvisor.cli.jobs.scripts import race_commands
 
         result = race_commands(baseline, candidate, budget, timeout, allow_unprotected)
     elif files and len(files) == 2 and baseline is None and candidate is None:

@@ -1,15 +1,26 @@
 """Options that several commands share."""
 
+import functools
+import inspect
 import math
+import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from perfadvisor.errors import BadInput, Failure
+
+if TYPE_CHECKING:
+    from perfadvisor.measure.budget import Budget
+    from perfadvisor.workload.config import Config
+
+
+_BEGAN = time.monotonic()
 
 
 class DeviceName(StrEnum):
@@ -38,13 +49,18 @@ Device = Annotated[
     Option(case_sensitive=False, help="With cuda, having no GPU is an error. [default: auto]"),
 ]
 Model = Annotated[
-    str | None, Option(metavar="NAME", help="resnet50 (the default), or the small convnet.")
+    str | None,
+    Option(
+        metavar="NAME",
+        help="resnet50 (the default), the small convnet, fastresnet, cifar10_convnet, "
+        "or a torchvision classifier.",
+    ),
 ]
 Data = Annotated[
     str | None,
     Option(
-        metavar="cifar100|synthetic|PATH",
-        help="Download CIFAR-100, generate images, or read a folder. "
+        metavar="NAME|PATH",
+        help="cifar100, cifar10 or mnist (downloaded once), synthetic, or a folder. "
         "[default: CIFAR-100 if it is on disk, else synthetic]",
     ),
 ]
@@ -57,6 +73,16 @@ Workers = Annotated[
     Option(metavar="N", help="Loader workers a rank. [default: 6, if the cores allow]"),
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Seeds weights and data. [default: 0]")]
+ConfigName = Annotated[
+    str | None, Option(metavar="NAME", help="A named config, or a section of --config-file.")
+]
+ConfigFile = Annotated[
+    str | None,
+    Option("--config-file", "--yaml_config", metavar="FILE", help="A YAML file of settings."),
+]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. Repeatable.")
+]
 JsonFile = Annotated[
     Path | None, Option("--json", metavar="FILE", help="Write the result as JSON.")
 ]
@@ -78,6 +104,69 @@ AllowUnprotected = Annotated[
     bool,
     Option("--allow-unprotected", help="Go on where this system cannot fully protect your files."),
 ]
+
+
+def _set_local_rank(rank: int | None) -> None:
+    if rank is not None:
+        os.environ["LOCAL_RANK"] = str(rank)
+
+
+#: What torch.distributed.launch passes, in its older and its newer spelling.
+LocalRank = Annotated[
+    int | None, Option("--local_rank", "--local-rank", hidden=True, callback=_set_local_rank)
+]
+_WORKLOAD = {
+    "config": ConfigName,
+    "config_file": ConfigFile,
+    "set": Assignments,
+    "gpus": Gpus,
+    "device": Device,
+    "model": Model,
+    "data": Data,
+    "batch_size": BatchSize,
+    "workers": Workers,
+    "seed": Seed,
+}
+CommandFunction = Callable[..., None]
+
+
+def with_workload(but: str = "") -> Callable[[CommandFunction], CommandFunction]:
+    """Gives a command the workload's flags, which reach it as its first argument, a `Request`."""
+    flags = {name: kind for name, kind in _WORKLOAD.items() if name != but}
+
+    def decorate(command: CommandFunction) -> CommandFunction:
+        @functools.wraps(command)
+        def with_request(**given: Any) -> None:
+            require_linux()
+            from perfadvisor.workload.request import Request
+
+            values = {name: given.pop(name) for name in flags}
+            command(Request(**{k: v for k, v in values.items() if v is not None}), **given)
+
+        parameters = list(inspect.signature(command).parameters.values())[1:]
+        parameters += [
+            inspect.Parameter(name, parameters[0].kind, default=None, annotation=kind)
+            for name, kind in flags.items()
+        ]
+        with_request.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_request.__annotations__ = {each.name: each.annotation for each in parameters}
+        return with_request
+
+    return decorate
+
+
+def optimizations(opt: Sequence[str] | None, config: "Config") -> list[str] | None:
+    """--opt wins over the config. None if neither names any."""
+    if opt is None:
+        return config.optimizations() or None
+    return [name for name in split_names(opt) if name.lower() not in ("none", "baseline")]
+
+
+def start_budget(seconds: float | None) -> "Budget":
+    require_positive("--budget", seconds)
+    from perfadvisor.measure.budget import Budget
+
+    return Budget(seconds or 0, strict=seconds is not None, began=_BEGAN)
 
 
 def split_names(values: Sequence[str] | None) -> list[str]:

@@ -1,6 +1,6 @@
 """`perfadvisor run`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -8,7 +8,9 @@ from perfadvisor.cli import options
 from perfadvisor.errors import BadInput
 
 
+@options.with_workload()
 def run(
+    request: Any,
     command: options.Command = None,
     opt: options.Opt = None,
     plugin: options.PluginFiles = None,
@@ -27,41 +29,23 @@ def run(
     op_ranges: Annotated[
         bool, Option("--op-ranges", help="Add torch's NVTX range for each operator (slower).")
     ] = False,
-    gpus: options.Gpus = None,
-    device: options.Device = None,
-    model: options.Model = None,
-    data: options.Data = None,
-    batch_size: options.BatchSize = None,
-    workers: options.Workers = None,
-    seed: options.Seed = None,
     json_file: options.JsonFile = None,
+    local_rank: options.LocalRank = None,
 ) -> None:
     """Run one configuration, with NVTX ranges.
 
     The built-in workload runs briefly. A COMMAND runs to its end, and writes its files as usual.
     """
-    options.require_linux()
     options.require_positive("--steps", steps)
     if warm_up is not None and warm_up < 0:
         raise BadInput(f"--warm-up must be 0 or more, not {warm_up}.")
-    from perfadvisor.cli.running import run_configuration
-    from perfadvisor.workload.config import Request
+    from perfadvisor.cli.jobs.run import run_configuration
 
-    request = Request(
-        model=model,
-        data=data,
-        batch_size=batch_size,
-        workers=workers,
-        seed=seed,
-        gpus=gpus,
-        device=device and device.value,
-    )
     profiling = {
         "steps": steps,
         "warm_up": warm_up,
         "sync_ranges": sync_ranges,
         "op_ranges": op_ranges,
     }
-    run_configuration(
-        request, command or [], options.split_names(opt), plugin or [], profiling, json_file
-    )
+    names = options.optimizations(opt, request.read())
+    run_configuration(request, command or [], names, plugin or [], profiling, json_file)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -46,6 +47,10 @@ class Card(BaseModel):
     @property
     def label(self) -> str:
         return self.name if self.choice is None else f"{self.name}={self.choice}"
+
+    def to_load(self) -> list[Any]:
+        """The arguments of `Plugin`, in a worker."""
+        return [self.location, self.choice]
 
     def choosing(self, choice: str | None) -> "Card":
         return self.model_copy(update={"choice": choice})
@@ -119,7 +124,7 @@ def _refuse_conflicts(chosen: Sequence[Card]) -> None:
                 raise BadInput(f"{other.name} and {card.name} conflict. Choose one of them.")
 
 
-def select(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:
+def select(cards: Sequence[Card], names: Sequence[str], allow_rivals: bool = False) -> list[Card]:
     """The optimizations asked for by name, with those that they require, in order."""
     chosen: list[Card] = []
     for entry in names:
@@ -128,7 +133,8 @@ def select(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:
         if all(card.location != other.location for other in chosen):
             chosen.append(card.choosing(choice.strip() or None))
     ordered = _in_order(_with_requirements(chosen, cards))
-    _refuse_conflicts(ordered)
+    if not allow_rivals:
+        _refuse_conflicts(ordered)
     return ordered
 
 

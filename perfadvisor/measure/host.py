@@ -21,9 +21,12 @@ class Launch:
 
 
 class Host(Protocol):
-    name: HostName
-    #: Steps that a worker has taken when it first reports.
-    steps_before_ready: int
+    @property
+    def name(self) -> HostName: ...
+
+    @property
+    def steps_before_ready(self) -> int:
+        """Steps that a worker has taken when it first reports."""
 
     def launch(self, folder: Path, stack: Sequence[Card], checking: bool) -> Launch: ...
 

@@ -1,14 +1,13 @@
 """The ladder's policy: what is tried, what is kept, and what is recommended."""
 
 import contextlib
-import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
-from perfadvisor.measure import stats
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.cards import Card, prerequisites
 from perfadvisor.measure.lab import Checked, Survey
 from perfadvisor.measure.race import Outcome
@@ -28,24 +27,6 @@ class Experiments(Protocol):
     def race(
         self, reference: Sequence[Card], candidate: Sequence[Card], seconds: float, strict: bool
     ) -> Outcome: ...
-
-
-@dataclass
-class Budget:
-    seconds: float
-    #: A budget that the user gave is kept even if a rung then gets too few pairs for a verdict.
-    strict: bool
-    began: float = field(default_factory=time.monotonic)
-
-    def left(self) -> float:
-        return self.seconds - (time.monotonic() - self.began)
-
-    def that_would_settle(self, outcome: Outcome, races: float) -> int:
-        """The --budget under which every race gets the time that this one needs."""
-        more = stats.pairs_to_settle(outcome.estimate) / outcome.estimate.pairs - 1
-        seconds = max(self.seconds, time.monotonic() - self.began) + races * more * outcome.seconds
-        step = 10 ** max(1, math.floor(math.log10(seconds)) - 1)
-        return int(math.ceil(seconds / step) * step)
 
 
 def recommend(rungs: Sequence[Rung], total: Verdict | None) -> list[str]:
@@ -74,6 +55,8 @@ class Ladder:
     save_log: Callable[[str, str], str | None] = lambda name, output: None
     on_activity: Callable[[str], None] = lambda activity: None
     on_rung: Callable[[Rung], None] = lambda rung: None
+    #: Each rung stands on the baseline, with only what it requires.
+    each: bool = False
 
     def climb(self) -> None:
         """Go on from the rungs that `result` already has."""
@@ -87,6 +70,8 @@ class Ladder:
             self.result.rungs.append(rung)
             self._pool_baseline()
             self.on_rung(rung)
+        if self.each:
+            self._keep_the_best_rivals()
         self._check_together()
         self._measure_total()
         self._measure_lone_baseline()
@@ -123,7 +108,7 @@ class Ladder:
         return f"it conflicts with {rival.name}, which was kept" if rival else None
 
     def _try(self, card: Card) -> Rung:
-        kept = self.kept()
+        kept = prerequisites(card, [*self.kept(), card]) if self.each else self.kept()
         if ruling := self._ruled_out(card):
             verdict, reason = ruling
             if verdict == "failed":
@@ -198,6 +183,20 @@ class Ladder:
         rung.kept = not outcome.diverged and (self.keep_all or rung.verdict != "slower")
         return rung
 
+    def _keep_the_best_rivals(self) -> None:
+        """So that the total is of a stack that can run."""
+
+        def speedup(card: Card) -> float:
+            interval = self._rung_of(card).speedup
+            return interval.value if interval else 0.0
+
+        winners: list[Card] = []
+        for card in sorted(self.kept(), key=speedup, reverse=True):
+            if rival := next((other for other in winners if card.conflicts_with(other)), None):
+                self._unkeep(card, f"it conflicts with {rival.name}, which was kept")
+            else:
+                winners.append(card)
+
     def _seconds_for_race(self) -> float:
         later = sum(self._ruled_out(card) is None for card in self._waiting)
         if self._races == 1:  # this race is also the total
@@ -239,18 +238,18 @@ class Ladder:
 
     def _drop(self, card: Card, verdict: str, cause: str, below: Sequence[Card]) -> None:
         rung = self._rung_of(card)
-        rung.kept, rung.reason = False, f"together with {', '.join(c.name for c in below)}: {cause}"
+        self._unkeep(card, f"together with {', '.join(c.name for c in below)}: {cause}")
         if verdict == "failed":
             rung.verdict = "failed"
         else:
             rung.verdict, rung.numerics = "changes_results", "differs"
+
+    def _unkeep(self, card: Card, reason: str) -> None:
+        rung = self._rung_of(card)
+        rung.kept, rung.reason = False, reason
         for other in self.kept():
             if card.name in (needed.name for needed in prerequisites(other, self.cards)):
-                dependent = self._rung_of(other)
-                dependent.kept, dependent.reason = (
-                    False,
-                    f"it requires {card.name}, which was dropped",
-                )
+                self._unkeep(other, f"it requires {card.name}, which was dropped")
 
     def _measure_total(self) -> None:
         result, kept = self.result, self.kept()

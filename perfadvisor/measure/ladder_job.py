@@ -8,10 +8,11 @@ from typing import Any, Protocol
 
 from perfadvisor.attach.conclusion import conclude
 from perfadvisor.errors import Failure
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.cards import Card
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.lab import Lab, Survey
-from perfadvisor.measure.ladder import Budget, Ladder
+from perfadvisor.measure.ladder import Ladder
 from perfadvisor.measure.side import HANG_SECONDS, MIN_SCRIPT_STEPS
 from perfadvisor.measure.stats import MIN_PAIRS
 from perfadvisor.measure.worker import WorkerFailed
@@ -77,8 +78,9 @@ class LadderJob:
     asked: dict[str, Any]
     #: The flags that `run` needs for the same training.
     run_arguments: list[str]
-    keep_all: bool = False
     patch_file: Path | None = None
+    keep_all: bool = False
+    each: bool = False
     #: Filled as it goes, so that an interrupted ladder still has its finished rungs.
     result: LadderResult | None = None
     _lab_warnings: list[str] = field(default_factory=list)
@@ -111,6 +113,7 @@ class LadderJob:
             self.folder.save_log,
             self.listener.activity,
             self._rung_done,
+            self.each,
         )
         ladder.climb()
         result.command = self._command(result)
@@ -155,6 +158,7 @@ class LadderJob:
                 **host.settings(),
                 "optimizations": [card.label for card in self.cards],
                 "keep_all": self.keep_all,
+                "each": self.each,
                 "asked": self.asked,
             },
             header=host.header(survey.statuses[0]),

@@ -12,7 +12,7 @@ from perfadvisor.measure import stats
 from perfadvisor.measure.interference import Watch
 from perfadvisor.measure.side import Patience, Side
 from perfadvisor.measure.turns import Pace, pace_for
-from perfadvisor.measure.worker import Worker, WorkerFailed
+from perfadvisor.measure.worker import Reply, Worker, WorkerFailed
 from perfadvisor.report.results import Figures, Round
 from perfadvisor.worker.process import EPOCH_START
 
@@ -40,6 +40,10 @@ class Outcome:
     seconds: float = 0.0
     #: The plugin and hook that kept the top rung's own hook from ever being called.
     preempted: list[str] | None = None
+    #: For each side and each of its ranks, the seconds in each phase.
+    phases_by_rank: list[list[dict[str, float]]] = field(default_factory=list)
+    #: What the candidate's ranks last said of themselves.
+    statuses: list[Reply] = field(default_factory=list)
 
 
 def _epoch_starts(pair: Sequence[Side]) -> list[float]:
@@ -70,6 +74,15 @@ def _figures(sides: Sequence[Side], starts: Sequence[float]) -> Figures:
         warm_up_seconds=max(side.warm_up_seconds for side in sides),
         epoch_start_ms=1000 * statistics.fmean(starts) or None,
     )
+
+
+def _phases_by_rank(sides: Sequence[Side]) -> list[dict[str, float]]:
+    sums: list[dict[str, float]] = [defaultdict(float) for _ in sides[0].statuses]
+    for turn in (turn for side in sides for turn in side.turns):
+        for total, phases in zip(sums, turn.phases_by_rank, strict=True):
+            for phase, seconds in phases.items():
+                total[phase] += seconds
+    return sums
 
 
 def _paces(pair: Sequence[Side]) -> list[Pace]:
@@ -134,6 +147,8 @@ class Race:
             preempted=candidates[0].status["preempted"],
             diverged=any(r.status["finite"] and not c.status["finite"] for r, c in self._pairs),
             seconds=time.monotonic() - began,
+            phases_by_rank=[_phases_by_rank(references), _phases_by_rank(candidates)],
+            statuses=candidates[-1].statuses,
         )
 
     def _record(self, pair: list[Side], orders: list[bool], shares: list[float]) -> None:

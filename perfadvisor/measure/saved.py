@@ -12,11 +12,11 @@ from perfadvisor.report.results import (
     CompareRow,
     Difference,
     LadderResult,
-    RunResult,
 )
+from perfadvisor.report.store import Timed
 
 ONE_PROCESS = (
-    "A `run` is one process, so its interval is only an assumption; a gate uses the value."
+    "Each result is one process, so its interval is only an assumption; a gate uses the value."
 )
 DRIFT = (
     "These results were taken at different times. Machines drift, often by 10% or more, and the "
@@ -40,10 +40,12 @@ class _Timing:
         return stats.half_width([math.log(ms) for ms in self.processes or [self.step_ms]])
 
 
-def _timings(result: LadderResult | RunResult) -> dict[str, _Timing]:
-    if isinstance(result, RunResult):
+def _timings(result: Timed) -> dict[str, _Timing]:
+    if not isinstance(result, LadderResult):
+        if result.step_ms is None:
+            raise BadInput("a training of one step has no step time. Train for longer.")
         stack = tuple(result.settings.get("optimizations", ()))
-        return {"run": _Timing(result.step_ms, stack, [], result.samples_per_second)}
+        return {result.kind: _Timing(result.step_ms, stack, [], result.samples_per_second)}
     baseline, *rungs = result.rungs
     timings = {}
     if baseline.step_ms:
@@ -110,7 +112,7 @@ def differences(old: dict[str, object], new: dict[str, object]) -> list[Differen
     ]
 
 
-def compare_saved(old: LadderResult | RunResult, new: LadderResult | RunResult) -> CompareResult:
+def compare_saved(old: Timed, new: Timed) -> CompareResult:
     if old.kind != new.kind:
         raise BadInput(
             f"one is a result of {old.kind} and the other of {new.kind}. Give two alike."

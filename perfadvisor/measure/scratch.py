@@ -130,21 +130,23 @@ class Scratch:
         self, module: str, shared: Mapping[str, str], own: Mapping[str, str], output: IO[bytes]
     ) -> Kept:
         """Like `start`, from a template. Variables that act when a process starts are `shared`."""
-        log = self.folder / f"{module}.log"
-        if module not in self._templates or self._templates[module][0].exit_code() is not None:
+        # A thread count or an allocator setting cannot be changed after the fork.
+        key = f"{module}-{hash(tuple(sorted(shared.items())))}"
+        log = self.folder / f"{key}.log"
+        if key not in self._templates or self._templates[key][0].exit_code() is not None:
             requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             command = [sys.executable, "-P", "-m", "perfadvisor.measure.template"]
             command += [str(theirs.fileno()), module]
             with theirs, log.open("wb") as file:
                 variables = {**shared, "TMPDIR": str(self.folder)}
-                self._templates[module] = (
+                self._templates[key] = (
                     self.start(command, variables, file, [theirs.fileno()]),
                     requests,
                 )
         control, theirs = socket.socketpair()
         with theirs, contextlib.suppress(OSError):
             descriptors = [theirs.fileno(), output.fileno()]
-            socket.send_fds(self._templates[module][1], [json.dumps(own).encode()], descriptors)
+            socket.send_fds(self._templates[key][1], [json.dumps(own).encode()], descriptors)
         pid = _read_number(control)
         if pid is None:
             raise torch_failure(log.read_text(errors="replace"))

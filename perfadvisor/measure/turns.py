@@ -1,6 +1,7 @@
 """One turn of one worker, and how long turns should be."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from perfadvisor.measure.worker import Reply, Worker
@@ -26,6 +27,7 @@ class Turn:
     #: The clock was stopped for these: epochs that began, and the time their loaders took to start.
     epoch_starts: int
     epoch_start_seconds: float
+    phases_by_rank: Sequence[dict[str, float]] = ()
 
     @property
     def step_seconds(self) -> float:
@@ -53,6 +55,7 @@ def _combine(steps: int, replies: list[Reply]) -> Turn:
         samples=sum(reply["samples"] for reply in replies),
         page_faults=max(reply["page_faults"] for reply in replies),
         phases=(most_aside if aside else max(replies, key=lambda r: r["seconds"]))["phases"],
+        phases_by_rank=[reply["phases"] for reply in replies],
         epoch_starts=sum(kind == EPOCH_START for kind, _ in aside),
         epoch_start_seconds=sum(
             seconds for kind, seconds in aside if kind in (EPOCH_START, FIRST_BATCH)

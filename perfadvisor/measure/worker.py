@@ -24,6 +24,7 @@ from perfadvisor.worker.process import (
     FOLDER_VARIABLE,
     HEARTBEAT_FILE,
     describe_exit,
+    first_failure_note,
     profiler_attached,
 )
 
@@ -102,7 +103,7 @@ class Worker:
         instructions = {
             "address": address,
             "label": stack_label(stack),
-            "plugins": [[card.location, card.choice] for card in stack],
+            "plugins": [card.to_load() for card in stack],
             **vars(mode),
             **launch.instructions,
         }
@@ -186,6 +187,8 @@ class Worker:
         waited, heartbeat = 0.0, b""
         while True:
             replies = [rank.reply for rank in self._ranks if rank.reply is not None]
+            if replies and "of_all_ranks" in replies[0]:  # the others have their own coordinators
+                return list(replies[0]["of_all_ranks"])
             expected = replies[0]["ranks"] if accepting and replies else len(self._ranks)
             if replies and len(replies) >= expected:
                 # Not sooner: a rank that is done may still be serving its peers' all-reduce.
@@ -211,7 +214,7 @@ class Worker:
             if waited > seconds:
                 cause = (explain and explain(self.folder, None)) or "hung"
                 cause += f" (waited {seconds:.0f} s; --timeout raises this limit)"
-                raise WorkerFailed(self._first_note() or cause, self)
+                raise WorkerFailed(first_failure_note(self.folder) or cause, self)
 
     def _heartbeat(self) -> bytes:
         """A script's count of its steps, then a number that changes while it is alive."""
@@ -234,10 +237,6 @@ class Worker:
         if rank.received.endswith(b"\n"):
             rank.reply, rank.received = json.loads(rank.received), b""
 
-    def _first_note(self) -> str | None:
-        notes = sorted(self.folder.glob("failure-*"))
-        return notes[0].read_text(errors="replace") if notes else None
-
     def _failure(self) -> WorkerFailed:
         code = self.tree.exit_code(wait_seconds=_LAST_WORDS_SECONDS)
         if code is None and self._why_no_step:  # a script's launcher takes a while to end
@@ -250,4 +249,4 @@ class Worker:
             )
             return WorkerFailed(cause or "", self, finished_after=steps)
         how = "lost one of its ranks" if code is None else describe_exit(code)
-        return WorkerFailed(self._first_note() or f"the process {how}", self)
+        return WorkerFailed(first_failure_note(self.folder) or f"the process {how}", self)

@@ -13,15 +13,16 @@ from typing import Self
 from pydantic import ValidationError
 
 from perfadvisor.errors import BadInput
-from perfadvisor.files import state_folder, write_atomically
-from perfadvisor.report.results import SCHEMA, LadderResult, Result, RunResult
+from perfadvisor.files import require_writable, state_folder, write_atomically
+from perfadvisor.report.results import SCHEMA, LadderResult, Result, RunResult, TrainResult
 
 MAX_RESULT_BYTES = 100 * 2**20  # an hour of rounds is about 10 MiB
-_KINDS: dict[str, type[LadderResult | RunResult]] = {"ladder": LadderResult, "run": RunResult}
+Timed = LadderResult | RunResult | TrainResult
+_KINDS: dict[str, type[Timed]] = {"ladder": LadderResult, "run": RunResult, "train": TrainResult}
 
 
-def read_result(path: Path) -> LadderResult | RunResult:
-    advice = "Give a file that `ladder` or `run` wrote."
+def read_result(path: Path) -> Timed:
+    advice = "Give a file that `ladder`, `run` or `train` wrote."
     try:
         with (path / "result.json" if path.is_dir() else path).open("rb") as file:
             content = file.read(MAX_RESULT_BYTES + 1)
@@ -73,6 +74,8 @@ class Folder:
 
     @classmethod
     def create(cls, kind: str, copy: Path | None) -> Self:
+        if copy:
+            require_writable(copy)
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}-{secrets.token_hex(2)}"
         path = state_folder() / name
         try:

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import signal
 import socket
-import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -34,6 +32,7 @@ class Agent:
         phases: Phases,
         host_facts: Callable[[], Reply],
         check: Check | None,
+        gather: Callable[[Reply], list[Reply]] | None = None,
     ) -> None:
         self.samples = 0
         self._instructions = instructions
@@ -41,6 +40,7 @@ class Agent:
         self._training = phases.stack.training
         self._host_facts = host_facts
         self._check = check
+        self._gather = gather
         self._has_stepped = self._training.host == "script"
         self._commands = self._serve()
 
@@ -56,23 +56,17 @@ class Agent:
         while True:
             # Loader workers that prefetched during the wait would make the next turn too fast.
             process.signal_children(signal.SIGSTOP)
+            if self._gather:
+                reply = {"of_all_ranks": self._gather(reply)}
             connection.sendall(json.dumps(reply).encode() + b"\n")
             line = commands.readline()
             process.signal_children(signal.SIGCONT)
             if not line:
-                self._exit()
+                # A script would catch an exception, and go on to evaluate and save.
+                process.leave(gently=self._training.host == "workload")
             command = json.loads(line)
             answer = getattr(self, "_" + command.pop("do"))(**command)
             reply = answer if isinstance(answer, dict) else (yield from answer)
-
-    def _exit(self) -> None:
-        if process.profiler_attached() and self._training.host == "workload":
-            sys.exit(0)  # a profiler saves its last events in an exit handler
-        # A script would catch an exception, and go on to evaluate and save.
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
-        os._exit(0)
 
     def _turn(
         self, steps: int, lead_in: int, measured: bool, by_phase: bool, seat: int | None

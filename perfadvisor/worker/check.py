@@ -178,6 +178,7 @@ class Check:
                     value = value * (1 + noise * torch.randn(value.shape, generator=generator))
                 tensor.data.copy_(value)
                 start[key] = value.to(tensor.dtype)
+        tensors.copy_from_masters(self._training)
         return start
 
     def _distances(self, start: State, before: State, after: State) -> list[dict[str, Any]]:

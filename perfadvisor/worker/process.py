@@ -10,16 +10,19 @@ import multiprocessing
 import os
 import re
 import signal
+import sys
 import sysconfig
 import time
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 #: Names the worker's folder, which holds its instructions and any notes on its failure.
 FOLDER_VARIABLE = "PERFADVISOR_WORKER"
 #: Why the clock was stopped. A script may do other work between the two halves of an epoch's start.
 EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
+#: The phase in which a rank waits for the others.
+WAITING = "all_reduce"
 #: Made when a failure note is sure to be fatal; a script may catch the errors behind the others.
 CRASH_FILE = "crashed"
 HEARTBEAT_FILE = "heartbeat"
@@ -89,6 +92,17 @@ def describe_error(error: BaseException) -> str:
     return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
 
 
+def describe_lost_peer(error: BaseException) -> str | None:
+    """For an error that only says that another rank is gone, or never came."""
+    from_gloo = isinstance(error, RuntimeError) and re.search(
+        "gloo/transport|pair closure", str(error)
+    )
+    if from_gloo or type(error).__name__ in ("DistNetworkError", "DistStoreError"):
+        said = re.sub(r"^\[[^\]]*\] ", "", str(error).strip()).split(". ")[0].splitlines()[0]
+        return f"lost contact with another rank ({said[:200]})"
+    return None
+
+
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with code {code}"
@@ -99,6 +113,21 @@ def describe_exit(code: int) -> str:
     }
     names = {known.value: known.name for known in signal.Signals}
     return f"was killed by {names.get(-code, f'signal {-code}')}{hints.get(-code, '')}"  # type: ignore[call-overload]
+
+
+def first_failure_note(folder: Path) -> str | None:
+    notes = sorted(folder.glob("failure-*"))
+    return notes[0].read_text(errors="replace") if notes else None
+
+
+def leave(gently: bool = True) -> NoReturn:
+    """End this process now. A profiler saves its last events in an exit handler, so it gets one."""
+    if gently and profiler_attached():
+        sys.exit(0)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(0)
 
 
 def leave_failure_note(cause: str, first: bool = False, fatal: bool = True) -> None:

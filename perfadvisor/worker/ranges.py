@@ -34,18 +34,19 @@ class Ranges:
 
     def __init__(self, synchronize: Callable[[], None] | None = None) -> None:
         self._push, self._pop, self._forget_names = _backend()
-        self._synchronize = synchronize
+        #: Called at both ends of each range, so that it covers its kernels.
+        self.synchronize = synchronize
         self._epoch: int | None = None
         self._steps = 0
 
     def push(self, name: str) -> None:
-        if self._synchronize:
-            self._synchronize()
+        if self.synchronize:
+            self.synchronize()
         self._push(name)
 
     def pop(self) -> None:
-        if self._synchronize:
-            self._synchronize()
+        if self.synchronize:
+            self.synchronize()
         self._pop()
 
     def push_iteration(self, epoch: int, iteration: int) -> None:

@@ -1,4 +1,4 @@
-"""Makes two processes draw the same random numbers, for the numerics check alone."""
+"""Makes two processes draw the same random numbers, for the numerics check and for resuming."""
 
 from __future__ import annotations
 
@@ -38,6 +38,13 @@ def _seed_host(seed: int) -> None:
 def seed_everything(seed: int) -> None:
     _seed_host(seed)
     torch.manual_seed(seed)
+
+
+def seed_step(seed: int, rank: int, step: int, device: torch.device) -> None:
+    mixed = zlib.crc32(f"{seed} {rank} {step}".encode())
+    _seed_host(mixed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(mixed)
 
 
 @contextlib.contextmanager

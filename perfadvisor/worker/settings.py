@@ -42,6 +42,7 @@ def precision(training: Training) -> str:
     dtypes = {
         training.autocast_dtype,
         *(w.dtype for _, w in tensors.weights(training)),
+        *(weight.dtype for weight in training.masters),
     }
     if torch.bfloat16 in dtypes:
         return "bf16"

@@ -31,13 +31,21 @@ def optimized(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def weights(training: Training) -> Named:
+    """What the optimizers update: where a weight has a master, that stands for it."""
     loose = (p for optimizer in training.optimizers for p in optimized(optimizer))
+    own = _across_models(training, "named_parameters")
     return _once_each(
         [
-            *_across_models(training, "named_parameters"),
+            *((name, training.masters.get(weight, weight)) for name, weight in own),
             *((f"parameter {index}", parameter) for index, parameter in enumerate(loose)),
         ]
     )
+
+
+@torch.no_grad()
+def copy_from_masters(training: Training) -> None:
+    for weight, master in training.masters.items():
+        weight.copy_(master)
 
 
 def buffers(training: Training) -> Named:

@@ -1,135 +1,157 @@
-"""The settings of the reference workload, and where its ranks run."""
+"""The settings of the reference workload. Every default is the reference recipe's."""
 
+import itertools
 import math
-from importlib import resources
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-import yaml
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from perfadvisor.errors import BadInput, unknown
+from perfadvisor.errors import BadInput
+from perfadvisor.workload.placement import MAX_RANKS, Placement
 
-MODELS = ("resnet50", "convnet")
-GPU_BATCH = 256
 CPU_BATCH_PER_RANK = 4  # keeps a ResNet-50 step under a second
-CPU_CORES_PER_LOADER_WORKER = 4
 RECIPE_BATCH = 128  # the batch that the recipe's learning rate is for
-MAX_RANKS = 64  # on one machine; a typing slip must not start thousands of processes
+#: The settings that decide a step.
+STEP_KEYS = (
+    *("model", "batch_size", "workers", "seed", "lr", "momentum", "weight_decay", "nesterov"),
+    *("augment", "crop_padding", "flip", "rotation_degrees", "mean", "std", "drop_last"),
+)
+#: The tutorial's switches, and the optimizations that each stands for.
+SWITCHES = {
+    "enable_amp": ("amp",),
+    "enable_nhwc": ("nhwc",),
+    "enable_extra_opts": ("fused_sgd", "set_to_none", "cudnn_benchmark"),
+}
+OTHER_NAMES = {
+    "cifar100_mean": "mean",
+    "cifar100_std": "std",
+    "epochs": "max_epochs",
+    "learning_rate": "lr",
+    "num_data_workers": "workers",
+    "rnd_rotation_angle": "rotation_degrees",
+}
 
 
-class Request(BaseModel):
-    """The workload's flags as they were given. None leaves the choice to us."""
-
-    model: str | None = None
-    data: str | None = None
-    batch_size: int | None = None
-    workers: int | None = None
-    seed: int | None = None
-    gpus: int | None = None
-    device: str | None = None
-
-    def flags(self) -> list[str]:
-        given = self.model_dump(exclude_none=True)
-        return [
-            word for name in given for word in ("--" + name.replace("_", "-"), str(given[name]))
-        ]
-
-    def validate_early(self) -> None:
-        """Everything that can be refused without asking torch."""
-        if self.model is not None and self.model.lower() not in MODELS:
-            raise unknown("model", self.model, MODELS)
-        if self.gpus is not None and not 1 <= self.gpus <= MAX_RANKS:
-            raise BadInput(
-                f"--gpus is the number of ranks, from 1 to {MAX_RANKS}, not {self.gpus}. "
-                "To run without a GPU, give --device cpu."
-            )
-        for flag, value, least in (
-            ("--batch-size", self.batch_size, 1),
-            ("--workers", self.workers, 0),
-            ("--seed", self.seed, 0),
-        ):
-            if value is not None and not least <= value < 2**31:
-                raise BadInput(f"{flag} must be at least {least} and below 2^31, not {value}.")
-        ranks = self.gpus or 1
-        if self.batch_size and self.batch_size % ranks:
-            nearest = math.ceil(self.batch_size / ranks) * ranks
-            raise BadInput(
-                f"--batch-size {self.batch_size} is the global batch and does not divide by "
-                f"{ranks} ranks. Try {nearest}."
-            )
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    return value
 
 
-class Placement(BaseModel):
-    device: Literal["cpu", "cuda"]
-    ranks: int
-    backend: Literal["nccl", "gloo"] | None
-    gpus: int
-    cores_per_rank: int
-
-    @property
-    def loader_cores(self) -> int:
-        """On a CPU, loader workers share the cores with the arithmetic, and crowding is noisy."""
-        return self.cores_per_rank // (1 if self.device == "cuda" else CPU_CORES_PER_LOADER_WORKER)
-
-    def describe(self) -> str:
-        if self.backend is None:
-            return f"one process on {'one GPU' if self.gpus else 'the CPU'}, without DDP"
-        ranks = f"{self.ranks} DDP rank{'s' * (self.ranks > 1)}"
-        if self.backend == "nccl":
-            return f"{ranks} over NCCL, one GPU each"
-        if self.gpus:
-            return f"{ranks} sharing {self.gpus} GPU{'s' * (self.gpus > 1)} over gloo"
-        cores = f"{self.cores_per_rank} core{'s' * (self.cores_per_rank > 1)}"
-        return f"{ranks} on the CPU over gloo, {cores} each; no GPU is used"
+def _as_fraction(value: Any) -> Any:
+    """0.35, 35 and 35% are the same accuracy."""
+    number = float(str(value).removesuffix("%"))
+    return number / 100 if number > 1 or str(value).endswith("%") else number
 
 
-def place(request: Request, gpus: int, cores: int) -> Placement:
-    if request.device == "cuda" and not gpus:
-        raise BadInput(
-            "--device cuda was given, but torch finds no CUDA GPU. Check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES, or use --device cpu."
-        )
-    ranks = request.gpus or 1
-    used = 0 if request.device == "cpu" else min(gpus, ranks)
-    return Placement(
-        device="cuda" if used else "cpu",
-        ranks=ranks,
-        # NCCL refuses two ranks on one GPU.
-        backend=None if request.gpus is None else "nccl" if used == ranks else "gloo",
-        gpus=used,
-        cores_per_rank=max(1, cores // ranks),
-    )
+def _rising(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    if any(later[0] <= earlier[0] for earlier, later in itertools.pairwise(points)):
+        raise ValueError("the epochs must rise")
+    return points
+
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+Amount = Annotated[float, Field(ge=0)]
+Spread = Annotated[float, Field(gt=0)]
+Listed = BeforeValidator(_as_list)
+Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Names = Annotated[list[str], Listed]
+Accuracy = Annotated[float, Field(gt=0, le=1), BeforeValidator(_as_fraction)]
 
 
 class Config(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    model: str
-    batch_size: int
-    workers: int
-    seed: int
-    lr: float
-    momentum: float
-    weight_decay: float
-    crop_padding: int
-    rotation_degrees: float
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
-
-
-def configure(request: Request, placement: Placement) -> Config:
-    recipe = yaml.safe_load(
-        (resources.files("perfadvisor_profiles") / "baseline.yaml").read_bytes()
+    model: Annotated[str, Lower] = Field("resnet50", description="the model's name")
+    num_classes: Positive | None = Field(None, description="outputs; by default the data's classes")
+    data: str | None = Field(None, description="cifar100, cifar10, mnist, synthetic or a folder")
+    data_path: str | None = Field(None, description="where a named data set is, or is downloaded")
+    gpus: Annotated[int, Field(ge=1, le=MAX_RANKS)] | None = Field(None, description="DDP ranks")
+    device: Annotated[Literal["auto", "cpu", "cuda"], Lower] = Field(
+        "auto", description="auto, cpu or cuda"
     )
-    ranks = placement.ranks
-    per_rank = math.ceil(GPU_BATCH / ranks) if placement.device == "cuda" else CPU_BATCH_PER_RANK
-    batch = request.batch_size or per_rank * ranks
-    workers = min(recipe["workers"], placement.loader_cores)
-    chosen = {
-        "model": (request.model or recipe["model"]).lower(),
-        "batch_size": batch,
-        "workers": workers if request.workers is None else request.workers,
-        "seed": request.seed or 0,
-        "lr": float(f"{recipe['lr'] * math.sqrt(batch / RECIPE_BATCH):.2g}"),
-    }
-    return Config(**recipe | chosen)
+    batch_size: Positive = Field(256, description="global; unless given, 4 a rank on a CPU")
+    drop_last: bool = Field(True, description="leave out an epoch's short last batch")
+    workers: Annotated[int, Field(ge=0, le=1024)] = Field(
+        6, description="loader workers a rank; unless given, no more than the cores allow"
+    )
+    seed: Count = Field(0, description="for the weights, the order and the augmentation")
+
+    opt: Names = Field([], description="optimizations, as for `--opt`")
+    enable_amp: bool | None = Field(None, description="adds or removes `amp`")
+    enable_nhwc: bool | None = Field(None, description="adds or removes `nhwc`")
+    enable_extra_opts: bool | None = Field(
+        None, description="adds or removes `fused_sgd`, `set_to_none` and `cudnn_benchmark`"
+    )
+
+    augment: bool = Field(True, description="crop, flip and rotate the training images")
+    crop_padding: Annotated[int, Field(ge=0, le=32)] = Field(4, description="pixels")
+    flip: bool = Field(True, description="mirror half of the images; unless given, not for MNIST")
+    rotation_degrees: Annotated[float, Field(ge=0, le=180)] = Field(15, description="at most")
+    mean: Annotated[tuple[float, float, float], Listed] = Field(
+        (0.5071, 0.4865, 0.4409), description="unless given, a named data set's own"
+    )
+    std: Annotated[tuple[Spread, Spread, Spread], Listed] = Field(
+        (0.2673, 0.2564, 0.2762), description="unless given, a named data set's own"
+    )
+
+    lr: Amount = Field(0.1, description="unless given, times the square root of batch / 128")
+    momentum: Annotated[float, Field(ge=0, lt=1)] = Field(0.9, description="of SGD")
+    nesterov: bool = Field(False, description="Nesterov momentum")
+    weight_decay: Amount = Field(5e-4, description="of SGD")
+    max_epochs: Positive = Field(100, description="the length of the training")
+    schedule: Annotated[Literal["plateau", "piecewise", "constant"], Lower] = Field(
+        "plateau", description="plateau, piecewise or constant"
+    )
+    lr_warmup_epochs: Count = Field(0, description="the rate rises by epoch over this many")
+    plateau_factor: Annotated[float, Field(gt=0, lt=1)] = Field(0.2, description="of each cut")
+    plateau_patience: Count = Field(10, description="epochs without a better validation loss")
+    lr_milestones: Annotated[
+        list[tuple[Amount, Amount]], Field(min_length=1), AfterValidator(_rising)
+    ] = Field([(0, 0), (4, 1), (24, 0)], description="for piecewise: [epoch, share of `lr`] pairs")
+
+    valid_every: Positive = Field(1, description="epochs between validations")
+    valid_batch_size_per_gpu: Positive = Field(128, description="changes no result")
+    target_accuracy: Accuracy | None = Field(None, description="report the time to this top-1")
+    save_checkpoint: bool = Field(True, description="write checkpoints at all")
+    checkpoint_every: Positive = Field(200, description="steps, besides the end of each epoch")
+    log_to_screen: bool = Field(True, description="show progress")
+    log_freq: Positive = Field(20, description="steps between progress lines in a log")
+    log_to_tensorboard: bool = Field(True, description="write TensorBoard events")
+    histograms: bool = Field(False, description="add those of weights and gradients, each epoch")
+    enable_profiling: bool = Field(False, description="cut epochs short, and mark one as PROFILE")
+    profiling_epoch_start: Positive = Field(2, description="that epoch, counted from 1")
+    profiling_iters_per_epoch: Positive = Field(100, description="the steps of a cut epoch")
+
+    def optimizations(self) -> list[str]:
+        names = list(self.opt)
+        for switch, meant in SWITCHES.items():
+            if getattr(self, switch):
+                names += meant
+            elif getattr(self, switch) is False:
+                names = [name for name in names if name not in meant]
+        return list(dict.fromkeys(names))
+
+    def unless_given(self, defaults: dict[str, Any]) -> "Config":
+        wanted = {key: value for key, value in defaults.items() if key not in self.model_fields_set}
+        return self.model_copy(update=wanted)
+
+    def placed(self, placement: Placement) -> "Config":
+        """With the defaults that depend on the machine."""
+        ranks = placement.ranks
+        on_gpu = placement.device == "cuda"
+        per_rank = math.ceil(self.batch_size / ranks) if on_gpu else CPU_BATCH_PER_RANK
+        workers = min(self.workers, placement.loader_cores)
+        config = self.unless_given({"batch_size": per_rank * ranks, "workers": workers})
+        require_even_split(config.batch_size, ranks)
+        lr = self.lr * math.sqrt(config.batch_size / RECIPE_BATCH)
+        return config.unless_given({"lr": float(f"{lr:.2g}")})
+
+
+def require_even_split(batch_size: int, ranks: int) -> None:
+    if batch_size % ranks:
+        raise BadInput(
+            f"--batch-size {batch_size} is the global batch and does not divide by "
+            f"{ranks} ranks. Try {math.ceil(batch_size / ranks) * ranks}."
+        )

@@ -1,10 +1,10 @@
 """The input pipeline: per-image PIL transforms in loader workers."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
@@ -13,19 +13,23 @@ from torchvision import transforms
 from perfadvisor.hooks import Training
 from perfadvisor.worker.process import die_with_parent
 from perfadvisor.workload.config import Config
+from perfadvisor.workload.images import SIDE, read_split
 
 Draw = tuple[int, int]  # an image's index, and the seed of its augmentation
+Sample = tuple[torch.Tensor, int]
 
 
-class AugmentedImages(Dataset[tuple[torch.Tensor, int]]):
+class AugmentedImages(Dataset[Sample]):
     def __init__(self, folder: Path, config: Config) -> None:
-        self.pixels = np.load(folder / "pixels.npy", mmap_mode="r").view(np.ndarray)
-        self.labels = np.load(folder / "labels.npy")
+        self.pixels, self.labels = read_split(folder)
+        augmentations = [
+            transforms.RandomCrop(SIDE, padding=config.crop_padding),
+            *[transforms.RandomHorizontalFlip()] * config.flip,
+            *[transforms.RandomRotation(config.rotation_degrees)] * bool(config.rotation_degrees),
+        ]
         self.transform = transforms.Compose(
             [
-                transforms.RandomCrop(32, padding=config.crop_padding),
-                transforms.RandomHorizontalFlip(),
-                transforms.RandomRotation(config.rotation_degrees),
+                *(augmentations if config.augment else ()),
                 transforms.ToTensor(),
                 transforms.Normalize(config.mean, config.std),
             ]
@@ -34,31 +38,47 @@ class AugmentedImages(Dataset[tuple[torch.Tensor, int]]):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, draw: Draw) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, draw: Draw) -> Sample:
         index, seed = draw
         torch.default_generator.manual_seed(seed)
         return self.transform(Image.fromarray(self.pixels[index])), int(self.labels[index])
+
+    def __getitems__(self, draws: Sequence[Draw]) -> list[Sample]:
+        """Without workers this runs in the trainer's process, whose dropout it must not steer."""
+        state = torch.default_generator.get_state()
+        samples = [self[draw] for draw in draws]
+        torch.default_generator.set_state(state)
+        return samples
 
 
 class SeedingSampler(DistributedSampler[Any]):
     """Gives each draw its own seed, so that no count of ranks or workers changes a global batch."""
 
+    #: The draws of this epoch that were used before a resume.
+    skip = 0
+
     def __iter__(self) -> Iterator[Draw]:
         first_seed = (self.seed + self.epoch) * len(self.dataset)  # type: ignore[arg-type]
-        return ((index, first_seed + index) for index in super().__iter__())
+        order = itertools.islice(super().__iter__(), self.skip, None)
+        return ((index, first_seed + index) for index in order)
 
 
-def training_loader(folder: Path, config: Config, training: Training) -> DataLoader[Any]:
+def training_loader(
+    folder: Path, config: Config, training: Training
+) -> tuple[DataLoader[Any], SeedingSampler]:
     images = AugmentedImages(folder, config)
     sampler = SeedingSampler(
         images, training.ranks, training.rank, seed=config.seed, drop_last=True
     )
-    return DataLoader(
+    loader = DataLoader(
         images,
         batch_size=config.batch_size // training.ranks,
         sampler=sampler,
-        drop_last=True,
+        drop_last=config.drop_last,
         num_workers=config.workers,
         pin_memory=training.device.type == "cuda",
         worker_init_fn=die_with_parent,
+        # Its own, or the start of a loader would move the random numbers of that step.
+        generator=torch.Generator(),
     )
+    return loader, sampler

@@ -1,8 +1,8 @@
-"""Downloads CIFAR-100 into the cache."""
+"""Downloads a published data set."""
 
 import hashlib
 import http.client
-import shutil
+import io
 import tarfile
 import urllib.request
 from pathlib import Path
@@ -11,40 +11,42 @@ from rich.console import Console
 from rich.progress import wrap_file
 
 from perfadvisor.errors import Failure
-from perfadvisor.files import cache_folder, write_atomically
+from perfadvisor.files import write_atomically
+from perfadvisor.workload.published import Published
 
-CIFAR100_FOLDER = "cifar-100-python"
-URL = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
-MD5 = "eb9058c3a382ffc7106e4002c42a8d85"
-SIZE_BYTES = 169_001_437
 _TIMEOUT_SECONDS = 20
+_MAX_BYTES = 2**28  # the largest has 171 MB
 
 
-def download_cifar100(scratch: Path) -> Path:
-    folder = cache_folder() / CIFAR100_FOLDER
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with (scratch / "cifar100.tar.gz").open("w+b") as archive:
-            with (
-                urllib.request.urlopen(URL, timeout=_TIMEOUT_SECONDS) as response,
-                wrap_file(
-                    response, SIZE_BYTES, description="CIFAR-100", console=Console(stderr=True)
-                ) as source,
-            ):
-                shutil.copyfileobj(source, archive)
-            archive.seek(0)
-            digest = hashlib.file_digest(archive, lambda: hashlib.md5(usedforsecurity=False))
-            if digest.hexdigest() != MD5:
-                raise OSError("the file arrived damaged")
-            archive.seek(0)
-            with tarfile.open(fileobj=archive) as members:
-                for name in ("meta", "test", "train"):  # `train` last: it marks the copy as whole
-                    member = members.extractfile(f"{CIFAR100_FOLDER}/{name}")
-                    assert member is not None
-                    write_atomically(folder / name, member.read())
-    except (OSError, http.client.HTTPException) as error:
-        raise Failure(
-            f"could not download CIFAR-100 ({getattr(error, 'reason', error)}). To go on offline, "
-            f"use --data synthetic, or unpack a copy of {URL} and give its folder to --data."
-        ) from None
+def _fetch(url: str, md5: str, title: str) -> bytes:
+    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
+        size = int(response.headers.get("Content-Length") or _MAX_BYTES)
+        with wrap_file(response, size, description=title, console=Console(stderr=True)) as source:
+            content = b"".join(source.read(2**20) for _ in range(_MAX_BYTES // 2**20))
+    if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
+        raise OSError("the file arrived damaged")
+    return content
+
+
+def download(wanted: Published, root: Path) -> Path:
+    """The training files are written last: they mark the copy as whole."""
+    folder = root / wanted.folder
+    for url, md5 in wanted.downloads.items():
+        try:
+            content = _fetch(url, md5, wanted.title)
+            folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, http.client.HTTPException) as error:
+            raise Failure(
+                f"could not download {wanted.title} to {folder} "
+                f"({getattr(error, 'reason', error)}). To go on offline, use --data synthetic, "
+                f"or unpack a copy of {url} and give its folder to --data."
+            ) from None
+        if not url.endswith(".tar.gz"):
+            write_atomically(folder / url.rpartition("/")[2], content)
+            continue
+        with tarfile.open(fileobj=io.BytesIO(content)) as members:
+            for name in (*wanted.test, *wanted.train):
+                member = members.extractfile(f"{wanted.folder}/{name}")
+                assert member is not None
+                write_atomically(folder / name, member.read())
     return folder

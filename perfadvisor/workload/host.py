@@ -1,66 +1,111 @@
 """The reference workload, as the coordinator sees it."""
 
 import os
+import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from perfadvisor.errors import BadInput
+from perfadvisor.errors import BadInput, unknown
 from perfadvisor.hooks import HostName
 from perfadvisor.measure.cards import Card
+from perfadvisor.measure.catalog import Catalog
 from perfadvisor.measure.host import Launch
+from perfadvisor.measure.scratch import torch_failure
 from perfadvisor.worker.process import profiler_attached
 from perfadvisor.workload import sources
-from perfadvisor.workload.config import Request, configure, place
+from perfadvisor.workload.cluster import find_seat
+from perfadvisor.workload.config import STEP_KEYS, Config
+from perfadvisor.workload.placement import Placement, place
 
+OWN_MODELS = ("resnet50", "convnet", "fastresnet", "cifar10_convnet")
 BASELINE = (
     "fp32, NCHW, no cuDNN autotuning, and torch's newer defaults pinned off: SGD as a plain loop, "
     "gradients filled with zeros. Your own script likely has set_to_none already"
 )
 
 
-class WorkloadHost:
-    name: HostName = "workload"
-    steps_before_ready = 0
+def _require_model(name: str) -> None:
+    if name not in OWN_MODELS:
+        command = [sys.executable, "-P", "-m", "perfadvisor.workload.models"]
+        listed = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if listed.returncode:
+            raise torch_failure(listed.stderr)
+        if name not in listed.stdout.split():
+            choices = f"{', '.join(OWN_MODELS)}, or a torchvision classifier"
+            raise unknown("model", name, [*OWN_MODELS, *listed.stdout.split()], choices)
 
-    def __init__(self, request: Request, gpus: int, cores: int, scratch: Path) -> None:
-        self.placement = place(request, gpus, cores)
-        self.config = configure(request, self.placement)
-        self._workers_were_capped = request.workers is None and self.config.workers < 6
-        images = sources.load(request.data, scratch)
-        if len(images.labels) < self.config.batch_size:
+
+@dataclass(frozen=True)
+class SavedData:
+    folder: Path
+    description: str
+    images: int
+    classes: int
+    checksum: str | None
+
+
+@dataclass(frozen=True)
+class WorkloadHost:
+    config: Config
+    placement: Placement
+    data: SavedData
+    workers_were_capped: bool = False
+    #: Report the wait for other ranks as a phase of its own.
+    time_waiting: bool = False
+    name: HostName = "workload"
+    steps_before_ready: int = 0
+
+    @classmethod
+    def prepare(cls, asked: Config, catalog: Catalog, folder: Path, test: bool = False) -> Self:
+        """Reads the data into `folder`; with `test`, the validation images too."""
+        placement = place(asked.device, asked.gpus, catalog.gpus, catalog.cores, find_seat())
+        config = asked.placed(placement)
+        _require_model(config.model)
+        images = sources.load(config.data, config.data_path, test)
+        if len(images.labels) < config.batch_size:
             raise BadInput(
                 f"the data has {len(images.labels)} training images, fewer than one batch of "
-                f"{self.config.batch_size}. Give a smaller --batch-size."
+                f"{config.batch_size}. Give a smaller --batch-size."
             )
-        images.save(scratch)
-        self._data, self._classes, self._scratch = images.description, images.classes, scratch
+        classes = config.num_classes or images.classes
+        if classes < images.classes:
+            raise BadInput(
+                f"num_classes is {classes}, but the data has {images.classes}. Leave that key out."
+            )
+        images.save(folder)
+        checksum = images.checksum() if test else None
+        data = SavedData(folder, images.description, len(images.labels), classes, checksum)
+        capped = config.workers < asked.workers
+        return cls(config.unless_given(images.defaults), placement, data, capped)
 
     def launch(self, folder: Path, stack: Sequence[Card], checking: bool) -> Launch:
-        threads = self.placement.cores_per_rank
-        if self.placement.device == "cpu":
-            threads -= min(self.config.workers, self.placement.loader_cores)
-        variables = {
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "NCCL_SOCKET_IFNAME": "lo",
-        }
+        placement = self.placement
+        threads = placement.cores_per_rank
+        if placement.device == "cpu":
+            threads -= min(self.config.workers, placement.loader_cores)
+        variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        variables |= placement.seat.variables() if placement.seat else loopback
         # CUDA and profilers do not survive a fork.
-        fork = self.placement.device == "cpu" and not profiler_attached()
+        fork = placement.device == "cpu" and not profiler_attached()
         workload = {
             "fork": fork,
-            "placement": self.placement.model_dump(),
+            "placement": placement.model_dump(),
             "config": self.config.model_dump(),
-            "data": str(self._scratch),
-            "classes": self._classes,
+            "data": str(self.data.folder),
+            "classes": self.data.classes,
+            "time_waiting": self.time_waiting,
         }
         module = "perfadvisor.workload.launch"
         command = [sys.executable, "-P", "-m", module]
         return Launch(command, variables, {"workload": workload}, module if fork else None)
 
     def settings(self) -> dict[str, Any]:
-        return {**self.config.model_dump(), "data": self._data}
+        step = self.config.model_dump(mode="json", include=set(STEP_KEYS))
+        return {**step, "data": self.data.description}
 
     def describe_placement(self, statuses: list[dict[str, Any]]) -> tuple[str, str | None]:
         return self.placement.describe(), self.placement.backend
@@ -68,10 +113,10 @@ class WorkloadHost:
     def header(self, status: dict[str, Any]) -> dict[str, str]:
         config = self.config
         workers = f"{config.workers} loader worker{'s' * (config.workers != 1)} a rank"
-        if self._workers_were_capped:
+        if self.workers_were_capped:
             workers += " (the recipe has 6; no more than the cores allow)"
         return {
             "Workload": f"{config.model}, global batch {config.batch_size}, {workers}",
-            "Data": self._data,
+            "Data": self.data.description,
             "Baseline": BASELINE,
         }

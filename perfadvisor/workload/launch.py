@@ -12,9 +12,9 @@ from types import ModuleType
 from perfadvisor.worker import process
 
 
-def prepare() -> ModuleType:
+def prepare(name: str = "perfadvisor.workload.rank") -> ModuleType:
     gc.disable()  # collecting while torch is imported takes a second and frees nothing
-    module = importlib.import_module("perfadvisor.workload.rank")
+    module = importlib.import_module(name)
     gc.freeze()
     gc.enable()
     return module
@@ -54,7 +54,7 @@ def _launch(ranks: int, fork: bool) -> int:
 def main() -> None:
     workload = process.read_instructions()["workload"]
     placement = workload["placement"]
-    if sys.argv[1:] == ["rank"]:
+    if sys.argv[1:] == ["rank"] or placement["seat"]:
         prepare().main()
     elif placement["backend"] is None:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")

@@ -1,7 +1,29 @@
 """The models of the reference workload, for 32×32 images."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 import torchvision
 from torch import nn
+
+#: torchvision's models that cannot take 32×32 images, by the start of their names.
+_SMALLEST_SIDE = {"alexnet": 64, "inception": 299, "maxvit": 224}
+
+
+def _unit(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+    return [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
+
+
+class _Residual(nn.Sequential):
+    def forward(self, input: torch.Tensor) -> Any:
+        return input + super().forward(input)
+
+
+class _Eighth(nn.Module):
+    def forward(self, logits: torch.Tensor) -> torch.Tensor:
+        return logits / 8
 
 
 def resnet50(classes: int) -> nn.Module:
@@ -15,9 +37,46 @@ def resnet50(classes: int) -> nn.Module:
 def convnet(classes: int) -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in ((3, 16), (16, 32), (32, 64)):
-        convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
-        layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2)]
+        layers += [*_unit(inputs, outputs), nn.MaxPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, classes))
 
 
-BUILDERS = {"resnet50": resnet50, "convnet": convnet}
+def fastresnet(classes: int) -> nn.Module:
+    """David Page's ResNet-9."""
+    layers = _unit(3, 64)
+    for width in (128, 256, 512):
+        layers += [*_unit(width // 2, width), nn.MaxPool2d(2)]
+        if width != 256:
+            layers.append(_Residual(*_unit(width, width), *_unit(width, width)))
+    head = nn.MaxPool2d(4), nn.Flatten(), nn.Linear(512, classes), _Eighth()
+    return nn.Sequential(*layers, *head)
+
+
+def cifar10_convnet(classes: int) -> nn.Module:
+    """Sonnet's network of that name."""
+    layers: list[nn.Module] = []
+    inputs = 3
+    for number, width in enumerate((64, 64, 128, 128, 128, 256, 256, 256, 512, 512, 512), 1):
+        layers += _unit(inputs, width, stride=2 if number % 3 == 0 else 1)
+        inputs = width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes))
+
+
+BUILDERS: dict[str, Callable[[int], nn.Module]] = {
+    builder.__name__: builder for builder in (resnet50, convnet, fastresnet, cifar10_convnet)
+}
+
+
+def build(name: str, classes: int) -> nn.Module:
+    if name in BUILDERS:
+        return BUILDERS[name](classes)
+    options: dict[str, Any] = {"image_size": 32} if name.startswith("vit_") else {}
+    if name in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True}
+    model: nn.Module = torchvision.models.get_model(name, num_classes=classes, **options)
+    side = _SMALLEST_SIDE.get(name.partition("_")[0])
+    return nn.Sequential(nn.Upsample(side, mode="bilinear"), model) if side else model
+
+
+if __name__ == "__main__":  # for the coordinator, which does not import torch
+    print(*torchvision.models.list_models(torchvision.models))

@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.phases import Phases
-from perfadvisor.worker.process import EPOCH_START
+from perfadvisor.worker.process import EPOCH_START, WAITING
 from perfadvisor.workload.config import Config
 from perfadvisor.workload.data import training_loader
-from perfadvisor.workload.models import BUILDERS
+from perfadvisor.workload.models import build
 
 
 class Trainer:
@@ -23,12 +23,14 @@ class Trainer:
     ) -> None:
         self.phases, self.stack, self.check = phases, phases.stack, check
         training = self.stack.training
-        self.device = training.device
+        self.config, self.device = config, training.device
         torch.backends.cudnn.benchmark = False
         self.stack.each("setup")
 
         torch.manual_seed(config.seed)
-        self.model = BUILDERS[config.model](classes).to(self.device)
+        self.model = build(config.model, classes).to(self.device)
+        #: Before a plugin can wrap a layer, and so rename it.
+        self.plain_names = list(self.model.state_dict())
         training.models.append(self.model)
         # Before the optimizer and DDP, which both go wrong silently if layouts change under them.
         self.stack.each("model", model=self.model)
@@ -42,6 +44,7 @@ class Trainer:
             lr=config.lr,
             momentum=config.momentum,
             weight_decay=config.weight_decay,
+            nesterov=config.nesterov,
             foreach=False,
         )
         self.optimizer = self.stack.chain("optimizer", "optimizer", plain_sgd)
@@ -55,13 +58,42 @@ class Trainer:
             self.stack.each("ddp", options=options)
             self.replica = DistributedDataParallel(self.model, **options)
 
-        self.loader = training_loader(data, config, training)
+        self.loader, self._sampler = training_loader(data, config, training)
         training.loaders.append(self.loader)
         self.stack.each("loader", loader=self.loader)
         self.steps_per_epoch = len(self.loader)
         self.steps_done = 0
         self.batch_size = 0
-        self._batches: Iterator[Any] = iter(())
+        #: The last step's inputs, outputs and labels, if `keep_last` asks for them.
+        self.last: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
+        self.keep_last = False
+        self._batches: Iterator[Any] | None = None
+
+    def go_to(self, step: int) -> None:
+        self.steps_done, self._batches = step, None
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(rate)  # a CUDA graph reads this very tensor
+            else:
+                group["lr"] = rate
+
+    def time_waiting(self) -> None:
+        """Charge the wait for other ranks, which DDP hides in two phases, to one of its own."""
+        clock = self.phases.clock
+        # The first layer's gradient is the last: what follows in `backward` is the all-reduce.
+        self.parameters[0].register_post_accumulate_grad_hook(
+            lambda _: clock.switch(WAITING) and None
+        )
+        send_buffers = self.replica._sync_buffers
+
+        def send_buffers_timed() -> None:
+            outer = clock.switch(WAITING)
+            send_buffers()  # type: ignore[operator]
+            clock.switch(outer)
+
+        self.replica._sync_buffers = send_buffers_timed  # type: ignore[assignment]
 
     def step(self) -> torch.Tensor:
         phases, stack, check = self.phases, self.stack, self.check
@@ -79,7 +111,8 @@ class Trainer:
         with phases.forward:
             if check:
                 check.saw_forward()
-            loss = cross_entropy(self.replica(images), labels)
+            outputs = self.replica(images)
+            loss = cross_entropy(outputs, labels)
         with phases.backward:
             if not stack.handled("backward", loss=loss):
                 loss.backward()
@@ -89,17 +122,19 @@ class Trainer:
                 self.optimizer.step()
         phases.end_step()
         self.steps_done += 1
+        if self.keep_last:
+            self.last = images, outputs.detach(), labels
         return loss.detach()
 
     def _next_batch(self, epoch: int, iteration: int) -> tuple[torch.Tensor, torch.Tensor]:
-        if iteration == 0:
+        if iteration == 0 or self._batches is None:
             self.phases.clock.step_aside(EPOCH_START)
-            next(self._batches, None)  # lets the last epoch's workers end
-            self.loader.sampler.set_epoch(epoch)  # type: ignore[attr-defined]
+            self._batches = None  # lets the last epoch's workers end
+            self._sampler.set_epoch(epoch)
+            self._sampler.skip = iteration * self.config.batch_size // self._sampler.num_replicas
             self._batches = iter(self.loader)
         batch = next(self._batches)
-        if iteration == 0:
-            self.phases.clock.step_back()
+        self.phases.clock.step_back()
         if self.check:
             self.check.saw_loaded(batch)
         batch = self.stack.chain("batch", "batch", batch)

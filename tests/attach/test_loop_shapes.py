@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, children_of_this_test, write_plugin
 
 from perfadvisor.attach.edits import advise
-from perfadvisor.cli.scripts import protected_scripts
+from perfadvisor.cli.jobs.scripts import protected_scripts
 from perfadvisor.measure import cards
 from perfadvisor.measure.catalog import read_catalog
 from perfadvisor.measure.lab import Lab

@@ -27,6 +27,10 @@ from perfadvisor.errors import Failure
         ("run --json empty", "it is a folder"),
         ("ladder --plugin nowhere.py", "nowhere.py does not exist"),
         ("ladder --resume", "no interrupted ladder"),
+        ("train --out o --set bach_size=8", "Did you mean batch_size?"),
+        ("train --out small/class0/0.png --data small", "Give another --out"),
+        ("check-resume --crash-at 9 --steps 5", "from 1 to --steps"),
+        ("scale --gpus 1,3 --batch-size 8", "does not divide by 3 ranks"),
         ("compare a.json", "give two result files"),
         pytest.param(
             "run --device cuda",
@@ -55,7 +59,7 @@ def test_the_coordinator_never_imports_torch_and_help_imports_nothing_heavy():
     code = """if True:
         import sys, perfadvisor.cli
         assert not {"torch", "numpy", "pydantic", "scipy"} & set(sys.modules)
-        import perfadvisor.cli.climbing, perfadvisor.measure.run_job, perfadvisor.measure.saved
+        import perfadvisor.cli.jobs.ladder, perfadvisor.measure.run_job, perfadvisor.measure.saved
         assert "torch" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], check=True)

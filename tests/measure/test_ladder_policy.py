@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perfadvisor.measure import stats
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.cards import Card
 from perfadvisor.measure.lab import Checked, Survey
-from perfadvisor.measure.ladder import Budget, Ladder
+from perfadvisor.measure.ladder import Ladder
 from perfadvisor.measure.numerics import Judgement
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.worker import WorkerFailed

@@ -4,7 +4,7 @@ import types
 import pytest
 import torch
 from helpers import built_in, make_trainer
-from perfadvisor_plugins import amp
+from perfadvisor_plugins import _scaling
 
 from perfadvisor import Training
 from perfadvisor.worker.check import Check
@@ -14,7 +14,9 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @pytest.mark.usefixtures("undo_check_patches")
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["amp", "nhwc", "fused_sgd", "set_to_none", "cudnn_benchmark"])
+@pytest.mark.parametrize(
+    "name", ["amp", "bf16", "amp_o2", "nhwc", "fused_sgd", "set_to_none", "cudnn_benchmark"]
+)
 def test_each_is_off_in_the_baseline_and_takes_effect(arrays, monkeypatch, name, device):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     for stack, expected in (([], False), ([name], True)):
@@ -36,6 +38,21 @@ def test_the_convolutions_really_get_half_precision_and_channels_last(arrays, de
     assert seen[1].dtype == dtype
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_o2_has_half_weights_and_fp32_batch_norm_and_masters(arrays, device):
+    trainer = make_trainer(arrays, "amp_o2=bf16", "nhwc", "fused_sgd", device=device, lr=1e-5)
+    kernel, norm = trainer.model[0].weight, trainer.model[1].weight
+    master = trainer.stack.training.masters[kernel]
+    before = master.detach().clone()
+    trainer.step()
+    assert (kernel.dtype, norm.dtype, master.dtype) == (torch.bfloat16, *[torch.float32] * 2)
+    assert master.stride() == kernel.stride() == master.grad.stride()
+    assert trainer.optimizer.param_groups[0]["fused"]
+    # An update too small for 16 bits is not lost.
+    assert (master != before).float().mean() > 0.9 > (kernel != before.bfloat16()).float().mean()
+    assert torch.equal(kernel, master.bfloat16())
+
+
 def test_the_baseline_pins_torchs_newer_defaults_off(arrays):
     trainer = make_trainer(arrays)
     trainer.step()
@@ -46,16 +63,15 @@ def test_the_baseline_pins_torchs_newer_defaults_off(arrays):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_fused_sgd_survives_an_overflow_in_the_first_step(arrays, monkeypatch, device):
-    monkeypatch.setattr(amp, "_dtype", lambda _: torch.float16)
+def test_fused_sgd_survives_an_overflow_in_the_first_step(arrays, device):
     # Fills new memory with NaN, so that an uninitialised momentum buffer cannot pass by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         weights = []
-        for stack in (["amp"], ["amp", "fused_sgd"]):
+        for stack in (["amp=fp16"], ["amp=fp16", "fused_sgd"]):
             scaler = torch.amp.GradScaler(device, init_scale=2.0**30, backoff_factor=2.0**-24)
-            monkeypatch.setattr(amp, "_scaler", lambda _, scaler=scaler: scaler)
             trainer = make_trainer(arrays, *stack, device=device)
+            _scaling._scalers[trainer.stack.training] = scaler
             first = trainer.parameters[-2].detach().clone()
             trainer.step()
             assert torch.equal(trainer.parameters[-2], first)

@@ -74,3 +74,14 @@ def test_a_profiled_ladder_shows_each_rung(images):
     )
     measured = {path for paths in workers for path in paths if path.endswith("PROFILE")}
     assert measured == {"stack baseline > PROFILE", "stack nhwc > PROFILE"}
+
+
+def test_the_tutorials_profiling_keys_cut_each_epoch_and_mark_one(images):
+    keys = ("enable_profiling=True", "max_epochs=3", "profiling_iters_per_epoch=2")
+    settings = [word for key in keys for word in ("--set", key)]
+    [paths] = profile("--trace=nvtx", "train", "--out", "o", *SMALL, "--data", images, *settings)
+    steps = [
+        p.removeprefix("stack baseline > ") for p in paths if "iteration" in p.split(" > ")[-1]
+    ]
+    epochs = ("epoch 0", "PROFILE > epoch 1", "epoch 2")
+    assert steps == [f"{epoch} > iteration {number}" for epoch in epochs for number in (0, 1)]

@@ -6,13 +6,27 @@ import pytest
 import torch
 from helpers import ROOT, SMALL, result_of, squeezed, write_plugin
 
-from perfadvisor.workload.config import Request, configure, place
-from perfadvisor.workload.models import BUILDERS
+from perfadvisor.workload.config import Config
+from perfadvisor.workload.host import OWN_MODELS
+from perfadvisor.workload.models import BUILDERS, build
+from perfadvisor.workload.placement import place
 
 
-@pytest.mark.parametrize(("name", "count"), [("resnet50", 23_712_932), ("convnet", 126_196)])
-def test_the_models_are_the_published_ones(name, count):
-    assert sum(p.numel() for p in BUILDERS[name](100).parameters()) == count
+@pytest.mark.parametrize(
+    ("name", "classes", "count"),
+    [("resnet50", 100, 23_712_932), ("convnet", 100, 126_196), ("fastresnet", 10, 6_573_130)],
+)
+def test_the_models_are_the_published_ones(name, classes, count):
+    assert sum(p.numel() for p in build(name, classes).parameters()) == count
+
+
+@pytest.mark.parametrize(
+    "name", [*OWN_MODELS, "wide_resnet50_2", "alexnet", "googlenet", "inception_v3", "vit_b_32"]
+)
+def test_every_kind_of_model_takes_small_images(name):
+    assert set(OWN_MODELS) == set(BUILDERS)
+    with torch.device("meta"):
+        assert build(name, 7)(torch.empty(2, 3, 32, 32)).shape == (2, 7)
 
 
 @pytest.mark.parametrize(
@@ -26,16 +40,15 @@ def test_the_models_are_the_published_ones(name, count):
     ],
 )
 def test_ranks_go_where_the_hardware_allows(asked, gpus, backend, words, batch, workers):
-    placement = place(Request(gpus=asked), gpus, cores=8)
-    config = configure(Request(gpus=asked), placement)
+    placement = place("auto", asked, gpus, cores=8)
+    config = Config().placed(placement)
     assert (placement.backend, config.batch_size, config.workers) == (backend, batch, workers)
     assert words in placement.describe()
 
 
 @pytest.mark.parametrize(("batch", "lr"), [(128, 0.1), (256, 0.14), (1024, 0.28), (2048, 0.4)])
 def test_the_learning_rate_follows_the_recipe(batch, lr):
-    request = Request(batch_size=batch)
-    assert configure(request, place(request, 0, 1)).lr == lr
+    assert Config(batch_size=batch).placed(place("cpu", None, 0, 1)).lr == lr
 
 
 def test_run_gives_the_losses_of_the_plain_loop(monkeypatch):

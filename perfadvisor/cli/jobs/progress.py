@@ -7,13 +7,15 @@ from rich.console import RenderableType
 from rich.live import Live
 from rich.spinner import Spinner
 
-from perfadvisor.measure.ladder import Budget
+from perfadvisor.measure.budget import Budget
 from perfadvisor.report import terminal
 from perfadvisor.report.ladder_table import progress_line
 from perfadvisor.report.results import LadderResult, Rung
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
 
 
@@ -53,6 +55,9 @@ class Progress:
 
     def notice(self, text: str) -> None:
         self.console.print(terminal.text(text, "dim"))
+
+    def count_down(self, budget: Budget) -> None:
+        self._budget = budget
 
     def pair(self, number: int) -> None:
         self._pair = f", pair {number}"

@@ -7,10 +7,9 @@ from typing import Any
 from perfadvisor.attach.host import ScriptHost, why_no_step
 from perfadvisor.attach.real_run import run_script
 from perfadvisor.attach.staging import stage
-from perfadvisor.cli.scripts import validate
-from perfadvisor.errors import Failure
-from perfadvisor.measure import cards
-from perfadvisor.measure.catalog import Catalog, read_catalog
+from perfadvisor.cli.jobs.choosing import choose_stack
+from perfadvisor.cli.jobs.scripts import validate
+from perfadvisor.measure.catalog import read_catalog
 from perfadvisor.measure.run_job import run_briefly
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.worker import Mode
@@ -18,8 +17,9 @@ from perfadvisor.report import terminal
 from perfadvisor.report.results import RunResult
 from perfadvisor.report.store import Folder
 from perfadvisor.report.tables import print_run
-from perfadvisor.workload.config import Request
+from perfadvisor.workload.config import Config
 from perfadvisor.workload.host import WorkloadHost
+from perfadvisor.workload.request import Request
 
 DEFAULTS = {
     "cpu": {"steps": 10, "warm_up": 3},
@@ -28,25 +28,24 @@ DEFAULTS = {
 }
 
 
-def _choose(catalog: Catalog, names: list[str]) -> list[cards.Card]:
-    chosen = cards.select(catalog.cards, names)
-    for card in chosen:
-        if card.error:
-            raise Failure(f"{card.name} ({card.source}) {card.error}")
-    for card in catalog.cards:
-        if card.is_file and all(card.location != each.location for each in chosen):
-            print(f"{card.source} is not on: add --opt {card.name}", file=sys.stderr)
-    return chosen
-
-
 def _completed(profiling: dict[str, Any], kind: str) -> dict[str, Any]:
     return {name: DEFAULTS[kind].get(name) if v is None else v for name, v in profiling.items()}
+
+
+def _with_config(profiling: dict[str, Any], config: Config) -> dict[str, Any]:
+    """The steps that `train` would profile under this config."""
+    if not config.enable_profiling:
+        return profiling
+    steps = config.profiling_iters_per_epoch
+    wanted = {"steps": steps, "warm_up": steps * (config.profiling_epoch_start - 1)}
+    unset = {name: value for name, value in wanted.items() if profiling[name] is None}
+    return profiling | unset | {"sync_ranges": True}
 
 
 def run_configuration(
     request: Request,
     command: list[str],
-    names: list[str],
+    names: list[str] | None,
     plugins: list[Path],
     profiling: dict[str, Any],
     json_file: Path | None,
@@ -56,7 +55,7 @@ def run_configuration(
     result: RunResult | None
     with Folder.create("run", json_file) as folder, Scratch() as scratch:
         catalog = read_catalog(scratch, plugins)
-        chosen = _choose(catalog, names)
+        chosen = choose_stack(catalog, names)
         if command:
             script = ScriptHost(command, stage(scratch.new_folder(), chosen), scratch.folder, None)
             own = scratch.new_folder()
@@ -64,11 +63,13 @@ def run_configuration(
             if code == 0 and not any(own.glob("summary-*")):
                 print(f"perfadvisor: nothing was applied, as {why_no_step(own)}.", file=sys.stderr)
         else:
-            host = WorkloadHost(request, catalog.gpus, catalog.cores, scratch.folder)
-            given = _completed(profiling, host.placement.device)
+            host = WorkloadHost.prepare(request.read(), catalog, scratch.folder)
+            given = _completed(_with_config(profiling, host.config), host.placement.device)
             steps, warm_up = given.pop("steps"), given.pop("warm_up")
             mode = Mode(pin_allocator=False, alone=True, show_output=True, **given)
             result = run_briefly(scratch, host, chosen, mode, steps, warm_up)
+            if not host.placement.is_first:
+                return
             print_run(terminal.console(), result)
             terminal.print_warnings(result)
         if result:

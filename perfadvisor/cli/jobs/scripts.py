@@ -10,23 +10,22 @@ from perfadvisor.attach.duel import duel, parse_command
 from perfadvisor.attach.host import ScriptHost
 from perfadvisor.attach.protection import strongest_protection
 from perfadvisor.attach.staging import stage, validate_command
-from perfadvisor.cli.progress import Progress, duration
+from perfadvisor.cli.jobs.progress import Progress, duration
 from perfadvisor.errors import BadInput
 from perfadvisor.files import require_writable
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.cards import Card
 from perfadvisor.measure.lab import Lab
-from perfadvisor.measure.ladder import Budget
 from perfadvisor.measure.ladder_job import default_budget, explained, survey_or_explain
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.worker import WorkerFailed
 from perfadvisor.report import terminal
 from perfadvisor.report.results import CompareResult
 from perfadvisor.report.store import Folder
-from perfadvisor.workload.config import Request
+from perfadvisor.workload.request import Request
 
 
 def validate(request: Request, command: Sequence[str], outputs: Sequence[Path | None]) -> None:
-    request.validate_early()
     if command:
         if flags := request.flags():
             raise BadInput(

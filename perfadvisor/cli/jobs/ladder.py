@@ -5,22 +5,23 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from perfadvisor.cli.progress import Progress
-from perfadvisor.cli.scripts import protected_scripts, validate
+from perfadvisor.cli.jobs.progress import Progress
+from perfadvisor.cli.jobs.scripts import protected_scripts, validate
 from perfadvisor.errors import BadInput
 from perfadvisor.measure import cards
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.catalog import read_catalog
 from perfadvisor.measure.host import Host
 from perfadvisor.measure.lab import Lab
-from perfadvisor.measure.ladder import Budget
 from perfadvisor.measure.ladder_job import LadderJob
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.report import terminal
 from perfadvisor.report.ladder_table import print_ladder
 from perfadvisor.report.results import LadderResult
 from perfadvisor.report.store import Folder, interrupted_ladders
-from perfadvisor.workload.config import Request
+from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.host import WorkloadHost
+from perfadvisor.workload.request import Request
 
 
 class Asked(BaseModel):
@@ -30,6 +31,7 @@ class Asked(BaseModel):
     opt: list[str] | None = None
     plugins: list[Path] = []
     keep_all: bool = False
+    each: bool = False
     command: list[str] = []
     patch: Path | None = None
     folder: Path = Field(default_factory=Path.cwd)
@@ -57,6 +59,7 @@ def climb(
     json_file: Path | None,
     allow_unprotected: bool,
 ) -> None:
+    require_no_launcher("ladder")
     validate(asked.workload, asked.command, [json_file, asked.patch])
     if asked.patch and not asked.command:
         raise BadInput(
@@ -78,19 +81,18 @@ def climb(
                     catalog.cards, "script" if asked.command else "workload"
                 )
             else:
-                chosen = cards.select(catalog.cards, asked.opt)
+                chosen = cards.select(catalog.cards, asked.opt, allow_rivals=asked.each)
             host: Host
             if asked.command:
                 [host] = protected_scripts([asked.command], chosen, scratch, allow_unprotected)
             else:
-                host = WorkloadHost(asked.workload, catalog.gpus, catalog.cores, scratch.folder)
+                host = WorkloadHost.prepare(asked.workload.read(), catalog, scratch.folder)
             same_training = ["--", *asked.command] if asked.command else asked.workload.flags()
             lab = Lab(scratch, host, timeout, one_at_a_time)
             lab.on_pair, lab.on_notice = progress.pair, progress.notice
             stored = asked.model_dump(mode="json")
-            job = LadderJob(
-                lab, chosen, folder, progress, stored, same_training, asked.keep_all, asked.patch
-            )
+            job = LadderJob(lab, chosen, folder, progress, stored, same_training, asked.patch)
+            job.keep_all, job.each = asked.keep_all, asked.each
             with progress:
                 job.run(budget, earlier)
     finally:  # also after Ctrl-C, for the rungs finished so far

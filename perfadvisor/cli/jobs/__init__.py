@@ -1,0 +1,1 @@
+"""The work behind each command: set up, show progress, save, print."""

@@ -1,0 +1,98 @@
+"""The results of `train`, `check-resume` and `scale` in the terminal."""
+
+from rich.console import Console
+
+from perfadvisor.report.results import Epoch, Reached, ResumeResult, ScaleResult, TrainResult
+from perfadvisor.report.terminal import header, labelled, number, ratio, table, text
+
+
+def _loss(value: float | None) -> str:
+    return "NaN" if value is None else f"{value:.3f}"
+
+
+def epoch_line(epoch: Epoch) -> str:
+    line = f"epoch {epoch.epoch}: loss {_loss(epoch.train_loss)}, top-1 {epoch.train_top1:.1%}"
+    if epoch.valid_top1 is not None:
+        line += f"; validation {_loss(epoch.valid_loss)}, {epoch.valid_top1:.1%}"
+    return f"{line}; lr {epoch.lr:.3g}"
+
+
+def _when(reached: Reached) -> str:
+    return f"{reached.top1:.2%} at step {reached.steps:,}, after {number(reached.seconds)} s"
+
+
+def training_rows(result: TrainResult) -> list[tuple[str, str]]:
+    epochs = result.steps / result.steps_per_epoch
+    rows = [("Trained", f"{result.steps:,} steps, {epochs:.3g} epochs, {number(result.seconds)} s")]
+    if not result.complete:
+        saved = result.settings.get("save_checkpoint")
+        rows.append(("Stopped", "the same command goes on from here" if saved else "not saved"))
+    if result.valid_top1 is not None:
+        rows.append(("Top-1", f"{result.valid_top1:.2%} of {result.valid_samples:,} test images"))
+    if result.best and result.best.steps != result.steps:
+        rows.append(("Best", _when(result.best)))
+    if result.target_accuracy:
+        outcome = _when(result.target_reached) if result.target_reached else "not reached"
+        rows.append((f"Target {100 * result.target_accuracy:g}%", outcome))
+    if result.step_ms:
+        rate = number(result.samples_per_second)
+        rows.append(("Step", f"{number(result.step_ms)} ms, {rate} samples/s"))
+    rows += [("Best model", path) for path in result.best_models[:1]]
+    return [*rows, ("Weights", f"sha256 {result.weights_sha256[:16]}")]
+
+
+def print_training(console: Console, result: TrainResult, with_header: bool = True) -> None:
+    if with_header:
+        console.print(header(result))
+    console.print()
+    console.print(labelled(training_rows(result)))
+
+
+def describe_divergence(result: ResumeResult) -> str:
+    first = result.first_difference
+    if first is None:
+        return "every step agrees, but the final weights or buffers do not"
+    where = f"step {first.step}" + f" on rank {first.rank}" * (result.environment.ranks > 1)
+    values = f" ({first.resumed}, not {first.unbroken})" * (first.what != "data")
+    return f"first at {where}, in the {first.what}{values}"
+
+
+def print_resume_check(console: Console, result: ResumeResult) -> None:
+    console.print(header(result))
+    console.print()
+    rows: list[tuple[str, object]] = [
+        ("Killed", f"at step {crash.step}; resumed from step {crash.resumed_at}")
+        for crash in result.crashes
+    ]
+    same = f": data, gradient norms and weight norms in all {result.steps} steps, and the weights"
+    verdict = text("identical", "bold green") + text(same)
+    if not result.identical:
+        verdict = text("differs", "bold red") + text(f": {describe_divergence(result)}")
+    console.print(labelled([*rows, ("Verdict", verdict)]))
+
+
+def print_scaling(console: Console, result: ScaleResult) -> None:
+    console.print(header(result))
+    titles = {"weak": "the same batch on each rank", "strong": "the same global batch"}
+    for kind, title in titles.items():
+        console.print(text(f"\n{kind.capitalize()} scaling: {title}", "bold"))
+        made = table(
+            ["ranks"],
+            ["batch", "samples\n/s", "speedup, 95%\ninterval", "efficiency", "all-reduce\nwait"],
+            ["slowest\nrank"],
+        )
+        for row in (row for row in result.rows if row.kind == kind):
+            waited = row.all_reduce_share is not None
+            cells = (
+                f"{row.ranks}{'' if row.is_scaling_result else '*'}",
+                row.batch_size,
+                number(row.samples_per_second),
+                ratio(row.speedup) if row.rounds else "",
+                f"{row.efficiency.value:.0%}" if row.efficiency else "failed",
+                f"{row.all_reduce_share:.0%}" if waited else "",
+                f"{row.slowest_rank} (+{row.slowest_rank_excess:.0%})" if waited else "",
+            )
+            made.add_row(*map(text, cells))
+        console.print(made)
+    for note in dict.fromkeys(row.note for row in result.rows if row.note):
+        console.print(text(f"\n{'' if note.startswith('failed') else '* '}{note}", "yellow"))

@@ -1,0 +1,1 @@
+"""Training to accuracy: epochs, validation and checkpoints around the workload's step."""

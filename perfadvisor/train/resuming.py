@@ -1,0 +1,82 @@
+"""Choosing the checkpoint to start from, and bringing every rank to its state."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from perfadvisor.errors import BadInput
+from perfadvisor.train import checkpoints, state
+from perfadvisor.train.checkpoints import Checkpoint
+from perfadvisor.train.course import Course, Sums
+from perfadvisor.train.out_folder import OutFolder, describe_changes
+from perfadvisor.workload.peers import Peers
+from perfadvisor.workload.trainer import Trainer
+
+Notice = Callable[[str], None]
+
+
+def _choose(plan: dict[str, Any], trainer: Trainer, notice: Notice) -> Checkpoint | None:
+    folder, settings, origin = OutFolder(Path(plan["out"])), plan["identity"], plan["resume_from"]
+    if origin and not folder.has_started_from(origin):
+        try:
+            path, checkpoint = origin, checkpoints.read(Path(origin))
+        except checkpoints.Damaged as error:
+            raise BadInput(f"cannot resume from {origin}: {error}. Give another file.") from None
+        state.restore(trainer, checkpoint)  # before anything is moved: it may not fit
+        if changes := describe_changes(checkpoint["settings"], settings):
+            notice(f"The checkpoint has other settings: {changes}.")
+        if aside := folder.set_aside(but=Path(origin)):
+            notice(f"What {folder.path} held is now in {aside}.")
+    elif found := checkpoints.newest_whole(folder, notice):
+        path, checkpoint = found
+        if str(path.resolve()) != origin:
+            folder.require_same(checkpoint["settings"], settings)
+    else:
+        if (folder.path / "result.json").exists():
+            notice(f"{folder.path} has no checkpoint: starting again, and replacing its metrics.")
+        folder.claim(settings, origin)
+        return None
+    folder.claim(settings, origin)
+    notice(f"Resuming at step {checkpoint['steps']:,}, from {path}.")
+    return checkpoint
+
+
+def resume(plan: dict[str, Any], trainer: Trainer, peers: Peers, notice: Notice) -> Course:
+    """Only the first rank reads the folder, so machines need no shared file system."""
+    for rank, theirs in enumerate(peers.gather(plan["identity"])):
+        if changes := describe_changes(theirs, plan["identity"]):
+            raise BadInput(f"rank {rank} has other settings ({changes}). Give all the same.")
+    chosen: Checkpoint | BadInput | None = None
+    try:
+        chosen = _choose(plan, trainer, notice) if peers.rank == 0 else None
+    except BadInput as refusal:
+        chosen = refusal
+    checkpoint = peers.from_first(chosen)
+    if isinstance(checkpoint, BadInput):
+        raise checkpoint
+    if checkpoint is None:
+        return Course()
+    if peers.ranks > 2:
+        # DDP regroups its buckets after one step, and sums of three or more depend on the order.
+        trainer.step()
+    state.restore(trainer, checkpoint)
+    for plugin in trainer.stack.plugins:
+        if states := checkpoint["plugins"].get(plugin.card().name):
+            own = states[peers.rank % len(states)]
+            plugin.call("load_state", state=own, training=trainer.stack.training)
+    course = Course(**checkpoint["course"])
+    trainer.go_to(checkpoint["steps"])
+    if checkpoint["steps_per_epoch"] != trainer.steps_per_epoch:
+        notice(f"An epoch has another length now, so epoch {len(course.history) + 1} starts anew.")
+        trainer.go_to(len(course.history) * trainer.steps_per_epoch)
+        course.sums = Sums()
+    if course.timing.optimizations != plan["optimizations"]:
+        before = ", ".join(course.timing.optimizations) or "no optimizations"
+        notice(f"The steps before ran with {before}.")
+    folder = OutFolder(Path(plan["out"]))
+    course.best = [
+        epoch
+        for epoch in course.best
+        if folder.file_for(course.history[epoch - 1].steps, "best").exists()
+    ]
+    return course

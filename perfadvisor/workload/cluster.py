@@ -1,0 +1,111 @@
+"""Finds out whether torchrun or Slurm's srun started this command as one rank of several."""
+
+import contextlib
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Mapping
+
+import psutil
+from pydantic import BaseModel, ValidationError
+
+from perfadvisor.errors import BadInput
+
+# Below Linux's range for outgoing connections. Jobs that share a machine differ in their ids.
+_FIRST_PORT, _PORTS = 20_000, 10_000
+
+
+class Seat(BaseModel):
+    launcher: str
+    rank: int
+    ranks: int
+    local_rank: int
+    local_ranks: int
+    address: str
+    port: int
+    #: What Slurm gave to this rank alone.
+    cores: int | None = None
+    has_own_gpu: bool = False
+
+    def variables(self) -> dict[str, str]:
+        """What torch's `env://` start reads."""
+        variables = {"MASTER_ADDR": self.address, "MASTER_PORT": str(self.port)}
+        variables |= {"RANK": str(self.rank), "WORLD_SIZE": str(self.ranks)}
+        # Left alone, gloo offers the address of the host's name, which is often loopback.
+        if "GLOO_SOCKET_IFNAME" not in os.environ and (name := self._interface()):
+            variables["GLOO_SOCKET_IFNAME"] = name
+        return variables
+
+    def _interface(self) -> str | None:
+        if self.local_ranks == self.ranks:
+            return "lo"
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+            probe.connect((self.address, self.port))  # sends nothing: it only picks a route
+            mine = probe.getsockname()[0]
+            for name, addresses in psutil.net_if_addrs().items():
+                if any(each.address == mine for each in addresses):
+                    return None if ipaddress.ip_address(mine).is_loopback else str(name)
+        return None
+
+
+def first_host(node_list: str) -> str:
+    """Of a Slurm list such as `nid[001-004,009],login2`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _from_slurm(found: Mapping[str, str]) -> dict[str, object] | None:
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, without being one of the tasks.
+    in_step = any(name in found for name in ("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"))
+    if "SLURM_PROCID" not in found or not (in_step or "MASTER_ADDR" in found):
+        return None
+    ranks = found.get("SLURM_STEP_NUM_TASKS") or found.get("SLURM_NTASKS", "1")
+    per_node = found.get("SLURM_STEP_TASKS_PER_NODE") or found.get("SLURM_TASKS_PER_NODE")
+    names = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    nodes = next(filter(None, map(found.get, names)), None)
+    job = re.sub(r"\D", "", found.get("SLURM_JOB_ID", "") + found.get("SLURM_STEP_ID", ""))
+    return {
+        "launcher": "srun",
+        "rank": found["SLURM_PROCID"],
+        "ranks": ranks,
+        "local_rank": found.get("SLURM_LOCALID", 0),
+        "local_ranks": re.split(r"\D", per_node or found.get("SLURM_NTASKS_PER_NODE", "1"))[0],
+        "address": found.get("MASTER_ADDR") or (nodes and first_host(nodes)),
+        "port": found.get("MASTER_PORT") or _FIRST_PORT + int(job or 0) % _PORTS,
+        "cores": found.get("SLURM_CPUS_PER_TASK"),
+        "has_own_gpu": "SLURM_GPUS_PER_TASK" in found
+        or "gpu" in found.get("SLURM_TRES_PER_TASK", ""),
+    }
+
+
+def find_seat(found: Mapping[str, str] = os.environ) -> Seat | None:
+    given = _from_slurm(found)
+    # Also under srun: there it starts one torchrun on each machine.
+    if "RANK" in found and "WORLD_SIZE" in found:
+        given = {
+            "launcher": "torchrun",
+            "rank": found["RANK"],
+            "ranks": found["WORLD_SIZE"],
+            "local_rank": found.get("LOCAL_RANK", 0),
+            "local_ranks": found.get("LOCAL_WORLD_SIZE", 1),
+            "address": found.get("MASTER_ADDR"),
+            "port": found.get("MASTER_PORT"),
+        }
+    if given is None or given["ranks"] == "1":
+        return None
+    try:
+        return Seat.model_validate(given)
+    except ValidationError as error:
+        raise BadInput(
+            f"this looks like a rank started by {given['launcher']}, but its "
+            f"{error.errors()[0]['loc'][0]} is missing or wrong. Set MASTER_ADDR and MASTER_PORT, "
+            "or unset RANK and WORLD_SIZE to run alone."
+        ) from None
+
+
+def require_no_launcher(command: str) -> None:
+    if seat := find_seat():
+        raise BadInput(
+            f"{command} starts its own ranks, on one machine, so it cannot run under "
+            f"{seat.launcher}. Start it alone, with --gpus N; or use run or train."
+        )

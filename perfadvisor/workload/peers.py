@@ -1,0 +1,63 @@
+"""A rank's connection to the other ranks."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as distributed
+
+from perfadvisor.worker import process
+from perfadvisor.workload.placement import Placement
+
+#: How long ranks wait for one that has gone silent. It covers a compilation or a download.
+SILENCE_SECONDS = 600
+Value = TypeVar("Value")
+
+
+class Peers:
+    def __init__(self, placement: Placement, rank: int, timeout: float | None = None) -> None:
+        self.rank, self.ranks = rank, placement.ranks
+        self.device = torch.device("cpu")
+        self._group: Any = None
+        self._vote: tuple[torch.Tensor, Any] | None = None
+        if placement.device == "cuda":
+            local_rank = placement.seat.local_rank if placement.seat else rank
+            self.device = torch.device("cuda", local_rank % placement.gpus)
+            torch.cuda.set_device(self.device)
+        if placement.backend is None:
+            return
+        store = None
+        if placement.seat is None:
+            # A file store, because torch's TCP store listens on every interface.
+            path = Path(os.environ[process.FOLDER_VARIABLE], "store")
+            store = distributed.FileStore(str(path), self.ranks)
+        patience = timedelta(seconds=timeout or SILENCE_SECONDS)
+        distributed.init_process_group(
+            placement.backend, store=store, rank=rank, world_size=self.ranks, timeout=patience
+        )
+        if placement.backend == "nccl":  # bookkeeping over NCCL would wait for the GPU's queue
+            self._group = distributed.new_group(backend="gloo", timeout=patience)
+
+    def gather(self, value: Value) -> list[Value]:
+        values = [value] * self.ranks
+        if self.ranks > 1:
+            distributed.all_gather_object(values, value, self._group)
+        return values
+
+    def from_first(self, value: Value) -> Value:
+        values = [value]
+        if self.ranks > 1:
+            distributed.broadcast_object_list(values, 0, self._group)
+        return values[0]
+
+    def any(self, wish: bool) -> bool:
+        """Whether any rank wished it at the call before, so that no step waits for the answer."""
+        if self.ranks == 1:
+            return wish
+        earlier, votes = self._vote, torch.tensor([int(wish)])
+        if earlier:
+            earlier[1].wait()
+        self._vote = votes, distributed.all_reduce(votes, group=self._group, async_op=True)
+        return bool(earlier and earlier[0])

@@ -1,0 +1,71 @@
+"""Where the workload's ranks run."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from perfadvisor.errors import BadInput
+from perfadvisor.workload.cluster import Seat
+
+CPU_CORES_PER_LOADER_WORKER = 4
+MAX_RANKS = 64  # on one machine; a typing slip must not start thousands of processes
+
+
+class Placement(BaseModel):
+    device: Literal["cpu", "cuda"]
+    ranks: int
+    backend: Literal["nccl", "gloo"] | None
+    gpus: int
+    cores_per_rank: int
+    #: Set when an outside launcher started this command as one of the ranks.
+    seat: Seat | None = None
+
+    @property
+    def loader_cores(self) -> int:
+        """On a CPU, loader workers share the cores with the arithmetic, and crowding is noisy."""
+        return self.cores_per_rank // (1 if self.device == "cuda" else CPU_CORES_PER_LOADER_WORKER)
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this command is the one that prints and saves."""
+        return self.seat is None or self.seat.rank == 0
+
+    def describe(self) -> str:
+        if self.backend is None:
+            return f"one process on {'one GPU' if self.gpus else 'the CPU'}, without DDP"
+        ranks = f"{self.ranks} DDP rank{'s' * (self.ranks > 1)}"
+        if self.seat:
+            ranks += f" from {self.seat.launcher}, {self.seat.local_ranks} to a machine,"
+        if self.backend == "nccl":
+            return f"{ranks} over NCCL, one GPU each"
+        if self.gpus:
+            return f"{ranks} sharing {self.gpus} GPU{'s' * (self.gpus > 1)} over gloo"
+        cores = f"{self.cores_per_rank} core{'s' * (self.cores_per_rank > 1)}"
+        return f"{ranks} on the CPU over gloo, {cores} each; no GPU is used"
+
+
+def place(
+    device: str, ranks: int | None, gpus: int, cores: int, seat: Seat | None = None
+) -> Placement:
+    """`ranks` is what --gpus asked for; `gpus` and `cores` are what this machine has."""
+    if device == "cuda" and not gpus:
+        raise BadInput(
+            "--device cuda was given, but torch finds no CUDA GPU. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    if seat and ranks not in (None, seat.ranks):
+        raise BadInput(
+            f"--gpus is {ranks}, but {seat.launcher} started {seat.ranks} ranks. Leave --gpus out."
+        )
+    here = seat.local_ranks if seat else ranks or 1
+    used = 0 if device == "cpu" else min(gpus, here)
+    # NCCL refuses two ranks on one GPU.
+    own_gpu = used == here or bool(used and seat and seat.has_own_gpu)
+    return Placement(
+        device="cuda" if used else "cpu",
+        ranks=seat.ranks if seat else here,
+        backend=None if ranks is None and not seat else "nccl" if own_gpu else "gloo",
+        gpus=used,
+        cores_per_rank=max(1, min(cores, seat.cores) if seat and seat.cores else cores // here),
+        seat=seat,
+    )

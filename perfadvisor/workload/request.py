@@ -1,0 +1,163 @@
+"""From the command line to a `Config`: a named config or file, then `--set`, then the flags."""
+
+import difflib
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from perfadvisor.errors import BadInput, unknown
+from perfadvisor.workload import safe_yaml
+from perfadvisor.workload.config import OTHER_NAMES, Config, require_even_split
+from perfadvisor.workload.placement import MAX_RANKS
+
+CONFIG_VERSION = 1
+#: Settings, and where they were given, for messages.
+Layer = tuple[dict[str, Any], str]
+
+
+class Request(BaseModel):
+    """The workload's flags as they were given. None leaves the choice to us."""
+
+    config: str | None = None
+    config_file: str | None = None
+    set: list[str] = []
+    model: str | None = None
+    data: str | None = None
+    batch_size: int | None = None
+    workers: int | None = None
+    seed: int | None = None
+    gpus: int | None = None
+    device: str | None = None
+
+    def flags(self) -> list[str]:
+        return [
+            word
+            for name, given in self.model_dump(exclude_none=True).items()
+            for value in (given if isinstance(given, list) else [given])
+            for word in (_flag(name), str(value))
+        ]
+
+    def read(self, **more_flags: Any) -> Config:
+        """Refuses all that can be refused without asking torch."""
+        if self.gpus is not None and not 1 <= self.gpus <= MAX_RANKS:
+            raise BadInput(
+                f"--gpus is the number of ranks, from 1 to {MAX_RANKS}, not {self.gpus}. "
+                "To run without a GPU, give --device cpu."
+            )
+        flags = self.model_dump(exclude={"config", "config_file", "set"}) | more_flags
+        layers = [self._section(), *map(_assignment, self.set)]
+        layers += [({key: value}, _flag(key)) for key, value in flags.items() if value is not None]
+        config = _validate(layers)
+        if config.gpus and "batch_size" in config.model_fields_set:
+            require_even_split(config.batch_size, config.gpus)
+        if config.nesterov and not config.momentum:
+            raise BadInput("nesterov needs a momentum above 0. Set one, or nesterov=false.")
+        return config
+
+    def _section(self) -> Layer:
+        if self.config_file is None:
+            configs = named_configs() if self.config else {}
+            return _pick(configs, self.config, "the named configs") if configs else ({}, "")
+        try:
+            with Path(self.config_file).expanduser().open("rb") as file:
+                content = file.read(safe_yaml.MAX_BYTES + 1)
+        except OSError as error:
+            raise BadInput(
+                f"cannot read the config {self.config_file}: {error.strerror}. Check its path."
+            ) from None
+        stored = _document(content, self.config_file)
+        if _has_sections(stored):
+            return _pick(stored, self.config, self.config_file)
+        if self.config:
+            loose = next(key for key, value in stored.items() if not _has_sections({key: value}))
+            raise BadInput(
+                f"{self.config_file} has the setting {loose} outside any section. "
+                "Indent it under a section's name, or leave --config out."
+            )
+        return stored, self.config_file
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def _document(content: bytes, where: str) -> dict[str, Any]:
+    stored = safe_yaml.load(content, where)
+    if not isinstance(stored, dict) or not stored:
+        raise BadInput(f"{where} has no settings. Write one on each line, like `lr: 0.1`.")
+    version = stored.pop("version", str(CONFIG_VERSION))
+    if version != str(CONFIG_VERSION):
+        raise BadInput(
+            f"{where} has version {version}; this perfadvisor reads version {CONFIG_VERSION}. "
+            "Upgrade perfadvisor."
+        )
+    return {str(key): value for key, value in stored.items()}
+
+
+def _has_sections(stored: dict[str, Any]) -> bool:
+    return all(
+        isinstance(value, dict | None) and _key(k) not in _KEYS for k, value in stored.items()
+    )
+
+
+def named_configs() -> dict[str, Any]:
+    configs: dict[str, Any] = {}
+    for file in sorted(resources.files("perfadvisor_profiles").iterdir(), key=str):
+        if file.name.endswith(".yaml"):
+            configs |= _document(file.read_bytes(), file.name)
+    return configs
+
+
+def _pick(sections: dict[str, Any], name: str | None, where: str) -> Layer:
+    if name is None and len(sections) != 1 and "default" not in sections:
+        raise BadInput(f"{where} has the sections {', '.join(sections)}. Choose one with --config.")
+    name = name or ("default" if "default" in sections else next(iter(sections)))
+    if name not in sections:
+        if name.endswith((".yaml", ".yml")):
+            raise BadInput(f"--config takes a config's name. For a file, use --config-file {name}.")
+        raise unknown("config", name, sections)
+    return sections[name] or {}, f"{where}, section {name}"
+
+
+def _assignment(text: str) -> Layer:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not key:
+        raise BadInput(f"--set {text} is not an assignment. Write it like --set lr=0.1.")
+    if value.startswith(("[", "{")) or value in ("null", "~"):
+        return {key: safe_yaml.load(value.encode(errors="replace"), f"--set {key}")}, "--set"
+    return {key: value}, "--set"
+
+
+_KEYS = [*Config.model_fields, *OTHER_NAMES]
+
+
+def _key(given: object) -> str:
+    return str(given).lower().replace("-", "_")
+
+
+def _validate(layers: list[Layer]) -> Config:
+    values: dict[str, Any] = {}
+    origins: dict[str, tuple[str, str]] = {}
+    for settings, where in layers:
+        names: dict[str, str] = {}
+        for given, value in settings.items():
+            if _key(given) not in _KEYS:
+                nearest = difflib.get_close_matches(_key(given), _KEYS, n=1, cutoff=0)[0]
+                raise BadInput(f"{where}: unknown key {given!r}. Did you mean {nearest}?")
+            key = OTHER_NAMES.get(_key(given), _key(given))
+            if names.setdefault(key, given) != given:
+                raise BadInput(f"{where}: {names[key]} and {given} are one setting. Keep one.")
+            values[key], origins[key] = value, (where, given)
+    try:
+        return Config(**values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = str(fault["loc"][0])
+        where, given = origins[key]
+        subject = where if where == _flag(key) else f"{where}: {given}"
+        shown = "empty" if values[key] in (None, "") else repr(values[key])[:80]
+        problem = fault["msg"].replace("Input should", "it should").replace("Value error, ", "")
+        problem = "it needs more values" if fault["type"] == "missing" else problem
+        raise BadInput(f"{subject} cannot be {shown}: {problem}.") from None

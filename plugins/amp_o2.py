@@ -1,0 +1,94 @@
+"""Apex's O2 in native torch: 16-bit weights, with fp32 batch norm and fp32 master weights.
+
+Unlike autocast, it casts nothing between layers, and DDP sends half as many bytes.
+"""
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from perfadvisor import Optimization, Training, hookimpl
+
+from . import _scaling
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="amp_o2",
+        summary="16-bit weights over fp32 master weights and batch norm (Apex's O2)",
+        aliases=("o2",),
+        conflicts=("amp", "bf16"),
+        hurts="layers that need fp32, such as a softmax over many values, no longer get it",
+        edit="model.half() except batch norm; step fp32 copies of the weights, and copy them back",
+        order=12,
+        default_for=(),
+    )
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training, choice: str | None) -> str | None:
+    if training.host == "script":
+        return "a script's own clipping and checkpoints would see 16-bit weights; use amp"
+    is_bf16 = _scaling.half_type(training, choice) == torch.bfloat16
+    return _scaling.why_no_bf16(training) if is_bf16 else None
+
+
+@hookimpl
+def perfadvisor_model(model: torch.nn.Module, training: Training, choice: str | None) -> None:
+    if training.host == "script":
+        return
+    for layer in model.modules():
+        for weight in () if isinstance(layer, _BatchNorm) else layer.parameters(recurse=False):
+            if weight not in training.masters:
+                training.masters[weight] = torch.nn.Parameter(weight.data, weight.requires_grad)
+                weight.data = weight.data.to(_scaling.half_type(training, choice))
+    model.register_forward_hook(lambda _, inputs, logits: logits.float())
+
+
+@hookimpl
+def perfadvisor_optimizer(optimizer: torch.optim.Optimizer, training: Training) -> None:
+    for weight, master in training.masters.items():
+        # Another plugin may have changed the weight's layout since.
+        master.data = torch.empty_like(weight, dtype=master.dtype).copy_(master.data)
+    for group in optimizer.param_groups:
+        group["params"] = [training.masters.get(weight, weight) for weight in group["params"]]
+
+
+@hookimpl
+def perfadvisor_input(
+    tensor: torch.Tensor, training: Training, choice: str | None
+) -> torch.Tensor | None:
+    if training.masters and tensor.is_floating_point():
+        return tensor.to(_scaling.half_type(training, choice))
+    return None
+
+
+@hookimpl
+def perfadvisor_optimizer_step(
+    optimizer: torch.optim.Optimizer, training: Training, choice: str | None
+) -> bool | None:
+    if not training.masters:
+        return None
+    for weight, master in training.masters.items():
+        if weight.grad is None:
+            master.grad = None
+        elif master.grad is None:
+            master.grad = torch.empty_like(master)
+    moved = {w: master for w, master in training.masters.items() if w.grad is not None}
+    with torch.no_grad():
+        torch._foreach_copy_([m.grad for m in moved.values()], [w.grad for w in moved])  # type: ignore[misc]
+        if not _scaling.step(optimizer, training, choice):
+            optimizer.step()
+        torch._foreach_copy_(list(moved), list(moved.values()))
+    return True
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    return bool(training.masters) and all(w.element_size() == 2 for w in training.masters)
+
+
+perfadvisor_backward = hookimpl(_scaling.backward)
+perfadvisor_save_state = hookimpl(_scaling.save)
+perfadvisor_load_state = hookimpl(_scaling.load)
+perfadvisor_detail = hookimpl(_scaling.describe)

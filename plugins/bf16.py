@@ -1,0 +1,44 @@
+"""Mixed precision in bfloat16, which has fp32's range and so needs no loss scaling."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from perfadvisor import Edit, Optimization, Training, hookimpl
+
+from ._scaling import why_no_bf16
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="bf16",
+        summary="autocast to bfloat16, without loss scaling",
+        aliases=("bfloat16", "amp_bf16"),
+        conflicts=("amp", "amp_o2"),
+        hurts="without bf16 instructions it is many times slower; it keeps 3 bits fewer than fp16",
+        edit="with torch.autocast(device.type, dtype=torch.bfloat16): output = model(inputs)",
+        patch=(Edit("forward", 'torch.autocast("{device}", dtype=torch.bfloat16)'),),
+        framework_options={
+            "lightning": 'Trainer(precision="bf16-mixed")',
+            "transformers": "TrainingArguments(bf16=True)",
+        },
+        order=11,
+        default_for=(),
+    )
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    return why_no_bf16(training)
+
+
+@hookimpl
+def perfadvisor_phase(name: str, training: Training) -> AbstractContextManager[Any] | None:
+    return torch.autocast(training.device.type, torch.bfloat16) if name == "forward" else None
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    return training.autocast_dtype == torch.bfloat16
