@@ -18,6 +18,10 @@ def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "perfadvisor"
 
 
+def expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111, since pathlib's raises on ~nobody
+
+
 def require_writable(path: Path) -> None:
     """Fail now, not after minutes of measuring, if `path` could not be written."""
     target = path.resolve()

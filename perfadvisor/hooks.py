@@ -7,7 +7,7 @@ or None).
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -16,6 +16,7 @@ import pluggy
 
 if TYPE_CHECKING:
     import torch
+    from torch.nn.parallel import DistributedDataParallel
     from torch.utils.data import DataLoader
 
 hookimpl = pluggy.HookimplMarker("perfadvisor")
@@ -70,6 +71,10 @@ class Optimization:
     framework_options: Mapping[str, str] = field(default_factory=dict)
     #: For a part of an error message, what the user can do about that error.
     remedies: Mapping[str, str] = field(default_factory=dict)
+    #: For a phase, the share of it that may be saved: a guess, which orders `search`'s attempts.
+    saves: Mapping[str, float] = field(default_factory=dict)
+    #: With "memory", it is kept if it saves memory, and is tried only when asked for by name.
+    goal: Literal["speed", "memory"] = "speed"
 
 
 @dataclass(eq=False)
@@ -85,14 +90,15 @@ class Training:
     models: list[torch.nn.Module] = field(default_factory=list)
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
     loaders: list[DataLoader[Any]] = field(default_factory=list)
-    #: For a weight that a plugin holds in 16 bits, the fp32 tensor that the optimizer updates.
-    masters: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     # What was seen during the steps, for `perfadvisor_in_effect`:
     autocast_dtype: torch.dtype | None = None
     grads_set_to_none: bool | None = None
     detects_anomalies: bool = False
     #: A batch was copied to the device without `non_blocking`.
     copies_block: bool = False
+    #: For a weight that a plugin holds in 16 bits, the fp32 tensor that the optimizer updates.
+    masters: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+    replicas: list[DistributedDataParallel] = field(default_factory=list)
 
 
 class Hooks:
@@ -133,6 +139,12 @@ class Hooks:
         """Change the keyword arguments of `DistributedDataParallel` in place."""
 
     @_hookspec
+    def perfadvisor_replica(
+        self, replica: DistributedDataParallel, training: Training, choice: str | None
+    ) -> None:
+        """Change the DDP wrapper in place, just after it was made."""
+
+    @_hookspec
     def perfadvisor_optimizer(
         self, optimizer: torch.optim.Optimizer, training: Training, choice: str | None
     ) -> torch.optim.Optimizer | None:
@@ -164,6 +176,20 @@ class Hooks:
         """Return a context manager to enter around this phase, or None.
 
         "step" holds "data", "zero_grad", "forward", "backward" and "optimizer".
+        """
+
+    @_hookspec
+    def perfadvisor_step(
+        self,
+        compute: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
+        inputs: torch.Tensor,
+        labels: torch.Tensor,
+        training: Training,
+        choice: str | None,
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """In the built-in workload: do all that follows "data", and return the loss and outputs.
+
+        `compute(inputs, labels)` does that the usual way, with the other plugins' hooks.
         """
 
     @_hookspec

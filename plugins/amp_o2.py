@@ -20,6 +20,7 @@ def perfadvisor_describe() -> Optimization:
         conflicts=("amp", "bf16"),
         hurts="layers that need fp32, such as a softmax over many values, no longer get it",
         edit="model.half() except batch norm; step fp32 copies of the weights, and copy them back",
+        saves={"forward": 0.5, "backward": 0.5},
         order=12,
         default_for=(),
     )
@@ -37,11 +38,14 @@ def perfadvisor_unavailable(training: Training, choice: str | None) -> str | Non
 def perfadvisor_model(model: torch.nn.Module, training: Training, choice: str | None) -> None:
     if training.host == "script":
         return
-    for layer in model.modules():
-        for weight in () if isinstance(layer, _BatchNorm) else layer.parameters(recurse=False):
+    half = _scaling.half_type(training, choice)
+    for layer in (layer for layer in model.modules() if not isinstance(layer, _BatchNorm)):
+        for buffer in layer.buffers(recurse=False):
+            buffer.data = buffer.data.to(half) if buffer.is_floating_point() else buffer.data
+        for weight in layer.parameters(recurse=False):
             if weight not in training.masters:
                 training.masters[weight] = torch.nn.Parameter(weight.data, weight.requires_grad)
-                weight.data = weight.data.to(_scaling.half_type(training, choice))
+                weight.data = weight.data.to(half)
     model.register_forward_hook(lambda _, inputs, logits: logits.float())
 
 

@@ -24,6 +24,7 @@ def perfadvisor_describe() -> Optimization:
             "lightning": 'Trainer(precision="bf16-mixed")',
             "transformers": "TrainingArguments(bf16=True)",
         },
+        saves={"forward": 0.5, "backward": 0.5},
         order=11,
         default_for=(),
     )

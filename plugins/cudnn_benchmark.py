@@ -15,6 +15,7 @@ def perfadvisor_describe() -> Optimization:
         edit="torch.backends.cudnn.benchmark = True",
         patch=(Edit("start", "torch.backends.cudnn.benchmark = True"),),
         framework_options={"lightning": "Trainer(benchmark=True)"},
+        saves={"forward": 0.1, "backward": 0.1},
         order=50,
     )
 

@@ -17,6 +17,7 @@ def perfadvisor_describe() -> Optimization:
         edit="torch.optim.AdamW(..., fused=True)",
         patch=(Edit("optimizer", "fused=True", "Adam"), Edit("optimizer", "fused=True", "AdamW")),
         framework_options={"transformers": 'TrainingArguments(optim="adamw_torch_fused")'},
+        saves={"optimizer": 0.7},
         order=35,
         default_for=("script",),
     )

@@ -18,6 +18,7 @@ def perfadvisor_describe() -> Optimization:
         hurts="sparse gradients crash it; its state must have the layout of its parameters",
         edit="torch.optim.SGD(..., fused=True)",
         patch=(Edit("optimizer", "fused=True", "SGD"),),
+        saves={"optimizer": 0.7},
         order=30,
     )
 

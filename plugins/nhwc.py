@@ -20,6 +20,7 @@ def perfadvisor_describe() -> Optimization:
         edit="model.to(memory_format=torch.channels_last), and the same for the inputs",
         patch=(Edit("model", "{model}.to(memory_format=torch.channels_last)"),),
         remedies={"view size is not compatible": "write .reshape(...) instead of .view(...)"},
+        saves={"forward": 0.25, "backward": 0.25},
         order=20,
     )
 

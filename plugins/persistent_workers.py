@@ -18,6 +18,7 @@ def perfadvisor_describe() -> Optimization:
         edit="DataLoader(..., persistent_workers=True)",
         patch=(Edit("loader", "persistent_workers=True"),),
         framework_options={"transformers": "TrainingArguments(dataloader_persistent_workers=True)"},
+        saves={"epoch_start": 0.9},
         order=6,
         default_for=("script",),
     )

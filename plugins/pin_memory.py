@@ -24,6 +24,7 @@ def perfadvisor_describe() -> Optimization:
             "transformers": "TrainingArguments(dataloader_pin_memory=True, "
             'accelerator_config={"non_blocking": True})'
         },
+        saves={"data": 0.3, "other": 0.3},
         order=8,
         default_for=("script",),
     )

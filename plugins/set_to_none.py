@@ -17,6 +17,7 @@ def perfadvisor_describe() -> Optimization:
         hurts="changes results when a parameter gets no gradient in some steps",
         edit="optimizer.zero_grad(set_to_none=True)",
         patch=(Edit("zero_grad", "set_to_none=True"),),
+        saves={"zero_grad": 0.9, "backward": 0.02},
         order=40,
     )
 

@@ -17,6 +17,7 @@ def perfadvisor_describe() -> Optimization:
         edit=_ON,
         patch=(Edit("start", _ON),),
         framework_options={"transformers": "TrainingArguments(tf32=True)"},
+        saves={"forward": 0.3, "backward": 0.3},
         order=9,
         default_for=("script",),
     )

@@ -21,6 +21,7 @@ def perfadvisor_describe() -> Optimization:
         edit="DataLoader(..., num_workers=N)",
         patch=(Edit("loader", "num_workers={choice}"),),
         framework_options={"transformers": "TrainingArguments(dataloader_num_workers={choice})"},
+        saves={"data": 0.8},
         order=4,
         default_for=("script",),
     )

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from perfadvisor import __version__
-from perfadvisor.cli import compare, ladder, options, plugins, run, scale, train
+from perfadvisor.cli import compare, doctor, ladder, options, plugins, run, scale, search, train
 from perfadvisor.errors import Failure
 
 app = typer.Typer(
@@ -21,12 +21,14 @@ app = typer.Typer(
 )
 for command in (
     ladder.ladder,
+    search.search,
     run.run,
     train.train,
     train.check_resume,
     scale.scale,
     compare.compare,
     plugins.plugins,
+    doctor.doctor,
 ):
     app.command()(command)
 

@@ -1,6 +1,5 @@
 """`perfadvisor ladder`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -22,12 +21,8 @@ def ladder(
     ] = False,
     budget: options.BudgetSeconds = None,
     resume: Annotated[bool, Option("--resume", help="Go on with an interrupted ladder.")] = False,
-    one_at_a_time: Annotated[
-        bool, Option("--one-at-a-time", help="Alternate whole runs: half the memory, more noise.")
-    ] = False,
-    patch: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the edits to a script as a unified diff.")
-    ] = None,
+    one_at_a_time: options.OneAtATime = False,
+    patch: options.PatchFile = None,
     allow_unprotected: options.AllowUnprotected = False,
     timeout: options.Timeout = None,
     json_file: options.JsonFile = None,
@@ -35,7 +30,7 @@ def ladder(
     """Measure optimizations one on top of another."""
     clock = options.start_budget(budget)
     options.require_positive("--timeout", timeout)
-    from perfadvisor.cli.jobs.ladder import Asked, climb
+    from perfadvisor.cli.jobs.ladder import Asked, Manner, climb
 
     asked = Asked(
         workload=request,
@@ -46,4 +41,4 @@ def ladder(
         command=command or [],
         patch=patch,
     )
-    climb(asked, clock, resume, one_at_a_time, timeout, json_file, allow_unprotected)
+    climb(asked, clock, Manner(one_at_a_time, timeout, allow_unprotected, json_file, resume))

@@ -100,6 +100,12 @@ Command = Annotated[
     list[str] | None,
     Argument(metavar="[-- COMMAND...]", help="Your own training, such as: -- python train.py"),
 ]
+OneAtATime = Annotated[
+    bool, Option("--one-at-a-time", help="Alternate whole runs: half the memory, more noise.")
+]
+PatchFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Write the edits to a script as a unified diff.")
+]
 AllowUnprotected = Annotated[
     bool,
     Option("--allow-unprotected", help="Go on where this system cannot fully protect your files."),

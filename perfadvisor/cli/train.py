@@ -26,7 +26,10 @@ def train(
     resume_from: Annotated[
         Path | None, Option(metavar="FILE", help="Start from this checkpoint.")
     ] = None,
-    timeout: options.Timeout = None,
+    timeout: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="How long ranks wait for a silent one. [default: 600]"),
+    ] = None,
     json_file: options.JsonFile = None,
     local_rank: options.LocalRank = None,
 ) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -32,6 +32,8 @@ class Card(BaseModel):
     patch: list[Edit] = []
     framework_options: dict[str, str] = {}
     remedies: dict[str, str] = {}
+    saves: dict[str, float] = {}
+    goal: Literal["speed", "memory"] = "speed"
 
     location: str = ""
     source: str = ""
@@ -98,7 +100,7 @@ def _with_requirements(chosen: list[Card], cards: Sequence[Card]) -> list[Card]:
     return chosen
 
 
-def _in_order(chosen: list[Card]) -> list[Card]:
+def in_order(chosen: list[Card]) -> list[Card]:
     """The order given, except where a card must follow another."""
     ordered: list[Card] = []
 
@@ -129,10 +131,14 @@ def select(cards: Sequence[Card], names: Sequence[str], allow_rivals: bool = Fal
     chosen: list[Card] = []
     for entry in names:
         name, _, choice = entry.partition("=")
+        if asks_for_all([name]) and not namesakes(cards, name):
+            raise BadInput(
+                "--opt all is for ladder and search, which settle the rivals among them."
+            )
         card = find(cards, name.strip())
         if all(card.location != other.location for other in chosen):
             chosen.append(card.choosing(choice.strip() or None))
-    ordered = _in_order(_with_requirements(chosen, cards))
+    ordered = in_order(_with_requirements(chosen, cards))
     if not allow_rivals:
         _refuse_conflicts(ordered)
     return ordered
@@ -140,14 +146,30 @@ def select(cards: Sequence[Card], names: Sequence[str], allow_rivals: bool = Fal
 
 def select_defaults(cards: Sequence[Card], host: HostName) -> list[Card]:
     """What a ladder tries without --opt. Installed rivals are settled as it climbs."""
-    wanted = [card for card in cards if host in card.default_for or card.is_file]
-    chosen = [find(cards, card.name) for card in sorted(wanted, key=lambda card: card.order)]
-    _refuse_conflicts([card for card in chosen if card.is_file])
+    _refuse_conflicts([card for card in cards if card.is_file])
+    return _select_many(cards, [c for c in cards if host in c.default_for or c.is_file])
+
+
+def asks_for_all(names: Sequence[str]) -> bool:
+    return any(_key(name) == "all" for name in names)
+
+
+def select_all(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:
+    """For `--opt all`. Other names beside it give a choice, or add what `all` leaves out."""
+    named = select(cards, [name for name in names if not asks_for_all([name])], allow_rivals=True)
+    others = [c for c in cards if c.goal == "speed" and all(c.name != n.name for n in named)]
+    return _select_many(cards, others, named)
+
+
+def _select_many(
+    cards: Sequence[Card], wanted: Sequence[Card], named: Sequence[Card] = ()
+) -> list[Card]:
+    chosen = sorted([*named, *(find(cards, c.name) for c in wanted)], key=lambda card: card.order)
     for card in chosen:
         missing = [name for name in card.requires if not any(c.answers_to(name) for c in cards)]
         if missing:
             card.error, card.requires = f"it requires {missing[0]}, which is not installed", []
-    return _in_order(_with_requirements(chosen, cards))
+    return in_order(_with_requirements(chosen, cards))
 
 
 def prerequisites(card: Card, ladder: Sequence[Card]) -> list[Card]:

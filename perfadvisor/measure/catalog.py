@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from perfadvisor.errors import BadInput, Failure
-from perfadvisor.files import cache_folder, write_atomically
+from perfadvisor.files import cache_folder, expanded, write_atomically
 from perfadvisor.measure.cards import Card
 from perfadvisor.measure.scratch import Scratch, torch_failure
 from perfadvisor.worker.process import describe_exit
@@ -30,6 +30,8 @@ class Catalog:
     cards: list[Card]
     gpus: int
     cores: int
+    #: All that torch said of this machine.
+    facts: dict[str, Any]
 
 
 def _installed() -> list[Card]:
@@ -46,7 +48,7 @@ def _installed() -> list[Card]:
 def _given(files: Sequence[Path]) -> list[Card]:
     cards = {}
     for file in files:
-        path = file.expanduser().resolve()
+        path = expanded(file).resolve()
         if not path.is_file() or path.suffix != ".py":
             problem = "is not a .py file" if path.exists() else "does not exist"
             raise BadInput(f"--plugin {file} {problem}. Give the path of the plugin's .py file.")
@@ -155,4 +157,5 @@ def read_catalog(scratch: Scratch, files: Sequence[Path], fresh: bool = False) -
                 outdated.unlink()
             write_atomically(cache, json.dumps([machine, lasting]))
     cards = [_completed(card, answers[card.location]) for card in installed + given]
-    return Catalog(sorted(cards, key=lambda card: card.order), machine["gpus"], machine["cores"])
+    cards.sort(key=lambda card: card.order)
+    return Catalog(cards, machine["gpus"], machine["cores"], machine)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -16,6 +16,8 @@ from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Patience, Side
 from perfadvisor.measure.turns import Pace
 from perfadvisor.measure.worker import Mode, Reply, Worker, WorkerFailed
+from perfadvisor.report.results import BatchSize
+from perfadvisor.worker.process import EPOCH_START
 
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
 CHECK_LEAD_SECONDS = 0.5
@@ -23,6 +25,9 @@ MAX_CHECK_LEAD_STEPS = 12
 #: A later choice must be this many times faster to be picked.
 WORTH_CHOOSING = 1.1
 Found = TypeVar("Found")
+BATCH_FACTORS = (0.5, 1, 2, 4)
+_BATCH_FACTOR = "perfadvisor.worker.batch_factor"
+_LOWEST_FIRST = ("bf16", "fp16", "tf32", "fp32")
 _CHECKING = Mode(checking=True)
 ONE_AT_A_TIME = (
     "Whole runs alternate instead of short turns, {why}. The intervals are wider for it."
@@ -39,6 +44,10 @@ class Survey:
     start_seconds: float
     #: By optimization: "unavailable", "in_effect", or "failed" with the WorkerFailed.
     answers: dict[str, Reply] = field(default_factory=dict)
+    #: Seconds of a step in each phase.
+    phases: dict[str, float] = field(default_factory=dict)
+    #: Of one rank's step, if they could be counted.
+    flops: int | None = None
 
 
 @dataclass
@@ -47,6 +56,8 @@ class Checked:
     #: Whether the last plugin of the stack says that it took effect.
     in_effect: bool | None
     detail: str | None = None
+    #: What its first steps took beyond the baseline's, with every cache cold.
+    one_off_seconds: float = 0.0
 
 
 class Lab:
@@ -64,8 +75,11 @@ class Lab:
         self.on_notice: Callable[[str], None] = lambda text: None
         self._one_at_a_time = "as asked" if one_at_a_time else None
         self._staggered = False
+        self._baseline: list[Reply] = []
         self._record = str(scratch.new_folder())
         self._controls: dict[float, list[Reply]] = {}
+        #: By optimization. Only a check can see autocast, since a race's workers watch nothing.
+        self._precisions: dict[str, str] = {}
 
     def warnings(self) -> list[str]:
         alternating = [ONE_AT_A_TIME.format(why=self._one_at_a_time)] if self._one_at_a_time else []
@@ -115,7 +129,16 @@ class Lab:
             found = Survey(
                 side.statuses, turn.step_seconds, turn.samples / turn.steps, start_seconds
             )
-            return found, self._ask_plugins(worker, cards, found)
+            found.phases = {name: seconds / turn.steps for name, seconds in turn.phases.items()}
+            if steps := side.status["steps_per_epoch"]:
+                found.phases[EPOCH_START] = (side.epoch_start(first=True) or 0.0) / steps
+            unasked = self._ask_plugins(worker, cards, found)
+            # Last, and allowed to fail: the counter cannot follow every script.
+            with contextlib.suppress(WorkerFailed):
+                if not any("failed" in answer for answer in found.answers.values()):
+                    timeout = self.patience.seconds([], steps=4)
+                    found.flops = worker.ask("count_flops", timeout)[0]["flops"] or None
+            return found, unasked
 
     def share_limits(self, other: "Lab") -> None:
         """Before racing against the host of `other`."""
@@ -136,7 +159,8 @@ class Lab:
                 return list(cards[index + 1 :])
         return []
 
-    def _lead_up(self, worker: Worker) -> None:
+    def _lead_up(self, worker: Worker) -> float:
+        """Returns what the steps took beyond the baseline's."""
         side = Side(worker, self.patience)
         side.wait_until_ready()
         seconds = side.turn(Pace(self._lead_steps)).step_seconds
@@ -146,6 +170,8 @@ class Lab:
                 f"{stack_label(worker.stack)}: its first steps take {seconds:.1f} s each, "
                 f"{slowdown:.0f}× the baseline's. A few more will show whether that lasts."
             )
+        first = side.status.get("first_step_seconds", 0.0)
+        return float(first + (seconds - self.patience.step_seconds) * self._lead_steps)
 
     def _checked_steps(
         self, worker: Worker, noise: float | None = None, record: bool = False, replay: bool = False
@@ -173,15 +199,16 @@ class Lab:
             if usual not in self._controls and not (self._one_at_a_time or self._staggered):
                 spare = workers.enter_context(self._start([], _CHECKING))
             with self._start(stack, _CHECKING) as worker:
-                self._lead_up(worker)
+                one_off = self._lead_up(worker)
                 reports = self._checked_steps(worker, replay=new_draws)
             precisions = [self._baseline[0]["precision"], reports[0]["precision"]]
             if any(card.changes == "gradients" for card in stack):
                 precisions.append("bf16")
             controls = self._control(max(numerics.NOISE[each] for each in precisions), spare)
+        self._precisions.setdefault(stack[-1].name, reports[0]["precision"])
         ranks = zip(self._baseline, reports, controls, strict=True)
         judgement = numerics.worst_of([numerics.judge(*rank, new_draws) for rank in ranks])
-        return Checked(judgement, reports[0]["in_effect"][-1], reports[0]["details"][-1])
+        return Checked(judgement, reports[0]["in_effect"][-1], reports[0]["details"][-1], one_off)
 
     def choose(self, below: Sequence[Card], variants: Sequence[Card]) -> Card:
         """A rough pick. It proves nothing: the pick is then raced in fresh processes."""
@@ -209,7 +236,7 @@ class Lab:
     ) -> Outcome:
         """With `candidate_host`, the candidate is another command."""
         self.patience.slow_start = candidate_host is not None
-        return self._with_room(
+        outcome = self._with_room(
             lambda: Race(
                 lambda: self._start(reference, Mode()),
                 lambda: Worker(self.scratch, candidate_host or self.host, candidate, Mode()),
@@ -220,6 +247,46 @@ class Lab:
                 self.on_pair,
             ).run(seconds, strict)
         )
+        for stack, figures in ((reference, outcome.reference), (candidate, outcome.candidate)):
+            seen = [figures.precision, *(self._precisions.get(card.name) for card in stack)]
+            seen += [report["precision"] for report in self._baseline[:1]]
+            figures.precision = next(each for each in _LOWEST_FIRST if each in seen)
+        return outcome
+
+    def matmul_rates(self, precisions: Collection[str]) -> dict[str, float]:
+        """Of one rank, while all ranks multiply. Empty if the worker fails."""
+        with contextlib.suppress(WorkerFailed), self._start([], Mode()) as worker:
+            worker.wait_until_ready(self.patience.seconds([], starting=True))
+            timeout = self.patience.seconds([])
+            replies = {p: worker.ask("matmul_rate", timeout, precision=p) for p in precisions}
+            return {p: max(reply["rate"] for reply in each) for p, each in replies.items()}
+        return {}
+
+    def at_other_batches(self, stack: Sequence[Card], usual: float) -> list[BatchSize]:
+        """Rough readings, from half of the `usual` batch up to where it fails."""
+        readings: list[BatchSize] = []
+        for factor in BATCH_FACTORS:
+            scaling = Card(name="batch_factor", location=_BATCH_FACTOR, choice=str(factor))
+            try:
+                with self._start([scaling, *stack], Mode()) as worker:
+                    side = Side(worker, self.patience)
+                    seconds = side.rough_step_seconds()
+            except WorkerFailed as failure:
+                if failure.lacks_room:
+                    readings.append(BatchSize(batch_size=round(usual * factor), failure="no room"))
+                break
+            batch = sum(t.samples for t in side.turns) / sum(t.steps for t in side.turns)
+            if not batch or (factor != 1 and round(batch) == round(usual) != 1):
+                break  # the script makes its batches without a DataLoader
+            memory = max(status["memory_bytes"] for status in side.statuses)
+            readings.append(
+                BatchSize(
+                    batch_size=round(batch),
+                    samples_per_second=batch / seconds,
+                    peak_memory_bytes=memory,
+                )
+            )
+        return readings
 
     def _with_room(self, experiment: Callable[[], Found]) -> Found:
         try:

@@ -12,18 +12,21 @@ from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.cards import Card
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.lab import Lab, Survey
-from perfadvisor.measure.ladder import Ladder
+from perfadvisor.measure.ladder import SECONDS_TO_COMPILE, Ladder
+from perfadvisor.measure.search import Search
 from perfadvisor.measure.side import HANG_SECONDS, MIN_SCRIPT_STEPS
 from perfadvisor.measure.stats import MIN_PAIRS
+from perfadvisor.measure.trials import Trials
 from perfadvisor.measure.worker import WorkerFailed
-from perfadvisor.report.results import LadderResult, Rung
+from perfadvisor.report.results import LadderResult, Rung, SearchResult
 from perfadvisor.report.store import Folder
 
 #: The default budget for each rung that can run, and for the total. Five rungs on two CPU cores
 #: then take under 5 minutes, or 8 with several ranks.
 SECONDS_PER_RUNG = 52
 SECONDS_PER_RUNG_WITH_RANKS = 84
-SECONDS_TO_COMPILE = 90
+#: A search races most rungs more than once.
+SEARCH_FACTOR = 1.5
 LAST_LINES = 12
 
 
@@ -81,13 +84,18 @@ class LadderJob:
     patch_file: Path | None = None
     keep_all: bool = False
     each: bool = False
+    search: bool = False
+    #: Not on the ladder, but named at its end if they could run.
+    others: Sequence[Card] = ()
+    #: The stack that is recommended, with its choices.
+    winners: list[Card] = field(default_factory=list)
     #: Filled as it goes, so that an interrupted ladder still has its finished rungs.
     result: LadderResult | None = None
     _lab_warnings: list[str] = field(default_factory=list)
 
     def run(self, budget: Budget, earlier: LadderResult | None = None) -> LadderResult:
         self.listener.activity("starting the baseline")
-        survey = survey_or_explain(self.lab, self.cards, budget, self.folder)
+        survey = survey_or_explain(self.lab, [*self.cards, *self.others], budget, self.folder)
         result = self._first_result(survey)
         if earlier:
             names = {card.name for card in self.cards}
@@ -98,24 +106,27 @@ class LadderJob:
             budget.seconds = default_budget(
                 survey, [c for c in self.cards if c.name not in done], self.patch_file is not None
             )
+            budget.seconds *= SEARCH_FACTOR if self.search else 1
         result.settings["budget"] = round(budget.seconds)
         self.result = result
         self.folder.save(result)
         self.listener.planned(result, budget)
-        ladder = Ladder(
-            result,
-            self.cards,
-            survey,
-            self.lab,
-            budget,
-            self.keep_all,
-            int(self.patch_file is not None),
-            self.folder.save_log,
-            self.listener.activity,
-            self._rung_done,
-            self.each,
+        trials = Trials(survey, self.lab, self.folder.save_log, self.listener.activity)
+        result.untried = [card.name for card in self.others if not trials.is_settled(card)]
+        arguments = self.cards, trials, budget, self.keep_all, self.each
+        ladder = (
+            Search(result, *arguments)
+            if isinstance(result, SearchResult)
+            else Ladder(result, *arguments)
         )
+        ladder.later_races = (self.patch_file is not None) + self.search
+        ladder.on_rung = self._rung_done
         ladder.climb()
+        self.winners = [card for card in ladder.kept() if card.name in result.recommended]
+        self._add_flop_shares(result, survey)
+        if isinstance(result, SearchResult):
+            self.listener.activity("other batch sizes: measuring")
+            result.batch_sizes = self.lab.at_other_batches(self.winners, survey.samples_per_step)
         result.command = self._command(result)
         step_ms = result.rungs[0].step_ms
         if result.recommended and result.total and result.steps_per_epoch and step_ms:
@@ -123,12 +134,28 @@ class LadderJob:
             result.seconds_saved_per_epoch = result.steps_per_epoch * saved_ms / 1000
         if self.lab.host.name == "script":
             self.listener.activity("the patched script: measuring")
-            recommended = [card for card in ladder.kept() if card.name in result.recommended]
             conclude(
-                result, recommended, survey, self.lab, self.patch_file, budget.left(), budget.strict
+                result,
+                self.winners,
+                survey,
+                self.lab,
+                self.patch_file,
+                budget.left(),
+                budget.strict,
             )
         self._save(result)
         return result
+
+    def _add_flop_shares(self, result: LadderResult, survey: Survey) -> None:
+        if not survey.flops:
+            return
+        self.listener.activity("matrix products: measuring")
+        timed = [rung for rung in result.rungs if rung.precision and rung.step_ms]
+        rates = self.lab.matmul_rates({rung.precision for rung in timed if rung.precision})
+        result.flops_per_step, result.matmul_rates = survey.flops, rates
+        for rung in timed:
+            if rung.step_ms and (rate := rates.get(rung.precision or "")):
+                rung.flop_share = survey.flops / (rung.step_ms / 1000) / rate
 
     def _save(self, result: LadderResult) -> None:
         # The lab's warnings are about all races so far, so they replace its earlier ones.
@@ -152,7 +179,7 @@ class LadderJob:
             step_ms=1000 * survey.step_seconds,
             samples_per_second=survey.samples_per_step / survey.step_seconds or None,
         )
-        return LadderResult(
+        return (SearchResult if self.search else LadderResult)(
             environment=describe_environment(host, survey.statuses, pinned=True),
             settings={
                 **host.settings(),
@@ -169,8 +196,7 @@ class LadderJob:
     def _command(self, result: LadderResult) -> str | None:
         if not result.recommended:
             return None
-        rungs = [rung for rung in result.rungs[1:] if rung.name in result.recommended]
-        files = [c.source for c in self.cards if c.is_file and c.name in result.recommended]
-        words = ["perfadvisor", "run", "--opt", ",".join(rung.label for rung in rungs)]
+        files = [card.source for card in self.winners if card.is_file]
+        words = ["perfadvisor", "run", "--opt", ",".join(card.label for card in self.winners)]
         words += [word for file in files for word in ("--plugin", file)]
         return shlex.join(words + self.run_arguments)

@@ -73,6 +73,7 @@ def _figures(sides: Sequence[Side], starts: Sequence[float]) -> Figures:
         page_faults_per_step=sum(turn.page_faults for turn in turns) / steps,
         warm_up_seconds=max(side.warm_up_seconds for side in sides),
         epoch_start_ms=1000 * statistics.fmean(starts) or None,
+        precision=sides[0].status["precision"],
     )
 
 

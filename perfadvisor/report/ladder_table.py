@@ -7,12 +7,21 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from perfadvisor.report.results import LadderResult, Rung
+from perfadvisor.report.results import LadderResult, Rung, SearchResult
 from perfadvisor.report.terminal import header, labelled, number, ratio, table, text, verdict_text
 
 _BAR_CELLS = 5
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-_PHASES = ("data", "zero_grad", "forward", "backward", "optimizer", "other", "epoch_start")
+_PHASES = (
+    "data",
+    "zero_grad",
+    "forward",
+    "backward",
+    "optimizer",
+    "compute",
+    "other",
+    "epoch_start",
+)
 
 
 def cumulative(rungs: list[Rung]) -> list[float | None]:
@@ -33,22 +42,59 @@ def _bar(value: float, largest: float) -> str:
 
 
 def _rungs(result: LadderResult) -> Table:
-    headings = ("samples\n/s", "step\nms", "speedup, 95%\ninterval", "cumulative", "peak\nGiB")
-    made = table(["rung"], headings, ["verdict"])
+    # A search's rungs stand on different stacks, so their speedups do not multiply.
+    stacked = not (isinstance(result, SearchResult) or result.settings.get("each"))
+    headings = ("samples\n/s", "step\nms", "speedup, 95%\ninterval")
+    made = table(
+        ["rung"], [*headings, "cumulative" if stacked else "kept", "peak\nGiB"], ["verdict"]
+    )
     values = cumulative(result.rungs)
     largest = max(value or 0 for value in values)
     for rung, value in zip(result.rungs, values, strict=True):
         style = "" if rung.kept else "dim"
         memory = rung.peak_memory_bytes and rung.peak_memory_bytes / 2**30
+        so_far = f"{number(value)}× {_bar(value, largest)}" if value else ""
         cells = (
             rung.label,
             number(rung.samples_per_second),
             number(rung.step_ms),
             ratio(rung.speedup),
-            f"{number(value)}× {_bar(value, largest)}" if value else "",
+            so_far if stacked else "yes" * bool(rung.kept and rung.speedup),
             number(memory),
         )
         made.add_row(*(text(cell, style) for cell in cells), verdict_text(rung.verdict))
+    return made
+
+
+def pay_back(rung: Rung) -> str:
+    if rung.pays_back_after_steps is not None:
+        return f"{rung.pays_back_after_steps:,} steps" if rung.pays_back_after_steps else "at once"
+    return "" if rung.speedup is None else "never" if rung.verdict == "slower" else "not shown"
+
+
+def share_of_limit(rung: Rung) -> str:
+    return "" if rung.flop_share is None else f"{rung.flop_share:.0%} of {rung.precision}"
+
+
+def _costs(result: LadderResult) -> Table | None:
+    rungs = [rung for rung in result.rungs if rung.one_off_seconds is not None or rung.flop_share]
+    made = table(["cost"], [" one-off s", " pays back after", " share of the matmul rate"])
+    for rung in rungs:
+        cells = rung.label, number(rung.one_off_seconds), pay_back(rung), share_of_limit(rung)
+        made.add_row(*map(text, cells))
+    return made if rungs else None
+
+
+def _batch_sizes(result: LadderResult) -> Table | None:
+    if not isinstance(result, SearchResult) or not result.batch_sizes:
+        return None
+    made = table(["batch"], [" samples/s", " peak GiB"])
+    made.caption = text("Rough, and only advice: another batch is another training.")
+    made.caption_justify, made.min_width = "left", 60
+    for each in result.batch_sizes:
+        memory = each.peak_memory_bytes and each.peak_memory_bytes / 2**30
+        cells = each.batch_size, each.failure or number(each.samples_per_second), number(memory)
+        made.add_row(*map(text, cells))
     return made
 
 
@@ -80,9 +126,16 @@ def _phases(result: LadderResult) -> Table | None:
     return made
 
 
+def _caveat(rung: Rung) -> str:
+    if "of the peak memory" in (rung.reason or ""):
+        return " (for its memory)"
+    return " (proven only together)" * (rung.verdict == "unclear")
+
+
 def _conclusion(result: LadderResult) -> list[tuple[str, object]]:
     if not result.complete:
-        return [("Unfinished", "the ladder was interrupted; --resume goes on with it")]
+        again = "" if isinstance(result, SearchResult) else "; --resume goes on with it"
+        return [("Unfinished", f"the {result.kind} was interrupted{again}")]
     kept = [rung.label for rung in result.rungs[1:] if rung.kept]
     total = text("no rung was kept")
     if kept:
@@ -101,19 +154,28 @@ def _conclusion(result: LadderResult) -> list[tuple[str, object]]:
             parts.append(f"the whole stack: {result.total_numerics}")
         rows.append(("Numerics", "; ".join(parts)))
     names = [
-        rung.label + " (proven only together)" * (rung.verdict == "unclear")
-        for rung in result.rungs[1:]
-        if rung.name in result.recommended
+        rung.label + _caveat(rung) for rung in result.rungs[1:] if rung.name in result.recommended
     ]
     rows.append(("Recommended", ", ".join(names) or "nothing: no rung was shown to be faster"))
     step_ms = result.rungs[0].step_ms
-    if result.recommended and result.total and step_ms:
+    if result.matmul_rates and result.flops_per_step:
+        rates = ", ".join(f"{number(r / 1e9)} in {p}" for p, r in result.matmul_rates.items())
+        work = f"{number(result.flops_per_step / 1e9)} GFLOP a step and rank"
+        rows.insert(0, ("Limit", f"{work}; GFLOP/s of matrix products: {rates}"))
+    if result.recommended and result.total and result.total.value > 1 and step_ms:
         steps = result.steps_per_epoch or 1000
         before = steps * step_ms / 1000
         span = "an epoch" if result.steps_per_epoch else "in 1,000 steps"
         saved = number(before * (1 - 1 / result.total.value))
         rows.append(("Time saved", f"{saved} s of {number(before)} s {span}, by the total"))
     return rows
+
+
+def untried_line(result: LadderResult) -> str:
+    names = ", ".join(result.untried)
+    if isinstance(result, SearchResult):
+        return f"The budget left no time for: {names}."
+    return f"It could also try: {names}. Name them in --opt, or use --opt all or search."
 
 
 def _print_edits(console: Console, result: LadderResult) -> None:
@@ -152,11 +214,13 @@ def print_ladder(console: Console, result: LadderResult, with_header: bool = Tru
     for rung in result.rungs:
         if rung.log:
             console.print(text(f"Log of {rung.name}: {rung.log}"), soft_wrap=True)
-    if phases := _phases(result):
+    for made in filter(None, (_phases(result), _costs(result), _batch_sizes(result))):
         console.print()
-        console.print(phases)
+        console.print(made)
     console.print()
     console.print(labelled(_conclusion(result)))
     if result.command:
         console.print(text(f"\n  {result.command}", "bold"), soft_wrap=True)
     _print_edits(console, result)
+    if result.untried and result.complete:
+        console.print(text(f"\n{untried_line(result)}"))

@@ -1,5 +1,7 @@
 """The results, as they are saved. Keys are only ever added; anything else needs a new SCHEMA."""
 
+import statistics
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -67,6 +69,32 @@ class Figures(BaseModel):
     page_faults_per_step: float | None = None
     warm_up_seconds: float | None = None
     epoch_start_ms: float | None = None
+    precision: str | None = None
+
+    @staticmethod
+    def mean(figures: Sequence["Figures"]) -> "Figures":
+        def mean(field: str) -> float | None:
+            values = [value for each in figures if (value := getattr(each, field)) is not None]
+            return statistics.fmean(values) if values else None
+
+        phases = [each.phases_ms or {} for each in figures]
+        names = dict.fromkeys(name for each in phases for name in each)
+        step_ms, first = mean("step_ms"), figures[0]
+        rate = first.samples_per_second
+        return Figures(
+            step_ms=step_ms,
+            samples_per_second=rate * first.step_ms / step_ms
+            if rate and first.step_ms and step_ms
+            else None,
+            phases_ms={
+                name: statistics.fmean(each.get(name, 0) for each in phases) for name in names
+            },
+            peak_memory_bytes=max(each.peak_memory_bytes or 0 for each in figures),
+            page_faults_per_step=mean("page_faults_per_step"),
+            warm_up_seconds=mean("warm_up_seconds"),
+            epoch_start_ms=mean("epoch_start_ms"),
+            precision=first.precision,
+        )
 
 
 class _Ruling(BaseModel):
@@ -84,8 +112,18 @@ class Rung(Figures, _Ruling):
     #: The kept rungs that it was measured on and against, and their figures in the same rounds.
     on_top_of: list[str] = []
     reference: Figures | None = None
+    #: What its start costs beyond that of the stack below, and the steps that win this back.
+    one_off_seconds: float | None = None
+    pays_back_after_steps: int | None = None
+    #: A share of the peak of the stack below.
+    memory_saved: float | None = None
+    #: The step's FLOP/s over this device's rate for matrix products at the rung's precision.
+    flop_share: float | None = None
     log: str | None = None
     rounds: list[Round] = []
+
+    def say_first(self, reason: str) -> None:
+        self.reason = "; ".join(filter(None, (reason, self.reason)))
 
     @property
     def label(self) -> str:
@@ -145,6 +183,11 @@ class LadderResult(Result):
     total_figures: tuple[Figures, Figures] | None = None
     steps_per_epoch: int | None = None
     seconds_saved_per_epoch: float | None = None
+    #: For each rank. The rates are FLOP/s, by precision.
+    flops_per_step: int | None = None
+    matmul_rates: dict[str, float] = {}
+    #: Optimizations that could run here, and were not tried.
+    untried: list[str] = []
     edits: list[Advice] = []
     patch: Patch | None = None
     rungs: Annotated[list[Rung], Field(min_length=1)]
@@ -282,3 +325,55 @@ class Scaling(BaseModel):
 class ScaleResult(Result):
     kind: Literal["scale"] = "scale"
     rows: list[Scaling]
+
+
+Stage = Literal["climb", "retry", "pair", "prune"]
+
+
+class Trial(BaseModel):
+    """One race of a search."""
+
+    stage: Stage
+    reference: list[str]
+    candidate: list[str]
+    verdict: Verdict
+    speedup: Interval | None
+
+
+class BatchSize(BaseModel):
+    """A rough reading of the winner at another batch size."""
+
+    batch_size: int
+    samples_per_second: float | None = None
+    peak_memory_bytes: int | None = None
+    failure: str | None = None
+
+
+class SearchResult(LadderResult):
+    kind: Literal["search"] = "search"  # type: ignore[assignment]
+    trials: list[Trial] = []
+    batch_sizes: list[BatchSize] = []
+    config_file: str | None = None
+
+
+class Facility(BaseModel):
+    name: str
+    present: bool
+    detail: str
+
+
+class Clause(BaseModel):
+    """One part of the plugin contract, for one plugin."""
+
+    plugin: str
+    clause: str
+    outcome: Literal["passed", "failed", "skipped"]
+    reason: str
+    log: str | None = None
+
+
+class DoctorResult(Result):
+    kind: Literal["doctor"] = "doctor"
+    ok: bool
+    machine: list[Facility]
+    checks: list[Clause]

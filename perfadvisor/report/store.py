@@ -14,11 +14,23 @@ from pydantic import ValidationError
 
 from perfadvisor.errors import BadInput
 from perfadvisor.files import require_writable, state_folder, write_atomically
-from perfadvisor.report.results import SCHEMA, LadderResult, Result, RunResult, TrainResult
+from perfadvisor.report.results import (
+    SCHEMA,
+    LadderResult,
+    Result,
+    RunResult,
+    SearchResult,
+    TrainResult,
+)
 
 MAX_RESULT_BYTES = 100 * 2**20  # an hour of rounds is about 10 MiB
 Timed = LadderResult | RunResult | TrainResult
-_KINDS: dict[str, type[Timed]] = {"ladder": LadderResult, "run": RunResult, "train": TrainResult}
+_KINDS: dict[str, type[Timed]] = {
+    "ladder": LadderResult,
+    "run": RunResult,
+    "train": TrainResult,
+    "search": SearchResult,
+}
 
 
 def read_result(path: Path) -> Timed:

@@ -1,8 +1,10 @@
-"""The results of `run` and `compare` in the terminal."""
+"""The results of `run`, `compare` and `doctor` in the terminal."""
+
+from collections.abc import Sequence
 
 from rich.console import Console
 
-from perfadvisor.report.results import CompareResult, RunResult
+from perfadvisor.report.results import CompareResult, DoctorResult, Facility, RunResult
 from perfadvisor.report.terminal import header, labelled, number, ratio, table, text, verdict_text
 
 
@@ -56,3 +58,29 @@ def print_comparison(console: Console, result: CompareResult) -> None:
     console.print(labelled([("Verdict", answer + text(f" ({result.decided_by})"))]))
     for warning in result.warnings:
         console.print(text(warning, "yellow"))
+
+
+def print_machine(console: Console, machine: Sequence[Facility]) -> None:
+    rows = [
+        (each.name, text(each.detail) if each.present else text(f"no: {each.detail}", "yellow"))
+        for each in machine
+    ]
+    console.print(labelled(rows))
+
+
+def print_checks(console: Console, result: DoctorResult) -> None:
+    styles = {"passed": "green", "failed": "bold red", "skipped": "dim"}
+    shown = [c for c in result.checks if c.clause != "card" or c.outcome == "failed"]
+    for clause in dict.fromkeys(check.clause for check in shown):
+        made = table([clause, " outcome", " why"])
+        made.columns[0].no_wrap = made.columns[1].no_wrap = True
+        for check in (check for check in shown if check.clause == clause):
+            reason = check.reason + (f". Log: {check.log}" if check.log else "")
+            outcome = text(f" {check.outcome} ", styles[check.outcome])
+            made.add_row(text(check.plugin), outcome, text(reason))
+        console.print()
+        console.print(made)
+    failed = dict.fromkeys(check.plugin for check in result.checks if check.outcome == "failed")
+    console.print(
+        text(f"\nFailed: {', '.join(failed)}" if failed else "\nNo plugin failed.", "bold")
+    )

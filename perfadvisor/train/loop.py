@@ -49,6 +49,8 @@ class Loop:
     def run(self) -> None:
         trainer, history = self.trainer, self.course.history
         trainer.keep_last = True
+        if self._saved_at is None:  # from now on, the same command resumes from this folder
+            self._save()
         while not self.stopped:
             epoch_end = (len(history) + 1) * trainer.steps_per_epoch
             if trainer.steps_done >= epoch_end:

@@ -43,7 +43,8 @@ class OutFolder:
 
     def saved(self, kind: str = "checkpoints") -> list[Path]:
         """The newest first."""
-        return sorted((self.path / kind).glob("step-*.pt"), reverse=True)
+        # Exactly our names: a copy that the user made here is neither pruned nor resumed from.
+        return sorted((self.path / kind).glob(f"step-{'[0-9]' * 8}.pt"), reverse=True)
 
     def _record(self) -> dict[str, Any] | None:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
@@ -78,13 +79,12 @@ class OutFolder:
                 "Give another --out."
             )
 
-    def set_aside(self, but: Path) -> Path | None:
+    def set_aside(self) -> Path | None:
         """Moves an earlier run's files to a folder of their own, and returns that."""
         files = [
             file
             for output in self._outputs()
             for file in (output.iterdir() if output.is_dir() else [output])
-            if file.resolve() != but
         ]
         names = (self.path / f"earlier-{number}" for number in itertools.count(1))
         aside = next(name for name in names if not name.exists())

@@ -54,7 +54,7 @@ def _train(instructions: dict[str, Any], trainer: Trainer, peers: Peers) -> None
 
     for plugin in stack.plugins:
         if reason := plugin.call("unavailable", training=stack.training):
-            tell("warning", text=f"{plugin.card().name} has no effect: {reason}.")
+            tell("warning", text=f"{plugin.card().name} may have no effect: {reason}.")
     if config.enable_profiling:
         trainer.steps_per_epoch = min(trainer.steps_per_epoch, config.profiling_iters_per_epoch)
     course = resume(plan, trainer, peers, lambda text: tell("notice", text=text))
@@ -89,4 +89,5 @@ def train(instructions: dict[str, Any], trainer: Trainer, peers: Peers) -> None:
     except Failure as failure:
         refusal = {"event": "refused", "text": str(failure), "code": failure.exit_code}
         _append(Path(instructions["plan"]["events"]), refusal)
+    trainer.stop_loading()
     process.leave()

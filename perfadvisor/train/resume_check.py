@@ -62,6 +62,8 @@ def check_resume(
     # Often enough that the first crash has a checkpoint behind it, and steps to do again.
     every = min(host.config.checkpoint_every, max(1, crash_steps[0] * 2 // 3))
     config = host.config.unless_given({"checkpoint_every": every})
+    if config.checkpoint_every >= crash_steps[-1]:
+        config = config.model_copy(update={"checkpoint_every": every})
     config = config.model_copy(update={"save_checkpoint": True, "log_to_tensorboard": False})
     ranks = Ranks(scratch, dataclasses.replace(host, config=config), cards, None)
     starts: list[int] = []
@@ -94,8 +96,7 @@ def check_resume(
     resumed_at = [*resumed_at[1:], starts[-1]]
     if not any(resumed_at):
         raise BadInput(
-            "every crash came before the first checkpoint, so no resume was checked. "
-            "Crash later, or lower checkpoint_every."
+            "every crash came before the first checkpoint, so no resume was checked. Crash later."
         )
     divergence = first_divergence(_read(whole / "fingerprints"), _read(broken / "fingerprints"))
     labels = [card.label for card in cards]

@@ -13,6 +13,7 @@ from perfadvisor.workload.peers import Peers
 from perfadvisor.workload.trainer import Trainer
 
 Notice = Callable[[str], None]
+_OWN_TO_A_MACHINE = {"data", "data_path", "workers", "log_to_screen", "log_to_tensorboard"}
 
 
 def _choose(plan: dict[str, Any], trainer: Trainer, notice: Notice) -> Checkpoint | None:
@@ -25,12 +26,11 @@ def _choose(plan: dict[str, Any], trainer: Trainer, notice: Notice) -> Checkpoin
         state.restore(trainer, checkpoint)  # before anything is moved: it may not fit
         if changes := describe_changes(checkpoint["settings"], settings):
             notice(f"The checkpoint has other settings: {changes}.")
-        if aside := folder.set_aside(but=Path(origin)):
+        if aside := folder.set_aside():
             notice(f"What {folder.path} held is now in {aside}.")
     elif found := checkpoints.newest_whole(folder, notice):
         path, checkpoint = found
-        if str(path.resolve()) != origin:
-            folder.require_same(checkpoint["settings"], settings)
+        folder.require_same(checkpoint["settings"], settings)
     else:
         if (folder.path / "result.json").exists():
             notice(f"{folder.path} has no checkpoint: starting again, and replacing its metrics.")
@@ -43,8 +43,10 @@ def _choose(plan: dict[str, Any], trainer: Trainer, notice: Notice) -> Checkpoin
 
 def resume(plan: dict[str, Any], trainer: Trainer, peers: Peers, notice: Notice) -> Course:
     """Only the first rank reads the folder, so machines need no shared file system."""
-    for rank, theirs in enumerate(peers.gather(plan["identity"])):
-        if changes := describe_changes(theirs, plan["identity"]):
+    mine = trainer.config.model_dump(mode="json", exclude=_OWN_TO_A_MACHINE) | plan["identity"]
+    mine |= {"--steps": plan["steps"], "--opt": plan["optimizations"]}
+    for rank, theirs in enumerate(peers.gather(mine)):
+        if changes := describe_changes(theirs, mine):
             raise BadInput(f"rank {rank} has other settings ({changes}). Give all the same.")
     chosen: Checkpoint | BadInput | None = None
     try:

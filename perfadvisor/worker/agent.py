@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from perfadvisor.worker import environment, process
+from perfadvisor.worker import environment, limits, process, settings
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
@@ -94,6 +94,8 @@ class Agent:
         plugin = Plugin(location, choice)
         if reason := plugin.call("unavailable", training=self._training):
             return {"unavailable": str(reason)}
+        if "step" in plugin.hooks and self._training.host == "script":
+            return {"unavailable": "it replaces the whole step, which a script keeps to itself"}
         if not self._has_stepped:
             return {}
         return {
@@ -102,6 +104,13 @@ class Agent:
                 str(each) for each in plugin.call("choices", training=self._training) or ()
             ],
         }
+
+    def _count_flops(self) -> Generator[None, None, Reply]:
+        return {"flops": (yield from limits.count_flops())}
+
+    def _matmul_rate(self, precision: str) -> Reply:
+        synchronize = self._phases.clock.synchronize
+        return {"rate": limits.matmul_rate(self._training, precision, synchronize)}
 
     def _status(self) -> Reply:
         return status(self._phases.stack, self._has_stepped) | self._host_facts()
@@ -124,6 +133,7 @@ def status(stack: Stack, has_stepped: bool = True) -> Reply:
         "device": device.type,
         "gpu": environment.gpu(device),
         "software": environment.software(),
+        "precision": settings.precision(training),
         "threads": torch.get_num_threads(),
         "resident_bytes": resident,
         "memory_bytes": torch.cuda.max_memory_allocated(device)

@@ -33,13 +33,15 @@ class Clock:
         self._faults = 0
 
     def synchronize(self) -> None:
-        if self._training.device.type == "cuda":
+        if self._training.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize(self._training.device)
 
     def _mark(self, phase: str) -> None:
         if self._marks is None:
             return
         if self._training.device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():  # a CUDA graph would swallow the event
+                return
             event = torch.cuda.Event(enable_timing=True)
             event.record(torch.cuda.current_stream(self._training.device))
             self._marks.append((phase, event))

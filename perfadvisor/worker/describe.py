@@ -10,6 +10,7 @@ import dataclasses
 import json
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,17 @@ def _machine() -> dict[str, Any]:
     from perfadvisor.worker.environment import usable_cores
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return {"gpus": gpus, "cores": usable_cores()}
+    has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
+    return {
+        "gpus": gpus,
+        "cores": usable_cores(),
+        "gpu_names": [torch.cuda.get_device_name(index) for index in range(gpus)],
+        "cuda": torch.version.cuda,
+        "nccl": ".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
+        # PyPI's `apex` is another project, and has no such extension.
+        "apex": "built with its CUDA extensions" if find_spec("amp_C") else None,
+        "triton": "installed" if find_spec("triton") else None,
+    }
 
 
 def _describe(location: str, machine: dict[str, Any] | None) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from perfadvisor.worker.clock import Clock
@@ -58,6 +59,15 @@ class Phases:
         self.backward = Phase("backward", "backward", self)
         self.optimizer = Phase("optimizer", "optimizer.step", self)
         self._step_plugins: Entered = []
+
+    @contextmanager
+    def as_one(self) -> Iterator[None]:
+        """Around a plugin that replaces the other phases, which then cannot be told apart."""
+        self.ranges.push("compute")
+        outer = self.clock.switch("compute")
+        yield
+        self.clock.switch(outer)
+        self.ranges.pop()
 
     def begin_step(self, epoch: int, iteration: int) -> None:
         self.ranges.push_iteration(epoch, iteration)

@@ -109,14 +109,14 @@ class Stack:
         results = (p.call(hook, training=self.training, **arguments) for p in self._having[hook])
         return [result for result in results if result is not None]
 
-    def handled(self, hook: str, **arguments: Any) -> bool:
-        """Offer a job to each plugin in turn, until one has done it."""
+    def handled(self, hook: str, **arguments: Any) -> Any:
+        """Offer a job to each plugin in turn, and return the answer of the one that did it."""
         for index, plugin in enumerate(self._having[hook]):
-            if plugin.call(hook, training=self.training, **arguments):
+            if answer := plugin.call(hook, training=self.training, **arguments):
                 for later in self._having[hook][index + 1 :]:
                     self.preempted[later] = plugin, hook
-                return True
-        return False
+                return answer
+        return None
 
     def chain(self, hook: str, argument: str, value: Any) -> Any:
         """Pass a value through each plugin, which may replace it."""

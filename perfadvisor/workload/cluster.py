@@ -6,6 +6,7 @@ import os
 import re
 import socket
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 from pydantic import BaseModel, ValidationError
@@ -21,7 +22,8 @@ class Seat(BaseModel):
     rank: int
     ranks: int
     local_rank: int
-    local_ranks: int
+    #: On this machine; None where the launcher does not say.
+    local_ranks: int | None
     address: str
     port: int
     #: What Slurm gave to this rank alone.
@@ -38,15 +40,25 @@ class Seat(BaseModel):
         return variables
 
     def _interface(self) -> str | None:
-        if self.local_ranks == self.ranks:
+        if self.local_ranks == self.ranks or re.fullmatch(r"localhost|127[.\d]+|::1", self.address):
             return "lo"
         with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((self.address, self.port))  # sends nothing: it only picks a route
             mine = probe.getsockname()[0]
+            if ipaddress.ip_address(mine).is_loopback:  # the first host, by its own name
+                routes = Path("/proc/net/route").read_text()
+                return next(iter(re.findall(r"^(\S+)\t00000000\t", routes, re.MULTILINE)), None)
             for name, addresses in psutil.net_if_addrs().items():
                 if any(each.address == mine for each in addresses):
-                    return None if ipaddress.ip_address(mine).is_loopback else str(name)
+                    return str(name)
         return None
+
+
+def _tasks_here(per_node: str, node: str) -> str | None:
+    """From a Slurm list such as `4(x2),2`."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", per_node)
+    counts = [count for count, times in groups for _ in range(int(times or 1))]
+    return counts[min(int(node), len(counts) - 1)] if counts and node.isdecimal() else None
 
 
 def first_host(node_list: str) -> str:
@@ -57,7 +69,8 @@ def first_host(node_list: str) -> str:
 def _from_slurm(found: Mapping[str, str]) -> dict[str, object] | None:
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, without being one of the tasks.
     in_step = any(name in found for name in ("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"))
-    if "SLURM_PROCID" not in found or not (in_step or "MASTER_ADDR" in found):
+    was_told_where = "MASTER_ADDR" in found and found.get("ENVIRONMENT") != "BATCH"
+    if "SLURM_PROCID" not in found or not (in_step or was_told_where):
         return None
     ranks = found.get("SLURM_STEP_NUM_TASKS") or found.get("SLURM_NTASKS", "1")
     per_node = found.get("SLURM_STEP_TASKS_PER_NODE") or found.get("SLURM_TASKS_PER_NODE")
@@ -69,7 +82,9 @@ def _from_slurm(found: Mapping[str, str]) -> dict[str, object] | None:
         "rank": found["SLURM_PROCID"],
         "ranks": ranks,
         "local_rank": found.get("SLURM_LOCALID", 0),
-        "local_ranks": re.split(r"\D", per_node or found.get("SLURM_NTASKS_PER_NODE", "1"))[0],
+        "local_ranks": _tasks_here(
+            per_node or found.get("SLURM_NTASKS_PER_NODE", ""), found.get("SLURM_NODEID", "0")
+        ),
         "address": found.get("MASTER_ADDR") or (nodes and first_host(nodes)),
         "port": found.get("MASTER_PORT") or _FIRST_PORT + int(job or 0) % _PORTS,
         "cores": found.get("SLURM_CPUS_PER_TASK"),
@@ -82,14 +97,17 @@ def find_seat(found: Mapping[str, str] = os.environ) -> Seat | None:
     given = _from_slurm(found)
     # Also under srun: there it starts one torchrun on each machine.
     if "RANK" in found and "WORLD_SIZE" in found:
+        # Without torchrun's own variable, a wrapper has set these, and Slurm's facts still hold.
+        slurm = {} if "LOCAL_WORLD_SIZE" in found else given or {}
         given = {
-            "launcher": "torchrun",
+            **slurm,
+            "launcher": "srun" if slurm else "torchrun",
             "rank": found["RANK"],
             "ranks": found["WORLD_SIZE"],
-            "local_rank": found.get("LOCAL_RANK", 0),
-            "local_ranks": found.get("LOCAL_WORLD_SIZE", 1),
-            "address": found.get("MASTER_ADDR"),
-            "port": found.get("MASTER_PORT"),
+            "local_rank": found.get("LOCAL_RANK", slurm.get("local_rank", 0)),
+            "local_ranks": found.get("LOCAL_WORLD_SIZE", slurm.get("local_ranks")),
+            "address": found.get("MASTER_ADDR", slurm.get("address")),
+            "port": found.get("MASTER_PORT", slurm.get("port")),
         }
     if given is None or given["ranks"] == "1":
         return None

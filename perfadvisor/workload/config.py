@@ -22,6 +22,8 @@ SWITCHES = {
     "enable_nhwc": ("nhwc",),
     "enable_extra_opts": ("fused_sgd", "set_to_none", "cudnn_benchmark"),
 }
+#: The settings that also apply to a script.
+SCRIPT_KEYS = {"opt", *SWITCHES}
 OTHER_NAMES = {
     "cifar100_mean": "mean",
     "cifar100_std": "std",

@@ -21,7 +21,9 @@ Sample = tuple[torch.Tensor, int]
 
 class AugmentedImages(Dataset[Sample]):
     def __init__(self, folder: Path, config: Config) -> None:
-        self.pixels, self.labels = read_split(folder)
+        # Named as in torchvision's CIFAR, so that a plugin can treat both alike.
+        self.data, self.targets = read_split(folder)
+        self.target_transform = None
         augmentations = [
             transforms.RandomCrop(SIDE, padding=config.crop_padding),
             *[transforms.RandomHorizontalFlip()] * config.flip,
@@ -36,12 +38,12 @@ class AugmentedImages(Dataset[Sample]):
         )
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.targets)
 
     def __getitem__(self, draw: Draw) -> Sample:
         index, seed = draw
         torch.default_generator.manual_seed(seed)
-        return self.transform(Image.fromarray(self.pixels[index])), int(self.labels[index])
+        return self.transform(Image.fromarray(self.data[index])), int(self.targets[index])
 
     def __getitems__(self, draws: Sequence[Draw]) -> list[Sample]:
         """Without workers this runs in the trainer's process, whose dropout it must not steer."""

@@ -24,7 +24,7 @@ class Peers:
         self._vote: tuple[torch.Tensor, Any] | None = None
         if placement.device == "cuda":
             local_rank = placement.seat.local_rank if placement.seat else rank
-            self.device = torch.device("cuda", local_rank % placement.gpus)
+            self.device = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         if placement.backend is None:
             return

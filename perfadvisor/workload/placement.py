@@ -35,7 +35,7 @@ class Placement(BaseModel):
             return f"one process on {'one GPU' if self.gpus else 'the CPU'}, without DDP"
         ranks = f"{self.ranks} DDP rank{'s' * (self.ranks > 1)}"
         if self.seat:
-            ranks += f" from {self.seat.launcher}, {self.seat.local_ranks} to a machine,"
+            ranks += f" from {self.seat.launcher}"
         if self.backend == "nccl":
             return f"{ranks} over NCCL, one GPU each"
         if self.gpus:
@@ -57,7 +57,7 @@ def place(
         raise BadInput(
             f"--gpus is {ranks}, but {seat.launcher} started {seat.ranks} ranks. Leave --gpus out."
         )
-    here = seat.local_ranks if seat else ranks or 1
+    here = (seat.local_ranks or min(seat.ranks, gpus or 1)) if seat else ranks or 1
     used = 0 if device == "cpu" else min(gpus, here)
     # NCCL refuses two ranks on one GPU.
     own_gpu = used == here or bool(used and seat and seat.has_own_gpu)

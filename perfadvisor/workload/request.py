@@ -2,14 +2,14 @@
 
 import difflib
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from perfadvisor.errors import BadInput, unknown
+from perfadvisor.files import expanded
 from perfadvisor.workload import safe_yaml
-from perfadvisor.workload.config import OTHER_NAMES, Config, require_even_split
+from perfadvisor.workload.config import OTHER_NAMES, SWITCHES, Config, require_even_split
 from perfadvisor.workload.placement import MAX_RANKS
 
 CONFIG_VERSION = 1
@@ -61,7 +61,7 @@ class Request(BaseModel):
             configs = named_configs() if self.config else {}
             return _pick(configs, self.config, "the named configs") if configs else ({}, "")
         try:
-            with Path(self.config_file).expanduser().open("rb") as file:
+            with expanded(self.config_file).open("rb") as file:
                 content = file.read(safe_yaml.MAX_BYTES + 1)
         except OSError as error:
             raise BadInput(
@@ -142,6 +142,8 @@ def _validate(layers: list[Layer]) -> Config:
     origins: dict[str, tuple[str, str]] = {}
     for settings, where in layers:
         names: dict[str, str] = {}
+        if "opt" in map(_key, settings):  # it replaces all that the layers below have switched
+            values = {key: value for key, value in values.items() if key not in SWITCHES}
         for given, value in settings.items():
             if _key(given) not in _KEYS:
                 nearest = difflib.get_close_matches(_key(given), _KEYS, n=1, cutoff=0)[0]

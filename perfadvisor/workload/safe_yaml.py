@@ -80,11 +80,18 @@ def load(content: bytes, where: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = " ".join(filter(None, (error.context, error.problem)))
         hint = " Indent with spaces, not tabs." if r"'\t'" in problem else ""
+        if content.lstrip().startswith(b"```"):
+            hint = " Remove the lines of Markdown's ``` around it."
+        elif (where_nbsp := content.find("\xa0".encode())) >= 0:
+            number = len(content[: where_nbsp + 1].splitlines())
+            hint += f" Line {number} has a no-break space; type a plain one."
         raise BadInput(f"{where}{line}: {problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise BadInput(
             f"{where} is not UTF-8 text at position {error.position} ({error.reason}). "
             "Save it as UTF-8."
         ) from None
+    except (ValueError, OverflowError):
+        raise BadInput(f"{where} has a bad \\ escape. Put that value in single quotes.") from None
     except RecursionError:
         raise BadInput(f"{where} has too long a chain of aliases. Write the values out.") from None

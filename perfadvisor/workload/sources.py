@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from perfadvisor.errors import BadInput
-from perfadvisor.files import cache_folder
+from perfadvisor.files import cache_folder, expanded
 from perfadvisor.workload.download import download
 from perfadvisor.workload.image_folders import LAYOUTS, read_image_folders, subfolders
 from perfadvisor.workload.images import SIDE, Images, Split
@@ -23,8 +23,8 @@ def load(data: str | None, data_path: str | None = None, with_test: bool = False
         if name == "synthetic" and not is_own_folder:
             return _generate(with_test)
         if name not in PUBLISHED or is_own_folder:
-            return _read_folder(Path(data or "").expanduser(), with_test)
-        wanted, given = PUBLISHED[name], Path(data_path).expanduser() if data_path else None
+            return _read_folder(expanded(data or ""), with_test)
+        wanted, given = PUBLISHED[name], expanded(data_path) if data_path else None
         for root in filter(None, (given, Path("data"), cache_folder())):
             if folder := wanted.folder_under(root):
                 return wanted.read(folder, with_test)

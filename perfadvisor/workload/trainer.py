@@ -57,6 +57,8 @@ class Trainer:
                 options["device_ids"] = [self.device.index]
             self.stack.each("ddp", options=options)
             self.replica = DistributedDataParallel(self.model, **options)
+            training.replicas.append(self.replica)
+            self.stack.each("replica", replica=self.replica)
 
         self.loader, self._sampler = training_loader(data, config, training)
         training.loaders.append(self.loader)
@@ -71,6 +73,10 @@ class Trainer:
 
     def go_to(self, step: int) -> None:
         self.steps_done, self._batches = step, None
+
+    def stop_loading(self) -> None:
+        """Ends the loader's workers, which Python would otherwise wait for at exit."""
+        self._batches = self.loader._iterator = None
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -96,11 +102,27 @@ class Trainer:
         self.replica._sync_buffers = send_buffers_timed  # type: ignore[assignment]
 
     def step(self) -> torch.Tensor:
-        phases, stack, check = self.phases, self.stack, self.check
+        phases = self.phases
         epoch, iteration = divmod(self.steps_done, self.steps_per_epoch)
         phases.begin_step(epoch, iteration)
         with phases.data:
             images, labels = self._next_batch(epoch, iteration)
+        replaced = None
+        if self.stack.has("step"):
+            with phases.as_one():
+                arguments = {"compute": self._compute, "inputs": images, "labels": labels}
+                replaced = self.stack.handled("step", **arguments)
+        loss, outputs = replaced or self._compute(images, labels)
+        phases.end_step()
+        self.steps_done += 1
+        if self.keep_last:
+            self.last = images, outputs, labels
+        return loss
+
+    def _compute(
+        self, images: torch.Tensor, labels: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        phases, stack, check = self.phases, self.stack, self.check
         with phases.zero_grad:
             if not stack.handled("zero_grad", parameters=self.parameters):
                 # Through the model: a fused optimizer would batch this, and take a later gain.
@@ -120,11 +142,7 @@ class Trainer:
         with phases.optimizer:
             if not stack.handled("optimizer_step", optimizer=self.optimizer):
                 self.optimizer.step()
-        phases.end_step()
-        self.steps_done += 1
-        if self.keep_last:
-            self.last = images, outputs.detach(), labels
-        return loss.detach()
+        return loss.detach(), outputs.detach()
 
     def _next_batch(self, epoch: int, iteration: int) -> tuple[torch.Tensor, torch.Tensor]:
         if iteration == 0 or self._batches is None:

@@ -11,6 +11,7 @@ from perfadvisor.measure.lab import Checked, Survey
 from perfadvisor.measure.ladder import Ladder
 from perfadvisor.measure.numerics import Judgement
 from perfadvisor.measure.race import Outcome
+from perfadvisor.measure.trials import Trials
 from perfadvisor.measure.worker import WorkerFailed
 from perfadvisor.report.results import Figures, LadderResult, Rung
 
@@ -57,7 +58,7 @@ def climb(kinds, keep_all=False, done=(), **fields):
     rungs = [Rung(name="baseline", verdict="baseline", kept=True), *done]
     result = LadderResult(environment=ENVIRONMENT, settings={}, rungs=rungs)
     lab = ScriptedLab()
-    Ladder(result, cards, survey, lab, Budget(60, strict=True), keep_all).climb()
+    Ladder(result, cards, Trials(survey, lab), Budget(60, strict=True), keep_all).climb()
     return result, lab
 
 

@@ -159,8 +159,10 @@ def test_going_back_in_the_same_folder_loses_nothing_and_happens_once(arrays, tm
     train(arrays, tmp_path, 4, checkpoint_every=2)
     start = OutFolder(tmp_path).file_for(2)
     assert "Resuming at step 2" in train(arrays, tmp_path, 3, resume_from=start)[1]
-    assert (tmp_path / "earlier-1/checkpoints/step-00000004.pt").exists()
+    assert len(OutFolder(tmp_path / "earlier-1").saved()) == 2
+    (copy := tmp_path / "checkpoints/step-final.pt").write_bytes(start.read_bytes())
     assert "Resuming at step 3" in train(arrays, tmp_path, 5, resume_from=start)[1]
+    assert copy.exists()
 
 
 def test_a_checkpoint_that_cannot_be_used_is_refused(arrays, tmp_path):

@@ -53,6 +53,8 @@ def test_flags_win_over_set_and_set_over_the_file():
     assert (config.seed, config.workers, config.lr, config.mean) == (3, 2, 1, (0, 0, 1))
     assert config.optimizations() == ["nhwc"]
     assert config.placed(ON_A_GPU).lr == 1
+    switched = "enable_amp: yes\nenable_nhwc: no"
+    assert read(switched, set=["opt=bf16,nhwc"]).optimizations() == ["bf16", "nhwc"]
 
 
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 12))
@@ -75,6 +77,9 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n 
         ("a: {lr: 1}\nb: {lr: 2}", "Choose one with --config"),
         ("a:\n\tlr: 1", "Indent with spaces"),
         ("lr: !!python/object/apply:os.getcwd []", "is not allowed"),
+        ("seed: 1\nlr:\xa01\nflip: no", "Line 2 has a no-break space"),
+        ("```yaml\nlr: 1\n```", "Markdown"),
+        ('data: "C:\\U99999999"', "single quotes"),
         ("# nothing", "has no settings"),
         ("version: 2\nlr: 1", "Upgrade perfadvisor"),
         ("lr: 1 # café".encode("latin-1"), "Save it as UTF-8"),
@@ -97,6 +102,10 @@ def test_a_slurm_task_finds_its_seat_and_a_batch_script_has_none():
     seat = find_seat(job | step | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)"})
     assert (seat.rank, seat.ranks, seat.local_ranks, seat.address) == (5, 8, 4, "n03")
     assert place("auto", None, gpus=1, cores=8, seat=seat).backend == "nccl"
+    uneven = step | {"SLURM_STEP_TASKS_PER_NODE": "3(x2),2", "SLURM_NODEID": "2"}
+    wrapped = find_seat(job | uneven | {"RANK": "7", "WORLD_SIZE": "8"})
+    assert (wrapped.rank, wrapped.local_rank, wrapped.local_ranks) == (7, 1, 2)
+    assert find_seat(job | {"MASTER_ADDR": "n03", "ENVIRONMENT": "BATCH"}) is None
     assert first_host("a[1,3]-b[07-09],c") == "a1-b07"
     with pytest.raises(BadInput, match="srun started 8 ranks"):
         place("auto", 4, 4, 8, seat)

@@ -213,6 +213,9 @@ class Probe:
         self._meet_model(module)  # DDP goes wrong silently if layouts change under it
         self._quietly(self.phases.stack.each, "ddp", options=options)
         self._quietly(original, ddp, module, *args, **options)
+        replicas = self.training.replicas
+        replicas[:] = [*(each for each in replicas if each.module in self.training.models), ddp]
+        self._quietly(self.phases.stack.each, "replica", replica=ddp)
 
     def open_loader(self, original: Any, loader: Any) -> Any:
         is_known = any(loader is each for each in self.training.loaders)

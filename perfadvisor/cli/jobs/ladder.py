@@ -1,23 +1,25 @@
-"""The work behind `perfadvisor ladder`: set up, resume, show progress, print."""
+"""The work behind `perfadvisor ladder` and `perfadvisor search`."""
 
 import contextlib
+from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
 from perfadvisor.cli.jobs.progress import Progress
 from perfadvisor.cli.jobs.scripts import protected_scripts, validate
+from perfadvisor.cli.jobs.winner import write_winner
 from perfadvisor.errors import BadInput
 from perfadvisor.measure import cards
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.catalog import read_catalog
+from perfadvisor.measure.catalog import Catalog, read_catalog
 from perfadvisor.measure.host import Host
 from perfadvisor.measure.lab import Lab
 from perfadvisor.measure.ladder_job import LadderJob
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.report import terminal
 from perfadvisor.report.ladder_table import print_ladder
-from perfadvisor.report.results import LadderResult
+from perfadvisor.report.results import LadderResult, SearchResult
 from perfadvisor.report.store import Folder, interrupted_ladders
 from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.host import WorkloadHost
@@ -50,51 +52,82 @@ def _find_interrupted(asked: Asked) -> tuple[Path, LadderResult, Asked]:
     )
 
 
-def climb(
-    asked: Asked,
-    budget: Budget,
-    resume: bool,
-    one_at_a_time: bool,
-    timeout: float | None,
-    json_file: Path | None,
-    allow_unprotected: bool,
-) -> None:
-    require_no_launcher("ladder")
-    validate(asked.workload, asked.command, [json_file, asked.patch])
+@dataclass(frozen=True)
+class Manner:
+    """How to measure, and where to write. A resumed ladder may differ in these."""
+
+    one_at_a_time: bool = False
+    timeout: float | None = None
+    allow_unprotected: bool = False
+    json_file: Path | None = None
+    resume: bool = False
+    search: bool = False
+    #: For a search's winner.
+    config: Path | None = None
+
+
+def _select(catalog: Catalog, asked: Asked, search: bool) -> list[cards.Card]:
+    if asked.opt is None:
+        return cards.select_defaults(catalog.cards, "script" if asked.command else "workload")
+    if cards.asks_for_all(asked.opt) and not cards.namesakes(catalog.cards, "all"):
+        return cards.select_all(catalog.cards, asked.opt)
+    return cards.select(catalog.cards, asked.opt, allow_rivals=asked.each or search)
+
+
+def _prepare(
+    asked: Asked, manner: Manner, scratch: Scratch, folder: Folder, progress: Progress
+) -> LadderJob:
+    catalog = read_catalog(scratch, asked.plugins)
+    chosen = _select(catalog, asked, manner.search)
+    others = [c for c in catalog.cards if asked.opt is None and c not in chosen and not c.error]
+    host: Host
+    if asked.command:
+        staged = [*chosen, *others]
+        [host] = protected_scripts([asked.command], staged, scratch, manner.allow_unprotected)
+    else:
+        host = WorkloadHost.prepare(asked.workload.read(), catalog, scratch.folder)
+    same_training = [*asked.workload.flags(), *["--"] * bool(asked.command), *asked.command]
+    lab = Lab(scratch, host, manner.timeout, manner.one_at_a_time)
+    lab.on_pair, lab.on_notice = progress.pair, progress.notice
+    stored = asked.model_dump(mode="json")
+    job = LadderJob(lab, chosen, folder, progress, stored, same_training, asked.patch)
+    job.keep_all, job.each, job.search, job.others = (
+        asked.keep_all,
+        asked.each,
+        manner.search,
+        others,
+    )
+    return job
+
+
+def climb(asked: Asked, budget: Budget, manner: Manner) -> None:
+    kind = "search" if manner.search else "ladder"
+    require_no_launcher(kind)
+    validate(asked.workload, asked.command, [manner.json_file, asked.patch, manner.config])
     if asked.patch and not asked.command:
         raise BadInput(
-            "--patch edits your own script. Name it: ladder --patch FILE -- python train.py"
+            f"--patch edits your own script. Name it: {kind} --patch FILE -- python train.py"
         )
+    given = asked.workload.config_file
+    if manner.config and given and manner.config.resolve() == Path(given).resolve():
+        raise BadInput(f"--out {manner.config} would overwrite your config. Give another name.")
     earlier = None
-    if resume:
+    if manner.resume:
         path, earlier, asked = _find_interrupted(asked)
-        folder = Folder(path, json_file)
+        folder = Folder(path, manner.json_file)
     else:
-        folder = Folder.create("ladder", json_file)
+        folder = Folder.create(kind, manner.json_file)
     progress = Progress()
     job = None
     try:
         with folder, Scratch() as scratch:
-            catalog = read_catalog(scratch, asked.plugins)
-            if asked.opt is None:
-                chosen = cards.select_defaults(
-                    catalog.cards, "script" if asked.command else "workload"
-                )
-            else:
-                chosen = cards.select(catalog.cards, asked.opt, allow_rivals=asked.each)
-            host: Host
-            if asked.command:
-                [host] = protected_scripts([asked.command], chosen, scratch, allow_unprotected)
-            else:
-                host = WorkloadHost.prepare(asked.workload.read(), catalog, scratch.folder)
-            same_training = ["--", *asked.command] if asked.command else asked.workload.flags()
-            lab = Lab(scratch, host, timeout, one_at_a_time)
-            lab.on_pair, lab.on_notice = progress.pair, progress.notice
-            stored = asked.model_dump(mode="json")
-            job = LadderJob(lab, chosen, folder, progress, stored, same_training, asked.patch)
-            job.keep_all, job.each = asked.keep_all, asked.each
+            job = _prepare(asked, manner, scratch, folder, progress)
             with progress:
-                job.run(budget, earlier)
+                result = job.run(budget, earlier)
+            if isinstance(result, SearchResult):
+                paths = [folder.path / "winner.yaml", *filter(None, [manner.config])]
+                write_winner(result, asked.workload.read(), job.winners, asked.command, paths)
+                folder.save(result)
     finally:  # also after Ctrl-C, for the rungs finished so far
         if job and job.result:
             print_ladder(terminal.console(), job.result, with_header=not progress.shows_header)

@@ -22,14 +22,17 @@ from perfadvisor.measure.worker import WorkerFailed
 from perfadvisor.report import terminal
 from perfadvisor.report.results import CompareResult
 from perfadvisor.report.store import Folder
+from perfadvisor.workload.config import SCRIPT_KEYS
 from perfadvisor.workload.request import Request
 
 
 def validate(request: Request, command: Sequence[str], outputs: Sequence[Path | None]) -> None:
     if command:
-        if flags := request.flags():
+        for key in sorted(request.read().model_fields_set - SCRIPT_KEYS):
+            given = "--" + key.replace("_", "-")
             raise BadInput(
-                f"{flags[0]} is for the built-in workload. Give your script's flags after --."
+                f"{given if given in request.flags() else f'the setting {key}'} is for the "
+                "built-in workload. Give your script's flags after --."
             )
         validate_command(command)
     for path in filter(None, outputs):

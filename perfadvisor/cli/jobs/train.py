@@ -10,7 +10,7 @@ from perfadvisor.cli.jobs.choosing import choose_stack
 from perfadvisor.cli.jobs.progress import Progress
 from perfadvisor.cli.jobs.train_progress import TrainProgress
 from perfadvisor.errors import BadInput, Failure
-from perfadvisor.files import require_writable
+from perfadvisor.files import expanded, require_writable
 from perfadvisor.measure.catalog import read_catalog
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.report import terminal
@@ -54,8 +54,8 @@ def train_to_accuracy(
     timeout: float | None,
     json_file: Path | None,
 ) -> None:
-    out_folder = OutFolder(out.expanduser())
-    origin = str(resume_from.expanduser().resolve()) if resume_from else None
+    out_folder = OutFolder(expanded(out))
+    origin = str(expanded(resume_from).resolve()) if resume_from else None
     with contextlib.ExitStack() as opened:
         scratch = opened.enter_context(Scratch())
         catalog = read_catalog(scratch, plugins)

@@ -1,0 +1,232 @@
+"""The search for the best stack, which a fixed order misses.
+
+It climbs by likely gain, tries the dropped again on top of the result and in pairs, and takes out
+what adds nothing. The ladder's ending then checks the winner, and races it afresh.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from perfadvisor.measure.cards import Card, in_order, prerequisites
+from perfadvisor.measure.ladder import SECONDS_TO_COMPILE, Ladder
+from perfadvisor.report.results import Rung, SearchResult, Stage, Trial
+
+#: The share of the budget that may be spent when each stage ends. The rest confirms the winner.
+STAGE_ENDS: dict[Stage, float] = {"climb": 0.5, "retry": 0.58, "pair": 0.66, "prune": 0.82}
+#: What a plugin that does not say is taken to save of the step.
+UNKNOWN_GAIN = 0.2
+#: Below this speedup, no partner is likely to make up for a rung.
+HOPELESS = 0.5
+
+
+def likely_gain(card: Card, phases: dict[str, float]) -> float:
+    total = sum(phases.values()) or 1.0
+    saved = sum(share * phases.get(phase, 0.0) for phase, share in card.saves.items()) / total
+    # One that compiles is worth as much, but takes the time of several others to try.
+    return (saved if card.saves else UNKNOWN_GAIN) / (4 if card.slow_start else 1)
+
+
+@dataclass
+class Search(Ladder):
+    result: SearchResult
+
+    def _try_all(self) -> None:
+        self._vetted: dict[str, Card] = {}
+        self._phases = self.trials.survey.phases
+        self._began_with = self.budget.left()
+        self._races = len(self.cards)
+        for card in filter(self.trials.is_settled, self.cards):
+            self._record(self.trials.settled(card))
+        self._climb()
+        self._retry()
+        self._try_pairs()
+        self._prune()
+
+    def _seconds_left(self, stage: Stage) -> float:
+        return self.budget.left() - (1 - STAGE_ENDS[stage]) * self._began_with
+
+    def _record(self, rung: Rung) -> None:
+        """A rung shows its latest race; `trials` has them all."""
+        names = [each.name for each in self.result.rungs]
+        if rung.name in names[1:]:
+            self.result.rungs[names.index(rung.name, 1)] = rung
+        else:
+            self.result.rungs.append(rung)
+        self._pool_baseline()
+        self.on_rung(rung)
+
+    def _sorted(self, stack: Sequence[Card]) -> list[Card]:
+        by_name = {card.name: card for card in stack}
+        return [by_name[card.name] for card in self.cards if card.name in by_name]
+
+    def _without(self, stack: Sequence[Card], gone: Sequence[Card]) -> list[Card]:
+        names = {card.name for card in gone}
+        return [c for c in stack if not names & {e.name for e in (c, *prerequisites(c, stack))}]
+
+    def _with_needs(self, card: Card) -> list[Card] | None:
+        """The card and what it requires, all vetted. If that fails, its rung says why."""
+        answers = self.trials.survey.answers
+        new: list[Card] = []
+        needs = prerequisites(card, self.cards)
+        for each in [*(c for c in needs if not answers.get(c.name, {}).get("in_effect")), card]:
+            if each.name not in self._vetted and not self.trials.is_settled(each):
+                below = self._sorted([*self._clear_of([each]), *new])
+                if isinstance(vetted := self.trials.vet(each, below), Rung):
+                    self._record(vetted)
+                else:
+                    self._vetted[each.name] = vetted
+            if each.name not in self._vetted:
+                if each is not card:
+                    reason = f"it requires {each.name}, which cannot be used"
+                    self._record(Rung(name=card.name, verdict="unavailable", reason=reason))
+                return None
+            new.append(self._vetted[each.name])
+        return new
+
+    def _clear_of(self, new: Sequence[Card]) -> list[Card]:
+        kept = self.kept()
+        return self._without(kept, [c for c in kept if any(map(c.conflicts_with, new))])
+
+    def _race(
+        self, stage: Stage, card: Card, old: list[Card], new: list[Card], seconds: float
+    ) -> tuple[Rung, bool]:
+        # Never strict: a few rungs with a verdict are worth more than all with none.
+        rung, outcome = self.trials.race(card, old, new, seconds, strict=False)
+        labels = [[each.label for each in stack] for stack in (old, new)]
+        self.result.trials.append(
+            Trial(
+                stage=stage,
+                reference=labels[0],
+                candidate=labels[1],
+                verdict=rung.verdict,
+                speedup=rung.speedup,
+            )
+        )
+        return rung, outcome is not None
+
+    def _challenge(self, stage: Stage, cards: Sequence[Card], seconds: float) -> None:
+        """Adds the cards to the best stack, in place of their rivals, if the race allows."""
+        groups = [self._with_needs(card) for card in cards]
+        if None in groups:
+            return
+        new = [card for group in groups for card in group or ()]
+        old, staying = self.kept(), self._clear_of(new)
+        stack = self._sorted([*staying, *new])
+        rung, is_sound = self._race(stage, new[-1], old, stack, seconds)
+        # One that changes nothing stays for now: it may be the half of a gain.
+        is_free = stage == "climb" and len(staying) == len(old) and rung.verdict != "slower"
+        wins = is_sound and (rung.verdict == "faster" or is_free)
+        if stage == "pair" and not wins:
+            return
+        added = [card for card in stack if card not in old]
+        rivals = [card for card in old if card not in staying]
+        for card in added if wins else new[-1:]:
+            own = rung.model_copy(update={"name": card.name, "choice": card.choice, "kept": wins})
+            if partners := [other.name for other in added if other is not card]:
+                own.say_first(f"measured together with {', '.join(partners)}")
+            if rivals:
+                own.say_first(f"measured in place of {', '.join(each.name for each in rivals)}")
+            self._record(own)
+        if wins:
+            self._phases = rung.phases_ms or self._phases
+            for card in rivals:
+                self._unkeep(card, f"{new[-1].name} was faster in its place")
+
+    def _climb(self) -> None:
+        waiting = [card for card in self.cards if not self.trials.is_settled(card)]
+        while waiting:
+            card = in_order(sorted(waiting, key=lambda c: -likely_gain(c, self._phases)))[0]
+            left = self._seconds_left("climb")
+            seconds = left / len(waiting) - self.trials.check_seconds
+            waiting.remove(card)
+            if self.result.trials and left < SECONDS_TO_COMPILE * card.slow_start:
+                self.result.untried.append(card.name)
+            else:
+                self._challenge("climb", [card], seconds)
+
+    def _dropped(self) -> list[Card]:
+        """Those that lost a race, the closest first."""
+        rungs = [r for r in self.result.rungs[1:] if not r.kept and r.verdict != "changes_results"]
+        values = {r.name: r.speedup.value for r in rungs if r.speedup and r.name in self._vetted}
+        return [self._vetted[name] for name in sorted(values, key=lambda name: -values[name])]
+
+    def _was_raced(self, *stacks: Sequence[Card]) -> Trial | None:
+        labels = [[card.label for card in stack] for stack in stacks]
+        return next((t for t in self.result.trials if [t.reference, t.candidate] == labels), None)
+
+    def _retry(self) -> None:
+        dropped = self._dropped()
+        for done, card in enumerate(dropped):
+            kept, left = self.kept(), self._seconds_left("retry")
+            if left > 0 and self._rung_of(card).on_top_of != [each.name for each in kept]:
+                is_beaten = any(map(card.conflicts_with, kept)) and "in its place" in (
+                    self._rung_of(card).reason or ""
+                )
+                if card not in kept and not is_beaten:
+                    self._challenge("retry", [card], left / (len(dropped) - done))
+
+    def _try_pairs(self) -> None:
+        speedups = [(card, self._rung_of(card).speedup) for card in self._dropped()]
+        hopeful = [card for card, speedup in speedups if speedup and speedup.value > HOPELESS]
+        pairs = [(a, b) for a, b in itertools.combinations(hopeful, 2) if not a.conflicts_with(b)]
+        for done, pair in enumerate(pairs):
+            left = self._seconds_left("pair")
+            if left > 0 and not any(card in self.kept() for card in pair):
+                self._challenge("pair", self._sorted(pair), left / (len(pairs) - done))
+
+    def _prune(self) -> None:
+        """The least proven go first. Each is raced out of the stack as it then is."""
+        full = self.kept()
+        doubtful: list[tuple[Card, Rung]] = []
+        order = sorted(full, key=lambda card: _gain(self._rung_of(card)))
+        for done, card in enumerate(order):
+            stack, before = self.kept(), self._rung_of(card)
+            rest = self._without(stack, [card])
+            if len(rest) != len(stack) - 1:
+                continue  # another one requires it
+            left = self._seconds_left("prune")
+            rung = before
+            if not self._was_raced(rest, stack):
+                if left <= 0 and before.verdict == "faster":
+                    continue
+                rung, is_sound = self._race("prune", card, rest, stack, left / (len(order) - done))
+                if not is_sound:  # it may be the stack without it that failed
+                    continue
+            still_likely = before.verdict == "faster" and rung.verdict == "unclear"
+            rung.kept = bool(rung.speedup and rung.speedup.low > 1) or (
+                still_likely and _gain(rung) > 1
+            )
+            if not rung.kept:
+                rung.say_first("taken out: it was not shown to add anything")
+                doubtful += [(card, rung)] * (rung.verdict != "slower")
+            self._record(rung)
+        if len(doubtful) > 1:
+            self._put_back_if_they_add_up(doubtful)
+
+    def _put_back_if_they_add_up(self, doubtful: list[tuple[Card, Rung]]) -> None:
+        """Gains that are each too small to show can be large enough together."""
+        likely = [(card, rung) for card, rung in doubtful if _gain(rung) > 1]
+        stack = self._sorted([*self.kept(), *(card for card, _ in likely)])
+        needs_are_met = all(
+            need in stack or self._rung_of(need).verdict == "already_on"
+            for card in stack
+            for need in prerequisites(card, self._sorted([*self.cards, *self._vetted.values()]))
+        )
+        if len(likely) < 2 or not needs_are_met:
+            return
+        seconds = self._seconds_left("prune")
+        if self._race("prune", likely[-1][0], self.kept(), stack, seconds)[0].verdict == "faster":
+            for _, rung in likely:
+                rung.kept, rung.reason = True, "it adds to the others, but not measurably alone"
+
+    def _may_reuse_race(self) -> bool:
+        return False  # the winner was picked from several, which flatters it
+
+    def _recommend(self) -> None:
+        is_confirmed = self.result.total_verdict == "faster"
+        self.result.recommended = [card.name for card in self.kept() if is_confirmed]
+
+
+def _gain(rung: Rung) -> float:
+    return rung.speedup.value if rung.speedup else 1.0

@@ -1,0 +1,9 @@
+"""What the options of DDP share."""
+
+from perfadvisor import Training
+
+
+def why_no_ddp(training: Training) -> str | None:
+    if training.models and not training.replicas:
+        return "needs DDP" + (": give --gpus N" if training.host == "workload" else "")
+    return None

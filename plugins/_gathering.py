@@ -1,0 +1,107 @@
+"""The arithmetic of `batch_augment`.
+
+Padding, cropping, flipping and PIL's nearest-neighbour rotation only choose which stored pixel goes
+where. So each output pixel is a table entry for its flip and angle, plus the offset of its crop.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from perfadvisor import Training
+
+#: Steps of the angle. At ±15°, one step moves a corner of the image by 0.01 pixels.
+ANGLES = 1024
+_BLACK = -(2**62)  # clamped to index 0, which holds a black pixel
+
+
+@dataclass
+class Recipe:
+    padding: int = 0
+    flip: float = 0.0
+    degrees: Sequence[float] = (0.0, 0.0)
+    mean: Sequence[float] = (0.0, 0.0, 0.0)
+    std: Sequence[float] = (1.0, 1.0, 1.0)
+
+
+def _uniform(seeds: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
+    """SplitMix64: `count` numbers from each seed, whichever batch or rank it lands in."""
+    state = (seeds * np.uint64(count) + np.arange(1, count + 1, dtype=np.uint64)[:, None]) * (
+        np.uint64(0x9E3779B97F4A7C15)
+    )
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
+    return np.asarray((state >> np.uint64(11)) / 2**53)
+
+
+class Batches(Dataset[Any]):
+    def __init__(self, dataset: Any, recipe: Recipe, training: Training) -> None:
+        self.source, self._recipe, self._training = dataset, recipe, training
+        self._device: torch.device | None = None
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getattr__(self, name: str) -> Any:  # a script may read `loader.dataset.classes`
+        return getattr(object.__getattribute__(self, "source"), name)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.source[index]
+
+    def _move_to(self, device: torch.device) -> None:
+        recipe, pad = self._recipe, self._recipe.padding
+        count, height, width, _ = self.source.data.shape
+        self._device, self._size = device, (height, width)
+        self._row, self._image = width + 2 * pad, (width + 2 * pad) * (height + 2 * pad)
+        # Four bytes a pixel, so that one gather moves all three colours.
+        pixels = np.zeros((1 + count * self._image, 4), np.uint8)
+        padded = pixels[1:].reshape(count, -1, self._row, 4)
+        padded[:, pad : pad + height, pad : pad + width, :3] = self.source.data
+        self._pixels = torch.from_numpy(pixels).view(torch.int32).view(-1).to(device)
+        self._labels = np.asarray(self.source.targets, np.int64)
+        low, high = recipe.degrees
+        angles = np.radians(low + (high - low) * (np.arange(ANGLES) + 0.5) / ANGLES)[:, None, None]
+        y, x = np.mgrid[:height, :width] + 0.5 - np.array([height, width])[:, None, None] / 2
+        from_x = np.floor(np.cos(angles) * x - np.sin(angles) * y + width / 2).astype(np.int64)
+        from_y = np.floor(np.sin(angles) * x + np.cos(angles) * y + height / 2).astype(np.int64)
+        inside = (from_x >= 0) & (from_x < width) & (from_y >= 0) & (from_y < height)
+        table = np.where(inside, from_y * self._row + [from_x, width - 1 - from_x], _BLACK)
+        self._table = torch.from_numpy(table.reshape(2 * ANGLES, -1)).to(device)
+        mean, std = (torch.as_tensor(v).float().view(-1, 1, 1) for v in (recipe.mean, recipe.std))
+        self._scale, self._shift = (1 / (255 * std)).to(device), (-mean / std).to(device)
+
+    def augment(self, indices: NDArray[np.int64], chance: NDArray[np.float64]) -> list[Any]:
+        """`chance` has four uniform numbers for each image: top, left, flip and angle."""
+        if (
+            self._device != self._training.device
+        ):  # a script's device is known after its first batch
+            self._move_to(self._training.device)
+        top, left = (chance[:2] * (2 * self._recipe.padding + 1)).astype(np.int64)
+        turns = (chance[2] < self._recipe.flip) * ANGLES + (chance[3] * ANGLES).astype(np.int64)
+        offsets = 1 + indices * self._image + top * self._row + left
+        sent = torch.from_numpy(np.stack([turns, offsets, self._labels[indices]]))
+        if self._pixels.is_cuda:
+            sent = sent.pin_memory().to(self._pixels.device, non_blocking=True)
+        where = self._table.index_select(0, sent[0]).add_(sent[1, :, None]).clamp_(min=0)
+        gathered = self._pixels.index_select(0, where.view(-1)).view(torch.uint8)
+        colours = gathered.view(len(indices), *self._size, 4)[..., :3].permute(0, 3, 1, 2)
+        images = colours.to(torch.float32, memory_format=self._layout())
+        return [images.mul_(self._scale).add_(self._shift), sent[2]]
+
+    def _layout(self) -> torch.memory_format:
+        """The model's own: channels-last inputs would quietly turn `nhwc` on."""
+        weights = (w for model in self._training.models for w in model.parameters() if w.dim() == 4)
+        first = next(weights, None)
+        is_plain = first is None or first.is_contiguous()
+        return torch.contiguous_format if is_plain else torch.channels_last
+
+    def __getitems__(self, draws: Sequence[Any]) -> list[Any]:
+        given = np.asarray(draws, np.int64)
+        if given.ndim == 2:  # the built-in workload gives each index its own seed
+            return self.augment(given[:, 0], _uniform(given[:, 1].astype(np.uint64), 4))
+        return self.augment(given, torch.rand(4, len(given), dtype=torch.float64).numpy())

@@ -1,0 +1,112 @@
+"""Keep only each block's input, and compute the block again in the backward pass."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from perfadvisor import Optimization, Training, hookimpl
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="activation_checkpointing",
+        summary="less memory: activations are computed again instead of kept",
+        aliases=("gradient_checkpointing", "checkpointing"),
+        goal="memory",
+        conflicts=("compile", "compile_reduce_overhead", "compile_max_autotune"),
+        hurts="each step runs most of the forward pass twice",
+        edit="torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False) for each block",
+        framework_options={"transformers": "TrainingArguments(gradient_checkpointing=True)"},
+        order=90,
+        default_for=(),
+    )
+
+
+def _is_list(module: nn.Module) -> bool:
+    return type(module) in (nn.Sequential, nn.ModuleList)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of a list of layers that have layers of their own."""
+    for child in module.children():
+        if _is_list(module) and any(child.children()) and not _is_list(child):
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+@contextlib.contextmanager
+def _spare_buffers(layers: Sequence[nn.Module]) -> Iterator[None]:
+    """Or the second pass would move batch norm's running statistics a second time."""
+    kept = [(part, dict(part._buffers)) for layer in layers for part in layer.modules()]
+    for part, buffers in kept:
+        part._buffers.update({n: b.clone() for n, b in buffers.items() if b is not None})
+    try:
+        yield
+    finally:
+        for part, buffers in kept:
+            part._buffers.update(buffers)
+
+
+def _recomputed(function: Any, layers: Sequence[nn.Module], /, *args: Any, **kwargs: Any) -> Any:
+    def contexts() -> tuple[Any, Any]:
+        return contextlib.nullcontext(), _spare_buffers(layers)
+
+    bound = partial(function, **kwargs)
+    return checkpoint(bound, *args, use_reentrant=False, context_fn=contexts)
+
+
+def _run_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    forward = partial(type(block).forward, block)
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return _recomputed(forward, [block], *args, **kwargs)
+
+
+def _run_in_segments(chain: nn.Sequential, tensor: Any) -> Any:
+    segments: list[list[nn.Module]] = [[]]
+    for layer in chain:
+        # A segment must not start by overwriting the input that it will need again.
+        if len(segments[-1]) >= math.sqrt(len(chain)) and not getattr(layer, "inplace", False):
+            segments.append([])
+        segments[-1].append(layer)
+    for layers in segments:
+        tensor = _recomputed(nn.Sequential(*layers).forward, layers, tensor)
+    return tensor
+
+
+def _chains(model: nn.Module) -> list[nn.Module]:
+    return [part for part in model.modules() if type(part) is nn.Sequential and len(part) > 3]
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    if training.models and not any(list(_blocks(m)) or _chains(m) for m in training.models):
+        return "the model has no Sequential or ModuleList to take blocks from"
+    return None
+
+
+@hookimpl
+def perfadvisor_model(model: nn.Module) -> None:
+    # On the instance, and not in a wrapper, so that the keys of a checkpoint stay as they are.
+    blocks = list(_blocks(model))
+    for part in blocks or _chains(model):
+        part.forward = partial(_run_block if blocks else _run_in_segments, part)  # type: ignore[arg-type]
+
+
+def _count(training: Training) -> int:
+    forwards = (vars(part).get("forward") for m in training.models for part in m.modules())
+    return sum(getattr(each, "func", None) in (_run_block, _run_in_segments) for each in forwards)
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    parts = (part for model in training.models for part in model.modules())
+    return bool(_count(training)) or any(getattr(p, "gradient_checkpointing", 0) for p in parts)

@@ -1,0 +1,51 @@
+"""torch.compile's max-autotune mode: it times many kernels for each product and convolution."""
+
+import torch
+
+from perfadvisor import Edit, Optimization, Training, hookimpl
+
+from . import _compiling
+
+_MODE = "max-autotune-no-cudagraphs"  # so that `cuda_graphs` can capture the whole step
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="compile_max_autotune",
+        summary="torch.compile that times many kernels and keeps the fastest",
+        aliases=("max_autotune", "max_autotune_no_cudagraphs"),
+        after=("nhwc",),
+        conflicts=("compile", "compile_reduce_overhead"),
+        hurts="it compiles for several times as long as compile",
+        edit=f'model.compile(mode="{_MODE}")',
+        patch=(Edit("model", f'{{model}}.compile(mode="{_MODE}")'),),
+        framework_options={"transformers": f'TrainingArguments(torch_compile_mode="{_MODE}")'},
+        saves={"forward": 0.05, "backward": 0.05},
+        order=62,
+        default_for=(),
+        slow_start=True,
+    )
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    if training.device.type != "cuda":
+        return "needs CUDA: on a CPU it tunes only the kernels of inference"
+    return _compiling.why_no_compiler(training)
+
+
+@hookimpl
+def perfadvisor_model(model: torch.nn.Module) -> None:
+    model.compile(mode=_MODE)
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    from torch._dynamo.utils import get_compilation_metrics
+
+    settings = [metrics.inductor_config or "" for metrics in get_compilation_metrics()]
+    return _compiling.is_compiled(training) and any('"max_autotune": true' in s for s in settings)
+
+
+perfadvisor_detail = hookimpl(_compiling.describe)
