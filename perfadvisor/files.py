@@ -3,6 +3,7 @@
 import os
 import secrets
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from perfadvisor.errors import BadInput, Failure
@@ -22,9 +23,11 @@ def expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111, since pathlib's raises on ~nobody
 
 
-def require_writable(path: Path) -> None:
+def require_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Fail now, not after minutes of measuring, if `path` could not be written."""
     target = path.resolve()
+    if target in map(Path.resolve, inputs):
+        raise BadInput(f"writing {path} would overwrite an input. Give another name.")
     if target.is_dir():
         raise BadInput(f"cannot write {path}: it is a folder. Give a file name.")
     if path.exists() and not path.is_file():

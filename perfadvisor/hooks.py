@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from torch.nn.parallel import DistributedDataParallel
     from torch.utils.data import DataLoader
 
+    from perfadvisor.findings import Finding, Profile
+
 hookimpl = pluggy.HookimplMarker("perfadvisor")
 _hookspec = pluggy.HookspecMarker("perfadvisor")
 
@@ -105,6 +107,10 @@ class Hooks:
     @_hookspec
     def perfadvisor_describe(self) -> Optimization | None:
         """Return the card. This is the only hook that a plugin must have."""
+
+    @_hookspec
+    def perfadvisor_advise(self, profile: Profile) -> Finding | None:
+        """A rule of `advise`. It runs in the coordinator, and takes only `profile`."""
 
     @_hookspec
     def perfadvisor_unavailable(self, training: Training, choice: str | None) -> str | None:

@@ -5,6 +5,8 @@ import importlib.util
 import os
 import shutil
 
+import torch
+
 from perfadvisor import Training
 
 
@@ -14,6 +16,15 @@ def why_no_compiler(training: Training) -> str | None:
             None if importlib.util.find_spec("triton") else "needs Triton, which is not installed"
         )
     return None if shutil.which(os.environ.get("CXX", "g++")) else "needs a C++ compiler (g++)"
+
+
+def compile_in_place(model: torch.nn.Module, mode: str | None = None) -> None:
+    """In place, so that the keys of a checkpoint stay as they are."""
+    from torch._dynamo import config
+
+    # Without this, torch 2.11 compiles nothing of a model that is a plain Sequential.
+    with config.patch(wrap_top_frame=type(model).forward.__module__.startswith("torch.nn")):
+        model.compile(mode=mode)
 
 
 def is_compiled(training: Training) -> bool:

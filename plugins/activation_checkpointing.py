@@ -42,22 +42,25 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-@contextlib.contextmanager
-def _spare_buffers(layers: Sequence[nn.Module]) -> Iterator[None]:
+class _SpareBuffers:
     """Or the second pass would move batch norm's running statistics a second time."""
-    kept = [(part, dict(part._buffers)) for layer in layers for part in layer.modules()]
-    for part, buffers in kept:
-        part._buffers.update({n: b.clone() for n, b in buffers.items() if b is not None})
-    try:
-        yield
-    finally:
-        for part, buffers in kept:
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self._parts = [part for layer in layers for part in layer.modules()]
+
+    def __enter__(self) -> None:
+        self._kept = [dict(part._buffers) for part in self._parts]
+        for part, buffers in zip(self._parts, self._kept, strict=True):
+            part._buffers.update({n: b.clone() for n, b in buffers.items() if b is not None})
+
+    def __exit__(self, *_: object) -> None:
+        for part, buffers in zip(self._parts, self._kept, strict=True):
             part._buffers.update(buffers)
 
 
 def _recomputed(function: Any, layers: Sequence[nn.Module], /, *args: Any, **kwargs: Any) -> Any:
     def contexts() -> tuple[Any, Any]:
-        return contextlib.nullcontext(), _spare_buffers(layers)
+        return contextlib.nullcontext(), _SpareBuffers(layers)
 
     bound = partial(function, **kwargs)
     return checkpoint(bound, *args, use_reentrant=False, context_fn=contexts)

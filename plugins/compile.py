@@ -30,8 +30,7 @@ def perfadvisor_describe() -> Optimization:
 
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module) -> None:
-    # In place, so that the keys of a checkpoint stay as they are.
-    model.compile()
+    _compiling.compile_in_place(model)
 
 
 perfadvisor_unavailable = hookimpl(_compiling.why_no_compiler)

@@ -37,15 +37,16 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module) -> None:
-    model.compile(mode=_MODE)
+    _compiling.compile_in_place(model, _MODE)
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    from torch._dynamo.utils import get_compilation_metrics
-
-    settings = [metrics.inductor_config or "" for metrics in get_compilation_metrics()]
-    return _compiling.is_compiled(training) and any('"max_autotune": true' in s for s in settings)
+    calls = [model._compiled_call_impl for model in training.models]
+    settings: list[dict[str, object]] = [
+        getattr(call, "get_compiler_config", dict)() or {} for call in calls
+    ]
+    return _compiling.is_compiled(training) and any(each.get("max_autotune") for each in settings)
 
 
 perfadvisor_detail = hookimpl(_compiling.describe)

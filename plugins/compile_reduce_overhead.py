@@ -39,7 +39,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module) -> None:
-    model.compile(mode="reduce-overhead")
+    _compiling.compile_in_place(model, "reduce-overhead")
 
 
 @hookimpl

@@ -92,6 +92,8 @@ def _run(chain: nn.Sequential, tensor: Any) -> Any:
             norm, _, pool, *waiting = waiting
             tensor = tensor.contiguous(memory_format=torch.channels_last)
             tensor = _NormReluPool.apply(tensor, norm.weight, norm.bias, norm, pool)
+            if not waiting or getattr(waiting[0], "inplace", False):
+                tensor = tensor.clone()  # backward needs it as it is
         else:
             tensor = waiting.pop(0)(tensor)
     return tensor

@@ -51,7 +51,11 @@ def _run_passing_signals(command: Sequence[str], variables: dict[str, str]) -> i
 
 
 def run_script(
-    host: ScriptHost, cards: Sequence[Card], folder: Path, options: dict[str, Any]
+    host: ScriptHost,
+    cards: Sequence[Card],
+    folder: Path,
+    options: dict[str, Any],
+    trace_into: Path | None,
 ) -> tuple[int, RunResult | None]:
     """Returns the exit code, negative for a signal, and the figures if it took any step."""
     instructions = {
@@ -60,6 +64,7 @@ def run_script(
         "copied_under": "",
         "label": stack_label(cards),
         "plugins": [card.to_load() for card in cards],
+        "trace_into": trace_into and str(trace_into),
         **options,
     }
     (folder / "instructions.json").write_text(json.dumps(instructions))

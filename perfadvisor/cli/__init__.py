@@ -8,7 +8,18 @@ from typing import Annotated, NoReturn
 import typer
 
 from perfadvisor import __version__
-from perfadvisor.cli import compare, doctor, ladder, options, plugins, run, scale, search, train
+from perfadvisor.cli import (
+    advise,
+    compare,
+    doctor,
+    ladder,
+    options,
+    plugins,
+    run,
+    scale,
+    search,
+    train,
+)
 from perfadvisor.errors import Failure
 
 app = typer.Typer(
@@ -22,6 +33,7 @@ app = typer.Typer(
 for command in (
     ladder.ladder,
     search.search,
+    advise.advise,
     run.run,
     train.train,
     train.check_resume,

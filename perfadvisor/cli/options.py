@@ -136,14 +136,17 @@ _WORKLOAD = {
 CommandFunction = Callable[..., None]
 
 
-def with_workload(but: str = "") -> Callable[[CommandFunction], CommandFunction]:
+def with_workload(
+    but: str = "", needs_linux: bool = True
+) -> Callable[[CommandFunction], CommandFunction]:
     """Gives a command the workload's flags, which reach it as its first argument, a `Request`."""
     flags = {name: kind for name, kind in _WORKLOAD.items() if name != but}
 
     def decorate(command: CommandFunction) -> CommandFunction:
         @functools.wraps(command)
         def with_request(**given: Any) -> None:
-            require_linux()
+            if needs_linux:
+                require_linux()
             from perfadvisor.workload.request import Request
 
             values = {name: given.pop(name) for name in flags}

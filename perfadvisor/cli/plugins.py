@@ -12,7 +12,7 @@ def plugins(plugin: options.PluginFiles = None, json_file: options.JsonFile = No
     from perfadvisor.measure.cards import namesakes
     from perfadvisor.measure.catalog import read_catalog
     from perfadvisor.measure.scratch import Scratch
-    from perfadvisor.report.results import SCHEMA
+    from perfadvisor.report.base import SCHEMA
     from perfadvisor.report.terminal import console, table, text
 
     if json_file:

@@ -1,5 +1,6 @@
 """`perfadvisor run`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -29,6 +30,9 @@ def run(
     op_ranges: Annotated[
         bool, Option("--op-ranges", help="Add torch's NVTX range for each operator (slower).")
     ] = False,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a PyTorch profiler trace of PROFILE.")
+    ] = None,
     json_file: options.JsonFile = None,
     local_rank: options.LocalRank = None,
 ) -> None:
@@ -39,6 +43,8 @@ def run(
     options.require_positive("--steps", steps)
     if warm_up is not None and warm_up < 0:
         raise BadInput(f"--warm-up must be 0 or more, not {warm_up}.")
+    if trace and op_ranges:
+        raise BadInput("--trace and --op-ranges both need torch's profiler. Choose one.")
     from perfadvisor.cli.jobs.run import run_configuration
 
     profiling = {
@@ -48,4 +54,4 @@ def run(
         "op_ranges": op_ranges,
     }
     names = options.optimizations(opt, request.read())
-    run_configuration(request, command or [], names, plugin or [], profiling, json_file)
+    run_configuration(request, command or [], names, plugin or [], profiling, json_file, trace)

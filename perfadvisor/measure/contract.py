@@ -18,15 +18,17 @@ from perfadvisor.measure.lab import Lab
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.trials import Trials
 from perfadvisor.measure.worker import Reply, WorkerFailed
-from perfadvisor.report.results import Clause, Rung
+from perfadvisor.report.doctor_results import Clause
+from perfadvisor.report.results import Rung
 from perfadvisor.report.train_tables import describe_divergence
 from perfadvisor.train.resume_check import check_resume
 from perfadvisor.workload.config import Config
-from perfadvisor.workload.host import WorkloadHost
+from perfadvisor.workload.host import SAMPLE_MODEL, WorkloadHost
 
 CLAUSES = ("card", "workload", "two ranks", "script", "resume")
 _SCRIPT = Path(__file__).parents[1] / "workload/sample_script.py"
-_RESUME_STEPS, _CRASH_AT = 8, 6
+#: Long enough for each of the runs to get past its warm-up, when a CUDA graph starts.
+_RESUME_STEPS, _CRASH_AT = 30, 21
 #: Checks on a GPU mostly wait for imports and compilers, and time nothing, so several run at once.
 _CORES_PER_CHECK, _MOST_AT_ONCE = 3, 6
 
@@ -57,7 +59,7 @@ class Contract:
 
     def _workload(self, ranks: int, test: bool = False) -> WorkloadHost:
         # With DDP even for one rank, and with a loader worker, so that their options can act.
-        asked = {"model": "convnet", "data": "synthetic", "batch_size": 8, "workers": 1}
+        asked = {"model": SAMPLE_MODEL, "data": "synthetic", "batch_size": 8 * ranks, "workers": 1}
         config = Config.model_validate({**asked, "gpus": ranks, "device": self.device})
         return WorkloadHost.prepare(config, self.catalog, self.scratch.new_folder(), test)
 

@@ -9,7 +9,7 @@ import psutil
 from perfadvisor import __version__
 from perfadvisor.measure.host import Host
 from perfadvisor.measure.worker import Reply
-from perfadvisor.report.results import Environment
+from perfadvisor.report.base import Environment
 
 
 def _cpu_name() -> str:

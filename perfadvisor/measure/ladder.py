@@ -8,7 +8,8 @@ from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.cards import Card, prerequisites
 from perfadvisor.measure.trials import WORTH_OF_MEMORY, Trials
 from perfadvisor.measure.worker import WorkerFailed
-from perfadvisor.report.results import Figures, Interval, LadderResult, Rung, Verdict
+from perfadvisor.report.base import Interval, Verdict
+from perfadvisor.report.results import Figures, LadderResult, Rung
 
 #: The total's share of the budget, counted in rungs.
 TOTAL_SHARE = 0.8
@@ -71,28 +72,40 @@ class Ladder:
         kept = {rung.name: rung.choice for rung in self.result.rungs[1:] if rung.kept}
         return [c.choosing(kept[c.name]) for c in self.cards if c.name in kept]
 
-    def _blocked(self, card: Card, kept: Sequence[Card]) -> str | None:
+    def _without(self, stack: Sequence[Card], gone: Sequence[Card]) -> list[Card]:
+        names = {card.name for card in gone}
+        return [c for c in stack if not names & {e.name for e in (c, *prerequisites(c, stack))}]
+
+    def _clear_of(self, new: Sequence[Card]) -> list[Card]:
+        kept = self.kept()
+        return self._without(kept, [c for c in kept if any(map(c.conflicts_with, new))])
+
+    def _blocked(self, card: Card) -> str | None:
         for needed in prerequisites(card, self.cards):
             rung = self._rung_of(needed)
             if not rung.kept and rung.verdict != "already_on":
                 return f"it requires {needed.name}, which was not kept"
-        rival = next((other for other in kept if card.conflicts_with(other)), None)
-        return f"it conflicts with {rival.name}, which was kept" if rival else None
+        return None
 
     def _try(self, card: Card) -> Rung:
         if self.trials.is_settled(card):
             return self.trials.settled(card)
-        kept = prerequisites(card, [*self.kept(), card]) if self.each else self.kept()
-        if blocked := self._blocked(card, kept):
+        if blocked := self._blocked(card):
             return Rung(name=card.name, verdict="unavailable", reason=blocked)
-        vetted = self.trials.vet(card, kept)
+        kept, below = self.kept(), self._clear_of([card])
+        if self.each:
+            kept = below = prerequisites(card, [*kept, card])
+        vetted = self.trials.vet(card, below)
         if isinstance(vetted, Rung):
             return vetted
         seconds, strict = self._seconds_for_race(), self.budget.strict
-        rung, outcome = self.trials.race(vetted, kept, [*kept, vetted], seconds, strict)
+        rung, outcome = self.trials.race(vetted, kept, [*below, vetted], seconds, strict)
         if outcome is None:
             return rung
-        rung.kept = self.keep_all or rung.verdict != "slower"
+        rivals = [each for each in kept if each not in below]
+        rung.kept = rung.verdict == "faster" or (
+            not rivals and (self.keep_all or rung.verdict != "slower")
+        )
         if card.goal == "memory":
             saved = rung.memory_saved or 0.0
             rung.kept = self.keep_all or saved >= WORTH_OF_MEMORY
@@ -100,6 +113,10 @@ class Ladder:
         elif rung.verdict == "unclear":
             budget = self.budget.that_would_settle(outcome, self._races + TOTAL_SHARE)
             rung.say_first(f"about --budget {budget} would settle it")
+        if rivals:
+            rung.say_first(f"measured in place of {', '.join(each.name for each in rivals)}")
+        for rival in rivals if rung.kept else ():
+            self._unkeep(rival, f"{card.name} took its place")
         return rung
 
     def _keep_the_best_rivals(self) -> None:

@@ -18,8 +18,8 @@ from perfadvisor.measure.side import HANG_SECONDS, MIN_SCRIPT_STEPS
 from perfadvisor.measure.stats import MIN_PAIRS
 from perfadvisor.measure.trials import Trials
 from perfadvisor.measure.worker import WorkerFailed
+from perfadvisor.report.folder import Folder
 from perfadvisor.report.results import LadderResult, Rung, SearchResult
-from perfadvisor.report.store import Folder
 
 #: The default budget for each rung that can run, and for the total. Five rungs on two CPU cores
 #: then take under 5 minutes, or 8 with several ranks.

@@ -8,7 +8,7 @@ import subprocess
 import pynvml
 
 from perfadvisor.measure.worker import Reply
-from perfadvisor.report.results import Facility
+from perfadvisor.report.doctor_results import Facility
 
 #: Loader workers pass their batches through /dev/shm, and Docker's default of 64 MiB is too little.
 ENOUGH_SHARED_BYTES = 2**30

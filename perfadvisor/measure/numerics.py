@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from perfadvisor.report.results import Numerics
+from perfadvisor.report.base import Numerics
 
 Report = dict[str, Any]
 Distance = dict[str, Any]

@@ -38,8 +38,8 @@ class Outcome:
     #: The candidate's weights went NaN or infinite while the reference's did not.
     diverged: bool = False
     seconds: float = 0.0
-    #: The plugin and hook that kept the top rung's own hook from ever being called.
-    preempted: list[str] | None = None
+    #: For each plugin, the other plugin and the hook that kept its own from ever being called.
+    preempted: list[list[str] | None] = field(default_factory=list)
     #: For each side and each of its ranks, the seconds in each phase.
     phases_by_rank: list[list[dict[str, float]]] = field(default_factory=list)
     #: What the candidate's ranks last said of themselves.

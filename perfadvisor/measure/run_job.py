@@ -1,6 +1,7 @@
 """One `run` of the reference workload: a fixed warm-up, then the steps inside PROFILE."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from perfadvisor.errors import Failure
 from perfadvisor.measure.cards import Card
@@ -15,21 +16,27 @@ FOREVER = float("inf")
 
 
 def run_briefly(
-    scratch: Scratch, host: Host, cards: Sequence[Card], mode: Mode, steps: int, warm_up: int
+    scratch: Scratch,
+    host: Host,
+    cards: Sequence[Card],
+    mode: Mode,
+    steps: int,
+    warm_up: int,
+    trace_into: Path | None,
 ) -> RunResult:
     warnings = []
     try:
         with Worker(scratch, host, cards, mode) as worker:
             worker.wait_until_ready(FOREVER)
             for card in cards:
-                answer = worker.ask("survey", FOREVER, location=card.location, choice=card.choice)[
-                    0
-                ]
-                if reason := answer.get("unavailable"):
+                asked = worker.ask("survey", FOREVER, location=card.location, choice=card.choice)
+                if reason := asked[0].get("unavailable"):
                     warnings.append(f"{card.name} has no effect: {reason}.")
             if warm_up:
                 take_turn(worker, Pace(warm_up), FOREVER, by_phase=False)
-            turn = take_turn(worker, Pace(steps), FOREVER, measured=True, by_phase=False)
+            turn = take_turn(
+                worker, Pace(steps), FOREVER, measured=True, by_phase=False, trace_into=trace_into
+            )
             statuses = worker.ask("status", FOREVER)
     except WorkerFailed as failure:
         raise Failure(f"the run failed: {failure.cause}") from None

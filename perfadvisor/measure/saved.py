@@ -7,12 +7,7 @@ from typing import Protocol
 
 from perfadvisor.errors import BadInput
 from perfadvisor.measure import stats
-from perfadvisor.report.results import (
-    CompareResult,
-    CompareRow,
-    Difference,
-    LadderResult,
-)
+from perfadvisor.report.results import CompareResult, CompareRow, Difference, LadderResult
 from perfadvisor.report.store import Timed
 
 ONE_PROCESS = (

@@ -11,7 +11,9 @@ from perfadvisor.measure.race import Outcome, Race
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.side import Patience
 from perfadvisor.measure.worker import Mode, Worker, WorkerFailed
-from perfadvisor.report.results import Figures, Interval, Scaling, ScalingKind
+from perfadvisor.report.base import Interval
+from perfadvisor.report.results import Figures
+from perfadvisor.report.train_results import Scaling, ScalingKind
 from perfadvisor.worker.process import WAITING
 from perfadvisor.workload.host import WorkloadHost
 

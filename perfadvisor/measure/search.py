@@ -33,6 +33,7 @@ class Search(Ladder):
 
     def _try_all(self) -> None:
         self._vetted: dict[str, Card] = {}
+        self._replaced: set[str] = set()
         self._phases = self.trials.survey.phases
         self._began_with = self.budget.left()
         self._races = len(self.cards)
@@ -60,10 +61,6 @@ class Search(Ladder):
         by_name = {card.name: card for card in stack}
         return [by_name[card.name] for card in self.cards if card.name in by_name]
 
-    def _without(self, stack: Sequence[Card], gone: Sequence[Card]) -> list[Card]:
-        names = {card.name for card in gone}
-        return [c for c in stack if not names & {e.name for e in (c, *prerequisites(c, stack))}]
-
     def _with_needs(self, card: Card) -> list[Card] | None:
         """The card and what it requires, all vetted. If that fails, its rung says why."""
         answers = self.trials.survey.answers
@@ -83,10 +80,6 @@ class Search(Ladder):
                 return None
             new.append(self._vetted[each.name])
         return new
-
-    def _clear_of(self, new: Sequence[Card]) -> list[Card]:
-        kept = self.kept()
-        return self._without(kept, [c for c in kept if any(map(c.conflicts_with, new))])
 
     def _race(
         self, stage: Stage, card: Card, old: list[Card], new: list[Card], seconds: float
@@ -111,6 +104,8 @@ class Search(Ladder):
         if None in groups:
             return
         new = [card for group in groups for card in group or ()]
+        if any(one.conflicts_with(other) for one, other in itertools.combinations(new, 2)):
+            return
         old, staying = self.kept(), self._clear_of(new)
         stack = self._sorted([*staying, *new])
         rung, is_sound = self._race(stage, new[-1], old, stack, seconds)
@@ -131,12 +126,15 @@ class Search(Ladder):
         if wins:
             self._phases = rung.phases_ms or self._phases
             for card in rivals:
-                self._unkeep(card, f"{new[-1].name} was faster in its place")
+                self._replaced.add(card.name)
+                self._unkeep(card, f"{new[-1].name} took its place")
 
     def _climb(self) -> None:
         waiting = [card for card in self.cards if not self.trials.is_settled(card)]
         while waiting:
-            card = in_order(sorted(waiting, key=lambda c: -likely_gain(c, self._phases)))[0]
+            best, *rest = sorted(waiting, key=lambda card: -likely_gain(card, self._phases))
+            # What it comes after goes first, unless that would spend the budget on compiling.
+            card = in_order([best, *(each for each in rest if not each.slow_start)])[0]
             left = self._seconds_left("climb")
             seconds = left / len(waiting) - self.trials.check_seconds
             waiting.remove(card)
@@ -159,12 +157,9 @@ class Search(Ladder):
         dropped = self._dropped()
         for done, card in enumerate(dropped):
             kept, left = self.kept(), self._seconds_left("retry")
-            if left > 0 and self._rung_of(card).on_top_of != [each.name for each in kept]:
-                is_beaten = any(map(card.conflicts_with, kept)) and "in its place" in (
-                    self._rung_of(card).reason or ""
-                )
-                if card not in kept and not is_beaten:
-                    self._challenge("retry", [card], left / (len(dropped) - done))
+            is_new = self._rung_of(card).on_top_of != [each.name for each in kept]
+            if left > 0 and is_new and card not in kept and card.name not in self._replaced:
+                self._challenge("retry", [card], left / (len(dropped) - done))
 
     def _try_pairs(self) -> None:
         speedups = [(card, self._rung_of(card).speedup) for card in self._dropped()]
@@ -180,6 +175,9 @@ class Search(Ladder):
         full = self.kept()
         doubtful: list[tuple[Card, Rung]] = []
         order = sorted(full, key=lambda card: _gain(self._rung_of(card)))
+        # What others require goes last, since they may be taken out first.
+        needed = [each for card in full for each in prerequisites(card, full)]
+        order.sort(key=needed.count)
         for done, card in enumerate(order):
             stack, before = self.kept(), self._rung_of(card)
             rest = self._without(stack, [card])

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
-from perfadvisor.report.results import Interval, Round, Verdict
+from perfadvisor.report.base import Interval, Verdict
+from perfadvisor.report.results import Round
 
 MIN_PAIRS = 3
 #: `faster` and `slower` need the whole interval beyond this.

@@ -119,15 +119,16 @@ class Trials:
             choice=card.choice,
             numerics=checked.judgement.answer,
         )
-        if outcome.preempted:
-            rival, hook = outcome.preempted
+        place = list(candidate).index(card)
+        if preempted := dict(enumerate(outcome.preempted)).get(place):
+            rival, hook = preempted
             rung.reason = f"its {hook} hook is never called, because {rival} has taken that job"
             return rung, None
         rung = rung.model_copy(update=dict(outcome.candidate))
         rung.verdict, rung.speedup = outcome.estimate.verdict, outcome.estimate.interval
         rung.on_top_of = [each.name for each in reference]
         rung.reference, rung.rounds = outcome.reference, outcome.rounds
-        rung.detail = dict(enumerate(outcome.details)).get(list(candidate).index(card))
+        rung.detail = dict(enumerate(outcome.details)).get(place)
         if card.slow_start and checked.detail:  # later workers find its work in a cache
             rung.detail = f"the first run {checked.detail}; the last {rung.detail}"
         _add_costs(rung, checked.one_off_seconds if card.slow_start else 0.0)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from perfadvisor.measure.worker import Reply, Worker
 from perfadvisor.worker.process import EPOCH_START, FIRST_BATCH
@@ -70,9 +71,13 @@ def take_turn(
     measured: bool = False,
     by_phase: bool = True,
     seat: int | None = None,
+    trace_into: Path | None = None,
 ) -> Turn:
+    folder = trace_into and str(trace_into)
     arguments = {"steps": pace.steps, "lead_in": pace.lead_in, "by_phase": by_phase, "seat": seat}
-    return _combine(pace.steps, worker.ask("turn", timeout, measured=measured, **arguments))
+    return _combine(
+        pace.steps, worker.ask("turn", timeout, measured=measured, trace_into=folder, **arguments)
+    )
 
 
 def pace_for(device: str, step_seconds: float, loader_workers: int, loader_share: float) -> Pace:

@@ -25,15 +25,13 @@ _PHASES = (
 
 
 def cumulative(rungs: list[Rung]) -> list[float | None]:
-    """Each rung's speedup, times those of the kept rungs below it."""
-    own = {rung.name: rung.speedup.value for rung in rungs if rung.speedup}
-    values: list[float | None] = [1.0]
+    """Each rung's speedup, times that of the stack that it was raced against."""
+    reached: dict[str, float] = {}
     for rung in rungs[1:]:
-        value = rung.speedup.value if rung.speedup else None
-        for name in rung.on_top_of:
-            value = value and value * own.get(name, 1.0)
-        values.append(value)
-    return values
+        if rung.speedup:
+            below = reached.get(rung.on_top_of[-1], 1.0) if rung.on_top_of else 1.0
+            reached[rung.name] = rung.speedup.value * below
+    return [1.0, *(reached.get(rung.name) for rung in rungs[1:])]
 
 
 def _bar(value: float, largest: float) -> str:
@@ -68,7 +66,8 @@ def _rungs(result: LadderResult) -> Table:
 
 def pay_back(rung: Rung) -> str:
     if rung.pays_back_after_steps is not None:
-        return f"{rung.pays_back_after_steps:,} steps" if rung.pays_back_after_steps else "at once"
+        steps = rung.pays_back_after_steps
+        return f"{steps:,} steps" if steps > 1 else "at once"
     return "" if rung.speedup is None else "never" if rung.verdict == "slower" else "not shown"
 
 

@@ -1,53 +1,12 @@
-"""The results, as they are saved. Keys are only ever added; anything else needs a new SCHEMA."""
+"""The results of `ladder`, `search`, `run` and `compare`."""
 
 import statistics
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-SCHEMA = 1
-
-Verdict = Literal[
-    "baseline",
-    "faster",
-    "slower",
-    "no_change",
-    "unclear",
-    "unavailable",
-    "already_on",
-    "failed",
-    "changes_results",
-]
-Numerics = Literal["same", "differs", "unclear"]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-
-
-class Interval(BaseModel):
-    """A speedup with its 95% interval. Above 1 is faster."""
-
-    value: Positive
-    low: float
-    high: float
-
-
-class Environment(BaseModel):
-    device: Literal["cpu", "cuda"]
-    ranks: int
-    backend: str | None = None
-    placement: str = ""
-    gpus: list[str] = []
-    cpu: str = ""
-    cores: int = 0
-    threads: int = 0
-    allocator: Literal["pinned", "default"] = "default"
-    system: str = ""
-    python: str = ""
-    torch: str = ""
-    cuda: str | None = None
-    cudnn: int | None = None
-    perfadvisor: str = ""
+from perfadvisor.report.base import Interval, Numerics, Positive, Result, Verdict
 
 
 class Round(BaseModel):
@@ -128,24 +87,6 @@ class Rung(Figures, _Ruling):
     @property
     def label(self) -> str:
         return self.name if self.choice is None else f"{self.name}={self.choice}"
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-class Result(BaseModel):
-    model_config = ConfigDict(populate_by_name=True, ser_json_inf_nan="null")
-
-    schema_version: int = Field(default=SCHEMA, alias="schema")
-    created: str = Field(default_factory=_now)
-    environment: Environment
-    settings: dict[str, Any]
-    header: dict[str, str] = {}
-    warnings: list[str] = []
-
-    def to_json(self) -> str:
-        return self.model_dump_json(by_alias=True, indent=1) + "\n"
 
 
 class Advice(BaseModel):
@@ -237,96 +178,6 @@ class CompareResult(Result):
     rounds: list[Round] = []
 
 
-class Epoch(BaseModel):
-    """Counted from 1. A loss is None where it was not finite, or there was no validation."""
-
-    epoch: int
-    steps: int
-    lr: float
-    train_loss: float | None
-    train_top1: float
-    valid_loss: float | None
-    valid_top1: float | None
-    valid_samples: int | None
-    #: Since the training began.
-    seconds: float
-
-
-class Reached(BaseModel):
-    top1: float
-    steps: int
-    seconds: float
-
-
-class TrainResult(Result):
-    kind: Literal["train"] = "train"
-    complete: bool
-    steps: int
-    steps_per_epoch: Annotated[int, Field(gt=0)]
-    weights_sha256: str
-    parameters: int
-    valid_top1: float | None
-    valid_loss: float | None
-    valid_samples: int | None
-    seconds: float
-    step_ms: Positive | None
-    samples_per_second: float | None
-    target_accuracy: float | None
-    target_reached: Reached | None
-    best: Reached | None
-    best_models: list[str]
-    epochs: list[Epoch]
-
-
-class Crash(BaseModel):
-    step: int
-    resumed_at: int
-
-
-class Divergence(BaseModel):
-    step: int
-    rank: int
-    what: str
-    unbroken: str
-    resumed: str
-
-
-class ResumeResult(Result):
-    kind: Literal["check-resume"] = "check-resume"
-    identical: bool
-    steps: int
-    crashes: list[Crash]
-    first_difference: Divergence | None
-    weights_sha256: str
-    resumed_weights_sha256: str
-
-
-ScalingKind = Literal["weak", "strong"]
-
-
-class Scaling(BaseModel):
-    kind: ScalingKind
-    ranks: int
-    batch_size: int
-    is_scaling_result: bool
-    note: str | None = None
-    step_ms: float | None = None
-    samples_per_second: float | None = None
-    #: Of the throughput, against the smallest count of ranks; and that over the ideal.
-    speedup: Interval | None = None
-    efficiency: Interval | None = None
-    all_reduce_share: float | None = None
-    slowest_rank: int | None = None
-    #: How much longer its own work takes than a typical other rank's.
-    slowest_rank_excess: float | None = None
-    rounds: list[Round] = []
-
-
-class ScaleResult(Result):
-    kind: Literal["scale"] = "scale"
-    rows: list[Scaling]
-
-
 Stage = Literal["climb", "retry", "pair", "prune"]
 
 
@@ -354,26 +205,3 @@ class SearchResult(LadderResult):
     trials: list[Trial] = []
     batch_sizes: list[BatchSize] = []
     config_file: str | None = None
-
-
-class Facility(BaseModel):
-    name: str
-    present: bool
-    detail: str
-
-
-class Clause(BaseModel):
-    """One part of the plugin contract, for one plugin."""
-
-    plugin: str
-    clause: str
-    outcome: Literal["passed", "failed", "skipped"]
-    reason: str
-    log: str | None = None
-
-
-class DoctorResult(Result):
-    kind: Literal["doctor"] = "doctor"
-    ok: bool
-    machine: list[Facility]
-    checks: list[Clause]

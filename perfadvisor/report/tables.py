@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from perfadvisor.report.results import CompareResult, DoctorResult, Facility, RunResult
+from perfadvisor.report.doctor_results import DoctorResult, Facility
+from perfadvisor.report.results import CompareResult, RunResult
 from perfadvisor.report.terminal import header, labelled, number, ratio, table, text, verdict_text
 
 

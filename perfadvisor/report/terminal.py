@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from perfadvisor.report.results import Interval, Result
+from perfadvisor.report.base import Interval, Result
 
 _VERDICT_STYLES = {
     "faster": "bold green",

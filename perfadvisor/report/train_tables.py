@@ -2,8 +2,8 @@
 
 from rich.console import Console
 
-from perfadvisor.report.results import Epoch, Reached, ResumeResult, ScaleResult, TrainResult
 from perfadvisor.report.terminal import header, labelled, number, ratio, table, text
+from perfadvisor.report.train_results import Epoch, Reached, ResumeResult, ScaleResult, TrainResult
 
 
 def _loss(value: float | None) -> str:

@@ -4,7 +4,7 @@ import math
 
 from pydantic import BaseModel
 
-from perfadvisor.report.results import Epoch
+from perfadvisor.report.train_results import Epoch
 
 
 class Sums(BaseModel):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from perfadvisor.files import write_atomically
-from perfadvisor.report.results import Epoch
+from perfadvisor.report.train_results import Epoch
 from perfadvisor.worker import tensors
 from perfadvisor.workload.trainer import Trainer
 

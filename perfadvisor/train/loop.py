@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from perfadvisor.report.results import Epoch
+from perfadvisor.report.train_results import Epoch
 from perfadvisor.train import checkpoints, state
 from perfadvisor.train.course import Course, Sums, Timing, finite
 from perfadvisor.train.logs import Logs

@@ -10,7 +10,7 @@ from perfadvisor.errors import BadInput, Failure
 from perfadvisor.measure.cards import Card
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.scratch import Scratch
-from perfadvisor.report.results import Crash, Divergence, ResumeResult
+from perfadvisor.report.train_results import Crash, Divergence, ResumeResult
 from perfadvisor.train.ranks import Event, Plan, RankDied, Ranks
 from perfadvisor.train.summary import training_header
 from perfadvisor.workload.host import WorkloadHost

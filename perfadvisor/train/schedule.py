@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from perfadvisor.report.results import Epoch
+from perfadvisor.report.train_results import Epoch
 from perfadvisor.workload.config import Config
 
 #: A loss must be better by this share to count, as in torch's ReduceLROnPlateau.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from perfadvisor.measure.environment import describe_environment
-from perfadvisor.report.results import Reached, TrainResult
+from perfadvisor.report.train_results import Reached, TrainResult
 from perfadvisor.train.course import Course, finite
 from perfadvisor.train.out_folder import OutFolder
 from perfadvisor.workload.host import WorkloadHost

@@ -21,6 +21,7 @@ from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
 from perfadvisor.worker.ranges import operator_ranges
 from perfadvisor.worker.tensors import weights_are_finite
+from perfadvisor.worker.tracing import Tracer
 
 Reply = dict[str, Any]
 
@@ -69,15 +70,24 @@ class Agent:
             reply = answer if isinstance(answer, dict) else (yield from answer)
 
     def _turn(
-        self, steps: int, lead_in: int, measured: bool, by_phase: bool, seat: int | None
+        self,
+        steps: int,
+        lead_in: int,
+        measured: bool,
+        by_phase: bool,
+        seat: int | None,
+        trace_into: str | None,
     ) -> Generator[None, None, Reply]:
         clock, ranges = self._phases.clock, self._phases.ranges
         if seat is not None:
             process.move_to_core(seat + self._training.rank * self._training.cores)
         with contextlib.ExitStack() as opened:
             opened.enter_context(ranges.around_steps("stack " + self._instructions["label"]))
+            tracer = Tracer(self._phases, trace_into) if trace_into else None
             for _ in range(lead_in):
                 yield
+            if tracer:
+                opened.enter_context(tracer.record())
             if measured:
                 opened.enter_context(ranges.around_steps("PROFILE"))
             if measured and self._instructions["op_ranges"]:
@@ -128,7 +138,7 @@ def status(stack: Stack, has_stepped: bool = True) -> Reply:
     device = training.device
     resident = process.peak_resident_bytes()
     details = [p.call("detail", training=training) if has_stepped else None for p in stack.plugins]
-    preempted = stack.preempted.get(stack.plugins[-1]) if stack.plugins else None
+    preempted = map(stack.preempted.get, stack.plugins)
     return {
         "device": device.type,
         "gpu": environment.gpu(device),
@@ -143,5 +153,5 @@ def status(stack: Stack, has_stepped: bool = True) -> Reply:
         "parameters": sum(p.numel() for model in training.models for p in model.parameters()),
         "loader_workers": max((loader.num_workers for loader in training.loaders), default=0),
         "details": [detail and str(detail) for detail in details],
-        "preempted": preempted and [preempted[0].card().name, preempted[1]],
+        "preempted": [each and [each[0].card().name, each[1]] for each in preempted],
     }

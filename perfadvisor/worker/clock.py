@@ -25,7 +25,7 @@ class Clock:
 
     def __init__(self, training: Training) -> None:
         self._training = training
-        self._phase = OTHER
+        self.phase = OTHER
         self._marks: list[tuple[str, Any]] | None = None
         self._aside: list[tuple[str, float]] | None = None
         self._aside_since: tuple[str, float] | None = None
@@ -50,7 +50,7 @@ class Clock:
 
     def switch(self, phase: str) -> str:
         """Charge the time from now on to `phase`, and return the phase before."""
-        previous, self._phase = self._phase, phase
+        previous, self.phase = self.phase, phase
         if self._aside_since is None:
             self._mark(phase)
         return previous
@@ -68,7 +68,7 @@ class Clock:
             kind, since = self._aside_since
             self._aside.append((kind, time.perf_counter() - since))
             self._aside_since = None
-            self._mark(self._phase)
+            self._mark(self.phase)
 
     def start(self, by_phase: bool) -> None:
         self._marks = [] if by_phase else None
@@ -76,7 +76,7 @@ class Clock:
         self._faults = _page_faults()
         self.synchronize()
         self._started = time.perf_counter()
-        self._mark(self._phase)
+        self._mark(self.phase)
 
     def stop(self) -> dict[str, Any]:
         self.step_back()

@@ -37,7 +37,7 @@ class Ranges:
         #: Called at both ends of each range, so that it covers its kernels.
         self.synchronize = synchronize
         self._epoch: int | None = None
-        self._steps = 0
+        self.steps = 0
 
     def push(self, name: str) -> None:
         if self.synchronize:
@@ -54,8 +54,8 @@ class Ranges:
             self._leave_epoch()
             self.push(f"epoch {epoch}")
             self._epoch = epoch
-        self._steps += 1
-        if self._steps % _STEPS_BETWEEN_CACHE_CLEARS == 0:
+        self.steps += 1
+        if self.steps % _STEPS_BETWEEN_CACHE_CLEARS == 0:
             self._forget_names()
         self.push(f"iteration {iteration}")
 
@@ -63,6 +63,28 @@ class Ranges:
         if self._epoch is not None:
             self.pop()
             self._epoch = None
+
+    @contextlib.contextmanager
+    def shown_to_profiler(self) -> Iterator[None]:
+        """Each range is then also one of torch's profiler, which does not see NVTX."""
+        self._leave_epoch()
+        push, pop = self._push, self._pop
+        opened: list[Any] = []
+
+        def push_both(name: str) -> None:
+            push(name)
+            opened.append(torch.profiler.record_function(name).__enter__())
+
+        def pop_both() -> None:
+            opened.pop().__exit__(None, None, None)
+            pop()
+
+        self._push, self._pop = push_both, pop_both
+        try:
+            yield
+            self._leave_epoch()
+        finally:
+            self._push, self._pop = push, pop
 
     @contextlib.contextmanager
     def around_steps(self, name: str) -> Iterator[None]:

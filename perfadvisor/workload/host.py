@@ -21,6 +21,7 @@ from perfadvisor.workload.config import STEP_KEYS, Config
 from perfadvisor.workload.placement import Placement, place
 
 OWN_MODELS = ("resnet50", "convnet", "fastresnet", "cifar10_convnet")
+SAMPLE_MODEL = "_sample"
 BASELINE = (
     "fp32, NCHW, no cuDNN autotuning, and torch's newer defaults pinned off: SGD as a plain loop, "
     "gradients filled with zeros. Your own script likely has set_to_none already"
@@ -28,7 +29,7 @@ BASELINE = (
 
 
 def _require_model(name: str) -> None:
-    if name not in OWN_MODELS:
+    if name not in (*OWN_MODELS, SAMPLE_MODEL):
         command = [sys.executable, "-P", "-m", "perfadvisor.workload.models"]
         listed = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if listed.returncode:

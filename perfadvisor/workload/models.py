@@ -62,8 +62,15 @@ def cifar10_convnet(classes: int) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes))
 
 
+def _sample(classes: int) -> nn.Module:
+    """For the plugin contract: tiny, but with something for each built-in plugin to act on."""
+    layers = [*_unit(3, 8), nn.MaxPool2d(4), nn.Conv2d(8, 64, 1), nn.Tanh(), *_unit(64, 64)]
+    return nn.Sequential(*layers, nn.AvgPool2d(4), nn.Flatten(), nn.Linear(256, classes))
+
+
 BUILDERS: dict[str, Callable[[int], nn.Module]] = {
-    builder.__name__: builder for builder in (resnet50, convnet, fastresnet, cifar10_convnet)
+    builder.__name__: builder
+    for builder in (resnet50, convnet, fastresnet, cifar10_convnet, _sample)
 }
 
 

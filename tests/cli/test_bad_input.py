@@ -31,6 +31,11 @@ from perfadvisor.errors import Failure
         ("train --out small/class0/0.png --data small", "Give another --out"),
         ("check-resume --crash-at 9 --steps 5", "from 1 to --steps"),
         ("scale --gpus 1,3 --batch-size 8", "does not divide by 3 ranks"),
+        ("advise nowhere.json", "cannot read nowhere.json"),
+        ("advise empty", "has no trace in it"),
+        ("advise train.py", "advise -- python train.py"),
+        ("advise small/class0/0.png --gpus 2", "is for a live profile"),
+        ("run --opt all", "is for ladder and search"),
         ("compare a.json", "give two result files"),
         pytest.param(
             "run --device cuda",
@@ -66,4 +71,4 @@ def test_the_coordinator_never_imports_torch_and_help_imports_nothing_heavy():
 
 
 def test_the_public_api_is_what_was_released():
-    assert package.__all__ == ["Edit", "Optimization", "Training", "hookimpl"]
+    assert package.__all__ == ["Edit", "Finding", "Optimization", "Profile", "Training", "hookimpl"]

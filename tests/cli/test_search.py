@@ -30,7 +30,8 @@ def test_doctor_tells_working_unavailable_and_wrong_plugins_apart():
             (loss / 2).backward()
             return True
     """
-    names = "halved,foreach,threads,pool_first,activation_checkpointing,cuda_graphs"
+    names = "halved,foreach,threads,pool_first,winograd,matmul_conv"
+    names += ",activation_checkpointing,cuda_graphs"
     names += ",ddp_bucket_views,ddp_static_graph,ddp_bucket_size,ddp_compress"
     flags = ["--plugin", write_plugin("halved", body), "--opt", names, "--device", "cpu"]
     result, done = result_of("doctor", *flags)

@@ -124,10 +124,10 @@ def test_requirements_and_rivals():
         "unavailable",
         "it requires slow0, which was not kept",
     )
-    assert (
-        "conflicts with fast0"
-        in climb(["fast", "fast"], fast0={"conflicts": ["fast1"]})[0].rungs[2].reason
-    )
+    result, lab = climb(["flat", "fast", "fast"], fast1={"conflicts": ["flat0", "fast2"]})
+    assert lab.races[1:3] == [(["flat0"], ["fast1"]), (["fast1"], ["fast2"])]
+    assert [rung.kept for rung in result.rungs[1:]] == [False, True, False]
+    assert result.rungs[1].reason == "fast1 took its place"
 
 
 def test_a_resumed_ladder_does_not_measure_finished_rungs_again():

@@ -30,7 +30,11 @@ def unit(inputs, outputs, side=3, stride=1):
         ("winograd", [nn.Conv2d(64, 72, 3, padding=1)], (16, 64, 13, 13)),
         ("winograd", [nn.Conv2d(64, 64, 3, padding=1)], (16, 64, 7, 7)),
         ("pool_first", [*unit(3, 5), nn.MaxPool2d(2), nn.Conv2d(5, 2, 1)], (4, 3, 9, 7)),
-        ("pool_first", [*unit(3, 5), nn.MaxPool2d(3, 2, 1)], (4, 3, 8, 8)),
+        (
+            "pool_first",
+            [*unit(3, 5), nn.MaxPool2d(3, 2, 1), nn.LeakyReLU(inplace=True)],
+            (4, 3, 8, 8),
+        ),
         ("activation_checkpointing", [*unit(3, 4), *unit(4, 4)], (4, 3, 6, 6)),
         ("activation_checkpointing", [torchvision.models.resnet.BasicBlock(4, 4)], (4, 4, 6, 6)),
     ],
@@ -47,7 +51,8 @@ def test_a_rewritten_layer_has_the_same_outputs_gradients_and_buffers(name, laye
     for model in (plain, changed):
         inputs = images.clone().requires_grad_()
         outputs = model(inputs)
-        outputs.sin().mean().backward()
+        for _ in range(2):  # as a gradient penalty would
+            outputs.sin().mean().backward(retain_graph=True)
         gradients = [inputs.grad, *(weight.grad for weight in model.parameters())]
         found.append([outputs, [100 * each for each in gradients], model.state_dict()])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)

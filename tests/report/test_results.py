@@ -8,8 +8,9 @@ from rich.console import Console
 
 from perfadvisor.errors import BadInput
 from perfadvisor.report import store
+from perfadvisor.report.base import Interval
 from perfadvisor.report.ladder_table import print_ladder
-from perfadvisor.report.results import Interval, LadderResult, Rung, RunResult
+from perfadvisor.report.results import LadderResult, Rung, RunResult
 
 
 def ladder(nhwc_ms=50.0, name="nhwc", **environment):

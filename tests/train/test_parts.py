@@ -7,7 +7,7 @@ from perfadvisor_plugins import _scaling
 
 from perfadvisor.errors import BadInput
 from perfadvisor.measure.scale import describe_waiting
-from perfadvisor.report.results import Epoch, Scaling
+from perfadvisor.report.train_results import Epoch, Scaling
 from perfadvisor.train import checkpoints, state
 from perfadvisor.train.loop import Loop
 from perfadvisor.train.out_folder import OutFolder

@@ -6,9 +6,11 @@ import os
 import shutil
 import sqlite3
 import subprocess
+from pathlib import Path
 
 import pytest
 from helpers import PERFADVISOR, SMALL
+from traces import advise
 
 NSYS = os.environ.get("NSYS") or shutil.which("nsys")
 pytestmark = pytest.mark.skipif(
@@ -43,7 +45,7 @@ def profile(flags, *arguments, **variables):
     return list(paths.values())
 
 
-def test_both_ranks_have_every_range_in_its_place(images):
+def test_both_ranks_have_every_range_in_its_place_and_advise_reads_them(images, monkeypatch):
     flags = ["--opt", "amp,nhwc", "--gpus", 2, "--steps", 2, "--warm-up", 1, "--data", images]
     ranks = profile("--trace=nvtx", "run", *SMALL, *flags)
     expected = ["stack amp+nhwc > PROFILE", "stack amp+nhwc > PROFILE > epoch 0"]
@@ -54,6 +56,18 @@ def test_both_ranks_have_every_range_in_its_place(images):
     for paths in ranks:
         assert [path for path in paths if "PROFILE" in path] == expected
         assert "stack amp+nhwc > epoch 0 > iteration 0" in paths
+    monkeypatch.setenv("PATH", f"{Path(NSYS).parent}:{os.environ['PATH']}")
+    for report in ("r.sqlite", "r.nsys-rep"):
+        result = advise(report)
+        assert (result.steps, len(result.ranks), result.gpu) == (2, 2, None)
+        assert set(result.phases_ms) == {
+            "data",
+            "zero_grad",
+            "forward",
+            "backward",
+            "optimizer",
+            "other",
+        }
 
 
 def test_the_tutorials_capture_line_records_the_measured_steps_with_operators(images):

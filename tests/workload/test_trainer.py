@@ -7,7 +7,7 @@ import torch
 from helpers import ROOT, SMALL, result_of, squeezed, write_plugin
 
 from perfadvisor.workload.config import Config
-from perfadvisor.workload.host import OWN_MODELS
+from perfadvisor.workload.host import OWN_MODELS, SAMPLE_MODEL
 from perfadvisor.workload.models import BUILDERS, build
 from perfadvisor.workload.placement import place
 
@@ -24,7 +24,7 @@ def test_the_models_are_the_published_ones(name, classes, count):
     "name", [*OWN_MODELS, "wide_resnet50_2", "alexnet", "googlenet", "inception_v3", "vit_b_32"]
 )
 def test_every_kind_of_model_takes_small_images(name):
-    assert set(OWN_MODELS) == set(BUILDERS)
+    assert {*OWN_MODELS, SAMPLE_MODEL} == set(BUILDERS)
     with torch.device("meta"):
         assert build(name, 7)(torch.empty(2, 3, 32, 32)).shape == (2, 7)
 

@@ -8,13 +8,14 @@ import multiprocessing.util
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
 from perfadvisor.worker.agent import status
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.ranges import operator_ranges
+from perfadvisor.worker.tracing import Tracer
 
 
 class RealRun:
@@ -28,22 +29,26 @@ class RealRun:
         self._began = self._latest = time.perf_counter()
         self._course = self._follow()
         # Unlike atexit, this also runs at the end of an mp.spawn rank.
-        multiprocessing.util.Finalize(None, self._write_summary, exitpriority=0)
+        multiprocessing.util.Finalize(None, self._finish, exitpriority=0)
 
     def between_steps(self) -> None:
         self._steps += 1
         self._latest, self._samples = time.perf_counter(), self.samples
         next(self._course, None)
 
-    def _follow(self) -> Iterator[None]:
+    def _follow(self) -> Generator[None, None, None]:
         ranges, warm_up = self._phases.ranges, self._instructions["warm_up"]
         self._warn_of_idle_plugins()
         self._write_summary()
         with ranges.around_steps("stack " + self._instructions["label"]):
+            folder = self._instructions["trace_into"]
+            tracer = Tracer(self._phases, folder) if folder else None
             for _ in range(warm_up - 1):
                 yield
             self._steps, self.samples, self._began = 0, 0, time.perf_counter()
             with contextlib.ExitStack() as opened:
+                if tracer:
+                    opened.enter_context(tracer.record())
                 opened.enter_context(ranges.around_steps("PROFILE"))
                 if self._instructions["op_ranges"]:
                     opened.enter_context(operator_ranges(self._phases.clock.synchronize))
@@ -60,6 +65,11 @@ class RealRun:
                     f"perfadvisor: {plugin.card().name} may have no effect: {reason}",
                     file=sys.stderr,
                 )
+
+    def _finish(self) -> None:
+        with contextlib.suppress(Exception):
+            self._course.close()  # which saves a trace that the script's end cut short
+        self._write_summary()
 
     def _write_summary(self) -> None:
         seconds = self._latest - self._began

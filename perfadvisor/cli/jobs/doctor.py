@@ -11,8 +11,8 @@ from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.machine import describe_machine
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.report import terminal
-from perfadvisor.report.results import DoctorResult
-from perfadvisor.report.store import Folder
+from perfadvisor.report.doctor_results import DoctorResult
+from perfadvisor.report.folder import Folder
 from perfadvisor.report.tables import print_checks, print_machine
 from perfadvisor.workload.cluster import require_no_launcher
 

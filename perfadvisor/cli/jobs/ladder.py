@@ -18,9 +18,10 @@ from perfadvisor.measure.lab import Lab
 from perfadvisor.measure.ladder_job import LadderJob
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.report import terminal
+from perfadvisor.report.folder import Folder
 from perfadvisor.report.ladder_table import print_ladder
 from perfadvisor.report.results import LadderResult, SearchResult
-from perfadvisor.report.store import Folder, interrupted_ladders
+from perfadvisor.report.store import interrupted_ladders
 from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.host import WorkloadHost
 from perfadvisor.workload.request import Request
@@ -79,6 +80,9 @@ def _prepare(
 ) -> LadderJob:
     catalog = read_catalog(scratch, asked.plugins)
     chosen = _select(catalog, asked, manner.search)
+    for card in chosen if manner.search else ():
+        if card.goal == "memory":
+            raise BadInput(f"search looks for speed. To judge {card.name} by memory, use ladder.")
     others = [c for c in catalog.cards if asked.opt is None and c not in chosen and not c.error]
     host: Host
     if asked.command:

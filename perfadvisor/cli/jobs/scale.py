@@ -16,8 +16,8 @@ from perfadvisor.measure.scale import Scale
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.worker import WorkerFailed
 from perfadvisor.report import terminal
-from perfadvisor.report.results import ScaleResult, ScalingKind
-from perfadvisor.report.store import Folder
+from perfadvisor.report.folder import Folder
+from perfadvisor.report.train_results import ScaleResult, ScalingKind
 from perfadvisor.report.train_tables import print_scaling
 from perfadvisor.train.summary import training_header
 from perfadvisor.workload.cluster import require_no_launcher

@@ -20,8 +20,8 @@ from perfadvisor.measure.ladder_job import default_budget, explained, survey_or_
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.worker import WorkerFailed
 from perfadvisor.report import terminal
+from perfadvisor.report.folder import Folder
 from perfadvisor.report.results import CompareResult
-from perfadvisor.report.store import Folder
 from perfadvisor.workload.config import SCRIPT_KEYS
 from perfadvisor.workload.request import Request
 

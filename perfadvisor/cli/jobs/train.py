@@ -14,7 +14,7 @@ from perfadvisor.files import expanded, require_writable
 from perfadvisor.measure.catalog import read_catalog
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.report import terminal
-from perfadvisor.report.store import Folder
+from perfadvisor.report.folder import Folder
 from perfadvisor.report.train_tables import describe_divergence, print_resume_check, print_training
 from perfadvisor.train.out_folder import OutFolder, identity
 from perfadvisor.train.ranks import Plan, RankDied, Ranks

@@ -7,7 +7,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from perfadvisor.cli.jobs.progress import duration
 from perfadvisor.report import terminal
-from perfadvisor.report.results import Epoch
+from perfadvisor.report.train_results import Epoch
 from perfadvisor.report.train_tables import epoch_line
 from perfadvisor.workload.config import Config
 

@@ -1,0 +1,1 @@
+"""From traces to one timeline, to figures, to findings. Nothing here imports torch."""

@@ -1,0 +1,222 @@
+"""From one rank's timeline to its figures. Afterwards the timeline can be dropped."""
+
+import collections
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfadvisor.advisor.names import readable
+from perfadvisor.advisor.spans import NOTHING, Spans, Times
+from perfadvisor.advisor.steps import (
+    COMPILING,
+    Steps,
+    find_phases,
+    find_steps,
+    launch_times,
+    stack_of,
+)
+from perfadvisor.advisor.timeline import Events, Kind, Timeline, ends, spans
+from perfadvisor.findings import Activity, Profile
+from perfadvisor.report.advice import Bar, GpuFigures, RankFigures, Spread, Top
+
+#: Between two launches the host runs a few operators. A longer gap is something else.
+LONG_GAP_US = 2000
+#: With less than two steps and this few events, one stray event would decide every figure.
+FEW_EVENTS = 100
+TOP = 8
+#: A drawn timeline closes the gaps that are narrower than this share of its step.
+_FINEST = 1 / 600
+_TRAINING = (
+    r"(?i)backward|^Optimizer\.step|^optimizer|[dw]grad|bwd|bn_bw|multi_tensor_apply|^iteration"
+)
+
+
+@dataclass(eq=False)
+class Summary:
+    figures: RankFigures
+    profile: Profile
+    gpu_name: str | None
+    has_own_rank: bool
+    is_training: bool
+    is_too_short: bool
+    is_start_up: bool
+    skipped_steps: int
+    already_on: list[str]
+
+
+def _self_times(operators: Events) -> Times:
+    """Each operator's length without those inside it. They are sorted by their start."""
+    own = operators["length"].tolist()
+    opened: dict[int, list[tuple[float, int]]] = collections.defaultdict(list)
+    rows = zip(operators["thread"].tolist(), operators["start"].tolist(), list(own), strict=True)
+    for index, (thread, start, length) in enumerate(rows):
+        stack = opened[thread]
+        while stack and stack[-1][0] <= start + length / 2:
+            stack.pop()
+        if stack:
+            own[stack[-1][1]] -= length
+        stack.append((start + length, index))
+    return np.array(own, float).clip(min=0)
+
+
+def _activities(timeline: Timeline, steps: Steps, phases: dict[str, Spans]) -> list[Activity]:
+    found, labels, per = [], [*phases, "other"], max(1, len(steps.starts))
+    for kind in Kind:
+        events = timeline.of(kind)
+        times, lengths = events["start"], events["length"]
+        inside = steps.window.contains(times)
+        if kind in (Kind.KERNEL, Kind.COPY, Kind.COMMUNICATION):
+            launched = launch_times(timeline, events)
+            times = np.where(np.isnan(launched), times, launched)
+        elif kind == Kind.OPERATOR:
+            lengths = _self_times(events)
+        phase = np.full(len(events), len(phases))
+        for number, own in enumerate(phases.values()):
+            phase[own.contains(times)] = number
+        keys = (events["name"].astype(np.int64) * len(labels) + phase)[inside]
+        groups, group_of, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        totals = np.bincount(group_of, lengths[inside], len(groups))
+        for key, count, total in zip(
+            groups.tolist(), counts.tolist(), totals.tolist(), strict=True
+        ):
+            name, label = timeline.names[key // len(labels)], labels[key % len(labels)]
+            found.append(Activity(kind.name.lower(), name, label, count / per, total / 1000 / per))  # type: ignore[arg-type]
+    return found
+
+
+def _top(activities: list[Activity], step_ms: float) -> list[Top]:
+    merged: dict[str, Top] = {}
+    for each in activities:
+        name = readable(each.name)
+        top = merged.setdefault(name, Top.model_construct(name=name, count=0, ms=0, percent=0))
+        top.count, top.ms = top.count + each.count, top.ms + each.ms
+        top.percent = 100 * top.ms / (step_ms or 1)
+    return sorted(merged.values(), key=lambda top: -top.ms)[:TOP]
+
+
+def _gpu_figures(timeline: Timeline, lanes: dict[str, Spans]) -> GpuFigures | None:
+    """Over the whole trace, by the definitions of Holistic Trace Analysis."""
+    compute, copies, talking = lanes["compute"], lanes["copies"], lanes["communication"]
+    busy = compute | copies | talking
+    if not len(timeline.on_device()) or not busy.length:
+        return None
+    span = float(busy.ends[-1] - busy.starts[0])
+    kernels = timeline.of(Kind.KERNEL, Kind.COMMUNICATION)
+    return GpuFigures(
+        idle_percent=100 * (1 - busy.length / span),
+        compute_percent=100 * compute.length / span,
+        copy_percent=100 * copies.length / span,
+        communication_percent=100 * talking.length / span,
+        overlap_percent=100 * (talking & compute).length / talking.length
+        if talking.length
+        else None,
+        kernels=len(kernels),
+        kernel_ms=float(kernels["length"].sum()) / 1000,
+        exposed_communication_ms=(talking - compute).length / 1000,
+    )
+
+
+def _lanes(timeline: Timeline, phases: dict[str, Spans]) -> dict[str, Spans]:
+    if len(timeline.on_device()):
+        kinds = {"compute": Kind.KERNEL, "copies": Kind.COPY, "communication": Kind.COMMUNICATION}
+        return {lane: spans(timeline.of(kind)) for lane, kind in kinds.items()}
+    loading = phases.get("data", NOTHING)
+    compute = spans(timeline.on_host(r"^aten::|Call CompiledFxGraph")) - loading
+    talking = spans(timeline.on_host(r"^(gloo|mpi|ucc):")) - loading
+    return {"compute": compute, "copies": NOTHING, "communication": talking}
+
+
+def _one_step(steps: Steps, phases: dict[str, Spans], lanes: dict[str, Spans]) -> list[Bar]:
+    """The step of median length, to be drawn."""
+    if not len(steps.starts):
+        return []
+    index = np.argsort(steps.ends - steps.starts)[len(steps.starts) // 2]
+    step = Spans(steps.starts[[index]], steps.ends[[index]])
+    start, slack = step.starts[0], _FINEST * step.length
+    rows = [("phases", name, own) for name, own in phases.items()]
+    bars = []
+    for lane, name, own in [*rows, *((name, name, own) for name, own in lanes.items())]:
+        part = own & step
+        joined = Spans.covering(part.starts, part.ends + slack)
+        for begin, end in zip(joined.starts - start, joined.ends - slack - start, strict=True):
+            bars.append(Bar(lane=lane, name=name, start_ms=begin / 1000, end_ms=end / 1000))
+    return bars
+
+
+def _profile(
+    timeline: Timeline, steps: Steps, phases: dict[str, Spans], lanes: dict[str, Spans]
+) -> Profile:
+    window, on_gpu = steps.window, bool(len(timeline.on_device()))
+
+    def ms(part: Spans) -> float:
+        return (part & window).length / 1000 / max(1, len(steps.starts))
+
+    compute, copies, talking = lanes["compute"], lanes["copies"], lanes["communication"]
+    idle, loading = window - (compute | copies | talking), phases.get("data", NOTHING)
+    gaps = idle - loading if on_gpu else NOTHING
+    is_long = gaps.ends - gaps.starts > LONG_GAP_US
+    kernels = timeline.of(Kind.KERNEL)
+    kernels = kernels[window.contains(kernels["start"])]
+    lags = kernels["start"] - launch_times(timeline, kernels)
+    lags = lags[~np.isnan(lags)]
+    phases_ms = {name: ms(own) for name, own in phases.items()}
+    return Profile(
+        device="cuda" if on_gpu else "cpu",
+        step_ms=ms(window),
+        rank=timeline.rank or 0,
+        phases_ms={**phases_ms, "other": max(0.0, ms(window) - sum(phases_ms.values()))},
+        idle_in_phase_ms={name: ms(own & idle) for name, own in phases.items() if on_gpu},
+        compute_ms=ms(compute),
+        loader_wait_ms=ms(loading & idle),
+        copy_wait_ms=ms(spans(timeline.of(Kind.COPY, named="HtoD|DtoH")) - (compute | talking)),
+        communication_wait_ms=ms(talking - compute),
+        launch_lag_us=float(np.median(lags)) if len(lags) else None,
+        short_gaps_ms=ms(Spans(gaps.starts[~is_long], gaps.ends[~is_long])),
+        long_gaps_ms=ms(Spans(gaps.starts[is_long], gaps.ends[is_long])),
+        compile_ms=ms(spans(timeline.on_host(COMPILING))),
+        activities=_activities(timeline, steps, phases),
+        world_size=timeline.world_size or 1,
+        live=timeline.live,
+    )
+
+
+def summarise(timeline: Timeline) -> Summary:
+    steps = find_steps(timeline)
+    phases = find_phases(timeline, steps)
+    lanes = _lanes(timeline, phases)
+    profile = _profile(timeline, steps, phases, lanes)
+    lengths = (steps.ends - steps.starts) / 1000
+    work = [each for each in profile.activities if each.kind in ("kernel", "communication")]
+    device_ms: dict[str, float] = collections.defaultdict(float)
+    for each in work:
+        device_ms[each.phase] += each.ms
+    operators = profile.find("operator", r"^(?!ProfilerStep|enumerate\(|Optimizer\.)")
+    figures = RankFigures(
+        rank=profile.rank,
+        source=timeline.source,
+        steps=steps.marked,
+        step_ms=Spread.of(lengths.tolist()),
+        traced_ms=float(ends(timeline.events).max(initial=0)) / 1000,
+        phases_ms=profile.phases_ms,
+        gpu_phases_ms=device_ms,
+        gpu=_gpu_figures(timeline, lanes),
+        compute_ms=profile.compute_ms,
+        waiting_ms=profile.communication_wait_ms,
+        loader_wait_percent=100 * profile.loader_wait_ms / (profile.step_ms or 1),
+        launch_lag_us=profile.launch_lag_us,
+        top_kernels=_top(work, profile.step_ms),
+        top_operators=_top(operators, profile.step_ms),
+        one_step=_one_step(steps, phases, lanes),
+    )
+    events = len(timeline.on_device()) or len(timeline.events)
+    return Summary(
+        figures,
+        profile,
+        timeline.gpu,
+        has_own_rank=timeline.rank is not None,
+        is_training=bool(timeline.matching(_TRAINING).any()),
+        is_too_short=not profile.step_ms or (len(lengths) < 2 and events < FEW_EVENTS),
+        is_start_up=steps.is_start_up,
+        skipped_steps=steps.skipped,
+        already_on=stack_of(timeline),
+    )

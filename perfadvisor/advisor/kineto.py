@@ -1,0 +1,190 @@
+"""Reads a trace of the PyTorch profiler, a block of events at a time."""
+
+import codecs
+import contextlib
+import gzip
+import re
+import zlib
+from io import BufferedIOBase
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from perfadvisor.advisor.mending import KNOWN_CAUSE, mend
+from perfadvisor.advisor.timeline import MAX_BYTES, Builder, Kind, Timeline
+from perfadvisor.errors import BadInput
+
+BLOCK_BYTES = 2**20
+#: No event, and nothing before or after the events, is anywhere near this long.
+MAX_PIECE_BYTES = 2**26
+_KINDS = {
+    **dict.fromkeys(("kernel",), Kind.KERNEL),
+    **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), Kind.COPY),
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), Kind.CALL),
+    **dict.fromkeys(("cpu_op", "operator"), Kind.OPERATOR),
+    **dict.fromkeys(("user_annotation",), Kind.RANGE),
+}
+_KINDS |= {spell(name): kind for name, kind in _KINDS.items() for spell in (str.title, str.upper)}
+_EVENTS_BEGIN = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
+_BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*(?=\{)")
+_ADVICE = "Give what torch.profiler's export_chrome_trace wrote, or an Nsight Systems report."
+
+
+class _Arguments(msgspec.Struct, gc=False):
+    correlation: int | None = None
+    device: Any = None
+
+
+class _Event(msgspec.Struct, gc=False):
+    ph: str | None = None
+    cat: str | None = None
+    name: str | None = None
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: float | None = None
+    dur: float | None = None
+    args: _Arguments | None = None
+
+
+class _Live(msgspec.Struct):
+    optimizations: list[str] = []
+    page_faults: float = 0
+    page_fault_ms: float = 0
+    allocator_is_tuned: bool = False
+    host_reads: dict[str, float] = {}
+
+
+class _Document(msgspec.Struct, rename="camel"):
+    trace_events: list[_Event]
+    device_properties: list[dict[str, Any]] | None = None
+    distributed_info: dict[str, Any] | None = None
+    perfadvisor: _Live | None = None
+
+
+_decode = msgspec.json.Decoder(_Document | list[_Event], strict=False).decode
+
+_decode_events = msgspec.json.Decoder(list[_Event], strict=False).decode
+
+
+class NotATrace(BadInput):
+    """In a folder, such a file is passed over."""
+
+
+class _Reader:
+    def __init__(self, path: Path, file: BufferedIOBase) -> None:
+        self._path, self._file = path, file
+        self._builder = Builder()
+        self._device: Any = None
+        self._bytes_read = 0
+
+    def _more(self, held: int) -> bytes:
+        """As much again as is held, so that a long piece is not searched over and over."""
+        block = self._file.read(max(BLOCK_BYTES, held))
+        self._bytes_read += len(block)
+        if self._bytes_read > MAX_BYTES:
+            raise too_large(self._path, "unpacks to")
+        return block
+
+    def _take(self, events: list[_Event]) -> None:
+        names, threads = self._builder.names, self._builder.threads
+        kept = [e for e in events if e.ph == "X" and e.cat in _KINDS and e.ts is not None]
+        self._builder.add(
+            (
+                _KINDS[e.cat or ""],
+                names[e.name or ""],
+                threads[e.tid],
+                e.ts or 0,
+                e.dur or 0,
+                (e.args and e.args.correlation) or 0,
+            )
+            for e in kept
+        )
+        if self._device is None:
+            kernels = (e for e in kept if _KINDS[e.cat or ""] == Kind.KERNEL and e.args)
+            self._device = next((e.args.device for e in kernels if e.args), None)
+
+    def _take_whole_events(self, held: bytes) -> bytes:
+        """Returns the rest. A cut is known to lie between two events if what precedes it parses."""
+        cuts = list(_BETWEEN_EVENTS.finditer(held, len(held) * 15 // 16))[-3:]
+        for change in (bytes, mend):
+            for cut in reversed(cuts):
+                with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+                    self._take(_decode_events(change(b"[" + held[: cut.start() + 1] + b"]")))
+                    return held[cut.end() :]
+        return held
+
+    def _finish(self, head: bytes, held: bytes, is_all: bool) -> _Document | list[_Event]:
+        content = head + held
+        try:
+            document: _Document | list[_Event] = _decode(content)
+        except (msgspec.DecodeError, UnicodeError):
+            try:
+                document = _decode(mended := mend(content))
+            except msgspec.ValidationError as error:
+                raise NotATrace(f"{self._path} is not a trace ({error}). {_ADVICE}") from None
+            except msgspec.DecodeError as error:
+                raise self._invalid(str(error), len(mended), is_all) from None
+        return document
+
+    def _invalid(self, error: str, length: int, is_all: bool) -> BadInput:
+        if at := re.search(r"\(byte (\d+)\)", error):
+            byte = max(0, self._bytes_read - length + int(at[1]))
+            return BadInput(f"{self._path} is not valid JSON near byte {byte:,}. {KNOWN_CAUSE}")
+        if not is_all:
+            return NotATrace(f"{self._path} has over {MAX_PIECE_BYTES >> 20} MiB in one event.")
+        return _cut_off(self._path)
+
+    def read(self) -> Timeline:
+        held = self._more(0).removeprefix(codecs.BOM_UTF8)
+        if not held.strip() and len(held) < BLOCK_BYTES:
+            raise BadInput(
+                f"{self._path} is empty. Was the profiler stopped before it could write?"
+            )
+        while not (begin := _EVENTS_BEGIN.search(held)):
+            block = self._more(len(held)) if held.lstrip()[:1] == b"{" else b""
+            if not block and b'"schemaVersion"' in held[:100]:
+                raise _cut_off(self._path)
+            if not block or len(held) > MAX_PIECE_BYTES:
+                raise NotATrace(f"{self._path} is not a trace: it has no traceEvents. {_ADVICE}")
+            held += block
+        head, held = held[: begin.end()], held[begin.end() :]
+        while len(held) <= MAX_PIECE_BYTES and (block := self._more(len(held))):
+            held = self._take_whole_events(held) + block
+        document = self._finish(head, held, is_all=len(held) <= MAX_PIECE_BYTES)
+        self._take(document if isinstance(document, list) else document.trace_events)
+        timeline = self._builder.finish(self._path.name)
+        if not len(timeline.events):
+            raise NotATrace(f"{self._path} has no operator, range or GPU event in it. {_ADVICE}")
+        if isinstance(document, _Document):
+            _add_facts(timeline, document, self._device)
+        return timeline
+
+
+def _add_facts(timeline: Timeline, document: _Document, device: Any) -> None:
+    rank, size = map((document.distributed_info or {}).get, ("rank", "world_size"))
+    if isinstance(rank, int) and isinstance(size, int):
+        timeline.rank, timeline.world_size = rank, size
+    names = (p.get("name") for p in document.device_properties or () if p.get("id") == device)
+    timeline.gpu = next(map(str, filter(None, names)), None)
+    timeline.live = msgspec.structs.asdict(document.perfadvisor) if document.perfadvisor else {}
+
+
+def _cut_off(path: Path) -> BadInput:
+    return BadInput(f"{path} is cut off. Copy it again, or let the profiler finish writing it.")
+
+
+def too_large(path: Path, how: str) -> BadInput:
+    return BadInput(f"{path} {how} over {MAX_BYTES >> 30} GiB. Record fewer steps; 3 are enough.")
+
+
+def read_kineto(path: Path, is_packed: bool) -> Timeline:
+    try:
+        with (gzip.open if is_packed else open)(path, "rb") as file:
+            return _Reader(path, file).read()  # type: ignore[arg-type]
+    except EOFError:
+        raise _cut_off(path) from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise BadInput(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
+    except (RecursionError, OverflowError):
+        raise NotATrace(f"{path} is nested too deeply, or has absurd numbers. {_ADVICE}") from None

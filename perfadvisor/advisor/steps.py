@@ -1,0 +1,138 @@
+"""Finds a timeline's steps and phases, and which of the steps are fit to judge."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from perfadvisor.advisor.spans import NOTHING, Spans, Times
+from perfadvisor.advisor.timeline import Events, Kind, Timeline, ends, spans
+
+#: The first of these that a trace has. Ours comes first, since it is a whole step by construction.
+_STEP_NAMES = (
+    r"^iteration \d+$",
+    r"^ProfilerStep[#*]",
+    r"(?i)^(train(ing)?[ _-]?)?(step|iter|iteration|batch)[ _#:=-]*\d*$",
+)
+#: Where two overlap, the earlier one has the time.
+_PHASE_NAMES = {
+    "data": r"^enumerate\(DataLoader\)|(?i:^\W*(data|data[ _]?load(er|ing)?|load[ _]data)\W*$)",
+    "zero_grad": r"^Optimizer\.zero_grad#|^zero_grad$",
+    "backward": r"^autograd::engine|Backward\d*$|AccumulateGrad$|(?i:^\W*backward\W*$)",
+    "forward": r"^DistributedDataParallel\.forward$|(?i:^\W*forward\W*$)",
+    "optimizer": r"^Optimizer\.step#|(?i:^\W*optimizer([ ._]step)?\W*$)",
+    "compute": r"^compute$",
+}
+COMPILING = r"compile_inner|entire_(frame|backward)_compile|\(dynamo_timed\)$"
+_SETTING_UP = r"^(cuda|cu|hip)(Malloc|Free|\w+Alloc|\w+Create|Module(Load|Get)|Library)"
+#: A launch that takes this long is loading its kernel, if the GPU is idle meanwhile.
+SLOW_LAUNCH_US = 5000
+#: Steady steps spend almost no time setting up; a first step spends most of it so.
+START_UP_SHARE = 0.25
+#: A last step this much shorter than the others is the profiler being stopped.
+STUB_SHARE = 0.1
+
+
+@dataclass
+class Steps:
+    #: All that are marked, a stub or a first step too.
+    marked: int
+    starts: Times
+    ends: Times
+    #: The time that the figures are taken from.
+    window: Spans
+    thread: int | None = None
+    skipped: int = 0
+    is_start_up: bool = False
+
+
+def launch_times(timeline: Timeline, work: Events) -> Times:
+    """When the host asked for each piece of GPU work; NaN where that is not in the trace."""
+    calls = timeline.of(Kind.CALL)
+    calls = calls[calls["correlation"] != 0]
+    if not len(calls):
+        return np.full(len(work), np.nan)
+    calls = calls[np.argsort(calls["correlation"], kind="stable")]
+    found = calls[
+        np.searchsorted(calls["correlation"], work["correlation"]).clip(max=len(calls) - 1)
+    ]
+    return np.where(found["correlation"] == work["correlation"], found["start"], np.nan)
+
+
+def _marks(timeline: Timeline) -> Events:
+    for pattern in _STEP_NAMES:
+        if len(marks := timeline.on_host(pattern)):
+            marks = marks[marks["thread"] == np.bincount(marks["thread"]).argmax()]
+            marks = marks[
+                np.r_[True, marks["start"][1:] >= np.maximum.accumulate(ends(marks))[:-1] - 1]
+            ]
+            measured = spans(timeline.on_host("^PROFILE$")).contains(marks["start"])
+            return np.asarray(marks[measured] if measured.any() else marks)
+    return marks
+
+
+def _setting_up(timeline: Timeline) -> Spans:
+    launches = timeline.of(Kind.CALL, named="Launch")
+    slow = spans(launches[launches["length"] > SLOW_LAUNCH_US])
+    return (spans(timeline.of(Kind.CALL, named=_SETTING_UP)) | slow) - spans(timeline.on_device())
+
+
+def _bounds(timeline: Timeline, marks: Events) -> tuple[Times, Times]:
+    """A step lasts until the next begins, and until the GPU has done what the step launched."""
+    starts, finishes = marks["start"].copy(), ends(marks)
+    is_followed = starts[1:] - finishes[:-1] < marks["length"][:-1]  # not so across a validation
+    finishes[:-1] = np.where(is_followed, starts[1:], finishes[:-1])
+    work = timeline.on_device()
+    launched = launch_times(timeline, work)
+    step = np.searchsorted(starts, launched, "right") - 1
+    inside = (step >= 0) & (launched < finishes[step])
+    np.maximum.at(finishes, step[inside], ends(work)[inside])
+    finishes = np.maximum.accumulate(finishes)
+    return np.maximum(starts, np.r_[-np.inf, finishes[:-1]]), finishes
+
+
+def find_steps(timeline: Timeline) -> Steps:
+    marks, setting_up = _marks(timeline), _setting_up(timeline)
+    compiling = spans(timeline.on_host(COMPILING))
+
+    def is_start_up(start: float, end: float, is_first: bool) -> bool:
+        # Compiling in a later step, or in a run that was warmed up, is a recompile.
+        busy = setting_up | compiling if is_first and not timeline.live else setting_up
+        step = Spans(np.array([start]), np.array([end]))
+        return (busy & step).length > START_UP_SHARE * step.length
+
+    if not len(marks):
+        work = timeline.on_device() if len(timeline.on_device()) else timeline.events
+        start, end = work["start"].min(initial=np.inf), ends(work).max(initial=0)
+        window = Spans.covering(np.array([start]), np.array([end]))
+        return Steps(0, np.empty(0), np.empty(0), window, is_start_up=is_start_up(start, end, True))
+    marked = len(marks)
+    if marked > 1 and marks["length"][-1] < STUB_SHARE * np.median(marks["length"][:-1]):
+        marks = marks[:-1]
+    starts, finishes = _bounds(timeline, marks)
+    first = 0
+    while first < min(len(marks), 10) and is_start_up(starts[first], finishes[first], first == 0):
+        first += 1
+    only_start_up = first == len(marks)
+    starts, finishes = (each[0 if only_start_up else first :] for each in (starts, finishes))
+    window, thread = Spans.covering(starts, finishes), int(marks["thread"][0])
+    return Steps(marked, starts, finishes, window, thread, first, only_start_up)
+
+
+def find_phases(timeline: Timeline, steps: Steps) -> dict[str, Spans]:
+    phases, taken = {}, NOTHING
+    for phase, pattern in _PHASE_NAMES.items():
+        events = timeline.on_host(pattern)
+        if phase == "data" and steps.thread is not None:  # another thread's wait stalls no step
+            events = events[events["thread"] == steps.thread]
+        if (own := spans(events) - taken).length:
+            phases[phase], taken = own, taken | own
+    return phases
+
+
+def stack_of(timeline: Timeline) -> list[str]:
+    """The optimizations that a perfadvisor run had on. Under nsys, its `stack` range has them."""
+    if timeline.live:
+        return list(timeline.live.get("optimizations", ()))
+    labels = (name.removeprefix("stack ") for name in timeline.names if name.startswith("stack "))
+    return [re.sub("=.*", "", part) for label in labels for part in label.split("+")]

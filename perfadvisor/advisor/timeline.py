@@ -1,0 +1,101 @@
+"""One rank's events, in the same form whichever profiler recorded them."""
+
+import collections
+import itertools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from perfadvisor.advisor.spans import Spans
+
+#: For a trace file, and for its content once unpacked.
+MAX_BYTES = 2 * 2**30
+EVENT = np.dtype(
+    [
+        ("kind", "i1"),
+        ("name", "i4"),
+        ("thread", "i4"),
+        ("start", "f8"),  # microseconds
+        ("length", "f8"),
+        ("correlation", "i8"),  # joins a call to the GPU work that it launched; 0 for none
+    ]
+)
+Events = NDArray[np.void]
+Row = tuple[int, int, int, float, float, int]
+
+
+class Kind(IntEnum):
+    KERNEL = 0
+    COPY = 1  # memsets too
+    COMMUNICATION = 2
+    CALL = 3
+    OPERATOR = 4
+    RANGE = 5
+
+
+@dataclass
+class Timeline:
+    source: str
+    events: Events
+    names: list[str]
+    rank: int | None = None
+    world_size: int | None = None
+    gpu: str | None = None
+    #: What `perfadvisor run --trace` adds.
+    live: dict[str, Any] = field(default_factory=dict)
+
+    def matching(self, pattern: str) -> NDArray[np.bool_]:
+        matches = re.compile(pattern).search
+        by_name = np.fromiter((bool(matches(name)) for name in self.names), bool, len(self.names))
+        return by_name.take(self.events["name"])
+
+    def of(self, *kinds: Kind, named: str = "") -> Events:
+        chosen = np.isin(self.events["kind"], kinds)
+        return self.events[chosen & self.matching(named) if named else chosen]
+
+    def on_device(self) -> Events:
+        return self.of(Kind.KERNEL, Kind.COPY, Kind.COMMUNICATION)
+
+    def on_host(self, named: str) -> Events:
+        return self.of(Kind.OPERATOR, Kind.RANGE, named=named)
+
+
+def ends(events: Events) -> NDArray[np.float64]:
+    return np.asarray(events["start"] + events["length"])
+
+
+def spans(events: Events) -> Spans:
+    return Spans.covering(events["start"], ends(events))
+
+
+class Builder:
+    """Collects events in compact blocks, with each name and thread held once."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, int] = collections.defaultdict(itertools.count().__next__)
+        self.threads: dict[Any, int] = collections.defaultdict(itertools.count().__next__)
+        self._blocks = [np.empty(0, EVENT)]
+
+    def add(self, rows: Iterable[Row]) -> None:
+        self._blocks.append(np.fromiter(rows, EVENT))
+
+    def finish(self, source: str) -> Timeline:
+        events, self._blocks = np.concatenate(self._blocks), []
+        # The profiler gives an event that it lost a time of 0, or an absurd length.
+        is_sound = (
+            (events["length"] >= 0) & (events["length"] < 1e11) & (abs(events["start"]) < 1e19)
+        )
+        if len(events) and np.median(events["start"]) > 1e11:
+            is_sound &= events["start"] > 0
+        events = events[is_sound]
+        events = events[np.lexsort((-events["length"], events["start"]))]
+        events["start"] -= events["start"][:1].sum()
+        timeline = Timeline(source, events, list(self.names))
+        is_collective = timeline.matching("(?i)[nr]ccl") & (events["kind"] == Kind.KERNEL)
+        events["kind"][is_collective] = Kind.COMMUNICATION
+        return timeline

@@ -1,0 +1,66 @@
+"""Saving results without being asked."""
+
+import contextlib
+import os
+import re
+import secrets
+import time
+from pathlib import Path
+from typing import Self
+
+from perfadvisor.errors import BadInput
+from perfadvisor.files import require_writable, state_folder, write_atomically
+from perfadvisor.report.base import Result
+
+
+class Folder:
+    """One command's result and logs. It is locked while the command runs."""
+
+    def __init__(self, path: Path, copy: Path | None = None) -> None:
+        import fcntl  # here, so that reading results works on any system
+
+        self.path = path
+        self.result_file = path / "result.json"
+        self._copy = copy
+        self._lock = os.open(path, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise
+        except OSError:  # some cluster file systems have no locks
+            pass
+
+    @classmethod
+    def create(cls, kind: str, copy: Path | None) -> Self:
+        if copy:
+            require_writable(copy)
+        name = f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}-{secrets.token_hex(2)}"
+        path = state_folder() / name
+        try:
+            path.mkdir(parents=True)
+        except OSError as error:
+            raise BadInput(
+                f"cannot save results in {path.parent}: {error.strerror}. "
+                "Set XDG_STATE_HOME to a writable folder."
+            ) from None
+        return cls(path, copy)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):
+            self.path.rmdir()  # only if nothing was saved
+        os.close(self._lock)
+
+    def save(self, result: Result) -> None:
+        content = result.to_json()
+        for path in filter(None, (self.result_file, self._copy)):
+            write_atomically(path, content)
+
+    def save_log(self, name: str, output: str) -> str:
+        number = len(list(self.path.glob("*.log"))) + 1
+        path = self.path / f"{number}-{re.sub(r'[^A-Za-z0-9_]+', '_', name)}.log"
+        write_atomically(path, output)
+        return str(path)

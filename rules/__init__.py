@@ -1,0 +1,1 @@
+"""The built-in advice rules: one file each, on the public API alone, and without torch."""

@@ -1,0 +1,40 @@
+"""What several rules need."""
+
+from perfadvisor import Profile
+
+#: A ladder cannot show a gain under 2%, so a finding must promise about that much.
+WORTH_SHARE = 0.02
+#: A GPU with an empty queue starts a kernel 5 to 20 µs after its launch; with a queue, far later.
+PROMPT_LAG_US = 50
+#: With less idle time between launches than this, the GPU sets the pace.
+STARVED_SHARE = 0.15
+
+
+def is_worth(profile: Profile, ms: float, share: float = WORTH_SHARE) -> bool:
+    return ms >= share * profile.step_ms
+
+
+def of_step(profile: Profile, ms: float) -> str:
+    return f"{ms:,.1f} ms ({ms / profile.step_ms:.0%})"
+
+
+def is_launch_bound(profile: Profile) -> bool:
+    """Many tiny kernels do not prove it. A GPU that starts each one at once, and idles, does."""
+    is_prompt = profile.launch_lag_us is not None and profile.launch_lag_us < PROMPT_LAG_US
+    return is_prompt and is_worth(profile, profile.short_gaps_ms, STARVED_SHARE)
+
+
+def gpu_gain(profile: Profile, ms: float) -> tuple[float, str]:
+    """What faster kernels are worth, with a caveat: a starved GPU would only wait more."""
+    if not is_launch_bound(profile):
+        return ms, ""
+    busy = profile.compute_ms / (profile.compute_ms + profile.short_gaps_ms)
+    return ms * busy, " It is worth little until the host is faster."
+
+
+def phase_cost(profile: Profile, phase: str) -> float:
+    """What a phase adds to the step: on a GPU its kernels, and the idling while it launches."""
+    if profile.device == "cpu":
+        return profile.phases_ms.get(phase, 0.0)
+    busy = profile.ms("kernel", phase=phase) + profile.ms("copy", phase=phase)
+    return busy + profile.idle_in_phase_ms.get(phase, 0.0)

@@ -1,0 +1,34 @@
+"""The host waits for the GPU inside the step, and so loses the lead that keeps the GPU busy."""
+
+from perfadvisor import Finding, Profile, hookimpl
+
+from ._shared import is_worth, of_step
+
+_WAITS = r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream|DtoH)?$"
+#: Less often than this for each step, it is a log line or the profiler being stopped.
+EVERY_STEP = 0.5
+
+
+@hookimpl
+def perfadvisor_advise(profile: Profile) -> Finding | None:
+    reads = [at for at, count in profile.live.get("host_reads", {}).items() if count >= EVERY_STEP]
+    where = f" The script reads a tensor at {', '.join(reads)}." if reads else ""
+    waits = [each for each in profile.find("call", _WAITS) if each.count >= EVERY_STEP]
+    waited = sum(each.ms for each in waits)
+    # The lead that was lost is worth no more than the idling that it could have filled.
+    saving = min(waited, profile.short_gaps_ms + profile.long_gaps_ms)
+    if profile.device == "cpu" and reads:
+        evidence = "It costs nothing on this CPU, but would stall a GPU in every step."
+    elif waits and (reads or is_worth(profile, saving)):
+        count = sum(each.count for each in waits)
+        evidence = f"The host waits {count:,.0f} times, for {of_step(profile, waited)}."
+    else:
+        return None
+    return Finding(
+        id="host_sync",
+        title="Host synchronisation",
+        evidence=evidence + where,
+        saving_ms=saving,
+        edit="keep sums on the device, call .item() or .cpu() only every N steps, "
+        "and copy with non_blocking=True",
+    )

@@ -1,0 +1,26 @@
+"""The step waits for its next batch."""
+
+from perfadvisor import Finding, Profile, hookimpl
+
+from ._shared import is_worth, of_step
+
+#: Handing over a batch that is ready takes a few percent of a short step by itself.
+WAITING_SHARE = 0.05
+
+
+@hookimpl
+def perfadvisor_advise(profile: Profile) -> Finding | None:
+    if not is_worth(profile, profile.loader_wait_ms, WAITING_SHARE):
+        return None
+    evidence = f"{of_step(profile, profile.loader_wait_ms)} is loading that nothing hides."
+    has_none = any(
+        profile.count(kind, "_SingleProcessDataLoader") for kind in ("range", "operator")
+    )
+    return Finding(
+        id="input_bound",
+        title="Input-bound",
+        evidence=evidence + " The loader has no workers." * has_none,
+        saving_ms=profile.loader_wait_ms,
+        optimizations=["workers", *["batch_augment"] * bool(profile.live)],
+        edit="raise the loader's num_workers, or make each sample cheaper to load",
+    )

@@ -1,0 +1,26 @@
+"""cuDNN converts NCHW tensors to channels-last and back around each convolution."""
+
+from perfadvisor import Finding, Profile, hookimpl
+
+from ._shared import gpu_gain, of_step
+
+_CONVERSIONS = "nchwToNhwc|nhwcToNchw|batched_transpose"
+#: A channels-last model still converts its first layer's 3 channels, which is about 1%.
+CONVERTING_SHARE = 0.03
+
+
+@hookimpl
+def perfadvisor_advise(profile: Profile) -> Finding | None:
+    ms = profile.ms("kernel", _CONVERSIONS)
+    is_on = profile.count("kernel", "batch_norm.*channels_last|batchnorm.*nhwc|bn_.*_nhwc")
+    if is_on or not ms or ms < CONVERTING_SHARE * profile.compute_ms:
+        return None
+    saving, caveat = gpu_gain(profile, ms)
+    return Finding(
+        id="layout_conversions",
+        title="Layout conversions",
+        evidence=f"{profile.count('kernel', _CONVERSIONS):,.0f} conversions take "
+        f"{of_step(profile, ms)}, which is {ms / profile.compute_ms:.0%} of the compute.{caveat}",
+        saving_ms=saving,
+        optimizations=["nhwc"],
+    )

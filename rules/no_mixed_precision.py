@@ -1,0 +1,45 @@
+"""Matrix products and convolutions run on 32-bit values."""
+
+from perfadvisor import Finding, Profile, hookimpl
+
+from ._shared import gpu_gain, is_worth, of_step
+
+_PRODUCTS = (
+    r"gemm|gemv|conv(?!ert)|[dw]grad|xmma|cutlass|winograd|fft|^Cijk|nvjet|scudnn|flash|fmha"
+)
+# By the type in the name. `xmma` and `tensorop` say nothing: TF32 uses Tensor Cores too.
+_HALF = (
+    r"half|fp16|f16|bfloat|[hs]884|h1688|[hs]16816|hgemm|hcudnn|flash|fp8|e4m3|e5m2"
+    r"|^Cijk_\w{4}_\w{4}_([HB][HBS]S?|F8)|^nvjet_(sm\d+_)?[htq]"
+)
+#: Under autocast nearly all products are 16-bit. A few can be so without it.
+HALF_SHARE = 0.1
+#: With fewer products than this in the compute, there is little for Tensor Cores to do.
+PRODUCT_SHARE = 0.15
+#: 16 bits halve the bytes of every kernel. Products gain more, and casts take some back.
+SAVED_SHARE = 0.5
+#: 16-bit products run at twice TF32's rate, and the kernels around them gain a little too.
+SAVED_OF_TF32 = 0.75
+
+
+@hookimpl
+def perfadvisor_advise(profile: Profile) -> Finding | None:
+    products = profile.find("kernel", _PRODUCTS)
+    total = sum(each.ms for each in products)
+    half = sum(each.ms for each in set(products) & set(profile.find("kernel", _HALF)))
+    if not total or half > HALF_SHARE * total or total < PRODUCT_SHARE * profile.compute_ms:
+        return None
+    is_tf32 = profile.ms("kernel", "tf32|s1688") > total / 2
+    # Where products are few, most kernels are of kinds that autocast leaves in fp32.
+    of_products = total * (SAVED_OF_TF32 if is_tf32 else 1)
+    saving, caveat = gpu_gain(profile, min(SAVED_SHARE * profile.compute_ms, of_products))
+    if not is_worth(profile, saving):
+        return None
+    kind = "TF32" if is_tf32 else "fp32, without Tensor Cores"
+    return Finding(
+        id="no_mixed_precision",
+        title="No mixed precision",
+        evidence=f"Products and convolutions take {of_step(profile, total)}, in {kind}.{caveat}",
+        saving_ms=saving,
+        optimizations=["amp"],
+    )
