@@ -1,7 +1,37 @@
 """A profiling and optimization advisor for PyTorch training. Importing it does not import torch."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from perfadvisor.api import advise, apply, ladder
+from perfadvisor.errors import Failure
 from perfadvisor.findings import Finding, Profile
 from perfadvisor.hooks import Edit, Optimization, Training, hookimpl
 
+if TYPE_CHECKING:
+    from perfadvisor.report.advice import AdviseResult
+    from perfadvisor.report.results import LadderResult
+
 __version__ = "0.1.0"
-__all__ = ["Edit", "Finding", "Optimization", "Profile", "Training", "hookimpl"]
+__all__ = [
+    "AdviseResult",
+    "Edit",
+    "Failure",
+    "Finding",
+    "LadderResult",
+    "Optimization",
+    "Profile",
+    "Training",
+    "advise",
+    "apply",
+    "hookimpl",
+    "ladder",
+]
+# These need pydantic, which the environment of a measured script may lack.
+_RESULTS = {"AdviseResult": "advice", "LadderResult": "results"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _RESULTS:
+        raise AttributeError(f"module 'perfadvisor' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"perfadvisor.report.{_RESULTS[name]}"), name)

@@ -1,8 +1,7 @@
 """The plugin contract: what a plugin says of itself, and the hooks that it may implement.
 
-A hook takes any subset of the arguments listed here. Every hook but `perfadvisor_describe`
-may also take `training` (a `Training`) and `choice` (the text after `=` in `--opt name=choice`,
-or None).
+A hook takes any subset of the arguments listed here. Every hook that runs in the training may take
+`training`, `choice` (the text after `=` in `--opt name=choice`, or None) and `settings`.
 """
 
 from __future__ import annotations
@@ -26,6 +25,7 @@ _hookspec = pluggy.HookspecMarker("perfadvisor")
 
 Changes = Literal["nothing", "rounding", "random_draws", "gradients"]
 HostName = Literal["workload", "script"]
+Settings = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,8 @@ class Optimization:
     saves: Mapping[str, float] = field(default_factory=dict)
     #: With "memory", it is kept if it saves memory, and is tried only when asked for by name.
     goal: Literal["speed", "memory"] = "speed"
+    #: Its own settings with their defaults, which also give their types. `--set NAME.KEY=VALUE`.
+    settings: Mapping[str, bool | int | float | str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -113,46 +115,62 @@ class Hooks:
         """A rule of `advise`. It runs in the coordinator, and takes only `profile`."""
 
     @_hookspec
-    def perfadvisor_unavailable(self, training: Training, choice: str | None) -> str | None:
+    def perfadvisor_unavailable(
+        self, training: Training, choice: str | None, settings: Settings
+    ) -> str | None:
         """Return why it cannot work here, or None. The lists in `training` may be empty."""
 
     @_hookspec
-    def perfadvisor_in_effect(self, training: Training, choice: str | None) -> bool | None:
+    def perfadvisor_in_effect(
+        self, training: Training, choice: str | None, settings: Settings
+    ) -> bool | None:
         """After a few steps: is it on? Asked of the baseline too, for `already_on`."""
 
     @_hookspec
-    def perfadvisor_choices(self, training: Training, choice: str | None) -> Sequence[str] | None:
+    def perfadvisor_choices(
+        self, training: Training, choice: str | None, settings: Settings
+    ) -> Sequence[str] | None:
         """Values of `choice` for a ladder to try, in order, for as long as they get faster."""
 
     @_hookspec
-    def perfadvisor_detail(self, training: Training, choice: str | None) -> str | None:
+    def perfadvisor_detail(
+        self, training: Training, choice: str | None, settings: Settings
+    ) -> str | None:
         """After a few steps: a few words for the table on what it did."""
 
     @_hookspec
-    def perfadvisor_setup(self, training: Training, choice: str | None) -> None:
+    def perfadvisor_setup(self, training: Training, choice: str | None, settings: Settings) -> None:
         """Change settings of the process, once, before the first forward pass."""
 
     @_hookspec
     def perfadvisor_model(
-        self, model: torch.nn.Module, training: Training, choice: str | None
+        self, model: torch.nn.Module, training: Training, choice: str | None, settings: Settings
     ) -> None:
         """Change the model in place, before the optimizer's first step and before DDP."""
 
     @_hookspec
     def perfadvisor_ddp(
-        self, options: dict[str, Any], training: Training, choice: str | None
+        self, options: dict[str, Any], training: Training, choice: str | None, settings: Settings
     ) -> None:
         """Change the keyword arguments of `DistributedDataParallel` in place."""
 
     @_hookspec
     def perfadvisor_replica(
-        self, replica: DistributedDataParallel, training: Training, choice: str | None
+        self,
+        replica: DistributedDataParallel,
+        training: Training,
+        choice: str | None,
+        settings: Settings,
     ) -> None:
         """Change the DDP wrapper in place, just after it was made."""
 
     @_hookspec
     def perfadvisor_optimizer(
-        self, optimizer: torch.optim.Optimizer, training: Training, choice: str | None
+        self,
+        optimizer: torch.optim.Optimizer,
+        training: Training,
+        choice: str | None,
+        settings: Settings,
     ) -> torch.optim.Optimizer | None:
         """Change the optimizer in place, or return another.
 
@@ -161,23 +179,25 @@ class Hooks:
 
     @_hookspec
     def perfadvisor_loader(
-        self, loader: DataLoader[Any], training: Training, choice: str | None
+        self, loader: DataLoader[Any], training: Training, choice: str | None, settings: Settings
     ) -> None:
         """Change a training loader in place, before it is first iterated."""
 
     @_hookspec
-    def perfadvisor_batch(self, batch: Any, training: Training, choice: str | None) -> Any:
+    def perfadvisor_batch(
+        self, batch: Any, training: Training, choice: str | None, settings: Settings
+    ) -> Any:
         """Return a replacement for a batch as the loader gave it, or None."""
 
     @_hookspec
     def perfadvisor_input(
-        self, tensor: torch.Tensor, training: Training, choice: str | None
+        self, tensor: torch.Tensor, training: Training, choice: str | None, settings: Settings
     ) -> torch.Tensor | None:
         """Return a replacement for a tensor on its way into the model, or None."""
 
     @_hookspec
     def perfadvisor_phase(
-        self, name: str, training: Training, choice: str | None
+        self, name: str, training: Training, choice: str | None, settings: Settings
     ) -> AbstractContextManager[Any] | None:
         """Return a context manager to enter around this phase, or None.
 
@@ -192,6 +212,7 @@ class Hooks:
         labels: torch.Tensor,
         training: Training,
         choice: str | None,
+        settings: Settings,
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
         """In the built-in workload: do all that follows "data", and return the loss and outputs.
 
@@ -200,26 +221,38 @@ class Hooks:
 
     @_hookspec
     def perfadvisor_zero_grad(
-        self, parameters: Iterable[torch.Tensor], training: Training, choice: str | None
+        self,
+        parameters: Iterable[torch.Tensor],
+        training: Training,
+        choice: str | None,
+        settings: Settings,
     ) -> bool | None:
         """Clear the gradients and return True, or leave it to others with None."""
 
     @_hookspec
     def perfadvisor_backward(
-        self, loss: torch.Tensor, training: Training, choice: str | None
+        self, loss: torch.Tensor, training: Training, choice: str | None, settings: Settings
     ) -> bool | None:
         """Run the backward pass and return True, or leave it to others with None."""
 
     @_hookspec
     def perfadvisor_optimizer_step(
-        self, optimizer: torch.optim.Optimizer, training: Training, choice: str | None
+        self,
+        optimizer: torch.optim.Optimizer,
+        training: Training,
+        choice: str | None,
+        settings: Settings,
     ) -> bool | None:
         """Step the optimizer and return True, or leave it to others with None."""
 
     @_hookspec
-    def perfadvisor_save_state(self, training: Training, choice: str | None) -> Any:
+    def perfadvisor_save_state(
+        self, training: Training, choice: str | None, settings: Settings
+    ) -> Any:
         """Return what a checkpoint must hold for it: tensors, numbers, text, lists and dicts."""
 
     @_hookspec
-    def perfadvisor_load_state(self, state: Any, training: Training, choice: str | None) -> None:
+    def perfadvisor_load_state(
+        self, state: Any, training: Training, choice: str | None, settings: Settings
+    ) -> None:
         """Take back what `perfadvisor_save_state` returned, before a resumed run's first step."""

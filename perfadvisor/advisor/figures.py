@@ -15,7 +15,7 @@ from perfadvisor.advisor.steps import (
     launch_times,
     stack_of,
 )
-from perfadvisor.advisor.timeline import Events, Kind, Timeline, ends, spans
+from perfadvisor.advisor.timeline import Events, Kind, Timeline, ends, median, spans
 from perfadvisor.findings import Activity, Profile
 from perfadvisor.report.advice import Bar, GpuFigures, RankFigures, Spread, Top
 
@@ -138,8 +138,12 @@ def _one_step(steps: Steps, phases: dict[str, Spans], lanes: dict[str, Spans]) -
     for lane, name, own in [*rows, *((name, name, own) for name, own in lanes.items())]:
         part = own & step
         joined = Spans.covering(part.starts, part.ends + slack)
-        for begin, end in zip(joined.starts - start, joined.ends - slack - start, strict=True):
-            bars.append(Bar(lane=lane, name=name, start_ms=begin / 1000, end_ms=end / 1000))
+        inside = np.searchsorted(joined.starts, part.starts, "right") - 1
+        busy = np.bincount(inside, part.ends - part.starts, len(joined.starts))
+        for begin, end, us in zip(joined.starts, joined.ends - slack, busy, strict=True):
+            times = {"start_ms": (begin - start) / 1000, "end_ms": (end - start) / 1000}
+            share = min(1.0, us / (end - begin)) if end > begin else 1.0
+            bars.append(Bar(lane=lane, name=name, busy_share=share, **times))
     return bars
 
 
@@ -170,7 +174,7 @@ def _profile(
         loader_wait_ms=ms(loading & idle),
         copy_wait_ms=ms(spans(timeline.of(Kind.COPY, named="HtoD|DtoH")) - (compute | talking)),
         communication_wait_ms=ms(talking - compute),
-        launch_lag_us=float(np.median(lags)) if len(lags) else None,
+        launch_lag_us=median(lags) if len(lags) else None,
         short_gaps_ms=ms(Spans(gaps.starts[~is_long], gaps.ends[~is_long])),
         long_gaps_ms=ms(Spans(gaps.starts[is_long], gaps.ends[is_long])),
         compile_ms=ms(spans(timeline.on_host(COMPILING))),

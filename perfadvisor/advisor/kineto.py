@@ -106,7 +106,7 @@ class _Reader:
 
     def _take_whole_events(self, held: bytes) -> bytes:
         """Returns the rest. A cut is known to lie between two events if what precedes it parses."""
-        cuts = list(_BETWEEN_EVENTS.finditer(held, len(held) * 15 // 16))[-3:]
+        cuts = list(_BETWEEN_EVENTS.finditer(held, len(held) * 63 // 64 - 2000))[-3:]
         for change in (bytes, mend):
             for cut in reversed(cuts):
                 with contextlib.suppress(msgspec.DecodeError, UnicodeError):

@@ -27,7 +27,7 @@ def _record(side: Side, cards: Sequence[Card], folder: Path) -> set[str]:
     ruled_out: set[str] = set()
     for card in cards:
         try:
-            answer = side.worker.ask("survey", timeout, location=card.location, choice=None)[0]
+            answer = side.worker.ask("survey", timeout, **card.to_load())[0]
         except WorkerFailed:
             return ruled_out | {card.name}  # a broken plugin must not cost the profile
         if answer.get("unavailable") or answer.get("in_effect"):

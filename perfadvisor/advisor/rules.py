@@ -22,7 +22,7 @@ def rule_locations(files: Sequence[Path]) -> list[str]:
             raise BadInput(
                 f"--plugin {file} is not a .py file. Give the path of the plugin's file."
             )
-        if b"perfadvisor.advisor" in path.read_bytes():  # an optimization alone would import torch
+        if b"perfadvisor_advise" in path.read_bytes():  # an optimization alone would import torch
             locations.append(str(path))
     return list(dict.fromkeys(locations))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from perfadvisor.advisor.spans import NOTHING, Spans, Times
-from perfadvisor.advisor.timeline import Events, Kind, Timeline, ends, spans
+from perfadvisor.advisor.timeline import Events, Kind, Timeline, ends, median, spans
 
 #: The first of these that a trace has. Ours comes first, since it is a whole step by construction.
 _STEP_NAMES = (
@@ -23,6 +23,7 @@ _PHASE_NAMES = {
     "optimizer": r"^Optimizer\.step#|(?i:^\W*optimizer([ ._]step)?\W*$)",
     "compute": r"^compute$",
 }
+_IN_ORDER = ("data", "zero_grad", "forward", "backward", "optimizer", "compute")
 COMPILING = r"compile_inner|entire_(frame|backward)_compile|\(dynamo_timed\)$"
 _SETTING_UP = r"^(cuda|cu|hip)(Malloc|Free|\w+Alloc|\w+Create|Module(Load|Get)|Library)"
 #: A launch that takes this long is loading its kernel, if the GPU is idle meanwhile.
@@ -49,13 +50,11 @@ class Steps:
 def launch_times(timeline: Timeline, work: Events) -> Times:
     """When the host asked for each piece of GPU work; NaN where that is not in the trace."""
     calls = timeline.of(Kind.CALL)
-    calls = calls[calls["correlation"] != 0]
+    calls = calls.compress(calls["correlation"] != 0)
     if not len(calls):
         return np.full(len(work), np.nan)
-    calls = calls[np.argsort(calls["correlation"], kind="stable")]
-    found = calls[
-        np.searchsorted(calls["correlation"], work["correlation"]).clip(max=len(calls) - 1)
-    ]
+    calls = calls.take(np.argsort(calls["correlation"], kind="stable"))
+    found = calls.take(np.searchsorted(calls["correlation"], work["correlation"]), mode="clip")
     return np.where(found["correlation"] == work["correlation"], found["start"], np.nan)
 
 
@@ -107,7 +106,7 @@ def find_steps(timeline: Timeline) -> Steps:
         window = Spans.covering(np.array([start]), np.array([end]))
         return Steps(0, np.empty(0), np.empty(0), window, is_start_up=is_start_up(start, end, True))
     marked = len(marks)
-    if marked > 1 and marks["length"][-1] < STUB_SHARE * np.median(marks["length"][:-1]):
+    if marked > 1 and marks["length"][-1] < STUB_SHARE * median(marks["length"][:-1]):
         marks = marks[:-1]
     starts, finishes = _bounds(timeline, marks)
     first = 0
@@ -127,7 +126,7 @@ def find_phases(timeline: Timeline, steps: Steps) -> dict[str, Spans]:
             events = events[events["thread"] == steps.thread]
         if (own := spans(events) - taken).length:
             phases[phase], taken = own, taken | own
-    return phases
+    return {phase: phases[phase] for phase in _IN_ORDER if phase in phases}
 
 
 def stack_of(timeline: Timeline) -> list[str]:

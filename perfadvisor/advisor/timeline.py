@@ -55,8 +55,8 @@ class Timeline:
         return by_name.take(self.events["name"])
 
     def of(self, *kinds: Kind, named: str = "") -> Events:
-        chosen = np.isin(self.events["kind"], kinds)
-        return self.events[chosen & self.matching(named) if named else chosen]
+        chosen = np.array([kind in kinds for kind in Kind]).take(self.events["kind"])
+        return self.events.compress(chosen & self.matching(named) if named else chosen)
 
     def on_device(self) -> Events:
         return self.of(Kind.KERNEL, Kind.COPY, Kind.COMMUNICATION)
@@ -67,6 +67,11 @@ class Timeline:
 
 def ends(events: Events) -> NDArray[np.float64]:
     return np.asarray(events["start"] + events["length"])
+
+
+def median(values: NDArray[np.float64]) -> float:
+    """np.median's own imports take longer than reading a small trace."""
+    return float(np.partition(values, len(values) // 2)[len(values) // 2])
 
 
 def spans(events: Events) -> Spans:
@@ -90,10 +95,10 @@ class Builder:
         is_sound = (
             (events["length"] >= 0) & (events["length"] < 1e11) & (abs(events["start"]) < 1e19)
         )
-        if len(events) and np.median(events["start"]) > 1e11:
+        if len(events) and median(events["start"]) > 1e11:
             is_sound &= events["start"] > 0
-        events = events[is_sound]
-        events = events[np.lexsort((-events["length"], events["start"]))]
+        events = events.compress(is_sound)
+        events = events.take(np.lexsort((-events["length"], events["start"])))
         events["start"] -= events["start"][:1].sum()
         timeline = Timeline(source, events, list(self.names))
         is_collective = timeline.matching("(?i)[nr]ccl") & (events["kind"] == Kind.KERNEL)

@@ -13,8 +13,10 @@ from perfadvisor.cli import (
     compare,
     doctor,
     ladder,
+    new_plugin,
     options,
     plugins,
+    report,
     run,
     scale,
     search,
@@ -25,7 +27,6 @@ from perfadvisor.errors import Failure
 app = typer.Typer(
     help="Applies optimizations to PyTorch training, measures each fairly, and says what to keep.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -39,7 +40,9 @@ for command in (
     train.check_resume,
     scale.scale,
     compare.compare,
+    report.report,
     plugins.plugins,
+    new_plugin.new_plugin,
     doctor.doctor,
 ):
     app.command()(command)

@@ -2,15 +2,21 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from perfadvisor.cli import options
+from perfadvisor.cli.shared_flags import with_shared_flags
 from perfadvisor.errors import BadInput, Failure
 
+if TYPE_CHECKING:
+    from perfadvisor.report.outputs import Outputs
 
+
+@with_shared_flags(needs_linux=False)
 def compare(
+    outputs: "Outputs",
     files: Annotated[
         list[Path] | None, Argument(metavar="BASELINE.json CANDIDATE.json", show_default=False)
     ] = None,
@@ -27,10 +33,8 @@ def compare(
     budget: options.BudgetSeconds = None,
     allow_unprotected: options.AllowUnprotected = False,
     timeout: options.Timeout = None,
-    json_file: options.JsonFile = None,
 ) -> None:
     """Compare two saved results, or race two commands."""
-    from perfadvisor.files import require_writable, write_atomically
     from perfadvisor.measure.saved import ONE_PROCESS, compare_saved
     from perfadvisor.report import terminal
     from perfadvisor.report.store import read_result
@@ -39,22 +43,19 @@ def compare(
     limit = None if fail_if_slower is None else _percent(fail_if_slower)
     options.require_positive("--budget", budget)
     options.require_positive("--timeout", timeout)
-    if json_file:
-        require_writable(json_file)
+    outputs.require_writable(inputs=files or [])
     if baseline is not None and candidate is not None and not files:
         options.require_linux()
         from perfadvisor.cli.jobs.scripts import race_commands
 
         result = race_commands(baseline, candidate, budget, timeout, allow_unprotected)
     elif files and len(files) == 2 and baseline is None and candidate is None:
-        if json_file and json_file.resolve() in map(Path.resolve, files):
-            raise BadInput(f"--json {json_file} would overwrite a result. Give another name.")
         result = compare_saved(read_result(files[0]), read_result(files[1]))
     else:
         raise BadInput('give two result files, or both --baseline "CMD" and --candidate "CMD".')
     print_comparison(terminal.console(), result)
-    if json_file:
-        write_atomically(json_file, result.to_json())
+    outputs.write_json(result)
+    outputs.write_pages(result)
     if limit is None:
         return
     failed = [f"{row.name} is now {row.verdict}" for row in result.rungs if row.broken]

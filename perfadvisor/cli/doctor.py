@@ -1,23 +1,27 @@
 """`perfadvisor doctor`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from perfadvisor.cli import options
+from perfadvisor.cli.shared_flags import with_shared_flags
+
+if TYPE_CHECKING:
+    from perfadvisor.report.outputs import Outputs
 
 
+@with_shared_flags()
 def doctor(
+    outputs: "Outputs",
     opt: options.Opt = None,
     plugin: options.PluginFiles = None,
     full: Annotated[
         bool, Option("--full", help="Also with 2 ranks, in a script and across a resume.")
     ] = False,
     device: options.Device = None,
-    json_file: options.JsonFile = None,
 ) -> None:
     """Say what this machine has, and try every plugin on it."""
-    options.require_linux()
     from perfadvisor.cli.jobs.doctor import examine
 
-    examine(options.split_names(opt), plugin or [], full, device or "auto", json_file)
+    examine(options.split_names(opt), plugin or [], full, device or "auto", outputs)

@@ -1,15 +1,21 @@
 """`perfadvisor ladder`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from perfadvisor.cli import options
+from perfadvisor.cli.shared_flags import with_shared_flags
+
+if TYPE_CHECKING:
+    from perfadvisor.report.outputs import Outputs
+    from perfadvisor.workload.request import Request
 
 
-@options.with_workload()
+@with_shared_flags()
 def ladder(
-    request: Any,
+    request: "Request",
+    outputs: "Outputs",
     command: options.Command = None,
     opt: options.Opt = None,
     plugin: options.PluginFiles = None,
@@ -25,7 +31,6 @@ def ladder(
     patch: options.PatchFile = None,
     allow_unprotected: options.AllowUnprotected = False,
     timeout: options.Timeout = None,
-    json_file: options.JsonFile = None,
 ) -> None:
     """Measure optimizations one on top of another."""
     clock = options.start_budget(budget)
@@ -41,4 +46,4 @@ def ladder(
         command=command or [],
         patch=patch,
     )
-    climb(asked, clock, Manner(one_at_a_time, timeout, allow_unprotected, json_file, resume))
+    climb(asked, clock, Manner(one_at_a_time, timeout, allow_unprotected, outputs, resume))

@@ -1,15 +1,13 @@
 """Options that several commands share."""
 
-import functools
-import inspect
 import math
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -29,10 +27,26 @@ class DeviceName(StrEnum):
     cuda = "cuda"
 
 
+def _complete_optimization(incomplete: str) -> list[str]:
+    from importlib.metadata import entry_points
+
+    earlier = incomplete[: incomplete.rfind(",") + 1]
+    return sorted(earlier + name for name in (*entry_points(group="perfadvisor").names, "all"))
+
+
+def _complete_config() -> list[str]:
+    from perfadvisor.workload.request import named_configs
+
+    return list(named_configs())
+
+
 Opt = Annotated[
     list[str] | None,
     Option(
-        "--opt", metavar="A,B", help="Optimizations, in order. `perfadvisor plugins` lists them."
+        "--opt",
+        metavar="A,B",
+        help="Optimizations, in order. `perfadvisor plugins` lists them.",
+        autocompletion=_complete_optimization,
     ),
 ]
 PluginFiles = Annotated[
@@ -74,7 +88,12 @@ Workers = Annotated[
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Seeds weights and data. [default: 0]")]
 ConfigName = Annotated[
-    str | None, Option(metavar="NAME", help="A named config, or a section of --config-file.")
+    str | None,
+    Option(
+        metavar="NAME",
+        help="A named config, or a section of --config-file.",
+        autocompletion=_complete_config,
+    ),
 ]
 ConfigFile = Annotated[
     str | None,
@@ -86,10 +105,16 @@ Assignments = Annotated[
 JsonFile = Annotated[
     Path | None, Option("--json", metavar="FILE", help="Write the result as JSON.")
 ]
+HtmlFile = Annotated[
+    Path | None, Option("--html", metavar="FILE", help="Write it as one self-contained page.")
+]
+MarkdownFile = Annotated[
+    Path | None, Option("--markdown", metavar="FILE", help="Write it for a pull request.")
+]
 BudgetSeconds = Annotated[
     float | None,
     Option(
-        "--budget", metavar="SECONDS", help="For the whole command. [default: about 1 min a rung]"
+        "--budget", metavar="SECONDS", help="For the whole command. [default: enough for a verdict]"
     ),
 ]
 Timeout = Annotated[
@@ -121,47 +146,6 @@ def _set_local_rank(rank: int | None) -> None:
 LocalRank = Annotated[
     int | None, Option("--local_rank", "--local-rank", hidden=True, callback=_set_local_rank)
 ]
-_WORKLOAD = {
-    "config": ConfigName,
-    "config_file": ConfigFile,
-    "set": Assignments,
-    "gpus": Gpus,
-    "device": Device,
-    "model": Model,
-    "data": Data,
-    "batch_size": BatchSize,
-    "workers": Workers,
-    "seed": Seed,
-}
-CommandFunction = Callable[..., None]
-
-
-def with_workload(
-    but: str = "", needs_linux: bool = True
-) -> Callable[[CommandFunction], CommandFunction]:
-    """Gives a command the workload's flags, which reach it as its first argument, a `Request`."""
-    flags = {name: kind for name, kind in _WORKLOAD.items() if name != but}
-
-    def decorate(command: CommandFunction) -> CommandFunction:
-        @functools.wraps(command)
-        def with_request(**given: Any) -> None:
-            if needs_linux:
-                require_linux()
-            from perfadvisor.workload.request import Request
-
-            values = {name: given.pop(name) for name in flags}
-            command(Request(**{k: v for k, v in values.items() if v is not None}), **given)
-
-        parameters = list(inspect.signature(command).parameters.values())[1:]
-        parameters += [
-            inspect.Parameter(name, parameters[0].kind, default=None, annotation=kind)
-            for name, kind in flags.items()
-        ]
-        with_request.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        with_request.__annotations__ = {each.name: each.annotation for each in parameters}
-        return with_request
-
-    return decorate
 
 
 def optimizations(opt: Sequence[str] | None, config: "Config") -> list[str] | None:

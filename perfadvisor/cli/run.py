@@ -1,17 +1,23 @@
 """`perfadvisor run`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from perfadvisor.cli import options
+from perfadvisor.cli.shared_flags import with_shared_flags
 from perfadvisor.errors import BadInput
 
+if TYPE_CHECKING:
+    from perfadvisor.report.outputs import Outputs
+    from perfadvisor.workload.request import Request
 
-@options.with_workload()
+
+@with_shared_flags()
 def run(
-    request: Any,
+    request: "Request",
+    outputs: "Outputs",
     command: options.Command = None,
     opt: options.Opt = None,
     plugin: options.PluginFiles = None,
@@ -33,7 +39,6 @@ def run(
     trace: Annotated[
         Path | None, Option(metavar="FILE", help="Write a PyTorch profiler trace of PROFILE.")
     ] = None,
-    json_file: options.JsonFile = None,
     local_rank: options.LocalRank = None,
 ) -> None:
     """Run one configuration, with NVTX ranges.
@@ -54,4 +59,4 @@ def run(
         "op_ranges": op_ranges,
     }
     names = options.optimizations(opt, request.read())
-    run_configuration(request, command or [], names, plugin or [], profiling, json_file, trace)
+    run_configuration(request, command or [], names, plugin or [], profiling, outputs, trace)

@@ -1,16 +1,22 @@
 """`perfadvisor scale`."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from perfadvisor.cli import options
+from perfadvisor.cli.shared_flags import with_shared_flags
 from perfadvisor.errors import BadInput
 
+if TYPE_CHECKING:
+    from perfadvisor.report.outputs import Outputs
+    from perfadvisor.workload.request import Request
 
-@options.with_workload(but="gpus")
+
+@with_shared_flags(but="gpus")
 def scale(
-    request: Any,
+    request: "Request",
+    outputs: "Outputs",
     gpus: Annotated[
         list[str] | None,
         Option(metavar="1,2,4", help="Counts of ranks. [default: 1, 2, 4... up to the GPUs here]"),
@@ -19,7 +25,6 @@ def scale(
     plugin: options.PluginFiles = None,
     budget: options.BudgetSeconds = None,
     timeout: options.Timeout = None,
-    json_file: options.JsonFile = None,
 ) -> None:
     """Measure weak and strong scaling on this machine."""
     clock = options.start_budget(budget)
@@ -31,4 +36,4 @@ def scale(
 
     config = request.read()
     names = options.optimizations(opt, config)
-    measure_scaling(config, set(map(int, counts)), names, plugin or [], clock, timeout, json_file)
+    measure_scaling(config, set(map(int, counts)), names, plugin or [], clock, timeout, outputs)

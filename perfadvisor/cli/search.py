@@ -1,16 +1,22 @@
 """`perfadvisor search`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from perfadvisor.cli import options
+from perfadvisor.cli.shared_flags import with_shared_flags
+
+if TYPE_CHECKING:
+    from perfadvisor.report.outputs import Outputs
+    from perfadvisor.workload.request import Request
 
 
-@options.with_workload()
+@with_shared_flags()
 def search(
-    request: Any,
+    request: "Request",
+    outputs: "Outputs",
     command: options.Command = None,
     opt: options.Opt = None,
     plugin: options.PluginFiles = None,
@@ -22,7 +28,6 @@ def search(
     patch: options.PatchFile = None,
     allow_unprotected: options.AllowUnprotected = False,
     timeout: options.Timeout = None,
-    json_file: options.JsonFile = None,
 ) -> None:
     """Find the best stack, among all optimizations or those of --opt."""
     clock = options.start_budget(budget)
@@ -33,5 +38,5 @@ def search(
     asked = Asked(
         workload=request, opt=names, plugins=plugin or [], command=command or [], patch=patch
     )
-    manner = Manner(one_at_a_time, timeout, allow_unprotected, json_file, search=True, config=out)
+    manner = Manner(one_at_a_time, timeout, allow_unprotected, outputs, search=True, config=out)
     climb(asked, clock, manner)

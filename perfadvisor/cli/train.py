@@ -1,17 +1,23 @@
 """`perfadvisor train` and `perfadvisor check-resume`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from perfadvisor.cli import options
+from perfadvisor.cli.shared_flags import with_shared_flags
 from perfadvisor.errors import BadInput
 
+if TYPE_CHECKING:
+    from perfadvisor.report.outputs import Outputs
+    from perfadvisor.workload.request import Request
 
-@options.with_workload()
+
+@with_shared_flags()
 def train(
-    request: Any,
+    request: "Request",
+    outputs: "Outputs",
     out: Annotated[
         Path, Option(metavar="DIR", help="For checkpoints and metrics. It resumes from here.")
     ],
@@ -30,7 +36,6 @@ def train(
         float | None,
         Option(metavar="SECONDS", help="How long ranks wait for a silent one. [default: 600]"),
     ] = None,
-    json_file: options.JsonFile = None,
     local_rank: options.LocalRank = None,
 ) -> None:
     """Train the built-in workload to accuracy, and resume it exactly."""
@@ -40,12 +45,13 @@ def train(
 
     config = request.read(target_accuracy=target_accuracy)
     names = options.optimizations(opt, config)
-    train_to_accuracy(config, names, plugin or [], out, steps, resume_from, timeout, json_file)
+    train_to_accuracy(config, names, plugin or [], out, steps, resume_from, timeout, outputs)
 
 
-@options.with_workload()
+@with_shared_flags()
 def check_resume(
-    request: Any,
+    request: "Request",
+    outputs: "Outputs",
     crash_at: Annotated[
         list[str] | None,
         Option(metavar="N,M", help="Steps to be killed at. [default: 1/2 and 5/6 of the way]"),
@@ -55,7 +61,6 @@ def check_resume(
     ] = None,
     opt: options.Opt = None,
     plugin: options.PluginFiles = None,
-    json_file: options.JsonFile = None,
 ) -> None:
     """Crash a training, resume it, and compare it with an unbroken one."""
     options.require_positive("--steps", steps)
@@ -66,4 +71,4 @@ def check_resume(
 
     config = request.read()
     names = options.optimizations(opt, config)
-    crash_and_compare(config, names, plugin or [], steps, list(map(int, crashes)), json_file)
+    crash_and_compare(config, names, plugin or [], steps, list(map(int, crashes)), outputs)

@@ -1,10 +1,10 @@
 """The coordinator's view of optimizations: their names, and the order to apply them in."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from perfadvisor.errors import BadInput, unknown
 from perfadvisor.hooks import Changes, Edit, HostName
@@ -34,6 +34,7 @@ class Card(BaseModel):
     remedies: dict[str, str] = {}
     saves: dict[str, float] = {}
     goal: Literal["speed", "memory"] = "speed"
+    settings: dict[str, bool | int | float | str] = {}
 
     location: str = ""
     source: str = ""
@@ -50,9 +51,9 @@ class Card(BaseModel):
     def label(self) -> str:
         return self.name if self.choice is None else f"{self.name}={self.choice}"
 
-    def to_load(self) -> list[Any]:
+    def to_load(self) -> dict[str, Any]:
         """The arguments of `Plugin`, in a worker."""
-        return [self.location, self.choice]
+        return {"location": self.location, "choice": self.choice, "settings": self.settings}
 
     def choosing(self, choice: str | None) -> "Card":
         return self.model_copy(update={"choice": choice})
@@ -88,6 +89,26 @@ def find(cards: Sequence[Card], name: str) -> Card:
     if len(broken_files) == 1:  # it failed before it could say its name
         return broken_files[0].model_copy(update={"name": name})
     raise unknown("optimization", name, (card.name for card in cards))
+
+
+def with_settings(cards: Sequence[Card], given: Mapping[str, Mapping[str, Any]]) -> list[Card]:
+    """Each value gets the type of the setting's default."""
+    changed: dict[str, dict[str, Any]] = {}
+    for name, values in given.items():
+        card = find(cards, name)
+        own = changed.setdefault(card.location, dict(card.settings))
+        for key, value in () if card.error else values.items():
+            if key not in own:
+                raise unknown(f"setting of {card.name}", key, own, "" if own else "it has none")
+            try:
+                own[key] = TypeAdapter(type(card.settings[key])).validate_python(value)
+            except ValidationError as error:
+                problem = error.errors()[0]["msg"].replace("Input should", "it should")
+                raise BadInput(f"{card.name}.{key} cannot be {value!r}: {problem}.") from None
+    return [
+        card.model_copy(update={"settings": changed.get(card.location, card.settings)})
+        for card in cards
+    ]
 
 
 def _with_requirements(chosen: list[Card], cards: Sequence[Card]) -> list[Card]:

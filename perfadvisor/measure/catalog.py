@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from pydantic import ValidationError
 
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.files import cache_folder, expanded, write_atomically
-from perfadvisor.measure.cards import Card
+from perfadvisor.measure.cards import Card, with_settings
 from perfadvisor.measure.scratch import Scratch, torch_failure
 from perfadvisor.worker.process import describe_exit
 
@@ -34,7 +34,7 @@ class Catalog:
     facts: dict[str, Any]
 
 
-def _installed() -> list[Card]:
+def installed_cards() -> list[Card]:
     cards = {}
     for entry in importlib.metadata.entry_points(group="perfadvisor"):
         package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
@@ -45,7 +45,7 @@ def _installed() -> list[Card]:
     return sorted(cards.values(), key=lambda card: card.name)
 
 
-def _given(files: Sequence[Path]) -> list[Card]:
+def given_cards(files: Sequence[Path]) -> list[Card]:
     cards = {}
     for file in files:
         path = expanded(file).resolve()
@@ -72,6 +72,7 @@ def _cache_file(installed: Sequence[Card]) -> Path:
         watched += [path] if path.suffix else sorted(path.rglob("*.py")) if path.name else []
     facts = [
         sys.executable,
+        list(Card.model_fields),
         [card.location for card in installed],
         [(str(path), path.stat().st_mtime_ns) for path in watched if path.exists()],
         Path("/proc/sys/kernel/random/boot_id").read_text(),
@@ -124,7 +125,7 @@ def _ask(scratch: Scratch, cards: Sequence[Card], machine: bool) -> tuple[Any, d
     return facts, dict(zip(locations, answers, strict=True))
 
 
-def _completed(card: Card, answer: dict[str, Any]) -> Card:
+def completed(card: Card, answer: dict[str, Any]) -> Card:
     origin: dict[str, Any] = {"location": card.location, "source": card.source}
     if "card" in answer:
         try:
@@ -136,8 +137,13 @@ def _completed(card: Card, answer: dict[str, Any]) -> Card:
     return card.model_copy(update=failure | {"traceback": answer.get("traceback", "")})
 
 
-def read_catalog(scratch: Scratch, files: Sequence[Path], fresh: bool = False) -> Catalog:
-    installed, given = _installed(), _given(files)
+def read_catalog(
+    scratch: Scratch,
+    files: Sequence[Path],
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    fresh: bool = False,
+) -> Catalog:
+    installed, given = installed_cards(), given_cards(files)
     cache = _cache_file(installed)
     machine, answers = None, {}
     if not fresh:
@@ -156,6 +162,6 @@ def read_catalog(scratch: Scratch, files: Sequence[Path], fresh: bool = False) -
             for outdated in sorted(cache.parent.glob("*.json"), key=os.path.getmtime)[:-20]:
                 outdated.unlink()
             write_atomically(cache, json.dumps([machine, lasting]))
-    cards = [_completed(card, answers[card.location]) for card in installed + given]
+    cards = [completed(card, answers[card.location]) for card in installed + given]
     cards.sort(key=lambda card: card.order)
-    return Catalog(cards, machine["gpus"], machine["cores"], machine)
+    return Catalog(with_settings(cards, settings or {}), machine["gpus"], machine["cores"], machine)

@@ -152,7 +152,7 @@ class Lab:
         for index, card in enumerate(cards):
             try:
                 timeout = self.patience.seconds([])
-                replies = worker.ask("survey", timeout, location=card.location, choice=card.choice)
+                replies = worker.ask("survey", timeout, **card.to_load())
                 found.answers[card.name] = replies[0]
             except WorkerFailed as failure:
                 found.answers[card.name] = {"failed": failure}

@@ -19,7 +19,7 @@ from perfadvisor.measure.stats import MIN_PAIRS
 from perfadvisor.measure.trials import Trials
 from perfadvisor.measure.worker import WorkerFailed
 from perfadvisor.report.folder import Folder
-from perfadvisor.report.results import LadderResult, Rung, SearchResult
+from perfadvisor.report.results import Advice, LadderResult, Rung, SearchResult
 
 #: The default budget for each rung that can run, and for the total. Five rungs on two CPU cores
 #: then take under 5 minutes, or 8 with several ranks.
@@ -132,7 +132,13 @@ class LadderJob:
         if result.recommended and result.total and result.steps_per_epoch and step_ms:
             saved_ms = step_ms * (1 - 1 / result.total.value)
             result.seconds_saved_per_epoch = result.steps_per_epoch * saved_ms / 1000
-        if self.lab.host.name == "script":
+        if self.lab.host.name == "workload":
+            result.edits = [
+                Advice(optimization=card.name, code=card.edit, caution=card.hurts or None)
+                for card in self.winners
+                if card.edit
+            ]
+        else:
             self.listener.activity("the patched script: measuring")
             conclude(
                 result,
@@ -186,6 +192,7 @@ class LadderJob:
                 "optimizations": [card.label for card in self.cards],
                 "keep_all": self.keep_all,
                 "each": self.each,
+                "plugins": {card.name: card.settings for card in self.cards if card.settings},
                 "asked": self.asked,
             },
             header=host.header(survey.statuses[0]),

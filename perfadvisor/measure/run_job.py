@@ -29,7 +29,7 @@ def run_briefly(
         with Worker(scratch, host, cards, mode) as worker:
             worker.wait_until_ready(FOREVER)
             for card in cards:
-                asked = worker.ask("survey", FOREVER, location=card.location, choice=card.choice)
+                asked = worker.ask("survey", FOREVER, **card.to_load())
                 if reason := asked[0].get("unavailable"):
                     warnings.append(f"{card.name} has no effect: {reason}.")
             if warm_up:
@@ -42,9 +42,8 @@ def run_briefly(
         raise Failure(f"the run failed: {failure.cause}") from None
     status = statuses[0]
     losses = [sum(step) / len(step) for step in zip(*(s["losses"] for s in statuses), strict=True)]
-    step_seconds = turn.step_seconds
-    if turn.epoch_starts:
-        step_seconds += turn.epoch_start_seconds / turn.epoch_starts / status["steps_per_epoch"]
+    starts = turn.epoch_starts * status["steps_per_epoch"]
+    step_seconds = turn.step_seconds + (turn.epoch_start_seconds / starts if starts else 0)
     return RunResult(
         environment=describe_environment(host, statuses, mode.pin_allocator),
         settings={

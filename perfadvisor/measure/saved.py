@@ -7,9 +7,17 @@ from typing import Protocol
 
 from perfadvisor.errors import BadInput
 from perfadvisor.measure import stats
-from perfadvisor.report.results import CompareResult, CompareRow, Difference, LadderResult
-from perfadvisor.report.store import Timed
+from perfadvisor.report.base import Result
+from perfadvisor.report.results import (
+    CompareResult,
+    CompareRow,
+    Difference,
+    LadderResult,
+    RunResult,
+)
+from perfadvisor.report.train_results import TrainResult
 
+Timed = LadderResult | RunResult | TrainResult
 ONE_PROCESS = (
     "Each result is one process, so its interval is only an assumption; a gate uses the value."
 )
@@ -107,13 +115,25 @@ def differences(old: dict[str, object], new: dict[str, object]) -> list[Differen
     ]
 
 
-def compare_saved(old: Timed, new: Timed) -> CompareResult:
+def _facts(result: Result, other: Result) -> dict[str, object]:
+    """Of the same kind of training, a setting that only one has is from another release."""
+    alike = ("command" in result.settings) == ("command" in other.settings)
+    settings = {k: v for k, v in result.settings.items() if k in other.settings or not alike}
+    return result.environment.model_dump() | settings
+
+
+def compare_saved(old: Result, new: Result) -> CompareResult:
+    if not (isinstance(old, Timed) and isinstance(new, Timed)):
+        kind = getattr(new if isinstance(old, Timed) else old, "kind", None)
+        raise BadInput(
+            f"one is a result of the kind {kind!r}. Give two of ladder, search, run or train."
+        )
     if old.kind != new.kind:
         raise BadInput(
             f"one is a result of {old.kind} and the other of {new.kind}. Give two alike."
         )
     before, after = _timings(old), _timings(new)
-    ladders = old.kind == "ladder"
+    ladders = isinstance(old, LadderResult)
     rows = [_row(name, before.get(name), after.get(name), ladders) for name in {**before, **after}]
     if isinstance(new, LadderResult):
         lost = {r.name: r for r in new.rungs if r.verdict in ("failed", "changes_results")}
@@ -138,8 +158,6 @@ def compare_saved(old: Timed, new: Timed) -> CompareResult:
         speedup=headline.speedup,
         decided_by=headline.name,
         rungs=rows,
-        differences=differences(
-            old.environment.model_dump() | old.settings, new.environment.model_dump() | new.settings
-        ),
+        differences=differences(_facts(old, new), _facts(new, old)),
         warnings=[DRIFT] if ladders else [DRIFT, ONE_PROCESS],
     )

@@ -62,6 +62,8 @@ class Bar(BaseModel):
     name: str
     start_ms: float
     end_ms: float
+    #: Below 1 where gaps too narrow to draw were closed.
+    busy_share: float = 1
 
 
 class RankFigures(BaseModel):

@@ -9,12 +9,14 @@ from rich.table import Table
 from perfadvisor.report.advice import AdviseResult, Recommendation, Top
 from perfadvisor.report.terminal import labelled, number, table, text
 
-NOTHING_FOUND = "No finding: nothing stands out in this trace. `perfadvisor search` may still gain."
+NOTHING_FOUND = "No finding: nothing stands out in this trace. A search may still gain."
 
 
 def figure_rows(result: AdviseResult) -> list[tuple[str, str]]:
     own, gpu = result.ranks[result.judged], result.gpu
-    rows = [*result.header.items()] or [("Trace", ", ".join(result.settings["traces"]))]
+    rows = [*result.header.items()] or [
+        ("Trace", ", ".join(map(str, result.settings.get("traces", ()))))
+    ]
     if result.environment.gpus:
         rows.append(("Device", ", ".join(dict.fromkeys(result.environment.gpus))))
     if step := own.step_ms:
@@ -80,19 +82,27 @@ def gain(finding: Recommendation) -> str:
     return f"at most {finding.max_speedup:.2f}× ({saving})"
 
 
-def print_advice(console: Console, result: AdviseResult) -> None:
+def finding_rows(finding: Recommendation) -> list[tuple[str, str]]:
+    plugins = ", ".join(finding.optimizations)
+    rows = [("Evidence", finding.evidence), ("Try", plugins), ("Edit", finding.edit or "")]
+    return [row for row in rows if row[1]]
+
+
+def figure_tables(result: AdviseResult) -> list[Table]:
     own = result.ranks[result.judged]
-    console.print(labelled(figure_rows(result)))
     tops = {"top kernels": own.top_kernels, "top operators": own.top_operators}
     tables = [_ranks(result)] * (len(result.ranks) > 1) + [_phases(result)]
-    for made in [*tables, *(_top(title, entries) for title, entries in tops.items() if entries)]:
+    return [*tables, *(_top(title, entries) for title, entries in tops.items() if entries)]
+
+
+def print_advice(console: Console, result: AdviseResult) -> None:
+    console.print(labelled(figure_rows(result)))
+    for made in figure_tables(result):
         console.print()
         console.print(made)
     for place, finding in enumerate(result.findings, 1):
         console.print(text(f"\n{place}. {finding.title}: ", "bold") + text(gain(finding), "green"))
-        plugins = ", ".join(finding.optimizations)
-        rows = [("Evidence", finding.evidence), ("Try", plugins), ("Edit", finding.edit)]
-        console.print(Padding.indent(labelled([row for row in rows if row[1]]), 3))
+        console.print(Padding.indent(labelled(finding_rows(finding)), 3))
         if finding.command:
             console.print(text(f"   {finding.command}", "cyan"), soft_wrap=True)
     if result.diagnosed and not result.findings:

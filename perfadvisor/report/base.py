@@ -57,6 +57,8 @@ class Result(BaseModel):
 
     schema_version: int = Field(default=SCHEMA, alias="schema")
     created: str = Field(default_factory=_now)
+    #: The command that repeats it.
+    invocation: str | None = None
     environment: Environment
     settings: dict[str, Any]
     header: dict[str, str] = {}
@@ -64,3 +66,17 @@ class Result(BaseModel):
 
     def to_json(self) -> str:
         return self.model_dump_json(by_alias=True, indent=1) + "\n"
+
+    def __str__(self) -> str:
+        from perfadvisor.report.printing import print_result
+        from perfadvisor.report.terminal import console
+
+        with (plain := console()).capture() as captured:
+            print_result(plain, self)
+        return captured.get()
+
+    def _repr_html_(self) -> str:
+        from perfadvisor.pages.building import build_page
+        from perfadvisor.pages.formats import to_html
+
+        return to_html(build_page(self), whole=False)

@@ -9,19 +9,21 @@ from pathlib import Path
 from typing import Self
 
 from perfadvisor.errors import BadInput
-from perfadvisor.files import require_writable, state_folder, write_atomically
+from perfadvisor.files import state_folder, write_atomically
 from perfadvisor.report.base import Result
+from perfadvisor.report.outputs import Outputs, invocation
 
 
 class Folder:
     """One command's result and logs. It is locked while the command runs."""
 
-    def __init__(self, path: Path, copy: Path | None = None) -> None:
+    def __init__(self, path: Path, outputs: Outputs | None = None) -> None:
         import fcntl  # here, so that reading results works on any system
 
         self.path = path
         self.result_file = path / "result.json"
-        self._copy = copy
+        self._outputs = outputs or Outputs()
+        self._latest: Result | None = None
         self._lock = os.open(path, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -32,9 +34,8 @@ class Folder:
             pass
 
     @classmethod
-    def create(cls, kind: str, copy: Path | None) -> Self:
-        if copy:
-            require_writable(copy)
+    def create(cls, kind: str, outputs: Outputs) -> Self:
+        outputs.require_writable()
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}-{secrets.token_hex(2)}"
         path = state_folder() / name
         try:
@@ -44,7 +45,7 @@ class Folder:
                 f"cannot save results in {path.parent}: {error.strerror}. "
                 "Set XDG_STATE_HOME to a writable folder."
             ) from None
-        return cls(path, copy)
+        return cls(path, outputs)
 
     def __enter__(self) -> Self:
         return self
@@ -53,11 +54,14 @@ class Folder:
         with contextlib.suppress(OSError):
             self.path.rmdir()  # only if nothing was saved
         os.close(self._lock)
+        if self._latest:  # only now, since drawing would disturb a measurement
+            self._outputs.write_pages(self._latest)
 
     def save(self, result: Result) -> None:
-        content = result.to_json()
-        for path in filter(None, (self.result_file, self._copy)):
-            write_atomically(path, content)
+        self._latest = result
+        result.invocation = result.invocation or invocation()
+        write_atomically(self.result_file, result.to_json())
+        self._outputs.write_json(result)
 
     def save_log(self, name: str, output: str) -> str:
         number = len(list(self.path.glob("*.log"))) + 1

@@ -10,9 +10,10 @@ from rich.text import Text
 from perfadvisor.report.results import LadderResult, Rung, SearchResult
 from perfadvisor.report.terminal import header, labelled, number, ratio, table, text, verdict_text
 
+ONLY_ADVICE = "Rough, and only advice: another batch is another training."
 _BAR_CELLS = 5
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-_PHASES = (
+PHASES = (
     "data",
     "zero_grad",
     "forward",
@@ -39,7 +40,7 @@ def _bar(value: float, largest: float) -> str:
     return ("█" * cells + _EIGHTHS[eighths].strip()).ljust(_BAR_CELLS, "·")
 
 
-def _rungs(result: LadderResult) -> Table:
+def rung_table(result: LadderResult, with_bars: bool = True) -> Table:
     # A search's rungs stand on different stacks, so their speedups do not multiply.
     stacked = not (isinstance(result, SearchResult) or result.settings.get("each"))
     headings = ("samples\n/s", "step\nms", "speedup, 95%\ninterval")
@@ -51,7 +52,7 @@ def _rungs(result: LadderResult) -> Table:
     for rung, value in zip(result.rungs, values, strict=True):
         style = "" if rung.kept else "dim"
         memory = rung.peak_memory_bytes and rung.peak_memory_bytes / 2**30
-        so_far = f"{number(value)}× {_bar(value, largest)}" if value else ""
+        so_far = f"{number(value)}×" + f" {_bar(value, largest)}" * with_bars if value else ""
         cells = (
             rung.label,
             number(rung.samples_per_second),
@@ -75,7 +76,7 @@ def share_of_limit(rung: Rung) -> str:
     return "" if rung.flop_share is None else f"{rung.flop_share:.0%} of {rung.precision}"
 
 
-def _costs(result: LadderResult) -> Table | None:
+def cost_table(result: LadderResult) -> Table | None:
     rungs = [rung for rung in result.rungs if rung.one_off_seconds is not None or rung.flop_share]
     made = table(["cost"], [" one-off s", " pays back after", " share of the matmul rate"])
     for rung in rungs:
@@ -84,11 +85,11 @@ def _costs(result: LadderResult) -> Table | None:
     return made if rungs else None
 
 
-def _batch_sizes(result: LadderResult) -> Table | None:
+def batch_table(result: LadderResult) -> Table | None:
     if not isinstance(result, SearchResult) or not result.batch_sizes:
         return None
     made = table(["batch"], [" samples/s", " peak GiB"])
-    made.caption = text("Rough, and only advice: another batch is another training.")
+    made.caption = text(ONLY_ADVICE)
     made.caption_justify, made.min_width = "left", 60
     for each in result.batch_sizes:
         memory = each.peak_memory_bytes and each.peak_memory_bytes / 2**30
@@ -102,9 +103,9 @@ def note(rung: Rung) -> str:
     return "; ".join(filter(None, (rung.detail, rung.reason, dropped)))
 
 
-def _phases(result: LadderResult) -> Table | None:
+def phase_table(result: LadderResult) -> Table | None:
     rungs = [rung for rung in result.rungs if rung.phases_ms]
-    names = [name for name in _PHASES if any(name in (rung.phases_ms or {}) for rung in rungs)]
+    names = [name for name in PHASES if any(name in (rung.phases_ms or {}) for rung in rungs)]
     if not names:
         return None
     names = list(dict.fromkeys(["data", *names]))
@@ -131,7 +132,7 @@ def _caveat(rung: Rung) -> str:
     return " (proven only together)" * (rung.verdict == "unclear")
 
 
-def _conclusion(result: LadderResult) -> list[tuple[str, object]]:
+def conclusion(result: LadderResult) -> list[tuple[str, object]]:
     if not result.complete:
         again = "" if isinstance(result, SearchResult) else "; --resume goes on with it"
         return [("Unfinished", f"the {result.kind} was interrupted{again}")]
@@ -177,6 +178,14 @@ def untried_line(result: LadderResult) -> str:
     return f"It could also try: {names}. Name them in --opt, or use --opt all or search."
 
 
+def patch_rows(result: LadderResult) -> list[tuple[str, object]]:
+    if (patch := result.patch) is None:
+        return []
+    outcome = text(f"{ratio(patch.speedup)} ".lstrip()) + verdict_text(patch.verdict)
+    outcome += text(f": {patch.reason}" if patch.reason else " against the script as it stands")
+    return [("Patched copy", outcome), ("Apply it", f"patch -p1 < {shlex.quote(patch.file)}")]
+
+
 def _print_edits(console: Console, result: LadderResult) -> None:
     if result.edits:
         console.print("\nTo keep the gain without perfadvisor:", style="bold")
@@ -187,12 +196,9 @@ def _print_edits(console: Console, result: LadderResult) -> None:
         console.print(line + text(by_hand), soft_wrap=True)
         if edit.caution:
             console.print(Padding.indent(text(f"Take care: {edit.caution}", "dim"), 4))
-    if patch := result.patch:
-        outcome = text(f"{ratio(patch.speedup)} ".lstrip()) + verdict_text(patch.verdict)
-        outcome += text(f": {patch.reason}" if patch.reason else " against the script as it stands")
-        apply = f"patch -p1 < {shlex.quote(patch.file)}"
+    if rows := patch_rows(result):
         console.print()
-        console.print(labelled([("Patched copy", outcome), ("Apply it", apply)]))
+        console.print(labelled(rows))
 
 
 def progress_line(rung: Rung) -> Text:
@@ -205,7 +211,7 @@ def print_ladder(console: Console, result: LadderResult, with_header: bool = Tru
     if with_header:
         console.print(header(result))
     console.print()
-    console.print(_rungs(result))
+    console.print(rung_table(result))
     notes = [(rung.label, note(rung)) for rung in result.rungs if note(rung)]
     if notes:
         console.print()
@@ -213,11 +219,11 @@ def print_ladder(console: Console, result: LadderResult, with_header: bool = Tru
     for rung in result.rungs:
         if rung.log:
             console.print(text(f"Log of {rung.name}: {rung.log}"), soft_wrap=True)
-    for made in filter(None, (_phases(result), _costs(result), _batch_sizes(result))):
+    for made in filter(None, (phase_table(result), cost_table(result), batch_table(result))):
         console.print()
         console.print(made)
     console.print()
-    console.print(labelled(_conclusion(result)))
+    console.print(labelled(conclusion(result)))
     if result.command:
         console.print(text(f"\n  {result.command}", "bold"), soft_wrap=True)
     _print_edits(console, result)

@@ -23,6 +23,7 @@ class Round(BaseModel):
 class Figures(BaseModel):
     step_ms: Positive | None = None
     samples_per_second: float | None = None
+    #: A phase that was not observed is absent.
     phases_ms: dict[str, float] | None = None
     peak_memory_bytes: int | None = None
     page_faults_per_step: float | None = None
@@ -64,9 +65,11 @@ class _Ruling(BaseModel):
 
 
 class Rung(Figures, _Ruling):
+    #: The text after `=` in `--opt workers=4`.
     choice: str | None = None
     detail: str | None = None
     numerics: Numerics | None = None
+    #: Against the rungs `on_top_of`.
     speedup: Interval | None = None
     #: The kept rungs that it was measured on and against, and their figures in the same rounds.
     on_top_of: list[str] = []
@@ -131,6 +134,7 @@ class LadderResult(Result):
     untried: list[str] = []
     edits: list[Advice] = []
     patch: Patch | None = None
+    #: The first is named `baseline`.
     rungs: Annotated[list[Rung], Field(min_length=1)]
     total_rounds: list[Round] = []
 
@@ -144,6 +148,7 @@ class RunResult(Result):
     parameters: int
     #: The mean over the ranks for each step; None where it was not finite.
     warm_up_losses: list[float | None]
+    #: Those inside PROFILE. Both lists are empty for a script.
     losses: list[float | None]
 
 
@@ -172,6 +177,7 @@ class CompareResult(Result):
     kind: Literal["compare"] = "compare"
     verdict: Verdict
     speedup: Interval
+    #: The rung that the verdict is of: the slowest, or else the highest.
     decided_by: str
     rungs: list[CompareRow]
     differences: list[Difference]

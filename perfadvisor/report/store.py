@@ -9,23 +9,30 @@ from pydantic import ValidationError
 
 from perfadvisor.errors import BadInput
 from perfadvisor.files import state_folder
-from perfadvisor.report.base import SCHEMA
+from perfadvisor.report.advice import AdviseResult
+from perfadvisor.report.base import SCHEMA, Result
+from perfadvisor.report.doctor_results import DoctorResult
 from perfadvisor.report.folder import Folder
-from perfadvisor.report.results import LadderResult, RunResult, SearchResult
-from perfadvisor.report.train_results import TrainResult
+from perfadvisor.report.results import CompareResult, LadderResult, RunResult, SearchResult
+from perfadvisor.report.train_results import ResumeResult, ScaleResult, TrainResult
 
 MAX_RESULT_BYTES = 100 * 2**20  # an hour of rounds is about 10 MiB
-Timed = LadderResult | RunResult | TrainResult
-_KINDS: dict[str, type[Timed]] = {
-    "ladder": LadderResult,
-    "run": RunResult,
-    "train": TrainResult,
-    "search": SearchResult,
-}
+_TYPES: list[type[Result]] = [
+    LadderResult,
+    SearchResult,
+    RunResult,
+    CompareResult,
+    AdviseResult,
+    TrainResult,
+    ScaleResult,
+    ResumeResult,
+    DoctorResult,
+]
+KINDS = {each.model_fields["kind"].default: each for each in _TYPES}
 
 
-def read_result(path: Path) -> Timed:
-    advice = "Give a file that `ladder`, `run` or `train` wrote."
+def read_result(path: Path) -> Result:
+    advice = "Give a result that perfadvisor saved, or wrote with --json."
     try:
         with (path / "result.json" if path.is_dir() else path).open("rb") as file:
             content = file.read(MAX_RESULT_BYTES + 1)
@@ -47,10 +54,10 @@ def read_result(path: Path) -> Timed:
             f"{SCHEMA}. Upgrade perfadvisor."
         )
     kind = str(stored.get("kind"))
-    if kind not in _KINDS:
+    if kind not in KINDS:
         raise BadInput(f"{path} is a result of the kind {kind!r}. {advice}")
     try:
-        return _KINDS[kind].model_validate(stored)
+        return KINDS[kind].model_validate(stored)
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"]))

@@ -3,85 +3,95 @@
 from collections.abc import Sequence
 
 from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
 from perfadvisor.report.doctor_results import DoctorResult, Facility
 from perfadvisor.report.results import CompareResult, RunResult
 from perfadvisor.report.terminal import header, labelled, number, ratio, table, text, verdict_text
 
 
-def print_run(console: Console, result: RunResult) -> None:
+def run_rows(result: RunResult) -> list[tuple[str, str]]:
     names = [
-        f"{name} ({result.details[name]})" if name in result.details else name
-        for name in result.settings["optimizations"]
+        f"{name} ({result.details[name]})" if name in result.details else str(name)
+        for name in result.settings.get("optimizations", ())
     ]
-    first, last = (
-        "NaN" if x is None else f"{x:.4f}" for x in (result.losses[0], result.losses[-1])
-    )
-    console.print(header(result))
-    console.print()
     rows = [
         ("Optimizations", ", ".join(names) or "none: the baseline"),
         ("Step", f"{number(result.step_ms)} ms, {number(result.samples_per_second)} samples/s"),
-        ("Loss", f"{first} to {last} over {len(result.losses)} steps"),
-        ("Peak memory", f"{number(result.peak_memory_bytes / 2**30)} GiB"),
     ]
-    console.print(labelled(rows))
+    if losses := ["NaN" if loss is None else f"{loss:.4f}" for loss in result.losses]:
+        rows.append(("Loss", f"{losses[0]} to {losses[-1]} over {len(losses)} steps"))
+    return [*rows, ("Peak memory", f"{number(result.peak_memory_bytes / 2**30)} GiB")]
+
+
+def print_run(console: Console, result: RunResult) -> None:
+    console.print(header(result))
+    console.print()
+    console.print(labelled(run_rows(result)))
     console.print(
         "\nOne run is no comparison: `perfadvisor ladder` measures a speedup.", style="dim"
     )
 
 
-def print_comparison(console: Console, result: CompareResult) -> None:
-    if result.header:
-        console.print(labelled(list(result.header.items())))
-        console.print()
-    made = table(
+def comparison_tables(result: CompareResult) -> list[Table]:
+    rungs = table(
         ["rung"], [" baseline ms", " candidate ms", " speedup, 95% interval"], [" verdict"]
     )
     for row in result.rungs:
         cells = (row.name, number(row.baseline_ms), number(row.candidate_ms), ratio(row.speedup))
-        made.add_row(*map(text, cells), text(" ") + verdict_text(row.verdict))
-    console.print(made)
-    notes = [(row.name, row.note) for row in result.rungs if row.note]
-    if notes:
+        rungs.add_row(*map(text, cells), text(" ") + verdict_text(row.verdict))
+    notes = labelled([(row.name, row.note) for row in result.rungs if row.note])
+    changed = table(["what differs", " baseline", " candidate"])
+    for each in result.differences:
+        changed.add_row(text(each.name), text(f" {each.baseline}"), text(f" {each.candidate}"))
+    return [made for made in (rungs, notes, changed) if made.row_count]
+
+
+def print_comparison(console: Console, result: CompareResult) -> None:
+    about = [labelled(list(result.header.items()))] * bool(result.header)
+    for made in [*about, *comparison_tables(result)]:
+        console.print(made)
         console.print()
-        console.print(labelled(notes))
-    console.print()
-    if result.differences:
-        changed = table(["what differs", " baseline", " candidate"])
-        for each in result.differences:
-            changed.add_row(text(each.name), text(f" {each.baseline}"), text(f" {each.candidate}"))
-        console.print(changed)
-    else:
-        console.print("The environments and settings are the same.")
+    if not result.differences:
+        console.print("The environments and settings are the same.\n")
     answer = text(f"{ratio(result.speedup)} ") + verdict_text(result.verdict)
-    console.print()
     console.print(labelled([("Verdict", answer + text(f" ({result.decided_by})"))]))
     for warning in result.warnings:
         console.print(text(warning, "yellow"))
 
 
-def print_machine(console: Console, machine: Sequence[Facility]) -> None:
-    rows = [
+def machine_rows(machine: Sequence[Facility]) -> list[tuple[str, Text]]:
+    return [
         (each.name, text(each.detail) if each.present else text(f"no: {each.detail}", "yellow"))
         for each in machine
     ]
-    console.print(labelled(rows))
 
 
-def print_checks(console: Console, result: DoctorResult) -> None:
+def print_machine(console: Console, machine: Sequence[Facility]) -> None:
+    console.print(labelled(machine_rows(machine)))
+
+
+def check_tables(result: DoctorResult) -> list[Table]:
     styles = {"passed": "green", "failed": "bold red", "skipped": "dim"}
-    shown = [c for c in result.checks if c.clause != "card" or c.outcome == "failed"]
-    for clause in dict.fromkeys(check.clause for check in shown):
-        made = table([clause, " outcome", " why"])
-        made.columns[0].no_wrap = made.columns[1].no_wrap = True
-        for check in (check for check in shown if check.clause == clause):
+    by_clause: dict[str, Table] = {}
+    for check in result.checks:
+        if check.clause != "card" or check.outcome == "failed":
+            made = by_clause.setdefault(check.clause, table([check.clause, " outcome", " why"]))
+            made.columns[0].no_wrap = made.columns[1].no_wrap = True
             reason = check.reason + (f". Log: {check.log}" if check.log else "")
             outcome = text(f" {check.outcome} ", styles[check.outcome])
             made.add_row(text(check.plugin), outcome, text(reason))
+    return list(by_clause.values())
+
+
+def diagnosis(result: DoctorResult) -> str:
+    failed = dict.fromkeys(check.plugin for check in result.checks if check.outcome == "failed")
+    return f"Failed: {', '.join(failed)}." if failed else "No plugin failed."
+
+
+def print_checks(console: Console, result: DoctorResult) -> None:
+    for made in check_tables(result):
         console.print()
         console.print(made)
-    failed = dict.fromkeys(check.plugin for check in result.checks if check.outcome == "failed")
-    console.print(
-        text(f"\nFailed: {', '.join(failed)}" if failed else "\nNo plugin failed.", "bold")
-    )
+    console.print(text(f"\n{diagnosis(result)}", "bold"))

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from perfadvisor.report.base import Interval, Result
 
-_VERDICT_STYLES = {
+VERDICT_STYLES = {
     "faster": "bold green",
     "slower": "red",
     "unclear": "yellow",
@@ -24,7 +24,7 @@ _VERDICT_STYLES = {
 
 def console(stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
-    return Console(file=stream, markup=False, highlight=False, emoji=False)
+    return Console(file=stream, markup=False, highlight=False, emoji=False, force_jupyter=False)
 
 
 def text(value: object, style: str = "") -> Text:
@@ -33,7 +33,7 @@ def text(value: object, style: str = "") -> Text:
 
 
 def verdict_text(verdict: str | None) -> Text:
-    return text(verdict or "", _VERDICT_STYLES.get(verdict or "", ""))
+    return text(verdict or "", VERDICT_STYLES.get(verdict or "", ""))
 
 
 def number(value: float | None) -> str:
@@ -70,15 +70,18 @@ def labelled(rows: Sequence[tuple[str, object]]) -> Table:
     return grid
 
 
-def header(result: Result) -> Table:
+def header_rows(result: Result) -> list[tuple[str, str]]:
     environment = result.environment
     hardware = ", ".join(dict.fromkeys(environment.gpus)) or environment.cpu
     machine = f"{hardware}, {environment.cores} CPU cores, torch {environment.torch}"
     if environment.allocator == "pinned":
         machine += "; glibc's allocator pinned on both sides"
-    return labelled(
-        [*result.header.items(), ("Ranks", environment.placement), ("Machine", machine)]
-    )
+    ranks = ("Ranks", environment.placement)
+    return [*result.header.items(), ranks, ("Machine", machine if environment.torch else hardware)]
+
+
+def header(result: Result) -> Table:
+    return labelled(header_rows(result))
 
 
 def print_warnings(result: Result) -> None:

@@ -1,9 +1,15 @@
 """The results of `train`, `check-resume` and `scale` in the terminal."""
 
 from rich.console import Console
+from rich.table import Table
 
 from perfadvisor.report.terminal import header, labelled, number, ratio, table, text
 from perfadvisor.report.train_results import Epoch, Reached, ResumeResult, ScaleResult, TrainResult
+
+SCALINGS = {
+    "weak": "Weak scaling: the same batch on each rank",
+    "strong": "Strong scaling: the same global batch",
+}
 
 
 def _loss(value: float | None) -> str:
@@ -57,42 +63,59 @@ def describe_divergence(result: ResumeResult) -> str:
     return f"first at {where}, in the {first.what}{values}"
 
 
-def print_resume_check(console: Console, result: ResumeResult) -> None:
-    console.print(header(result))
-    console.print()
-    rows: list[tuple[str, object]] = [
-        ("Killed", f"at step {crash.step}; resumed from step {crash.resumed_at}")
-        for crash in result.crashes
-    ]
+def epoch_table(result: TrainResult) -> Table | None:
+    made = table(["epoch"], ["lr", "loss", "top-1", "valid loss", "valid top-1", "seconds"])
+    for each in result.epochs:
+        valid = (
+            ("", "")
+            if each.valid_top1 is None
+            else (_loss(each.valid_loss), f"{each.valid_top1:.1%}")
+        )
+        cells = each.epoch, f"{each.lr:.3g}", _loss(each.train_loss), f"{each.train_top1:.1%}"
+        made.add_row(*map(text, (*cells, *valid, number(each.seconds))))
+    return made if result.epochs else None
+
+
+def resume_rows(result: ResumeResult) -> list[tuple[str, object]]:
     same = f": data, gradient norms and weight norms in all {result.steps} steps, and the weights"
     verdict = text("identical", "bold green") + text(same)
     if not result.identical:
         verdict = text("differs", "bold red") + text(f": {describe_divergence(result)}")
-    console.print(labelled([*rows, ("Verdict", verdict)]))
+    crashes = (f"at step {c.step}; resumed from step {c.resumed_at}" for c in result.crashes)
+    return [*(("Killed", crash) for crash in crashes), ("Verdict", verdict)]
+
+
+def print_resume_check(console: Console, result: ResumeResult) -> None:
+    console.print(header(result))
+    console.print()
+    console.print(labelled(resume_rows(result)))
+
+
+def scaling_table(result: ScaleResult, kind: str) -> Table:
+    made = table(
+        ["ranks"],
+        ["batch", "samples\n/s", "speedup, 95%\ninterval", "efficiency", "all-reduce\nwait"],
+        ["slowest\nrank"],
+    )
+    for row in (row for row in result.rows if row.kind == kind):
+        waited = row.all_reduce_share is not None
+        cells = (
+            f"{row.ranks}{'' if row.is_scaling_result else '*'}",
+            row.batch_size,
+            number(row.samples_per_second),
+            ratio(row.speedup) if row.rounds else "",
+            f"{row.efficiency.value:.0%}" if row.efficiency else "failed",
+            f"{row.all_reduce_share:.0%}" if waited else "",
+            f"{row.slowest_rank} (+{row.slowest_rank_excess or 0:.0%})" if waited else "",
+        )
+        made.add_row(*map(text, cells))
+    return made
 
 
 def print_scaling(console: Console, result: ScaleResult) -> None:
     console.print(header(result))
-    titles = {"weak": "the same batch on each rank", "strong": "the same global batch"}
-    for kind, title in titles.items():
-        console.print(text(f"\n{kind.capitalize()} scaling: {title}", "bold"))
-        made = table(
-            ["ranks"],
-            ["batch", "samples\n/s", "speedup, 95%\ninterval", "efficiency", "all-reduce\nwait"],
-            ["slowest\nrank"],
-        )
-        for row in (row for row in result.rows if row.kind == kind):
-            waited = row.all_reduce_share is not None
-            cells = (
-                f"{row.ranks}{'' if row.is_scaling_result else '*'}",
-                row.batch_size,
-                number(row.samples_per_second),
-                ratio(row.speedup) if row.rounds else "",
-                f"{row.efficiency.value:.0%}" if row.efficiency else "failed",
-                f"{row.all_reduce_share:.0%}" if waited else "",
-                f"{row.slowest_rank} (+{row.slowest_rank_excess:.0%})" if waited else "",
-            )
-            made.add_row(*map(text, cells))
-        console.print(made)
+    for kind, title in SCALINGS.items():
+        console.print(text(f"\n{title}", "bold"))
+        console.print(scaling_table(result, kind))
     for note in dict.fromkeys(row.note for row in result.rows if row.note):
         console.print(text(f"\n{'' if note.startswith('failed') else '* '}{note}", "yellow"))

@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 
-from perfadvisor.worker import environment, limits, process, settings
+from perfadvisor.worker import environment, limits, process
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
 from perfadvisor.worker.ranges import operator_ranges
+from perfadvisor.worker.settings import precision
 from perfadvisor.worker.tensors import weights_are_finite
 from perfadvisor.worker.tracing import Tracer
 
@@ -99,13 +100,11 @@ class Agent:
             self._has_stepped = True
             return {**clock.stop(), "samples": self.samples}
 
-    def _survey(self, location: str, choice: str | None) -> Reply:
+    def _survey(self, location: str, choice: str | None, settings: dict[str, Any]) -> Reply:
         """What a plugin that is not active makes of this training."""
-        plugin = Plugin(location, choice)
-        if reason := plugin.call("unavailable", training=self._training):
-            return {"unavailable": str(reason)}
-        if "step" in plugin.hooks and self._training.host == "script":
-            return {"unavailable": "it replaces the whole step, which a script keeps to itself"}
+        plugin = Plugin(location, choice, settings)
+        if reason := plugin.why_unavailable(self._training):
+            return {"unavailable": reason}
         if not self._has_stepped:
             return {}
         return {
@@ -128,7 +127,7 @@ class Agent:
     def _check_steps(self, folder: str, noise: float | None, record: bool, replay: bool) -> Any:
         assert self._check is not None
         reply = yield from self._check.steps(folder, noise, record, replay)
-        answers = [p.call("in_effect", training=self._training) for p in self._phases.stack.plugins]
+        answers = [p.call("in_effect", training=self._training) for p in self._phases.stack.asked]
         in_effect = [None if answer is None else bool(answer) for answer in answers]
         return {**reply, "in_effect": in_effect, "details": self._status()["details"]}
 
@@ -137,13 +136,13 @@ def status(stack: Stack, has_stepped: bool = True) -> Reply:
     training = stack.training
     device = training.device
     resident = process.peak_resident_bytes()
-    details = [p.call("detail", training=training) if has_stepped else None for p in stack.plugins]
-    preempted = map(stack.preempted.get, stack.plugins)
+    details = [p.call("detail", training=training) if has_stepped else None for p in stack.asked]
+    preempted = map(stack.preempted.get, stack.asked)
     return {
         "device": device.type,
         "gpu": environment.gpu(device),
         "software": environment.software(),
-        "precision": settings.precision(training),
+        "precision": precision(training),
         "threads": torch.get_num_threads(),
         "resident_bytes": resident,
         "memory_bytes": torch.cuda.max_memory_allocated(device)

@@ -13,7 +13,7 @@ from typing import Any
 
 import pluggy
 
-from perfadvisor.hooks import Hooks, Optimization, Training
+from perfadvisor.hooks import Hooks, Optimization, Settings, Training
 
 _PREFIX = "perfadvisor_"
 HOOKS = [name.removeprefix(_PREFIX) for name in vars(Hooks) if name.startswith(_PREFIX)]
@@ -40,15 +40,20 @@ def _import(location: str) -> ModuleType:
 class Plugin:
     """A plugin module, given as a module name or an absolute file path."""
 
-    def __init__(self, location: str, choice: str | None = None) -> None:
+    def __init__(
+        self, location: str, choice: str | None = None, settings: Settings | None = None
+    ) -> None:
         self.module = _import(location)
-        self.choice = choice
+        self.location = location
         manager = pluggy.PluginManager("perfadvisor")
         manager.add_hookspecs(Hooks)
         manager.register(self.module)
         found = {hook: getattr(manager.hook, _PREFIX + hook).get_hookimpls() for hook in HOOKS}
         self.hooks = {hook: impls[-1] for hook, impls in found.items() if impls}
         self._refuse_dead_hooks(manager)
+        self._own: dict[str, Any] = {"choice": choice}
+        if any("settings" in impl.argnames for impl in self.hooks.values()):
+            self._own["settings"] = {**self.card().settings, **(settings or {})}
 
     def _refuse_dead_hooks(self, manager: pluggy.PluginManager) -> None:
         """A hook that is never called would be measured as an optimization that does nothing."""
@@ -75,14 +80,21 @@ class Plugin:
         if hook not in self.hooks:
             return None
         # Directly: pluggy's caller costs a short step about 3%, and on one side of a race only.
-        arguments["choice"] = self.choice
+        arguments |= self._own
         impl = self.hooks[hook]
         return impl.function(*[arguments[name] for name in impl.argnames])
+
+    def why_unavailable(self, training: Training) -> str | None:
+        if reason := self.call("unavailable", training=training):
+            return str(reason)
+        if "step" in self.hooks and training.host == "script":
+            return "it replaces the whole step, which a script keeps to itself"
+        return None
 
     def phase_hook(self, training: Training) -> Callable[[str], Any]:
         """`perfadvisor_phase` with only the name left to give, since it runs six times a step."""
         impl = self.hooks["phase"]
-        known = {"training": training, "choice": self.choice}
+        known = {"training": training, **self._own}
         if impl.argnames[:1] == ("name",):
             rest = [known[argument] for argument in impl.argnames[1:]]
             return (lambda name: impl.function(name, *rest)) if rest else impl.function
@@ -92,8 +104,13 @@ class Plugin:
 class Stack:
     """The active plugins. Hooks run in ladder order."""
 
-    def __init__(self, plugins: Iterable[Plugin], training: Training) -> None:
-        self.plugins = list(plugins)
+    def __init__(
+        self, plugins: Iterable[Plugin], training: Training, applied: Iterable[Plugin] = ()
+    ) -> None:
+        #: Those that the coordinator asked for, and so hears of. A script may have `applied` more.
+        self.asked = list(plugins)
+        by_location = {plugin.location: plugin for plugin in (*applied, *self.asked)}
+        self.plugins = list(by_location.values())
         self.training = training
         #: Plugins whose hook was never reached, with the plugin that took the job, and the hook.
         self.preempted: dict[Plugin, tuple[Plugin, str]] = {}

@@ -23,7 +23,7 @@ SWITCHES = {
     "enable_extra_opts": ("fused_sgd", "set_to_none", "cudnn_benchmark"),
 }
 #: The settings that also apply to a script.
-SCRIPT_KEYS = {"opt", *SWITCHES}
+SCRIPT_KEYS = {"opt", "plugins", *SWITCHES}
 OTHER_NAMES = {
     "cifar100_mean": "mean",
     "cifar100_std": "std",
@@ -81,6 +81,9 @@ class Config(BaseModel):
     seed: Count = Field(0, description="for the weights, the order and the augmentation")
 
     opt: Names = Field([], description="optimizations, as for `--opt`")
+    plugins: dict[str, dict[str, Any]] = Field(
+        {}, description="for a plugin's name, its settings; or `--set NAME.KEY=VALUE`"
+    )
     enable_amp: bool | None = Field(None, description="adds or removes `amp`")
     enable_nhwc: bool | None = Field(None, description="adds or removes `nhwc`")
     enable_extra_opts: bool | None = Field(

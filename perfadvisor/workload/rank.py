@@ -30,7 +30,7 @@ def _start(instructions: dict[str, Any], rank: int) -> tuple[Trainer, Peers]:
     peers = Peers(placement, rank, instructions.get("timeout"))
     training = Training(peers.device, "workload", rank, placement.ranks, placement.cores_per_rank)
     check = Check(training) if instructions["checking"] else None
-    stack = Stack((Plugin(*plugin) for plugin in instructions["plugins"]), training)
+    stack = Stack((Plugin(**plugin) for plugin in instructions["plugins"]), training)
     phases = Phases(stack, instructions["sync_ranges"])
     config = Config(**workload["config"])
     trainer = Trainer(config, Path(workload["data"]), workload["classes"], phases, check)

@@ -137,14 +137,33 @@ def _key(given: object) -> str:
     return str(given).lower().replace("-", "_")
 
 
+def _plugin_settings(key: str, value: Any) -> dict[str, dict[str, Any]]:
+    """From `plugins: {NAME: {KEY: VALUE}}`, `plugins.NAME.KEY` or `NAME.KEY`."""
+    plugin, _, name = key.removeprefix("plugins.").rpartition(".")
+    if plugin:
+        return {plugin: {name: value}}
+    if (
+        key == "plugins"
+        and isinstance(value, dict)
+        and all(isinstance(v, dict) for v in value.values())
+    ):
+        return {str(plugin): {str(k): v for k, v in own.items()} for plugin, own in value.items()}
+    return {}
+
+
 def _validate(layers: list[Layer]) -> Config:
     values: dict[str, Any] = {}
     origins: dict[str, tuple[str, str]] = {}
+    plugins: dict[str, dict[str, Any]] = {}
     for settings, where in layers:
         names: dict[str, str] = {}
         if "opt" in map(_key, settings):  # it replaces all that the layers below have switched
             values = {key: value for key, value in values.items() if key not in SWITCHES}
         for given, value in settings.items():
+            if own := _plugin_settings(str(given), value):
+                for plugin, more in own.items():
+                    plugins.setdefault(plugin, {}).update(more)
+                continue
             if _key(given) not in _KEYS:
                 nearest = difflib.get_close_matches(_key(given), _KEYS, n=1, cutoff=0)[0]
                 raise BadInput(f"{where}: unknown key {given!r}. Did you mean {nearest}?")
@@ -153,7 +172,7 @@ def _validate(layers: list[Layer]) -> Config:
                 raise BadInput(f"{where}: {names[key]} and {given} are one setting. Keep one.")
             values[key], origins[key] = value, (where, given)
     try:
-        return Config(**values)
+        return Config.model_validate(({"plugins": plugins} if plugins else {}) | values)
     except ValidationError as error:
         fault = error.errors()[0]
         key = str(fault["loc"][0])

@@ -7,7 +7,7 @@ import pytest
 from helpers import SMALL, perfadvisor, result_of
 from traces import Trace, advise
 
-PHASES = ["data", "zero_grad", "backward", "forward", "optimizer", "other"]
+PHASES = ["data", "zero_grad", "forward", "backward", "optimizer", "other"]
 SCRIPT = """import time, torch
 class Slow(torch.utils.data.Dataset):
     def __len__(self): return 400

@@ -1,11 +1,9 @@
-import subprocess
 import sys
 
 import pytest
 import torch
 from helpers import perfadvisor, write_images
 
-import perfadvisor as package
 from perfadvisor.cli import options
 from perfadvisor.errors import Failure
 
@@ -36,6 +34,12 @@ from perfadvisor.errors import Failure
         ("advise train.py", "advise -- python train.py"),
         ("advise small/class0/0.png --gpus 2", "is for a live profile"),
         ("run --opt all", "is for ladder and search"),
+        ("report small", "cannot read small"),
+        ("run --json a --html a", "a file of their own"),
+        ("run --set nhwc.level=3", "it has none"),
+        ("new-plugin 2fast", "no name for a plugin"),
+        ("new-plugin amp", "is taken"),
+        ("new-plugin small", "exists already"),
         ("compare a.json", "give two result files"),
         pytest.param(
             "run --device cuda",
@@ -58,17 +62,3 @@ def test_another_system_is_told_what_it_needs(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(Failure, match="needs Linux"):
         options.require_linux()
-
-
-def test_the_coordinator_never_imports_torch_and_help_imports_nothing_heavy():
-    code = """if True:
-        import sys, perfadvisor.cli
-        assert not {"torch", "numpy", "pydantic", "scipy"} & set(sys.modules)
-        import perfadvisor.cli.jobs.ladder, perfadvisor.measure.run_job, perfadvisor.measure.saved
-        assert "torch" not in sys.modules
-    """
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_the_public_api_is_what_was_released():
-    assert package.__all__ == ["Edit", "Finding", "Optimization", "Profile", "Training", "hookimpl"]

@@ -15,6 +15,16 @@ from perfadvisor.attach.probe.ports import give_own_ports
 from perfadvisor.attach.probe.probe import Probe
 from perfadvisor.worker import process, repeatable
 
+_UNWATCHED: dict[str, Any] = {
+    **dict.fromkeys(("measuring", "checking", "sync_ranges", "op_ranges"), False),
+    **dict.fromkeys(("steps", "trace_into")),
+    "copied_under": "",
+    "label": "applied",
+    "plugins": [],
+    "warm_up": 3,
+}
+_installed: list[Probe] = []
+
 
 def _note_uncaught_errors() -> None:
     report = sys.excepthook
@@ -38,4 +48,16 @@ def attach() -> None:
             give_own_ports(folder)
     if instructions["checking"]:
         repeatable.seed_fresh_generators()
-    patches.install(Probe(instructions, folder))
+    _install(Probe(instructions, folder))
+
+
+def _install(probe: Probe) -> None:
+    patches.install(probe)
+    _installed.append(probe)
+
+
+def probe_of_this_process() -> Probe:
+    """The one that is measuring this script, or else one of its own."""
+    if not _installed:
+        _install(Probe(_UNWATCHED, None))
+    return _installed[0]

@@ -20,11 +20,15 @@ from perfadvisor.worker.tracing import Tracer
 
 class RealRun:
     def __init__(
-        self, instructions: dict[str, Any], phases: Phases, facts: Callable[[], Any], folder: Path
+        self,
+        instructions: dict[str, Any],
+        phases: Phases,
+        facts: Callable[[], Any],
+        folder: Path | None,
     ) -> None:
         self.samples = 0
         self._instructions, self._phases, self._facts = instructions, phases, facts
-        self._file = folder / f"summary-{phases.stack.training.rank}"
+        self._file = folder and folder / f"summary-{phases.stack.training.rank}"
         self._steps = self._samples = 0
         self._began = self._latest = time.perf_counter()
         self._course = self._follow()
@@ -60,7 +64,7 @@ class RealRun:
     def _warn_of_idle_plugins(self) -> None:
         training = self._phases.stack.training
         for plugin in self._phases.stack.plugins if training.rank == 0 else ():
-            if reason := plugin.call("unavailable", training=training):
+            if reason := plugin.why_unavailable(training):
                 print(
                     f"perfadvisor: {plugin.card().name} may have no effect: {reason}",
                     file=sys.stderr,
@@ -72,6 +76,8 @@ class RealRun:
         self._write_summary()
 
     def _write_summary(self) -> None:
+        if self._file is None:
+            return
         seconds = self._latest - self._began
         summary = {"steps": self._steps, "samples": self._samples, "seconds": seconds}
         with contextlib.suppress(Exception):  # our figures must never cost the user a training run

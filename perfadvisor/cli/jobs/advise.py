@@ -8,10 +8,10 @@ from perfadvisor.advisor.advice import Subject, advise_on
 from perfadvisor.advisor.reading import read_timelines
 from perfadvisor.advisor.rules import rule_locations
 from perfadvisor.errors import BadInput
-from perfadvisor.files import require_writable, write_atomically
 from perfadvisor.report import terminal
 from perfadvisor.report.advice import AdviseResult
 from perfadvisor.report.advice_table import print_advice
+from perfadvisor.report.outputs import Outputs
 
 
 def refuse_with_traces(words: Sequence[str]) -> None:
@@ -20,17 +20,16 @@ def refuse_with_traces(words: Sequence[str]) -> None:
 
 
 def advise_on_files(
-    traces: Sequence[Path], plugins: Sequence[Path], json_file: Path | None
+    traces: Sequence[Path], plugins: Sequence[Path], outputs: Outputs
 ) -> AdviseResult:
     if traces[0].suffix == ".py" or (not traces[0].exists() and shutil.which(traces[0])):
         raise BadInput(f"{traces[0]} is no trace. To profile a script: advise -- python train.py")
-    if json_file:
-        require_writable(json_file, inputs=traces)
+    outputs.require_writable(inputs=traces)
     warnings: list[str] = []
     timelines = read_timelines(traces, warnings.append)
     result = advise_on(timelines, rule_locations(plugins), Subject(), warnings)
-    if json_file:
-        write_atomically(json_file, result.to_json())
+    outputs.write_json(result)
+    outputs.write_pages(result)
     return result
 
 

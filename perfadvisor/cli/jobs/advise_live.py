@@ -19,6 +19,7 @@ from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.worker import WorkerFailed
 from perfadvisor.report.advice import AdviseResult
 from perfadvisor.report.folder import Folder
+from perfadvisor.report.outputs import Outputs
 from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.host import WorkloadHost
 from perfadvisor.workload.request import Request
@@ -31,13 +32,13 @@ def advise_on_training(
     plugins: Sequence[Path],
     allow_unprotected: bool,
     timeout: float | None,
-    json_file: Path | None,
+    outputs: Outputs,
 ) -> AdviseResult:
     require_no_launcher("advise")
-    validate(request, command, [json_file])
+    validate(request, command, outputs.paths)
     rules = rule_locations(plugins)
-    with Folder.create("advise", json_file) as folder, Scratch() as scratch:
-        catalog = read_catalog(scratch, plugins)
+    with Folder.create("advise", outputs) as folder, Scratch() as scratch:
+        catalog = read_catalog(scratch, plugins, request.read().plugins)
         stack = cards.select(catalog.cards, names or [])
         usable = [card for card in catalog.cards if not card.error]
         host: Host

@@ -13,15 +13,16 @@ from perfadvisor.measure.scratch import Scratch
 from perfadvisor.report import terminal
 from perfadvisor.report.doctor_results import DoctorResult
 from perfadvisor.report.folder import Folder
+from perfadvisor.report.outputs import Outputs
 from perfadvisor.report.tables import print_checks, print_machine
 from perfadvisor.workload.cluster import require_no_launcher
 
 
 def examine(
-    names: Sequence[str], plugins: Sequence[Path], full: bool, device: str, json_file: Path | None
+    names: Sequence[str], plugins: Sequence[Path], full: bool, device: str, outputs: Outputs
 ) -> None:
     require_no_launcher("doctor")
-    with Folder.create("doctor", json_file) as folder, Scratch() as scratch:
+    with Folder.create("doctor", outputs) as folder, Scratch() as scratch:
         catalog = read_catalog(scratch, plugins, fresh=True)
         chosen = catalog.cards
         if names and "all" not in names:

@@ -1,7 +1,7 @@
 """The work behind `perfadvisor ladder` and `perfadvisor search`."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
@@ -20,6 +20,7 @@ from perfadvisor.measure.scratch import Scratch
 from perfadvisor.report import terminal
 from perfadvisor.report.folder import Folder
 from perfadvisor.report.ladder_table import print_ladder
+from perfadvisor.report.outputs import Outputs
 from perfadvisor.report.results import LadderResult, SearchResult
 from perfadvisor.report.store import interrupted_ladders
 from perfadvisor.workload.cluster import require_no_launcher
@@ -60,7 +61,7 @@ class Manner:
     one_at_a_time: bool = False
     timeout: float | None = None
     allow_unprotected: bool = False
-    json_file: Path | None = None
+    outputs: Outputs = field(default_factory=Outputs)
     resume: bool = False
     search: bool = False
     #: For a search's winner.
@@ -78,7 +79,7 @@ def _select(catalog: Catalog, asked: Asked, search: bool) -> list[cards.Card]:
 def _prepare(
     asked: Asked, manner: Manner, scratch: Scratch, folder: Folder, progress: Progress
 ) -> LadderJob:
-    catalog = read_catalog(scratch, asked.plugins)
+    catalog = read_catalog(scratch, asked.plugins, asked.workload.read().plugins)
     chosen = _select(catalog, asked, manner.search)
     for card in chosen if manner.search else ():
         if card.goal == "memory":
@@ -107,7 +108,7 @@ def _prepare(
 def climb(asked: Asked, budget: Budget, manner: Manner) -> None:
     kind = "search" if manner.search else "ladder"
     require_no_launcher(kind)
-    validate(asked.workload, asked.command, [manner.json_file, asked.patch, manner.config])
+    validate(asked.workload, asked.command, [*manner.outputs.paths, asked.patch, manner.config])
     if asked.patch and not asked.command:
         raise BadInput(
             f"--patch edits your own script. Name it: {kind} --patch FILE -- python train.py"
@@ -118,9 +119,9 @@ def climb(asked: Asked, budget: Budget, manner: Manner) -> None:
     earlier = None
     if manner.resume:
         path, earlier, asked = _find_interrupted(asked)
-        folder = Folder(path, manner.json_file)
+        folder = Folder(path, manner.outputs)
     else:
-        folder = Folder.create(kind, manner.json_file)
+        folder = Folder.create(kind, manner.outputs)
     progress = Progress()
     job = None
     try:

@@ -17,6 +17,7 @@ from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.worker import Mode
 from perfadvisor.report import terminal
 from perfadvisor.report.folder import Folder
+from perfadvisor.report.outputs import Outputs
 from perfadvisor.report.results import RunResult
 from perfadvisor.report.tables import print_run
 from perfadvisor.workload.config import Config
@@ -73,14 +74,14 @@ def run_configuration(
     names: list[str] | None,
     plugins: list[Path],
     profiling: dict[str, Any],
-    json_file: Path | None,
+    outputs: Outputs,
     trace: Path | None,
 ) -> None:
-    validate(request, command, [json_file, trace])
+    validate(request, command, [*outputs.paths, trace])
     code = 0
     result: RunResult | None
-    with Folder.create("run", json_file) as folder, Scratch() as scratch:
-        catalog = read_catalog(scratch, plugins)
+    with Folder.create("run", outputs) as folder, Scratch() as scratch:
+        catalog = read_catalog(scratch, plugins, request.read().plugins)
         chosen = choose_stack(catalog, names)
         traces = scratch.new_folder() if trace else None
         if command:

@@ -17,6 +17,7 @@ from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.worker import WorkerFailed
 from perfadvisor.report import terminal
 from perfadvisor.report.folder import Folder
+from perfadvisor.report.outputs import Outputs
 from perfadvisor.report.train_results import ScaleResult, ScalingKind
 from perfadvisor.report.train_tables import print_scaling
 from perfadvisor.train.summary import training_header
@@ -47,13 +48,13 @@ def measure_scaling(
     plugins: Sequence[Path],
     budget: Budget,
     timeout: float | None,
-    json_file: Path | None,
+    outputs: Outputs,
 ) -> None:
     require_no_launcher("scale")
     if max(asked_counts, default=1) > MAX_RANKS or asked_counts == {1}:
         raise BadInput(f"--gpus takes counts of ranks to compare, up to {MAX_RANKS}, as in 1,2,4.")
-    with Folder.create("scale", json_file) as folder, Scratch() as scratch:
-        catalog = read_catalog(scratch, plugins)
+    with Folder.create("scale", outputs) as folder, Scratch() as scratch:
+        catalog = read_catalog(scratch, plugins, config.plugins)
         chosen = choose_stack(catalog, names)
         doubling = {2**power for power in range(max(2, catalog.gpus).bit_length())}
         counts = sorted({1, *asked_counts} if len(asked_counts) == 1 else asked_counts or doubling)

@@ -21,6 +21,7 @@ from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.worker import WorkerFailed
 from perfadvisor.report import terminal
 from perfadvisor.report.folder import Folder
+from perfadvisor.report.outputs import Outputs
 from perfadvisor.report.results import CompareResult
 from perfadvisor.workload.config import SCRIPT_KEYS
 from perfadvisor.workload.request import Request
@@ -70,7 +71,7 @@ def race_commands(
     commands = [parse_command("--baseline", baseline), parse_command("--candidate", candidate)]
     for command in commands:
         validate_command(command)
-    with Folder.create("compare", None) as folder, Scratch() as scratch:
+    with Folder.create("compare", Outputs()) as folder, Scratch() as scratch:
         hosts = protected_scripts(commands, [], scratch, allow_unprotected)
         labs = [Lab(scratch, host, timeout) for host in hosts]
         surveys = []

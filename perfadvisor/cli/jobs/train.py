@@ -15,6 +15,7 @@ from perfadvisor.measure.catalog import read_catalog
 from perfadvisor.measure.scratch import Scratch
 from perfadvisor.report import terminal
 from perfadvisor.report.folder import Folder
+from perfadvisor.report.outputs import Outputs
 from perfadvisor.report.train_tables import describe_divergence, print_resume_check, print_training
 from perfadvisor.train.out_folder import OutFolder, identity
 from perfadvisor.train.ranks import Plan, RankDied, Ranks
@@ -31,10 +32,10 @@ _NOTHING_TO_LEARN = (
 )
 
 
-def _lock(out: Path, json_file: Path | None) -> Folder:
+def _lock(out: Path, outputs: Outputs) -> Folder:
     try:
         out.mkdir(parents=True, exist_ok=True)
-        folder = Folder(out, json_file)
+        folder = Folder(out, outputs)
     except BlockingIOError:
         raise BadInput(f"another training is using {out}. Give another --out.") from None
     except OSError as error:
@@ -52,20 +53,20 @@ def train_to_accuracy(
     steps: int | None,
     resume_from: Path | None,
     timeout: float | None,
-    json_file: Path | None,
+    outputs: Outputs,
 ) -> None:
     out_folder = OutFolder(expanded(out))
     origin = str(expanded(resume_from).resolve()) if resume_from else None
     with contextlib.ExitStack() as opened:
         scratch = opened.enter_context(Scratch())
-        catalog = read_catalog(scratch, plugins)
+        catalog = read_catalog(scratch, plugins, config.plugins)
         chosen = choose_stack(catalog, names)
         host = WorkloadHost.prepare(config, catalog, scratch.folder, test=True)
         folder = None
         if host.placement.is_first:
-            folder = opened.enter_context(_lock(out_folder.path, json_file))
-            for path in filter(None, (folder.result_file, json_file)):
-                require_writable(path)
+            folder = opened.enter_context(_lock(out_folder.path, outputs))
+            require_writable(folder.result_file)
+            outputs.require_writable()
             if origin is None or out_folder.has_started_from(origin):
                 out_folder.check(identity(host.config, host.data.classes, host.data.checksum))
         progress = TrainProgress(host.config, silent=folder is None)
@@ -97,12 +98,12 @@ def crash_and_compare(
     plugins: Sequence[Path],
     steps: int | None,
     crashes: Sequence[int],
-    json_file: Path | None,
+    outputs: Outputs,
 ) -> None:
     require_no_launcher("check-resume")
     steps, crashes = plan_crashes(steps, crashes)
-    with Folder.create("check-resume", json_file) as folder, Scratch() as scratch:
-        catalog = read_catalog(scratch, plugins)
+    with Folder.create("check-resume", outputs) as folder, Scratch() as scratch:
+        catalog = read_catalog(scratch, plugins, config.plugins)
         chosen = choose_stack(catalog, names)
         host = WorkloadHost.prepare(config, catalog, scratch.folder, test=True)
         with Progress() as progress:

@@ -1,0 +1,119 @@
+"""Writes the generated parts of the docs from the code: python docs/generate.py"""
+
+import importlib
+import inspect
+import re
+import typing
+from importlib.metadata import distribution
+from pathlib import Path
+
+import typer.main
+from pydantic import BaseModel
+
+from perfadvisor.cli import app
+from perfadvisor.report.base import Result
+from perfadvisor.report.store import KINDS
+from perfadvisor.workload.config import OTHER_NAMES, Config
+
+DOCS = Path(__file__).parent
+_PART = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def table(headings: list[str], rows: list[list[str]]) -> str:
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "".join(
+        f"| {' | '.join(c.replace('|', chr(92) + '|') for c in row)} |\n" for row in lines
+    )
+
+
+def code(*words: object) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def optimizations() -> str:
+    entries = distribution("perfadvisor").entry_points.select(group="perfadvisor")
+    cards = [importlib.import_module(entry.module).perfadvisor_describe() for entry in entries]
+    rows = []
+    for card in sorted(cards, key=lambda card: card.order):
+        rivals = [c.name for c in cards if c.name in card.conflicts or card.name in c.conflicts]
+        notes = {"Also": card.aliases, "Requires": card.requires, "Rivals": sorted(rivals)}
+        more = "".join(f". {title}: {code(*names)}" for title, names in notes.items() if names)
+        changes, hosts = card.changes.replace("_", " "), ", ".join(card.default_for)
+        rows.append([code(card.name), card.summary + more, changes, card.hurts, hosts])
+    return table(["name", "what it does", "changes", "when it hurts", "default for"], rows)
+
+
+def commands() -> str:
+    found = typer.main.get_command(app).commands
+    flags: dict[tuple[str, str], list[str]] = {}
+    rows = []
+    for name, command in found.items():
+        arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
+        rows.append([code(" ".join([name, *arguments])), " ".join(command.help.split())])
+        for each in command.params:
+            if each.param_type_name == "option" and not each.hidden:
+                spelt = code(*(f"{flag} {each.metavar or ''}".strip() for flag in each.opts))
+                flags.setdefault((spelt, each.help), []).append(name)
+    by_flag = [[flag, said, ", ".join(names)] for (flag, said), names in sorted(flags.items())]
+    return table(["command", "does"], rows) + "\n" + table(["flag", "meaning", "of"], by_flag)
+
+
+def settings() -> str:
+    rows = []
+    for name, field in Config.model_fields.items():
+        names = [name, *(other for other, meant in OTHER_NAMES.items() if meant == name)]
+        default = Config().model_dump(mode="json")[name]
+        shown = "" if default in (None, [], {}) else code(str(default).lower())
+        rows.append([code(*names), shown, field.description])
+    return table(["key", "default", "meaning"], rows)
+
+
+def _type(kind: object, seen: list[type[BaseModel]]) -> str:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Annotated:
+        return _type(parts[0], seen)
+    if origin is typing.Literal:
+        return " or ".join(f'`"{part}"`' for part in parts)
+    if origin in (list, tuple, dict):
+        return f"{'map' if origin is dict else 'list'} of {_type(parts[-1], seen)}"
+    if parts:
+        return " or ".join(_type(part, seen) for part in parts)
+    if inspect.isclass(kind) and issubclass(kind, BaseModel):
+        seen += [kind] * (kind not in seen)
+        return f"[{kind.__name__}](#{kind.__name__.lower()})"
+    names = {type(None): "null", str: "text", int: "integer", float: "number", bool: "boolean"}
+    return names.get(kind, "anything")
+
+
+def results() -> str:
+    seen: list[type[BaseModel]] = [Result, *KINDS.values()]
+    parts = []
+    for model in seen:  # grows as it goes
+        own = [each for each in model.__mro__ if each.__module__.startswith("perfadvisor")]
+        parent = next((each for each in own[1:] if issubclass(each, Result)), None)
+        source = "".join(map(inspect.getsource, own))
+        comments = {key: said for said, key in re.findall(r"#: (.*)\n +(\w+):", source)}
+        rows = [
+            [code(field.alias or name), _type(field.annotation, seen), comments.get(name, "")]
+            for name, field in model.model_fields.items()
+            if not parent or name not in parent.model_fields or name == "kind"
+        ]
+        about = [inspect.cleandoc(model.__doc__)] if vars(model).get("__doc__") else []
+        about += [f"It has the keys of {_type(parent, seen)} too."] if parent else []
+        parts += [f"### {model.__name__}\n", *(f"{line}\n" for line in about)]
+        parts.append(table(["key", "type", "note"], rows))
+    return "\n".join(parts)
+
+
+def pages() -> dict[Path, str]:
+    """Each page as it should be."""
+    writers = {each.__name__: each for each in (optimizations, commands, settings, results)}
+    return {
+        path: _PART.sub(lambda found: found[1] + writers[found[2]]() + found[3], path.read_text())
+        for path in DOCS.glob("*.md")
+    }
+
+
+if __name__ == "__main__":
+    for page, content in pages().items():
+        page.write_text(content)

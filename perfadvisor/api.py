@@ -1,0 +1,96 @@
+"""The commands as functions. Each runs in a process of its own, so that the caller needs no
+`__main__` guard, keeps its signal handlers, and may have imported torch and used the GPU."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
+
+from perfadvisor.errors import BadInput, Failure
+
+if TYPE_CHECKING:
+    from perfadvisor.report.advice import AdviseResult
+    from perfadvisor.report.base import Result
+    from perfadvisor.report.results import LadderResult
+
+Word = str | os.PathLike[str]
+Command = str | Sequence[Word] | None
+_MESSAGE = "perfadvisor: "
+
+
+def _flags(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, given in options.items():
+        flag = "--" + name.replace("_", "-")
+        if isinstance(given, Mapping):
+            given = [f"{key}={'null' if v is None else v}" for key, v in given.items()]
+        if name == "opt" and given is not None and not given:
+            given = "none"
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if value is not None and value is not False:
+                yield flag if value is True else f"{flag}={value}"
+
+
+def _call(words: Sequence[Word], command: Command, options: dict[str, Any]) -> Result:
+    import subprocess
+    from pathlib import Path
+
+    from perfadvisor.measure.scratch import Scratch
+    from perfadvisor.report.store import read_result
+    from perfadvisor.worker.process import die_with_parent
+
+    script = shlex.split(command) if isinstance(command, str) else list(command or ())
+    with Scratch() as scratch:
+        options["json"] = options.get("json") or scratch.folder / "result.json"
+        line = [sys.executable, "-P", "-m", "perfadvisor", *words, *_flags(options)]
+        child = subprocess.Popen(
+            [*line, *["--"] * bool(script), *script],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            preexec_fn=die_with_parent,
+        )
+        message = ""
+        with child:
+            try:
+                for said in child.stderr or ():
+                    if message or said.startswith((_MESSAGE, "Usage: ")):
+                        message += said
+                    else:
+                        sys.stderr.write(said)  # a notebook shows only what passes through here
+            except BaseException:
+                child.terminate()
+                raise
+        if child.returncode:
+            cause = message.rpartition("\nError: ")[2].removeprefix(_MESSAGE).strip()
+            raise (BadInput if child.returncode == 2 else Failure)(cause or "it ended early")
+        return read_result(Path(options["json"]))
+
+
+def ladder(command: Command = None, **options: Any) -> LadderResult:
+    """`perfadvisor ladder`, on `command` or on the built-in workload.
+
+    The options are its flags: `opt=["nhwc"], batch_size=64, keep_all=True, set={"lr": 0.1}`.
+    """
+    return cast("LadderResult", _call(["ladder"], command, options))
+
+
+def advise(*traces: Word | Sequence[Word], command: Command = None, **options: Any) -> AdviseResult:
+    """`perfadvisor advise`, on `traces`, on `command`, or on the built-in workload."""
+    groups = ([each] if isinstance(each, str | os.PathLike) else each for each in traces)
+    paths = [os.fspath(path) for group in groups for path in group]
+    words = ["advise", *("./" * path.startswith("-") + path for path in paths)]
+    return cast("AdviseResult", _call(words, command, options))
+
+
+def apply(*names: str, settings: Mapping[str, Any] | None = None) -> None:
+    """Turn optimizations on for this script's training. Call it before the model is used.
+
+    A name is as in `--opt`, or the path of a plugin's file. `settings` are as in `--set`.
+    """
+    from perfadvisor.attach.applying import apply_here
+
+    apply_here(names, settings or {})

@@ -1,0 +1,52 @@
+"""`perfadvisor new-plugin`."""
+
+import importlib.metadata
+import importlib.util
+import re
+import string
+import tempfile
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from perfadvisor.errors import BadInput
+from perfadvisor.files import PARTIAL_PREFIX
+
+_RESERVED = ("all", "none", "baseline")
+
+
+def new_plugin(
+    name: Annotated[str, Argument(metavar="NAME", help="Of the optimization, as in --opt NAME.")],
+) -> None:
+    """Write a plugin's package, with a test, into the folder NAME."""
+    folder = Path(name)
+    own = re.sub(r"^perfadvisor_", "", re.sub(r"[-. ]", "_", folder.name.lower()))
+    if not re.fullmatch(r"[a-z]([a-z0-9_]{0,60}[a-z0-9])?", own):
+        raise BadInput(
+            f"{name!r} is no name for a plugin. Use letters, digits and _, as in my_idea."
+        )
+    module = f"perfadvisor_{own}"
+    taken = {entry.name for entry in importlib.metadata.entry_points(group="perfadvisor")}
+    if own in (*taken, *_RESERVED) or importlib.util.find_spec(module):
+        raise BadInput(f"the name {own} is taken. Choose another.")
+    if folder.exists() or not folder.parent.is_dir():
+        problem = "exists already" if folder.exists() else "has no folder to be made in"
+        raise BadInput(f"{folder} {problem}. Choose another name or place.")
+    files = {
+        "plugin.py": f"{module}.py",
+        "pyproject.toml": "pyproject.toml",
+        "README.md": "README.md",
+        "test.py": f"tests/test_{own}.py",
+    }
+    words = {"name": own, "module": module, "package": module.replace("_", "-")}
+    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder.parent) as partial:
+        (draft := Path(partial, "package")).joinpath("tests").mkdir(parents=True)
+        for template, target in files.items():
+            content = (resources.files("perfadvisor.kit") / f"{template}.template").read_text()
+            (draft / target).write_text(string.Template(content).substitute(words))
+        draft.rename(folder)
+    print(f"Wrote {folder}/. Next:\n")
+    print(f"  cd {folder} && pip install -e . pytest && pytest")
+    print(f"  perfadvisor ladder --model convnet --opt {own}")

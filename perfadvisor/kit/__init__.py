@@ -1,0 +1,1 @@
+"""The package that `perfadvisor new-plugin` writes."""

@@ -1,0 +1,141 @@
+"""The page of a ladder or a search."""
+
+from perfadvisor.pages import charts
+from perfadvisor.pages.blocks import Code, Grid, Page, Prose, Section, facts, section
+from perfadvisor.report import ladder_table
+from perfadvisor.report.advice import Bar
+from perfadvisor.report.results import LadderResult, Rung, SearchResult
+from perfadvisor.report.terminal import number, ratio
+
+_DRIFT = "The bars are from different minutes, and a machine drifts. Each change is from one race."
+
+
+def _answer(result: LadderResult) -> str:
+    labels = ", ".join(r.label for r in result.rungs[1:] if r.name in result.recommended)
+    total = result.total
+    if not result.complete:
+        return f"The {result.kind} was interrupted, so it recommends nothing yet."
+    if not labels:
+        return "Keep the training as it is: nothing was shown to be faster."
+    if result.total_verdict != "faster" or total is None:
+        return f"Recommended: {labels}. The total is {result.total_verdict} ({ratio(total)})."
+    interval = f"{number(total.low)} to {number(total.high)}"
+    return f"{number(total.value)}× as fast (95% interval {interval}). Keep {labels}."
+
+
+def _mean_step(label: str, rung: Rung) -> list[Bar]:
+    bars, reached = [], 0.0
+    for name in ladder_table.PHASES:
+        if length := (rung.phases_ms or {}).get(name):
+            bars.append(Bar(lane=label, name=name, start_ms=reached, end_ms=reached + length))
+            reached += length
+    return bars
+
+
+def _timeline(result: LadderResult) -> list[Section]:
+    bars = _mean_step("baseline", result.rungs[0])
+    kept = [rung for rung in result.rungs[1:] if rung.kept]
+    if result.total_figures:  # both from the same rounds
+        before, after = (Rung(name="", verdict="baseline", **dict(f)) for f in result.total_figures)
+        bars = _mean_step("baseline", before) + _mean_step("all kept", after)
+    elif kept:
+        bars += _mean_step("all kept", kept[-1])
+    note = Prose("The mean step, with its phases in order. The advise command shows a traced one.")
+    return section("One step", charts.timeline(bars), note) if bars else []
+
+
+def _raw_rounds(result: LadderResult) -> list[Section]:
+    races = [(rung.label, rung.rounds) for rung in result.rungs if rung.rounds]
+    races += [("total", result.total_rounds)] * bool(result.total_figures and result.total_rounds)
+    rows = [
+        (label, str(each.pair + 1), number(each.reference_ms), number(each.candidate_ms))
+        for label, race in races
+        for each in race
+    ]
+    grid = Grid(("rung", "pair", "without, ms", "with, ms"), rows, (False, True, True, True))
+    note = Prose(
+        "Each dot is one turn of each side. Each line of dots is a fresh pair of processes."
+    )
+    return (
+        section("Raw rounds", charts.rounds(races), note)
+        + section("Every round", grid, is_folded=True)
+        if rows
+        else []
+    )
+
+
+def _edits(result: LadderResult) -> list[Section]:
+    rows = [
+        (
+            edit.optimization,
+            f"{edit.file}:{edit.line}" if edit.file else "",
+            edit.code,
+            edit.caution or "",
+        )
+        for edit in result.edits
+    ]
+    columns = [n for n in range(4) if any(row[n] for row in rows)]
+    headings = [("optimization", "where", "write", "it hurts")[n] for n in columns]
+    grid = Grid(headings, [[row[n] for n in columns] for row in rows]) if rows else None
+    return section("The edits to make", grid, facts(ladder_table.patch_rows(result)))
+
+
+def _trials(result: LadderResult) -> list[Section]:
+    rows = [
+        (
+            t.stage,
+            ", ".join(t.reference) or "baseline",
+            ", ".join(t.candidate),
+            ratio(t.speedup),
+            t.verdict,
+        )
+        for t in (result.trials if isinstance(result, SearchResult) else ())
+    ]
+    grid = Grid(("stage", "from", "to", "speedup", "verdict"), rows)
+    return section("Every race of the search", grid if rows else None, is_folded=True)
+
+
+def ladder_page(result: LadderResult) -> Page:
+    rungs = result.rungs
+    intervals = [(r.label, r.speedup, str(r.verdict)) for r in rungs if r.speedup]
+    if intervals and result.total:
+        intervals.append(("total", result.total, str(result.total_verdict)))
+    notes = [(rung.label, ladder_table.note(rung)) for rung in rungs if ladder_table.note(rung)]
+    # A dropped rung can be ten times as long, and would flatten the others.
+    longest = 2 * (rungs[0].step_ms or 0)
+    timed = [
+        (r.label, r.phases_ms)
+        for r in rungs
+        if r.phases_ms and (r.kept or (r.step_ms or 0) < longest)
+    ]
+    ordered = [(label, {n: t[n] for n in ladder_table.PHASES if n in t}) for label, t in timed]
+    untried = Prose(ladder_table.untried_line(result)) if result.untried else None
+    advice = Prose(ladder_table.ONLY_ADVICE)
+    batches = ladder_table.batch_table(result)
+    sections = [
+        *section(
+            "",
+            facts(ladder_table.conclusion(result)),
+            Code(result.command) if result.command else None,
+        ),
+        *section(
+            "The rungs",
+            charts.speedups(intervals),
+            ladder_table.rung_table(result, with_bars=False),
+            facts(notes),
+            untried,
+        ),
+        *_edits(result),
+        *section(
+            "Time per phase",
+            charts.phases(ordered),
+            ladder_table.phase_table(result),
+            Prose(_DRIFT) if len(timed) > 1 else None,
+        ),
+        *_timeline(result),
+        *section("Cost, and distance from the limit", ladder_table.cost_table(result)),
+        *(section("Other batch sizes", batches, advice) if batches else ()),
+        *_raw_rounds(result),
+        *_trials(result),
+    ]
+    return Page(f"perfadvisor {result.kind}", _answer(result), sections)

@@ -1,0 +1,59 @@
+"""The files that a command was asked to write its result to."""
+
+import shlex
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from perfadvisor.errors import BadInput
+from perfadvisor.files import require_writable, write_atomically
+from perfadvisor.report.base import Result
+
+_FLAGS = ("--json", "--html", "--markdown")
+
+
+def invocation() -> str:
+    """This command line, without the flags that say only where the result goes."""
+    words, given = ["perfadvisor"], iter(sys.argv[1:])
+    for word in given:
+        if word == "--":
+            words += [word, *given]
+        elif word in _FLAGS:
+            next(given, None)
+        elif word.partition("=")[0] not in _FLAGS:
+            words.append(word)
+    return shlex.join(words).encode(errors="replace").decode()
+
+
+@dataclass(frozen=True)
+class Outputs:
+    json: Path | None = None
+    html: Path | None = None
+    markdown: Path | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for path in (self.json, self.html, self.markdown) if path]
+
+    def require_writable(self, inputs: Iterable[Path] = ()) -> None:
+        if len({path.resolve() for path in self.paths}) < len(self.paths):
+            raise BadInput("--json, --html and --markdown each need a file of their own.")
+        for path in self.paths:
+            require_writable(path, list(inputs))
+
+    def write_json(self, result: Result) -> None:
+        result.invocation = result.invocation or invocation()
+        if self.json:
+            write_atomically(self.json, result.to_json())
+
+    def write_pages(self, result: Result) -> None:
+        if self.html or self.markdown:
+            from perfadvisor.pages.building import build_page
+            from perfadvisor.pages.formats import to_html, to_markdown
+
+            page = build_page(result)
+            for path, write in ((self.html, to_html), (self.markdown, to_markdown)):
+                if path:
+                    write_atomically(path, write(page))
+                    print(f"Wrote {path}", file=sys.stderr)

@@ -1,0 +1,47 @@
+"""The contract test for plugin authors: the same code as `perfadvisor doctor --full`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from perfadvisor.errors import unknown
+from perfadvisor.measure import cards
+from perfadvisor.measure.catalog import read_catalog
+from perfadvisor.measure.contract import CLAUSES, Contract
+from perfadvisor.measure.scratch import Scratch
+
+__all__ = ["CLAUSES", "check_plugin"]
+
+
+def check_plugin(
+    plugin: str | os.PathLike[str], clauses: Sequence[str] = CLAUSES, device: str = "auto"
+) -> dict[str, str]:
+    """Raises AssertionError unless the plugin, given by name or file, keeps the contract.
+
+    Returns "passed" or "skipped" for each clause. One is skipped where the plugin says that it is
+    unavailable, so assert on the result to be sure that it ran.
+    """
+    __tracebackhide__ = True
+    for clause in set(clauses) - set(CLAUSES):
+        raise unknown("clause", clause, CLAUSES)
+    name = os.fspath(plugin)
+    logs: list[str] = []
+    with Scratch() as scratch:
+        catalog = read_catalog(scratch, [Path(name)] if name.endswith(".py") else [])
+        for own in [card for card in catalog.cards if card.is_file]:
+            # It may be installed as well.
+            catalog.cards = [c for c in catalog.cards if c is own or c.name != own.name]
+            name = own.name
+        card = cards.select(catalog.cards, [name])[-1]
+        contract = Contract(
+            scratch, catalog, device, save_log=lambda _, output: logs.append(output)
+        )
+        checks = [
+            check
+            for clause in (["card"] if card.error else clauses)
+            for check in contract.check([card], clause)
+        ]
+    if failed := [f"{c.clause}: {c.reason}" for c in checks if c.outcome == "failed"]:
+        details = filter(None, [card.traceback, *logs[:1]])
+        raise AssertionError("\n".join([f"{card.name} breaks the contract.", *failed, *details]))
+    return {check.clause: check.outcome for check in checks}
