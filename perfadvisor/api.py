@@ -3,10 +3,10 @@
 
 from __future__ import annotations
 
+import json
 import os
-import shlex
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from perfadvisor.errors import BadInput, Failure
@@ -17,18 +17,24 @@ if TYPE_CHECKING:
     from perfadvisor.report.results import LadderResult
 
 Word = str | os.PathLike[str]
-Command = str | Sequence[Word] | None
+Command = Word | Sequence[Word] | None
 _MESSAGE = "perfadvisor: "
+
+
+def _as_list(given: Any) -> list[Any]:
+    is_one = isinstance(given, str | os.PathLike) or not isinstance(given, Iterable)
+    return [given] if is_one else list(given)
 
 
 def _flags(options: Mapping[str, Any]) -> Iterator[str]:
     for name, given in options.items():
         flag = "--" + name.replace("_", "-")
         if isinstance(given, Mapping):
-            given = [f"{key}={'null' if v is None else v}" for key, v in given.items()]
-        if name == "opt" and given is not None and not given:
-            given = "none"
-        for value in given if isinstance(given, list | tuple) else [given]:
+            given = [
+                f"{key}={value if isinstance(value, str | os.PathLike) else json.dumps(value)}"
+                for key, value in given.items()
+            ]
+        for value in _as_list(given) or ["none"] * (name == "opt"):
             if value is not None and value is not False:
                 yield flag if value is True else f"{flag}={value}"
 
@@ -37,11 +43,14 @@ def _call(words: Sequence[Word], command: Command, options: dict[str, Any]) -> R
     import subprocess
     from pathlib import Path
 
+    from perfadvisor.attach.staging import parse_command
     from perfadvisor.measure.scratch import Scratch
     from perfadvisor.report.store import read_result
     from perfadvisor.worker.process import die_with_parent
 
-    script = shlex.split(command) if isinstance(command, str) else list(command or ())
+    script = (
+        parse_command("command", command) if isinstance(command, str) else _as_list(command or ())
+    )
     with Scratch() as scratch:
         options["json"] = options.get("json") or scratch.folder / "result.json"
         line = [sys.executable, "-P", "-m", "perfadvisor", *words, *_flags(options)]
@@ -51,7 +60,7 @@ def _call(words: Sequence[Word], command: Command, options: dict[str, Any]) -> R
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             errors="replace",
-            preexec_fn=die_with_parent,
+            preexec_fn=die_with_parent if sys.platform == "linux" else None,
         )
         message = ""
         with child:
@@ -80,8 +89,7 @@ def ladder(command: Command = None, **options: Any) -> LadderResult:
 
 def advise(*traces: Word | Sequence[Word], command: Command = None, **options: Any) -> AdviseResult:
     """`perfadvisor advise`, on `traces`, on `command`, or on the built-in workload."""
-    groups = ([each] if isinstance(each, str | os.PathLike) else each for each in traces)
-    paths = [os.fspath(path) for group in groups for path in group]
+    paths = [os.fspath(path) for each in traces for path in _as_list(each)]
     words = ["advise", *("./" * path.startswith("-") + path for path in paths)]
     return cast("AdviseResult", _call(words, command, options))
 

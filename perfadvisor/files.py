@@ -23,11 +23,19 @@ def expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111, since pathlib's raises on ~nobody
 
 
+def refuse_overwriting(path: Path, inputs: Iterable[Path]) -> None:
+    if path.resolve() in map(Path.resolve, inputs):
+        raise BadInput(
+            f"writing {path} would overwrite a file that this command needs. Give another name."
+        )
+    if path.suffix == ".py":
+        raise BadInput(f"writing {path} could overwrite your script. Give another name.")
+
+
 def require_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Fail now, not after minutes of measuring, if `path` could not be written."""
     target = path.resolve()
-    if target in map(Path.resolve, inputs):
-        raise BadInput(f"writing {path} would overwrite an input. Give another name.")
+    refuse_overwriting(path, inputs)
     if target.is_dir():
         raise BadInput(f"cannot write {path}: it is a folder. Give a file name.")
     if path.exists() and not path.is_file():

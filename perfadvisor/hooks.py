@@ -30,7 +30,7 @@ Settings = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Edit:
-    """A mechanical change to a script. `{choice}`, `{device}` and `{model}` are filled in.
+    """A mechanical change to a script. `{choice}`, `{device}`, `{model}` and settings fill in.
 
     At "loader", "optimizer", "zero_grad" and "copy" (a batch's `.to`), `code` is one keyword
     argument for that call. At "model" and "start" it is a statement, at "forward" a context

@@ -1,8 +1,9 @@
 """The contract test for plugin authors: the same code as `perfadvisor doctor --full`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from perfadvisor.errors import unknown
 from perfadvisor.measure import cards
@@ -14,7 +15,10 @@ __all__ = ["CLAUSES", "check_plugin"]
 
 
 def check_plugin(
-    plugin: str | os.PathLike[str], clauses: Sequence[str] = CLAUSES, device: str = "auto"
+    plugin: str | os.PathLike[str],
+    clauses: Sequence[str] = CLAUSES,
+    device: str = "auto",
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, str]:
     """Raises AssertionError unless the plugin, given by name or file, keeps the contract.
 
@@ -32,6 +36,7 @@ def check_plugin(
             # It may be installed as well.
             catalog.cards = [c for c in catalog.cards if c is own or c.name != own.name]
             name = own.name
+        catalog.cards = cards.with_settings(catalog.cards, {name.partition("=")[0]: settings or {}})
         card = cards.select(catalog.cards, [name])[-1]
         contract = Contract(
             scratch, catalog, device, save_log=lambda _, output: logs.append(output)

@@ -42,7 +42,7 @@ def _uniform(seeds: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
 class Batches(Dataset[Any]):
     def __init__(self, dataset: Any, recipe: Recipe, training: Training) -> None:
         self.source, self._recipe, self._training = dataset, recipe, training
-        self._device: torch.device | None = None
+        self._move_to(training.device)
 
     def __len__(self) -> int:
         return len(self.source)

@@ -1,13 +1,18 @@
 """What several rules need."""
 
+from typing import Any
+
 from perfadvisor import Profile
 
 #: A ladder cannot show a gain under 2%, so a finding must promise about that much.
 WORTH_SHARE = 0.02
 #: A GPU with an empty queue starts a kernel 5 to 20 µs after its launch; with a queue, far later.
 PROMPT_LAG_US = 50
-#: With less idle time between launches than this, the GPU sets the pace.
+#: With less idle time than this, the GPU sets the pace.
 STARVED_SHARE = 0.15
+#: Less often than this for each step, a wait is a log line or the profiler being stopped.
+EVERY_STEP = 0.5
+_WAITS = r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream|DtoH)?$"
 
 
 def is_worth(profile: Profile, ms: float, share: float = WORTH_SHARE) -> bool:
@@ -26,10 +31,20 @@ def is_launch_bound(profile: Profile) -> bool:
 
 def gpu_gain(profile: Profile, ms: float) -> tuple[float, str]:
     """What faster kernels are worth, with a caveat: a starved GPU would only wait more."""
-    if not is_launch_bound(profile):
-        return ms, ""
-    busy = profile.compute_ms / (profile.compute_ms + profile.short_gaps_ms)
-    return ms * busy, " It is worth little until the host is faster."
+    if is_launch_bound(profile):
+        busy = profile.compute_ms / (profile.compute_ms + profile.short_gaps_ms)
+        return ms * busy, " It is worth little until the host is faster."
+    if is_worth(profile, profile.loader_wait_ms, STARVED_SHARE):
+        busy = profile.compute_ms / profile.step_ms
+        return ms * busy, " It is worth more once the loader keeps up."
+    return ms, ""
+
+
+def host_waits(profile: Profile) -> list[Any]:
+    """The calls that block the host in every step. A copy to pageable memory is one, even async."""
+    reads_back = profile.count("copy", "DtoH.*Pageable") >= EVERY_STEP
+    calls = profile.find("call", _WAITS + "|MemcpyAsync$" * reads_back)
+    return [each for each in calls if each.count >= EVERY_STEP]
 
 
 def phase_cost(profile: Profile, phase: str) -> float:

@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import is_worth, of_step
+from ._shared import host_waits, is_worth, of_step
 
 #: Logging and bookkeeping take a few percent of most steps, and are seldom worth removing.
 STALLED_SHARE = 0.1
@@ -14,6 +14,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     idle = profile.short_gaps_ms + profile.long_gaps_ms
     inside = sum(ms for phase, ms in profile.idle_in_phase_ms.items() if phase != "data")
     stalled = min(profile.long_gaps_ms, idle - inside) - profile.compile_ms
+    stalled -= sum(each.ms for each in host_waits(profile))
     if not is_worth(profile, stalled, STALLED_SHARE):
         return None
     return Finding(

@@ -2,26 +2,22 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import is_worth, of_step
-
-_WAITS = r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream|DtoH)?$"
-#: Less often than this for each step, it is a log line or the profiler being stopped.
-EVERY_STEP = 0.5
+from ._shared import EVERY_STEP, host_waits, is_worth, of_step
 
 
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
     reads = [at for at, count in profile.live.get("host_reads", {}).items() if count >= EVERY_STEP]
     where = f" The script reads a tensor at {', '.join(reads)}." if reads else ""
-    waits = [each for each in profile.find("call", _WAITS) if each.count >= EVERY_STEP]
+    waits = host_waits(profile)
     waited = sum(each.ms for each in waits)
     # The lead that was lost is worth no more than the idling that it could have filled.
     saving = min(waited, profile.short_gaps_ms + profile.long_gaps_ms)
     if profile.device == "cpu" and reads:
         evidence = "It costs nothing on this CPU, but would stall a GPU in every step."
     elif waits and (reads or is_worth(profile, saving)):
-        count = sum(each.count for each in waits)
-        evidence = f"The host waits {count:,.0f} times, for {of_step(profile, waited)}."
+        longest = max(waits, key=lambda each: each.ms)
+        evidence = f"The host waits for {of_step(profile, waited)}, most of it in {longest.name}."
     else:
         return None
     return Finding(

@@ -2,7 +2,18 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import of_step
+
+def _work_ms(rank: Profile) -> float:
+    return rank.compute_ms + rank.loader_wait_ms
+
+
+def _time_of(rank: Profile) -> str:
+    rest = rank.step_ms - _work_ms(rank) - rank.communication_wait_ms
+    return (
+        f"Rank {rank.rank} computes for {rank.compute_ms:,.1f} ms, loads for "
+        f"{rank.loader_wait_ms:,.1f}, idles or copies for {rest:,.1f}, and waits for others for "
+        f"{rank.communication_wait_ms:,.1f}."
+    )
 
 
 @hookimpl
@@ -16,12 +27,11 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     typical = others[len(others) // 2]
     saving = typical.communication_wait_ms - profile.communication_wait_ms
     saving += profile.step_ms - typical.step_ms
-    evidence = (
-        f"Rank {profile.rank} computes for {profile.compute_ms:,.1f} ms and waits "
-        f"{profile.loader_wait_ms:,.1f} ms for its loader. Rank {typical.rank} takes "
-        f"{typical.compute_ms:,.1f} and {typical.loader_wait_ms:,.1f} ms, and then waits for "
-        f"{of_step(profile, typical.communication_wait_ms)}."
-    )
+    evidence = f"{_time_of(profile)} {_time_of(typical)}"
+    extra_work = _work_ms(profile) - _work_ms(typical)
+    edit = "even out the ranks' batches and shards, and check that rank's GPU and disk"
+    if extra_work < saving / 2:
+        edit = "its host is the slow part: check that rank's cores, and any work that only it does"
     if len(profile.ranks) < profile.world_size:
         # Ranks this uneven may have a slower one among those not seen, which explains all waiting.
         saving = max(saving, typical.communication_wait_ms)
@@ -31,5 +41,5 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         title=f"Rank {profile.rank} is a straggler",
         evidence=evidence,
         saving_ms=saving,
-        edit="even out the ranks' batches and shards, and check that rank's GPU, cores and disk",
+        edit=edit,
     )

@@ -67,6 +67,15 @@ def test_apply_turns_optimizations_on_and_they_are_then_the_baseline():
     assert result["rungs"][1]["verdict"] == "already_on"
 
 
+def test_apply_refuses_rivals_across_calls_and_imports_only_what_is_asked_for():
+    code = """import sys, perfadvisor
+perfadvisor.apply("amp")
+assert "perfadvisor_plugins.nhwc" not in sys.modules
+perfadvisor.apply("bfloat16")"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "amp and bf16 conflict" in done.stderr
+
+
 def test_a_plugins_setting_is_checked_against_its_card():
     flags = ["run", "--plugin", write_plugin("scaled", SCALED, "settings={'factor': 1.0}"), "--set"]
     assert "Did you mean factor?" in command(*flags, "scaled.facter=2", code=2).stderr

@@ -38,6 +38,11 @@ def _own_ms(profile: Profile) -> float:
 
 def _doubts(summary: Summary) -> list[str]:
     figures = summary.figures
+    if summary.lacks_device:
+        return [
+            "It ran on an accelerator, but has no CUDA or ROCm kernels, so nothing is diagnosed. "
+            "On those, record with ProfilerActivity.CUDA."
+        ]
     if summary.is_too_short:
         return ["The trace is too short to judge. Record at least 3 whole steps."]
     unmarked = "The trace has no marked steps, so figures are of all of it. Call profiler.step()."
@@ -52,7 +57,7 @@ def _doubts(summary: Summary) -> list[str]:
     if figures.step_ms and figures.step_ms.count == 1:
         doubts.append("It is short: one step may not be typical. Record at least 3.")
     if not summary.is_training:
-        doubts.append("It has no backward pass, so it looks like inference, which no ladder runs.")
+        doubts.append("It has no backward pass: it is inference, or only a part of a step.")
     return doubts
 
 
@@ -106,10 +111,14 @@ def _number_ranks(summaries: list[Summary], warn: Callable[[str], None]) -> bool
         for number, each in enumerate(summaries):
             each.figures.rank = each.profile.rank = number
     summaries.sort(key=lambda each: each.profile.rank)
-    ranks = {each.profile.rank for each in summaries}
+    latest = {each.profile.rank: each for each in summaries}
+    if 1 < len(latest) < len(summaries):  # a schedule that repeats writes a file for each cycle
+        warn("Some ranks have several traces. The last of each is used.")
+        summaries[:] = latest.values()
     alike = {(each.profile.world_size, *each.already_on) for each in summaries}
     talk = any(each.profile.communication_wait_ms or each.has_own_rank for each in summaries)
-    is_one_run = len(ranks) == len(summaries) and len(alike) == 1 and talk
+    is_one_capture = len({each.figures.source for each in summaries}) == 1
+    is_one_run = len(latest) == len(summaries) and len(alike) == 1 and (talk or is_one_capture)
     if len(summaries) > 1 and not is_one_run:
         warn("These do not show as the ranks of one run. The advice is for the slowest of them.")
     return is_one_run
@@ -129,7 +138,7 @@ def advise_on(
     """Readers add to `warnings` as they go."""
     summaries = list(map(summarise, timelines))
     is_one_run = _number_ranks(summaries, warnings.append)
-    fit = [each for each in summaries if not (each.is_too_short or each.is_start_up)]
+    fit = [each for each in summaries if each.is_fit]
     # The others wait for the rank with the most work of its own, so that is the one to speed up.
     judged = max(fit or summaries, key=lambda each: _own_ms(each.profile))
     profile = judged.profile

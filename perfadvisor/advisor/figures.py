@@ -15,7 +15,7 @@ from perfadvisor.advisor.steps import (
     launch_times,
     stack_of,
 )
-from perfadvisor.advisor.timeline import Events, Kind, Timeline, ends, median, spans
+from perfadvisor.advisor.timeline import Events, Kind, Timeline, median, spans
 from perfadvisor.findings import Activity, Profile
 from perfadvisor.report.advice import Bar, GpuFigures, RankFigures, Spread, Top
 
@@ -27,8 +27,11 @@ TOP = 8
 #: A drawn timeline closes the gaps that are narrower than this share of its step.
 _FINEST = 1 / 600
 _TRAINING = (
-    r"(?i)backward|^Optimizer\.step|^optimizer|[dw]grad|bwd|bn_bw|multi_tensor_apply|^iteration"
+    r"(?i)(?<!Post)backward|^Optimizer\.step|^optimizer|^iteration"
+    r"|[dw]grad|bwd|bn_bw|multi_tensor_apply"
 )
+
+_USES_GPU = r"^nccl:|^aten::(cudnn|miopen)_(conv|batch)|^(cuda|hip)LaunchKernel"
 
 
 @dataclass(eq=False)
@@ -42,6 +45,12 @@ class Summary:
     is_start_up: bool
     skipped_steps: int
     already_on: list[str]
+    #: It ran on an accelerator, but the trace has none of that one's events that we read.
+    lacks_device: bool
+
+    @property
+    def is_fit(self) -> bool:
+        return not (self.is_too_short or self.is_start_up or self.lacks_device)
 
 
 def _self_times(operators: Events) -> Times:
@@ -200,7 +209,7 @@ def summarise(timeline: Timeline) -> Summary:
         source=timeline.source,
         steps=steps.marked,
         step_ms=Spread.of(lengths.tolist()),
-        traced_ms=float(ends(timeline.events).max(initial=0)) / 1000,
+        traced_ms=steps.window.length / 1000,
         phases_ms=profile.phases_ms,
         gpu_phases_ms=device_ms,
         gpu=_gpu_figures(timeline, lanes),
@@ -223,4 +232,6 @@ def summarise(timeline: Timeline) -> Summary:
         is_start_up=steps.is_start_up,
         skipped_steps=steps.skipped,
         already_on=stack_of(timeline),
+        lacks_device=profile.device == "cpu"
+        and (timeline.has_other_accelerator or bool(timeline.matching(_USES_GPU).any())),
     )

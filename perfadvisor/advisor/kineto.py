@@ -1,10 +1,10 @@
 """Reads a trace of the PyTorch profiler, a block of events at a time."""
 
 import codecs
-import contextlib
 import gzip
 import re
 import zlib
+from collections.abc import Callable
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from perfadvisor.errors import BadInput
 
 BLOCK_BYTES = 2**20
 #: No event, and nothing before or after the events, is anywhere near this long.
-MAX_PIECE_BYTES = 2**26
+MAX_HEAD_BYTES, MAX_PIECE_BYTES = 2**23, 2**26
 _KINDS = {
     **dict.fromkeys(("kernel",), Kind.KERNEL),
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), Kind.COPY),
@@ -26,7 +26,7 @@ _KINDS = {
     **dict.fromkeys(("user_annotation",), Kind.RANGE),
 }
 _KINDS |= {spell(name): kind for name, kind in _KINDS.items() for spell in (str.title, str.upper)}
-_EVENTS_BEGIN = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
+_EVENTS_BEGIN = re.compile(rb'\A\s*\[(?=\s*[{\]])|"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*(?=\{)")
 _ADVICE = "Give what torch.profiler's export_chrome_trace wrote, or an Nsight Systems report."
 
@@ -71,12 +71,17 @@ class NotATrace(BadInput):
     """In a folder, such a file is passed over."""
 
 
+class _EndsEarly(Exception):
+    """The JSON is sound so far, but is not one whole value."""
+
+
 class _Reader:
     def __init__(self, path: Path, file: BufferedIOBase) -> None:
         self._path, self._file = path, file
         self._builder = Builder()
         self._device: Any = None
         self._bytes_read = 0
+        self._categories: set[str | None] = set()
 
     def _more(self, held: int) -> bytes:
         """As much again as is held, so that a long piece is not searched over and over."""
@@ -101,61 +106,75 @@ class _Reader:
             for e in kept
         )
         if self._device is None:
+            self._categories.update(e.cat for e in events)
             kernels = (e for e in kept if _KINDS[e.cat or ""] == Kind.KERNEL and e.args)
             self._device = next((e.args.device for e in kernels if e.args), None)
 
-    def _take_whole_events(self, held: bytes) -> bytes:
+    def _take_whole_events(self, held: bytes, read_beyond: int) -> bytes:
         """Returns the rest. A cut is known to lie between two events if what precedes it parses."""
         cuts = list(_BETWEEN_EVENTS.finditer(held, len(held) * 63 // 64 - 2000))[-3:]
-        for change in (bytes, mend):
-            for cut in reversed(cuts):
-                with contextlib.suppress(msgspec.DecodeError, UnicodeError):
-                    self._take(_decode_events(change(b"[" + held[: cut.start() + 1] + b"]")))
-                    return held[cut.end() :]
+        for cut in reversed(cuts):
+            piece = b"[" + held[: cut.start() + 1] + b"]"
+            try:
+                self._take(self._parse(piece, _decode_events, 1 + len(held) + read_beyond))
+                return held[cut.end() :]
+            except _EndsEarly:
+                continue
         return held
 
-    def _finish(self, head: bytes, held: bytes, is_all: bool) -> _Document | list[_Event]:
-        content = head + held
+    def _parse(self, content: bytes, decode: Callable[[bytes], Any], from_end: int) -> Any:
+        """`content` began `from_end` bytes before the end of what has been read."""
         try:
-            document: _Document | list[_Event] = _decode(content)
-        except (msgspec.DecodeError, UnicodeError):
             try:
-                document = _decode(mended := mend(content))
-            except msgspec.ValidationError as error:
-                raise NotATrace(f"{self._path} is not a trace ({error}). {_ADVICE}") from None
-            except msgspec.DecodeError as error:
-                raise self._invalid(str(error), len(mended), is_all) from None
-        return document
+                return decode(content)
+            except msgspec.ValidationError:
+                raise
+            except (msgspec.DecodeError, UnicodeError):
+                return decode(mended := mend(content))
+        except msgspec.ValidationError as error:
+            raise NotATrace(f"{self._path} is not a trace ({error}). {_ADVICE}") from None
+        except msgspec.DecodeError as error:
+            at = re.search(r"\(byte (\d+)\)", str(error))
+            is_a_cut = decode is _decode_events
+            if not at or (is_a_cut and (int(at[1]) > len(mended) - 3 or "trailing" in str(error))):
+                raise _EndsEarly from None
+            byte = max(0, self._bytes_read - from_end + int(at[1]))
+            problem = f"{self._path} is not valid JSON near byte {byte:,}. {KNOWN_CAUSE}"
+            raise BadInput(problem) from None
 
-    def _invalid(self, error: str, length: int, is_all: bool) -> BadInput:
-        if at := re.search(r"\(byte (\d+)\)", error):
-            byte = max(0, self._bytes_read - length + int(at[1]))
-            return BadInput(f"{self._path} is not valid JSON near byte {byte:,}. {KNOWN_CAUSE}")
-        if not is_all:
-            return NotATrace(f"{self._path} has over {MAX_PIECE_BYTES >> 20} MiB in one event.")
-        return _cut_off(self._path)
-
-    def read(self) -> Timeline:
+    def _find_events(self) -> tuple[bytes, bytes]:
+        """What precedes the first event, and what has been read from there on."""
         held = self._more(0).removeprefix(codecs.BOM_UTF8)
         if not held.strip() and len(held) < BLOCK_BYTES:
-            raise BadInput(
-                f"{self._path} is empty. Was the profiler stopped before it could write?"
-            )
-        while not (begin := _EVENTS_BEGIN.search(held)):
+            raise BadInput(f"{self._path} is empty. Did the profiler stop before it could write?")
+        if held[257:262] == b"ustar" or held.startswith(b"PK"):
+            raise NotATrace(f"{self._path} is an archive. Unpack it, and give the traces in it.")
+        while not (held.lstrip()[:1] in b"{[" and (begin := _EVENTS_BEGIN.search(held))):
             block = self._more(len(held)) if held.lstrip()[:1] == b"{" else b""
             if not block and b'"schemaVersion"' in held[:100]:
                 raise _cut_off(self._path)
-            if not block or len(held) > MAX_PIECE_BYTES:
+            if not block or len(held) > MAX_HEAD_BYTES:
                 raise NotATrace(f"{self._path} is not a trace: it has no traceEvents. {_ADVICE}")
             held += block
-        head, held = held[: begin.end()], held[begin.end() :]
-        while len(held) <= MAX_PIECE_BYTES and (block := self._more(len(held))):
-            held = self._take_whole_events(held) + block
-        document = self._finish(head, held, is_all=len(held) <= MAX_PIECE_BYTES)
+        return held[: begin.end()], held[begin.end() :]
+
+    def read(self) -> Timeline:
+        head, held = self._find_events()
+        while block := self._more(len(held)):
+            held = self._take_whole_events(held, len(block)) + block
+            if len(held) > MAX_PIECE_BYTES:
+                raise NotATrace(f"{self._path} has over {MAX_PIECE_BYTES >> 20} MiB in one event.")
+        try:
+            document = self._parse(head + held, _decode, len(head + held))
+        except _EndsEarly:
+            raise _cut_off(self._path) from None
         self._take(document if isinstance(document, list) else document.trace_events)
         timeline = self._builder.finish(self._path.name)
         if not len(timeline.events):
             raise NotATrace(f"{self._path} has no operator, range or GPU event in it. {_ADVICE}")
+        timeline.has_other_accelerator = any(
+            each.endswith("_runtime") and each not in _KINDS for each in self._categories if each
+        )
         if isinstance(document, _Document):
             _add_facts(timeline, document, self._device)
         return timeline

@@ -32,6 +32,20 @@ _SUFFIX = re.compile(r", (?:op_id|seq|sizes|stashed seq) = .*|_v\d+$", re.DOTALL
 _IS_OPERATOR = re.compile(r", (?:op_id|seq|stashed seq) = |^aten::")
 
 
+def _whole(database: sqlite3.Connection, table: str) -> str:
+    """The table, with a stand-in for each column that this version of nsys does not write."""
+    present = {row[1] for row in database.execute(f"PRAGMA table_info({table})")}
+    stand_ins = dict.fromkeys(("text", "textId", "srcKind", "dstKind", "correlationId"), "NULL")
+    if "deviceId" in present:
+        stand_ins["globalPid"] = "deviceId << 24"
+    if "shortName" in present:
+        stand_ins["demangledName"] = "shortName"
+    added = "".join(
+        f", {value} AS {name}" for name, value in stand_ins.items() if name not in present
+    )
+    return f"(SELECT *{added} FROM {table})"
+
+
 def _read_process(
     database: sqlite3.Connection, tables: set[str], process: int, name: str
 ) -> Timeline:
@@ -41,7 +55,7 @@ def _read_process(
         rows = database.execute(
             f"""SELECT coalesce({naming}, ''), {owner}, start / 1e3, (end - start) / 1e3,
                 {0 if table == _RANGES else "coalesce(correlationId, 0)"}
-                FROM {table} WHERE {owner} >> 24 = ? AND end IS NOT NULL""",
+                FROM {_whole(database, table)} WHERE {owner} >> 24 = ? AND end IS NOT NULL""",
             [process],
         )
         builder.add(
@@ -64,7 +78,7 @@ def _processes(database: sqlite3.Connection, tables: set[str]) -> list[int]:
         row
         for table in sorted(tables & {_KERNELS, _GRAPHS})
         for row in database.execute(
-            f"SELECT min(deviceId), globalPid >> 24 FROM {table} GROUP BY 2"
+            f"SELECT min(deviceId), globalPid >> 24 FROM {_whole(database, table)} GROUP BY 2"
         )
     ]
     if not found and _RANGES in tables:

@@ -46,6 +46,8 @@ class Timeline:
     rank: int | None = None
     world_size: int | None = None
     gpu: str | None = None
+    #: Such as MTIA or XPU, whose events are not read.
+    has_other_accelerator: bool = False
     #: What `perfadvisor run --trace` adds.
     live: dict[str, Any] = field(default_factory=dict)
 

@@ -6,18 +6,39 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from perfadvisor.errors import BadInput, Failure
+from perfadvisor.errors import BadInput
 from perfadvisor.measure import cards
 from perfadvisor.measure.catalog import completed, given_cards, installed_cards
 from perfadvisor.worker.plugin import Plugin
 from perfadvisor.worker.process import describe_error
+from perfadvisor.workload.request import read_plugin_settings
+
+_applied: list[cards.Card] = []
 
 
 def _read(card: cards.Card) -> cards.Card:
     try:
         return completed(card, {"card": dataclasses.asdict(Plugin(card.location).card())})
-    except Exception as error:  # it matters only if this plugin was asked for
+    except (Exception, SystemExit) as error:  # it matters only if this plugin was asked for
         return completed(card, {"error": describe_error(error)})
+
+
+def _needed(names: list[str], known: list[cards.Card]) -> list[cards.Card]:
+    """Imports a plugin only if a name calls for it: this is the user's own process."""
+    unread = installed_cards()
+    for name in names:  # grows as it goes
+        for card in sorted(unread, key=lambda c: (not c.answers_to(name), c.source != "built in")):
+            if any(each.answers_to(name) for each in known):
+                break
+            unread.remove(card)
+            known.append(_read(card))
+        names += [
+            needed
+            for card in known
+            for needed in card.requires
+            if card.answers_to(name) and needed not in names
+        ]
+    return known
 
 
 def apply_here(asked: Sequence[str], settings: Mapping[str, Any]) -> None:
@@ -26,17 +47,15 @@ def apply_here(asked: Sequence[str], settings: Mapping[str, Any]) -> None:
 
     words = [word.strip() for each in map(str, asked) for word in each.split(",")]
     files = {w: _read(given_cards([Path(w)])[0]) for w in words if w.endswith(".py")}
-    known = [*map(_read, installed_cards()), *files.values()]
-    nested: dict[str, dict[str, Any]] = {}
-    for key, value in settings.items():
-        plugin, _, name = key.rpartition(".")
-        nested.setdefault(plugin, {})[name] = value
     names = [files[word].name if word in files else word for word in words]
-    chosen = cards.select(cards.with_settings(known, nested), names)
-    for card in chosen:
-        if card.error:
-            raise Failure(f"{card.name} ({card.source}) {card.error}")
+    own_settings = read_plugin_settings(settings)
+    known = _needed([*(n.partition("=")[0] for n in names), *own_settings], [*files.values()])
+    chosen = cards.select_working(cards.with_settings(known, own_settings), names)
     probe = probe_of_this_process()
     if probe.has_begun:
         raise BadInput("the training has begun. Call perfadvisor.apply at the top of the script.")
+    # What a ladder is trying on top of this script counts as a rival too.
+    tried = [_read(cards.Card(name="tried", location=each["location"])) for each in probe.asked]
+    cards.refuse_conflicts([*_applied, *chosen, *tried])
+    _applied.extend(chosen)
     probe.applied += [card.to_load() for card in chosen]

@@ -1,25 +1,11 @@
 """`perfadvisor compare --baseline CMD --candidate CMD`: two commands, taking turns."""
 
-import shlex
-
-from perfadvisor.errors import BadInput
 from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.lab import Lab, Survey
 from perfadvisor.measure.saved import batch_shift, differences
 from perfadvisor.report.results import CompareResult, CompareRow
-
-
-def parse_command(flag: str, text: str) -> list[str]:
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise BadInput(f"{flag} cannot be read: {str(error).lower()}.") from None
-    if not words:
-        raise BadInput(f'{flag} is empty. Give a command, such as "python train.py".')
-    needs_shell = "=" in words[0] or any(sign in text for sign in "&|;<>$~*")
-    return ["sh", "-c", text] if needs_shell else words
 
 
 def duel(labs: list[Lab], surveys: list[Survey], budget: Budget) -> CompareResult:

@@ -52,9 +52,10 @@ class Editor:
         return list(dict.fromkeys(site["file"] for site in sites))
 
     def _filled(self, code: str, card: Card) -> str:
-        return code.replace("{choice}", card.choice or "").replace(
-            "{device}", self._status["device"]
-        )
+        known = {**card.settings, "choice": card.choice or "", "device": self._status["device"]}
+        for name, value in known.items():
+            code = code.replace(f"{{{name}}}", str(value))
+        return code
 
     def _apply(self, card: Card, edit: Edit) -> Iterator[Advice]:
         code = self._filled(edit.code, card)

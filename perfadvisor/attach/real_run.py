@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from perfadvisor.attach.host import ScriptHost
-from perfadvisor.measure.cards import Card, stack_label
+from perfadvisor.measure.cards import Card, describe_stack, stack_label
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.report.results import RunResult
 from perfadvisor.worker.process import FOLDER_VARIABLE, die_with_parent
@@ -77,7 +77,7 @@ def run_script(
     first = ranks[0]
     return code, RunResult(
         environment=describe_environment(host, ranks, pinned=False),
-        settings={**host.settings(), "optimizations": [card.label for card in cards], **options},
+        settings={**host.settings(), **describe_stack(cards), **options},
         header=host.header(first),
         details={c.name: str(d) for c, d in zip(cards, first["details"], strict=True) if d},
         step_ms=1000 * first["seconds"] / first["steps"],

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,17 @@ LOST_PROBE = (
     "perfadvisor reaches a script through PYTHONPATH, so python's -I, -E and -S, and a wrapper "
     "that resets PYTHONPATH, lose it. In a wrapper, write PYTHONPATH=yours:$PYTHONPATH"
 )
+
+
+def parse_command(flag: str, text: str) -> list[str]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise BadInput(f"{flag} cannot be read: {str(error).lower()}.") from None
+    if not words:
+        raise BadInput(f'{flag} is empty. Give a command, such as "python train.py".')
+    needs_shell = "=" in words[0] or any(sign in text for sign in "&|;<>$~*")
+    return ["sh", "-c", text] if needs_shell else words
 
 
 def validate_command(command: Sequence[str]) -> None:

@@ -20,8 +20,17 @@ def doctor(
         bool, Option("--full", help="Also with 2 ranks, in a script and across a resume.")
     ] = False,
     device: options.Device = None,
+    set: options.Assignments = None,
 ) -> None:
     """Say what this machine has, and try every plugin on it."""
     from perfadvisor.cli.jobs.doctor import examine
+    from perfadvisor.workload.request import read_plugin_settings
 
-    examine(options.split_names(opt), plugin or [], full, device or "auto", outputs)
+    examine(
+        options.split_names(opt),
+        plugin or [],
+        read_plugin_settings(set or []),
+        full,
+        device or "auto",
+        outputs,
+    )

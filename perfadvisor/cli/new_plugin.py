@@ -1,8 +1,8 @@
 """`perfadvisor new-plugin`."""
 
-import importlib.metadata
 import importlib.util
 import re
+import shlex
 import string
 import tempfile
 from importlib import resources
@@ -11,6 +11,7 @@ from typing import Annotated
 
 from typer import Argument
 
+from perfadvisor.cli import options
 from perfadvisor.errors import BadInput
 from perfadvisor.files import PARTIAL_PREFIX
 
@@ -28,8 +29,13 @@ def new_plugin(
             f"{name!r} is no name for a plugin. Use letters, digits and _, as in my_idea."
         )
     module = f"perfadvisor_{own}"
-    taken = {entry.name for entry in importlib.metadata.entry_points(group="perfadvisor")}
-    if own in (*taken, *_RESERVED) or importlib.util.find_spec(module):
+    options.require_linux()
+    from perfadvisor.measure.catalog import read_catalog
+    from perfadvisor.measure.scratch import Scratch
+
+    with Scratch() as scratch:
+        is_known = any(card.answers_to(own) for card in read_catalog(scratch, []).cards)
+    if is_known or own in _RESERVED or importlib.util.find_spec(module):
         raise BadInput(f"the name {own} is taken. Choose another.")
     if folder.exists() or not folder.parent.is_dir():
         problem = "exists already" if folder.exists() else "has no folder to be made in"
@@ -48,5 +54,5 @@ def new_plugin(
             (draft / target).write_text(string.Template(content).substitute(words))
         draft.rename(folder)
     print(f"Wrote {folder}/. Next:\n")
-    print(f"  cd {folder} && pip install -e . pytest && pytest")
+    print(f"  cd {shlex.quote(str(folder))} && pip install -e . pytest && pytest")
     print(f"  perfadvisor ladder --model convnet --opt {own}")

@@ -152,7 +152,7 @@ def optimizations(opt: Sequence[str] | None, config: "Config") -> list[str] | No
     """--opt wins over the config. None if neither names any."""
     if opt is None:
         return config.optimizations() or None
-    return [name for name in split_names(opt) if name.lower() not in ("none", "baseline")]
+    return split_names(opt)
 
 
 def start_budget(seconds: float | None) -> "Budget":

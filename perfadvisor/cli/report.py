@@ -17,13 +17,16 @@ def report(
     from perfadvisor.report import terminal
     from perfadvisor.report.outputs import Outputs
     from perfadvisor.report.printing import print_result
+    from perfadvisor.report.results import CompareResult
     from perfadvisor.report.store import read_result
 
     outputs = Outputs(html=html, markdown=markdown)
-    outputs.require_writable(inputs=[file, file / "result.json"])
+    outputs.refuse_overwriting([file, file / "result.json"])
+    outputs.require_writable()
     result = read_result(file)
     if html or markdown:
         outputs.write_pages(result)
     else:
         print_result(terminal.console(), result)
-        terminal.print_warnings(result)
+        if not isinstance(result, CompareResult):  # whose caveats are a part of its table
+            terminal.print_warnings(result)

@@ -40,6 +40,7 @@ def with_shared_flags(but: str = "", needs_linux: bool = True) -> Callable[[Comm
             values = {name: value for name in workload if (value := given.pop(name)) is not None}
             request = {"request": Request(**values)} if workload else {}
             outputs = Outputs(**{name: given.pop(name) for name in _OUTPUTS})
+            outputs.refuse_overwriting(request["request"].files if workload else [])
             command(**request, outputs=outputs, **given)
 
         parameters = [each for name, each in own.items() if name not in ("request", "outputs")]

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from perfadvisor.errors import BadInput, unknown
+from perfadvisor.errors import BadInput, Failure, unknown
 from perfadvisor.hooks import Changes, Edit, HostName
 
 
-def _key(name: str) -> str:
+def spelling(name: str) -> str:
     return re.sub(r"[-_.\s]", "", name).lower()
 
 
@@ -59,7 +59,7 @@ class Card(BaseModel):
         return self.model_copy(update={"choice": choice})
 
     def answers_to(self, name: str) -> bool:
-        return _key(name) in map(_key, [self.name, *self.aliases])
+        return spelling(name) in map(spelling, [self.name, *self.aliases])
 
     def is_among(self, names: Sequence[str]) -> bool:
         return any(map(self.answers_to, names))
@@ -72,8 +72,14 @@ def stack_label(stack: Sequence[Card]) -> str:
     return "+".join(card.label for card in stack) or "baseline"
 
 
+def describe_stack(stack: Sequence[Card]) -> dict[str, Any]:
+    """For a result's settings."""
+    own = {card.name: card.settings for card in stack if card.settings}
+    return {"optimizations": [card.label for card in stack], "plugins": own}
+
+
 def namesakes(cards: Sequence[Card], name: str) -> list[Card]:
-    return [card for card in cards if _key(card.name) == _key(name)]
+    return [card for card in cards if spelling(card.name) == spelling(name)]
 
 
 def find(cards: Sequence[Card], name: str) -> Card:
@@ -140,7 +146,7 @@ def in_order(chosen: list[Card]) -> list[Card]:
     return ordered
 
 
-def _refuse_conflicts(chosen: Sequence[Card]) -> None:
+def refuse_conflicts(chosen: Sequence[Card]) -> None:
     for index, card in enumerate(chosen):
         for other in chosen[:index]:
             if card.conflicts_with(other):
@@ -152,6 +158,8 @@ def select(cards: Sequence[Card], names: Sequence[str], allow_rivals: bool = Fal
     chosen: list[Card] = []
     for entry in names:
         name, _, choice = entry.partition("=")
+        if spelling(name) in ("none", "baseline") and not namesakes(cards, name):
+            continue
         if asks_for_all([name]) and not namesakes(cards, name):
             raise BadInput(
                 "--opt all is for ladder and search, which settle the rivals among them."
@@ -161,18 +169,27 @@ def select(cards: Sequence[Card], names: Sequence[str], allow_rivals: bool = Fal
             chosen.append(card.choosing(choice.strip() or None))
     ordered = in_order(_with_requirements(chosen, cards))
     if not allow_rivals:
-        _refuse_conflicts(ordered)
+        refuse_conflicts(ordered)
     return ordered
 
 
 def select_defaults(cards: Sequence[Card], host: HostName) -> list[Card]:
     """What a ladder tries without --opt. Installed rivals are settled as it climbs."""
-    _refuse_conflicts([card for card in cards if card.is_file])
+    refuse_conflicts([card for card in cards if card.is_file])
     return _select_many(cards, [c for c in cards if host in c.default_for or c.is_file])
 
 
+def select_working(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:
+    """For a command that cannot go on without one of them."""
+    chosen = select(cards, names)
+    for card in chosen:
+        if card.error:
+            raise Failure(f"{card.name} ({card.source}) {card.error}")
+    return chosen
+
+
 def asks_for_all(names: Sequence[str]) -> bool:
-    return any(_key(name) == "all" for name in names)
+    return any(spelling(name) == "all" for name in names)
 
 
 def select_all(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:

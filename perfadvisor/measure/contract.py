@@ -42,6 +42,7 @@ class Contract:
     save_log: Callable[[str, str], str | None] = lambda name, output: None
     #: The host and the statuses of the first baseline that ran.
     seen: tuple[Host, list[Reply]] | None = None
+    _unavailable: dict[str, str | None] | None = None
 
     def check(self, cards: Sequence[Card], clause: str) -> list[Clause]:
         if clause == "card":
@@ -49,6 +50,8 @@ class Contract:
         cards = [card for card in cards if not card.error]
         if clause == "resume":
             host = self._workload(1, test=True)
+            if self._unavailable is None:
+                self._run(host, cards, "workload")
             return [self._resume(host, card) for card in cards]
         ranks = 2 if clause == "two ranks" else 1
         host_ = self._script(cards) if clause == "script" else self._workload(ranks)
@@ -78,6 +81,8 @@ class Contract:
             log = self.save_log("baseline", failure.output)
             raise Failure(f"the baseline does not run: {failure.cause}. Log: {log}") from None
         self.seen = self.seen or (host, survey.statuses)
+        if clause == "workload":
+            self._unavailable = {name: a.get("unavailable") for name, a in survey.answers.items()}
         trials = Trials(survey, lab, self.save_log, self.on_activity)
 
         def judge(card: Card) -> Clause:
@@ -108,8 +113,8 @@ class Contract:
 
     def _resume(self, host: WorkloadHost, card: Card) -> Clause:
         clause = Clause(plugin=card.name, clause="resume", outcome="failed", reason="")
-        if card.unavailable and self.device == "auto":
-            return clause.model_copy(update={"outcome": "skipped", "reason": card.unavailable})
+        if reason := (self._unavailable or {}).get(card.name):
+            return clause.model_copy(update={"outcome": "skipped", "reason": reason})
         try:
             result = check_resume(
                 self.scratch, host, self._stack(card), _RESUME_STEPS, [_CRASH_AT], self.on_activity

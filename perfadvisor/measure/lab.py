@@ -75,6 +75,7 @@ class Lab:
         self.on_notice: Callable[[str], None] = lambda text: None
         self._one_at_a_time = "as asked" if one_at_a_time else None
         self._staggered = False
+        self._rates: dict[str, float] = {}
         self._baseline: list[Reply] = []
         self._record = str(scratch.new_folder())
         self._controls: dict[float, list[Reply]] = {}
@@ -138,6 +139,8 @@ class Lab:
                 if not any("failed" in answer for answer in found.answers.values()):
                     timeout = self.patience.seconds([], steps=4)
                     found.flops = worker.ask("count_flops", timeout)[0]["flops"] or None
+                if found.flops:
+                    self._ask_rates(worker, [self._baseline[0]["precision"]])
             return found, unasked
 
     def share_limits(self, other: "Lab") -> None:
@@ -253,14 +256,18 @@ class Lab:
             figures.precision = next(each for each in _LOWEST_FIRST if each in seen)
         return outcome
 
+    def _ask_rates(self, worker: Worker, precisions: Collection[str]) -> None:
+        for precision in precisions:
+            replies = worker.ask("matmul_rate", self.patience.seconds([]), precision=precision)
+            self._rates[precision] = max(reply["rate"] for reply in replies)
+
     def matmul_rates(self, precisions: Collection[str]) -> dict[str, float]:
-        """Of one rank, while all ranks multiply. Empty if the worker fails."""
-        with contextlib.suppress(WorkerFailed), self._start([], Mode()) as worker:
-            worker.wait_until_ready(self.patience.seconds([], starting=True))
-            timeout = self.patience.seconds([])
-            replies = {p: worker.ask("matmul_rate", timeout, precision=p) for p in precisions}
-            return {p: max(reply["rate"] for reply in each) for p, each in replies.items()}
-        return {}
+        """Of one rank, while all ranks multiply. One that cannot be measured is left out."""
+        if missing := set(precisions) - set(self._rates):
+            with contextlib.suppress(WorkerFailed), self._start([], Mode()) as worker:
+                worker.wait_until_ready(self.patience.seconds([], starting=True))
+                self._ask_rates(worker, missing)
+        return {name: rate for name, rate in self._rates.items() if name in precisions}
 
     def at_other_batches(self, stack: Sequence[Card], usual: float) -> list[BatchSize]:
         """Rough readings, from half of the `usual` batch up to where it fails."""

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from perfadvisor.attach.conclusion import conclude
 from perfadvisor.errors import Failure
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.cards import Card
+from perfadvisor.measure.cards import Card, describe_stack
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.lab import Lab, Survey
 from perfadvisor.measure.ladder import SECONDS_TO_COMPILE, Ladder
@@ -101,6 +101,7 @@ class LadderJob:
             names = {card.name for card in self.cards}
             result.rungs = [earlier.rungs[0], *(r for r in earlier.rungs[1:] if r.name in names)]
             result.warnings += earlier.warnings
+            result.invocation = earlier.invocation
         if not budget.strict:
             done = {rung.name for rung in result.rungs[1:]}
             budget.seconds = default_budget(
@@ -189,10 +190,9 @@ class LadderJob:
             environment=describe_environment(host, survey.statuses, pinned=True),
             settings={
                 **host.settings(),
-                "optimizations": [card.label for card in self.cards],
+                **describe_stack(self.cards),
                 "keep_all": self.keep_all,
                 "each": self.each,
-                "plugins": {card.name: card.settings for card in self.cards if card.settings},
                 "asked": self.asked,
             },
             header=host.header(survey.statuses[0]),
@@ -203,7 +203,11 @@ class LadderJob:
     def _command(self, result: LadderResult) -> str | None:
         if not result.recommended:
             return None
-        files = [card.source for card in self.winners if card.is_file]
+        # Every file, since a setting among the arguments may be for one that did not win.
+        has_settings = any(card.settings for card in self.cards if card not in self.winners)
+        files = [
+            card.source for card in (self.cards if has_settings else self.winners) if card.is_file
+        ]
         words = ["perfadvisor", "run", "--opt", ",".join(card.label for card in self.winners)]
         words += [word for file in files for word in ("--plugin", file)]
         return shlex.join(words + self.run_arguments)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from perfadvisor.errors import Failure
-from perfadvisor.measure.cards import Card
+from perfadvisor.measure.cards import Card, describe_stack
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.host import Host
 from perfadvisor.measure.scratch import Scratch
@@ -48,7 +48,7 @@ def run_briefly(
         environment=describe_environment(host, statuses, mode.pin_allocator),
         settings={
             **host.settings(),
-            "optimizations": [card.label for card in cards],
+            **describe_stack(cards),
             "steps": steps,
             "warm_up": warm_up,
             "sync_ranges": mode.sync_ranges,

@@ -173,11 +173,7 @@ class Side:
         steady = statistics.fmean(turn.step_seconds for turn in self.turns)
         blocks = sum(block.seconds - block.steps * steady for block in self.warm_up + self.one_offs)
         first = self.status.get("first_step_seconds", steady) - steady
-        # The first epoch's start, beyond a later one's: a plugin may load its data there.
-        loading = (self.epoch_start(first=True) or 0.0) - (
-            self.epoch_start(first=False) or math.inf
-        )
-        return float(max(0.0, blocks + first) + max(0.0, loading))
+        return float(max(0.0, blocks + first) + self.status["setup_seconds"])
 
     def epoch_start(self, first: bool) -> float | None:
         """The loader's start-up in the first epoch, or its mean in the later ones."""

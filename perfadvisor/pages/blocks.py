@@ -39,6 +39,7 @@ class Prose:
 @dataclass
 class Code:
     text: str
+    language: str = "sh"
     kind: str = "code"
 
 

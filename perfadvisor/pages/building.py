@@ -73,17 +73,17 @@ def _scaling(result: ScaleResult) -> tuple[str, list[Section]]:
     widest = [row for row in measured if row.ranks == counts[-1]]
     shares = ", ".join(f"{r.efficiency.value:.0%} {r.kind}" for r in widest if r.efficiency)
     answer = f"Efficiency at {counts[-1]} ranks: {shares}." if counts else "Nothing was measured."
-    notes = list(dict.fromkeys(row.note for row in result.rows if row.note))
     if not all(row.is_scaling_result for row in widest):
         answer = f"This is {widest[0].note}. {answer}"
     chart = charts.curves(lines, "ranks", "throughput against the fewest", from_zero=True)
     return answer, [
-        *section("Scaling", chart, *(Prose(f"* {note}") for note in notes)),
+        *section("Scaling", chart),
         *(
             each
             for kind, title in train_tables.SCALINGS.items()
             for each in section(title, train_tables.scaling_table(result, kind))
         ),
+        *section("", *map(Prose, train_tables.scaling_notes(result))),
     ]
 
 

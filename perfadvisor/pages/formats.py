@@ -56,7 +56,7 @@ def _markdown(block: Block) -> str:
             return _escaped(block.text)
         case Code():
             fence = "`" * max(3, 1 + max(map(len, re.findall("`+", block.text)), default=0))
-            return f"{fence}sh\n{text(block.text)}\n{fence}"
+            return f"{fence}{block.language}\n{text(block.text)}\n{fence}"
         case Grid(headings=()):
             return "\n".join(f"- **{_escaped(a)}**: {_escaped(b)}" for a, b in block.rows)
         case Grid():

@@ -1,7 +1,7 @@
 """The page of a ladder or a search."""
 
 from perfadvisor.pages import charts
-from perfadvisor.pages.blocks import Code, Grid, Page, Prose, Section, facts, section
+from perfadvisor.pages.blocks import Block, Code, Grid, Page, Prose, Section, facts, section
 from perfadvisor.report import ladder_table
 from perfadvisor.report.advice import Bar
 from perfadvisor.report.results import LadderResult, Rung, SearchResult
@@ -16,7 +16,7 @@ def _answer(result: LadderResult) -> str:
     if not result.complete:
         return f"The {result.kind} was interrupted, so it recommends nothing yet."
     if not labels:
-        return "Keep the training as it is: nothing was shown to be faster."
+        return f"Keep the training as it is: {ladder_table.why_nothing(result)}."
     if result.total_verdict != "faster" or total is None:
         return f"Recommended: {labels}. The total is {result.total_verdict} ({ratio(total)})."
     interval = f"{number(total.low)} to {number(total.high)}"
@@ -65,19 +65,16 @@ def _raw_rounds(result: LadderResult) -> list[Section]:
 
 
 def _edits(result: LadderResult) -> list[Section]:
-    rows = [
-        (
-            edit.optimization,
-            f"{edit.file}:{edit.line}" if edit.file else "",
-            edit.code,
-            edit.caution or "",
-        )
-        for edit in result.edits
-    ]
-    columns = [n for n in range(4) if any(row[n] for row in rows)]
-    headings = [("optimization", "where", "write", "it hurts")[n] for n in columns]
-    grid = Grid(headings, [[row[n] for n in columns] for row in rows]) if rows else None
-    return section("The edits to make", grid, facts(ladder_table.patch_rows(result)))
+    blocks: list[Block] = []
+    for edit in result.edits:
+        where = f", at {edit.file}:{edit.line}" if edit.file else ""
+        by_hand = " (not in the patch)" if result.patch and not edit.in_patch else ""
+        caution = f". Take care: {edit.caution}" if edit.caution else ""
+        blocks += [
+            Prose(f"{edit.optimization}{where}{by_hand}{caution}"),
+            Code(edit.code, "python"),
+        ]
+    return section("The edits to make", *blocks, facts(ladder_table.patch_rows(result)))
 
 
 def _trials(result: LadderResult) -> list[Section]:

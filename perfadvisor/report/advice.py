@@ -73,6 +73,7 @@ class RankFigures(BaseModel):
     source: str
     steps: int
     step_ms: Spread | None
+    #: The time that the figures are taken from.
     traced_ms: float
     #: The host's time in each phase, and that of the kernels which each phase launched.
     phases_ms: dict[str, float]

@@ -132,6 +132,14 @@ def _caveat(rung: Rung) -> str:
     return " (proven only together)" * (rung.verdict == "unclear")
 
 
+def why_nothing(result: LadderResult) -> str:
+    broken = {
+        "failed": "the whole stack failed",
+        "changes_results": "the whole stack changes results",
+    }
+    return broken.get(result.total_verdict or "", "no rung was shown to be faster")
+
+
 def conclusion(result: LadderResult) -> list[tuple[str, object]]:
     if not result.complete:
         again = "" if isinstance(result, SearchResult) else "; --resume goes on with it"
@@ -156,7 +164,7 @@ def conclusion(result: LadderResult) -> list[tuple[str, object]]:
     names = [
         rung.label + _caveat(rung) for rung in result.rungs[1:] if rung.name in result.recommended
     ]
-    rows.append(("Recommended", ", ".join(names) or "nothing: no rung was shown to be faster"))
+    rows.append(("Recommended", ", ".join(names) or f"nothing: {why_nothing(result)}"))
     step_ms = result.rungs[0].step_ms
     if result.matmul_rates and result.flops_per_step:
         rates = ", ".join(f"{number(r / 1e9)} in {p}" for p, r in result.matmul_rates.items())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perfadvisor.errors import BadInput
-from perfadvisor.files import require_writable, write_atomically
+from perfadvisor.files import refuse_overwriting, require_writable, write_atomically
 from perfadvisor.report.base import Result
 
 _FLAGS = ("--json", "--html", "--markdown")
@@ -36,9 +36,13 @@ class Outputs:
     def paths(self) -> list[Path]:
         return [path for path in (self.json, self.html, self.markdown) if path]
 
-    def require_writable(self, inputs: Iterable[Path] = ()) -> None:
+    def refuse_overwriting(self, inputs: Iterable[Path]) -> None:
         if len({path.resolve() for path in self.paths}) < len(self.paths):
             raise BadInput("--json, --html and --markdown each need a file of their own.")
+        for path in self.paths:
+            refuse_overwriting(path, list(inputs))
+
+    def require_writable(self, inputs: Iterable[Path] = ()) -> None:
         for path in self.paths:
             require_writable(path, list(inputs))
 

@@ -112,10 +112,15 @@ def scaling_table(result: ScaleResult, kind: str) -> Table:
     return made
 
 
+def scaling_notes(result: ScaleResult) -> list[str]:
+    notes = ("* " * bool(row.efficiency) + row.note for row in result.rows if row.note)
+    return list(dict.fromkeys(notes))
+
+
 def print_scaling(console: Console, result: ScaleResult) -> None:
     console.print(header(result))
     for kind, title in SCALINGS.items():
         console.print(text(f"\n{title}", "bold"))
         console.print(scaling_table(result, kind))
-    for note in dict.fromkeys(row.note for row in result.rows if row.note):
-        console.print(text(f"\n{'' if note.startswith('failed') else '* '}{note}", "yellow"))
+    for note in scaling_notes(result):
+        console.print(text(f"\n{note}", "yellow"))

@@ -143,6 +143,7 @@ def status(stack: Stack, has_stepped: bool = True) -> Reply:
         "gpu": environment.gpu(device),
         "software": environment.software(),
         "precision": precision(training),
+        "setup_seconds": stack.setup_seconds,
         "threads": torch.get_num_threads(),
         "resident_bytes": resident,
         "memory_bytes": torch.cuda.max_memory_allocated(device)

@@ -6,6 +6,7 @@ import difflib
 import importlib
 import importlib.util
 import sys
+import time
 import zlib
 from collections.abc import Callable, Iterable
 from types import ModuleType
@@ -112,6 +113,7 @@ class Stack:
         by_location = {plugin.location: plugin for plugin in (*applied, *self.asked)}
         self.plugins = list(by_location.values())
         self.training = training
+        self.setup_seconds = 0.0
         #: Plugins whose hook was never reached, with the plugin that took the job, and the hook.
         self.preempted: dict[Plugin, tuple[Plugin, str]] = {}
         self._having = {hook: [p for p in self.plugins if hook in p.hooks] for hook in HOOKS}
@@ -120,11 +122,12 @@ class Stack:
     def has(self, hook: str) -> bool:
         return bool(self._having[hook])
 
-    def each(self, hook: str, **arguments: Any) -> list[Any]:
-        if not self._having[hook]:
-            return []
-        results = (p.call(hook, training=self.training, **arguments) for p in self._having[hook])
-        return [result for result in results if result is not None]
+    def each(self, hook: str, **arguments: Any) -> None:
+        """For the hooks that set something up."""
+        began = time.perf_counter()
+        for plugin in self._having[hook]:
+            plugin.call(hook, training=self.training, **arguments)
+        self.setup_seconds += time.perf_counter() - began
 
     def handled(self, hook: str, **arguments: Any) -> Any:
         """Offer a job to each plugin in turn, and return the answer of the one that did it."""

@@ -1,7 +1,9 @@
 """From the command line to a `Config`: a named config or file, then `--set`, then the flags."""
 
 import difflib
+from collections.abc import Mapping, Sequence
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -38,6 +40,10 @@ class Request(BaseModel):
             for value in (given if isinstance(given, list) else [given])
             for word in (_flag(name), str(value))
         ]
+
+    @property
+    def files(self) -> list[Path]:
+        return [expanded(self.config_file)] if self.config_file else []
 
     def read(self, **more_flags: Any) -> Config:
         """Refuses all that can be refused without asking torch."""
@@ -137,11 +143,25 @@ def _key(given: object) -> str:
     return str(given).lower().replace("-", "_")
 
 
+def read_plugin_settings(given: Mapping[str, Any] | Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Where only plugins have settings: from `--set`'s words, or a mapping of the same keys."""
+    layers = [(dict(given), "settings")] if isinstance(given, Mapping) else map(_assignment, given)
+    found: dict[str, dict[str, Any]] = {}
+    for key, value in (item for settings, _ in layers for item in settings.items()):
+        if not (own := _plugin_settings(key, value)):
+            raise BadInput(f"{key} is no plugin's setting. Write it as PLUGIN.{key}.")
+        for plugin, more in own.items():
+            found.setdefault(plugin, {}).update(more)
+    return found
+
+
 def _plugin_settings(key: str, value: Any) -> dict[str, dict[str, Any]]:
     """From `plugins: {NAME: {KEY: VALUE}}`, `plugins.NAME.KEY` or `NAME.KEY`."""
     plugin, _, name = key.removeprefix("plugins.").rpartition(".")
     if plugin:
         return {plugin: {name: value}}
+    if key.startswith("plugins."):
+        key, value = "plugins", {name: value}
     if (
         key == "plugins"
         and isinstance(value, dict)

@@ -66,6 +66,7 @@ def database(*statements):
         (b"epoch,loss\n1,2.3\n", "is not a trace"),
         (b'{"lr": 0.1}', "has no traceEvents"),
         (b"[1, 2]", "is not a trace"),
+        (b"t.json".ljust(257, b"\0") + b"ustar" + CLEAN, "Unpack it"),
         (b'{"traceEvents": []}', "has no operator, range or GPU event"),
         (CLEAN.replace(b'"pid": 0', b'"pid": @', 1), f"near byte {CLEAN.index(b'pid') + 6}"),
         (b'[{"other": ' + b"[" * 100_000, "nested too deeply"),
@@ -75,12 +76,20 @@ def database(*statements):
             "Export it again",
         ),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_file_gets_one_line_that_names_the_cause(content, message):
     with pytest.raises(BadInput) as refusal:
         read(content)
     assert message in str(refusal.value) and "\n" not in str(refusal.value)
+
+
+def test_a_fault_is_named_by_its_byte_without_reading_on(monkeypatch):
+    monkeypatch.setattr(kineto, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(kineto, "MAX_BYTES", 16_000)
+    at = CLEAN.index(b'"pid": 0', 9000) + 7
+    with pytest.raises(BadInput, match=f"near byte {at:,}"):
+        read(CLEAN[:at] + b"@" + CLEAN[at:])
 
 
 def test_a_file_past_the_limit_is_refused_packed_or_not(monkeypatch):

@@ -82,9 +82,10 @@ def test_a_rank_that_waits_for_a_slow_one_is_not_blamed():
         Trace().steps(waits).save(
             f"ranks/{9 - rank}.json", distributedInfo={"rank": rank, "world_size": 3}
         )
+    Path("ranks/again.json").write_bytes(Path("ranks/9.json").read_bytes())
     result = advise("ranks")
     assert (result.straggler, sorted(ids(result))) == (2, ["input_bound", "straggler"])
-    assert result.warnings == ["settings.json is not a trace, and was passed over."]
+    assert "settings.json is not a trace" in result.warnings[0] and "several" in result.warnings[1]
 
 
 def test_compiling_is_start_up_in_the_first_step_and_a_finding_later():
@@ -95,6 +96,20 @@ def test_compiling_is_start_up_in_the_first_step_and_a_finding_later():
     assert (ids(early), early.step_ms) == ([], pytest.approx(10, rel=0.05))
     assert "start-up" in early.warnings[0]
     assert ids(advise(Trace().steps().steps(compile_once, count=1).save())) == ["recompiles"]
+
+
+def test_a_blocking_read_back_is_a_synchronisation():
+    def body(trace):
+        trace.kernels(gap=10)
+        trace.launch("Memcpy DtoH (Device -> Pageable)", 2, "gpu_memcpy")
+        trace.host("cudaMemcpyAsync", trace.gpu_free - trace.now + 1500, "cuda_runtime")
+
+    assert ids(advise(Trace().steps(body).save())) == ["host_sync"]
+
+
+def test_a_gpu_run_that_was_recorded_without_its_kernels_gets_no_all_clear():
+    result = advise(Trace().steps(backward=lambda t: t.host("aten::cudnn_convolution", 900)).save())
+    assert not result.diagnosed and "ProfilerActivity.CUDA" in result.warnings[0]
 
 
 def test_inference_is_named_and_gets_no_ladder():

@@ -124,7 +124,7 @@ def test_compare_races_two_interpreters_and_gates(bare_python):
     ]
     flags = ["--budget", 30, "--fail-if-slower", 50, ANYWHERE]
     result, done = result_of("compare", *commands, *flags, code=1)
-    assert result["verdict"] == "slower" and result["rungs"][0]["candidate_ms"] >= 200
+    assert result["speedup"]["high"] < 1 and result["rungs"][0]["candidate_ms"] >= 200
     assert "over the limit of 50%" in done.stderr and "was not checked" in squeezed(done.stdout)
 
 

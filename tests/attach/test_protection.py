@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from perfadvisor.attach import protection
-from perfadvisor.cli import scripts
+from perfadvisor.cli.jobs import scripts
 from perfadvisor.errors import BadInput
 from perfadvisor.measure.scratch import Scratch
 

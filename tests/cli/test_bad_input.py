@@ -38,8 +38,10 @@ from perfadvisor.errors import Failure
         ("run --json a --html a", "a file of their own"),
         ("run --set nhwc.level=3", "it has none"),
         ("new-plugin 2fast", "no name for a plugin"),
-        ("new-plugin amp", "is taken"),
+        ("new-plugin ChannelsLast", "is taken"),
         ("new-plugin small", "exists already"),
+        ("report r.json --html train.py", "could overwrite your script"),
+        ("train --out o --data small --html o/result.json", "would overwrite"),
         ("compare a.json", "give two result files"),
         pytest.param(
             "run --device cuda",

@@ -164,7 +164,9 @@ def test_ctrl_c_keeps_finished_rungs_and_resume_goes_on(images):
 
     result, _ = result_of("ladder", "--resume", "--budget", 1)
     assert result["complete"] and list(rungs_of(result)) == ["baseline", "crawl", "set_to_none"]
-    assert rungs_of(result)["crawl"] == rungs_of(json.loads(first.read_text()))["crawl"]
+    before = json.loads(first.read_text())
+    assert rungs_of(result)["crawl"] | {"flop_share": None} == rungs_of(before)["crawl"]
+    assert result["invocation"] == before["invocation"]
 
 
 @pytest.fixture

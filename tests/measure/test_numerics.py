@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import ROOT, make_trainer
-from perfadvisor_plugins import amp
+from perfadvisor_plugins import _scaling
 
 from perfadvisor.measure import numerics
 from perfadvisor.worker.check import Check
@@ -111,8 +111,7 @@ def test_sums_that_cancel_between_batch_norms_are_not_taken_for_faults(
 
 
 def test_a_loss_scaler_does_not_hide_nan(arrays, tmp_path, monkeypatch):
-    monkeypatch.setattr(amp, "_dtype", lambda _: torch.float16)
-    monkeypatch.setattr(amp, "_scaler", lambda _, scaler=torch.amp.GradScaler("cpu"): scaler)  # noqa: B008
+    monkeypatch.setattr(_scaling, "half_type", lambda *_: torch.float16)
     assert (
         "overflow in every step"
         in Bench(arrays, tmp_path, "convnet").judge("amp", wrong("nan")).reason

@@ -60,4 +60,4 @@ def test_a_hook_that_an_earlier_plugin_keeps_from_running_is_reported(arrays):
     mine = Plugin(str(write_plugin("mine", "@hookimpl\ndef perfadvisor_zero_grad(): return True")))
     trainer = make_trainer(arrays, "set_to_none", mine)
     trainer.step()
-    assert status(trainer.stack)["preempted"] == ["set_to_none", "zero_grad"]
+    assert status(trainer.stack)["preempted"] == [None, ["set_to_none", "zero_grad"]]

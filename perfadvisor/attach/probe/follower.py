@@ -37,6 +37,7 @@ class Follower:
         #: By the script itself, with `perfadvisor.apply`.
         self.applied: list[dict[str, Any]] = []
         self._instructions, self._folder = instructions, folder
+        self.asked: list[dict[str, Any]] = instructions["plugins"]
         self.measuring: bool = instructions["measuring"]
         self.training = Training(torch.device("cpu"), "script")
         self.check = Check(self.training) if instructions["checking"] else None
@@ -66,7 +67,7 @@ class Follower:
         """Made on first use, so that launchers and loader workers import no plugin."""
         asked, applied = (
             [self._quietly(Plugin, **each) for each in plugins]
-            for plugins in (self._instructions["plugins"], self.applied)
+            for plugins in (self.asked, self.applied)
         )
         phases = Phases(Stack(asked, self.training, applied), self._instructions["sync_ranges"])
         if self.measuring:
@@ -166,7 +167,7 @@ class Follower:
     def _refuse(self, reason: str | None) -> None:
         if reason and self._folder is None:
             raise Failure(reason)
-        if reason and (self.measuring or self._instructions["plugins"]):
+        if reason and (self.measuring or self.asked):
             process.leave_failure_note(reason, first=True)
             print(f"perfadvisor: {reason}", file=sys.stderr, flush=True)
             os._exit(1)

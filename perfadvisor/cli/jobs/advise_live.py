@@ -39,7 +39,7 @@ def advise_on_training(
     rules = rule_locations(plugins)
     with Folder.create("advise", outputs) as folder, Scratch() as scratch:
         catalog = read_catalog(scratch, plugins, request.read().plugins)
-        stack = cards.select(catalog.cards, names or [])
+        stack = cards.select_working(catalog.cards, names or [])
         usable = [card for card in catalog.cards if not card.error]
         host: Host
         if command:
@@ -61,7 +61,7 @@ def advise_on_training(
         labels = [card.label for card in stack]
         result = advise_on(timelines, rules, Subject(arguments, ruled_out, labels), warnings)
         result.environment = describe_environment(host, statuses, pinned=False)
-        result.settings = {**host.settings(), "optimizations": labels}
+        result.settings = {**host.settings(), **cards.describe_stack(stack)}
         result.header = {k: v for k, v in host.header(statuses[0]).items() if k != "Baseline"}
         folder.save(result)
         print(f"Saved to {folder.result_file}", file=sys.stderr)

@@ -1,7 +1,8 @@
 """The work behind `perfadvisor doctor`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from perfadvisor.cli.jobs.progress import Progress
 from perfadvisor.measure import cards
@@ -19,13 +20,18 @@ from perfadvisor.workload.cluster import require_no_launcher
 
 
 def examine(
-    names: Sequence[str], plugins: Sequence[Path], full: bool, device: str, outputs: Outputs
+    names: Sequence[str],
+    plugins: Sequence[Path],
+    settings: Mapping[str, Mapping[str, Any]],
+    full: bool,
+    device: str,
+    outputs: Outputs,
 ) -> None:
     require_no_launcher("doctor")
     with Folder.create("doctor", outputs) as folder, Scratch() as scratch:
-        catalog = read_catalog(scratch, plugins, fresh=True)
+        catalog = read_catalog(scratch, plugins, settings, fresh=True)
         chosen = catalog.cards
-        if names and "all" not in names:
+        if names and not cards.asks_for_all(names):
             chosen = cards.select(catalog.cards, names, allow_rivals=True)
         machine = describe_machine(catalog.facts)
         print_machine(terminal.console(), machine)  # first: it may explain a failure below

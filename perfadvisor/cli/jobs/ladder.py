@@ -113,9 +113,6 @@ def climb(asked: Asked, budget: Budget, manner: Manner) -> None:
         raise BadInput(
             f"--patch edits your own script. Name it: {kind} --patch FILE -- python train.py"
         )
-    given = asked.workload.config_file
-    if manner.config and given and manner.config.resolve() == Path(given).resolve():
-        raise BadInput(f"--out {manner.config} would overwrite your config. Give another name.")
     earlier = None
     if manner.resume:
         path, earlier, asked = _find_interrupted(asked)

@@ -10,6 +10,7 @@ from perfadvisor.cli.jobs.choosing import choose_stack
 from perfadvisor.cli.jobs.progress import Progress
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.cards import describe_stack
 from perfadvisor.measure.catalog import Catalog, read_catalog
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.scale import Scale
@@ -86,7 +87,7 @@ def measure_scaling(
         largest = next(h for _, h in others if h.placement.ranks == len(outcome.statuses))
         result = ScaleResult(
             environment=describe_environment(largest, outcome.statuses, pinned=True),
-            settings={**host.settings(), "optimizations": labels, "gpus": counts},
+            settings={**host.settings(), **describe_stack(chosen), "gpus": counts},
             header=training_header(host, labels),
             warnings=scale.watch.warnings(),
             rows=rows,

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import typer
 
-from perfadvisor.attach.duel import duel, parse_command
+from perfadvisor.attach.duel import duel
 from perfadvisor.attach.host import ScriptHost
 from perfadvisor.attach.protection import strongest_protection
-from perfadvisor.attach.staging import stage, validate_command
+from perfadvisor.attach.staging import parse_command, stage, validate_command
 from perfadvisor.cli.jobs.progress import Progress, duration
 from perfadvisor.errors import BadInput
 from perfadvisor.files import require_writable
@@ -37,8 +37,8 @@ def validate(request: Request, command: Sequence[str], outputs: Sequence[Path | 
             )
         validate_command(command)
     for path in filter(None, outputs):
-        require_writable(path)
-        if path.suffix == ".py" or (path.exists() and str(path) in command):
+        require_writable(path, request.files)
+        if path.exists() and str(path) in command:
             raise BadInput(f"writing {path} could overwrite your script. Give another name.")
 
 

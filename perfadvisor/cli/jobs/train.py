@@ -56,6 +56,10 @@ def train_to_accuracy(
     outputs: Outputs,
 ) -> None:
     out_folder = OutFolder(expanded(out))
+    own_files = [out_folder.path / name for name in ("result.json", "run.json", "metrics.csv")]
+    pages = Outputs(html=outputs.html, markdown=outputs.markdown)
+    pages.refuse_overwriting([*own_files, *filter(None, [resume_from])])
+    outputs.refuse_overwriting([*own_files[1:], *filter(None, [resume_from])])
     origin = str(expanded(resume_from).resolve()) if resume_from else None
     with contextlib.ExitStack() as opened:
         scratch = opened.enter_context(Scratch())
