@@ -17,7 +17,7 @@ from perfadvisor import Training
 
 #: Steps of the angle. At ±15°, one step moves a corner of the image by 0.01 pixels.
 ANGLES = 1024
-_BLACK = -(2**62)  # clamped to index 0, which holds a black pixel
+_BLACK = -(2**31)  # clamped to index 0, which holds a black pixel
 
 
 @dataclass
@@ -71,9 +71,16 @@ class Batches(Dataset[Any]):
         from_y = np.floor(np.sin(angles) * x + np.cos(angles) * y + height / 2).astype(np.int64)
         inside = (from_x >= 0) & (from_x < width) & (from_y >= 0) & (from_y < height)
         table = np.where(inside, from_y * self._row + [from_x, width - 1 - from_x], _BLACK)
-        self._table = torch.from_numpy(table.reshape(2 * ANGLES, -1)).to(device)
+        self._table = torch.from_numpy(table.reshape(2 * ANGLES, -1).astype(np.int32)).to(device)
         mean, std = (torch.as_tensor(v).float().view(-1, 1, 1) for v in (recipe.mean, recipe.std))
-        self._scale, self._shift = (1 / (255 * std)).to(device), (-mean / std).to(device)
+        # As whole images in each layout: a loop over three colours at a time is mostly overhead.
+        self._normalising = {
+            layout: [
+                each.expand(1, 3, height, width).to(device).contiguous(memory_format=layout)
+                for each in (-mean / std, 1 / (255 * std))
+            ]
+            for layout in (torch.contiguous_format, torch.channels_last)
+        }
 
     def augment(self, indices: NDArray[np.int64], chance: NDArray[np.float64]) -> list[Any]:
         """`chance` has four uniform numbers for each image: top, left, flip and angle."""
@@ -87,11 +94,13 @@ class Batches(Dataset[Any]):
         sent = torch.from_numpy(np.stack([turns, offsets, self._labels[indices]]))
         if self._pixels.is_cuda:
             sent = sent.pin_memory().to(self._pixels.device, non_blocking=True)
-        where = self._table.index_select(0, sent[0]).add_(sent[1, :, None]).clamp_(min=0)
+        where = self._table.index_select(0, sent[0]).add_(sent[1, :, None].int()).clamp_(min=0)
         gathered = self._pixels.index_select(0, where.view(-1)).view(torch.uint8)
         colours = gathered.view(len(indices), *self._size, 4)[..., :3].permute(0, 3, 1, 2)
-        images = colours.to(torch.float32, memory_format=self._layout())
-        return [images.mul_(self._scale).add_(self._shift), sent[2]]
+        layout = self._layout()
+        images = colours.to(torch.float32, memory_format=layout)
+        shift, scale = self._normalising[layout]
+        return [torch.addcmul(shift, images, scale, out=images), sent[2]]
 
     def _layout(self) -> torch.memory_format:
         """The model's own: channels-last inputs would quietly turn `nhwc` on."""

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from perfadvisor import Optimization, Training, hookimpl
 
-MOST_BYTES = 4 * 2**30
+MOST_BYTES = 4 * 2**30  # a pixel's index then fits in 32 bits
 _ORDER = ("RandomCrop", "RandomHorizontalFlip", "RandomRotation", "ToTensor", "Normalize")
 
 
