@@ -16,7 +16,6 @@ from perfadvisor.measure.scratch import Scratch
 from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Patience, Side
 from perfadvisor.measure.turns import Pace
 from perfadvisor.measure.worker import Mode, Reply, Worker, WorkerFailed
-from perfadvisor.report.results import BatchSize
 from perfadvisor.worker.process import EPOCH_START
 
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
@@ -25,8 +24,6 @@ MAX_CHECK_LEAD_STEPS = 12
 #: A later choice must be this many times faster to be picked.
 WORTH_CHOOSING = 1.1
 Found = TypeVar("Found")
-BATCH_FACTORS = (0.5, 1, 2, 4)
-_BATCH_FACTOR = "perfadvisor.worker.batch_factor"
 _LOWEST_FIRST = ("bf16", "fp16", "tf32", "fp32")
 _CHECKING = Mode(checking=True)
 ONE_AT_A_TIME = (
@@ -268,32 +265,6 @@ class Lab:
                 worker.wait_until_ready(self.patience.seconds([], starting=True))
                 self._ask_rates(worker, missing)
         return {name: rate for name, rate in self._rates.items() if name in precisions}
-
-    def at_other_batches(self, stack: Sequence[Card], usual: float) -> list[BatchSize]:
-        """Rough readings, from half of the `usual` batch up to where it fails."""
-        readings: list[BatchSize] = []
-        for factor in BATCH_FACTORS:
-            scaling = Card(name="batch_factor", location=_BATCH_FACTOR, choice=str(factor))
-            try:
-                with self._start([scaling, *stack], Mode()) as worker:
-                    side = Side(worker, self.patience)
-                    seconds = side.rough_step_seconds()
-            except WorkerFailed as failure:
-                if failure.lacks_room:
-                    readings.append(BatchSize(batch_size=round(usual * factor), failure="no room"))
-                break
-            batch = sum(t.samples for t in side.turns) / sum(t.steps for t in side.turns)
-            if not batch or (factor != 1 and round(batch) == round(usual) != 1):
-                break  # the script makes its batches without a DataLoader
-            memory = max(status["memory_bytes"] for status in side.statuses)
-            readings.append(
-                BatchSize(
-                    batch_size=round(batch),
-                    samples_per_second=batch / seconds,
-                    peak_memory_bytes=memory,
-                )
-            )
-        return readings
 
     def _with_room(self, experiment: Callable[[], Found]) -> Found:
         try:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from perfadvisor.attach.conclusion import conclude
 from perfadvisor.errors import Failure
+from perfadvisor.measure.batch_sizes import at_other_batches
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.cards import Card, describe_stack
 from perfadvisor.measure.environment import describe_environment
@@ -127,7 +128,7 @@ class LadderJob:
         self._add_flop_shares(result, survey)
         if isinstance(result, SearchResult):
             self.listener.activity("other batch sizes: measuring")
-            result.batch_sizes = self.lab.at_other_batches(self.winners, survey.samples_per_step)
+            result.batch_sizes = at_other_batches(self.lab, self.winners, survey.samples_per_step)
         result.command = self._command(result)
         step_ms = result.rungs[0].step_ms
         if result.recommended and result.total and result.steps_per_epoch and step_ms:
