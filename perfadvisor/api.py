@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Word = str | os.PathLike[str]
 Command = Word | Sequence[Word] | None
+_NESTED = (list, tuple, dict, type(None))
 _MESSAGE = "perfadvisor: "
 
 
@@ -31,7 +32,7 @@ def _flags(options: Mapping[str, Any]) -> Iterator[str]:
         flag = "--" + name.replace("_", "-")
         if isinstance(given, Mapping):
             given = [
-                f"{key}={value if isinstance(value, str | os.PathLike) else json.dumps(value)}"
+                f"{key}={json.dumps(value, default=str) if isinstance(value, _NESTED) else value}"
                 for key, value in given.items()
             ]
         for value in _as_list(given) or ["none"] * (name == "opt"):

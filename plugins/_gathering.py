@@ -41,7 +41,7 @@ def _uniform(seeds: NDArray[np.uint64], count: int) -> NDArray[np.float64]:
 
 class Batches(Dataset[Any]):
     def __init__(self, dataset: Any, recipe: Recipe, training: Training) -> None:
-        self.source, self._recipe, self._training = dataset, recipe, training
+        self.source, self.recipe, self._training = dataset, recipe, training
         self._move_to(training.device)
 
     def __len__(self) -> int:
@@ -54,7 +54,7 @@ class Batches(Dataset[Any]):
         return self.source[index]
 
     def _move_to(self, device: torch.device) -> None:
-        recipe, pad = self._recipe, self._recipe.padding
+        recipe, pad = self.recipe, self.recipe.padding
         count, height, width, _ = self.source.data.shape
         self._device, self._size = device, (height, width)
         self._row, self._image = width + 2 * pad, (width + 2 * pad) * (height + 2 * pad)
@@ -88,8 +88,8 @@ class Batches(Dataset[Any]):
             self._device != self._training.device
         ):  # a script's device is known after its first batch
             self._move_to(self._training.device)
-        top, left = (chance[:2] * (2 * self._recipe.padding + 1)).astype(np.int64)
-        turns = (chance[2] < self._recipe.flip) * ANGLES + (chance[3] * ANGLES).astype(np.int64)
+        top, left = (chance[:2] * (2 * self.recipe.padding + 1)).astype(np.int64)
+        turns = (chance[2] < self.recipe.flip) * ANGLES + (chance[3] * ANGLES).astype(np.int64)
         offsets = 1 + indices * self._image + top * self._row + left
         sent = torch.from_numpy(np.stack([turns, offsets, self._labels[indices]]))
         if self._pixels.is_cuda:

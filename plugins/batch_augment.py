@@ -9,6 +9,7 @@ from perfadvisor import Optimization, Training, hookimpl
 
 MOST_BYTES = 4 * 2**30  # a pixel's index then fits in 32 bits
 _ORDER = ("RandomCrop", "RandomHorizontalFlip", "RandomRotation", "ToTensor", "Normalize")
+_latest: list[Any] = []
 
 
 @hookimpl
@@ -56,7 +57,7 @@ def _read_recipe(loader: DataLoader[Any]) -> Any:
                 return None
             recipe.degrees = step.degrees
         elif name == "Normalize":
-            recipe.mean, recipe.std = step.mean, step.std
+            recipe.mean, recipe.std = (torch.as_tensor(v).tolist() for v in (step.mean, step.std))
     return recipe
 
 
@@ -85,9 +86,12 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
     if (recipe := _read_recipe(loader)) and not _why_not(loader):
         from ._gathering import Batches
 
+        # Some scripts build a new loader for every epoch.
+        if not _latest or (_latest[0].source, _latest[0].recipe) != (loader.dataset, recipe):
+            _latest[:] = [Batches(loader.dataset, recipe, training)]
         # Through vars: the loader refuses a plain assignment.
         vars(loader).update(
-            dataset=Batches(loader.dataset, recipe, training),
+            dataset=_latest[0],
             collate_fn=_as_it_is,
             num_workers=0,
             prefetch_factor=None,

@@ -27,7 +27,7 @@ _KINDS = {
 }
 _KINDS |= {spell(name): kind for name, kind in _KINDS.items() for spell in (str.title, str.upper)}
 _EVENTS_BEGIN = re.compile(rb'\A\s*\[(?=\s*[{\]])|"traceEvents"\s*:\s*\[')
-_BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*(?=\{)")
+_BETWEEN_EVENTS = [re.compile(rb"\}\s*,\s*(?=\{" + key + b")") for key in (rb'\s*"ph"', b"")]
 _ADVICE = "Give what torch.profiler's export_chrome_trace wrote, or an Nsight Systems report."
 
 
@@ -112,7 +112,9 @@ class _Reader:
 
     def _take_whole_events(self, held: bytes, read_beyond: int) -> bytes:
         """Returns the rest. A cut is known to lie between two events if what precedes it parses."""
-        cuts = list(_BETWEEN_EVENTS.finditer(held, len(held) * 63 // 64 - 2000))[-3:]
+        near_end = len(held) * 63 // 64 - 2000
+        likely, possible = (list(each.finditer(held, near_end)) for each in _BETWEEN_EVENTS)
+        cuts = possible[-2:] + likely[-3:]
         for cut in reversed(cuts):
             piece = b"[" + held[: cut.start() + 1] + b"]"
             try:
@@ -129,14 +131,18 @@ class _Reader:
                 return decode(content)
             except msgspec.ValidationError:
                 raise
-            except (msgspec.DecodeError, UnicodeError):
+            except (msgspec.DecodeError, UnicodeError) as error:
+                if decode is _decode_events and re.search("truncated|trailing char", str(error)):
+                    raise _EndsEarly from None  # a false cut, which mending could make parse
                 return decode(mended := mend(content))
         except msgspec.ValidationError as error:
             raise NotATrace(f"{self._path} is not a trace ({error}). {_ADVICE}") from None
         except msgspec.DecodeError as error:
             at = re.search(r"\(byte (\d+)\)", str(error))
             is_a_cut = decode is _decode_events
-            if not at or (is_a_cut and (int(at[1]) > len(mended) - 3 or "trailing" in str(error))):
+            if not at or (
+                is_a_cut and (int(at[1]) > len(mended) - 3 or "trailing char" in str(error))
+            ):
                 raise _EndsEarly from None
             byte = max(0, self._bytes_read - from_end + int(at[1]))
             problem = f"{self._path} is not valid JSON near byte {byte:,}. {KNOWN_CAUSE}"

@@ -242,4 +242,7 @@ class Ladder:
             if card.goal == "memory" and (self._rung_of(card).memory_saved or 0) >= WORTH_OF_MEMORY:
                 names.append(card.name)
         needed = {p.name for card in kept if card.name in names for p in prerequisites(card, kept)}
+        # What a rung comes after may be what lets it act, as workers do for persistent workers.
+        helpers = [card for card in kept if self._rung_of(card).verdict != "slower"]
+        needed |= {h.name for c in kept if c.name in names for h in helpers if h.is_among(c.after)}
         self.result.recommended = [card.name for card in kept if card.name in {*names, *needed}]

@@ -131,9 +131,8 @@ class LadderJob:
             result.batch_sizes = at_other_batches(self.lab, self.winners, survey.samples_per_step)
         result.command = self._command(result)
         step_ms = result.rungs[0].step_ms
-        if result.recommended and result.total and result.steps_per_epoch and step_ms:
-            saved_ms = step_ms * (1 - 1 / result.total.value)
-            result.seconds_saved_per_epoch = result.steps_per_epoch * saved_ms / 1000
+        if (share := result.share_saved()) and result.steps_per_epoch and step_ms:
+            result.seconds_saved_per_epoch = result.steps_per_epoch * step_ms * share / 1000
         if self.lab.host.name == "workload":
             result.edits = [
                 Advice(optimization=card.name, code=card.edit, caution=card.hurts or None)

@@ -20,7 +20,9 @@ def _answer(result: LadderResult) -> str:
     if result.total_verdict != "faster" or total is None:
         return f"Recommended: {labels}. The total is {result.total_verdict} ({ratio(total)})."
     interval = f"{number(total.low)} to {number(total.high)}"
-    return f"{number(total.value)}× as fast (95% interval {interval}). Keep {labels}."
+    others = ", ".join(rung.label for rung in result.bystanders())
+    measured = f" That was measured with {others} on too." * bool(others)
+    return f"{number(total.value)}× as fast (95% interval {interval}). Keep {labels}.{measured}"
 
 
 def _mean_step(label: str, rung: Rung) -> list[Bar]:

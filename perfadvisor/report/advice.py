@@ -104,7 +104,7 @@ class Recommendation(BaseModel):
 
 class AdviseResult(Result):
     kind: Literal["advise"] = "advise"
-    #: False for a trace that is too short, or is start-up only.
+    #: False for a trace that is too short, is start-up only, or lacks its accelerator's kernels.
     diagnosed: bool
     steps: int
     step_ms: float | None

@@ -137,7 +137,10 @@ def why_nothing(result: LadderResult) -> str:
         "failed": "the whole stack failed",
         "changes_results": "the whole stack changes results",
     }
-    return broken.get(result.total_verdict or "", "no rung was shown to be faster")
+    usual = "no rung was shown to be faster"
+    if isinstance(result, SearchResult) and result.bystanders():
+        usual = "the last race did not confirm the stack"
+    return broken.get(result.total_verdict or "", usual)
 
 
 def conclusion(result: LadderResult) -> list[tuple[str, object]]:
@@ -165,16 +168,18 @@ def conclusion(result: LadderResult) -> list[tuple[str, object]]:
         rung.label + _caveat(rung) for rung in result.rungs[1:] if rung.name in result.recommended
     ]
     rows.append(("Recommended", ", ".join(names) or f"nothing: {why_nothing(result)}"))
+    if result.recommended and (others := ", ".join(r.label for r in result.bystanders())):
+        rows.append(("Left out", f"{others}: part of the total, but not shown to help"))
     step_ms = result.rungs[0].step_ms
     if result.matmul_rates and result.flops_per_step:
         rates = ", ".join(f"{number(r / 1e9)} in {p}" for p, r in result.matmul_rates.items())
         work = f"{number(result.flops_per_step / 1e9)} GFLOP a step and rank"
         rows.insert(0, ("Limit", f"{work}; GFLOP/s of matrix products: {rates}"))
-    if result.recommended and result.total and result.total.value > 1 and step_ms:
+    if (share := result.share_saved()) and step_ms:
         steps = result.steps_per_epoch or 1000
         before = steps * step_ms / 1000
         span = "an epoch" if result.steps_per_epoch else "in 1,000 steps"
-        saved = number(before * (1 - 1 / result.total.value))
+        saved = number(before * share)
         rows.append(("Time saved", f"{saved} s of {number(before)} s {span}, by the total"))
     return rows
 

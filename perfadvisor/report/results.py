@@ -138,6 +138,15 @@ class LadderResult(Result):
     rungs: Annotated[list[Rung], Field(min_length=1)]
     total_rounds: list[Round] = []
 
+    def bystanders(self) -> list[Rung]:
+        """Kept, and so a part of the total, but not recommended."""
+        return [r for r in self.rungs[1:] if r.kept and r.name not in self.recommended]
+
+    def share_saved(self) -> float | None:
+        """Of a step, if the total can stand for the recommended stack."""
+        stands = self.recommended and all(r.verdict == "no_change" for r in self.bystanders())
+        return 1 - 1 / self.total.value if stands and self.total and self.total.value > 1 else None
+
 
 class RunResult(Result):
     kind: Literal["run"] = "run"
@@ -198,7 +207,7 @@ class Trial(BaseModel):
 
 
 class BatchSize(BaseModel):
-    """A rough reading of the winner at another batch size."""
+    """A rough reading of what is recommended, or else the baseline, at another batch size."""
 
     batch_size: int
     samples_per_second: float | None = None

@@ -39,9 +39,13 @@ def read(content, name="trace.json"):
         CLEAN.replace(
             b'"correlation"', b'"Concrete Inputs": ["", ""ab,c->"", "[1]"], "correlation"'
         ),
+        CLEAN.replace(NAME, NAME + rb"[{\"a\": \"x\"}, {\"b\": 1}]" * 9).replace(
+            b'"ph": "X"', b'"x": 0, "ph": "X"'
+        ),
+        CLEAN.replace(b'"correlation"', b'"in": [' + b'{"a": 1}, ' * 30 + b'{}], "correlation"'),
         CLEAN.replace(b"}\n ],", b"},\n ],", 1),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_every_spelling_gives_the_same_figures(monkeypatch, content, block):
     expected = read(CLEAN)

@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import pytest
 from helpers import ENVIRONMENT, make_rounds
 from hypothesis import given
 from hypothesis import strategies as st
@@ -128,6 +129,12 @@ def test_requirements_and_rivals():
     assert lab.races[1:3] == [(["flat0"], ["fast1"]), (["fast1"], ["fast2"])]
     assert [rung.kept for rung in result.rungs[1:]] == [False, True, False]
     assert result.rungs[1].reason == "fast1 took its place"
+
+
+def test_a_saving_is_claimed_only_for_the_stack_that_is_recommended():
+    assert climb(["fast", "flat"])[0].share_saved() == pytest.approx(0.5)
+    assert climb(["fast", "slow"], keep_all=True)[0].share_saved() is None
+    assert climb(["flat", "fast"], fast1={"after": ["flat0"]})[0].recommended == ["flat0", "fast1"]
 
 
 def test_a_resumed_ladder_does_not_measure_finished_rungs_again():

@@ -49,7 +49,8 @@ class Probe(Follower):
         if not is_known:
             self._locate()
             # Some scripts build a new loader for every epoch.
-            kept = [each for each in self.training.loaders if each.dataset is not loader.dataset]
+            own = vars(loader).setdefault("perfadvisor_dataset", loader.dataset)  # before plugins
+            kept = [e for e in self.training.loaders if vars(e)["perfadvisor_dataset"] is not own]
             self.training.loaders[:] = [*kept[-3:], loader]
             self._quietly(self.phases.stack.each, "loader", loader=loader)
         self._tally.loader_opened()

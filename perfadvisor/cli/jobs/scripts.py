@@ -36,8 +36,9 @@ def validate(request: Request, command: Sequence[str], outputs: Sequence[Path | 
                 "built-in workload. Give your script's flags after --."
             )
         validate_command(command)
-    for path in filter(None, outputs):
-        require_writable(path, request.files)
+    paths = list(filter(None, outputs))
+    for number, path in enumerate(paths):
+        require_writable(path, [*request.files, *paths[:number]])
         if path.exists() and str(path) in command:
             raise BadInput(f"writing {path} could overwrite your script. Give another name.")
 
