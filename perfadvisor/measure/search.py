@@ -43,6 +43,7 @@ class Search(Ladder):
         self._retry()
         self._try_pairs()
         self._prune()
+        self.result.rungs[1:] = sorted(self.result.rungs[1:], key=lambda rung: not rung.speedup)
 
     def _seconds_left(self, stage: Stage) -> float:
         return self.budget.left() - (1 - STAGE_ENDS[stage]) * self._began_with
@@ -173,7 +174,7 @@ class Search(Ladder):
     def _prune(self) -> None:
         """The least proven go first. Each is raced out of the stack as it then is."""
         full = self.kept()
-        doubtful: list[tuple[Card, Rung]] = []
+        doubtful: list[Card] = []
         order = sorted(full, key=lambda card: _gain(self._rung_of(card)))
         # What others require goes last, since they may be taken out first.
         needed = [each for card in full for each in prerequisites(card, full)]
@@ -197,26 +198,38 @@ class Search(Ladder):
             )
             if not rung.kept:
                 rung.say_first("taken out: it was not shown to add anything")
-                doubtful += [(card, rung)] * (rung.verdict != "slower")
+                doubtful += [card] * (rung.verdict != "slower")
             self._record(rung)
-        if len(doubtful) > 1:
-            self._put_back_if_they_add_up(doubtful)
+        self._put_back_if_they_add_up(doubtful)
 
-    def _put_back_if_they_add_up(self, doubtful: list[tuple[Card, Rung]]) -> None:
+    def _put_back_if_they_add_up(self, doubtful: list[Card]) -> None:
         """Gains that are each too small to show can be large enough together."""
-        likely = [(card, rung) for card, rung in doubtful if _gain(rung) > 1]
-        stack = self._sorted([*self.kept(), *(card for card, _ in likely)])
-        needs_are_met = all(
-            need in stack or self._rung_of(need).verdict == "already_on"
-            for card in stack
-            for need in prerequisites(card, self._sorted([*self.cards, *self._vetted.values()]))
-        )
-        if len(likely) < 2 or not needs_are_met:
-            return
-        seconds = self._seconds_left("prune")
-        if self._race("prune", likely[-1][0], self.kept(), stack, seconds)[0].verdict == "faster":
-            for _, rung in likely:
-                rung.kept, rung.reason = True, "it adds to the others, but not measurably alone"
+        likely = [card for card in doubtful if _gain(self._rung_of(card)) > 1]
+        likely.sort(key=lambda card: -_gain(self._rung_of(card)))
+        # The best alone first, or ones that do nothing would ride in on its gain.
+        while len(likely) > 1 and self._put_back(likely[:1]):
+            del likely[0]
+        if len(likely) > 1:
+            self._put_back(likely)
+
+    def _put_back(self, cards: list[Card]) -> bool:
+        stack = self._sorted([*self.kept(), *cards])
+        needs = (need for card in cards for need in prerequisites(card, self.cards))
+        if not all(
+            self._rung_of(need).verdict == "already_on" or need.is_among([c.name for c in stack])
+            for need in needs
+        ):
+            return False
+        rung, _ = self._race("prune", cards[0], self.kept(), stack, self._seconds_left("prune") / 2)
+        if rung.verdict != "faster":
+            return False
+        if len(cards) == 1:
+            self._record(rung)
+        for card in cards:
+            self._rung_of(card).kept = True
+            if others := ", ".join(each.name for each in cards if each is not card):
+                self._rung_of(card).reason = f"shown to be faster only together with {others}"
+        return True
 
     def _may_reuse_race(self) -> bool:
         return False  # the winner was picked from several, which flatters it
