@@ -150,9 +150,9 @@ class Search(Ladder):
         values = {r.name: r.speedup.value for r in rungs if r.speedup and r.name in self._vetted}
         return [self._vetted[name] for name in sorted(values, key=lambda name: -values[name])]
 
-    def _was_raced(self, *stacks: Sequence[Card]) -> Trial | None:
+    def _was_raced(self, *stacks: Sequence[Card]) -> bool:
         labels = [[card.label for card in stack] for stack in stacks]
-        return next((t for t in self.result.trials if [t.reference, t.candidate] == labels), None)
+        return any([t.reference, t.candidate] == labels for t in self.result.trials)
 
     def _retry(self) -> None:
         dropped = self._dropped()

@@ -53,7 +53,7 @@ def _train(instructions: dict[str, Any], trainer: Trainer, peers: Peers) -> None
             _append(Path(plan["events"]), {"event": event, **facts})
 
     for plugin in stack.plugins:
-        if reason := plugin.call("unavailable", training=stack.training):
+        if reason := plugin.why_unavailable(stack.training):
             tell("warning", text=f"{plugin.card().name} may have no effect: {reason}.")
     if config.enable_profiling:
         trainer.steps_per_epoch = min(trainer.steps_per_epoch, config.profiling_iters_per_epoch)

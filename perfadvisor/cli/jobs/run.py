@@ -78,10 +78,11 @@ def run_configuration(
     trace: Path | None,
 ) -> None:
     validate(request, command, [*outputs.paths, trace])
+    config = request.read()
     code = 0
     result: RunResult | None
     with Folder.create("run", outputs) as folder, Scratch() as scratch:
-        catalog = read_catalog(scratch, plugins, request.read().plugins)
+        catalog = read_catalog(scratch, plugins, config.plugins)
         chosen = choose_stack(catalog, names)
         traces = scratch.new_folder() if trace else None
         if command:
@@ -93,7 +94,7 @@ def run_configuration(
             if code == 0 and not any(own.glob("summary-*")):
                 print(f"perfadvisor: nothing was applied, as {why_no_step(own)}.", file=sys.stderr)
         else:
-            host = WorkloadHost.prepare(request.read(), catalog, scratch.folder)
+            host = WorkloadHost.prepare(config, catalog, scratch.folder)
             given = _completed(_with_config(profiling, host.config), host.placement.device)
             steps, warm_up = given.pop("steps"), given.pop("warm_up")
             mode = Mode(pin_allocator=False, alone=True, show_output=True, **given)
