@@ -6,16 +6,16 @@ python benchmarks/best_stack.py resnet50|convnet|gpu DATA [SECONDS]
 import sys
 from pathlib import Path
 
-from perfadvisor.attach.host import ScriptHost
-from perfadvisor.attach.protection import strongest_protection
-from perfadvisor.attach.staging import stage
+from perfadvisor.script.target import ScriptTarget
+from perfadvisor.script.protection import strongest_protection
+from perfadvisor.script.staging import stage
 from perfadvisor.measure import cards
-from perfadvisor.measure.catalog import read_catalog
-from perfadvisor.measure.lab import Lab
-from perfadvisor.measure.scratch import Scratch
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.measure.runner import Runner
+from perfadvisor.process.scratch import Scratch
 from perfadvisor.report.terminal import ratio
 from perfadvisor.workload.config import Config
-from perfadvisor.workload.host import WorkloadHost
+from perfadvisor.workload.target import WorkloadTarget
 
 SHARED = "nhwc,fused_sgd,set_to_none,batch_augment"
 FIVE = "amp,nhwc,fused_sgd,set_to_none,cudnn_benchmark"
@@ -32,19 +32,19 @@ def main(name: str, data: str, seconds: str = "120") -> None:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [])
         config = Config(model=model, batch_size=batch, device=device, data=data)
-        lab = Lab(scratch, WorkloadHost.prepare(config, catalog, scratch.folder))
+        runner = Runner(scratch, WorkloadTarget.prepare(config, catalog, scratch.folder))
         usual, best = (cards.select(catalog.cards, s.split(",") if s else []) for s in stacks)
-        lab.survey([])
-        print(f"{stacks[1]}: numerics {lab.check(best).judgement}")
-        outcome = lab.race(usual, best, float(seconds), strict=False)
+        runner.survey([])
+        print(f"{stacks[1]}: numerics {runner.check(best).judgement}")
+        outcome = runner.race(usual, best, float(seconds), strict=False)
         times = f"{outcome.reference.step_ms:.1f} to {outcome.candidate.step_ms:.1f} ms"
         speedup = ratio(outcome.estimate.interval)
         print(f"against {stacks[0] or 'the baseline'}: {speedup} ({times}); target {target}×")
         if device == "cuda":
             command = [sys.executable, str(Path(__file__).with_name("hand_written.py"))]
             staged, protection = stage(scratch.new_folder(), []), strongest_protection(scratch)
-            script = ScriptHost([*command, str(scratch.folder)], staged, scratch.folder, protection)
-            outcome = lab.race(best, [], float(seconds), strict=False, candidate_host=script)
+            script = ScriptTarget([*command, str(scratch.folder)], staged, scratch.folder, protection)
+            outcome = runner.race(best, [], float(seconds), strict=False, candidate_target=script)
             print(f"the hand-written loop: {ratio(outcome.estimate.interval)}; target below 1×")
 
 

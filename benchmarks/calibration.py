@@ -24,14 +24,14 @@ from pathlib import Path
 
 from perfadvisor.files import write_atomically
 from perfadvisor.measure import cards, stats
-from perfadvisor.measure.catalog import read_catalog
-from perfadvisor.measure.lab import Lab
-from perfadvisor.measure.run_job import run_briefly
-from perfadvisor.measure.scratch import Scratch
-from perfadvisor.measure.worker import Mode
-from perfadvisor.report.results import Round
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.measure.runner import Runner
+from perfadvisor.measure.single_run import run_briefly
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.launcher import Mode
+from perfadvisor.results.races import Round
 from perfadvisor.worker.process import die_with_parent
-from perfadvisor.workload.host import WorkloadHost
+from perfadvisor.workload.target import WorkloadTarget
 from perfadvisor.workload.request import Request
 
 HERE = Path(__file__).parent
@@ -100,15 +100,15 @@ def _ladder(request: Request, plugin: str, seconds: int) -> dict:
 def _race(request: Request, plugin: str, scenario: Scenario) -> dict:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [HERE / f"{plugin}.py"])
-        host = WorkloadHost.prepare(request.read(), catalog, scratch.folder)
-        lab = Lab(scratch, host)
+        target = WorkloadTarget.prepare(request.read(), catalog, scratch.folder)
+        runner = Runner(scratch, target)
         rung = cards.select(catalog.cards, [RUNGS[plugin]])
         with _hog() if scenario.hog else contextlib.nullcontext():
-            outcome = lab.race([], rung, scenario.seconds, strict=False)
+            outcome = runner.race([], rung, scenario.seconds, strict=False)
         rounds = [each.model_dump() for each in outcome.rounds]
-        found = {"rounds": rounds, "warnings": lab.warnings(), "seconds": outcome.seconds}
+        found = {"rounds": rounds, "warnings": runner.warnings(), "seconds": outcome.seconds}
         if scenario.left_alone:
-            alone = run_briefly(scratch, host, [], Mode(alone=True), LEFT_ALONE_STEPS, 4)
+            alone = run_briefly(scratch, target, [], Mode(alone=True), LEFT_ALONE_STEPS, 4)
             found["against_alone"] = outcome.reference.step_ms / alone.step_ms - 1
     return found
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from perfadvisor.attach.probe import patches
-from perfadvisor.attach.probe.probe import Probe
+from perfadvisor.worker.probe import patches
+from perfadvisor.worker.probe.probe import Probe
 
 ROUNDS, STEPS = 250, 2
 INSTRUCTIONS = {

@@ -7,10 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from perfadvisor.cli.jobs.scripts import protected_scripts
-from perfadvisor.measure.lab import Lab
-from perfadvisor.measure.scratch import Scratch
-from perfadvisor.measure.worker import PINNED_ALLOCATOR
+from perfadvisor.commands._setup import protected_scripts
+from perfadvisor.measure.runner import Runner
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.launcher import PINNED_ALLOCATOR
 
 SCRIPT = """
 import sys, time, torch
@@ -49,8 +49,8 @@ def main() -> None:
         command = [sys.executable, "train.py", *arguments]
         alone = [left_alone_ms(command)]
         with Scratch() as scratch:
-            [host] = protected_scripts([command], [], scratch, allow_unprotected=True)
-            ours = Lab(scratch, host).race([], [], seconds=18, strict=True).reference.step_ms
+            [target] = protected_scripts([command], [], scratch, allow_unprotected=True)
+            ours = Runner(scratch, target).race([], [], seconds=18, strict=True).reference.step_ms
         alone.append(left_alone_ms(command))
         error = ours / statistics.fmean(alone) - 1
         print(f"{name}: {ours:.1f} ms; alone {alone[0]:.1f} and {alone[1]:.1f}: {error:+.1%}")

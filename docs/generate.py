@@ -11,8 +11,8 @@ import typer.main
 from pydantic import BaseModel
 
 from perfadvisor.cli import app
-from perfadvisor.report.base import Result
-from perfadvisor.report.store import KINDS
+from perfadvisor.results.base import Result
+from perfadvisor.results.store import KINDS
 from perfadvisor.workload.config import OTHER_NAMES, Config
 
 DOCS = Path(__file__).parent

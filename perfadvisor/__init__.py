@@ -9,8 +9,7 @@ from perfadvisor.findings import Finding, Profile
 from perfadvisor.hooks import Edit, Optimization, Training, hookimpl
 
 if TYPE_CHECKING:
-    from perfadvisor.report.advice import AdviseResult
-    from perfadvisor.report.results import LadderResult
+    from perfadvisor.report.displayed import AdviseResult, LadderResult
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,11 +26,10 @@ __all__ = [
     "hookimpl",
     "ladder",
 ]
-# These need pydantic, which the environment of a measured script may lack.
-_RESULTS = {"AdviseResult": "advice", "LadderResult": "results"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _RESULTS:
+    """The results need pydantic, which the environment of a measured script may lack."""
+    if name not in ("AdviseResult", "LadderResult"):
         raise AttributeError(f"module 'perfadvisor' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"perfadvisor.report.{_RESULTS[name]}"), name)
+    return getattr(importlib.import_module("perfadvisor.report.displayed"), name)

@@ -1,4 +1,4 @@
-"""Failures that the user sees as one message, with no traceback."""
+"""Failures that the user sees as one message, with no traceback; and help in wording them."""
 
 import difflib
 from collections.abc import Iterable
@@ -14,6 +14,10 @@ class BadInput(Failure):
     """The command line or a file that it names is wrong."""
 
     exit_code = 2
+
+
+def plural(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count} {noun}{'' if count == 1 else ending}"
 
 
 def unknown(kind: str, name: str, known: Iterable[str], choices: str = "") -> BadInput:

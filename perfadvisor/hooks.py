@@ -63,7 +63,7 @@ class Optimization:
     edit: str = ""
     #: Its place on a ladder without --opt: lowest first.
     order: int = 1000
-    #: The hosts on which a ladder without --opt tries it.
+    #: The kinds of training on which a ladder without --opt tries it.
     default_for: Sequence[HostName] = ("workload", "script")
     #: Its first steps may take minutes, which is then not taken for a hang.
     slow_start: bool = False
@@ -83,9 +83,10 @@ class Optimization:
 
 @dataclass(eq=False)
 class Training:
-    """The training that a plugin acts on. The host fills the lists as it meets the objects."""
+    """The training that a plugin acts on. The lists fill as the objects are met."""
 
     device: torch.device
+    #: Whose training loop it is.
     host: HostName
     rank: int = 0
     ranks: int = 1

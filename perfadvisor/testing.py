@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from perfadvisor.errors import unknown
-from perfadvisor.measure import cards
-from perfadvisor.measure.catalog import read_catalog
-from perfadvisor.measure.contract import CLAUSES, Contract
-from perfadvisor.measure.scratch import Scratch
+from perfadvisor.kit.contract import CLAUSES, Contract
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.registry import selection
+from perfadvisor.registry.catalog import read_catalog
 
 __all__ = ["CLAUSES", "check_plugin"]
 
@@ -36,8 +36,10 @@ def check_plugin(
             # It may be installed as well.
             catalog.cards = [c for c in catalog.cards if c is own or c.name != own.name]
             name = own.name
-        catalog.cards = cards.with_settings(catalog.cards, {name.partition("=")[0]: settings or {}})
-        card = cards.select(catalog.cards, [name])[-1]
+        catalog.cards = selection.with_settings(
+            catalog.cards, {name.partition("=")[0]: settings or {}}
+        )
+        card = selection.select(catalog.cards, [name])[-1]
         contract = Contract(
             scratch, catalog, device, save_log=lambda _, output: logs.append(output)
         )

@@ -1,5 +1,7 @@
 """What the options of DDP share."""
 
+from __future__ import annotations
+
 from perfadvisor import Training
 
 

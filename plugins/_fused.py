@@ -1,5 +1,7 @@
 """What the fused optimizers share."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 import torch

@@ -1,5 +1,7 @@
 """What the 16-bit precisions share: the choice of type, and loss scaling for fp16."""
 
+from __future__ import annotations
+
 from typing import Any
 from weakref import WeakKeyDictionary
 

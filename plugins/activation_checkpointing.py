@@ -1,5 +1,7 @@
 """Keep only each block's input, and compute the block again in the backward pass."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
@@ -11,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor.worker.torch_compat import own_buffers
 
 
 @hookimpl
@@ -49,13 +52,13 @@ class _SpareBuffers:
         self._parts = [part for layer in layers for part in layer.modules()]
 
     def __enter__(self) -> None:
-        self._kept = [dict(part._buffers) for part in self._parts]
-        for part, buffers in zip(self._parts, self._kept, strict=True):
-            part._buffers.update({n: b.clone() for n, b in buffers.items() if b is not None})
+        self._kept = [dict(own_buffers(part)) for part in self._parts]
+        for part, buffers in zip(self._parts, self._kept):
+            own_buffers(part).update({n: b.clone() for n, b in buffers.items() if b is not None})
 
     def __exit__(self, *_: object) -> None:
-        for part, buffers in zip(self._parts, self._kept, strict=True):
-            part._buffers.update(buffers)
+        for part, buffers in zip(self._parts, self._kept):
+            own_buffers(part).update(buffers)
 
 
 def _recomputed(function: Any, layers: Sequence[nn.Module], /, *args: Any, **kwargs: Any) -> Any:

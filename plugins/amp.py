@@ -1,5 +1,7 @@
 """Automatic mixed precision: convolutions and matrix products in 16 bits, over fp32 weights."""
 
+from __future__ import annotations
+
 from contextlib import AbstractContextManager
 from typing import Any
 

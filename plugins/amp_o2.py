@@ -3,10 +3,12 @@
 Unlike autocast, it casts nothing between layers, and DDP sends half as many bytes.
 """
 
+from __future__ import annotations
+
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor.worker.torch_compat import BatchNorm, copy_each
 
 from . import _scaling
 
@@ -39,7 +41,7 @@ def perfadvisor_model(model: torch.nn.Module, training: Training, choice: str | 
     if training.host == "script":
         return
     half = _scaling.half_type(training, choice)
-    for layer in (layer for layer in model.modules() if not isinstance(layer, _BatchNorm)):
+    for layer in (layer for layer in model.modules() if not isinstance(layer, BatchNorm)):
         for buffer in layer.buffers(recurse=False):
             buffer.data = buffer.data.to(half) if buffer.is_floating_point() else buffer.data
         for weight in layer.parameters(recurse=False):
@@ -80,10 +82,10 @@ def perfadvisor_optimizer_step(
             master.grad = torch.empty_like(master)
     moved = {w: master for w, master in training.masters.items() if w.grad is not None}
     with torch.no_grad():
-        torch._foreach_copy_([m.grad for m in moved.values()], [w.grad for w in moved])  # type: ignore[misc]
+        copy_each([m.grad for m in moved.values()], [w.grad for w in moved])  # type: ignore[misc]
         if not _scaling.step(optimizer, training, choice):
             optimizer.step()
-        torch._foreach_copy_(list(moved), list(moved.values()))
+        copy_each(list(moved), list(moved.values()))
     return True
 
 

@@ -1,5 +1,7 @@
 """Hold the images on the device as uint8, and augment a whole batch with a single gather."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
@@ -44,7 +46,7 @@ def _read_recipe(loader: DataLoader[Any]) -> Any:
     from ._gathering import Recipe  # it needs numpy, which a script without torchvision may lack
 
     recipe = Recipe()
-    for name, step in zip(names, steps, strict=True):
+    for name, step in zip(names, steps):
         if name == "RandomCrop":
             plain = (step.fill, step.padding_mode, tuple(step.size))
             if plain != (0, "constant", dataset.data.shape[1:3]) or type(step.padding) is not int:

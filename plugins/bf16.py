@@ -1,5 +1,7 @@
 """Mixed precision in bfloat16, which has fp32's range and so needs no loss scaling."""
 
+from __future__ import annotations
+
 from contextlib import AbstractContextManager
 from typing import Any
 

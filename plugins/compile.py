@@ -3,6 +3,7 @@
 import torch
 
 from perfadvisor import Edit, Optimization, hookimpl
+from perfadvisor.worker import torch_compat
 
 from . import _compiling
 
@@ -30,7 +31,7 @@ def perfadvisor_describe() -> Optimization:
 
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module) -> None:
-    _compiling.compile_in_place(model)
+    torch_compat.compile_in_place(model)
 
 
 perfadvisor_unavailable = hookimpl(_compiling.why_no_compiler)

@@ -1,8 +1,11 @@
 """torch.compile's max-autotune mode: it times many kernels for each product and convolution."""
 
+from __future__ import annotations
+
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.worker import torch_compat
 
 from . import _compiling
 
@@ -37,12 +40,12 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module) -> None:
-    _compiling.compile_in_place(model, _MODE)
+    torch_compat.compile_in_place(model, _MODE)
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    calls = [model._compiled_call_impl for model in training.models]
+    calls = [torch_compat.compiled_call(model) for model in training.models]
     settings: list[dict[str, object]] = [
         getattr(call, "get_compiler_config", dict)() or {} for call in calls
     ]

@@ -1,8 +1,11 @@
 """torch.compile's reduce-overhead mode: the compiled passes are replayed as CUDA graphs."""
 
+from __future__ import annotations
+
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.worker import torch_compat
 
 from . import _compiling
 
@@ -39,7 +42,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module) -> None:
-    _compiling.compile_in_place(model, "reduce-overhead")
+    torch_compat.compile_in_place(model, "reduce-overhead")
 
 
 @hookimpl
@@ -50,14 +53,8 @@ def perfadvisor_phase(name: str) -> None:
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    from torch._dynamo.utils import counters
-    from torch._inductor.cudagraph_trees import get_manager
-
-    if training.device.type != "cuda" or not _compiling.is_compiled(training):
-        return False
-    # With DDP and batch norm it can skip the graphs without a word.
-    graphs = get_manager(training.device.index or 0, create_if_none_exists=False)
-    return graphs is not None and not counters["inductor"]["cudagraph_skips"]
+    is_compiled = training.device.type == "cuda" and _compiling.is_compiled(training)
+    return is_compiled and torch_compat.replays_cuda_graphs(training.device)
 
 
 perfadvisor_detail = hookimpl(_compiling.describe)

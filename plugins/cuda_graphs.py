@@ -4,6 +4,8 @@ A replay runs no Python, so whatever changes from step to step must live in a te
 the learning rate and the loss scale.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary

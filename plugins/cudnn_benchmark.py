@@ -1,5 +1,7 @@
 """Let cuDNN time its convolution algorithms for each new shape, and keep the fastest."""
 
+from __future__ import annotations
+
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl

@@ -1,5 +1,7 @@
 """Another size for DDP's buckets: small ones start sooner, and large ones need fewer calls."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from perfadvisor import Optimization, Training, hookimpl

@@ -1,10 +1,13 @@
 """Send gradients between ranks as bf16, which halves the bytes."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
 from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor.worker.torch_compat import communication_hooks
 
 from ._ddp import why_no_ddp
 
@@ -35,7 +38,7 @@ _send_as_bf16.__annotations__ = {}  # DDP accepts only its own exact types, or n
 
 
 def _hooks(replica: DistributedDataParallel) -> list[str]:
-    return [getattr(hook, "__name__", "") for hook, _ in replica._comm_hooks]
+    return [getattr(hook, "__name__", "") for hook in communication_hooks(replica)]
 
 
 @hookimpl

@@ -1,5 +1,7 @@
 """Update all parameters with a few batched operations, instead of several for each one."""
 
+from __future__ import annotations
+
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl

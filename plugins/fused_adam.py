@@ -1,8 +1,11 @@
 """One fused kernel for the whole Adam or AdamW update."""
 
+from __future__ import annotations
+
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.worker.torch_compat import let_unscale
 
 from ._fused import why_not_fusable
 
@@ -24,7 +27,7 @@ def perfadvisor_describe() -> Optimization:
 
 
 def _is_adam(optimizer: torch.optim.Optimizer) -> bool:
-    return isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW)
+    return isinstance(optimizer, (torch.optim.Adam, torch.optim.AdamW))
 
 
 @hookimpl
@@ -44,7 +47,7 @@ def perfadvisor_optimizer(optimizer: torch.optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         if "step" in state:  # from a checkpoint; the fused kernel counts on the device
             state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.float32)
-    optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+    let_unscale(optimizer)
 
 
 @hookimpl

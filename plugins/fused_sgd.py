@@ -1,10 +1,13 @@
 """One fused kernel for the whole SGD update, instead of several for each parameter."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.worker.torch_compat import let_unscale
 
 from ._fused import why_not_fusable
 
@@ -72,8 +75,7 @@ def perfadvisor_optimizer(
                 state = optimizer.state[parameter]
                 if parameter.requires_grad and state.get("momentum_buffer") is None:
                     state["momentum_buffer"] = torch.zeros_like(parameter)
-    # As the constructor does for fused=True: GradScaler then needs no host synchronisation.
-    optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+    let_unscale(optimizer)
     return None
 
 

@@ -4,6 +4,8 @@ In channels-last, an image is already a matrix of pixels by channels. oneDNN rep
 every call, which costs most where there are many weights and few pixels.
 """
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

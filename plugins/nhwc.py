@@ -1,5 +1,7 @@
 """Channels-last weights and inputs, so that convolutions need not convert their layout."""
 
+from __future__ import annotations
+
 import importlib.util
 from functools import partial
 from typing import Any

@@ -1,5 +1,7 @@
 """Keep the loader's workers from one epoch to the next, instead of starting them again."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torch.utils.data import DataLoader

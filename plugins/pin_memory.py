@@ -1,13 +1,15 @@
 """Page-locked batches and non-blocking copies, so that copying overlaps the GPU's work."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.worker.torch_compat import tree_leaves
 
 
 @hookimpl

@@ -4,6 +4,8 @@ With a positive scale, batch norm and ReLU keep the order of values, so the same
 way. Only the statistics need every pixel; the rest of the work shrinks by the pooling's area.
 """
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

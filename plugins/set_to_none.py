@@ -1,5 +1,7 @@
 """Drop the gradients instead of filling them with zeros: no memsets, and no adding to zero."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 import torch

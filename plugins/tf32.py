@@ -1,5 +1,7 @@
 """Let fp32 matrix products use Tensor Cores, with 10 bits of mantissa in the multiplication."""
 
+from __future__ import annotations
+
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl

@@ -1,5 +1,7 @@
 """Another count of compute threads: fewer for small layers, more where cores stand idle."""
 
+from __future__ import annotations
+
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl

@@ -4,6 +4,8 @@ cuDNN has it, but oneDNN does not use it for training. Each transform is a small
 autograd gives the backward pass the same saving.
 """
 
+from __future__ import annotations
+
 import math
 from functools import cache, partial
 from typing import Any

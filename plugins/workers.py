@@ -1,5 +1,7 @@
 """Load batches in worker processes, so that the step does not wait for them."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from torch.utils.data import DataLoader

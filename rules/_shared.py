@@ -43,7 +43,7 @@ def gpu_gain(profile: Profile, ms: float) -> tuple[float, str]:
 def host_waits(profile: Profile) -> list[Any]:
     """The calls that block the host in every step. A copy to pageable memory is one, even async."""
     reads_back = profile.count("copy", "DtoH.*Pageable") >= EVERY_STEP
-    calls = profile.find("call", _WAITS + "|MemcpyAsync$" * reads_back)
+    calls = profile.find("call", f"{_WAITS}|MemcpyAsync$" if reads_back else _WAITS)
     return [each for each in calls if each.count >= EVERY_STEP]
 
 

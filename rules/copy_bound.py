@@ -20,9 +20,8 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         title="Pageable copies" if is_pageable else "Excessive copies",
         evidence=f"{profile.count('copy', 'HtoD|DtoH'):,.0f} copies take {total:,.1f} ms, and "
         f"nothing hides {of_step(profile, profile.copy_wait_ms)}."
-        + f" {pageable / total:.0%} of the time is from pageable memory."
-        * is_pageable,
+        + (f" {pageable / total:.0%} of the time is from pageable memory." if is_pageable else ""),
         saving_ms=profile.copy_wait_ms,
-        optimizations=["pin_memory"] * is_pageable,
+        optimizations=["pin_memory"] if is_pageable else [],
         edit="send bytes instead of floats, keep data on the GPU, or copy ahead on a second stream",
     )

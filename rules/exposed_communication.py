@@ -18,13 +18,14 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     is_all_reduce = not total or profile.ms("communication", "AllReduce") > total / 2
     is_half = profile.ms("communication", "AllReduce.*(bf16|f16|half|bfloat)") > total / 2
     unseen = len(profile.ranks) < profile.world_size
+    remedies = ["ddp_bucket_size"] if is_half else ["ddp_compress", "ddp_bucket_size"]
     return Finding(
         id="exposed_communication",
         title="Exposed communication",
         evidence=f"{of_step(profile, exposed)} is communication that no compute hides."
-        + " Part of it may be a wait for a rank that was not traced." * unseen,
+        + (" Part of it may be a wait for a rank that was not traced." if unseen else ""),
         saving_ms=exposed,
-        optimizations=[*["ddp_compress"] * (not is_half), "ddp_bucket_size"] * is_all_reduce,
+        optimizations=remedies if is_all_reduce else [],
         edit="accumulate gradients under no_sync(), or use a larger batch"
         if is_all_reduce
         else "start the exchange earlier, with async_op=True, or send fewer bytes",

@@ -19,8 +19,8 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     return Finding(
         id="input_bound",
         title="Input-bound",
-        evidence=evidence + " The loader has no workers." * has_none,
+        evidence=f"{evidence} The loader has no workers." if has_none else evidence,
         saving_ms=profile.loader_wait_ms,
-        optimizations=["workers", *["batch_augment"] * bool(profile.live)],
+        optimizations=["workers", "batch_augment"] if profile.live else ["workers"],
         edit="raise the loader's num_workers, or make each sample cheaper to load",
     )

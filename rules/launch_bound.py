@@ -19,5 +19,6 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         "after their launch.",
         saving_ms=profile.short_gaps_ms,
         optimizations=[] if has_graphs else ["compile_reduce_overhead"],
-        edit="use a larger batch" + ", or compile the model into fewer kernels" * (not is_compiled),
+        edit="use a larger batch"
+        + ("" if is_compiled else ", or compile the model into fewer kernels"),
     )

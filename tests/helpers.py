@@ -15,8 +15,8 @@ import torch
 from PIL import Image
 
 from perfadvisor import Training
-from perfadvisor.report.base import Environment
-from perfadvisor.report.results import Round
+from perfadvisor.results.base import Environment
+from perfadvisor.results.races import Round
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
 from perfadvisor.workload.config import Config

@@ -10,8 +10,8 @@ from perfadvisor.advisor.figures import Summary, summarise
 from perfadvisor.advisor.rules import apply_rules
 from perfadvisor.advisor.timeline import Timeline
 from perfadvisor.findings import Finding, Profile
-from perfadvisor.report.advice import AdviseResult, GpuFigures, Recommendation
-from perfadvisor.report.base import Environment
+from perfadvisor.results.advice import AdviseResult, GpuFigures, Recommendation
+from perfadvisor.results.base import Environment
 
 #: A rank is named when its own work is longer than a typical other's by this share of the step.
 STRAGGLER_SHARE = 0.02
@@ -46,7 +46,7 @@ def _doubts(summary: Summary) -> list[str]:
     if summary.is_too_short:
         return ["The trace is too short to judge. Record at least 3 whole steps."]
     unmarked = "The trace has no marked steps, so figures are of all of it. Call profiler.step()."
-    doubts = [unmarked] * (figures.steps == 0)
+    doubts = [] if figures.steps else [unmarked]
     if summary.is_start_up:
         return [
             *doubts,
@@ -66,7 +66,7 @@ def _proof(finding: Finding, names: Sequence[str], subject: Subject) -> str | No
     arguments = list(subject.arguments)
     if names:
         # They may be rivals, which a plain ladder would refuse.
-        how = ["search" if subject.stack else "ladder", *["--each"] * (not subject.stack)]
+        how = ["search"] if subject.stack else ["ladder", "--each"]
         how = how if len(names) > 1 else ["ladder"]
         opt = ",".join([*subject.stack, *names])
         return shlex.join(["perfadvisor", *how, "--opt", opt, *arguments])

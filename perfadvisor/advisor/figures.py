@@ -17,7 +17,7 @@ from perfadvisor.advisor.steps import (
 )
 from perfadvisor.advisor.timeline import Events, Kind, Timeline, median, spans
 from perfadvisor.findings import Activity, Profile
-from perfadvisor.report.advice import Bar, GpuFigures, RankFigures, Spread, Top
+from perfadvisor.results.advice import Bar, GpuFigures, RankFigures, Spread, Top
 
 #: Between two launches the host runs a few operators. A longer gap is something else.
 LONG_GAP_US = 2000

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from perfadvisor.advisor.mending import KNOWN_CAUSE, mend
+from perfadvisor.advisor.repair import KNOWN_CAUSE, repair
 from perfadvisor.advisor.timeline import MAX_BYTES, Builder, Kind, Timeline
 from perfadvisor.errors import BadInput
 
@@ -133,15 +133,15 @@ class _Reader:
                 raise
             except (msgspec.DecodeError, UnicodeError) as error:
                 if decode is _decode_events and re.search("truncated|trailing char", str(error)):
-                    raise _EndsEarly from None  # a false cut, which mending could make parse
-                return decode(mended := mend(content))
+                    raise _EndsEarly from None  # a false cut, which repairing could make parse
+                return decode(repaired := repair(content))
         except msgspec.ValidationError as error:
             raise NotATrace(f"{self._path} is not a trace ({error}). {_ADVICE}") from None
         except msgspec.DecodeError as error:
             at = re.search(r"\(byte (\d+)\)", str(error))
             is_a_cut = decode is _decode_events
             if not at or (
-                is_a_cut and (int(at[1]) > len(mended) - 3 or "trailing char" in str(error))
+                is_a_cut and (int(at[1]) > len(repaired) - 3 or "trailing char" in str(error))
             ):
                 raise _EndsEarly from None
             byte = max(0, self._bytes_read - from_end + int(at[1]))

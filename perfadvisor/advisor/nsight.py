@@ -114,7 +114,7 @@ def read_nsight(path: Path, name: str) -> Iterator[Timeline]:
 
 def read_report(path: Path) -> Iterator[Timeline]:
     """A .nsys-rep is a closed format, so nsys itself exports it."""
-    from perfadvisor.measure.scratch import Scratch
+    from perfadvisor.process.scratch import Scratch
 
     if not (nsys := shutil.which("nsys")):
         raise BadInput(

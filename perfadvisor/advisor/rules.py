@@ -5,25 +5,19 @@ import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from perfadvisor.errors import BadInput
-from perfadvisor.files import expanded
 from perfadvisor.findings import Finding, Profile
+from perfadvisor.registry.catalog import given_cards
+from perfadvisor.worker.faults import describe_error
 from perfadvisor.worker.plugin import Plugin
-from perfadvisor.worker.process import describe_error
 
 GROUP = "perfadvisor.rules"
 
 
 def rule_locations(files: Sequence[Path]) -> list[str]:
     locations = [entry.module for entry in importlib.metadata.entry_points(group=GROUP)]
-    for file in files:
-        path = expanded(file).resolve()
-        if not path.is_file() or path.suffix != ".py":
-            raise BadInput(
-                f"--plugin {file} is not a .py file. Give the path of the plugin's file."
-            )
-        if b"perfadvisor_advise" in path.read_bytes():  # an optimization alone would import torch
-            locations.append(str(path))
+    # A file with an optimization alone would import torch.
+    paths = [card.location for card in given_cards(files)]
+    locations += [path for path in paths if b"perfadvisor_advise" in Path(path).read_bytes()]
     return list(dict.fromkeys(locations))
 
 

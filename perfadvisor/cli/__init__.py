@@ -8,20 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from perfadvisor import __version__
-from perfadvisor.cli import (
-    advise,
-    compare,
-    doctor,
-    ladder,
-    new_plugin,
-    options,
-    plugins,
-    report,
-    run,
-    scale,
-    search,
-    train,
-)
+from perfadvisor.cli import measuring, options, tools, training
 from perfadvisor.errors import Failure
 
 app = typer.Typer(
@@ -32,18 +19,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    ladder.ladder,
-    search.search,
-    advise.advise,
-    run.run,
-    train.train,
-    train.check_resume,
-    scale.scale,
-    compare.compare,
-    report.report,
-    plugins.plugins,
-    new_plugin.new_plugin,
-    doctor.doctor,
+    *(measuring.ladder, measuring.search, measuring.advise),
+    *(training.run, training.train, training.check_resume),
+    *(measuring.scale, measuring.compare),
+    *(tools.report, tools.plugins, tools.new_plugin, tools.doctor),
 ):
     app.command()(command)
 
@@ -72,16 +51,22 @@ def _end(number: int, _: object) -> NoReturn:
     raise SystemExit(128 + number)
 
 
-def main() -> None:
+def run_command(standalone: bool) -> None:
+    """Unless `standalone`, a wrong flag is raised instead of printed."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _end)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        app(prog_name="perfadvisor")
+        app(prog_name="perfadvisor", standalone_mode=standalone)
+    except OSError as error:
+        hint = " Free some space, or set TMPDIR." if error.errno == errno.ENOSPC else ""
+        raise Failure(f"{error}.{hint}") from None
+
+
+def main() -> None:
+    try:
+        run_command(standalone=True)
     except Failure as failure:
         print(f"perfadvisor: {failure}", file=sys.stderr)
         sys.exit(failure.exit_code)
-    except OSError as error:
-        hint = " Free some space, or set TMPDIR." if error.errno == errno.ENOSPC else ""
-        sys.exit(f"perfadvisor: {error}.{hint}")

@@ -1,1 +1,1 @@
-"""The package that `perfadvisor new-plugin` writes."""
+"""For plugin authors: the templates of `new-plugin`, and the contract test."""

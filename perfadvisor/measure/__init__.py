@@ -1,1 +1,1 @@
-"""The coordinator: starts workers, lets them take turns, and judges. No torch."""
+"""Lets workers take turns, and judges: policies, races, statistics and the numerics verdict."""

@@ -7,9 +7,9 @@ from pathlib import Path
 import psutil
 
 from perfadvisor import __version__
-from perfadvisor.measure.host import Host
-from perfadvisor.measure.worker import Reply
-from perfadvisor.report.base import Environment
+from perfadvisor.process.target import Target
+from perfadvisor.protocol import Status
+from perfadvisor.results.base import Environment
 
 
 def _cpu_name() -> str:
@@ -17,22 +17,24 @@ def _cpu_name() -> str:
     return match[1] if match else platform.machine()
 
 
-def describe_environment(host: Host, statuses: list[Reply], pinned: bool) -> Environment:
+def describe_environment(target: Target, statuses: list[Status], pinned: bool) -> Environment:
     status = statuses[0]
-    gpus = {each["gpu"]["uuid"]: each["gpu"] for each in statuses if each["gpu"]}
-    placement, backend = host.describe_placement(statuses)
+    gpus = {each.gpu.uuid: each.gpu.name for each in statuses if each.gpu}
+    placement, backend = target.describe_placement(statuses)
     return Environment(
-        device=status["device"],
+        device=status.device,
         ranks=len(statuses),
         backend=backend,
         placement=placement,
-        gpus=[gpu["name"] for gpu in gpus.values()],
+        gpus=list(gpus.values()),
         cpu=_cpu_name(),
         cores=len(psutil.Process().cpu_affinity() or []),
-        threads=status["threads"],
+        threads=status.threads,
         allocator="pinned" if pinned else "default",
         system=f"{platform.system()} {platform.release()}",
         perfadvisor=__version__,
-        cudnn=status["gpu"]["cudnn"] if status["gpu"] else None,
-        **status["software"],
+        cudnn=status.gpu.cudnn if status.gpu else None,
+        python=status.python,
+        torch=status.torch,
+        cuda=status.cuda,
     )

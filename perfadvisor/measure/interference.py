@@ -10,7 +10,8 @@ from typing import Any
 import psutil
 import pynvml
 
-from perfadvisor.measure.worker import Reply, Worker
+from perfadvisor.process.worker import Worker
+from perfadvisor.protocol import Status
 
 _SECONDS_BETWEEN_READINGS = 2
 BUSY_SHARE = 0.07  # of our cores; an idle desktop stays well under it
@@ -27,18 +28,12 @@ def _machine_cpu_seconds() -> float:
     return float(sum(each.user + each.nice + each.system + each.steal for each in times))
 
 
-def _our_cpu_seconds(workers: Sequence[Worker]) -> float:
-    total = time.process_time()
-    for worker in workers:
-        with contextlib.suppress(psutil.Error):
-            keeper = psutil.Process(worker.tree.pid)
-            for process in [keeper, *keeper.children(recursive=True)]:
-                with contextlib.suppress(psutil.Error):
-                    total += sum(process.cpu_times()[:4])
-    return total
+def _others_cpu_seconds(workers: Sequence[Worker]) -> float:
+    ours = time.process_time() + sum(worker.processes.cpu_seconds() for worker in workers)
+    return _machine_cpu_seconds() - ours
 
 
-class Watch:
+class Monitor:
     def __init__(self) -> None:
         self.gpu_uuids: set[str] = set()
         self._seconds = self._others_seconds = self._next_reading = 0.0
@@ -67,11 +62,11 @@ class Watch:
 
     @contextlib.contextmanager
     def during(self, workers: Sequence[Worker]) -> Iterator[None]:
-        began, others = time.monotonic(), _machine_cpu_seconds() - _our_cpu_seconds(workers)
+        began, others = time.monotonic(), _others_cpu_seconds(workers)
         yield
-        if all(worker.tree.exit_code() is None for worker in workers):
+        if not any(worker.processes.has_ended() for worker in workers):
             self._seconds += time.monotonic() - began
-            self._others_seconds += _machine_cpu_seconds() - _our_cpu_seconds(workers) - others
+            self._others_seconds += _others_cpu_seconds(workers) - others
         self.after_turn()
 
     def after_turn(self) -> None:
@@ -118,14 +113,14 @@ def _free_host_bytes() -> int:
     return free
 
 
-def second_worker_fits(statuses: Sequence[Reply]) -> bool:
+def second_worker_fits(statuses: Sequence[Status]) -> bool:
     """Asked while one worker is alive, with its ranks' statuses."""
     margin = 2 * MEMORY_MARGIN - 1
-    if margin * sum(status["resident_bytes"] for status in statuses) > _free_host_bytes():
+    if margin * sum(status.resident_bytes for status in statuses) > _free_host_bytes():
         return False
-    gpus = [status["gpu"] for status in statuses if status["gpu"]]
+    gpus = [status.gpu for status in statuses if status.gpu]
     for gpu in gpus:
-        sharing = [other["reserved_bytes"] for other in gpus if other["uuid"] == gpu["uuid"]]
-        if margin * sum(sharing) + CUDA_CONTEXT_BYTES * len(sharing) > gpu["free_bytes"]:
+        sharing = [other.reserved_bytes for other in gpus if other.uuid == gpu.uuid]
+        if margin * sum(sharing) + CUDA_CONTEXT_BYTES * len(sharing) > gpu.free_bytes:
             return False
     return True

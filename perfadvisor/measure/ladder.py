@@ -5,17 +5,34 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.cards import Card, prerequisites
+from perfadvisor.measure.race import Outcome
+from perfadvisor.measure.runner import Survey
+from perfadvisor.measure.stats import MIN_PAIRS
 from perfadvisor.measure.trials import WORTH_OF_MEMORY, Trials
-from perfadvisor.measure.worker import WorkerFailed
-from perfadvisor.report.base import Interval, Verdict
-from perfadvisor.report.results import Figures, LadderResult, Rung
+from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.registry.selection import prerequisites
+from perfadvisor.results.base import Interval, Verdict
+from perfadvisor.results.cards import Card
+from perfadvisor.results.races import Figures, LadderResult, Rung
 
 #: The total's share of the budget, counted in rungs.
 TOTAL_SHARE = 0.8
 LONE_BASELINE_SECONDS = 12
 SECONDS_TO_COMPILE = 90
 _NO_SAVING = "it saves no memory"
+#: The default budget for each rung that can run, and for the total. Five rungs on two CPU cores
+#: then take under 5 minutes, or 8 with several ranks.
+SECONDS_PER_RUNG = 52
+SECONDS_PER_RUNG_WITH_RANKS = 84
+
+
+def default_seconds(survey: Survey, cards: Sequence[Card], later_races: int = 0) -> float:
+    raced = [card for card in cards if not survey.settles(card)]
+    races = len(raced)
+    compiling = SECONDS_TO_COMPILE * sum(card.slow_start for card in raced)
+    usual = SECONDS_PER_RUNG if len(survey.statuses) == 1 else SECONDS_PER_RUNG_WITH_RANKS
+    least = (MIN_PAIRS + 1) * (survey.start_seconds + 6 * survey.step_seconds)
+    return compiling + max(usual, least) * (later_races + (races + 1 if races != 1 else 1.1))
 
 
 def recommend(rungs: Sequence[Rung], total: Verdict | None) -> list[str]:
@@ -55,7 +72,7 @@ class Ladder:
     def _try_all(self) -> None:
         done = {rung.name for rung in self.result.rungs[1:]}
         self._waiting = [card for card in self.cards if card.name not in done]
-        self._races = sum(not self.trials.is_settled(card) for card in self._waiting)
+        self._races = sum(not self.trials.survey.settles(card) for card in self._waiting)
         self._races += sum(rung.speedup is not None for rung in self.result.rungs)
         while self._waiting:
             rung = self._try(self._waiting.pop(0))
@@ -88,7 +105,7 @@ class Ladder:
         return None
 
     def _try(self, card: Card) -> Rung:
-        if self.trials.is_settled(card):
+        if self.trials.survey.settles(card):
             return self.trials.settled(card)
         if blocked := self._blocked(card):
             return Rung(name=card.name, verdict="unavailable", reason=blocked)
@@ -98,26 +115,39 @@ class Ladder:
         vetted = self.trials.vet(card, below)
         if isinstance(vetted, Rung):
             return vetted
-        seconds, strict = self._seconds_for_race(), self.budget.strict
-        rung, outcome = self.trials.race(vetted, kept, [*below, vetted], seconds, strict)
+        return self._challenge(vetted, kept, [*below, vetted], self._budget_for_race())
+
+    def _race(
+        self, card: Card, old: list[Card], new: list[Card], budget: Budget
+    ) -> tuple[Rung, Outcome | None]:
+        return self.trials.race(card, old, new, budget)
+
+    def _challenge(self, card: Card, old: list[Card], new: list[Card], budget: Budget) -> Rung:
+        """If the `new` stack wins its race, the rivals that it leaves out are no longer kept."""
+        rung, outcome = self._race(card, old, new, budget)
         if outcome is None:
             return rung
-        rivals = [each for each in kept if each not in below]
-        rung.kept = rung.verdict == "faster" or (
-            not rivals and (self.keep_all or rung.verdict != "slower")
-        )
-        if card.goal == "memory":
-            saved = rung.memory_saved or 0.0
-            rung.kept = self.keep_all or saved >= WORTH_OF_MEMORY
-            rung.say_first(f"it saves {saved:.0%} of the peak memory" if saved > 0 else _NO_SAVING)
-        elif rung.verdict == "unclear":
-            budget = self.budget.that_would_settle(outcome, self._races + TOTAL_SHARE)
-            rung.say_first(f"about --budget {budget} would settle it")
+        rivals = [each for each in old if each not in new]
+        self._judge(rung, outcome, has_rivals=bool(rivals))
         if rivals:
             rung.say_first(f"measured in place of {', '.join(each.name for each in rivals)}")
         for rival in rivals if rung.kept else ():
             self._unkeep(rival, f"{card.name} took its place")
         return rung
+
+    def _judge(self, rung: Rung, outcome: Outcome, has_rivals: bool) -> None:
+        is_harmless = self.keep_all or rung.verdict != "slower"
+        rung.kept = rung.verdict == "faster" or (is_harmless and not has_rivals)
+        if rung.goal == "memory":
+            saved = rung.memory_saved or 0.0
+            rung.kept = self.keep_all or saved >= WORTH_OF_MEMORY
+            rung.say_first(f"it saves {saved:.0%} of the peak memory" if saved > 0 else _NO_SAVING)
+        elif rung.verdict == "unclear":
+            rung.say_first(self._what_would_settle(outcome))
+
+    def _what_would_settle(self, outcome: Outcome) -> str:
+        """The --budget under which every race gets the time that this one needs."""
+        return self.budget.advice((self._races + TOTAL_SHARE) * outcome.lacking_seconds)
 
     def _keep_the_best_rivals(self) -> None:
         """So that the total is of a stack that can run."""
@@ -133,12 +163,12 @@ class Ladder:
             else:
                 winners.append(card)
 
-    def _seconds_for_race(self) -> float:
-        later = sum(not self.trials.is_settled(card) for card in self._waiting)
+    def _budget_for_race(self) -> Budget:
+        later = sum(not self.trials.survey.settles(card) for card in self._waiting)
         if self._races == 1:  # this race is also the total
-            return self.budget.left() / (1 + self.later_races)
+            return self.budget.portion(1 + self.later_races)
         shares = 1 + later + TOTAL_SHARE + self.later_races
-        return (self.budget.left() - (later + 1) * self.trials.check_seconds) / shares
+        return self.budget.portion(shares, reserved=(later + 1) * self.trials.check_seconds)
 
     def _pool_baseline(self) -> None:
         """The baseline's row is the mean of every race that it ran in."""
@@ -155,9 +185,9 @@ class Ladder:
             culprit = None
             for end in range(len(kept), 1, -1):
                 try:
-                    judgement = self.trials.lab.check(kept[:end]).judgement
+                    judgement = self.trials.runner.check(kept[:end]).judgement
                 except WorkerFailed as failure:
-                    culprit = kept[end - 1], "failed", failure.cause
+                    culprit = kept[end - 1], "failed", str(failure)
                     self._rung_of(kept[end - 1]).log = self.trials.save_log(
                         kept[end - 1].name, failure.output
                     )
@@ -202,15 +232,13 @@ class Ladder:
         else:
             self.trials.on_activity("total: measuring")
             try:
-                outcome = self.trials.lab.race(
-                    [], kept, self.budget.left() / (1 + self.later_races), self.budget.strict
+                outcome = self.trials.runner.race(
+                    [], kept, self.budget.portion(1 + self.later_races)
                 )
             except WorkerFailed as failure:
                 log = self.trials.save_log("total", failure.output)
                 result.total_verdict = "failed"
-                result.warnings.append(
-                    f"The total could not be measured: {failure.cause}. Log: {log}"
-                )
+                result.warnings.append(f"The total could not be measured: {failure}. Log: {log}")
                 return
             result.total, result.total_verdict = outcome.estimate.interval, outcome.estimate.verdict
             result.total_rounds = outcome.rounds
@@ -219,8 +247,7 @@ class Ladder:
                 result.total_verdict, result.total_numerics = "changes_results", "differs"
                 result.warnings.append("The whole stack's weights became NaN or infinite.")
             elif result.total_verdict == "unclear":
-                budget = self.budget.that_would_settle(outcome, self._races + TOTAL_SHARE)
-                result.total_reason = f"about --budget {budget} would settle it"
+                result.total_reason = self._what_would_settle(outcome)
             self._pool_baseline()
 
     def _measure_lone_baseline(self) -> None:
@@ -229,7 +256,7 @@ class Ladder:
             self.trials.on_activity("baseline: measuring")
             seconds = min(self.budget.left(), LONE_BASELINE_SECONDS)
             with contextlib.suppress(WorkerFailed):
-                outcome = self.trials.lab.race([], [], seconds, strict=True)
+                outcome = self.trials.runner.race([], [], Budget(seconds, strict=True))
                 self._set_baseline(Figures.mean([outcome.reference, outcome.candidate]))
 
     def _set_baseline(self, figures: Figures) -> None:

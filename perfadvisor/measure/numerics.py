@@ -8,13 +8,11 @@ with its weights disturbed at the rung's own precision.
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from perfadvisor.report.base import Numerics
-
-Report = dict[str, Any]
-Distance = dict[str, Any]
+from perfadvisor.protocol import CheckReport, Distance
+from perfadvisor.results.base import Numerics
 
 #: The control's relative disturbance of each weight: about one rounding error of that type, and
 #: several for fp32, where a changed order of summation is what has to pass.
@@ -51,21 +49,21 @@ class _Finding:
 
 
 def _key(distance: Distance) -> tuple[str, int, str]:
-    return distance["group"], distance["index"], distance["part"]
+    return distance.group, distance.index, distance.part
 
 
 def _error(distance: Distance) -> float:
-    return float(max(0.0, distance["error"] - distance["resolution"]) / distance["expected"])
+    return max(0.0, distance.error - distance.resolution) / distance.expected
 
 
 def _log_ratio(distance: Distance) -> float:
-    expected, gap = distance["expected"], distance["actual"] - distance["expected"]
-    beyond_rounding = math.copysign(max(0.0, abs(gap) - distance["resolution"]), gap)
+    expected, gap = distance.expected, distance.actual - distance.expected
+    beyond_rounding = math.copysign(max(0.0, abs(gap) - distance.resolution), gap)
     return math.log(max(1 + beyond_rounding / expected, 1e-30))
 
 
 def _is_measured(distance: Distance) -> bool:
-    return "missing" not in distance and distance["expected"] > 0
+    return not distance.missing and distance.expected > 0
 
 
 def _allowing_cancellation(step: Sequence[Distance], noise: float) -> list[Distance]:
@@ -75,27 +73,25 @@ def _allowing_cancellation(step: Sequence[Distance], noise: float) -> list[Dista
     stand in for the size of the terms.
     """
     sizes = {
-        _key(d): d["expected"] / math.sqrt(d["size"])
-        for d in step
-        if _is_measured(d) and d["size"] > 1
+        _key(d): d.expected / math.sqrt(d.size) for d in step if _is_measured(d) and d.size > 1
     }
     allowed = []
     for distance in step:
         group, index, part = _key(distance)
-        if _key(distance) in sizes and distance["actual"]:
+        if _key(distance) in sizes and distance.actual:
             around = range(index - NEIGHBOURS, index + NEIGHBOURS + 1)
             terms = max(sizes.get((group, other, part), 0.0) for other in around)
-            slack = CANCELLATION * noise * terms * math.sqrt(distance["size"])
+            slack = CANCELLATION * noise * terms * math.sqrt(distance.size)
             if terms > SMALL_BESIDE * sizes[_key(distance)]:
-                distance = {**distance, "resolution": distance["resolution"] + slack}
+                distance = replace(distance, resolution=distance.resolution + slack)
         allowed.append(distance)
     return allowed
 
 
 def _noise_only(step: Sequence[Distance]) -> set[int]:
     """The weights whose true gradient is zero."""
-    gradients = [d for d in step if d["group"] == "gradient" and _is_measured(d)]
-    sizes = {d["index"]: d["expected"] / math.sqrt(d["size"]) for d in gradients}
+    gradients = [d for d in step if d.group == "gradient" and _is_measured(d)]
+    sizes = {d.index: d.expected / math.sqrt(d.size) for d in gradients}
     typical = statistics.median(sizes.values()) if sizes else 0.0
     return {index for index, size in sizes.items() if size < NEGLIGIBLE * typical}
 
@@ -129,15 +125,13 @@ def _group_findings(
     for distance in measured:
         expected_error = max(own_error.get(_key(distance), 0.0), typical_error)
         excess = _error(distance) / (FLOOR + MARGIN * expected_error)
-        if distance["size"] >= MIN_VALUES_FOR_NORM:
+        if distance.size >= MIN_VALUES_FOR_NORM:
             # Where the control turns directions at random, sizes are still told apart.
             allowed = max(norm_tolerance, FLOOR + expected_error)
             excess = max(excess, abs(_log_ratio(distance)) / allowed)
-        subject = _subject(group, distance["name"])
-        if distance["actual"] == 0:
-            text = (
-                f"{distance['name']} is not updated" if group != "gradient" else f"{subject} is 0"
-            )
+        subject = _subject(group, distance.name)
+        if distance.actual == 0:
+            text = f"{distance.name} is not updated" if group != "gradient" else f"{subject} is 0"
         else:
             text = (
                 f"{subject} is off by {_error(distance):.0%} "
@@ -152,29 +146,28 @@ def _findings(
     ignored = _noise_only(step)
 
     def counts(distance: Distance) -> bool:
-        return distance["group"] == "buffer" or distance["index"] not in ignored
+        return distance.group == "buffer" or distance.index not in ignored
 
     findings: list[_Finding] = []
     for group in _GROUPS:
-        control = [d for s in control_steps for d in s if d["group"] == group and _is_measured(d)]
-        mine = [d for d in step if d["group"] == group and counts(d)]
+        control = [d for s in control_steps for d in s if d.group == group and _is_measured(d)]
+        mine = [d for d in step if d.group == group and counts(d)]
         findings += _group_findings(group, mine, list(filter(counts, control)))
     for distance in step:
-        if "missing" in distance and distance["group"] in ("update", "buffer"):
-            text = f"{distance['group']} {distance['index']} of the baseline is missing".replace(
-                "update", "weight"
-            )
+        if distance.missing and distance.group in ("update", "buffer"):
+            kind = "weight" if distance.group == "update" else "buffer"
+            text = f"{kind} {distance.index} of the baseline is missing"
             findings.append(_Finding(_key(distance), 2.0, text))
-        moved = distance.get("actual", 0) > 10 * distance.get("resolution", 0)
-        if distance["group"] in ("update", "buffer") and not distance["expected"] and moved:
-            text = f"{distance['name']} changes, and in the baseline it does not"
+        moved = distance.actual > 10 * distance.resolution
+        if distance.group in ("update", "buffer") and not distance.expected and moved:
+            text = f"{distance.name} changes, and in the baseline it does not"
             findings.append(_Finding(_key(distance), 2.0, text))
     return [finding for finding in findings if finding.excess > 1]
 
 
-def _tensor_difference(steps: Sequence[Sequence[Distance]], control: Report) -> str | None:
-    controls = [_allowing_cancellation(step, control["noise"]) for step in control["steps"]]
-    by_step = [_findings(_allowing_cancellation(s, control["noise"]), controls) for s in steps]
+def _tensor_difference(steps: Sequence[Sequence[Distance]], control: CheckReport) -> str | None:
+    controls = [_allowing_cancellation(step, control.noise) for step in control.steps]
+    by_step = [_findings(_allowing_cancellation(s, control.noise), controls) for s in steps]
     in_every_step = set.intersection(*({f.key for f in findings} for findings in by_step))
     lasting = [f for fs in by_step for f in fs if f.key in in_every_step or f.excess > GROSS]
     if not lasting:
@@ -187,30 +180,32 @@ def _tensor_difference(steps: Sequence[Sequence[Distance]], control: Report) -> 
     )
 
 
-def _sample_difference(baseline: Report, rung: Report) -> str | None:
-    expected, used = baseline["used"], rung["used"]
+def _sample_difference(baseline: CheckReport, rung: CheckReport) -> str | None:
+    expected, used = baseline.used, rung.used
     if len(used) != len(expected):
         how = "dropped" if len(used) < len(expected) else "added"
         return f"samples are {how}: {len(used)} were used where the baseline used {len(expected)}"
     # Identical samples occur by chance in small data, so allow for some.
     repeats = len(set(expected)) - len(set(used))
-    if repeats > 0 and (rung["loaded"] == baseline["loaded"] or repeats > 0.1 * len(used)):
+    if repeats > 0 and (rung.loaded == baseline.loaded or repeats > 0.1 * len(used)):
         return f"samples are repeated: {repeats} of {len(used)} had been used already"
     return None
 
 
 def _stood_still(step: Sequence[Distance], side: str) -> bool:
     """As when a loss scaler finds an overflow."""
-    return not any(d.get(side) for d in step if d["group"] == "update")
+    return not any(getattr(d, side) for d in step if d.group == "update")
 
 
-def judge(baseline: Report, rung: Report, control: Report, new_draws: bool = False) -> Judgement:
+def judge(
+    baseline: CheckReport, rung: CheckReport, control: CheckReport, new_draws: bool = False
+) -> Judgement:
     """With `new_draws`, the rung may load other samples; its steps were given the baseline's."""
-    if not baseline["finite"]:
+    if not baseline.finite:
         return Judgement("unclear", "the baseline's own weights are NaN or infinite")
-    steps = rung["steps"]
-    if rung["precision"] == "fp16":
-        overflows = zip(steps, rung["overflowed"], strict=True)
+    steps = rung.steps
+    if rung.precision == "fp16":
+        overflows = zip(steps, rung.overflowed, strict=True)
         steps = [
             step
             for step, overflowed in overflows
@@ -220,22 +215,22 @@ def judge(baseline: Report, rung: Report, control: Report, new_draws: bool = Fal
             return Judgement(
                 "differs", "its gradients overflow in every step, so nothing is updated"
             )
-    if baseline["precision"] == "fp16":
+    if baseline.precision == "fp16":
         steps = [step for step in steps if not _stood_still(step, "expected")]
-    broken = [d for step in steps for d in step if not d.get("finite", True)]
-    if broken or not rung["finite"]:
-        where = _subject(broken[0]["group"], broken[0]["name"]) if broken else "the weights"
+    broken = [d for step in steps for d in step if not d.finite]
+    if broken or not rung.finite:
+        where = _subject(broken[0].group, broken[0].name) if broken else "the weights"
         return Judgement("differs", f"NaN or infinity in {where}")
-    for name, expected in baseline["settings"].items():
+    for name, expected in baseline.settings.items():
         # A setting that the control misses too is drawn or timed by the script itself.
-        if control["settings"].get(name) == expected != rung["settings"].get(name, expected):
-            actual = rung["settings"][name]
+        if control.settings.get(name) == expected != rung.settings.get(name, expected):
+            actual = rung.settings[name]
             return Judgement("differs", f"{name} is {actual} where the baseline has {expected}")
-    if control["loaded"] != baseline["loaded"]:
+    if control.loaded != baseline.loaded:
         return Judgement("unclear", "the baseline loads other samples in every run, even seeded")
     if difference := _sample_difference(baseline, rung):
         return Judgement("differs", difference)
-    if rung["loaded"] != baseline["loaded"] and not new_draws:
+    if rung.loaded != baseline.loaded and not new_draws:
         return Judgement("differs", "other samples arrive than in the baseline")
     if not steps:
         return Judgement("unclear", "the baseline's loss scaler skipped both checked steps")
@@ -244,14 +239,14 @@ def judge(baseline: Report, rung: Report, control: Report, new_draws: bool = Fal
     return _blindness(control) or Judgement("same")
 
 
-def _blindness(control: Report) -> Judgement | None:
+def _blindness(control: CheckReport) -> Judgement | None:
     """Passing means nothing if halving every update would have passed too."""
-    updates = [d for step in control["steps"] for d in step if d["group"] == "update"]
+    updates = [d for step in control.steps for d in step if d.group == "update"]
     wobble = [abs(_log_ratio(d)) for d in updates if _is_measured(d)]
     if not wobble:
         return Judgement("unclear", "the baseline did not change its weights in the checked steps")
     typical_error = statistics.median(_error(d) for d in updates if _is_measured(d))
-    unrepeatable = control["noise"] <= NOISE["fp32"] and typical_error > 0.5
+    unrepeatable = control.noise <= NOISE["fp32"] and typical_error > 0.5
     if unrepeatable or FLOOR + MARGIN * statistics.median(wobble) > math.log(2):
         return Judgement("unclear", "the baseline does not repeat its own steps closely enough")
     return None

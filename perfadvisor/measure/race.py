@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from perfadvisor.measure import stats
-from perfadvisor.measure.interference import Watch
-from perfadvisor.measure.side import Patience, Side
+from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.interference import Monitor
+from perfadvisor.measure.side import Side, Timeouts
 from perfadvisor.measure.turns import Pace, pace_for
-from perfadvisor.measure.worker import Reply, Worker, WorkerFailed
-from perfadvisor.report.results import Figures, Round
-from perfadvisor.worker.process import EPOCH_START
+from perfadvisor.process.worker import Worker, WorkerFailed
+from perfadvisor.protocol import EPOCH_START, Status
+from perfadvisor.results.races import Figures, Round
 
 MIN_ROUNDS = 2
 #: Rounds for each pair, as a share of the time that the pair took to start. More pairs see more
@@ -34,16 +35,18 @@ class Outcome:
     estimate: stats.Estimate
     reference: Figures
     candidate: Figures
-    details: list[str | None] = field(default_factory=list)
     #: The candidate's weights went NaN or infinite while the reference's did not.
     diverged: bool = False
     seconds: float = 0.0
-    #: For each plugin, the other plugin and the hook that kept its own from ever being called.
-    preempted: list[list[str] | None] = field(default_factory=list)
     #: For each side and each of its ranks, the seconds in each phase.
     phases_by_rank: list[list[dict[str, float]]] = field(default_factory=list)
     #: What the candidate's ranks last said of themselves.
-    statuses: list[Reply] = field(default_factory=list)
+    statuses: list[Status] = field(default_factory=list)
+
+    @property
+    def lacking_seconds(self) -> float:
+        """How much longer it would have taken to settle an `unclear`."""
+        return (stats.pairs_to_settle(self.estimate) / self.estimate.pairs - 1) * self.seconds
 
 
 def _epoch_starts(pair: Sequence[Side]) -> list[float]:
@@ -69,11 +72,11 @@ def _figures(sides: Sequence[Side], starts: Sequence[float]) -> Figures:
         step_ms=1000 * step_seconds,
         samples_per_second=sum(turn.samples for turn in turns) / steps / step_seconds or None,
         phases_ms=phases,
-        peak_memory_bytes=max(s["memory_bytes"] for side in sides for s in side.statuses),
+        peak_memory_bytes=max(s.memory_bytes for side in sides for s in side.statuses),
         page_faults_per_step=sum(turn.page_faults for turn in turns) / steps,
         warm_up_seconds=max(side.warm_up_seconds for side in sides),
         epoch_start_ms=1000 * statistics.fmean(starts) or None,
-        precision=sides[0].status["precision"],
+        precision=sides[0].status.precision,
     )
 
 
@@ -94,9 +97,9 @@ def _paces(pair: Sequence[Side]) -> list[Pace]:
         alike = pair if equal else [side]
         paces.append(
             pace_for(
-                side.status["device"],
+                side.status.device,
                 statistics.fmean(times) if equal else seconds,
-                side.status["loader_workers"],
+                side.status.loader_workers,
                 max(each.warm_up[-1].loader_share for each in alike),
             )
         )
@@ -107,35 +110,35 @@ def _paces(pair: Sequence[Side]) -> list[Pace]:
 class Race:
     start_reference: StartWorker
     start_candidate: StartWorker
-    patience: Patience
-    watch: Watch
+    timeouts: Timeouts
+    monitor: Monitor
     #: Whole runs alternate, because two workers do not fit in memory.
     one_at_a_time: bool = False
     #: The second worker starts when the first is ready, so that neither autotunes under load.
     staggered: bool = False
     on_pair: Callable[[int], None] = lambda number: None
 
-    def run(self, seconds: float, strict: bool = True) -> Outcome:
-        """Measure for about `seconds`. Unless `strict`, take longer if three pairs need it."""
+    def run(self, budget: Budget) -> Outcome:
+        """Unless the budget is strict, it takes longer if three pairs need that."""
         began = time.monotonic()
-        self._deadline = began + seconds
+        self._deadline = began + budget.left()
         self._pairs: list[list[Side]] = []
         self._rounds: list[Round] = []
         starts: list[list[float]] = []
         while True:
             self.on_pair(len(self._pairs) + 1)
-            self.watch.before_pair()
+            self.monitor.before_pair()
             try:
                 pair, orders = self._alternate_runs() if self.one_at_a_time else self._take_turns()
             except WorkerFailed as failure:
-                if self.patience.learn_length(failure):
+                if self.timeouts.learn_length(failure):
                     continue
                 raise
             starts.append(_epoch_starts(pair))
             self._record(pair, orders, list(map(Side.per_step, pair, starts[-1])))
             found = stats.estimate(self._rounds)
             out_of_time = time.monotonic() + self._least_seconds > self._deadline
-            has_enough = strict or found.pairs >= stats.MIN_PAIRS
+            has_enough = budget.strict or found.pairs >= stats.MIN_PAIRS
             if found.is_precise or found.is_far_slower or (out_of_time and has_enough):
                 break
         references, candidates = zip(*self._pairs, strict=True)
@@ -144,9 +147,7 @@ class Race:
             found,
             _figures(references, [start[0] for start in starts]),
             _figures(candidates, [start[1] for start in starts]),
-            details=candidates[-1].status["details"],
-            preempted=candidates[0].status["preempted"],
-            diverged=any(r.status["finite"] and not c.status["finite"] for r, c in self._pairs),
+            diverged=any(r.status.finite and not c.status.finite for r, c in self._pairs),
             seconds=time.monotonic() - began,
             phases_by_rank=[_phases_by_rank(references), _phases_by_rank(candidates)],
             statuses=candidates[-1].statuses,
@@ -188,7 +189,7 @@ class Race:
             sides = {}
             for index in order:
                 start = (self.start_reference, self.start_candidate)[index]
-                sides[index] = Side(workers.enter_context(start()), self.patience)
+                sides[index] = Side(workers.enter_context(start()), self.timeouts)
                 if self.staggered:
                     sides[index].wait_until_ready()
             for side in sides.values():
@@ -198,7 +199,7 @@ class Race:
             while cold := [side for side in sides.values() if not side.is_warm]:
                 for side in cold:
                     side.warm_up_once()
-            with self.watch.during([side.worker for side in pair]):
+            with self.monitor.during([side.worker for side in pair]):
                 orders = self._play_rounds(pair, time.monotonic() - began)
             return pair, orders
 
@@ -218,7 +219,7 @@ class Race:
             first = not orders[-1] if len(orders) % 2 else random.random() < 0.5
             for index in (1, 0) if first else (0, 1):
                 pair[index].turn(paces[index], measured=True)
-                self.watch.after_turn()
+                self.monitor.after_turn()
             orders.append(first)
             if self._is_hopeless(pair, last[1].step_seconds):
                 break
@@ -240,7 +241,7 @@ class Race:
         for index in (1, 0) if candidate_first else (0, 1):
             began = time.monotonic()
             with (self.start_reference, self.start_candidate)[index]() as worker:
-                side = sides[index] = Side(worker, self.patience)
+                side = sides[index] = Side(worker, self.timeouts)
                 pace = side.warm_up_alone()
                 turn_seconds = (pace.steps + pace.lead_in) * side.warm_up[-1].step_seconds
                 if not rounds:
@@ -249,7 +250,7 @@ class Race:
                     seconds = self._measuring_seconds(2 * start_seconds, 2 * turn_seconds)
                     self._deadline += start_seconds
                     rounds = max(MIN_ROUNDS, int(seconds / 2 / turn_seconds))
-                with self.watch.during([worker]):
+                with self.monitor.during([worker]):
                     while len(side.turns) < rounds and (not side.turns or side.has_room_for(pace)):
                         side.turn(pace, measured=True)
                 side.refresh_status()

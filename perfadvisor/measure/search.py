@@ -8,12 +8,17 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perfadvisor.measure.cards import Card, in_order, prerequisites
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.ladder import SECONDS_TO_COMPILE, Ladder
-from perfadvisor.report.results import Rung, SearchResult, Stage, Trial
+from perfadvisor.measure.race import Outcome
+from perfadvisor.registry.selection import in_order, prerequisites
+from perfadvisor.results.cards import Card
+from perfadvisor.results.races import Rung, SearchResult, Stage, Trial
 
 #: The share of the budget that may be spent when each stage ends. The rest confirms the winner.
 STAGE_ENDS: dict[Stage, float] = {"climb": 0.5, "retry": 0.58, "pair": 0.66, "prune": 0.82}
+#: A search races most rungs more than once, and so gets this many times a ladder's time.
+SEARCH_FACTOR = 1.5
 #: What a plugin that does not say is taken to save of the step.
 UNKNOWN_GAIN = 0.2
 #: Below this speedup, no partner is likely to make up for a rung.
@@ -37,16 +42,16 @@ class Search(Ladder):
         self._phases = self.trials.survey.phases
         self._began_with = self.budget.left()
         self._races = len(self.cards)
-        for card in filter(self.trials.is_settled, self.cards):
+        for card in filter(self.trials.survey.settles, self.cards):
             self._record(self.trials.settled(card))
-        self._climb()
-        self._retry()
-        self._try_pairs()
-        self._prune()
+        stages = self._climb, self._retry, self._try_pairs, self._prune
+        for stage, work in zip(STAGE_ENDS, stages, strict=True):
+            self._stage = stage
+            work()
         self.result.rungs[1:] = sorted(self.result.rungs[1:], key=lambda rung: not rung.speedup)
 
-    def _seconds_left(self, stage: Stage) -> float:
-        return self.budget.left() - (1 - STAGE_ENDS[stage]) * self._began_with
+    def _seconds_left(self) -> float:
+        return self.budget.left() - (1 - STAGE_ENDS[self._stage]) * self._began_with
 
     def _record(self, rung: Rung) -> None:
         """A rung shows its latest race; `trials` has them all."""
@@ -64,11 +69,11 @@ class Search(Ladder):
 
     def _with_needs(self, card: Card) -> list[Card] | None:
         """The card and what it requires, all vetted. If that fails, its rung says why."""
-        answers = self.trials.survey.answers
+        survey = self.trials.survey
         new: list[Card] = []
         needs = prerequisites(card, self.cards)
-        for each in [*(c for c in needs if not answers.get(c.name, {}).get("in_effect")), card]:
-            if each.name not in self._vetted and not self.trials.is_settled(each):
+        for each in [*(c for c in needs if not survey.answer(c).in_effect), card]:
+            if each.name not in self._vetted and not self.trials.survey.settles(each):
                 below = self._sorted([*self._clear_of([each]), *new])
                 if isinstance(vetted := self.trials.vet(each, below), Rung):
                     self._record(vetted)
@@ -83,23 +88,26 @@ class Search(Ladder):
         return new
 
     def _race(
-        self, stage: Stage, card: Card, old: list[Card], new: list[Card], seconds: float
-    ) -> tuple[Rung, bool]:
-        # Never strict: a few rungs with a verdict are worth more than all with none.
-        rung, outcome = self.trials.race(card, old, new, seconds, strict=False)
-        labels = [[each.label for each in stack] for stack in (old, new)]
+        self, card: Card, old: list[Card], new: list[Card], budget: Budget
+    ) -> tuple[Rung, Outcome | None]:
+        rung, outcome = super()._race(card, old, new, budget)
         self.result.trials.append(
             Trial(
-                stage=stage,
-                reference=labels[0],
-                candidate=labels[1],
+                stage=self._stage,
+                reference=[each.label for each in old],
+                candidate=[each.label for each in new],
                 verdict=rung.verdict,
                 speedup=rung.speedup,
             )
         )
-        return rung, outcome is not None
+        return rung, outcome
 
-    def _challenge(self, stage: Stage, cards: Sequence[Card], seconds: float) -> None:
+    def _judge(self, rung: Rung, outcome: Outcome, has_rivals: bool) -> None:
+        # One that changes nothing stays for now: it may be the half of a gain.
+        is_free = self._stage == "climb" and not has_rivals and rung.verdict != "slower"
+        rung.kept = rung.verdict == "faster" or is_free
+
+    def _add(self, cards: Sequence[Card], seconds: float) -> None:
         """Adds the cards to the best stack, in place of their rivals, if the race allows."""
         groups = [self._with_needs(card) for card in cards]
         if None in groups:
@@ -107,42 +115,33 @@ class Search(Ladder):
         new = [card for group in groups for card in group or ()]
         if any(one.conflicts_with(other) for one, other in itertools.combinations(new, 2)):
             return
-        old, staying = self.kept(), self._clear_of(new)
-        stack = self._sorted([*staying, *new])
-        rung, is_sound = self._race(stage, new[-1], old, stack, seconds)
-        # One that changes nothing stays for now: it may be the half of a gain.
-        is_free = stage == "climb" and len(staying) == len(old) and rung.verdict != "slower"
-        wins = is_sound and (rung.verdict == "faster" or is_free)
-        if stage == "pair" and not wins:
+        old, stack = self.kept(), self._sorted([*self._clear_of(new), *new])
+        rung = self._challenge(new[-1], old, stack, _at_least(seconds))
+        if self._stage == "pair" and not rung.kept:
             return
         added = [card for card in stack if card not in old]
-        rivals = [card for card in old if card not in staying]
-        for card in added if wins else new[-1:]:
-            own = rung.model_copy(update={"name": card.name, "choice": card.choice, "kept": wins})
+        for card in added if rung.kept else new[-1:]:
+            own = rung.model_copy(update={"name": card.name, "choice": card.choice})
             if partners := [other.name for other in added if other is not card]:
                 own.say_first(f"measured together with {', '.join(partners)}")
-            if rivals:
-                own.say_first(f"measured in place of {', '.join(each.name for each in rivals)}")
             self._record(own)
-        if wins:
+        if rung.kept:
             self._phases = rung.phases_ms or self._phases
-            for card in rivals:
-                self._replaced.add(card.name)
-                self._unkeep(card, f"{new[-1].name} took its place")
+            self._replaced |= {card.name for card in old if card not in stack}
 
     def _climb(self) -> None:
-        waiting = [card for card in self.cards if not self.trials.is_settled(card)]
+        waiting = [card for card in self.cards if not self.trials.survey.settles(card)]
         while waiting:
             best, *rest = sorted(waiting, key=lambda card: -likely_gain(card, self._phases))
             # What it comes after goes first, unless that would spend the budget on compiling.
             card = in_order([best, *(each for each in rest if not each.slow_start)])[0]
-            left = self._seconds_left("climb")
+            left = self._seconds_left()
             seconds = left / len(waiting) - self.trials.check_seconds
             waiting.remove(card)
-            if self.result.trials and left < SECONDS_TO_COMPILE * card.slow_start:
+            if self.result.trials and left < (SECONDS_TO_COMPILE if card.slow_start else 0):
                 self.result.untried.append(card.name)
             else:
-                self._challenge("climb", [card], seconds)
+                self._add([card], seconds)
 
     def _dropped(self) -> list[Card]:
         """Those that lost a race, the closest first."""
@@ -157,19 +156,19 @@ class Search(Ladder):
     def _retry(self) -> None:
         dropped = self._dropped()
         for done, card in enumerate(dropped):
-            kept, left = self.kept(), self._seconds_left("retry")
+            kept, left = self.kept(), self._seconds_left()
             is_new = self._rung_of(card).on_top_of != [each.name for each in kept]
             if left > 0 and is_new and card not in kept and card.name not in self._replaced:
-                self._challenge("retry", [card], left / (len(dropped) - done))
+                self._add([card], left / (len(dropped) - done))
 
     def _try_pairs(self) -> None:
         speedups = [(card, self._rung_of(card).speedup) for card in self._dropped()]
         hopeful = [card for card, speedup in speedups if speedup and speedup.value > HOPELESS]
         pairs = [(a, b) for a, b in itertools.combinations(hopeful, 2) if not a.conflicts_with(b)]
         for done, pair in enumerate(pairs):
-            left = self._seconds_left("pair")
+            left = self._seconds_left()
             if left > 0 and not any(card in self.kept() for card in pair):
-                self._challenge("pair", self._sorted(pair), left / (len(pairs) - done))
+                self._add(self._sorted(pair), left / (len(pairs) - done))
 
     def _prune(self) -> None:
         """The least proven go first. Each is raced out of the stack as it then is."""
@@ -184,13 +183,13 @@ class Search(Ladder):
             rest = self._without(stack, [card])
             if len(rest) != len(stack) - 1:
                 continue  # another one requires it
-            left = self._seconds_left("prune")
+            left = self._seconds_left()
             rung = before
             if not self._was_raced(rest, stack):
                 if left <= 0 and before.verdict == "faster":
                     continue
-                rung, is_sound = self._race("prune", card, rest, stack, left / (len(order) - done))
-                if not is_sound:  # it may be the stack without it that failed
+                rung, outcome = self._race(card, rest, stack, _at_least(left / (len(order) - done)))
+                if outcome is None:  # it may be the stack without it that failed
                     continue
             still_likely = before.verdict == "faster" and rung.verdict == "unclear"
             rung.kept = bool(rung.speedup and rung.speedup.low > 1) or (
@@ -198,7 +197,8 @@ class Search(Ladder):
             )
             if not rung.kept:
                 rung.say_first("taken out: it was not shown to add anything")
-                doubtful += [card] * (rung.verdict != "slower")
+                if rung.verdict != "slower":
+                    doubtful.append(card)
             self._record(rung)
         self._put_back_if_they_add_up(doubtful)
 
@@ -220,7 +220,7 @@ class Search(Ladder):
             for need in needs
         ):
             return False
-        rung, _ = self._race("prune", cards[0], self.kept(), stack, self._seconds_left("prune") / 2)
+        rung, _ = self._race(cards[0], self.kept(), stack, _at_least(self._seconds_left() / 2))
         if rung.verdict != "faster":
             return False
         if len(cards) == 1:
@@ -237,6 +237,11 @@ class Search(Ladder):
     def _recommend(self) -> None:
         is_confirmed = self.result.total_verdict == "faster"
         self.result.recommended = [card.name for card in self.kept() if is_confirmed]
+
+
+def _at_least(seconds: float) -> Budget:
+    """Never strict: a few rungs with a verdict are worth more than all with none."""
+    return Budget(seconds, strict=False)
 
 
 def _gain(rung: Rung) -> float:

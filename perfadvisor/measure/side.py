@@ -7,9 +7,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from perfadvisor.measure.cards import Card
 from perfadvisor.measure.turns import LOADER_MATTERS, Pace, Turn, pace_for, take_turn
-from perfadvisor.measure.worker import Reply, Worker, WorkerFailed
+from perfadvisor.process.worker import Worker, WorkerFailed
+from perfadvisor.protocol import GetStatus, Status, TakeTurn
+from perfadvisor.results.cards import Card
 
 HANG_SECONDS = 60
 SLOW_START_SECONDS = 1800
@@ -35,7 +36,7 @@ ROUGH_SECONDS = 1.5
 
 
 @dataclass
-class Patience:
+class Timeouts:
     """How long to wait for a worker before calling it hung, from what the baseline needed."""
 
     given: float | None = None
@@ -49,7 +50,7 @@ class Patience:
 
     def learn_length(self, failure: WorkerFailed) -> bool:
         """Whether a script simply came to its end, so that it can be started again."""
-        steps = failure.finished_after or 0
+        steps = failure.fault.steps
         if not MIN_SCRIPT_STEPS <= steps < self.step_limit:
             return False
         self.step_limit = steps
@@ -72,31 +73,33 @@ class Patience:
 @dataclass
 class Side:
     worker: Worker
-    patience: Patience
+    timeouts: Timeouts
     warm_up: list[Turn] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
-    statuses: list[Reply] = field(default_factory=list)
+    statuses: list[Status] = field(default_factory=list)
     one_offs: list[Turn] = field(default_factory=list)
     steps_taken: int = 0
 
     def wait_until_ready(self) -> None:
-        self.worker.wait_until_ready(self.patience.seconds(self.worker.stack, starting=True))
+        self.worker.wait_until_ready(self.timeouts.seconds(self.worker.stack, starting=True))
         self.refresh_status()
         self.steps_taken = self.worker.steps_before_ready
 
     def refresh_status(self) -> None:
-        self.statuses = self.worker.ask("status", self.patience.seconds(self.worker.stack))
+        self.statuses = self.worker.ask(GetStatus(), self.timeouts.seconds(self.worker.stack))
 
     @property
-    def status(self) -> Reply:
+    def status(self) -> Status:
         return self.statuses[0]
 
     def turn(self, pace: Pace, measured: bool = False) -> Turn:
-        timeout = self.patience.seconds(self.worker.stack, pace.steps + pace.lead_in)
+        timeout = self.timeouts.seconds(self.worker.stack, pace.steps + pace.lead_in)
         # Cores differ in speed and a process tends to stay on one, which made identical workers
         # differ by several percent. So both sides start each round from the same core.
-        seat = len(self.turns) // 2 if measured and self.status["device"] == "cpu" else None
-        turn = take_turn(self.worker, pace, timeout, measured, seat=seat)
+        core = len(self.turns) // 2 if measured and self.status.device == "cpu" else None
+        turn = take_turn(
+            self.worker, TakeTurn(pace.steps, pace.lead_in, measured, core=core), timeout
+        )
         self.steps_taken += pace.steps + pace.lead_in
         if measured and self._is_one_off(turn) and self.has_room_for(pace):
             self.one_offs.append(turn)
@@ -107,17 +110,17 @@ class Side:
     def _is_one_off(self, turn: Turn) -> bool:
         """As when a short last batch recompiles. One that keeps coming back is counted."""
         return (
-            self.patience.may_compile(self.worker.stack)
+            self.timeouts.may_compile(self.worker.stack)
             and len(self.one_offs) < MAX_ONE_OFFS
             and turn.seconds > 1 + ONE_OFF * turn.steps * self.warm_up[-1].step_seconds
         )
 
     def has_room_for(self, pace: Pace) -> bool:
-        return self.steps_taken + pace.steps + pace.lead_in < self.patience.step_limit
+        return self.steps_taken + pace.steps + pace.lead_in < self.timeouts.step_limit
 
     def shortened(self, pace: Pace) -> Pace:
         """So that a short script has room for a warm-up and a few turns."""
-        most = max(1, self.patience.step_limit // 8)
+        most = max(1, self.timeouts.step_limit // 8)
         return Pace(min(pace.steps, most), min(pace.lead_in, most))
 
     def warm_up_once(self) -> None:
@@ -126,7 +129,7 @@ class Side:
             last = self.warm_up[-1]
             steps = max(1, round(WARM_UP_BLOCK_SECONDS / last.step_seconds))
             if steps > 1 or last.loader_share > LOADER_MATTERS:
-                cycle = max(1, self.status["loader_workers"])
+                cycle = max(1, self.status.loader_workers)
                 steps = math.ceil(steps / cycle) * cycle
         self.turn(self.shortened(Pace(steps)))
 
@@ -135,12 +138,12 @@ class Side:
         blocks = self.warm_up
         if len(blocks) < 2:
             return False
-        if self.steps_taken >= self.patience.step_limit // 4:
+        if self.steps_taken >= self.timeouts.step_limit // 4:
             return True
-        if self.status["device"] == "cuda" and self.steps_taken < CUDA_WARM_UP_STEPS:
+        if self.status.device == "cuda" and self.steps_taken < CUDA_WARM_UP_STEPS:
             return False
         before, last = blocks[-2].step_seconds, blocks[-1].step_seconds
-        workers = self.status["loader_workers"]
+        workers = self.status.loader_workers
         draining = min(DRAINING_STEPS_PER_WORKER, MAX_DRAINING_SECONDS / last) * workers
         settled = len(blocks) >= MAX_WARM_UP_BLOCKS or before < last * SETTLED
         return bool(settled and self.steps_taken >= draining)
@@ -150,9 +153,7 @@ class Side:
         while not self.is_warm:
             self.warm_up_once()
         last, status = self.warm_up[-1], self.status
-        pace = pace_for(
-            status["device"], last.step_seconds, status["loader_workers"], last.loader_share
-        )
+        pace = pace_for(status.device, last.step_seconds, status.loader_workers, last.loader_share)
         return self.shortened(pace)
 
     def rough_step_seconds(self) -> float:
@@ -165,22 +166,21 @@ class Side:
         return statistics.fmean(turn.step_seconds for turn in self.turns) + self.per_step(start)
 
     def per_step(self, epoch_start: float) -> float:
-        return epoch_start / steps if (steps := self.status["steps_per_epoch"]) else 0.0
+        return epoch_start / steps if (steps := self.status.steps_per_epoch) else 0.0
 
     @property
     def warm_up_seconds(self) -> float:
         """What the first steps took beyond steady ones."""
         steady = statistics.fmean(turn.step_seconds for turn in self.turns)
         blocks = sum(block.seconds - block.steps * steady for block in self.warm_up + self.one_offs)
-        first = self.status.get("first_step_seconds", steady) - steady
-        return float(max(0.0, blocks + first) + self.status["setup_seconds"])
+        first = self.status.script.first_step_seconds - steady if self.status.script else 0.0
+        return max(0.0, blocks + first) + self.status.setup_seconds
 
     def epoch_start(self, first: bool) -> float | None:
         """The loader's start-up in the first epoch, or its mean in the later ones."""
         if first:
-            return (
-                self.status.get("first_epoch_start") or self.warm_up[0].epoch_start_seconds or None
-            )
+            before_ready = self.status.script and self.status.script.first_epoch_start
+            return before_ready or self.warm_up[0].epoch_start_seconds or None
         turns = self.warm_up[1:] + self.turns
         count = sum(turn.epoch_starts for turn in turns)
         return sum(turn.epoch_start_seconds for turn in turns) / count if count else None

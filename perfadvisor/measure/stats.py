@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
-from perfadvisor.report.base import Interval, Verdict
-from perfadvisor.report.results import Round
+from perfadvisor.results.base import Interval, Verdict
+from perfadvisor.results.races import Round
 
 MIN_PAIRS = 3
 #: `faster` and `slower` need the whole interval beyond this.

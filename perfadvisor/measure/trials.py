@@ -4,32 +4,23 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
-from perfadvisor.measure.cards import Card, prerequisites
-from perfadvisor.measure.lab import Checked, Survey
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.race import Outcome
-from perfadvisor.measure.worker import WorkerFailed
-from perfadvisor.report.results import Rung
+from perfadvisor.measure.runner import Checked, Runner, Survey
+from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.registry.selection import prerequisites
+from perfadvisor.results.cards import Card
+from perfadvisor.results.races import Rung
 
 #: An optimization whose goal is memory must save this share of the peak.
 WORTH_OF_MEMORY = 0.05
 
 
-class Experiments(Protocol):
-    def check(self, stack: Sequence[Card]) -> Checked: ...
-
-    def choose(self, below: Sequence[Card], variants: Sequence[Card]) -> Card: ...
-
-    def race(
-        self, reference: Sequence[Card], candidate: Sequence[Card], seconds: float, strict: bool
-    ) -> Outcome: ...
-
-
 @dataclass
 class Trials:
     survey: Survey
-    lab: Experiments
+    runner: Runner
     #: Saves a failed rung's output, and returns where.
     save_log: Callable[[str, str], str | None] = lambda name, output: None
     on_activity: Callable[[str], None] = lambda activity: None
@@ -37,37 +28,34 @@ class Trials:
     check_seconds: float = 0.0
     checked: dict[str, Checked] = field(default_factory=dict)
 
-    def is_settled(self, card: Card) -> bool:
-        answer = self.survey.answers.get(card.name, {})
-        return bool(card.error or any(map(answer.get, ("failed", "unavailable", "in_effect"))))
-
     def settled(self, card: Card) -> Rung:
         """The rung of a card for which the survey was enough."""
-        answer = self.survey.answers.get(card.name, {})
         if card.error:
             return self._failed(card, card.error, card.traceback)
-        if "failed" in answer:
-            return self._failed(card, answer["failed"].cause, answer["failed"].output)
-        if answer.get("unavailable"):
-            return Rung(name=card.name, verdict="unavailable", reason=answer["unavailable"])
+        if failure := self.survey.failures.get(card.name):
+            return self._lost(card, failure, at_fault=True)
+        if reason := self.survey.answer(card).unavailable:
+            return Rung(name=card.name, verdict="unavailable", reason=reason)
         return Rung(name=card.name, verdict="already_on", reason="the baseline has it already")
 
     def _failed(self, card: Card, cause: str, output: str) -> Rung:
         log = self.save_log(card.name, output or cause)
         return Rung(name=card.name, verdict="failed", reason=cause, log=log)
 
-    def _lost(self, card: Card, failure: WorkerFailed) -> Rung:
-        at_fault = any(each.name == card.name for each in failure.stack)
-        cause = failure.cause if at_fault else f"the stack below it failed: {failure.cause}"
-        return self._failed(card, cause, failure.output)
+    def _lost(self, card: Card, failure: WorkerFailed, at_fault: bool = False) -> Rung:
+        if not (at_fault or any(each.name == card.name for each in failure.stack)):
+            return self._failed(card, f"the stack below it failed: {failure}", failure.output)
+        if failure.fault.kind == "needs_newer":
+            return Rung(name=card.name, verdict="unavailable", reason=str(failure))
+        return self._failed(card, str(failure), failure.output)
 
     def vet(self, card: Card, below: Sequence[Card]) -> Card | Rung:
         """The card, with its choice made, if it may be raced; or the rung that says why not."""
         try:
-            choices = self.survey.answers.get(card.name, {}).get("choices")
+            choices = self.survey.answer(card).choices
             if choices and card.choice is None:
                 self.on_activity(f"{card.name}: choosing among {', '.join(choices)}")
-                card = self.lab.choose(below, [card.choosing(choice) for choice in choices])
+                card = self.runner.choose(below, [card.choosing(choice) for choice in choices])
             checked = self.checked[card.name] = self._check(card, below)
         except WorkerFailed as failure:
             return self._lost(card, failure)
@@ -89,12 +77,12 @@ class Trials:
         # Alone, or bf16's wide tolerance would hide this rung's own error.
         self.on_activity(f"{card.name}: checking the numerics")
         began = time.monotonic()
-        checked = self.lab.check([*prerequisites(card, [*below, card]), card])
+        checked = self.runner.check([*prerequisites(card, [*below, card]), card])
         spent = time.monotonic() - began
         if checked.in_effect is False and any(other.is_among(card.after) for other in below):
             # It may act only on what comes before it, as persistent workers need workers.
             needing = card.model_copy(update={"requires": [*card.requires, *card.after]})
-            checked = self.lab.check([*prerequisites(needing, [*below, card]), card])
+            checked = self.runner.check([*prerequisites(needing, [*below, card]), card])
         self.check_seconds = min(self.check_seconds or spent, spent, 2 * self.survey.start_seconds)
         return checked
 
@@ -103,13 +91,12 @@ class Trials:
         card: Card,
         reference: Sequence[Card],
         candidate: Sequence[Card],
-        seconds: float,
-        strict: bool,
+        budget: Budget,
     ) -> tuple[Rung, Outcome | None]:
         """`card` has been vetted, and is in `candidate`. With no outcome it cannot be kept."""
         self.on_activity(f"{card.name}: measuring")
         try:
-            outcome = self.lab.race(reference, candidate, seconds, strict)
+            outcome = self.runner.race(reference, candidate, budget)
         except WorkerFailed as failure:
             return self._lost(card, failure), None
         checked = self.checked[card.name]
@@ -117,10 +104,11 @@ class Trials:
             name=card.name,
             verdict="unavailable",
             choice=card.choice,
+            goal=card.goal,
             numerics=checked.judgement.answer,
         )
-        place = list(candidate).index(card)
-        if preempted := dict(enumerate(outcome.preempted)).get(place):
+        place, status = list(candidate).index(card), outcome.statuses[0]
+        if preempted := status.preempted[place]:
             rival, hook = preempted
             rung.reason = f"its {hook} hook is never called, because {rival} has taken that job"
             return rung, None
@@ -128,7 +116,7 @@ class Trials:
         rung.verdict, rung.speedup = outcome.estimate.verdict, outcome.estimate.interval
         rung.on_top_of = [each.name for each in reference]
         rung.reference, rung.rounds = outcome.reference, outcome.rounds
-        rung.detail = dict(enumerate(outcome.details)).get(place)
+        rung.detail = status.details[place]
         if card.slow_start and checked.detail:  # later workers find its work in a cache
             rung.detail = f"the first run {checked.detail}; the last {rung.detail}"
         _add_costs(rung, checked.one_off_seconds if card.slow_start else 0.0)

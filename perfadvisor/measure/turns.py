@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from perfadvisor.measure.worker import Reply, Worker
-from perfadvisor.worker.process import EPOCH_START, FIRST_BATCH
+from perfadvisor.process.worker import Worker
+from perfadvisor.protocol import EPOCH_START, FIRST_BATCH, Reading, TakeTurn
 
 # Short turns put both sides under the same noise. On a GPU each turn refills the launch queue
 # once, so turns are longer there.
@@ -45,18 +44,18 @@ class Pace:
     lead_in: int = 0
 
 
-def _combine(steps: int, replies: list[Reply]) -> Turn:
+def _combine(steps: int, replies: list[Reading]) -> Turn:
     # While one rank validates or saves, the others wait for it inside their own steps.
-    most_aside = max(replies, key=lambda reply: sum(seconds for _, seconds in reply["aside"]))
-    aside = most_aside["aside"]
-    wall = max(reply["seconds"] for reply in replies)
+    most_aside = max(replies, key=lambda reply: sum(seconds for _, seconds in reply.aside))
+    aside = most_aside.aside
+    wall = max(reply.seconds for reply in replies)
     return Turn(
         steps=steps,
         seconds=wall - sum(seconds for _, seconds in aside),
-        samples=sum(reply["samples"] for reply in replies),
-        page_faults=max(reply["page_faults"] for reply in replies),
-        phases=(most_aside if aside else max(replies, key=lambda r: r["seconds"]))["phases"],
-        phases_by_rank=[reply["phases"] for reply in replies],
+        samples=sum(reply.samples for reply in replies),
+        page_faults=max(reply.page_faults for reply in replies),
+        phases=(most_aside if aside else max(replies, key=lambda r: r.seconds)).phases,
+        phases_by_rank=[reply.phases for reply in replies],
         epoch_starts=sum(kind == EPOCH_START for kind, _ in aside),
         epoch_start_seconds=sum(
             seconds for kind, seconds in aside if kind in (EPOCH_START, FIRST_BATCH)
@@ -64,20 +63,8 @@ def _combine(steps: int, replies: list[Reply]) -> Turn:
     )
 
 
-def take_turn(
-    worker: Worker,
-    pace: Pace,
-    timeout: float,
-    measured: bool = False,
-    by_phase: bool = True,
-    seat: int | None = None,
-    trace_into: Path | None = None,
-) -> Turn:
-    folder = trace_into and str(trace_into)
-    arguments = {"steps": pace.steps, "lead_in": pace.lead_in, "by_phase": by_phase, "seat": seat}
-    return _combine(
-        pace.steps, worker.ask("turn", timeout, measured=measured, trace_into=folder, **arguments)
-    )
+def take_turn(worker: Worker, request: TakeTurn, timeout: float) -> Turn:
+    return _combine(request.steps, worker.ask(request, timeout))
 
 
 def pace_for(device: str, step_seconds: float, loader_workers: int, loader_share: float) -> Pace:

@@ -1,1 +1,1 @@
-"""The result types and their renderers."""
+"""Shows a result: in the terminal, as HTML and as Markdown."""

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from rich.console import Console
 from rich.padding import Padding
-from rich.table import Table
 
-from perfadvisor.report.advice import AdviseResult, Recommendation, Top
-from perfadvisor.report.terminal import labelled, number, table, text
+from perfadvisor.report.terminal import Grid, labelled, number, text
+from perfadvisor.results.advice import AdviseResult, Recommendation, Top
 
 NOTHING_FOUND = "No finding: nothing stands out in this trace. A search may still gain."
 
@@ -43,37 +42,34 @@ def figure_rows(result: AdviseResult) -> list[tuple[str, str]]:
     return rows
 
 
-def _phases(result: AdviseResult) -> Table:
+def _phases(result: AdviseResult) -> Grid:
     own = result.ranks[result.judged]
-    made = table(["ms per phase"], [f" {name}" for name in own.phases_ms])
+    made = Grid(["ms per phase"], [*own.phases_ms])
     for label, phases in (("host", own.phases_ms), ("GPU", own.gpu_phases_ms)):
         if phases:
-            made.add_row(
-                text(label), *(text(number(phases.get(name, 0))) for name in own.phases_ms)
-            )
+            made.add(label, *(number(phases.get(name, 0)) for name in own.phases_ms))
     return made
 
 
-def _ranks(result: AdviseResult) -> Table:
-    made = table(["rank"], [" step ms", " compute ms", " waiting ms", " loader", " GPU idle"])
+def _ranks(result: AdviseResult) -> Grid:
+    made = Grid(["rank"], ["step ms", "compute ms", "waiting ms", "loader", "GPU idle"])
     for each in result.ranks:
         cells = (
-            f"{each.rank}{' (straggler)' * (each.rank == result.straggler)}",
+            f"{each.rank} (straggler)" if each.rank == result.straggler else each.rank,
             number(each.step_ms.mean if each.step_ms else each.traced_ms),
             number(each.compute_ms),
             number(each.waiting_ms),
             f"{each.loader_wait_percent:.1f}%",
             f"{each.gpu.idle_percent:.1f}%" if each.gpu else "",
         )
-        made.add_row(*map(text, cells))
+        made.add(*cells)
     return made
 
 
-def _top(title: str, entries: Sequence[Top]) -> Table:
-    made = table([title], [" calls", " ms", " share"])
+def _top(title: str, entries: Sequence[Top]) -> Grid:
+    made = Grid([title], ["calls", "ms", "share"])
     for each in entries[:5]:
-        cells = each.name, f" {each.count:,.0f}", f" {number(each.ms)}", f" {each.percent:.1f}%"
-        made.add_row(*map(text, cells))
+        made.add(each.name, f"{each.count:,.0f}", number(each.ms), f"{each.percent:.1f}%")
     return made
 
 
@@ -88,10 +84,10 @@ def finding_rows(finding: Recommendation) -> list[tuple[str, str]]:
     return [row for row in rows if row[1]]
 
 
-def figure_tables(result: AdviseResult) -> list[Table]:
+def figure_tables(result: AdviseResult) -> list[Grid]:
     own = result.ranks[result.judged]
     tops = {"top kernels": own.top_kernels, "top operators": own.top_operators}
-    tables = [_ranks(result)] * (len(result.ranks) > 1) + [_phases(result)]
+    tables = [_ranks(result), _phases(result)] if len(result.ranks) > 1 else [_phases(result)]
     return [*tables, *(_top(title, entries) for title, entries in tops.items() if entries)]
 
 

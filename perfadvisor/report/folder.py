@@ -4,17 +4,18 @@ import contextlib
 import os
 import re
 import secrets
+import sys
 import time
 from pathlib import Path
 from typing import Self
 
 from perfadvisor.errors import BadInput
 from perfadvisor.files import state_folder, write_atomically
-from perfadvisor.report.base import Result
 from perfadvisor.report.outputs import Outputs, invocation
+from perfadvisor.results.base import Result
 
 
-class Folder:
+class ResultFolder:
     """One command's result and logs. It is locked while the command runs."""
 
     def __init__(self, path: Path, outputs: Outputs | None = None) -> None:
@@ -62,6 +63,9 @@ class Folder:
         result.invocation = result.invocation or invocation()
         write_atomically(self.result_file, result.to_json())
         self._outputs.write_json(result)
+
+    def say_where(self) -> None:
+        print(f"Saved to {self.result_file}", file=sys.stderr)
 
     def save_log(self, name: str, output: str) -> str:
         number = len(list(self.path.glob("*.log"))) + 1

@@ -4,11 +4,10 @@ import shlex
 
 from rich.console import Console
 from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
-from perfadvisor.report.results import LadderResult, Rung, SearchResult
-from perfadvisor.report.terminal import header, labelled, number, ratio, table, text, verdict_text
+from perfadvisor.report.terminal import Grid, header, labelled, number, ratio, text, verdict_text
+from perfadvisor.results.races import LadderResult, Rung, SearchResult
 
 ONLY_ADVICE = "Rough, and only advice: another batch is another training."
 _BAR_CELLS = 5
@@ -40,28 +39,29 @@ def _bar(value: float, largest: float) -> str:
     return ("█" * cells + _EIGHTHS[eighths].strip()).ljust(_BAR_CELLS, "·")
 
 
-def rung_table(result: LadderResult, with_bars: bool = True) -> Table:
+def rung_table(result: LadderResult, with_bars: bool = True) -> Grid:
     # A search's rungs stand on different stacks, so their speedups do not multiply.
     stacked = not (isinstance(result, SearchResult) or result.settings.get("each"))
     headings = ("samples\n/s", "step\nms", "speedup, 95%\ninterval")
-    made = table(
-        ["rung"], [*headings, "cumulative" if stacked else "kept", "peak\nGiB"], ["verdict"]
+    made = Grid(
+        ["rung"], [*headings, "cumulative" if stacked else "kept", "peak\nGiB"], ["verdict"], gap=0
     )
     values = cumulative(result.rungs)
     largest = max(value or 0 for value in values)
     for rung, value in zip(result.rungs, values, strict=True):
-        style = "" if rung.kept else "dim"
         memory = rung.peak_memory_bytes and rung.peak_memory_bytes / 2**30
-        so_far = f"{number(value)}×" + f" {_bar(value, largest)}" * with_bars if value else ""
+        so_far = "yes" if not stacked and rung.kept and rung.speedup else ""
+        if stacked and value:
+            so_far = f"{number(value)}× {_bar(value, largest) if with_bars else ''}".strip()
         cells = (
             rung.label,
             number(rung.samples_per_second),
             number(rung.step_ms),
             ratio(rung.speedup),
-            so_far if stacked else "yes" * bool(rung.kept and rung.speedup),
+            so_far,
             number(memory),
         )
-        made.add_row(*(text(cell, style) for cell in cells), verdict_text(rung.verdict))
+        made.add(*cells, verdict_text(rung.verdict), style="" if rung.kept else "dim")
     return made
 
 
@@ -76,25 +76,21 @@ def share_of_limit(rung: Rung) -> str:
     return "" if rung.flop_share is None else f"{rung.flop_share:.0%} of {rung.precision}"
 
 
-def cost_table(result: LadderResult) -> Table | None:
+def cost_table(result: LadderResult) -> Grid:
     rungs = [rung for rung in result.rungs if rung.one_off_seconds is not None or rung.flop_share]
-    made = table(["cost"], [" one-off s", " pays back after", " share of the matmul rate"])
+    made = Grid(["cost"], ["one-off s", "pays back after", "share of the matmul rate"])
     for rung in rungs:
         cells = rung.label, number(rung.one_off_seconds), pay_back(rung), share_of_limit(rung)
-        made.add_row(*map(text, cells))
-    return made if rungs else None
+        made.add(*cells)
+    return made
 
 
-def batch_table(result: LadderResult) -> Table | None:
-    if not isinstance(result, SearchResult) or not result.batch_sizes:
-        return None
-    made = table(["batch"], [" samples/s", " peak GiB"])
-    made.caption = text(ONLY_ADVICE)
-    made.caption_justify, made.min_width = "left", 60
-    for each in result.batch_sizes:
+def batch_table(result: LadderResult) -> Grid:
+    made = Grid(["batch"], ["samples/s", "peak GiB"])
+    for each in result.batch_sizes if isinstance(result, SearchResult) else ():
         memory = each.peak_memory_bytes and each.peak_memory_bytes / 2**30
         cells = each.batch_size, each.failure or number(each.samples_per_second), number(memory)
-        made.add_row(*map(text, cells))
+        made.add(*cells)
     return made
 
 
@@ -103,33 +99,26 @@ def note(rung: Rung) -> str:
     return "; ".join(filter(None, (rung.detail, rung.reason, dropped)))
 
 
-def phase_table(result: LadderResult) -> Table | None:
+def phase_table(result: LadderResult) -> Grid:
     rungs = [rung for rung in result.rungs if rung.phases_ms]
     names = [name for name in PHASES if any(name in (rung.phases_ms or {}) for rung in rungs)]
-    if not names:
-        return None
     names = list(dict.fromkeys(["data", *names]))
-    made = table(
-        ["ms per phase"], [" " + name.replace("epoch_start", "epoch\nstart") for name in names]
-    )
+    made = Grid(["ms per phase"], [name.replace("epoch_start", "epoch\nstart") for name in names])
     for rung in rungs:
         phases = rung.phases_ms or {}
-        cells = (
-            text(number(phases[name]) if name in phases else "not observed" * (name == "data"))
-            for name in names
-        )
-        made.add_row(text(rung.label), *cells)
+        cells = {"data": "not observed"} | {name: number(ms) for name, ms in phases.items()}
+        made.add(rung.label, *(cells.get(name, "") for name in names))
         if rung.reference and (before := rung.reference.phases_ms):
             changes = (phases.get(name, 0) - before.get(name, 0) for name in names)
-            cells = (text("+" * (change >= 0) + number(change), "dim") for change in changes)
-            made.add_row(text("  change", "dim"), *cells)
+            signed = (f"+{number(ms)}" if ms >= 0 else number(ms) for ms in changes)
+            made.add("  change", *signed, style="dim")
     return made
 
 
 def _caveat(rung: Rung) -> str:
-    if "of the peak memory" in (rung.reason or ""):
+    if rung.goal == "memory":
         return " (for its memory)"
-    return " (proven only together)" * (rung.verdict == "unclear")
+    return " (proven only together)" if rung.verdict == "unclear" else ""
 
 
 def why_nothing(result: LadderResult) -> str:
@@ -235,6 +224,8 @@ def print_ladder(console: Console, result: LadderResult, with_header: bool = Tru
     for made in filter(None, (phase_table(result), cost_table(result), batch_table(result))):
         console.print()
         console.print(made)
+    if batch_table(result):
+        console.print(ONLY_ADVICE, style="dim")
     console.print()
     console.print(labelled(conclusion(result)))
     if result.command:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from perfadvisor.errors import BadInput
 from perfadvisor.files import refuse_overwriting, require_writable, write_atomically
-from perfadvisor.report.base import Result
+from perfadvisor.results.base import Result
 
 _FLAGS = ("--json", "--html", "--markdown")
 
@@ -53,8 +53,8 @@ class Outputs:
 
     def write_pages(self, result: Result) -> None:
         if self.html or self.markdown:
-            from perfadvisor.pages.building import build_page
-            from perfadvisor.pages.formats import to_html, to_markdown
+            from perfadvisor.report.formats import to_html, to_markdown
+            from perfadvisor.report.pages import build_page
 
             page = build_page(result)
             for path, write in ((self.html, to_html), (self.markdown, to_markdown)):

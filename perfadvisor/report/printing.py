@@ -3,11 +3,11 @@
 from rich.console import Console
 
 from perfadvisor.report import advice_table, ladder_table, tables, train_tables
-from perfadvisor.report.advice import AdviseResult
-from perfadvisor.report.base import Result
-from perfadvisor.report.doctor_results import DoctorResult
-from perfadvisor.report.results import CompareResult, LadderResult, RunResult
-from perfadvisor.report.train_results import ResumeResult, ScaleResult, TrainResult
+from perfadvisor.results.advice import AdviseResult
+from perfadvisor.results.base import Result
+from perfadvisor.results.doctor import DoctorResult
+from perfadvisor.results.races import CompareResult, LadderResult, RunResult
+from perfadvisor.results.training import ResumeResult, ScaleResult, TrainResult
 
 
 def print_result(console: Console, result: Result) -> None:

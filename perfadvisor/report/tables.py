@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
-from perfadvisor.report.doctor_results import DoctorResult, Facility
-from perfadvisor.report.results import CompareResult, RunResult
-from perfadvisor.report.terminal import header, labelled, number, ratio, table, text, verdict_text
+from perfadvisor.report.terminal import Grid, header, labelled, number, ratio, text, verdict_text
+from perfadvisor.results.doctor import DoctorResult, Facility
+from perfadvisor.results.races import CompareResult, RunResult
 
 
 def run_rows(result: RunResult) -> list[tuple[str, str]]:
@@ -34,23 +33,20 @@ def print_run(console: Console, result: RunResult) -> None:
     )
 
 
-def comparison_tables(result: CompareResult) -> list[Table]:
-    rungs = table(
-        ["rung"], [" baseline ms", " candidate ms", " speedup, 95% interval"], [" verdict"]
-    )
+def comparison_tables(result: CompareResult) -> list[Grid]:
+    rungs = Grid(["rung"], ["baseline ms", "candidate ms", "speedup, 95% interval"], ["verdict"])
     for row in result.rungs:
         cells = (row.name, number(row.baseline_ms), number(row.candidate_ms), ratio(row.speedup))
-        rungs.add_row(*map(text, cells), text(" ") + verdict_text(row.verdict))
+        rungs.add(*cells, verdict_text(row.verdict))
     notes = labelled([(row.name, row.note) for row in result.rungs if row.note])
-    changed = table(["what differs", " baseline", " candidate"])
+    changed = Grid(["what differs", "baseline", "candidate"])
     for each in result.differences:
-        changed.add_row(text(each.name), text(f" {each.baseline}"), text(f" {each.candidate}"))
-    return [made for made in (rungs, notes, changed) if made.row_count]
+        changed.add(each.name, each.baseline, each.candidate)
+    return list(filter(None, (rungs, notes, changed)))
 
 
 def print_comparison(console: Console, result: CompareResult) -> None:
-    about = [labelled(list(result.header.items()))] * bool(result.header)
-    for made in [*about, *comparison_tables(result)]:
+    for made in filter(None, [labelled(result.header.items()), *comparison_tables(result)]):
         console.print(made)
         console.print()
     if not result.differences:
@@ -72,16 +68,16 @@ def print_machine(console: Console, machine: Sequence[Facility]) -> None:
     console.print(labelled(machine_rows(machine)))
 
 
-def check_tables(result: DoctorResult) -> list[Table]:
+def check_tables(result: DoctorResult) -> list[Grid]:
     styles = {"passed": "green", "failed": "bold red", "skipped": "dim"}
-    by_clause: dict[str, Table] = {}
+    by_clause: dict[str, Grid] = {}
     for check in result.checks:
         if check.clause != "card" or check.outcome == "failed":
-            made = by_clause.setdefault(check.clause, table([check.clause, " outcome", " why"]))
-            made.columns[0].no_wrap = made.columns[1].no_wrap = True
+            made = by_clause.setdefault(
+                check.clause, Grid([check.clause, "outcome", "why"], unbroken=2)
+            )
             reason = check.reason + (f". Log: {check.log}" if check.log else "")
-            outcome = text(f" {check.outcome} ", styles[check.outcome])
-            made.add_row(text(check.plugin), outcome, text(reason))
+            made.add(check.plugin, text(check.outcome, styles[check.outcome]), reason)
     return list(by_clause.values())
 
 

@@ -1,15 +1,16 @@
-"""What all terminal output shares. Everything goes through `Text`, so that names stay text."""
+"""What all output shares. Everything goes through `Text`, so that names stay text."""
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from perfadvisor.report.base import Interval, Result
+from perfadvisor.results.base import Interval, Result
 
 VERDICT_STYLES = {
     "faster": "bold green",
@@ -50,23 +51,57 @@ def ratio(interval: Interval | None) -> str:
     return f"{number(interval.value)}× {number(interval.low)}–{number(interval.high)}"
 
 
-def table(left: Sequence[str], right: Sequence[str] = (), last: Sequence[str] = ()) -> Table:
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, header_style="bold")
-    for heading in left:
-        made.add_column(text(heading), overflow="fold")
-    for heading in right:
-        made.add_column(text(heading), justify="right", no_wrap=True)
-    for heading in last:
-        made.add_column(text(heading), no_wrap=True)
-    return made
+@dataclass
+class Grid:
+    """Rows under headings or, with no headings, labels and their values. Every format shows it."""
+
+    left: Sequence[str] = ()
+    #: The headings of columns of numbers, and of those after them. One may hold a line break.
+    numbers: Sequence[str] = ()
+    last: Sequence[str] = ()
+    rows: list[list[Text]] = field(default_factory=list)
+    #: For the terminal: the extra space between columns, and how many on the left never wrap.
+    gap: int = 1
+    unbroken: int = 0
+    kind: str = "grid"
+
+    def add(self, *cells: object, style: str = "") -> None:
+        self.rows.append([cell if isinstance(cell, Text) else text(cell, style) for cell in cells])
+
+    def __bool__(self) -> bool:
+        return bool(self.rows)
+
+    @property
+    def headings(self) -> list[str]:
+        every = (*self.left, *self.numbers, *self.last)
+        return [each.replace("\n/", "/").replace("\n", " ") for each in every]
+
+    def is_numeric(self, column: int) -> bool:
+        return 0 <= column - len(self.left) < len(self.numbers)
+
+    def __rich__(self) -> Table:
+        if self.headings:
+            made = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="bold")
+            made.padding, made.pad_edge = (0, 0, 0, self.gap), False
+        else:
+            label = Column(style="bold", overflow="fold", max_width=24)
+            made = Table.grid(label, Column(overflow="fold"), padding=(0, 2))
+        for column, heading in enumerate((*self.left, *self.numbers, *self.last)):
+            made.add_column(
+                text(heading),
+                justify="right" if self.is_numeric(column) else "left",
+                no_wrap=not self.unbroken <= column < len(self.left),
+                overflow="fold" if column < len(self.left) else "ellipsis",
+            )
+        for row in self.rows:
+            made.add_row(*row)
+        return made
 
 
-def labelled(rows: Sequence[tuple[str, object]]) -> Table:
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="bold", overflow="fold", max_width=24)
-    grid.add_column(overflow="fold")
-    for label, value in rows:
-        grid.add_row(text(label), value if isinstance(value, Text) else text(value))
+def labelled(rows: Iterable[tuple[str, object]]) -> Grid:
+    grid = Grid()
+    for row in rows:
+        grid.add(*row)
     return grid
 
 
@@ -80,7 +115,7 @@ def header_rows(result: Result) -> list[tuple[str, str]]:
     return [*result.header.items(), ranks, ("Machine", machine if environment.torch else hardware)]
 
 
-def header(result: Result) -> Table:
+def header(result: Result) -> Grid:
     return labelled(header_rows(result))
 
 

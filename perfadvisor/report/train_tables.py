@@ -1,10 +1,9 @@
 """The results of `train`, `check-resume` and `scale` in the terminal."""
 
 from rich.console import Console
-from rich.table import Table
 
-from perfadvisor.report.terminal import header, labelled, number, ratio, table, text
-from perfadvisor.report.train_results import Epoch, Reached, ResumeResult, ScaleResult, TrainResult
+from perfadvisor.report.terminal import Grid, header, labelled, number, ratio, text
+from perfadvisor.results.training import Epoch, Reached, ResumeResult, ScaleResult, TrainResult
 
 SCALINGS = {
     "weak": "Weak scaling: the same batch on each rank",
@@ -58,13 +57,13 @@ def describe_divergence(result: ResumeResult) -> str:
     first = result.first_difference
     if first is None:
         return "every step agrees, but the final weights or buffers do not"
-    where = f"step {first.step}" + f" on rank {first.rank}" * (result.environment.ranks > 1)
-    values = f" ({first.resumed}, not {first.unbroken})" * (first.what != "data")
-    return f"first at {where}, in the {first.what}{values}"
+    rank = f" on rank {first.rank}" if result.environment.ranks > 1 else ""
+    values = "" if first.what == "data" else f" ({first.resumed}, not {first.unbroken})"
+    return f"first at step {first.step}{rank}, in the {first.what}{values}"
 
 
-def epoch_table(result: TrainResult) -> Table | None:
-    made = table(["epoch"], ["lr", "loss", "top-1", "valid loss", "valid top-1", "seconds"])
+def epoch_table(result: TrainResult) -> Grid:
+    made = Grid(["epoch"], ["lr", "loss", "top-1", "valid loss", "valid top-1", "seconds"])
     for each in result.epochs:
         valid = (
             ("", "")
@@ -72,8 +71,8 @@ def epoch_table(result: TrainResult) -> Table | None:
             else (_loss(each.valid_loss), f"{each.valid_top1:.1%}")
         )
         cells = each.epoch, f"{each.lr:.3g}", _loss(each.train_loss), f"{each.train_top1:.1%}"
-        made.add_row(*map(text, (*cells, *valid, number(each.seconds))))
-    return made if result.epochs else None
+        made.add(*cells, *valid, number(each.seconds))
+    return made
 
 
 def resume_rows(result: ResumeResult) -> list[tuple[str, object]]:
@@ -91,11 +90,12 @@ def print_resume_check(console: Console, result: ResumeResult) -> None:
     console.print(labelled(resume_rows(result)))
 
 
-def scaling_table(result: ScaleResult, kind: str) -> Table:
-    made = table(
+def scaling_table(result: ScaleResult, kind: str) -> Grid:
+    made = Grid(
         ["ranks"],
         ["batch", "samples\n/s", "speedup, 95%\ninterval", "efficiency", "all-reduce\nwait"],
         ["slowest\nrank"],
+        gap=0,
     )
     for row in (row for row in result.rows if row.kind == kind):
         waited = row.all_reduce_share is not None
@@ -108,12 +108,12 @@ def scaling_table(result: ScaleResult, kind: str) -> Table:
             f"{row.all_reduce_share:.0%}" if waited else "",
             f"{row.slowest_rank} (+{row.slowest_rank_excess or 0:.0%})" if waited else "",
         )
-        made.add_row(*map(text, cells))
+        made.add(*cells)
     return made
 
 
 def scaling_notes(result: ScaleResult) -> list[str]:
-    notes = ("* " * bool(row.efficiency) + row.note for row in result.rows if row.note)
+    notes = (f"* {row.note}" if row.efficiency else row.note for row in result.rows if row.note)
     return list(dict.fromkeys(notes))
 
 

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from perfadvisor.hooks import Training
+from perfadvisor.protocol import CheckReport, CheckSteps, Distance
 from perfadvisor.worker import repeatable, settings, tensors
 
 # Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
@@ -111,7 +112,7 @@ class Check:
         if self._batches is not None:
             self._batches.append([_copy(tensor) for tensor in found])
         if self._replay:
-            for mine, recorded in zip(found, self._replay.pop(0), strict=False):
+            for mine, recorded in zip(found, self._replay.pop(0)):
                 if mine.shape == recorded.shape:
                     mine.copy_(recorded)
 
@@ -181,7 +182,7 @@ class Check:
         tensors.copy_from_masters(self._training)
         return start
 
-    def _distances(self, start: State, before: State, after: State) -> list[dict[str, Any]]:
+    def _distances(self, start: State, before: State, after: State) -> list[Distance]:
         weights, buffers = tensors.weights(self._training), self._buffers()
         mine = self._snapshot()
         adaptive = {index for _, index, part in after if part not in ("", "momentum_buffer")}
@@ -191,9 +192,8 @@ class Check:
             names = buffers if group == "buffer" else weights
             name = f"{names[index][0] if index < len(names) else index} {part}".strip()
             expected = _real(recorded)
-            entry = {"group": group, "index": index, "part": part, "name": name}
             if key not in mine or mine[key].shape != recorded.shape:
-                distances.append({**entry, "expected": _norm(expected), "missing": True})
+                distances.append(Distance(*key, name, _norm(expected), missing=True))
                 continue
             actual = _real(mine[key])
             # Rounding the stored value alone moves a small change by this much.
@@ -207,21 +207,21 @@ class Check:
                 say = _say_in_update(_real(after["gradient", index, ""]))
                 expected, actual = expected * say, actual * say
             distances.append(
-                {
-                    **entry,
-                    "size": recorded.numel(),
-                    "expected": _norm(expected),
-                    "actual": _norm(actual),
-                    "error": _norm(actual - expected),
-                    "resolution": resolution,
-                    "finite": finite,
-                }
+                Distance(
+                    *key,
+                    name,
+                    expected=_norm(expected),
+                    size=recorded.numel(),
+                    actual=_norm(actual),
+                    error=_norm(actual - expected),
+                    resolution=resolution,
+                    finite=finite,
+                )
             )
         return distances
 
-    def steps(
-        self, folder: str, noise: float | None, record: bool, replay: bool
-    ) -> Generator[None, None, dict[str, Any]]:
+    def steps(self, request: CheckSteps) -> Generator[None, None, CheckReport]:
+        folder, record = request.folder, request.record
         paths = [Path(folder, f"{self._training.rank}-{n}.pt") for n in range(CHECKED_STEPS + 1)]
         finite = tensors.weights_are_finite(self._training)
         self._capturing = True
@@ -231,7 +231,7 @@ class Check:
             names = [name for name, _ in self._buffers()]
             _save({"state": self._snapshot(), "buffers": names}, paths[0])
         else:
-            self._buffer_order = torch.load(paths[0], mmap=True)["buffers"]
+            self._buffer_order = _load(paths[0])["buffers"]
         steps, overflowed = [], []
         for number in range(CHECKED_STEPS):
             repeatable.seed_everything(1000 * number + self._training.rank)
@@ -241,23 +241,28 @@ class Check:
                 _save({"state": self._snapshot(), "batches": self._batches}, paths[number + 1])
                 finite = finite and tensors.weights_are_finite(self._training)
                 continue
-            before, after = (torch.load(p, mmap=True) for p in paths[number : number + 2])
-            start = self._restore(before["state"], noise or 0.0)
-            self._replay = after["batches"] if replay else []
+            before, after = map(_load, paths[number : number + 2])
+            start = self._restore(before["state"], request.noise)
+            self._replay = after["batches"] if request.replay else []
             yield
             steps.append(self._distances(start, before["state"], after["state"]))
             gradients = (w.grad for _, w in tensors.weights(self._training) if w.grad is not None)
             overflowed.append(not all(bool(gradient.sum().isfinite()) for gradient in gradients))
         self._batches, self._capturing = None, False
-        return {
-            "steps": steps,
-            "overflowed": overflowed,
-            "finite": finite,
-            "loaded": self._loaded,
-            "used": self._used,
-            "settings": settings.decisive_settings(self._training),
-            "precision": settings.precision(self._training),
-        }
+        return CheckReport(
+            steps,
+            overflowed,
+            finite,
+            self._loaded,
+            self._used,
+            settings.decisive_settings(self._training),
+            settings.precision(self._training),
+            request.noise,
+        )
+
+
+def _load(path: Path) -> Any:
+    return torch.load(path, mmap=True, weights_only=True)
 
 
 def _save(record: dict[str, Any], path: Path) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import resource
 import time
 from collections import defaultdict
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from perfadvisor.hooks import Training
+from perfadvisor.protocol import Reading
 
 OTHER = "other"
 _ASIDE = ""
@@ -78,21 +78,17 @@ class Clock:
         self._started = time.perf_counter()
         self._mark(self.phase)
 
-    def stop(self) -> dict[str, Any]:
+    def stop(self) -> Reading:
         self.step_back()
         self._mark(_ASIDE)
         self.synchronize()
         seconds = time.perf_counter() - self._started
         phases: dict[str, float] = defaultdict(float)
-        for (phase, begin), (_, end) in itertools.pairwise(self._marks or []):
+        marks = self._marks or []
+        for (phase, begin), (_, end) in zip(marks, marks[1:]):
             if phase != _ASIDE:
                 on_host = isinstance(begin, float)
                 phases[phase] += end - begin if on_host else begin.elapsed_time(end) / 1000
-        reading = {
-            "seconds": seconds,
-            "aside": self._aside,
-            "phases": phases,
-            "page_faults": _page_faults() - self._faults,
-        }
+        reading = Reading(seconds, phases, self._aside or [], _page_faults() - self._faults)
         self._marks = self._aside = None
         return reading

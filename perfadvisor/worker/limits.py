@@ -47,7 +47,7 @@ def matmul_rate(training: Training, precision: str, synchronize: Callable[[], No
             square = torch.randn(side, side, device=device, dtype=_TYPES.get(precision))
             with torch.autocast(device.type, enabled=False):
                 seconds = _best_seconds(square, synchronize)
-        except torch.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError:
             break
         rate = max(rate, 2 * side**3 / seconds)
         if seconds > _SLOW_SECONDS:

@@ -15,6 +15,8 @@ from typing import Any
 import pluggy
 
 from perfadvisor.hooks import Hooks, Optimization, Settings, Training
+from perfadvisor.protocol import PluginSpec
+from perfadvisor.worker.faults import why_too_new
 
 _PREFIX = "perfadvisor_"
 HOOKS = [name.removeprefix(_PREFIX) for name in vars(Hooks) if name.startswith(_PREFIX)]
@@ -102,8 +104,23 @@ class Plugin:
         return lambda name: self.call("phase", training=training, name=name)
 
 
+def load(spec: PluginSpec) -> Plugin | str:
+    """The plugin, which the coordinator could load; or why this older environment cannot."""
+    try:
+        return Plugin(spec.location, spec.choice, spec.settings)
+    except Exception as error:
+        if reason := why_too_new(error):
+            return reason
+        raise
+
+
+def _in_call_order(plugins: list[Plugin], hook: str) -> list[Plugin]:
+    having = [plugin for plugin in plugins if hook in plugin.hooks]
+    return sorted(having, key=lambda p: p.hooks[hook].trylast - p.hooks[hook].tryfirst)
+
+
 class Stack:
-    """The active plugins. Hooks run in ladder order."""
+    """The active plugins. Hooks run in ladder order, but for `tryfirst` and `trylast`."""
 
     def __init__(
         self, plugins: Iterable[Plugin], training: Training, applied: Iterable[Plugin] = ()
@@ -116,7 +133,7 @@ class Stack:
         self.setup_seconds = 0.0
         #: Plugins whose hook was never reached, with the plugin that took the job, and the hook.
         self.preempted: dict[Plugin, tuple[Plugin, str]] = {}
-        self._having = {hook: [p for p in self.plugins if hook in p.hooks] for hook in HOOKS}
+        self._having = {hook: _in_call_order(self.plugins, hook) for hook in HOOKS}
         self.phase_hooks = [plugin.phase_hook(training) for plugin in self._having["phase"]]
 
     def has(self, hook: str) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import itertools
 import random
 import sys
@@ -16,7 +15,8 @@ import torch
 import torch.nn.functional as functional
 from torch import Tensor
 from torch.utils.data import RandomSampler
-from torch.utils.data._utils import fetch
+
+from perfadvisor.worker import torch_compat
 
 _DROPOUTS = (
     "dropout",
@@ -69,7 +69,7 @@ def seed_fresh_generators() -> None:
         numpy.random.default_rng = lambda seed=None: make(next(seeds) if seed is None else seed)
 
 
-# These two have torch's own signatures, so that TorchScript can still compile their callers.
+# It has torch's own signature, so that TorchScript can still compile its callers.
 def _keep_all(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
@@ -77,35 +77,19 @@ def _keep_all(
     return input.clone() if training and p > 0 and not inplace else input
 
 
-def _attend_to_all(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    return torch._C._nn.scaled_dot_product_attention(
-        query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
-
-
 def switch_dropout_off() -> None:
     """Dropout masks depend on memory format and on compiling, even from one seed."""
     for name in _DROPOUTS:
         setattr(functional, name, _keep_all)
-    functional.scaled_dot_product_attention = _attend_to_all  # type: ignore[assignment]
-    # Compiled code then draws its other random numbers as uncompiled code does.
-    importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
+    functional.scaled_dot_product_attention = torch_compat.attention_without_dropout  # type: ignore[assignment]
+    torch_compat.compile_with_eager_draws()
 
 
 def seed_loaders() -> None:
     """Tie shuffling and augmentation to the data, not to the worker that happens to load it."""
-    fetch_indices = fetch._MapDatasetFetcher.fetch
-    open_stream = fetch._IterableDatasetFetcher.__init__
-    fetch_next = fetch._IterableDatasetFetcher.fetch
+    fetch_indices = torch_compat.IndexFetcher.fetch
+    open_stream = torch_compat.StreamFetcher.__init__
+    fetch_next = torch_compat.StreamFetcher.fetch
     shuffle = RandomSampler.__iter__
 
     @functools.wraps(fetch_indices)
@@ -135,9 +119,9 @@ def seed_loaders() -> None:
         yield from itertools.chain(first, order)
 
     for owner, replacement in (
-        (fetch._MapDatasetFetcher, fetch_indices_seeded),
-        (fetch._IterableDatasetFetcher, open_stream_seeded),
-        (fetch._IterableDatasetFetcher, fetch_next_seeded),
+        (torch_compat.IndexFetcher, fetch_indices_seeded),
+        (torch_compat.StreamFetcher, open_stream_seeded),
+        (torch_compat.StreamFetcher, fetch_next_seeded),
         (RandomSampler, shuffle_seeded),
     ):
         setattr(owner, replacement.__name__, replacement)

@@ -9,6 +9,7 @@ import torch
 
 from perfadvisor.hooks import Training
 from perfadvisor.worker import tensors
+from perfadvisor.worker.torch_compat import Dropout
 
 _HYPERPARAMETERS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")
 
@@ -22,15 +23,13 @@ def decisive_settings(training: Training) -> dict[str, Any]:
         counts: collections.Counter[str] = collections.Counter()
         for group in groups:
             if (value := group.get(name)) is not None:
-                values = value if isinstance(value, tuple | list) else [value]
+                values = value if isinstance(value, (tuple, list)) else [value]
                 counts[" ".join(f"{float(v or 0):.5g}" for v in values)] += len(group["params"])
         shares = [f"{value} for {count} tensors" for value, count in sorted(counts.items())]
         if counts:
             settings[name] = " and ".join(shares if len(counts) > 1 else counts)
     layers = [layer for model in training.models for layer in model.modules()]
-    rates = [
-        m.p for m in layers if isinstance(m, torch.nn.modules.dropout._DropoutNd) and m.training
-    ]
+    rates = [m.p for m in layers if isinstance(m, Dropout) and m.training]
     settings["the sum of the dropout rates"] = f"{sum(rates):.5g}"
     settings["the number of weights"] = sum(w.numel() for _, w in tensors.weights(training))
     lengths = [loader_length(loader) for loader in training.loaders]

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from perfadvisor.hooks import Training
+from perfadvisor.worker.torch_compat import tree_leaves
 
 Named = list[tuple[str, torch.Tensor]]
 

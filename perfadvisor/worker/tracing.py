@@ -19,6 +19,7 @@ import torch
 
 from perfadvisor.worker import process
 from perfadvisor.worker.phases import Phases
+from perfadvisor.worker.torch_compat import has_compiled
 
 #: Each makes the host wait until the GPU has caught up.
 _HOST_READS = (
@@ -45,11 +46,6 @@ def _seconds_per_fault() -> float:
 
 def _usage() -> Any:
     return resource.getrusage(resource.RUSAGE_SELF)
-
-
-def _has_compiled() -> bool:
-    utils = sys.modules.get("torch._dynamo.utils")
-    return bool(utils and utils.counters["stats"]["unique_graphs"])
 
 
 class Tracer:
@@ -82,7 +78,7 @@ class Tracer:
     def record(self) -> Iterator[None]:
         ranges = self._phases.ranges
         with contextlib.ExitStack() as patches:
-            if not _has_compiled():  # compiled code would notice the patches, and compile again
+            if not has_compiled():  # compiled code would notice the patches, and compile again
                 for name in _HOST_READS:
                     patches.enter_context(self._watching(torch.Tensor, name))
                 patches.enter_context(self._watching(torch.cuda, "synchronize"))

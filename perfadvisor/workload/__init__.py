@@ -1,1 +1,1 @@
-"""The reference trainer. Its config, sources and host modules import no torch."""
+"""The reference model, data and step. Its config, sources and target import no torch."""

@@ -12,12 +12,13 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from perfadvisor.errors import BadInput
+from perfadvisor.protocol import Message
 
 # Below Linux's range for outgoing connections. Jobs that share a machine differ in their ids.
 _FIRST_PORT, _PORTS = 20_000, 10_000
 
 
-class Seat(BaseModel):
+class ClusterRank(BaseModel, Message):
     launcher: str
     rank: int
     ranks: int
@@ -33,8 +34,7 @@ class Seat(BaseModel):
     def variables(self) -> dict[str, str]:
         """What torch's `env://` start reads."""
         variables = {"MASTER_ADDR": self.address, "MASTER_PORT": str(self.port)}
-        variables |= {"RANK": str(self.rank), "WORLD_SIZE": str(self.ranks)}
-        # Left alone, gloo offers the address of the host's name, which is often loopback.
+        # Left alone, gloo offers the address of the machine's name, which is often loopback.
         if "GLOO_SOCKET_IFNAME" not in os.environ and (name := self._interface()):
             variables["GLOO_SOCKET_IFNAME"] = name
         return variables
@@ -45,7 +45,7 @@ class Seat(BaseModel):
         with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((self.address, self.port))  # sends nothing: it only picks a route
             mine = probe.getsockname()[0]
-            if ipaddress.ip_address(mine).is_loopback:  # the first host, by its own name
+            if ipaddress.ip_address(mine).is_loopback:  # the first machine, by its own name
                 routes = Path("/proc/net/route").read_text()
                 return next(iter(re.findall(r"^(\S+)\t00000000\t", routes, re.MULTILINE)), None)
             for name, addresses in psutil.net_if_addrs().items():
@@ -61,7 +61,7 @@ def _tasks_here(per_node: str, node: str) -> str | None:
     return counts[min(int(node), len(counts) - 1)] if counts and node.isdecimal() else None
 
 
-def first_host(node_list: str) -> str:
+def first_node(node_list: str) -> str:
     """Of a Slurm list such as `nid[001-004,009],login2`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
@@ -85,7 +85,7 @@ def _from_slurm(found: Mapping[str, str]) -> dict[str, object] | None:
         "local_ranks": _tasks_here(
             per_node or found.get("SLURM_NTASKS_PER_NODE", ""), found.get("SLURM_NODEID", "0")
         ),
-        "address": found.get("MASTER_ADDR") or (nodes and first_host(nodes)),
+        "address": found.get("MASTER_ADDR") or (nodes and first_node(nodes)),
         "port": found.get("MASTER_PORT") or _FIRST_PORT + int(job or 0) % _PORTS,
         "cores": found.get("SLURM_CPUS_PER_TASK"),
         "has_own_gpu": "SLURM_GPUS_PER_TASK" in found
@@ -93,7 +93,7 @@ def _from_slurm(found: Mapping[str, str]) -> dict[str, object] | None:
     }
 
 
-def find_seat(found: Mapping[str, str] = os.environ) -> Seat | None:
+def find_cluster_rank(found: Mapping[str, str] = os.environ) -> ClusterRank | None:
     given = _from_slurm(found)
     # Also under srun: there it starts one torchrun on each machine.
     if "RANK" in found and "WORLD_SIZE" in found:
@@ -112,7 +112,7 @@ def find_seat(found: Mapping[str, str] = os.environ) -> Seat | None:
     if given is None or given["ranks"] == "1":
         return None
     try:
-        return Seat.model_validate(given)
+        return ClusterRank.model_validate(given)
     except ValidationError as error:
         raise BadInput(
             f"this looks like a rank started by {given['launcher']}, but its "
@@ -122,8 +122,8 @@ def find_seat(found: Mapping[str, str] = os.environ) -> Seat | None:
 
 
 def require_no_launcher(command: str) -> None:
-    if seat := find_seat():
+    if outside := find_cluster_rank():
         raise BadInput(
             f"{command} starts its own ranks, on one machine, so it cannot run under "
-            f"{seat.launcher}. Start it alone, with --gpus N; or use run or train."
+            f"{outside.launcher}. Start it alone, with --gpus N; or use run or train."
         )

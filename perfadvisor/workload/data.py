@@ -24,18 +24,15 @@ class AugmentedImages(Dataset[Sample]):
         # Named as in torchvision's CIFAR, so that a plugin can treat both alike.
         self.data, self.targets = read_split(folder)
         self.target_transform = None
-        augmentations = [
-            transforms.RandomCrop(SIDE, padding=config.crop_padding),
-            *[transforms.RandomHorizontalFlip()] * config.flip,
-            *[transforms.RandomRotation(config.rotation_degrees)] * bool(config.rotation_degrees),
-        ]
-        self.transform = transforms.Compose(
-            [
-                *(augmentations if config.augment else ()),
-                transforms.ToTensor(),
-                transforms.Normalize(config.mean, config.std),
-            ]
-        )
+        steps = []
+        if config.augment:
+            steps.append(transforms.RandomCrop(SIDE, padding=config.crop_padding))
+            if config.flip:
+                steps.append(transforms.RandomHorizontalFlip())
+            if config.rotation_degrees:
+                steps.append(transforms.RandomRotation(config.rotation_degrees))
+        steps += [transforms.ToTensor(), transforms.Normalize(config.mean, config.std)]
+        self.transform = transforms.Compose(steps)
 
     def __len__(self) -> int:
         return len(self.targets)

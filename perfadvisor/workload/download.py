@@ -1,52 +1,49 @@
-"""Downloads a published data set."""
+"""Has torchvision download a data set. The coordinator imports no torch, so it runs this module."""
 
-import hashlib
-import http.client
-import io
-import tarfile
-import urllib.request
+import socket
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import wrap_file
-
 from perfadvisor.errors import Failure
-from perfadvisor.files import write_atomically
+from perfadvisor.files import PARTIAL_PREFIX
+from perfadvisor.worker.process import die_with_parent
 from perfadvisor.workload.published import Published
 
 _TIMEOUT_SECONDS = 20
-_MAX_BYTES = 2**28  # the largest has 171 MB
-
-
-def _fetch(url: str, md5: str, title: str) -> bytes:
-    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response:
-        size = int(response.headers.get("Content-Length") or _MAX_BYTES)
-        with wrap_file(response, size, description=title, console=Console(stderr=True)) as source:
-            content = b"".join(source.read(2**20) for _ in range(_MAX_BYTES // 2**20))
-    if hashlib.md5(content, usedforsecurity=False).hexdigest() != md5:
-        raise OSError("the file arrived damaged")
-    return content
+_COMMAND = [sys.executable, "-P", "-m", __name__]
 
 
 def download(wanted: Published, root: Path) -> Path:
-    """The training files are written last: they mark the copy as whole."""
     folder = root / wanted.folder
-    for url, md5 in wanted.downloads.items():
-        try:
-            content = _fetch(url, md5, wanted.title)
-            folder.mkdir(parents=True, exist_ok=True)
-        except (OSError, http.client.HTTPException) as error:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=root) as partial:
+        command = [*_COMMAND, wanted.name.upper(), partial]
+        done = subprocess.run(
+            command, stdout=subprocess.PIPE, text=True, preexec_fn=die_with_parent
+        )
+        if done.returncode:
             raise Failure(
-                f"could not download {wanted.title} to {folder} "
-                f"({getattr(error, 'reason', error)}). To go on offline, use --data synthetic, "
-                f"or unpack a copy of {url} and give its folder to --data."
-            ) from None
-        if not url.endswith(".tar.gz"):
-            write_atomically(folder / url.rpartition("/")[2], content)
-            continue
-        with tarfile.open(fileobj=io.BytesIO(content)) as members:
-            for name in (*wanted.test, *wanted.train):
-                member = members.extractfile(f"{wanted.folder}/{name}")
-                assert member is not None
-                write_atomically(folder / name, member.read())
+                f"could not download {wanted.title} to {folder} ({' '.join(done.stdout.split())}). "
+                "To go on offline, use --data synthetic, or give --data a torchvision folder."
+            )
+        # The training files go last: they mark the copy as whole.
+        for file in sorted(Path(partial, wanted.folder).iterdir(), key=wanted.is_for_training):
+            file.replace(folder / file.name)
     return folder
+
+
+def main(name: str, root: str) -> None:
+    from torchvision import datasets
+
+    socket.setdefaulttimeout(_TIMEOUT_SECONDS)
+    try:
+        getattr(datasets, name)(root, download=True)
+    except (Exception, KeyboardInterrupt) as error:
+        print(getattr(error, "reason", error))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -21,6 +21,7 @@ class Images:
     test: Split | None = None
     #: Settings that suit this data set better than the recipe's.
     defaults: dict[str, Any] = field(default_factory=dict)
+    is_generated: bool = False
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
         test: dict[str, Any] = (

@@ -1,8 +1,6 @@
 """A rank's connection to the other ranks."""
 
-import os
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -19,26 +17,28 @@ Value = TypeVar("Value")
 class Peers:
     def __init__(self, placement: Placement, rank: int, timeout: float | None = None) -> None:
         self.rank, self.ranks = rank, placement.ranks
+        #: Under torchrun or srun, every rank has one.
+        self.has_own_coordinator = placement.cluster is not None
         self.device = torch.device("cpu")
         self._group: Any = None
         self._vote: tuple[torch.Tensor, Any] | None = None
         if placement.device == "cuda":
-            local_rank = placement.seat.local_rank if placement.seat else rank
+            local_rank = placement.cluster.local_rank if placement.cluster else rank
             self.device = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         if placement.backend is None:
             return
         store = None
-        if placement.seat is None:
+        if placement.cluster is None:
             # A file store, because torch's TCP store listens on every interface.
-            path = Path(os.environ[process.FOLDER_VARIABLE], "store")
+            path = process.own_folder() / "store"
             store = distributed.FileStore(str(path), self.ranks)
-        patience = timedelta(seconds=timeout or SILENCE_SECONDS)
+        limit = timedelta(seconds=timeout or SILENCE_SECONDS)
         distributed.init_process_group(
-            placement.backend, store=store, rank=rank, world_size=self.ranks, timeout=patience
+            placement.backend, store=store, rank=rank, world_size=self.ranks, timeout=limit
         )
         if placement.backend == "nccl":  # bookkeeping over NCCL would wait for the GPU's queue
-            self._group = distributed.new_group(backend="gloo", timeout=patience)
+            self._group = distributed.new_group(backend="gloo", timeout=limit)
 
     def gather(self, value: Value) -> list[Value]:
         values = [value] * self.ranks

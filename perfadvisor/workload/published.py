@@ -1,9 +1,12 @@
-"""CIFAR-100, CIFAR-10 and MNIST, in the files and folders that torchvision leaves on disk."""
+"""CIFAR-100, CIFAR-10 and MNIST, in the files and folders that torchvision leaves on disk.
+
+Its own readers would import torch, refuse a subset by its checksum, and unpickle anything.
+"""
 
 import gzip
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,10 @@ from perfadvisor.workload.images import SIDE, Images, Split
 
 _MNIST_SIDE = 28
 _MAX_MNIST_BYTES = 2**28  # five times the real file
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "cifar10": {"mean": (0.4914, 0.4822, 0.4465), "std": (0.247, 0.2435, 0.2616)},
+    "mnist": {"mean": (0.1307,) * 3, "std": (0.3081,) * 3, "flip": False},  # digits have a side
+}
 
 
 class _ArrayUnpickler(pickle.Unpickler):
@@ -59,13 +66,13 @@ class Published:
     train: Sequence[str]
     test: Sequence[str]
     read_files: Callable[[Sequence[Path]], Split]
-    #: The MD5 of each address.
-    downloads: dict[str, str]
-    defaults: dict[str, Any] = field(default_factory=dict)
 
     def _paths(self, folder: Path, names: Sequence[str]) -> list[Path]:
         packed = [folder / f"{name}.gz" for name in names]
         return packed if all(map(Path.is_file, packed)) else [folder / name for name in names]
+
+    def is_for_training(self, file: Path) -> bool:
+        return file.name.removesuffix(".gz") in self.train
 
     def folder_under(self, root: Path) -> Path | None:
         for folder in (root / self.folder, root / Path(self.folder).name, root):
@@ -90,51 +97,14 @@ class Published:
         pixels, labels = self._split(folder, self.train)
         description = f"{self.title}, {len(labels):,} images in {folder}"
         test = self._split(folder, self.test) if with_test else None
-        return Images(pixels, labels, self.classes, description, test, self.defaults)
+        return Images(pixels, labels, self.classes, description, test, _DEFAULTS.get(self.name, {}))
 
 
-_TORONTO = "https://www.cs.toronto.edu/~kriz/"
-_MNIST = "https://ossci-datasets.s3.amazonaws.com/mnist/"
-PUBLISHED = {
-    each.name: each
-    for each in (
-        Published(
-            "cifar100",
-            "CIFAR-100",
-            100,
-            "cifar-100-python",
-            ["train"],
-            ["test"],
-            _read_cifar,
-            {_TORONTO + "cifar-100-python.tar.gz": "eb9058c3a382ffc7106e4002c42a8d85"},
-        ),
-        Published(
-            "cifar10",
-            "CIFAR-10",
-            10,
-            "cifar-10-batches-py",
-            [f"data_batch_{number}" for number in range(1, 6)],
-            ["test_batch"],
-            _read_cifar,
-            {_TORONTO + "cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a"},
-            {"mean": (0.4914, 0.4822, 0.4465), "std": (0.247, 0.2435, 0.2616)},
-        ),
-        Published(
-            "mnist",
-            "MNIST",
-            10,
-            "MNIST/raw",
-            ["train-images-idx3-ubyte", "train-labels-idx1-ubyte"],
-            ["t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"],
-            _read_mnist,
-            {
-                _MNIST + "t10k-images-idx3-ubyte.gz": "9fb629c4189551a2d022fa330f9573f3",
-                _MNIST + "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
-                _MNIST + "train-images-idx3-ubyte.gz": "f68b3c2dcbeaaa9fbdd348bbdeb94873",
-                _MNIST + "train-labels-idx1-ubyte.gz": "d53e105ee54ea40749a09fcbcd1e9432",
-            },
-            # A mirrored digit is another shape.
-            {"mean": (0.1307,) * 3, "std": (0.3081,) * 3, "flip": False},
-        ),
-    )
-}
+_CIFAR10 = [f"data_batch_{number}" for number in range(1, 6)], ["test_batch"]
+_MNIST = [[f"{part}-images-idx3-ubyte", f"{part}-labels-idx1-ubyte"] for part in ("train", "t10k")]
+_ALL = (
+    Published("cifar100", "CIFAR-100", 100, "cifar-100-python", ["train"], ["test"], _read_cifar),
+    Published("cifar10", "CIFAR-10", 10, "cifar-10-batches-py", *_CIFAR10, _read_cifar),
+    Published("mnist", "MNIST", 10, "MNIST/raw", _MNIST[0], _MNIST[1], _read_mnist),
+)
+PUBLISHED = {each.name: each for each in _ALL}

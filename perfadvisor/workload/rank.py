@@ -5,74 +5,73 @@ import multiprocessing
 import os
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from perfadvisor.hooks import Training
+from perfadvisor.protocol import Instructions, Status
 from perfadvisor.worker import process
 from perfadvisor.worker.agent import Agent
 from perfadvisor.worker.check import Check
+from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
-from perfadvisor.workload.config import Config
 from perfadvisor.workload.peers import Peers
-from perfadvisor.workload.placement import Placement
+from perfadvisor.workload.target import WorkloadTarget
 from perfadvisor.workload.trainer import Trainer
 
-Job = Callable[[dict[str, Any], Trainer, Peers], None]
 
-
-def _start(instructions: dict[str, Any], rank: int) -> tuple[Trainer, Peers]:
-    workload = instructions["workload"]
-    placement = Placement(**workload["placement"])
-    peers = Peers(placement, rank, instructions.get("timeout"))
+def start(instructions: Instructions, timeout: float | None = None) -> tuple[Trainer, Peers]:
+    target, rank = instructions.setup, int(os.environ["RANK"])
+    assert isinstance(target, WorkloadTarget)
+    placement, data = target.placement, target.data
+    if placement.cluster is None:
+        os.environ["LOCAL_RANK"] = str(rank)  # as under torchrun, for plugins
+    peers = Peers(placement, rank, timeout)
     training = Training(peers.device, "workload", rank, placement.ranks, placement.cores_per_rank)
-    check = Check(training) if instructions["checking"] else None
-    stack = Stack((Plugin(**plugin) for plugin in instructions["plugins"]), training)
-    phases = Phases(stack, instructions["sync_ranges"])
-    config = Config(**workload["config"])
-    trainer = Trainer(config, Path(workload["data"]), workload["classes"], phases, check)
-    if workload["time_waiting"]:
+    check = Check(training) if instructions.checking else None
+    stack = Stack((Plugin(**vars(spec)) for spec in instructions.plugins), training)
+    phases = Phases(stack, instructions.profiling.sync_ranges)
+    trainer = Trainer(target.config, Path(data.folder), data.classes, phases, check)
+    if target.time_waiting:
         trainer.time_waiting()
     return trainer, peers
 
 
-def _obey(instructions: dict[str, Any], trainer: Trainer, peers: Peers) -> None:
+def _obey(instructions: Instructions) -> None:
+    trainer, peers = start(instructions)
     losses: list[torch.Tensor] = []
 
-    def facts() -> dict[str, Any]:
-        return {"steps_per_epoch": trainer.steps_per_epoch, "losses": [float(x) for x in losses]}
+    def complete(status: Status) -> Status:
+        status.steps_per_epoch, status.losses = trainer.steps_per_epoch, list(map(float, losses))
+        return status
 
-    # Under an outside launcher every rank has a coordinator of its own.
-    gather = peers.gather if instructions["workload"]["placement"]["seat"] else None
-    agent = Agent(instructions, trainer.phases, facts, trainer.check, gather)
-    keep_losses = instructions["alone"]
+    gather = peers.gather if peers.has_own_coordinator else None
+    agent = Agent(instructions, trainer.phases, complete, trainer.check, gather)
     while True:
         agent.between_steps()
         loss = trainer.step()
         agent.samples += trainer.batch_size
-        if keep_losses:
+        if instructions.keep_losses:
             losses.append(loss)
 
 
-def main(job: Job = _obey) -> None:
+def main(job: Callable[[Instructions], None] = _obey) -> None:
     process.die_with_parent()
     faulthandler.enable()
     # Loader workers are forked on every Python, so that an epoch starts at the same cost.
     multiprocessing.set_start_method("fork", force=True)
-    rank = int(os.environ["RANK"])
     try:
-        instructions = process.read_instructions()
-        job(instructions, *_start(instructions, rank))
+        job(process.read_instructions())
     except (Exception, SystemExit) as error:
         if isinstance(error, SystemExit) and process.profiler_attached():
             raise
-        where = f"rank {rank}: " if int(os.environ["WORLD_SIZE"]) > 1 else ""
-        if lost := process.describe_lost_peer(error):
-            process.leave_failure_note(where + lost)
-        else:
-            process.leave_failure_note(where + process.describe_error(error))
+        fault = replace(fault_of(error), rank=int(os.environ["RANK"]))
+        if int(os.environ["WORLD_SIZE"]) > 1:
+            fault.text = f"rank {fault.rank}: {fault.text}"
+        leave_fault(fault)
+        if fault.kind != "lost_peer":
             traceback.print_exc()
         os._exit(1)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from perfadvisor.errors import BadInput, unknown
 from perfadvisor.files import expanded
-from perfadvisor.workload import safe_yaml
+from perfadvisor.workload import yaml_text
 from perfadvisor.workload.config import OTHER_NAMES, SWITCHES, Config, require_even_split
 from perfadvisor.workload.placement import MAX_RANKS
 
@@ -68,7 +68,7 @@ class Request(BaseModel):
             return _pick(configs, self.config, "the named configs") if configs else ({}, "")
         try:
             with expanded(self.config_file).open("rb") as file:
-                content = file.read(safe_yaml.MAX_BYTES + 1)
+                content = file.read(yaml_text.MAX_BYTES + 1)
         except OSError as error:
             raise BadInput(
                 f"cannot read the config {self.config_file}: {error.strerror}. Check its path."
@@ -90,7 +90,7 @@ def _flag(key: str) -> str:
 
 
 def _document(content: bytes, where: str) -> dict[str, Any]:
-    stored = safe_yaml.load(content, where)
+    stored = yaml_text.load(content, where)
     if not isinstance(stored, dict) or not stored:
         raise BadInput(f"{where} has no settings. Write one on each line, like `lr: 0.1`.")
     version = stored.pop("version", str(CONFIG_VERSION))
@@ -132,7 +132,7 @@ def _assignment(text: str) -> Layer:
     if not equals or not key:
         raise BadInput(f"--set {text} is not an assignment. Write it like --set lr=0.1.")
     if value.startswith(("[", "{")) or value in ("null", "~"):
-        return {key: safe_yaml.load(value.encode(errors="replace"), f"--set {key}")}, "--set"
+        return {key: yaml_text.load(value.encode(errors="replace"), f"--set {key}")}, "--set"
     return {key: value}, "--set"
 
 

@@ -45,7 +45,8 @@ def _generate(with_test: bool) -> Images:
         return pixels, generator.integers(0, 100, count)
 
     train = split(GENERATED_IMAGES)
-    return Images(*train, 100, SYNTHETIC, split(GENERATED_TEST_IMAGES) if with_test else None)
+    test = split(GENERATED_TEST_IMAGES) if with_test else None
+    return Images(*train, 100, SYNTHETIC, test, is_generated=True)
 
 
 def _read_folder(root: Path, with_test: bool) -> Images:

@@ -1,6 +1,6 @@
 """The training step of the reference workload."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,10 @@ import torch.distributed
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
+from perfadvisor.protocol import EPOCH_START, WAITING
+from perfadvisor.worker import torch_compat
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.phases import Phases
-from perfadvisor.worker.process import EPOCH_START, WAITING
 from perfadvisor.workload.config import Config
 from perfadvisor.workload.data import training_loader
 from perfadvisor.workload.models import build
@@ -76,7 +77,8 @@ class Trainer:
 
     def stop_loading(self) -> None:
         """Ends the loader's workers, which Python would otherwise wait for at exit."""
-        self._batches = self.loader._iterator = None
+        self._batches = None
+        torch_compat.end_loader_workers(self.loader)
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:
@@ -92,14 +94,13 @@ class Trainer:
         self.parameters[0].register_post_accumulate_grad_hook(
             lambda _: clock.switch(WAITING) and None
         )
-        send_buffers = self.replica._sync_buffers
 
-        def send_buffers_timed() -> None:
+        def timed(send_buffers: Callable[[], None]) -> None:
             outer = clock.switch(WAITING)
-            send_buffers()  # type: ignore[operator]
+            send_buffers()
             clock.switch(outer)
 
-        self.replica._sync_buffers = send_buffers_timed  # type: ignore[assignment]
+        torch_compat.wrap_buffer_sync(self.replica, timed)
 
     def step(self) -> torch.Tensor:
         phases = self.phases

@@ -12,7 +12,7 @@ from helpers import PERFADVISOR, built_in, perfadvisor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from perfadvisor import Training
-from perfadvisor.attach.probe.tally import Tally
+from perfadvisor.worker.probe.counters import Counters
 
 HEAD = "import copy, torch, weakref\nfrom torch import nn\nfrom torch.utils.data import *\n"
 
@@ -72,15 +72,15 @@ def test_under_nohup_the_script_ignores_a_hang_up():
 
 @pytest.mark.parametrize(("reopens", "expected"), [(False, 500), (True, 1)])
 def test_an_epoch_is_as_long_as_the_script_makes_it(tmp_path, reopens, expected):
-    tally = Tally(tmp_path)
-    tally.loader_opened()
-    tally.batches += 1000  # a first pass for the mean and deviation
+    counters = Counters(tmp_path)
+    counters.loader_opened()
+    counters.batches += 1000  # a first pass for the mean and deviation
     for step in range(20):
         if reopens or not step:
-            tally.loader_opened()
-        tally.batches += 2
-        tally.step_ended()
-    assert tally.rates([range(1000)])["steps_per_epoch"] == expected
+            counters.loader_opened()
+        counters.batches += 2
+        counters.step_ended()
+    assert counters.rates([range(1000)])["steps_per_epoch"] == expected
 
 
 def test_persistent_workers_keep_away_from_a_data_set_that_follows_the_epoch():

@@ -7,8 +7,8 @@ import torch
 from helpers import built_in
 
 from perfadvisor import Training
-from perfadvisor.attach.edits import advise
-from perfadvisor.measure.cards import Card
+from perfadvisor.script.edits import advise
+from perfadvisor.results.cards import Card
 from perfadvisor.worker.check import Check
 
 BEFORE = """\
@@ -60,14 +60,14 @@ def status(path):
             {"file": str(path), "line": n, "end_line": n, "end_column": end} for n, end in places
         ]
 
-    sights = [
+    observations = [
         {"kind": "model", "name": "Net", "stack": at((6, 16), (7, 15))},
         {"kind": "loader", "name": "DataLoader", "stack": at((8, None))},
         {"kind": "loader", "name": "DataLoader", "stack": at((12, None))},
         {"kind": "optimizer", "name": "SGD", "stack": at((13, 43))},
         {"kind": "forward", "gives_tensor": True, "stack": at((16, 14))},
     ]
-    return {"sights": sights, "framework": None, "device": "cpu"}
+    return {"observations": observations, "framework": None, "device": "cpu"}
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
@@ -107,6 +107,6 @@ def test_no_patch_changes_the_layout_under_a_fused_optimizer_that_resumes():
     path = Path("train.py").resolve()
     path.write_text(BEFORE + "\nsgd.load_state_dict(saved)\n")
     seen = status(path)
-    seen["sights"][3]["fused"] = True
+    seen["observations"][3]["fused"] = True
     [edit], editor = advise(seen, [card("nhwc")])
     assert "only for a new run" in edit.code and not edit.in_patch and editor.diff() == b""

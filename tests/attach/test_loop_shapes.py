@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, children_of_this_test, write_plugin
 
-from perfadvisor.attach.edits import advise
-from perfadvisor.cli.jobs.scripts import protected_scripts
+from perfadvisor.script.edits import advise
+from perfadvisor.commands._setup import protected_scripts
 from perfadvisor.measure import cards
-from perfadvisor.measure.catalog import read_catalog
-from perfadvisor.measure.lab import Lab
-from perfadvisor.measure.scratch import Scratch
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.measure.runner import Runner
+from perfadvisor.process.scratch import Scratch
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
 
@@ -25,9 +25,9 @@ def surveyed(command, names, files=()):
     with Scratch() as scratch:
         chosen = cards.select(read_catalog(scratch, files).cards, names.split())
         [host] = protected_scripts([command], chosen, scratch, allow_unprotected=True)
-        lab = Lab(scratch, host)
-        survey = lab.survey(chosen)
-        yield lab, survey, chosen, host.header(survey.statuses[0])
+        runner = Runner(scratch, host)
+        survey = runner.survey(chosen)
+        yield runner, survey, chosen, host.header(survey.statuses[0])
     assert not children_of_this_test()
 
 
@@ -36,15 +36,15 @@ def line_of(file, text):
     return f"{file}:{next(number for number, line in lines if text in line)}"
 
 
-def assert_passes(lab, stack):
-    checked = lab.check(stack)
+def assert_passes(runner, stack):
+    checked = runner.check(stack)
     assert (checked.judgement.answer, checked.in_effect) == ("same", True), checked
 
 
 def test_an_unseeded_classifier_with_dropout_as_a_module():
     command = [sys.executable, "-m", "classifier"]
     with surveyed(command, "workers nhwc set_to_none fused_adam fused_sgd") as (
-        lab,
+        runner,
         survey,
         chosen,
         saw,
@@ -56,37 +56,37 @@ def test_an_unseeded_classifier_with_dropout_as_a_module():
         assert "8 steps in an epoch" in saw["Step"] and survey.samples_per_step == 16
         assert survey.answers["set_to_none"]["in_effect"]
         assert "not Adam" in survey.answers["fused_adam"]["unavailable"]
-        assert_passes(lab, [chosen[0].choosing("2"), chosen[1], chosen[4]])
+        assert_passes(runner, [chosen[0].choosing("2"), chosen[1], chosen[4]])
 
 
 def test_a_gan_ends_its_step_with_the_last_optimizer_and_takes_bf16():
     with surveyed(["sh", "-c", f"{sys.executable} gan.py"], "fused_adam amp") as (
-        lab,
+        runner,
         _,
         chosen,
         saw,
     ):
         assert "3 backward passes" in saw["Step"]
         assert line_of("gan.py", "generator_optimizer.step") in saw["Step"]
-        assert_passes(lab, chosen)
+        assert_passes(runner, chosen)
 
 
 def test_accumulation_without_a_loader_and_a_third_party_plugin():
     body = "@hookimpl\ndef perfadvisor_model(model):\n    model[2].requires_grad_(False)"
     files = [write_plugin("freeze", body)]
     with surveyed([sys.executable, "accumulation.py"], "fused_adam freeze", files) as seen:
-        lab, survey, (fused, freeze), saw = seen
+        runner, survey, (fused, freeze), saw = seen
         assert "4 backward passes" in saw["Step"] and survey.samples_per_step == 32
         assert "not observed" in saw["Loader"]
-        assert_passes(lab, [fused])
-        assert "is not updated" in lab.check([freeze]).judgement.reason
+        assert_passes(runner, [fused])
+        assert "is not updated" in runner.check([freeze]).judgement.reason
 
 
 def test_an_update_by_hand():
-    with surveyed([sys.executable, "by_hand.py"], "set_to_none") as (lab, survey, chosen, saw):
+    with surveyed([sys.executable, "by_hand.py"], "set_to_none") as (runner, survey, chosen, saw):
         assert "no optimizer object" in saw["Step"]
         assert not survey.answers["set_to_none"]["in_effect"]
-        assert_passes(lab, chosen)
+        assert_passes(runner, chosen)
 
 
 @pytest.mark.parametrize(
@@ -94,9 +94,9 @@ def test_an_update_by_hand():
 )
 def test_two_live_copies_of_two_ranks_share_no_port(launcher, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with surveyed([*launcher, "ddp.py"], "nhwc") as (lab, survey, chosen, _):
+    with surveyed([*launcher, "ddp.py"], "nhwc") as (runner, survey, chosen, _):
         assert (len(survey.statuses), survey.samples_per_step) == (2, 16)
-        assert_passes(lab, chosen)  # its control is alive at the same time
+        assert_passes(runner, chosen)  # its control is alive at the same time
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_framework_gets_its_own_option(script, packages, names, option, monkey
     if not all(map(find_spec, packages.split())):
         pytest.skip(f"needs {packages}")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with surveyed([sys.executable, script], names) as (lab, survey, chosen, _):
-        assert_passes(lab, chosen)
+    with surveyed([sys.executable, script], names) as (runner, survey, chosen, _):
+        assert_passes(runner, chosen)
         assert advise(survey.statuses[0], chosen)[0][0].code == option
     assert not Path("checkpoints").exists()

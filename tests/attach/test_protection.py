@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from perfadvisor.attach import protection
+from perfadvisor.script import protection
 from perfadvisor.cli.jobs import scripts
 from perfadvisor.errors import BadInput
-from perfadvisor.measure.scratch import Scratch
+from perfadvisor.process.scratch import Scratch
 
 # Through the shell and its tools, none of which Python's own hooks would see.
 CARELESS = """

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perfadvisor.errors import BadInput
-from perfadvisor.measure.cards import Card, select, select_defaults
+from perfadvisor.registry.selection import select, select_defaults
+from perfadvisor.results.cards import Card
 
 
 def card(name, source=None, **fields):

@@ -28,7 +28,7 @@ def gpu(monkeypatch):
 
 
 def gpu_warnings():
-    watch = interference.Watch()
+    watch = interference.Monitor()
     watch.gpu_uuids = {"GPU-0"}
     watch.before_pair()
     with watch.during([]):
@@ -59,7 +59,7 @@ def test_a_cpu_hog_is_reported(monkeypatch):
         lambda _, real=interference.os.sched_getaffinity: {min(real(0))},
     )
     core = min(interference.os.sched_getaffinity(0))
-    watch = interference.Watch()
+    watch = interference.Monitor()
     hog = subprocess.Popen(
         [sys.executable, "-c", f"import os\nos.sched_setaffinity(0, [{core}])\nwhile 1: pass"]
     )

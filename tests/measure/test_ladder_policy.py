@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 
 from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.cards import Card
-from perfadvisor.measure.lab import Checked, Survey
+from perfadvisor.results.cards import Card
+from perfadvisor.measure.runner import Checked, Survey
 from perfadvisor.measure.ladder import Ladder
 from perfadvisor.measure.numerics import Judgement
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.trials import Trials
-from perfadvisor.measure.worker import WorkerFailed
-from perfadvisor.report.results import Figures, LadderResult, Rung
+from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.results.races import Figures, LadderResult, Rung
 
 FACTORS = {"fast": 0.5, "slow": 1.5, "flat": 1.0, "noisy": 0.97, "wrong": 0.2, "clash": 0.5}
 KINDS = [*FACTORS, "crash", "missing", "on", "idle", "diverges"]
@@ -58,14 +58,14 @@ def climb(kinds, keep_all=False, done=(), **fields):
     survey = Survey([], 0.1, 4, 1, {card.name: answers.get(card.summary, {}) for card in cards})
     rungs = [Rung(name="baseline", verdict="baseline", kept=True), *done]
     result = LadderResult(environment=ENVIRONMENT, settings={}, rungs=rungs)
-    lab = ScriptedLab()
-    Ladder(result, cards, Trials(survey, lab), Budget(60, strict=True), keep_all).climb()
-    return result, lab
+    runner = ScriptedLab()
+    Ladder(result, cards, Trials(survey, runner), Budget(60, strict=True), keep_all).climb()
+    return result, runner
 
 
 @given(st.lists(st.sampled_from(KINDS), max_size=7), st.booleans())
 def test_whatever_the_rungs_do(kinds, keep_all):
-    result, lab = climb(kinds, keep_all)
+    result, runner = climb(kinds, keep_all)
     rungs = result.rungs[1:]
     assert result.complete and len(rungs) == len(kinds)
     keepable = {"faster", "no_change", "unclear"} | ({"slower"} if keep_all else set())
@@ -82,19 +82,19 @@ def test_whatever_the_rungs_do(kinds, keep_all):
     kept = [rung.name for rung in rungs if rung.kept]
     assert sum(name.startswith("clash") for name in kept) <= 1
     if kept:
-        assert lab.races[-1] == ([], kept) or len(lab.races) == 1
+        assert runner.races[-1] == ([], kept) or len(runner.races) == 1
 
 
 def test_each_rung_stands_on_the_last_kept_stack_and_the_total_is_measured_afresh():
-    result, lab = climb(["fast", "slow", "flat", "fast"])
-    assert lab.races == [
+    result, runner = climb(["fast", "slow", "flat", "fast"])
+    assert runner.races == [
         ([], ["fast0"]),
         (["fast0"], ["fast0", "slow1"]),
         (["fast0"], ["fast0", "flat2"]),
         (["fast0", "flat2"], ["fast0", "flat2", "fast3"]),
         ([], ["fast0", "flat2", "fast3"]),
     ]
-    assert lab.checks == [["fast0"], ["slow1"], ["flat2"], ["fast3"], ["fast0", "flat2", "fast3"]]
+    assert runner.checks == [["fast0"], ["slow1"], ["flat2"], ["fast3"], ["fast0", "flat2", "fast3"]]
     assert (result.recommended, round(result.total.value, 6)) == (["fast0", "fast3"], 4)
 
 
@@ -112,21 +112,21 @@ def test_rungs_that_are_wrong_only_together_lose_the_later_one():
 
 
 def test_a_baseline_with_no_rung_to_race_is_still_measured():
-    result, lab = climb(["on", "missing"])
-    assert (lab.races, result.rungs[0].step_ms, result.total.value) == ([([], [])], 100, 1)
+    result, runner = climb(["on", "missing"])
+    assert (runner.races, result.rungs[0].step_ms, result.total.value) == ([([], [])], 100, 1)
 
 
 def test_requirements_and_rivals():
     needs = {"fast1": {"requires": ["flat0"]}}
-    result, lab = climb(["flat", "fast"], **needs)
-    assert result.recommended == ["flat0", "fast1"] and lab.checks[1] == ["flat0", "fast1"]
+    result, runner = climb(["flat", "fast"], **needs)
+    assert result.recommended == ["flat0", "fast1"] and runner.checks[1] == ["flat0", "fast1"]
     blocked = climb(["slow", "fast"], fast1={"requires": ["slow0"]})[0].rungs[2]
     assert (blocked.verdict, blocked.reason) == (
         "unavailable",
         "it requires slow0, which was not kept",
     )
-    result, lab = climb(["flat", "fast", "fast"], fast1={"conflicts": ["flat0", "fast2"]})
-    assert lab.races[1:3] == [(["flat0"], ["fast1"]), (["fast1"], ["fast2"])]
+    result, runner = climb(["flat", "fast", "fast"], fast1={"conflicts": ["flat0", "fast2"]})
+    assert runner.races[1:3] == [(["flat0"], ["fast1"]), (["fast1"], ["fast2"])]
     assert [rung.kept for rung in result.rungs[1:]] == [False, True, False]
     assert result.rungs[1].reason == "fast1 took its place"
 
@@ -139,6 +139,6 @@ def test_a_saving_is_claimed_only_for_the_stack_that_is_recommended():
 
 def test_a_resumed_ladder_does_not_measure_finished_rungs_again():
     first, _ = climb(["fast"])
-    result, lab = climb(["fast", "fast"], done=first.rungs[1:])
-    assert lab.races == [(["fast0"], ["fast0", "fast1"]), ([], ["fast0", "fast1"])]
+    result, runner = climb(["fast", "fast"], done=first.rungs[1:])
+    assert runner.races == [(["fast0"], ["fast0", "fast1"]), ([], ["fast0", "fast1"])]
     assert result.recommended == ["fast0", "fast1"]

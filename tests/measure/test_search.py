@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 
 from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.cards import Card
-from perfadvisor.measure.lab import Checked, Survey
+from perfadvisor.results.cards import Card
+from perfadvisor.measure.runner import Checked, Survey
 from perfadvisor.measure.ladder import Ladder
 from perfadvisor.measure.numerics import Judgement
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.search import Search
 from perfadvisor.measure.trials import Trials
-from perfadvisor.report.results import Figures, LadderResult, Rung, SearchResult
+from perfadvisor.results.races import Figures, LadderResult, Rung, SearchResult
 
 
 class PlantedLab:
@@ -45,12 +45,12 @@ def search(names, effects, noise=0.0, policy=Search, seconds=1000, **fields):
     survey = Survey([], 0.1, 4, 1, {}, phases={"data": 0.08, "backward": 0.02})
     rungs = [Rung(name="baseline", verdict="baseline", kept=True)]
     kind = SearchResult if policy is Search else LadderResult
-    result, lab = (
+    result, runner = (
         kind(environment=ENVIRONMENT, settings={}, rungs=rungs),
         PlantedLab(effects, noise),
     )
-    policy(result, cards, Trials(survey, lab), Budget(seconds, strict=True)).climb()
-    return result, lab
+    policy(result, cards, Trials(survey, runner), Budget(seconds, strict=True)).climb()
+    return result, runner
 
 
 def winner(*arguments, **options):
@@ -69,8 +69,8 @@ def test_plugins_that_help_only_together_are_found_and_the_ladder_misses_them():
 
 def test_the_likeliest_gain_goes_first_and_the_winner_is_raced_afresh():
     saves = {"a": {"saves": {"backward": 0.9}}, "b": {"saves": {"data": 0.5}}}
-    result, lab = search("ab", {"b": 0.5}, **saves)
-    assert lab.races == [("", "b"), ("b", "ab"), ("", "b")]
+    result, runner = search("ab", {"b": 0.5}, **saves)
+    assert runner.races == [("", "b"), ("b", "ab"), ("", "b")]
     assert (result.recommended, round(result.total.value, 6)) == (["b"], 2)
 
 
@@ -85,8 +85,8 @@ def test_a_rival_takes_the_place_only_if_it_is_faster():
 
 def test_what_a_winner_requires_stays_and_a_wrong_one_never_runs():
     needs = {"b": {"requires": ["a"]}, "c": {"requires": ["w"]}}
-    result, lab = search("awbc", {"a": 1.1, "b": 0.5, "w": 0.1, "c": 0.1}, **needs)
-    assert result.recommended == ["a", "b"] and "w" not in str(lab.races)
+    result, runner = search("awbc", {"a": 1.1, "b": 0.5, "w": 0.1, "c": 0.1}, **needs)
+    assert result.recommended == ["a", "b"] and "w" not in str(runner.races)
 
 
 def test_gains_too_small_to_show_alone_are_kept_if_they_add_up():
@@ -101,12 +101,12 @@ def test_a_spent_budget_names_what_was_not_tried():
 
 @given(st.dictionaries(st.text("abcd", min_size=1, max_size=2), st.sampled_from([0.5, 0.9, 1.3])))
 def test_whatever_the_effects_the_total_is_the_winners_own(effects):
-    result, lab = search("abcd", effects, b={"requires": ["a"]}, c={"conflicts": ["d"]})
+    result, runner = search("abcd", effects, b={"requires": ["a"]}, c={"conflicts": ["d"]})
     names = set(result.recommended)
     assert not {"c", "d"} <= names and ("b" not in names or "a" in names)
     if names:
         assert result.total.low > 1
-        assert math.isclose(result.total.value, 100 / lab.step_ms(names))
+        assert math.isclose(result.total.value, 100 / runner.step_ms(names))
 
 
 def test_the_one_off_cost_pays_back_and_memory_is_a_goal_of_its_own():

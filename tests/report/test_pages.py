@@ -8,11 +8,11 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import sync_playwright
 from traces import Trace, advise
 
-from perfadvisor.pages.building import build_page
-from perfadvisor.pages.formats import to_html, to_markdown
-from perfadvisor.report.base import Interval
-from perfadvisor.report.results import Advice, LadderResult, Rung
-from perfadvisor.report.train_results import Epoch, ScaleResult, Scaling, TrainResult
+from perfadvisor.report.pages import build_page
+from perfadvisor.report.formats import to_html, to_markdown
+from perfadvisor.results.base import Interval
+from perfadvisor.results.races import Advice, LadderResult, Rung
+from perfadvisor.results.training import Epoch, ScaleResult, Scaling, TrainResult
 
 CHROMIUM = shutil.which("chromium")
 NAMES = ["<script>boom()</script>", "[/bold] $x^$ a|b *c* `d`"]

@@ -8,9 +8,9 @@ from rich.console import Console
 
 from perfadvisor.errors import BadInput
 from perfadvisor.report import store
-from perfadvisor.report.base import Interval
+from perfadvisor.results.base import Interval
 from perfadvisor.report.ladder_table import print_ladder
-from perfadvisor.report.results import LadderResult, Rung, RunResult
+from perfadvisor.results.races import LadderResult, Rung, RunResult
 
 
 def ladder(nhwc_ms=50.0, name="nhwc", **environment):

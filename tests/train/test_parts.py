@@ -7,12 +7,12 @@ from perfadvisor_plugins import _scaling
 
 from perfadvisor.errors import BadInput
 from perfadvisor.measure.scale import describe_waiting
-from perfadvisor.report.train_results import Epoch, Scaling
-from perfadvisor.train import checkpoints, state
-from perfadvisor.train.loop import Loop
-from perfadvisor.train.out_folder import OutFolder
-from perfadvisor.train.resuming import resume
-from perfadvisor.train.schedule import learning_rate
+from perfadvisor.results.training import Epoch, Scaling
+from perfadvisor.trainer import checkpoints, state
+from perfadvisor.trainer.loop import Loop
+from perfadvisor.trainer.out_folder import OutFolder
+from perfadvisor.trainer.resuming import resume
+from perfadvisor.trainer.schedule import learning_rate
 from perfadvisor.workload.images import read_split
 from perfadvisor.workload.peers import Peers
 from perfadvisor.workload.placement import place

@@ -7,7 +7,7 @@ import torch
 from helpers import ROOT, SMALL, result_of, squeezed, write_plugin
 
 from perfadvisor.workload.config import Config
-from perfadvisor.workload.host import OWN_MODELS, SAMPLE_MODEL
+from perfadvisor.workload.target import OWN_MODELS, SAMPLE_MODEL
 from perfadvisor.workload.models import BUILDERS, build
 from perfadvisor.workload.placement import place
 

@@ -1,1 +1,0 @@
-"""The host for unmodified scripts. `probe/` runs inside the script; the rest imports no torch."""

@@ -1,1 +1,0 @@
-"""The work behind each command: set up, show progress, save, print."""

@@ -1,0 +1,116 @@
+"""The flags of the commands that time a training."""
+
+import contextlib
+import math
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
+
+from perfadvisor.cli import options
+from perfadvisor.cli.options import WORKLOAD, flag, switch, takes
+from perfadvisor.errors import BadInput
+
+if TYPE_CHECKING:
+    from perfadvisor.commands._job import Job
+
+_CLIMBING = ("command", "opt", "plugins", "budget", "one_at_a_time", "patch", "allow_unprotected")
+
+
+@takes(*_CLIMBING, "timeout", *WORKLOAD)
+def ladder(
+    job: "Job",
+    keep_all: Annotated[
+        bool, switch("--keep-all", "Keep slower rungs too, for a strictly cumulative table.")
+    ] = False,
+    each: Annotated[bool, switch("--each", "Measure each one alone against the baseline.")] = False,
+    resume: Annotated[bool, switch("--resume", "Go on with an interrupted ladder.")] = False,
+) -> None:
+    """Measure optimizations one on top of another."""
+    from perfadvisor.commands.ladder import ladder
+
+    ladder(job, keep_all, each, resume)
+
+
+@takes(*_CLIMBING, "timeout", *WORKLOAD)
+def search(
+    job: "Job",
+    out: Annotated[Path | None, flag("FILE", "Write the winner's config here too.")] = None,
+) -> None:
+    """Find the best stack, among all optimizations or those of --opt."""
+    from perfadvisor.commands.search import search
+
+    search(job, out)
+
+
+@takes("opt", "plugins", "allow_unprotected", "timeout", *WORKLOAD, needs_linux=False)
+def advise(
+    job: "Job",
+    given: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[TRACE...] [-- COMMAND...]",
+            help="PyTorch profiler traces, a folder of them, or an Nsight Systems report. "
+            "Or a training to profile. [default: the built-in workload]",
+        ),
+    ] = None,
+) -> None:
+    """Say where the time goes, and what to try next."""
+    from perfadvisor.commands.advise import advise
+
+    # The parser drops the `--`, which alone tells a command from file names.
+    job.command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
+    traces = list(map(Path, (given or [])[: len(given or []) - len(job.command)]))
+    if not traces:
+        options.require_linux()
+    advise(job, traces)
+
+
+@takes("opt", "plugins", "budget", "timeout", *WORKLOAD)
+def scale(
+    job: "Job",
+    gpus: Annotated[
+        list[str] | None,
+        flag("1,2,4", "Counts of ranks. [default: 1, 2, 4... up to the GPUs here]"),
+    ] = None,
+) -> None:
+    """Measure weak and strong scaling on this machine."""
+    counts = options.split_names(gpus)
+    if not all(count.isdecimal() and int(count) for count in counts):
+        raise BadInput("--gpus takes counts of ranks from 1 up, such as 1,2,4.")
+    from perfadvisor.commands.scale import scale
+
+    scale(job, set(map(int, counts)))
+
+
+def _percent(given: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (percent := float(given.removesuffix("%"))) < math.inf:
+            return percent
+    raise BadInput(f"--fail-if-slower takes a percentage such as 5, not {given!r}.")
+
+
+@takes("budget", "allow_unprotected", "timeout", needs_linux=False)
+def compare(
+    job: "Job",
+    files: Annotated[
+        list[Path] | None, Argument(metavar="BASELINE.json CANDIDATE.json", show_default=False)
+    ] = None,
+    fail_if_slower: Annotated[
+        str | None, flag("PERCENT", "Exit 1 if a step is shown slower, by more than this.")
+    ] = None,
+    baseline: Annotated[str | None, flag('"COMMAND"', "Race this command...")] = None,
+    candidate: Annotated[str | None, flag('"COMMAND"', "...against this one.")] = None,
+) -> None:
+    """Compare two saved results, or race two commands."""
+    from perfadvisor.commands.compare import compare_commands, compare_files
+
+    limit = None if fail_if_slower is None else _percent(fail_if_slower)
+    if baseline is not None and candidate is not None and not files:
+        options.require_linux()
+        compare_commands(job, baseline, candidate, limit)
+    elif files and len(files) == 2 and baseline is None and candidate is None:
+        compare_files(job, files, limit)
+    else:
+        raise BadInput('give two result files, or both --baseline "CMD" and --candidate "CMD".')

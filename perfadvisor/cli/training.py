@@ -1,0 +1,86 @@
+"""The flags of the commands that run one configuration."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from perfadvisor.cli import options
+from perfadvisor.cli.options import WORKLOAD, flag, switch, takes
+from perfadvisor.errors import BadInput
+from perfadvisor.protocol import Profiling
+
+if TYPE_CHECKING:
+    from perfadvisor.commands._job import Job
+
+_PROFILED = "Steps inside PROFILE. [default: 100, on a CPU 10, in a script all]"
+_WAIT = "How long ranks wait for a silent one. [default: 600]"
+
+
+@takes("command", "opt", "plugins", *WORKLOAD)
+def run(
+    job: "Job",
+    steps: Annotated[int | None, flag("N", _PROFILED, positive=True)] = None,
+    warm_up: Annotated[
+        int | None, flag("N", "Steps before PROFILE. [default: 20, on a CPU 3]")
+    ] = None,
+    sync_ranges: Annotated[
+        bool, switch("--sync-ranges", "Synchronise at both ends of each NVTX range (slower).")
+    ] = False,
+    op_ranges: Annotated[
+        bool, switch("--op-ranges", "Add torch's NVTX range for each operator (slower).")
+    ] = False,
+    trace: Annotated[
+        Path | None, flag("FILE", "Write a PyTorch profiler trace of PROFILE.")
+    ] = None,
+    local_rank: options.LocalRank = None,
+) -> None:
+    """Run one configuration, with NVTX ranges.
+
+    The built-in workload runs briefly. A COMMAND runs to its end, and writes its files as usual.
+    """
+    if warm_up is not None and warm_up < 0:
+        raise BadInput(f"--warm-up must be 0 or more, not {warm_up}.")
+    if trace and op_ranges:
+        raise BadInput("--trace and --op-ranges both need torch's profiler. Choose one.")
+    from perfadvisor.commands.run import run
+
+    run(job, Profiling(steps, sync_ranges=sync_ranges, op_ranges=op_ranges), warm_up, trace)
+
+
+@takes("opt", "plugins", *WORKLOAD)
+def train(
+    job: "Job",
+    out: Annotated[Path, flag("DIR", "For checkpoints and metrics. It resumes from here.")],
+    steps: Annotated[
+        int | None, flag("N", "End after N steps in all. [default: max_epochs]", positive=True)
+    ] = None,
+    target_accuracy: Annotated[
+        str | None, flag("TOP1", "Report the time to this, such as 0.7 or 70%.")
+    ] = None,
+    resume_from: Annotated[Path | None, flag("FILE", "Start from this checkpoint.")] = None,
+    timeout: Annotated[float | None, flag("SECONDS", _WAIT, positive=True)] = None,
+    local_rank: options.LocalRank = None,
+) -> None:
+    """Train the built-in workload to accuracy, and resume it exactly."""
+    from perfadvisor.commands.train import train
+
+    job.timeout = timeout
+    train(job, out, steps, target_accuracy, resume_from)
+
+
+@takes("opt", "plugins", *WORKLOAD)
+def check_resume(
+    job: "Job",
+    crash_at: Annotated[
+        list[str] | None, flag("N,M", "Steps to be killed at. [default: 1/2 and 5/6 of the way]")
+    ] = None,
+    steps: Annotated[
+        int | None, flag("N", "Of each run. [default: 30, or past the last crash]", positive=True)
+    ] = None,
+) -> None:
+    """Crash a training, resume it, and compare it with an unbroken one."""
+    crashes = options.split_names(crash_at)
+    if not all(map(str.isdecimal, crashes)):
+        raise BadInput("--crash-at takes step numbers, such as 510,820,1000.")
+    from perfadvisor.commands.check_resume import check_resume
+
+    check_resume(job, steps, list(map(int, crashes)))

@@ -1,0 +1,199 @@
+"""One whole ladder or search: survey, climb, conclude, and save after every rung."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from perfadvisor.commands._display import Display
+from perfadvisor.commands._job import Job
+from perfadvisor.commands._setup import measured_target, plugin_flags, survey_or_explain
+from perfadvisor.errors import BadInput
+from perfadvisor.measure.costs import add_flop_shares, at_other_batches
+from perfadvisor.measure.environment import describe_environment
+from perfadvisor.measure.ladder import Ladder, default_seconds
+from perfadvisor.measure.runner import Runner, Survey
+from perfadvisor.measure.search import SEARCH_FACTOR, Search
+from perfadvisor.measure.trials import Trials
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.registry import selection
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.report import terminal
+from perfadvisor.report.folder import ResultFolder
+from perfadvisor.report.ladder_table import print_ladder
+from perfadvisor.results.cards import Card, describe_stack
+from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
+from perfadvisor.script.patching import conclude
+from perfadvisor.workload.cluster import require_no_launcher
+from perfadvisor.workload.request import Request
+
+
+class Asked(BaseModel):
+    """Everything on the command line that decides what is measured. It is stored for --resume."""
+
+    workload: Request = Request()
+    opt: list[str] | None = None
+    plugins: list[Path] = []
+    keep_all: bool = False
+    each: bool = False
+    command: list[str] = []
+    patch: Path | None = None
+    folder: Path = Field(default_factory=Path.cwd)
+
+    @classmethod
+    def of(cls, job: Job, kind: str, **more: bool) -> Self:
+        require_no_launcher(kind)
+        if job.patch and not job.command:
+            raise BadInput(
+                f"--patch edits your own script. Name it: {kind} --patch FILE -- python train.py"
+            )
+        shared = {"plugins": job.plugins, "command": job.command, "patch": job.patch}
+        return cls.model_validate({"workload": job.request, "opt": job.names, **shared, **more})
+
+
+@dataclass
+class Climb:
+    job: Job
+    asked: Asked
+    folder: ResultFolder
+    is_search: bool = False
+    #: Filled as it goes, so that an interrupted ladder still has its finished rungs.
+    result: LadderResult | None = None
+    display: Display = field(default_factory=Display)
+    _race_warnings: list[str] = field(default_factory=list)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.folder.__exit__()
+        finally:  # also after Ctrl-C, for the rungs finished so far
+            if self.result:
+                print_ladder(terminal.console(), self.result, not self.display.shows_header)
+                terminal.print_warnings(self.result)
+                self.folder.say_where()
+
+    def run(self, earlier: LadderResult | None = None) -> list[Card]:
+        """Returns the stack that is recommended, with its choices."""
+        job = self.job
+        with Scratch() as scratch:
+            catalog = read_catalog(scratch, job.plugins, job.config.plugins)
+            self._cards = self._select(catalog.cards)
+            # Not on the ladder, but named at its end if they could run.
+            others = [c for c in catalog.cards if not (c in self._cards or c.error)]
+            others = others if self.asked.opt is None else []
+            target = measured_target(job, catalog, [*self._cards, *others], scratch)
+            runner = self._runner = Runner(scratch, target, job.timeout, job.one_at_a_time)
+            runner.on_pair, runner.on_notice = self.display.pair, self.display.notice
+            with self.display:
+                self.display.activity("starting the baseline")
+                survey = survey_or_explain(job, runner, [*self._cards, *others], self.folder)
+                result = self._plan(survey, earlier)
+                result.untried = [card.name for card in others if not survey.settles(card)]
+                winners = self._climb(result, survey)
+                self._conclude(result, survey, winners)
+        return winners
+
+    def _select(self, cards: Sequence[Card]) -> list[Card]:
+        names = self.asked.opt
+        if names is None:
+            return selection.select_defaults(cards, "script" if self.job.command else "workload")
+        if selection.asks_for_all(names) and not selection.namesakes(cards, "all"):
+            chosen = selection.select_all(cards, names)
+        else:
+            chosen = selection.select(cards, names, allow_rivals=self.asked.each or self.is_search)
+        for name in (card.name for card in chosen if self.is_search and card.goal == "memory"):
+            raise BadInput(f"search looks for speed. To judge {name} by memory, use ladder.")
+        return chosen
+
+    def _plan(self, survey: Survey, earlier: LadderResult | None) -> LadderResult:
+        target, budget = self._runner.target, self.job.budget
+        # A first reading, from a few steps. The races replace it.
+        baseline = Rung(
+            name="baseline",
+            verdict="baseline",
+            kept=True,
+            step_ms=1000 * survey.step_seconds,
+            samples_per_second=survey.samples_per_step / survey.step_seconds or None,
+        )
+        result = (SearchResult if self.is_search else LadderResult)(
+            environment=describe_environment(target, survey.statuses, pinned=True),
+            settings={
+                **target.settings(),
+                **describe_stack(self._cards),
+                "keep_all": self.asked.keep_all,
+                "each": self.asked.each,
+                "asked": self.asked.model_dump(mode="json"),
+            },
+            header=target.header(survey.statuses[0], with_baseline=True),
+            steps_per_epoch=survey.statuses[0].steps_per_epoch,
+            rungs=[baseline],
+        )
+        if earlier:
+            names = {card.name for card in self._cards}
+            result.rungs = [earlier.rungs[0], *(r for r in earlier.rungs[1:] if r.name in names)]
+            result.warnings, result.invocation = earlier.warnings, earlier.invocation
+        done = {rung.name for rung in result.rungs[1:]}
+        waiting = [card for card in self._cards if card.name not in done]
+        usual = default_seconds(survey, waiting, later_races=bool(self.job.patch))
+        budget.unless_given(usual * SEARCH_FACTOR if self.is_search else usual)
+        result.settings["budget"] = round(budget.seconds)
+        self.result = result
+        self.folder.save(result)
+        self.display.planned(result, budget)
+        return result
+
+    def _climb(self, result: LadderResult, survey: Survey) -> list[Card]:
+        def rung_done(rung: Rung) -> None:
+            self._save(result)
+            self.display.rung_done(rung)
+
+        trials = Trials(survey, self._runner, self.folder.save_log, self.display.activity)
+        given = self._cards, trials, self.job.budget, self.asked.keep_all, self.asked.each
+        ladder = (
+            Search(result, *given) if isinstance(result, SearchResult) else Ladder(result, *given)
+        )
+        ladder.later_races = bool(self.job.patch) + self.is_search
+        ladder.on_rung = rung_done
+        ladder.climb()
+        return [card for card in ladder.kept() if card.name in result.recommended]
+
+    def _conclude(self, result: LadderResult, survey: Survey, winners: list[Card]) -> None:
+        if survey.flops:
+            self.display.activity("matrix products: measuring")
+            add_flop_shares(result, self._runner, survey.flops)
+        if isinstance(result, SearchResult):
+            self.display.activity("other batch sizes: measuring")
+            result.batch_sizes = at_other_batches(self._runner, winners, survey.samples_per_step)
+        result.command = self._run_command(winners) if winners else None
+        step_ms = result.rungs[0].step_ms
+        if (share := result.share_saved()) and result.steps_per_epoch and step_ms:
+            result.seconds_saved_per_epoch = result.steps_per_epoch * step_ms * share / 1000
+        if self.job.command:
+            self.display.activity("the patched script: measuring")
+            conclude(result, winners, survey, self._runner, self.job.patch, self.job.budget)
+        else:
+            result.edits = [
+                Advice(optimization=card.name, code=card.edit, caution=card.hurts or None)
+                for card in winners
+                if card.edit
+            ]
+        self._save(result)
+
+    def _save(self, result: LadderResult) -> None:
+        # The runner's warnings are about all races so far, so they replace its earlier ones.
+        others = [warning for warning in result.warnings if warning not in self._race_warnings]
+        self._race_warnings = self._runner.warnings()
+        result.warnings = list(dict.fromkeys(others + self._race_warnings))
+        self.folder.save(result)
+
+    def _run_command(self, winners: list[Card]) -> str:
+        # Every file, since a setting among the arguments may be for one that did not win.
+        has_settings = any(card.settings for card in self._cards if card not in winners)
+        words = ["perfadvisor", "run", "--opt", ",".join(card.label for card in winners)]
+        files = plugin_flags(self._cards if has_settings else winners)
+        return shlex.join([*words, *files, *self.job.same_training])

@@ -1,0 +1,86 @@
+"""Progress on stderr: a live line on a terminal, and one line for each rung anywhere."""
+
+import sys
+from typing import Self
+
+from rich.console import RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+
+from perfadvisor.measure.budget import Budget
+from perfadvisor.report import terminal
+from perfadvisor.report.ladder_table import progress_line
+from perfadvisor.results.races import LadderResult, Rung
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 7200:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
+
+
+class Display:
+    def __init__(self) -> None:
+        self.console = terminal.console(stderr=True)
+        self._activity = self._pair = ""
+        self._budget: Budget | None = None
+        self._spinner = Spinner("dots")
+        # Seldom, since drawing takes CPU time from the workers.
+        self._live = Live(
+            console=self.console,
+            get_renderable=self._render,
+            refresh_per_second=2,
+            transient=True,
+            redirect_stdout=False,
+        )
+
+    def __enter__(self) -> Self:
+        if self.console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def _render(self) -> RenderableType:
+        line = self._activity + self._pair
+        if self._budget:
+            left = self._budget.left()
+            line += f"; about {duration(left)} left" if left > 0 else "; finishing"
+        self._spinner.text = terminal.text(line)
+        return self._spinner
+
+    def activity(self, text: str) -> None:
+        self._activity, self._pair = text, ""
+
+    def notice(self, text: str) -> None:
+        self.console.print(terminal.text(text, "dim"))
+
+    def count_down(self, budget: Budget) -> None:
+        self._budget = budget
+
+    def pair(self, number: int) -> None:
+        self._pair = f", pair {number}"
+
+    @property
+    def shows_header(self) -> bool:
+        """On one screen with the table, the header need not be printed twice."""
+        return sys.stdout.isatty() and sys.stderr.isatty()
+
+    def announce(self, budget: Budget) -> None:
+        self.console.print(f"This will take about {duration(max(0, budget.left()))} more.")
+
+    def planned(self, result: LadderResult, budget: Budget) -> None:
+        self.count_down(budget)
+        self.console.print(terminal.header(result))
+        self.console.print()
+        self.announce(budget)
+        for rung in result.rungs:
+            self.rung_done(rung)
+
+    def rung_done(self, rung: Rung) -> None:
+        line = progress_line(rung)
+        if rung.verdict == "baseline" and rung.step_ms:
+            figures = f"about {terminal.number(rung.step_ms)} ms a step"
+            line = terminal.text("baseline: ", "bold") + terminal.text(figures)
+        self.console.print(line)

@@ -1,0 +1,39 @@
+"""What the commands are told alike."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from perfadvisor.measure.budget import Budget
+from perfadvisor.report.outputs import Outputs
+from perfadvisor.workload.config import Config
+from perfadvisor.workload.request import Request
+
+
+@dataclass
+class Job:
+    request: Request
+    outputs: Outputs
+    budget: Budget
+    #: The user's own training. Without one, it is the built-in workload.
+    command: list[str] = field(default_factory=list)
+    opt: list[str] | None = None
+    plugins: list[Path] = field(default_factory=list)
+    timeout: float | None = None
+    one_at_a_time: bool = False
+    allow_unprotected: bool = False
+    patch: Path | None = None
+
+    @cached_property
+    def config(self) -> Config:
+        return self.request.read()
+
+    @property
+    def names(self) -> list[str] | None:
+        """--opt wins over the config. None if neither names any."""
+        return (self.config.optimizations() or None) if self.opt is None else self.opt
+
+    @property
+    def same_training(self) -> list[str]:
+        """The words that give another command this training."""
+        return self.request.flags() + (["--", *self.command] if self.command else [])

@@ -1,0 +1,50 @@
+"""`perfadvisor advise` on a script, or on the built-in workload."""
+
+from perfadvisor.advisor.advice import Subject, advise_on
+from perfadvisor.advisor.live import record_traces
+from perfadvisor.advisor.reading import read_timelines
+from perfadvisor.advisor.rules import rule_locations
+from perfadvisor.commands._display import Display
+from perfadvisor.commands._job import Job
+from perfadvisor.commands._setup import explained, measured_target, plugin_flags, validate
+from perfadvisor.measure.environment import describe_environment
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.registry.selection import select_working
+from perfadvisor.report.folder import ResultFolder
+from perfadvisor.results.advice import AdviseResult
+from perfadvisor.results.cards import describe_stack
+from perfadvisor.workload.cluster import require_no_launcher
+
+
+def advise_on_training(job: Job) -> AdviseResult:
+    require_no_launcher("advise")
+    validate(job)
+    rules = rule_locations(job.plugins)
+    with ResultFolder.create("advise", job.outputs) as folder, Scratch() as scratch:
+        catalog = read_catalog(scratch, job.plugins, job.config.plugins)
+        stack = select_working(catalog.cards, job.names or [])
+        usable = [card for card in catalog.cards if not card.error]
+        target = measured_target(job, catalog, usable, scratch)
+        with Display() as display:
+            display.activity("warming up, and tracing a few steps")
+            try:
+                traces, ruled_out, statuses = record_traces(
+                    scratch, target, stack, usable, job.timeout
+                )
+            except WorkerFailed as failure:
+                subject = target.settings().get("command", "the workload")
+                raise explained(failure, subject, folder) from None
+        ruled_out |= {card.name for card in usable if any(map(card.conflicts_with, stack))}
+        arguments = [*plugin_flags(usable), *job.same_training]
+        warnings: list[str] = []
+        timelines = read_timelines([traces], warnings.append)
+        labels = [card.label for card in stack]
+        result = advise_on(timelines, rules, Subject(arguments, ruled_out, labels), warnings)
+        result.environment = describe_environment(target, statuses, pinned=False)
+        result.settings = {**target.settings(), **describe_stack(stack)}
+        result.header = target.header(statuses[0])
+        folder.save(result)
+        folder.say_where()
+    return result

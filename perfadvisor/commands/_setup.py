@@ -1,0 +1,102 @@
+"""What the commands that start workers share."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import typer
+
+from perfadvisor.commands._job import Job
+from perfadvisor.errors import BadInput, Failure
+from perfadvisor.files import require_writable
+from perfadvisor.measure.runner import Runner, Survey
+from perfadvisor.measure.side import HANG_SECONDS, MIN_SCRIPT_STEPS
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.target import Target
+from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.registry.catalog import Catalog
+from perfadvisor.registry.selection import select_working
+from perfadvisor.report.folder import ResultFolder
+from perfadvisor.results.cards import Card
+from perfadvisor.script.protection import strongest_protection
+from perfadvisor.script.staging import stage, validate_command
+from perfadvisor.script.target import ScriptTarget
+from perfadvisor.workload.config import SCRIPT_KEYS
+from perfadvisor.workload.target import WorkloadTarget
+
+LAST_LINES = 12
+
+
+def validate(job: Job, *more_outputs: Path | None) -> None:
+    if job.command:
+        for key in sorted(job.config.model_fields_set - SCRIPT_KEYS):
+            given = "--" + key.replace("_", "-")
+            raise BadInput(
+                f"{given if given in job.request.flags() else f'the setting {key}'} is for the "
+                "built-in workload. Give your script's flags after --."
+            )
+        validate_command(job.command)
+    paths = list(filter(None, [*job.outputs.paths, job.patch, *more_outputs]))
+    for number, path in enumerate(paths):
+        require_writable(path, [*job.request.files, *paths[:number]])
+        if path.exists() and str(path) in job.command:
+            raise BadInput(f"writing {path} could overwrite your script. Give another name.")
+
+
+def choose_stack(job: Job, catalog: Catalog) -> list[Card]:
+    """For a command that runs one configuration."""
+    chosen = select_working(catalog.cards, job.names or [])
+    for card in catalog.cards:
+        if card.is_file and all(card.location != each.location for each in chosen):
+            print(f"{card.source} is not on: add --opt {card.name}", file=sys.stderr)
+    return chosen
+
+
+def plugin_flags(cards: Sequence[Card]) -> list[str]:
+    return [word for card in cards if card.is_file for word in ("--plugin", card.source)]
+
+
+def protected_script(job: Job, cards: Sequence[Card], scratch: Scratch) -> ScriptTarget:
+    protection = strongest_protection(scratch)
+    if protection.gap:
+        notice = (
+            "Measuring runs the script many times, and this system allows no overlay in a user "
+            f"namespace. Instead, {protection.description}. Unprotected: {protection.gap}."
+        )
+        if not (job.allow_unprotected or (sys.stdin.isatty() and sys.stderr.isatty())):
+            raise BadInput(f"{notice} To go on, add --allow-unprotected.")
+        print(notice, file=sys.stderr)
+        if not job.allow_unprotected:
+            typer.confirm("Go on?", abort=True, err=True)
+    return ScriptTarget(job.command, stage(scratch.new_folder(), cards), scratch.folder, protection)
+
+
+def measured_target(job: Job, catalog: Catalog, cards: Sequence[Card], scratch: Scratch) -> Target:
+    if job.command:
+        return protected_script(job, cards, scratch)
+    return WorkloadTarget.prepare(job.config, catalog.machine, scratch.folder)
+
+
+def survey_or_explain(
+    job: Job, runner: Runner, cards: Sequence[Card], folder: ResultFolder
+) -> Survey:
+    if job.budget.strict and runner.target.kind == "script":
+        runner.timeouts.first_start_seconds = max(HANG_SECONDS / 2, job.budget.seconds)
+    try:
+        return runner.survey([card for card in cards if not card.error])
+    except WorkerFailed as failure:
+        subject = runner.target.settings().get("command", "the baseline")
+        raise explained(failure, subject, folder) from None
+
+
+def explained(failure: WorkerFailed, subject: str, folder: ResultFolder) -> Failure:
+    message = f"cannot measure {subject}: {failure}"
+    if failure.fault.kind == "too_old":
+        return BadInput(f"{message}.")
+    if failure.fault.steps:
+        message += f", and at least {MIN_SCRIPT_STEPS} are needed. Give it more steps or epochs"
+    if lines := [line for line in failure.output.splitlines() if line.strip()]:
+        last = "".join(f"\n  | {line[:300]}" for line in lines[-LAST_LINES:])
+        log = folder.save_log("baseline", failure.output)
+        message += f".\nIts last output (all of it is in {log}):{last}"
+    return Failure(message)

@@ -1,0 +1,41 @@
+"""`perfadvisor advise`."""
+
+import gc
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from perfadvisor.advisor.advice import Subject, advise_on
+from perfadvisor.advisor.reading import read_timelines
+from perfadvisor.advisor.rules import rule_locations
+from perfadvisor.commands._job import Job
+from perfadvisor.errors import BadInput
+from perfadvisor.report import terminal
+from perfadvisor.report.advice_table import print_advice
+from perfadvisor.results.advice import AdviseResult
+
+
+def _advise_on_files(job: Job, traces: Sequence[Path]) -> AdviseResult:
+    for word in [*job.request.flags(), *(["--opt"] if job.opt else []), *job.command]:
+        raise BadInput(f"{word} is for a live profile. Give either that, or traces.")
+    if traces[0].suffix == ".py" or (not traces[0].exists() and shutil.which(traces[0])):
+        raise BadInput(f"{traces[0]} is no trace. To profile a script: advise -- python train.py")
+    job.outputs.require_writable(inputs=traces)
+    gc.disable()  # collecting would take a tenth of the time, and reading makes no cycles
+    warnings: list[str] = []
+    timelines = read_timelines(traces, warnings.append)
+    result = advise_on(timelines, rule_locations(job.plugins), Subject(), warnings)
+    job.outputs.write_json(result)
+    job.outputs.write_pages(result)
+    return result
+
+
+def advise(job: Job, traces: Sequence[Path]) -> None:
+    if traces:
+        result = _advise_on_files(job, traces)
+    else:  # only then, so that reading traces starts quickly and works on any system
+        from perfadvisor.commands._live_advice import advise_on_training
+
+        result = advise_on_training(job)
+    print_advice(terminal.console(), result)
+    terminal.print_warnings(result)

@@ -1,0 +1,77 @@
+"""`perfadvisor compare`."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from perfadvisor.commands._display import Display
+from perfadvisor.commands._job import Job
+from perfadvisor.commands._setup import explained, protected_script, survey_or_explain
+from perfadvisor.errors import Failure
+from perfadvisor.measure.compare import compare_live, compare_saved
+from perfadvisor.measure.ladder import default_seconds
+from perfadvisor.measure.runner import Runner
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.report import terminal
+from perfadvisor.report.folder import ResultFolder
+from perfadvisor.report.outputs import Outputs
+from perfadvisor.report.tables import print_comparison
+from perfadvisor.results.races import CompareResult, LadderResult
+from perfadvisor.results.store import read_result
+from perfadvisor.script.staging import parse_command, validate_command
+
+
+def compare_files(job: Job, files: Sequence[Path], limit: float | None) -> None:
+    job.outputs.require_writable(inputs=files)
+    old, new = map(read_result, files)
+    # The interval of a single process is only an assumption, so there the value decides.
+    _conclude(job, compare_saved(old, new), limit, by_value=not isinstance(old, LadderResult))
+
+
+def compare_commands(job: Job, baseline: str, candidate: str, limit: float | None) -> None:
+    job.outputs.require_writable()
+    commands = [parse_command("--baseline", baseline), parse_command("--candidate", candidate)]
+    for command in commands:
+        validate_command(command)
+    with ResultFolder.create("compare", Outputs()) as folder, Scratch() as scratch:
+        script = protected_script(job, [], scratch)
+        targets = [dataclasses.replace(script, command=command) for command in commands]
+        runners = [Runner(scratch, target, job.timeout) for target in targets]
+        surveys = []
+        with Display() as display:
+            for runner in runners:
+                display.activity("starting the commands")
+                surveys.append(survey_or_explain(job, runner, [], folder))
+                header = runner.target.header(surveys[-1].statuses[0])
+                display.console.print(terminal.labelled(header.items()), "")
+            job.budget.unless_given(max(default_seconds(survey, [], 1) for survey in surveys))
+            display.announce(job.budget)
+            display.activity("measuring")
+            runners[0].on_pair = display.pair
+            try:
+                result = compare_live(runners, surveys, job.budget)
+            except WorkerFailed as failure:
+                raise explained(failure, "the commands", folder) from None
+        folder.save(result)
+        folder.say_where()
+    _conclude(job, result, limit, by_value=False)
+
+
+def _conclude(job: Job, result: CompareResult, limit: float | None, by_value: bool) -> None:
+    print_comparison(terminal.console(), result)
+    job.outputs.write_json(result)
+    job.outputs.write_pages(result)
+    if limit is None:
+        return
+    failed = [f"{row.name} is now {row.verdict}" for row in result.rungs if row.broken]
+    for row in result.rungs:
+        if row.speedup and row.slowdown_percent > limit:
+            finding = f"{row.name} is {row.slowdown_percent:.1f}% slower"
+            if row.speedup.high < 1 or by_value:
+                failed.append(f"{finding}, over the limit of {limit:g}%")
+            else:
+                print(f"Warning: {finding}, but within noise. Raise --budget.", file=sys.stderr)
+    if failed:
+        raise Failure(f"{'; '.join(failed)}.")

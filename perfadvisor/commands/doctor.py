@@ -1,0 +1,95 @@
+"""`perfadvisor doctor`."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+
+import pynvml
+
+from perfadvisor.commands._display import Display
+from perfadvisor.commands._job import Job
+from perfadvisor.kit.contract import CLAUSES, Contract
+from perfadvisor.measure.environment import describe_environment
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.protocol import Machine
+from perfadvisor.registry import selection
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.report import terminal
+from perfadvisor.report.folder import ResultFolder
+from perfadvisor.report.tables import print_checks, print_machine
+from perfadvisor.results.doctor import DoctorResult, Facility
+from perfadvisor.workload.cluster import require_no_launcher
+from perfadvisor.workload.request import read_plugin_settings
+
+#: Loader workers pass their batches through /dev/shm, and Docker's default of 64 MiB is too little.
+ENOUGH_SHARED_BYTES = 2**30
+
+
+def _driver() -> str | None:
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlSystemGetDriverVersion())
+    return None
+
+
+def _version_of(program: str) -> str | None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError, IndexError):
+        done = subprocess.run([program, "--version"], capture_output=True, check=True, timeout=20)
+        return done.stdout.decode(errors="replace").splitlines()[0]
+    return None
+
+
+def describe_machine(machine: Machine) -> list[Facility]:
+    shared = shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0
+    gpus = machine.gpus
+    found = {
+        "GPUs": (
+            ", ".join(f"{gpus.count(name)} × {name}" for name in dict.fromkeys(gpus)),
+            "everything runs on the CPU",
+        ),
+        "Driver": (_driver(), "no NVIDIA driver answers"),
+        "CUDA": (machine.cuda, "this is a CPU build of torch"),
+        "NCCL": (machine.nccl, "ranks cannot each have a GPU"),
+        "Apex": (
+            machine.has_apex and "built with its CUDA extensions",
+            "fused_sgd uses torch's own",
+        ),
+        "nsys": (_version_of("nsys"), "install Nsight Systems to see the NVTX ranges"),
+        "Compiler": (_version_of(os.environ.get("CXX", "g++")), "compile needs g++ on a CPU"),
+        "Triton": (machine.has_triton and "installed", "compile needs it on a GPU"),
+        "Shared memory": (
+            shared >= ENOUGH_SHARED_BYTES and f"{shared / 2**30:.1f} GiB free",
+            f"{shared >> 20} MiB in /dev/shm is little for loaders; in Docker add --shm-size",
+        ),
+    }
+    return [
+        Facility(name=name, present=bool(version), detail=version or advice)
+        for name, (version, advice) in found.items()
+    ]
+
+
+def doctor(job: Job, full: bool) -> None:
+    require_no_launcher("doctor")
+    settings, device = read_plugin_settings(job.request.set), job.request.device or "auto"
+    with ResultFolder.create("doctor", job.outputs) as folder, Scratch() as scratch:
+        catalog = read_catalog(scratch, job.plugins, settings, fresh=True)
+        chosen = catalog.cards
+        if job.opt and not selection.asks_for_all(job.opt):
+            chosen = selection.select(catalog.cards, job.opt, allow_rivals=True)
+        machine = describe_machine(catalog.machine)
+        print_machine(terminal.console(), machine)  # first: it may explain a failure below
+        with Display() as display:
+            contract = Contract(scratch, catalog, device, display.activity, folder.save_log)
+            clauses = CLAUSES if full else CLAUSES[:2]
+            checks = [check for clause in clauses for check in contract.check(chosen, clause)]
+        assert contract.seen is not None
+        result = DoctorResult(
+            environment=describe_environment(*contract.seen, pinned=True),
+            settings={"optimizations": [card.label for card in chosen], "full": full},
+            ok=all(check.outcome != "failed" for check in checks),
+            machine=machine,
+            checks=checks,
+        )
+        folder.save(result)
+    print_checks(terminal.console(), result)

@@ -1,0 +1,53 @@
+"""`perfadvisor ladder`."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from perfadvisor.commands._climb import Asked, Climb
+from perfadvisor.commands._job import Job
+from perfadvisor.commands._setup import validate
+from perfadvisor.errors import BadInput
+from perfadvisor.files import state_folder
+from perfadvisor.report.folder import ResultFolder
+from perfadvisor.results.races import LadderResult
+from perfadvisor.results.store import read_result
+
+
+def _find_interrupted(asked: Asked) -> tuple[Path, LadderResult, Asked]:
+    """The newest with the same flags; with no flags, the newest that was started here."""
+    files = state_folder().glob("*-ladder-*/result.json")
+    for file in sorted(files, key=os.path.getmtime, reverse=True):
+        # One that is still running is locked.
+        with contextlib.suppress(BadInput, OSError, ValidationError), ResultFolder(file.parent):
+            result = read_result(file)
+            earlier = Asked.model_validate(result.settings.get("asked"))
+            is_meant = earlier == asked or (asked == Asked() and earlier.folder == asked.folder)
+            if is_meant and isinstance(result, LadderResult) and not result.complete:
+                return file.parent, result, earlier
+    raise BadInput(
+        "no interrupted ladder was started in this folder with these flags. Give the same flags "
+        "as before, or only --resume for the latest, or leave --resume out to start a new one."
+    )
+
+
+def ladder(job: Job, keep_all: bool, each: bool, resume: bool) -> None:
+    asked, earlier = Asked.of(job, "ladder", keep_all=keep_all, each=each), None
+    validate(job)
+    if resume:
+        path, earlier, asked = _find_interrupted(asked)
+        job = dataclasses.replace(
+            job,
+            request=asked.workload,
+            plugins=asked.plugins,
+            command=asked.command,
+            patch=asked.patch,
+        )
+        folder = ResultFolder(path, job.outputs)
+    else:
+        folder = ResultFolder.create("ladder", job.outputs)
+    with Climb(job, asked, folder) as climb:
+        climb.run(earlier)

@@ -1,0 +1,95 @@
+"""`perfadvisor run`."""
+
+import gzip
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from perfadvisor.commands._job import Job
+from perfadvisor.commands._setup import choose_stack, validate
+from perfadvisor.files import write_atomically
+from perfadvisor.measure.single_run import run_briefly
+from perfadvisor.process.launcher import Mode
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.protocol import Profiling
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.report import terminal
+from perfadvisor.report.folder import ResultFolder
+from perfadvisor.report.tables import print_run
+from perfadvisor.results.races import RunResult
+from perfadvisor.script.real_run import run_script
+from perfadvisor.script.staging import stage
+from perfadvisor.script.target import ScriptTarget
+from perfadvisor.workload.target import WorkloadTarget
+
+TRACED_SCRIPT_STEPS = 10
+#: The steps inside PROFILE, and those before it.
+DEFAULTS = {"cpu": (10, 3), "cuda": (100, 20)}
+
+
+def _completed(asked: Profiling, warm_up: int | None, usual: tuple[int | None, int]) -> Profiling:
+    return replace(
+        asked, steps=asked.steps or usual[0], warm_up=usual[1] if warm_up is None else warm_up
+    )
+
+
+def _keep_traces(folder: Path, target: Path) -> None:
+    """The first rank's gets the name that was given, and each other's has its rank in it."""
+    files = sorted(folder.glob("rank*.json"))
+    if not files:
+        print(
+            f"perfadvisor: {target} was not written: no step came after the warm-up.",
+            file=sys.stderr,
+        )
+    for file in files:
+        stem, dot, suffixes = (
+            target.name.rpartition(".json") if ".json" in target.name else (target.name, "", "")
+        )
+        path = (
+            target
+            if file.stem == "rank0"
+            else target.with_name(f"{stem}.{file.stem}{dot}{suffixes}")
+        )
+        content = file.read_bytes()
+        write_atomically(path, gzip.compress(content, 3) if path.suffix == ".gz" else content)
+        print(f"Trace: {path}", file=sys.stderr)
+
+
+def run(job: Job, asked: Profiling, warm_up: int | None, trace: Path | None) -> None:
+    validate(job, trace)
+    code = 0
+    result: RunResult | None
+    with ResultFolder.create("run", job.outputs) as folder, Scratch() as scratch:
+        catalog = read_catalog(scratch, job.plugins, job.config.plugins)
+        chosen = choose_stack(job, catalog)
+        traces = scratch.new_folder() if trace else None
+        asked = replace(asked, trace_into=str(traces) if traces else None)
+        if job.command:
+            usual = (TRACED_SCRIPT_STEPS if trace else None, 3)
+            mode = Mode(pin_allocator=False, profiling=_completed(asked, warm_up, usual))
+            script = ScriptTarget(
+                job.command, stage(scratch.new_folder(), chosen), scratch.folder, None
+            )
+            code, result = run_script(script, chosen, mode, scratch.new_folder())
+        else:
+            target = WorkloadTarget.prepare(job.config, catalog.machine, scratch.folder)
+            usual, config = DEFAULTS[target.placement.device], target.config
+            if config.enable_profiling:  # the steps that `train` would profile
+                steps = config.profiling_iters_per_epoch
+                usual = steps, steps * (config.profiling_epoch_start - 1)
+                asked = replace(asked, sync_ranges=True)
+            profiling = _completed(asked, warm_up, usual)
+            mode = Mode(
+                pin_allocator=False, show_output=True, keep_losses=True, profiling=profiling
+            )
+            result = run_briefly(scratch, target, chosen, mode)
+            result = result if target.placement.is_first else None
+            if result:
+                print_run(terminal.console(), result)
+                terminal.print_warnings(result)
+        if trace and traces:
+            _keep_traces(traces, trace)
+        if result:
+            folder.save(result)
+            folder.say_where()
+    sys.exit(code if code >= 0 else 128 - code)

@@ -1,0 +1,92 @@
+"""`perfadvisor train`."""
+
+import contextlib
+import signal
+import sys
+from pathlib import Path
+
+from perfadvisor.commands._job import Job
+from perfadvisor.commands._setup import choose_stack
+from perfadvisor.commands._train_display import TrainDisplay
+from perfadvisor.errors import BadInput, Failure
+from perfadvisor.files import expanded, require_writable
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.report import terminal
+from perfadvisor.report.folder import ResultFolder
+from perfadvisor.report.outputs import Outputs
+from perfadvisor.report.train_tables import print_training
+from perfadvisor.trainer.messages import Plan
+from perfadvisor.trainer.out_folder import OutFolder, identity
+from perfadvisor.trainer.running import RankDied, TrainingRun
+from perfadvisor.trainer.summary import summarise, training_header
+from perfadvisor.workload.target import WorkloadTarget
+
+_NOTHING_TO_LEARN = (
+    "No CIFAR-100 is on disk, so this trains on generated images, which hold nothing to learn. "
+    "Give --data cifar100, or a folder."
+)
+
+
+def _lock(out: Path, outputs: Outputs) -> ResultFolder:
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        folder = ResultFolder(out, outputs)
+    except BlockingIOError:
+        raise BadInput(f"another training is using {out}. Give another --out.") from None
+    except OSError as error:
+        raise BadInput(
+            f"cannot use {out} as a folder: {error.strerror}. Give another --out."
+        ) from None
+    return folder
+
+
+def train(
+    job: Job, out: Path, steps: int | None, target_accuracy: str | None, resume_from: Path | None
+) -> None:
+    config, outputs = job.request.read(target_accuracy=target_accuracy), job.outputs
+    out_folder = OutFolder(expanded(out))
+    own_files = [out_folder.path / name for name in ("result.json", "run.json", "metrics.csv")]
+    pages = Outputs(html=outputs.html, markdown=outputs.markdown)
+    pages.refuse_overwriting([*own_files, *filter(None, [resume_from])])
+    outputs.refuse_overwriting([*own_files[1:], *filter(None, [resume_from])])
+    origin = str(expanded(resume_from).resolve()) if resume_from else None
+    with contextlib.ExitStack() as opened:
+        scratch = opened.enter_context(Scratch())
+        catalog = read_catalog(scratch, job.plugins, config.plugins)
+        chosen = choose_stack(job, catalog)
+        target = WorkloadTarget.prepare(config, catalog.machine, scratch.folder, test=True)
+        folder = None
+        if target.placement.is_first:
+            folder = opened.enter_context(_lock(out_folder.path, outputs))
+            require_writable(folder.result_file)
+            outputs.require_writable()
+            if origin is None or out_folder.has_started_from(origin):
+                out_folder.check(identity(target.config, target.data.classes, target.data.checksum))
+        display = TrainDisplay(target.config, silent=folder is None)
+        display.show_header(training_header(target, [card.label for card in chosen]))
+        if config.data is None and target.data.is_generated:
+            display.warn(_NOTHING_TO_LEARN)
+        ranks = TrainingRun(scratch, target, chosen)
+        try:
+            with display:
+                ended = ranks.run(
+                    Plan(str(out_folder.path), steps, origin, job.timeout), display.tell, True
+                )
+        except RankDied as death:
+            again = (
+                " The same command goes on from the last checkpoint."
+                if config.save_checkpoint
+                else ""
+            )
+            raise Failure(f"the training failed: {death}.{again}") from None
+        if folder:
+            result = summarise(ended, target, out_folder)
+            result.warnings += display.warnings
+            folder.save(result)
+            print_training(terminal.console(), result, with_header=not display.shows_header)
+            for warning in set(result.warnings) - set(display.warnings):
+                display.warn(warning)
+            folder.say_where()
+    if ended.stopped:
+        sys.exit(128 + (ranks.stopped_by or signal.SIGTERM))

@@ -1,0 +1,49 @@
+"""What follows a ladder: its distance from the device's limit, and other batch sizes."""
+
+from collections.abc import Sequence
+
+from perfadvisor.measure.runner import Runner
+from perfadvisor.measure.side import Side
+from perfadvisor.process.launcher import Mode
+from perfadvisor.process.worker import Worker, WorkerFailed
+from perfadvisor.results.cards import Card
+from perfadvisor.results.races import BatchSize, LadderResult
+
+BATCH_FACTORS = (0.5, 1, 2, 4)
+_BATCH_FACTOR = "perfadvisor.worker.batch_factor"
+
+
+def add_flop_shares(result: LadderResult, runner: Runner, flops: int) -> None:
+    timed = [rung for rung in result.rungs if rung.precision and rung.step_ms]
+    rates = runner.matmul_rates({rung.precision for rung in timed if rung.precision})
+    result.flops_per_step, result.matmul_rates = flops, rates
+    for rung in timed:
+        if rung.step_ms and (rate := rates.get(rung.precision or "")):
+            rung.flop_share = flops / (rung.step_ms / 1000) / rate
+
+
+def at_other_batches(runner: Runner, stack: Sequence[Card], usual: float) -> list[BatchSize]:
+    """Rough readings, from half of the `usual` batch up to where it fails."""
+    readings: list[BatchSize] = []
+    for factor in BATCH_FACTORS:
+        scaling = Card(name="batch_factor", location=_BATCH_FACTOR, choice=str(factor))
+        try:
+            with Worker(runner.scratch, runner.target, [scaling, *stack], Mode()) as worker:
+                side = Side(worker, runner.timeouts)
+                seconds = side.rough_step_seconds()
+        except WorkerFailed as failure:
+            if failure.fault.kind == "out_of_memory":
+                readings.append(BatchSize(batch_size=round(usual * factor), failure="no room"))
+            break
+        batch = sum(t.samples for t in side.turns) / sum(t.steps for t in side.turns)
+        if not batch or (factor != 1 and round(batch) == round(usual) != 1):
+            break  # the script makes its batches without a DataLoader
+        memory = max(status.memory_bytes for status in side.statuses)
+        readings.append(
+            BatchSize(
+                batch_size=round(batch),
+                samples_per_second=batch / seconds,
+                peak_memory_bytes=memory,
+            )
+        )
+    return readings

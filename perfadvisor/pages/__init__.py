@@ -1,1 +1,0 @@
-"""A result as one page to share, in HTML or Markdown."""

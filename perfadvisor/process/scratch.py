@@ -1,0 +1,163 @@
+"""A command's temporary folder and child processes, none of which outlive it."""
+
+import contextlib
+import itertools
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO, Protocol, Self
+
+from perfadvisor.errors import Failure
+
+_LONGEST_TMPDIR = 45
+# Under a profiler, which adds a thread to every process, Python would warn of the keeper's fork.
+_KEEPER = (sys.executable, "-I", "-S", "-Wignore", str(Path(__file__).with_name("keeper.py")))
+
+
+def entry_command(module: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "perfadvisor.process.template", module]
+
+
+def _signed(shell_code: int) -> int:
+    return 128 - shell_code if 128 < shell_code < 160 else shell_code
+
+
+class Kept(Protocol):
+    """A process tree under a keeper."""
+
+    pid: int
+
+    def exit_code(self, wait_seconds: float = 0) -> int | None:
+        """The command's exit code, negative for a signal, or None while it runs."""
+
+    def kill(self) -> None:
+        """Returns when the whole tree is gone."""
+
+
+class _Started:
+    def __init__(self, keeper: subprocess.Popen[bytes]) -> None:
+        self._keeper = keeper
+        self.pid = keeper.pid
+
+    def exit_code(self, wait_seconds: float = 0) -> int | None:
+        try:
+            return _signed(self._keeper.wait(wait_seconds))
+        except subprocess.TimeoutExpired:
+            return None
+
+    def kill(self) -> None:
+        assert self._keeper.stdin is not None
+        self._keeper.stdin.close()
+        self._keeper.wait()
+
+
+class _Forked:
+    """Its keeper writes two lines to the control socket: its pid, and at last the exit code."""
+
+    def __init__(self, control: socket.socket, pid: int) -> None:
+        self._control = control
+        self._code: int | None = None
+        self.pid = pid
+
+    def exit_code(self, wait_seconds: float | None = 0) -> int | None:
+        if self._code is None and select.select([self._control], [], [], wait_seconds)[0]:
+            self._code = _signed(_read_number(self._control) or 0)
+            self._control.close()
+        return self._code
+
+    def kill(self) -> None:
+        if self._code is None:
+            self._control.shutdown(socket.SHUT_WR)
+            self.exit_code(wait_seconds=None)
+
+
+def _read_number(control: socket.socket) -> int | None:
+    with contextlib.suppress(OSError, ValueError), control.makefile("rb", buffering=0) as lines:
+        return int(lines.readline())
+    return None
+
+
+class Scratch:
+    def __enter__(self) -> Self:
+        # Loader workers put sockets in here, and a socket's path is limited to 107 bytes.
+        parent = None if len(tempfile.gettempdir()) <= _LONGEST_TMPDIR else "/tmp"
+        self.folder = Path(tempfile.mkdtemp(prefix="perfadvisor-", dir=parent)).resolve()
+        # Every keeper holds this pipe too, so the folder goes only after its last writer.
+        read_end, self._in_use = os.pipe()
+        self._remover = subprocess.Popen(
+            [*_KEEPER, "remove", str(self.folder)], stdin=read_end, start_new_session=True
+        )
+        os.close(read_end)
+        self._numbers = itertools.count()
+        self._trees: list[Kept] = []
+        self._templates: dict[str, tuple[Kept, socket.socket]] = {}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for tree in reversed(self._trees):
+            tree.kill()
+        for _, requests in self._templates.values():
+            requests.close()
+        os.close(self._in_use)
+        self._remover.wait()
+
+    def new_folder(self) -> Path:
+        folder = self.folder / str(next(self._numbers))
+        folder.mkdir()
+        return folder
+
+    def start(
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        output: IO[bytes] | int,
+        inherit: Sequence[int] = (),
+    ) -> Kept:
+        keeper = subprocess.Popen(
+            [*_KEEPER, "run", *command],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=variables,
+            pass_fds=[self._in_use, *inherit],
+            start_new_session=True,
+        )
+        self._trees.append(_Started(keeper))
+        return self._trees[-1]
+
+    def fork(
+        self, module: str, shared: Mapping[str, str], own: Mapping[str, str], output: int
+    ) -> Kept:
+        """Like `start`, from a template. Variables that act when a process starts are `shared`."""
+        # A thread count or an allocator setting cannot be changed after the fork.
+        key = f"{module}-{hash(tuple(sorted(shared.items())))}"
+        log = self.folder / f"{key}.log"
+        if key not in self._templates or self._templates[key][0].exit_code() is not None:
+            requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            command = [*entry_command(module), str(theirs.fileno())]
+            with theirs, log.open("wb") as file:
+                variables = {**shared, "TMPDIR": str(self.folder)}
+                self._templates[key] = (
+                    self.start(command, variables, file, [theirs.fileno()]),
+                    requests,
+                )
+        control, theirs = socket.socketpair()
+        with theirs, contextlib.suppress(OSError):
+            descriptors = [theirs.fileno(), output]
+            socket.send_fds(self._templates[key][1], [json.dumps(own).encode()], descriptors)
+        pid = _read_number(control)
+        if pid is None:
+            raise torch_failure(log.read_text(errors="replace"))
+        self._trees.append(_Forked(control, pid))
+        return self._trees[-1]
+
+
+def torch_failure(output: str) -> Failure:
+    last = (output.strip().splitlines() or ["no output"])[-1]
+    return Failure(f"torch could not be loaded: {last}. Reinstall torch and torchvision.")

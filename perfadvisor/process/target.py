@@ -1,0 +1,43 @@
+"""What the coordinator needs to know of the training that it runs: the workload, or a script."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from perfadvisor.hooks import HostName
+from perfadvisor.protocol import Fault, Message, Status
+
+
+@dataclass
+class Launch:
+    """How to start one worker."""
+
+    variables: dict[str, str]
+    #: A command line, or a module of ours with a `main()`.
+    program: list[str] | str
+    #: The ranks to start, a process for each. Without any, the program starts its own.
+    ranks: Sequence[int] = field(default_factory=list)
+    may_fork: bool = False
+    setup: Message | None = None
+    copied_under: str = ""
+    #: For a command that may end, or never step: see `script.target.why_no_step`.
+    why_no_step: Callable[[Path, int | None], Fault | None] | None = None
+
+
+class Target(Protocol):
+    @property
+    def kind(self) -> HostName: ...
+
+    @property
+    def steps_before_ready(self) -> int:
+        """Steps that a worker has taken when it first reports."""
+
+    def launch(self, folder: Path, checking: bool) -> Launch: ...
+
+    def settings(self) -> dict[str, Any]: ...
+
+    def describe_placement(self, statuses: list[Status]) -> tuple[str, str | None]:
+        """Where the ranks run, in words, and their DDP backend."""
+
+    def header(self, status: Status, with_baseline: bool = False) -> dict[str, str]: ...

@@ -1,0 +1,72 @@
+"""Forks fresh workers from a process that has imported torch and done nothing else.
+
+Importing torch takes longer than measuring a pair does, and an interval narrows with the number
+of pairs. The template has no model, no thread pool and no plugin; each worker makes its own.
+
+    python -m perfadvisor.process.template MODULE [SOCKET]
+
+Each worker runs MODULE's `main()`. Without a socket, this process is itself the one worker.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import random
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Callable
+
+from perfadvisor.process.keeper import keep
+
+
+def _scramble_heap() -> None:
+    """Workers of one template must not repeat each other's luck in where their tensors land."""
+    allocate = ctypes.CDLL(None).malloc
+    for _ in range(random.randrange(200)):
+        allocate(random.randrange(1, 1 << random.randrange(4, 19)))
+
+
+def _become_keeper(
+    control: int, output: int, variables: dict[str, str], main: Callable[[], object]
+) -> None:
+    os.setsid()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for source, target in ((control, 0), (output, 1), (output, 2)):
+        os.dup2(source, target)
+    os.close(control)
+    os.environ.update(variables)
+    tempfile.tempdir = None
+    _scramble_heap()
+    os.write(0, b"%d\n" % os.getpid())
+    os.write(0, b"%d\n" % keep(main))
+
+
+def _serve(requests: socket.socket, main: Callable[[], object]) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while True:
+        message, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 2)
+        if not message:
+            return
+        if os.fork() == 0:
+            try:
+                requests.close()
+                _become_keeper(descriptors[0], descriptors[1], json.loads(message), main)
+            finally:
+                os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    gc.disable()  # collecting while torch is imported takes a second and frees nothing
+    module = importlib.import_module(sys.argv[1])
+    gc.freeze()
+    gc.enable()
+    if sys.argv[2:]:
+        _serve(socket.socket(fileno=int(sys.argv[2])), module.main)
+    else:
+        module.main()

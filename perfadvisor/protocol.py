@@ -1,0 +1,328 @@
+"""The messages between the coordinator and its workers.
+
+A worker may run in a script's own environment, so this needs only Python 3.9's standard library.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+#: Names the worker's folder, which holds these files.
+FOLDER_VARIABLE = "PERFADVISOR_WORKER"
+INSTRUCTIONS_FILE, HEARTBEAT_FILE = "instructions", "heartbeat"
+#: Why the clock was stopped. A script may do other work between the two halves of an epoch's start.
+EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
+#: The phase in which a rank waits for the others.
+WAITING = "all_reduce"
+
+_TAG = "__message__"
+_TYPES: dict[str, type] = {}
+Reply = TypeVar("Reply")
+
+
+class Message:
+    """A dataclass or a pydantic model that can cross between processes."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        _TYPES[cls.__name__] = cls
+
+
+def encode(value: object) -> bytes:
+    """One line of JSON."""
+
+    def fields(each: object) -> object:
+        return {_TAG: type(each).__name__, **vars(each)} if isinstance(each, Message) else str(each)
+
+    return json.dumps(value, default=fields).encode() + b"\n"
+
+
+def decode(line: bytes, expected: type[Reply]) -> Reply:
+    found = json.loads(line, object_hook=lambda d: _TYPES[d.pop(_TAG)](**d) if _TAG in d else d)
+    if not isinstance(found, expected):
+        raise TypeError(f"expected {expected.__name__}, and got {type(found).__name__}")
+    return found
+
+
+# What a worker starts with
+
+
+@dataclass
+class PluginSpec(Message):
+    #: A module's name, or the absolute path of a file.
+    location: str
+    choice: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Profiling(Message):
+    """Which steps of a `run` are inside PROFILE, and what marks them."""
+
+    steps: int | None = None
+    warm_up: int = 3
+    sync_ranges: bool = False
+    op_ranges: bool = False
+    trace_into: str | None = None
+
+
+@dataclass
+class Instructions(Message):
+    label: str
+    plugins: list[PluginSpec] = field(default_factory=list)
+    #: The coordinator's socket. Without one, the worker runs to its own end.
+    address: str | None = None
+    checking: bool = False
+    keep_losses: bool = False
+    profiling: Profiling = field(default_factory=Profiling)
+    #: Where the copy of a script's folder is, if it runs in one.
+    copied_under: str = ""
+    #: What only this kind of target needs.
+    setup: Message | None = None
+
+
+# How a worker ends badly
+
+FaultKind = Literal[
+    "error",
+    "out_of_memory",  # it might have run, had it been the only worker
+    "lost_peer",  # only the effect of another rank's fault
+    "unsupported",  # perfadvisor cannot work on this training
+    "too_old",  # the script's Python or torch, for perfadvisor itself
+    "needs_newer",  # a plugin, than the script's Python or torch
+    "exited",
+    "hung",
+    "no_step",
+    "finished",  # a script came to its own end
+]
+
+
+@dataclass
+class Fault(Message):
+    kind: FaultKind
+    #: For the user alone.
+    text: str
+    rank: int | None = None
+    #: False for an error that a script may yet catch.
+    is_fatal: bool = True
+    #: Those that a finished script took.
+    steps: int = 0
+
+
+# What a worker says
+
+
+@dataclass
+class Ready(Message):
+    rank: int
+    ranks: int
+
+
+@dataclass
+class Gathered(Message):
+    """Every rank's reply, where each rank has a coordinator of its own."""
+
+    replies: list[Any]
+
+
+@dataclass
+class Reading(Message):
+    seconds: float
+    phases: dict[str, float]
+    #: Each time that the clock was stopped: why, and for how many of those seconds.
+    aside: list[tuple[str, float]] = field(default_factory=list)
+    page_faults: int = 0
+    samples: int = 0
+
+
+@dataclass
+class Answer(Message):
+    """What a plugin that is not active makes of a training."""
+
+    unavailable: str | None = None
+    in_effect: bool = False
+    choices: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Gpu(Message):
+    name: str
+    uuid: str
+    cudnn: int | None
+    free_bytes: int
+    reserved_bytes: int
+
+
+@dataclass
+class Site(Message):
+    file: str
+    line: int
+    end_line: int | None = None
+    end_column: int | None = None
+
+
+@dataclass
+class Observation(Message):
+    """An object that a script made, or a call in it."""
+
+    kind: str
+    #: The user's own frames, innermost first.
+    stack: list[Site]
+    #: The class, or the method.
+    name: str = ""
+    parameters: int = 0
+    fused: bool = False
+    batch: int | None = None
+    workers: int = 0
+    gives_tensor: bool = False
+
+
+@dataclass
+class ScriptFacts(Message):
+    observations: list[Observation]
+    framework: str | None = None
+    backend: str | None = None
+    #: The place, among the optimizers, of the one that ends a step.
+    anchor: int | None = None
+    backwards_per_step: int = 1
+    first_step_seconds: float = 0.0
+    first_epoch_start: float = 0.0
+
+    def of_kind(self, *kinds: str) -> list[Observation]:
+        return [each for kind in kinds for each in self.observations if each.kind == kind]
+
+
+@dataclass
+class Status(Message):
+    device: Literal["cpu", "cuda"]
+    python: str
+    torch: str
+    cuda: str | None = None
+    gpu: Gpu | None = None
+    precision: str = "fp32"
+    setup_seconds: float = 0.0
+    threads: int = 1
+    resident_bytes: int = 0
+    memory_bytes: int = 0
+    finite: bool = True
+    parameters: int = 0
+    loader_workers: int = 0
+    #: For each plugin: its words for the table; and the plugin and hook that took its job.
+    details: list[str | None] = field(default_factory=list)
+    preempted: list[tuple[str, str] | None] = field(default_factory=list)
+    steps_per_epoch: int | None = None
+    losses: list[float] = field(default_factory=list)
+    script: ScriptFacts | None = None
+
+
+@dataclass
+class Distance(Message):
+    """Of one tensor from the baseline's, after a checked step. The figures are norms."""
+
+    group: str
+    index: int
+    part: str
+    name: str
+    expected: float
+    missing: bool = False
+    size: int = 0
+    actual: float = 0.0
+    error: float = 0.0
+    #: What rounding the stored value alone explains.
+    resolution: float = 0.0
+    finite: bool = True
+
+
+@dataclass
+class CheckReport(Message):
+    steps: list[list[Distance]]
+    overflowed: list[bool]
+    finite: bool
+    #: A checksum of each sample, from the loader and after the plugins.
+    loaded: list[int]
+    used: list[int]
+    settings: dict[str, Any]
+    precision: str
+    noise: float = 0.0
+    #: For each plugin.
+    in_effect: list[bool | None] = field(default_factory=list)
+    details: list[str | None] = field(default_factory=list)
+
+
+@dataclass
+class RunSummary(Message):
+    """What a script's real run leaves behind."""
+
+    status: Status
+    steps: int
+    samples: int
+    seconds: float
+
+
+# What a worker is asked, between two steps
+
+
+class Request(Message, Generic[Reply]):
+    """Each rank gives one `Reply`."""
+
+
+@dataclass
+class TakeTurn(Request[Reading]):
+    steps: int
+    lead_in: int = 0
+    measured: bool = False
+    by_phase: bool = True
+    #: Which of its cores the first rank starts from.
+    core: int | None = None
+    trace_into: str | None = None
+
+
+@dataclass
+class AskPlugin(Request[Answer]):
+    plugin: PluginSpec
+
+
+@dataclass
+class CheckSteps(Request[CheckReport]):
+    folder: str
+    #: The baseline records; a control disturbs its weights; `replay` takes the recorded batches.
+    record: bool = False
+    noise: float = 0.0
+    replay: bool = False
+
+
+@dataclass
+class MeasureMatmul(Request[float]):
+    precision: str
+
+
+class CountFlops(Request[int]):
+    pass
+
+
+class GetStatus(Request[Status]):
+    pass
+
+
+# What the process that reads the plugins' cards says
+
+
+@dataclass
+class Machine(Message):
+    gpus: list[str]
+    cores: int
+    cuda: str | None = None
+    nccl: str | None = None
+    has_apex: bool = False
+    has_triton: bool = False
+
+
+@dataclass
+class Description(Message):
+    #: The fields of its `Optimization`, unchecked.
+    card: dict[str, Any] | None = None
+    unavailable: str | None = None
+    error: str = ""
+    traceback: str = ""

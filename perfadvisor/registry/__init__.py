@@ -1,0 +1,1 @@
+"""Finds the plugins, reads their cards, and puts those that were asked for in order."""

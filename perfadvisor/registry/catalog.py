@@ -1,0 +1,164 @@
+"""Finds the plugins, and reads their cards in a subprocess: they import torch and may be broken."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from perfadvisor.errors import BadInput, Failure
+from perfadvisor.files import cache_folder, expanded, write_atomically
+from perfadvisor.process.scratch import Scratch, torch_failure
+from perfadvisor.protocol import Description, Machine, decode, encode
+from perfadvisor.registry.selection import with_settings
+from perfadvisor.results.cards import Card
+from perfadvisor.worker.faults import exit_fault
+
+IMPORT_SECONDS = 45  # torch takes about 5 s from a local disk
+TORCH_IMPORT_SECONDS = 600  # the first import from a cluster's file system can take minutes
+
+
+@dataclass
+class Catalog:
+    cards: list[Card]
+    machine: Machine
+
+
+def installed_cards() -> list[Card]:
+    cards = {}
+    for entry in importlib.metadata.entry_points(group="perfadvisor"):
+        package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
+        is_ours = bool(entry.dist and entry.dist.name == "perfadvisor")
+        cards[entry.module] = Card.model_construct(
+            name=entry.name,
+            location=entry.module,
+            source="built in" if is_ours else package,
+            is_built_in=is_ours,
+        )
+    return sorted(cards.values(), key=lambda card: card.name)
+
+
+def given_cards(files: Sequence[Path]) -> list[Card]:
+    cards = {}
+    for file in files:
+        path = expanded(file).resolve()
+        if not path.is_file() or path.suffix != ".py":
+            problem = "is not a .py file" if path.exists() else "does not exist"
+            raise BadInput(f"--plugin {file} {problem}. Give the path of the plugin's .py file.")
+        cards[path] = Card.model_construct(name=path.stem, location=str(path), source=str(file))
+    return list(cards.values())
+
+
+def package_path(module: str) -> Path | None:
+    """The file or folder of a module's top-level package, found without importing it."""
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    if spec is None:
+        return None
+    folders = list(spec.submodule_search_locations or [])
+    return Path(folders[0] if folders else spec.origin or "")
+
+
+def _cache_file(installed: Sequence[Card]) -> Path:
+    """Named for everything that could change an answer."""
+    watched = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
+    for path in sorted({package_path(card.location) or Path() for card in installed}):
+        watched += [path] if path.suffix else sorted(path.rglob("*.py")) if path.name else []
+    facts = [
+        sys.executable,
+        [*Card.model_fields, *Machine.__annotations__, *Description.__annotations__],
+        [card.location for card in installed],
+        [(str(path), path.stat().st_mtime_ns) for path in watched if path.exists()],
+        Path("/proc/sys/kernel/random/boot_id").read_text(),
+        sorted(os.sched_getaffinity(0)),
+        Path("/proc/self/cgroup").read_text(),
+        sorted(map(str, Path("/dev").glob("nvidia*"))),
+        [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "PYTHONPATH")],
+    ]
+    return (
+        cache_folder() / "plugins" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}.json"
+    )
+
+
+def _ask_once(scratch: Scratch, locations: Sequence[str], machine: bool) -> list[Any]:
+    """The machine's facts, then an answer for each plugin up to the first that kills or hangs."""
+    folder = scratch.new_folder()
+    answers, log = folder / "answers", folder / "log"
+    answers.touch()
+    command = [sys.executable, "-P", "-m", "perfadvisor.worker.describe", str(answers)]
+    command += ["machine" if machine else "cards", *locations]
+    with log.open("wb") as output:
+        tree = scratch.start(command, {**os.environ, "TMPDIR": str(folder)}, output)
+    size, deadline = 0, time.monotonic() + TORCH_IMPORT_SECONDS
+    while (code := tree.exit_code(wait_seconds=0.2)) is None and time.monotonic() < deadline:
+        if answers.stat().st_size > size:
+            size, deadline = answers.stat().st_size, time.monotonic() + IMPORT_SECONDS
+    tree.kill()
+    lines = [decode(line, object) for line in answers.read_bytes().splitlines()]
+    output_text = log.read_text(errors="replace")
+    if not lines:
+        raise torch_failure(output_text)
+    if len(lines) <= len(locations):
+        hung = f"the process hung for {IMPORT_SECONDS} s"
+        how = hung if code is None else exit_fault("the process", code).text
+        lines.append(Description(error=how, traceback=output_text))
+    return lines
+
+
+def _ask(
+    scratch: Scratch, cards: Sequence[Card], machine: bool
+) -> tuple[Machine, dict[str, Description]]:
+    locations = [card.location for card in cards]
+    facts, *answers = _ask_once(scratch, locations, machine)
+    while len(answers) < len(locations):
+        answers += _ask_once(scratch, locations[len(answers) :], machine)[1:]
+    return facts, dict(zip(locations, answers, strict=True))
+
+
+def completed(card: Card, answer: Description) -> Card:
+    origin, problem = card.model_dump(include={"location", "source", "is_built_in"}), answer.error
+    if answer.card:
+        try:
+            return Card(**answer.card, **origin, unavailable=answer.unavailable or None)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            problem = f"its Optimization has a bad {fault['loc'][0]}: {fault['msg']}"
+    failure = {"error": f"could not be loaded: {problem}", "traceback": answer.traceback}
+    return card.model_copy(update=failure)
+
+
+def read_catalog(
+    scratch: Scratch,
+    files: Sequence[Path],
+    settings: Mapping[str, Mapping[str, Any]] | None = None,
+    fresh: bool = False,
+) -> Catalog:
+    installed, given = installed_cards(), given_cards(files)
+    cache = _cache_file(installed)
+    machine, answers = None, {}
+    if not fresh:
+        with contextlib.suppress(OSError, ValueError):
+            machine, answers = decode(cache.read_bytes(), list)
+    if machine and not machine.gpus and Path("/dev/nvidiactl").exists():
+        machine = None  # CUDA may have been mended since
+    unread = [card for card in installed + given if card.location not in answers]
+    if unread or machine is None:
+        facts, new = _ask(scratch, unread, machine is None)
+        machine, answers = machine or facts, answers | new
+        # A failure may be passing, and a file may read others: neither is remembered.
+        lasting = {key: a for key, a in answers.items() if a.card and not key.startswith("/")}
+        with contextlib.suppress(OSError, Failure):  # a read-only home only makes it slower
+            cache.parent.mkdir(parents=True, exist_ok=True)
+            for outdated in sorted(cache.parent.glob("*.json"), key=os.path.getmtime)[:-20]:
+                outdated.unlink()
+            write_atomically(cache, encode([machine, lasting]))
+    cards = [completed(card, answers[card.location]) for card in installed + given]
+    cards.sort(key=lambda card: card.order)
+    return Catalog(with_settings(cards, settings or {}), machine)

@@ -1,0 +1,26 @@
+"""The results that the Python API returns, which print themselves and show in a notebook."""
+
+from perfadvisor.report.formats import to_html
+from perfadvisor.report.pages import build_page
+from perfadvisor.report.printing import print_result
+from perfadvisor.report.terminal import console
+from perfadvisor.results import advice, races
+from perfadvisor.results.base import Result
+
+
+class _Displayed(Result):
+    def __str__(self) -> str:
+        with (plain := console()).capture() as captured:
+            print_result(plain, self)
+        return captured.get()
+
+    def _repr_html_(self) -> str:
+        return to_html(build_page(self), whole=False)
+
+
+class LadderResult(_Displayed, races.LadderResult):
+    """What `perfadvisor ladder --json` writes."""
+
+
+class AdviseResult(_Displayed, advice.AdviseResult):
+    """What `perfadvisor advise --json` writes."""

@@ -1,0 +1,127 @@
+"""The page of a ladder or a search."""
+
+from perfadvisor.report import charts, ladder_table
+from perfadvisor.report.blocks import Block, Code, Page, Prose, Section, section
+from perfadvisor.report.terminal import Grid, labelled, number, ratio
+from perfadvisor.results.advice import Bar
+from perfadvisor.results.races import LadderResult, Rung, SearchResult
+
+_DRIFT = "The bars are from different minutes, and a machine drifts. Each change is from one race."
+
+
+def _answer(result: LadderResult) -> str:
+    labels = ", ".join(r.label for r in result.rungs[1:] if r.name in result.recommended)
+    total = result.total
+    if not result.complete:
+        return f"The {result.kind} was interrupted, so it recommends nothing yet."
+    if not labels:
+        return f"Keep the training as it is: {ladder_table.why_nothing(result)}."
+    if result.total_verdict != "faster" or total is None:
+        return f"Recommended: {labels}. The total is {result.total_verdict} ({ratio(total)})."
+    interval = f"{number(total.low)} to {number(total.high)}"
+    others = ", ".join(rung.label for rung in result.bystanders())
+    measured = f" That was measured with {others} on too." if others else ""
+    return f"{number(total.value)}× as fast (95% interval {interval}). Keep {labels}.{measured}"
+
+
+def _mean_step(label: str, rung: Rung) -> list[Bar]:
+    bars, reached = [], 0.0
+    for name in ladder_table.PHASES:
+        if length := (rung.phases_ms or {}).get(name):
+            bars.append(Bar(lane=label, name=name, start_ms=reached, end_ms=reached + length))
+            reached += length
+    return bars
+
+
+def _timeline(result: LadderResult) -> list[Section]:
+    bars = _mean_step("baseline", result.rungs[0])
+    kept = [rung for rung in result.rungs[1:] if rung.kept]
+    if result.total_figures:  # both from the same rounds
+        before, after = (Rung(name="", verdict="baseline", **dict(f)) for f in result.total_figures)
+        bars = _mean_step("baseline", before) + _mean_step("all kept", after)
+    elif kept:
+        bars += _mean_step("all kept", kept[-1])
+    note = Prose("The mean step, with its phases in order. The advise command shows a traced one.")
+    return section("One step", charts.timeline(bars), note) if bars else []
+
+
+def _raw_rounds(result: LadderResult) -> list[Section]:
+    races = [(rung.label, rung.rounds) for rung in result.rungs if rung.rounds]
+    if result.total_figures and result.total_rounds:
+        races.append(("total", result.total_rounds))
+    grid = Grid(["rung"], ["pair", "without, ms", "with, ms"])
+    for label, rounds in races:
+        for each in rounds:
+            grid.add(label, each.pair + 1, number(each.reference_ms), number(each.candidate_ms))
+    note = Prose(
+        "Each dot is one turn of each side. Each line of dots is a fresh pair of processes."
+    )
+    drawn = section("Raw rounds", charts.rounds(races), note) if grid else []
+    return drawn + section("Every round", grid, is_folded=True)
+
+
+def _edits(result: LadderResult) -> list[Section]:
+    blocks: list[Block] = []
+    for edit in result.edits:
+        where = f", at {edit.file}:{edit.line}" if edit.file else ""
+        by_hand = " (not in the patch)" if result.patch and not edit.in_patch else ""
+        caution = f". Take care: {edit.caution}" if edit.caution else ""
+        blocks += [
+            Prose(f"{edit.optimization}{where}{by_hand}{caution}"),
+            Code(edit.code, "python"),
+        ]
+    return section("The edits to make", *blocks, labelled(ladder_table.patch_rows(result)))
+
+
+def _trials(result: LadderResult) -> list[Section]:
+    grid = Grid(["stage", "from", "to", "speedup", "verdict"])
+    for each in result.trials if isinstance(result, SearchResult) else ():
+        stacks = ", ".join(each.reference) or "baseline", ", ".join(each.candidate)
+        grid.add(each.stage, *stacks, ratio(each.speedup), each.verdict)
+    return section("Every race of the search", grid, is_folded=True)
+
+
+def ladder_page(result: LadderResult) -> Page:
+    rungs = result.rungs
+    intervals = [(r.label, r.speedup, str(r.verdict)) for r in rungs if r.speedup]
+    if intervals and result.total:
+        intervals.append(("total", result.total, str(result.total_verdict)))
+    notes = [(rung.label, ladder_table.note(rung)) for rung in rungs if ladder_table.note(rung)]
+    # A dropped rung can be ten times as long, and would flatten the others.
+    longest = 2 * (rungs[0].step_ms or 0)
+    timed = [
+        (r.label, r.phases_ms)
+        for r in rungs
+        if r.phases_ms and (r.kept or (r.step_ms or 0) < longest)
+    ]
+    ordered = [(label, {n: t[n] for n in ladder_table.PHASES if n in t}) for label, t in timed]
+    untried = Prose(ladder_table.untried_line(result)) if result.untried else None
+    advice = Prose(ladder_table.ONLY_ADVICE)
+    batches = ladder_table.batch_table(result)
+    sections = [
+        *section(
+            "",
+            labelled(ladder_table.conclusion(result)),
+            Code(result.command) if result.command else None,
+        ),
+        *section(
+            "The rungs",
+            charts.speedups(intervals),
+            ladder_table.rung_table(result, with_bars=False),
+            labelled(notes),
+            untried,
+        ),
+        *_edits(result),
+        *section(
+            "Time per phase",
+            charts.phases(ordered),
+            ladder_table.phase_table(result),
+            Prose(_DRIFT) if len(timed) > 1 else None,
+        ),
+        *_timeline(result),
+        *section("Cost, and distance from the limit", ladder_table.cost_table(result)),
+        *(section("Other batch sizes", batches, advice) if batches else ()),
+        *_raw_rounds(result),
+        *_trials(result),
+    ]
+    return Page(f"perfadvisor {result.kind}", _answer(result), sections)

@@ -1,0 +1,134 @@
+"""From any result to its page."""
+
+from perfadvisor.report import advice_table, charts, tables, train_tables
+from perfadvisor.report.blocks import Block, Code, Page, Prose, Section, section
+from perfadvisor.report.ladder_page import ladder_page
+from perfadvisor.report.terminal import header_rows, labelled, number, ratio
+from perfadvisor.results.advice import AdviseResult
+from perfadvisor.results.base import Result
+from perfadvisor.results.doctor import DoctorResult
+from perfadvisor.results.races import CompareResult, LadderResult, RunResult
+from perfadvisor.results.training import ResumeResult, ScaleResult, TrainResult
+
+
+def _advice(result: AdviseResult) -> tuple[str, list[Section]]:
+    own = result.ranks[result.judged]
+    answer = advice_table.NOTHING_FOUND if result.diagnosed else "This trace cannot be judged."
+    if result.findings:
+        first = result.findings[0]
+        answer = f"{first.title}: fixing it could gain {advice_table.gain(first)}."
+    sections = [
+        each
+        for place, finding in enumerate(result.findings, 1)
+        for each in section(
+            f"{place}. {finding.title}",
+            labelled([("Gain", advice_table.gain(finding)), *advice_table.finding_rows(finding)]),
+            Code(finding.command) if finding.command else None,
+        )
+    ]
+    thin = Prose("The step of median length. A thin bar is a stretch that is mostly gaps.")
+    timeline = [charts.timeline(own.one_step), thin] if own.one_step else []
+    by_rank = [(f"rank {each.rank}", each.phases_ms) for each in result.ranks]
+    return answer, [
+        *sections,
+        *section("Figures", labelled(advice_table.figure_rows(result))),
+        *section("One step", *timeline),
+        *section("Time per phase", charts.phases(by_rank), *advice_table.figure_tables(result)),
+    ]
+
+
+def _training(result: TrainResult) -> tuple[str, list[Section]]:
+    def line(key: str, factor: float = 1) -> charts.Line:
+        values = ((each.epoch, getattr(each, key)) for each in result.epochs)
+        return [(epoch, factor * value) for epoch, value in values if value is not None]
+
+    accuracy = {"training": line("train_top1", 100), "validation": line("valid_top1", 100)}
+    if result.target_accuracy and result.epochs:
+        accuracy["target"] = [(e, 100 * result.target_accuracy) for e in (1, len(result.epochs))]
+    losses = {"training": line("train_loss"), "validation": line("valid_loss")}
+    top1 = "Not validated" if result.valid_top1 is None else f"{result.valid_top1:.1%} top-1"
+    return f"{top1} after {result.steps:,} steps, in {number(result.seconds)} s.", [
+        *section("", labelled(train_tables.training_rows(result))),
+        *section(
+            "Learning curves",
+            charts.curves(accuracy, "epoch", "top-1, %", from_zero=True),
+            charts.curves(losses, "epoch", "loss", from_zero=False),
+            charts.curves({"learning rate": line("lr")}, "epoch", "learning rate", from_zero=True),
+        ),
+        *section("Every epoch", train_tables.epoch_table(result), is_folded=True),
+    ]
+
+
+def _scaling(result: ScaleResult) -> tuple[str, list[Section]]:
+    measured = [row for row in result.rows if row.speedup and row.efficiency]
+    lines: dict[str, charts.Line] = {
+        kind: [
+            (row.ranks, row.speedup.value) for row in measured if row.kind == kind and row.speedup
+        ]
+        for kind in train_tables.SCALINGS
+    }
+    counts = sorted({row.ranks for row in measured})
+    lines["ideal"] = [(count, count / counts[0]) for count in counts]
+    widest = [row for row in measured if row.ranks == counts[-1]]
+    shares = ", ".join(f"{r.efficiency.value:.0%} {r.kind}" for r in widest if r.efficiency)
+    answer = f"Efficiency at {counts[-1]} ranks: {shares}." if counts else "Nothing was measured."
+    if not all(row.is_scaling_result for row in widest):
+        answer = f"This is {widest[0].note}. {answer}"
+    chart = charts.curves(lines, "ranks", "throughput against the fewest", from_zero=True)
+    return answer, [
+        *section("Scaling", chart),
+        *(
+            each
+            for kind, title in train_tables.SCALINGS.items()
+            for each in section(title, train_tables.scaling_table(result, kind))
+        ),
+        *section("", *map(Prose, train_tables.scaling_notes(result))),
+    ]
+
+
+def _body(result: Result) -> tuple[str, list[Section]]:
+    match result:
+        case AdviseResult():
+            return _advice(result)
+        case TrainResult():
+            return _training(result)
+        case ScaleResult():
+            return _scaling(result)
+        case RunResult():
+            answer = f"{number(result.step_ms)} ms a step. One run is no comparison."
+            return answer, section("", labelled(tables.run_rows(result)))
+        case CompareResult():
+            chart = charts.speedups(
+                [(r.name, r.speedup, r.verdict) for r in result.rungs if r.speedup]
+            )
+            sections = section("", chart, *tables.comparison_tables(result))
+            return f"The candidate: {result.verdict}, {ratio(result.speedup)}.", sections
+        case ResumeResult():
+            answer = "The resumed run " + ("is identical." if result.identical else "differs.")
+            return answer, section("", labelled(train_tables.resume_rows(result)))
+        case DoctorResult():
+            machine = labelled(tables.machine_rows(result.machine))
+            return tables.diagnosis(result), section("", machine, *tables.check_tables(result))
+    raise TypeError(type(result))
+
+
+def build_page(result: Result) -> Page:
+    if isinstance(result, LadderResult):
+        page = ladder_page(result)
+    else:
+        page = Page(f"perfadvisor {getattr(result, 'kind', '')}", *_body(result))
+    environment = result.environment
+    versions = {"Python": environment.python, "CUDA": environment.cuda, "cuDNN": environment.cudnn}
+    versions["perfadvisor"] = environment.perfadvisor
+    software = [environment.system, *(f"{name} {v}" for name, v in versions.items() if v)]
+    rows = [
+        *header_rows(result),
+        ("Software", ", ".join(filter(None, software))),
+        ("Measured", result.created),
+    ]
+    repeat: list[Block] = (
+        [Prose("To repeat it:"), Code(result.invocation)] if result.invocation else []
+    )
+    page.sections += section("Environment", labelled([row for row in rows if row[1]]), *repeat)
+    page.warnings = result.warnings
+    return page

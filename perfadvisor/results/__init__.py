@@ -1,0 +1,1 @@
+"""The types that are stored: results, and the cards of plugins."""

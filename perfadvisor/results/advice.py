@@ -1,0 +1,124 @@
+"""The result of `advise`."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+
+from perfadvisor.results.base import Result
+
+
+class Spread(BaseModel):
+    count: int
+    mean: float
+    deviation: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self | None:
+        if not values:
+            return None
+        mean, deviation = statistics.fmean(values), statistics.pstdev(values)
+        return cls(
+            count=len(values), mean=mean, deviation=deviation, low=min(values), high=max(values)
+        )
+
+
+class GpuFigures(BaseModel):
+    """Percentages are of the time from the first GPU event to the last."""
+
+    idle_percent: float
+    compute_percent: float
+    copy_percent: float
+    communication_percent: float
+    #: Of the communication, the share that runs beside compute.
+    overlap_percent: float | None
+    kernels: int
+    kernel_ms: float
+    exposed_communication_ms: float
+
+    @classmethod
+    def over(cls, ranks: Sequence[Self]) -> Self | None:
+        """The mean of each percentage, and the sum of the rest."""
+        merged = {}
+        for name in cls.model_fields:
+            values = [value for each in ranks if (value := getattr(each, name)) is not None]
+            combine = statistics.fmean if name.endswith("_percent") else sum
+            merged[name] = combine(values) if values else None
+        return cls.model_validate(merged) if ranks else None
+
+
+class Top(BaseModel):
+    name: str
+    count: float
+    ms: float
+    percent: float
+
+
+class Bar(BaseModel):
+    lane: str
+    name: str
+    start_ms: float
+    end_ms: float
+    #: Below 1 where gaps too narrow to draw were closed.
+    busy_share: float = 1
+
+
+class RankFigures(BaseModel):
+    """Times are per step or, with no steps, of the whole trace."""
+
+    rank: int
+    source: str
+    steps: int
+    step_ms: Spread | None
+    #: The time that the figures are taken from.
+    traced_ms: float
+    #: The host's time in each phase, and that of the kernels which each phase launched.
+    phases_ms: dict[str, float]
+    gpu_phases_ms: dict[str, float]
+    gpu: GpuFigures | None
+    compute_ms: float
+    #: For other ranks, with nothing to compute meanwhile.
+    waiting_ms: float
+    loader_wait_percent: float
+    launch_lag_us: float | None
+    top_kernels: list[Top]
+    top_operators: list[Top]
+    one_step: list[Bar]
+
+
+class Recommendation(BaseModel):
+    id: str
+    title: str
+    evidence: str
+    #: The most that fixing it could gain.
+    saving_ms: float
+    saving_percent: float
+    max_speedup: float
+    optimizations: list[str]
+    edit: str | None
+    command: str | None
+
+
+class AdviseResult(Result):
+    kind: Literal["advise"] = "advise"
+    #: False for a trace that is too short, is start-up only, or lacks its accelerator's kernels.
+    diagnosed: bool
+    steps: int
+    step_ms: float | None
+    phases_ms: dict[str, float]
+    loader_wait_percent: float
+    gpu: GpuFigures | None
+    straggler: int | None
+    findings: list[Recommendation]
+    #: The entry of `ranks` that the findings and the step's figures are of.
+    judged: Annotated[int, Field(ge=0)]
+    ranks: list[RankFigures]
+
+    @model_validator(mode="after")
+    def _has_the_judged_rank(self) -> Self:
+        if self.judged >= len(self.ranks):
+            raise ValueError("judged is no entry of ranks")
+        return self

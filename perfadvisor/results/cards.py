@@ -1,0 +1,79 @@
+"""The coordinator's view of an optimization."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from perfadvisor.hooks import Changes, Edit, HostName
+from perfadvisor.protocol import PluginSpec
+
+
+def spelling(name: str) -> str:
+    return re.sub(r"[-_.\s]", "", name).lower()
+
+
+class Card(BaseModel):
+    """A plugin's `Optimization`, with where it came from, or why it could not be read."""
+
+    name: str = Field(pattern=r"^[^,=\x00-\x1f]+$", max_length=100)
+    summary: str = ""
+    aliases: list[str] = []
+    after: list[str] = []
+    requires: list[str] = []
+    conflicts: list[str] = []
+    changes: Changes = "rounding"
+    hurts: str = ""
+    edit: str = ""
+    order: int = 1000
+    default_for: list[HostName] = ["workload", "script"]
+    slow_start: bool = False
+    patch: list[Edit] = []
+    framework_options: dict[str, str] = {}
+    remedies: dict[str, str] = {}
+    saves: dict[str, float] = {}
+    goal: Literal["speed", "memory"] = "speed"
+    settings: dict[str, bool | int | float | str] = {}
+
+    location: str = ""
+    source: str = ""
+    is_built_in: bool = False
+    error: str | None = None
+    traceback: str = ""
+    unavailable: str | None = None
+    choice: str | None = None
+
+    @property
+    def is_file(self) -> bool:
+        return self.location.startswith("/")
+
+    @property
+    def label(self) -> str:
+        return self.name if self.choice is None else f"{self.name}={self.choice}"
+
+    @property
+    def spec(self) -> PluginSpec:
+        return PluginSpec(self.location, self.choice, self.settings)
+
+    def choosing(self, choice: str | None) -> "Card":
+        return self.model_copy(update={"choice": choice})
+
+    def answers_to(self, name: str) -> bool:
+        return spelling(name) in map(spelling, [self.name, *self.aliases])
+
+    def is_among(self, names: Sequence[str]) -> bool:
+        return any(map(self.answers_to, names))
+
+    def conflicts_with(self, other: "Card") -> bool:
+        return other.is_among(self.conflicts) or self.is_among(other.conflicts)
+
+
+def stack_label(stack: Sequence[Card]) -> str:
+    return "+".join(card.label for card in stack) or "baseline"
+
+
+def describe_stack(stack: Sequence[Card]) -> dict[str, Any]:
+    """For a result's settings."""
+    own = {card.name: card.settings for card in stack if card.settings}
+    return {"optimizations": [card.label for card in stack], "plugins": own}

@@ -1,0 +1,224 @@
+"""The results of `ladder`, `search`, `run` and `compare`."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from perfadvisor.results.base import Interval, Numerics, Positive, Result, Verdict
+
+
+class Round(BaseModel):
+    """One turn of each side, as mean step times."""
+
+    pair: int
+    candidate_first: bool
+    reference_ms: Positive
+    candidate_ms: Positive
+    reference_steps: int
+    candidate_steps: int
+
+
+class Figures(BaseModel):
+    step_ms: Positive | None = None
+    samples_per_second: float | None = None
+    #: A phase that was not observed is absent.
+    phases_ms: dict[str, float] | None = None
+    peak_memory_bytes: int | None = None
+    page_faults_per_step: float | None = None
+    warm_up_seconds: float | None = None
+    epoch_start_ms: float | None = None
+    precision: str | None = None
+
+    @staticmethod
+    def mean(figures: Sequence["Figures"]) -> "Figures":
+        def mean(field: str) -> float | None:
+            values = [value for each in figures if (value := getattr(each, field)) is not None]
+            return statistics.fmean(values) if values else None
+
+        phases = [each.phases_ms or {} for each in figures]
+        names = dict.fromkeys(name for each in phases for name in each)
+        step_ms, first = mean("step_ms"), figures[0]
+        rate = first.samples_per_second
+        return Figures(
+            step_ms=step_ms,
+            samples_per_second=rate * first.step_ms / step_ms
+            if rate and first.step_ms and step_ms
+            else None,
+            phases_ms={
+                name: statistics.fmean(each.get(name, 0) for each in phases) for name in names
+            },
+            peak_memory_bytes=max(each.peak_memory_bytes or 0 for each in figures),
+            page_faults_per_step=mean("page_faults_per_step"),
+            warm_up_seconds=mean("warm_up_seconds"),
+            epoch_start_ms=mean("epoch_start_ms"),
+            precision=first.precision,
+        )
+
+
+class _Ruling(BaseModel):
+    name: str
+    verdict: Verdict
+    kept: bool = False
+    reason: str | None = None
+
+
+class Rung(Figures, _Ruling):
+    #: The text after `=` in `--opt workers=4`.
+    choice: str | None = None
+    detail: str | None = None
+    numerics: Numerics | None = None
+    #: Against the rungs `on_top_of`.
+    speedup: Interval | None = None
+    #: The kept rungs that it was measured on and against, and their figures in the same rounds.
+    on_top_of: list[str] = []
+    reference: Figures | None = None
+    #: What its start costs beyond that of the stack below, and the steps that win this back.
+    one_off_seconds: float | None = None
+    pays_back_after_steps: int | None = None
+    #: What it was judged by.
+    goal: Literal["speed", "memory"] = "speed"
+    #: A share of the peak of the stack below.
+    memory_saved: float | None = None
+    #: The step's FLOP/s over this device's rate for matrix products at the rung's precision.
+    flop_share: float | None = None
+    log: str | None = None
+    rounds: list[Round] = []
+
+    def say_first(self, reason: str) -> None:
+        self.reason = "; ".join(filter(None, (reason, self.reason)))
+
+    @property
+    def label(self) -> str:
+        return self.name if self.choice is None else f"{self.name}={self.choice}"
+
+
+class Advice(BaseModel):
+    """One thing to write into the script. Without a file, it is a trainer's option or a recipe."""
+
+    optimization: str
+    code: str
+    file: str | None = None
+    line: int | None = None
+    in_patch: bool = False
+    #: When the optimization hurts.
+    caution: str | None = None
+
+
+class Patch(BaseModel):
+    """The patched script, raced against the script as it stands."""
+
+    file: str
+    verdict: Verdict | None = None
+    speedup: Interval | None = None
+    reason: str | None = None
+    rounds: list[Round] = []
+
+
+class LadderResult(Result):
+    kind: Literal["ladder"] = "ladder"
+    complete: bool = False
+    recommended: list[str] = []
+    command: str | None = None
+    total: Interval | None = None
+    total_verdict: Verdict | None = None
+    total_reason: str | None = None
+    total_numerics: Numerics | None = None
+    #: The baseline's figures and the final stack's, when the total had a race of its own.
+    total_figures: tuple[Figures, Figures] | None = None
+    steps_per_epoch: int | None = None
+    seconds_saved_per_epoch: float | None = None
+    #: For each rank. The rates are FLOP/s, by precision.
+    flops_per_step: int | None = None
+    matmul_rates: dict[str, float] = {}
+    #: Optimizations that could run here, and were not tried.
+    untried: list[str] = []
+    edits: list[Advice] = []
+    patch: Patch | None = None
+    #: The first is named `baseline`.
+    rungs: Annotated[list[Rung], Field(min_length=1)]
+    total_rounds: list[Round] = []
+
+    def bystanders(self) -> list[Rung]:
+        """Kept, and so a part of the total, but not recommended."""
+        return [r for r in self.rungs[1:] if r.kept and r.name not in self.recommended]
+
+    def share_saved(self) -> float | None:
+        """Of a step, if the total can stand for the recommended stack."""
+        stands = self.recommended and all(r.verdict == "no_change" for r in self.bystanders())
+        return 1 - 1 / self.total.value if stands and self.total and self.total.value > 1 else None
+
+
+class RunResult(Result):
+    kind: Literal["run"] = "run"
+    details: dict[str, str] = {}
+    step_ms: Positive
+    samples_per_second: float | None
+    peak_memory_bytes: int
+    parameters: int
+    #: The mean over the ranks for each step; None where it was not finite.
+    warm_up_losses: list[float | None]
+    #: Those inside PROFILE. Both lists are empty for a script.
+    losses: list[float | None]
+
+
+class CompareRow(BaseModel):
+    name: str
+    baseline_ms: float | None
+    candidate_ms: float | None
+    speedup: Interval | None = None
+    verdict: Verdict | None = None
+    note: str | None = None
+    #: It ran in the first result, and fails or changes results in the second.
+    broken: bool = False
+
+    @property
+    def slowdown_percent(self) -> float:
+        return 100 * (1 / self.speedup.value - 1) if self.speedup else 0.0
+
+
+class Difference(BaseModel):
+    name: str
+    baseline: Any
+    candidate: Any
+
+
+class CompareResult(Result):
+    kind: Literal["compare"] = "compare"
+    verdict: Verdict
+    speedup: Interval
+    #: The rung that the verdict is of: the slowest, or else the highest.
+    decided_by: str
+    rungs: list[CompareRow]
+    differences: list[Difference]
+    rounds: list[Round] = []
+
+
+Stage = Literal["climb", "retry", "pair", "prune"]
+
+
+class Trial(BaseModel):
+    """One race of a search."""
+
+    stage: Stage
+    reference: list[str]
+    candidate: list[str]
+    verdict: Verdict
+    speedup: Interval | None
+
+
+class BatchSize(BaseModel):
+    """A rough reading of what is recommended, or else the baseline, at another batch size."""
+
+    batch_size: int
+    samples_per_second: float | None = None
+    peak_memory_bytes: int | None = None
+    failure: str | None = None
+
+
+class SearchResult(LadderResult):
+    kind: Literal["search"] = "search"  # type: ignore[assignment]
+    trials: list[Trial] = []
+    batch_sizes: list[BatchSize] = []
+    config_file: str | None = None

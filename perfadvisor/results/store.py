@@ -1,0 +1,68 @@
+"""Reading saved results."""
+
+import json
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from perfadvisor.errors import BadInput
+from perfadvisor.results.advice import AdviseResult
+from perfadvisor.results.base import SCHEMA, Result
+from perfadvisor.results.doctor import DoctorResult
+from perfadvisor.results.races import CompareResult, LadderResult, RunResult, SearchResult
+from perfadvisor.results.training import ResumeResult, ScaleResult, TrainResult
+
+MAX_RESULT_BYTES = 100 * 2**20  # an hour of rounds is about 10 MiB
+_TYPES: list[type[Result]] = [
+    LadderResult,
+    SearchResult,
+    RunResult,
+    CompareResult,
+    AdviseResult,
+    TrainResult,
+    ScaleResult,
+    ResumeResult,
+    DoctorResult,
+]
+KINDS = {each.model_fields["kind"].default: each for each in _TYPES}
+
+
+def _with_goals(result: Result) -> Result:
+    """The first release stored a rung's goal only as words in its reason."""
+    for rung in result.rungs if isinstance(result, LadderResult) else ():
+        if "goal" not in rung.model_fields_set and "of the peak memory" in (rung.reason or ""):
+            rung.goal = "memory"
+    return result
+
+
+def read_result(path: Path) -> Result:
+    advice = "Give a result that perfadvisor saved, or wrote with --json."
+    try:
+        with (path / "result.json" if path.is_dir() else path).open("rb") as file:
+            content = file.read(MAX_RESULT_BYTES + 1)
+        if len(content) > MAX_RESULT_BYTES:
+            raise BadInput(f"{path} is over {MAX_RESULT_BYTES // 2**20} MiB. {advice}")
+        stored = json.loads(content)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}. {advice}") from None
+    except RecursionError:
+        raise BadInput(f"{path} is nested too deeply to be a result. {advice}") from None
+    except ValueError as error:
+        raise BadInput(f"{path} is not whole JSON ({error}). {advice}") from None
+    schema = stored.get("schema") if isinstance(stored, dict) else None
+    if not isinstance(schema, int) or schema < 1:
+        raise BadInput(f"{path} is not a perfadvisor result: it has no schema number. {advice}")
+    if schema > SCHEMA:
+        raise BadInput(
+            f"{path} has schema {schema}, from a newer perfadvisor; this one reads up to schema "
+            f"{SCHEMA}. Upgrade perfadvisor."
+        )
+    kind = str(stored.get("kind"))
+    if kind not in KINDS:
+        raise BadInput(f"{path} is a result of the kind {kind!r}. {advice}")
+    try:
+        return _with_goals(KINDS[kind].model_validate(stored))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))
+        raise BadInput(f"{path} is damaged at {where}: {fault['msg']}. {advice}") from None

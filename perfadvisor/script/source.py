@@ -1,0 +1,176 @@
+"""Small changes to a Python file that leave the rest of it, byte for byte, as it was."""
+
+import ast
+import difflib
+import io
+import re
+import tokenize
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from perfadvisor.protocol import Site
+
+MAX_SOURCE_BYTES = 2 * 2**20
+_SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
+
+
+def called_name(call: ast.Call) -> str:
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+class Source:
+    """Raises OSError, SyntaxError or ValueError for a file that cannot be edited."""
+
+    def __init__(self, path: Path) -> None:
+        if path.stat().st_size > MAX_SOURCE_BYTES:
+            raise ValueError("too large to edit")
+        self._raw = path.read_bytes()
+        self._encoding = tokenize.detect_encoding(io.BytesIO(self._raw).readline)[0]
+        self._text = self._raw.decode(self._encoding)
+        self._tree = ast.parse(self._text)
+        self._lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", self._text)
+        self._newline = "\r\n" if "\r\n" in self._text else "\n"
+        self._parents = {
+            c: node for node in ast.walk(self._tree) for c in ast.iter_child_nodes(node)
+        }
+        self._splices: dict[tuple[int, int, str], None] = {}
+        self._keywords: dict[ast.Call, dict[str, str]] = {}
+
+    # Finding
+
+    def calls(self) -> Iterator[ast.Call]:
+        return (node for node in ast.walk(self._tree) if isinstance(node, ast.Call))
+
+    def call_at(self, site: Site) -> ast.Call | None:
+        end = (site.end_line, site.end_column)
+        exact = [call for call in self.calls() if (call.end_lineno, call.end_col_offset) == end]
+        found = exact or [call for call in self.calls() if call.lineno == site.line]
+        return found[0] if len(found) == 1 else None
+
+    def statement_of(self, node: ast.AST) -> ast.stmt | None:
+        """The simple statement around a node, if it has its lines to itself."""
+        while not isinstance(node, ast.stmt):
+            if isinstance(node, ast.Lambda):
+                return None
+            node = self._parents[node]
+        start, end = self._span(node)
+        before = self._text[self._offset(node.lineno) : start]
+        after = self._text[end : self._offset((node.end_lineno or 0) + 1)].strip()
+        alone = not before.strip() and (not after or after.startswith("#"))
+        return node if isinstance(node, _SIMPLE) and alone else None
+
+    def assignments_to(self, target: str) -> list[ast.Assign]:
+        """Also through an import such as `cudnn` for `torch.backends.cudnn`."""
+        assignments = (node for node in ast.walk(self._tree) if isinstance(node, ast.Assign))
+        named = ((node, ast.unparse(node.targets[0])) for node in assignments)
+        return [node for node, name in named if "." in name and f".{target}".endswith(f".{name}")]
+
+    def last_import(self) -> ast.stmt | None:
+        """The last of the imports at the top."""
+        last = None
+        for node in self._tree.body:
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                last = node
+            elif last:
+                break
+        return last
+
+    def starts_with(self, assignment: ast.Assign | ast.AnnAssign, call: ast.Call) -> bool:
+        """True for `Net().to(device)`, and not for `DDP(Net())`."""
+        return self._span(assignment.value)[0] == self._span(call)[0]
+
+    def text_of(self, node: Any) -> str:
+        return self._text[slice(*self._span(node))]
+
+    # Changing
+
+    def replace(self, node: Any, text: str) -> None:
+        self._splices[(*self._span(node), text)] = None
+
+    def append(self, node: Any, text: str) -> None:
+        end = self._span(node)[1]
+        self._splices[end, end, text] = None
+
+    def insert_after(self, statement: ast.stmt, code: str) -> None:
+        position = self._offset((statement.end_lineno or 0) + 1)
+        start = "" if self._text[:position].endswith(("\n", "\r")) else self._newline
+        self._splices[
+            position, position, start + self._indent(statement) + code + self._newline
+        ] = None
+
+    def wrap(self, statement: ast.stmt, context: str) -> bool:
+        lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
+        if len(lines) > 1 and re.search("'''|\"\"\"", self.text_of(statement)):
+            return False  # indenting would change the string
+        indent = self._indent(statement)
+        step = "\t" if "\t" in indent else "    "
+        for number in lines:
+            opening = f"{indent}with {context}:{self._newline}" if number == lines[0] else ""
+            self._splices[self._offset(number), self._offset(number), opening + step] = None
+        return True
+
+    def set_keyword(self, call: ast.Call, name: str, value: str) -> None:
+        self._keywords.setdefault(call, {})[name] = value
+
+    def import_torch(self) -> bool:
+        imported = (a for n in self._tree.body if isinstance(n, ast.Import) for a in n.names)
+        if any((each.asname or each.name.partition(".")[0]) == "torch" for each in imported):
+            return True
+        if last := self.last_import():
+            self.insert_after(last, "import torch")
+        return last is not None
+
+    # The result
+
+    def changed(self) -> bytes:
+        for call, keywords in self._keywords.items():
+            self._splice_keywords(call, dict(keywords))
+        # At one place, whole new lines go before the indent of the line that was there.
+        splices = sorted(self._splices, key=lambda s: (s[0], s[1], not s[2].endswith("\n")))
+        pieces, position = [], 0
+        for start, end, text in splices:
+            pieces += [self._text[position:start], text]
+            position = end
+        return "".join([*pieces, self._text[position:]]).encode(self._encoding)
+
+    def diff(self, name: str) -> bytes:
+        before, after = (io.BytesIO(each).readlines() for each in (self._raw, self.changed()))
+        # `patch` needs a tab after a name with spaces.
+        old, new = (f"{side}/{name}".encode() + (b"\t" if " " in name else b"") for side in "ab")
+        lines = difflib.diff_bytes(difflib.unified_diff, before, after, old, new)
+        unended = b"\n\\ No newline at end of file\n"
+        return b"".join(line if line.endswith(b"\n") else line + unended for line in lines)
+
+    def _splice_keywords(self, call: ast.Call, keywords: dict[str, str]) -> None:
+        for keyword in call.keywords:
+            if keyword.arg in keywords:
+                self.replace(keyword.value, keywords.pop(keyword.arg))
+        unpacked = [keyword.value for keyword in call.keywords if keyword.arg is None]
+        if keywords and unpacked:  # the dictionary may hold the same keyword
+            entries = "".join(f', "{name}": {value}' for name, value in keywords.items())
+            self.replace(unpacked[-1], f"{{**{self.text_of(unpacked[-1])}{entries}}}")
+        elif keywords:
+            added = ", ".join(f"{name}={value}" for name, value in keywords.items())
+            arguments = [*call.args, *call.keywords]
+            close = self._span(call)[1] - 1
+            last = max((self._span(each)[1] for each in arguments), default=close)
+            # The last argument may stand in brackets of its own.
+            tail = re.sub(
+                r"#[^\r\n]*", lambda comment: " " * len(comment[0]), self._text[last:close]
+            )
+            last += tail.rfind(")") + 1
+            self._splices[last, last, f", {added}" if arguments else added] = None
+
+    def _offset(self, line: int, column: int = 0) -> int:
+        """Python counts columns in bytes of UTF-8."""
+        before = sum(map(len, self._lines[: line - 1]))
+        return before + (len(self._lines[line - 1].encode()[:column].decode()) if column else 0)
+
+    def _span(self, node: Any) -> tuple[int, int]:
+        return self._offset(node.lineno, node.col_offset), self._offset(
+            node.end_lineno, node.end_col_offset
+        )
+
+    def _indent(self, statement: ast.stmt) -> str:
+        return self._text[self._offset(statement.lineno) : self._span(statement)[0]]

@@ -1,0 +1,89 @@
+"""Puts the probe on a script's path, also where its environment has no perfadvisor."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from perfadvisor.errors import BadInput
+from perfadvisor.registry.catalog import package_path
+from perfadvisor.results.cards import Card
+from perfadvisor.worker.probe import startup
+
+LOST_PROBE = (
+    "perfadvisor reaches a script through PYTHONPATH, so python's -I, -E and -S, and a wrapper "
+    "that resets PYTHONPATH, lose it. In a wrapper, write PYTHONPATH=yours:$PYTHONPATH"
+)
+_VERSIONS_SECONDS = 30
+# For any Python, 2 too. The version is read from the file, since importing torch takes seconds.
+_PRINT_VERSIONS = """
+import sys
+sys.path[:] = filter(None, sys.path)
+print("Python=%d.%d.%d" % sys.version_info[:3])
+import importlib.util, runpy
+folder = importlib.util.find_spec("torch").submodule_search_locations[0]
+print("torch=" + runpy.run_path(folder + "/version.py")["__version__"])
+"""
+
+
+def parse_command(flag: str, text: str) -> list[str]:
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise BadInput(f"{flag} cannot be read: {str(error).lower()}.") from None
+    if not words:
+        raise BadInput(f'{flag} is empty. Give a command, such as "python train.py".')
+    needs_shell = "=" in words[0] or any(sign in text for sign in "&|;<>$~*")
+    return ["sh", "-c", text] if needs_shell else words
+
+
+def _require_new_enough(python: str) -> None:
+    """Behind any other program, the probe refuses when torch is imported."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        said = subprocess.run(
+            [python, "-B", "-c", _PRINT_VERSIONS],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_VERSIONS_SECONDS,
+        ).stdout.decode(errors="replace")
+        for name, version in re.findall(r"^(Python|torch)=(\S+)$", said, re.MULTILINE):
+            if refusal := startup.why_too_old(name, version):
+                raise BadInput(f"{refusal}.")
+
+
+def validate_command(command: Sequence[str]) -> None:
+    program = command[0]
+    if not shutil.which(program):
+        hint = f"Did you mean python {program}?" if program.endswith(".py") else "Check its path."
+        raise BadInput(f"cannot run {program!r}: it is not an executable program. {hint}")
+    if Path(program).name.startswith("deepspeed"):
+        raise BadInput(
+            "DeepSpeed is not supported: every rank must hold the whole model, as in DDP."
+        )
+    if Path(program).name.startswith("python"):
+        for word in command[1:]:
+            if not word.startswith("-") or word in ("-m", "-c"):
+                if word.endswith(".py") and not Path(word).exists():
+                    raise BadInput(f"{word} does not exist. Check the script's path.")
+                break
+            if re.fullmatch(r"-[a-zA-Z]*[IES][a-zA-Z]*", word) and word[1] not in "WX":
+                raise BadInput(f"cannot attach to python {word}: {LOST_PROBE}.")
+        _require_new_enough(program)
+
+
+def stage(folder: Path, cards: Sequence[Card]) -> dict[str, str]:
+    """Returns the variables that make every Python process under a command load the probe."""
+    first, last = folder / "first", folder / "last"
+    first.mkdir()
+    last.mkdir()
+    shutil.copy(startup.__file__, first / "sitecustomize.py")
+    ours = ("perfadvisor", "perfadvisor_plugins")
+    others = {"pluggy", *(card.location.partition(".")[0] for card in cards if not card.is_file)}
+    for name in {*ours, *others}:
+        if path := package_path(name):
+            ((first if name in ours else last) / (name + path.suffix)).symlink_to(path)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(first), os.environ.get("PYTHONPATH"))))}

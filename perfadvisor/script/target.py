@@ -1,0 +1,89 @@
+"""A user's script, as the coordinator sees it."""
+
+import contextlib
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import psutil
+
+from perfadvisor.errors import plural
+from perfadvisor.hooks import HostName
+from perfadvisor.process.target import Launch
+from perfadvisor.protocol import Fault, Status
+from perfadvisor.script import summary
+from perfadvisor.script.protection import TRACKERS_OFF, Protection
+from perfadvisor.script.staging import LOST_PROBE
+from perfadvisor.worker.probe.startup import SAW_PYTHON, SAW_TORCH, TOO_OLD
+
+
+def _runs_torch(keeper: int) -> bool:
+    with contextlib.suppress(psutil.Error, OSError):
+        for child in psutil.Process(keeper).children(recursive=True):
+            if b"libtorch_cpu" in Path(f"/proc/{child.pid}/maps").read_bytes():
+                return True
+    return False
+
+
+def why_no_step(folder: Path, keeper: int | None = None) -> Fault | None:
+    """For a command that ended without a step or, given its keeper, one that is sure to."""
+    if (folder / TOO_OLD).exists() and (refusal := (folder / TOO_OLD).read_text()):
+        return Fault("too_old", refusal)
+    if keeper is not None and (not _runs_torch(keeper) or (folder / SAW_TORCH).exists()):
+        return None
+    if keeper is not None or not (folder / SAW_PYTHON).exists():
+        return Fault("no_step", f"perfadvisor could not attach to it: {LOST_PROBE}")
+    if not (folder / SAW_TORCH).exists():
+        reason = f"it never imported torch, or not in a process that we could reach: {LOST_PROBE}"
+        return Fault("no_step", reason)
+    return Fault(
+        "no_step",
+        "it never took a training step: no optimizer.step() or backward() ran in the main thread, "
+        "outside torch.compile",
+    )
+
+
+@dataclass
+class ScriptTarget:
+    command: list[str]
+    staged: Mapping[str, str]
+    scratch: Path
+    #: None for the real run, which writes normally.
+    protection: Protection | None
+    #: Files that the script is to find changed: for each, where its new content is.
+    replacements: Mapping[str, str] = field(default_factory=dict)
+    kind: ClassVar[HostName] = "script"
+    steps_before_ready: ClassVar[int] = 1
+
+    def launch(self, folder: Path, checking: bool) -> Launch:
+        if self.protection is None:
+            return Launch(dict(self.staged), self.command)
+        tracking = f"sqlite:///{folder}/mlflow.db"
+        variables = {**self.staged, **TRACKERS_OFF, "MLFLOW_TRACKING_URI": tracking}
+        if checking:
+            variables["PYTHONHASHSEED"] = "0"
+        command = self.protection.wrap(self.command, folder, self.scratch, self.replacements)
+        copied_under = self.protection.copied_under(folder)
+        return Launch(variables, command, copied_under=copied_under, why_no_step=why_no_step)
+
+    def settings(self) -> dict[str, Any]:
+        return {"command": shlex.join(self.command)}
+
+    def describe_placement(self, statuses: list[Status]) -> tuple[str, str | None]:
+        backend = statuses[0].script.backend if statuses[0].script else None
+        gpus = len({status.gpu.uuid for status in statuses if status.gpu})
+        where = plural(gpus, "GPU") if gpus else "the CPU"
+        if backend is None:
+            return f"one process on {where}", None
+        return f"{plural(len(statuses), 'rank')} on {where} over {backend}", backend
+
+    def header(self, status: Status, with_baseline: bool = False) -> dict[str, str]:
+        rows = {"Script": shlex.join(self.command)}
+        if self.protection and status.script:
+            rows |= summary.describe(status.script, status.steps_per_epoch)
+            if with_baseline:
+                rows["Baseline"] = "the script as it stands"
+            rows["Your files"] = f"{self.protection.description}; experiment trackers are off"
+        return rows

@@ -1,0 +1,98 @@
+"""What a rank of `train` is sent, and the events that it reports in a file."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from perfadvisor.process.target import Launch
+from perfadvisor.protocol import Message, Status
+from perfadvisor.trainer.out_folder import identity
+from perfadvisor.trainer.progress import Progress
+from perfadvisor.workload.target import WorkloadTarget
+
+#: In the worker's folder. The ranks save and stop when the last one appears.
+EVENTS_FILE, STOP_FILE = "events", "stop"
+
+
+@dataclass(frozen=True)
+class Plan(Message):
+    out: str
+    steps: int | None = None
+    resume_from: str | None = None
+    timeout: float | None = None
+    #: For `check-resume`: report each step's fingerprint, and be killed at that step.
+    fingerprints: bool = False
+    crash_at: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainTarget(WorkloadTarget):
+    plan: Plan
+    optimizations: list[str]
+
+    def launch(self, folder: Path, checking: bool) -> Launch:
+        (folder / EVENTS_FILE).touch()
+        launch = super().launch(folder, checking)
+        if self.plan.fingerprints:
+            launch.variables["CUBLAS_WORKSPACE_CONFIG"] = os.environ.get(
+                "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
+            )
+        return replace(launch, program="perfadvisor.trainer.rank")
+
+    def identity(self) -> dict[str, Any]:
+        return identity(self.config, self.data.classes, self.data.checksum)
+
+
+@dataclass
+class Notice(Message):
+    text: str
+    is_warning: bool = False
+
+
+@dataclass
+class Refused(Message):
+    text: str
+    exit_code: int
+
+
+@dataclass
+class Started(Message):
+    steps: int
+    last_step: int
+    steps_per_epoch: int
+
+
+@dataclass
+class Stepped(Message):
+    steps: int
+    at_seconds: float
+    #: Only in the steps that are logged.
+    loss: float | None
+
+
+@dataclass
+class Fingerprint(Message):
+    step: int
+    rank: int
+    #: By what each is of, in the order in which one leads to the next. As text, so that an
+    #: overflowed step's NaN equals itself.
+    values: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Score(Message):
+    loss: float | None
+    top1: float
+    samples: int
+
+
+@dataclass
+class Ended(Message):
+    stopped: bool
+    steps: int
+    steps_per_epoch: int
+    weights_sha256: str
+    score: Score | None
+    progress: Progress
+    statuses: list[Status]

@@ -1,0 +1,105 @@
+"""The folder of one training: what is in it, and which run may write to it."""
+
+import contextlib
+import itertools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from perfadvisor.errors import BadInput
+from perfadvisor.files import PARTIAL_PREFIX, write_atomically
+from perfadvisor.workload.config import STEP_KEYS, Config
+
+RECORD_VERSION = 1
+_SCHEDULE_KEYS = {
+    "plateau": ("plateau_factor", "plateau_patience", "valid_every"),
+    "piecewise": ("lr_milestones",),
+    "constant": (),
+}
+_OUTPUTS = ("checkpoints", "best", "tensorboard", "metrics.csv", "result.json", "run.json")
+
+
+def identity(config: Config, classes: int, checksum: str | None) -> dict[str, Any]:
+    """What makes two commands the same training. Optimizations, ranks and length do not."""
+    keys = {*STEP_KEYS, "schedule", "lr_warmup_epochs", *_SCHEDULE_KEYS[config.schedule]}
+    keys.add("enable_profiling")
+    if config.enable_profiling:
+        keys.add("profiling_iters_per_epoch")
+    settings = config.model_dump(mode="json", include=keys - {"workers"})
+    return {**settings, "num_classes": classes, "the data's checksum": checksum}
+
+
+def describe_changes(old: dict[str, Any], new: dict[str, Any]) -> str:
+    """Keys that only one of them has follow from another key, or from a later release."""
+    changed = [key for key in old if key in new and old[key] != new[key]]
+    return "; ".join(f"{key} was {old[key]} and is now {new[key]}" for key in changed)
+
+
+@dataclass(frozen=True)
+class OutFolder:
+    path: Path
+
+    def file_for(self, steps: int, kind: str = "checkpoints") -> Path:
+        return self.path / kind / f"step-{steps:08}.pt"
+
+    def saved(self, kind: str = "checkpoints") -> list[Path]:
+        """The newest first."""
+        # Exactly our names: a copy that the user made here is neither pruned nor resumed from.
+        return sorted((self.path / kind).glob(f"step-{'[0-9]' * 8}.pt"), reverse=True)
+
+    def _record(self) -> dict[str, Any] | None:
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            record = json.loads((self.path / "run.json").read_bytes())
+            if record["version"] <= RECORD_VERSION:
+                return {"settings": dict(record["settings"]), "origin": record["origin"]}
+        return None
+
+    def _outputs(self) -> list[Path]:
+        return [self.path / name for name in _OUTPUTS if (self.path / name).exists()]
+
+    def require_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+        if changes := describe_changes(old, new):
+            raise BadInput(
+                f"{self.path} holds a training with other settings: {changes}. "
+                "Give another --out, or the same settings to go on with it."
+            )
+
+    def has_started_from(self, origin: str) -> bool:
+        """Then the same command goes on from its own checkpoints."""
+        record = self._record()
+        return bool(record and record["origin"] == origin and self.saved())
+
+    def check(self, settings: dict[str, Any]) -> None:
+        """Refuses a folder that belongs to another run, or to another program."""
+        record, outputs = self._record(), self._outputs()
+        if record and len(outputs) > 1:
+            self.require_same(record["settings"], settings)
+        elif outputs and not record and not self.saved():
+            raise BadInput(
+                f"{outputs[0]} is not from this training, and would be overwritten. "
+                "Give another --out."
+            )
+
+    def set_aside(self) -> Path | None:
+        """Moves an earlier run's files to a folder of their own, and returns that."""
+        files = [
+            file
+            for output in self._outputs()
+            for file in (output.iterdir() if output.is_dir() else [output])
+        ]
+        names = (self.path / f"earlier-{number}" for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        for file in files:
+            target = aside / file.relative_to(self.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(target)
+        return aside if files else None
+
+    def claim(self, settings: dict[str, Any], origin: str | None) -> None:
+        for kind in (".", "checkpoints", "best"):
+            for partial in (self.path / kind).glob(f"{PARTIAL_PREFIX}*"):
+                partial.unlink()  # the run before was killed while it wrote this
+        origin = origin or (self._record() or {}).get("origin")
+        record = {"version": RECORD_VERSION, "settings": settings, "origin": origin}
+        write_atomically(self.path / "run.json", json.dumps(record, indent=1))

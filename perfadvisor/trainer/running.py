@@ -1,0 +1,87 @@
+"""The coordinator's side of one training, from the start of its ranks to their end."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from perfadvisor.errors import BadInput, Failure
+from perfadvisor.process.launcher import Mode, Processes
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.protocol import Message, decode
+from perfadvisor.results.cards import Card
+from perfadvisor.trainer.messages import (
+    EVENTS_FILE,
+    STOP_FILE,
+    Ended,
+    Plan,
+    Refused,
+    Started,
+    TrainTarget,
+)
+from perfadvisor.workload.target import WorkloadTarget
+
+_POLL_SECONDS = 0.05
+
+
+class RankDied(Failure):
+    """The training can be started again from its last checkpoint."""
+
+
+class TrainingRun:
+    def __init__(self, scratch: Scratch, target: WorkloadTarget, cards: Sequence[Card]) -> None:
+        self._scratch, self._target, self._cards = scratch, target, cards
+        #: The signal that made the training save and stop.
+        self.stopped_by: int | None = None
+
+    def _start(self, plan: Plan) -> Processes:
+        labels = [card.label for card in self._cards]
+        target = TrainTarget(**vars(self._target), plan=plan, optimizations=labels)
+        # Slurm signals every process of a job. Ours inherit this mask, so only we hear it, and
+        # the ranks, their keepers and their loader workers all live until the checkpoint is saved.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            mode = Mode(pin_allocator=False, show_output=True)
+            return Processes(self._scratch, target, self._cards, mode)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    @contextlib.contextmanager
+    def _saving_on_signals(self, stop_file: Path) -> Iterator[None]:
+        def stop(number: int, _: object) -> None:
+            # Under torchrun and Slurm SIGTERM comes twice, so only Ctrl-C can insist.
+            if self.stopped_by and number == signal.SIGINT and not self._target.placement.cluster:
+                raise SystemExit(128 + number)
+            self.stopped_by = number
+            stop_file.touch()
+
+        before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def run(self, plan: Plan, tell: Callable[[Message], None], saves_on_signal: bool) -> Ended:
+        with contextlib.ExitStack() as opened:
+            ranks = opened.enter_context(contextlib.closing(self._start(plan)))
+            events = opened.enter_context((ranks.folder / EVENTS_FILE).open("rb"))
+            unread = b""
+            ended: Ended | None = None
+            while True:
+                codes = ranks.exit_codes()
+                *lines, unread = (unread + events.read()).split(b"\n")
+                for event in (decode(line, Message) for line in lines):
+                    if isinstance(event, Refused):
+                        raise (BadInput if event.exit_code == 2 else Failure)(event.text)
+                    if isinstance(event, Started) and saves_on_signal:
+                        opened.enter_context(self._saving_on_signals(ranks.folder / STOP_FILE))
+                        saves_on_signal = False
+                    ended = event if isinstance(event, Ended) else ended
+                    tell(event)
+                if ended and None not in codes:
+                    return ended
+                if not ended and (any(codes) or None not in codes):
+                    raise RankDied(ranks.fault().text)
+                time.sleep(_POLL_SECONDS)

@@ -1,0 +1,56 @@
+"""Runs once torch is imported: puts the probe in place."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from perfadvisor.protocol import INSTRUCTIONS_FILE, Instructions
+from perfadvisor.worker import process, repeatable
+from perfadvisor.worker.faults import fault_of, leave_fault
+from perfadvisor.worker.probe import patches
+from perfadvisor.worker.probe.ports import give_own_ports
+from perfadvisor.worker.probe.probe import Probe
+
+_installed: list[Probe] = []
+
+
+def _note_uncaught_errors() -> None:
+    report = sys.excepthook
+
+    def note_and_report(kind: Any, error: BaseException, trace: TracebackType | None) -> None:
+        leave_fault(fault_of(error))
+        report(kind, error, trace)
+
+    sys.excepthook = note_and_report
+
+
+def attach() -> None:
+    folder = process.own_folder()
+    if not (folder / INSTRUCTIONS_FILE).exists():
+        return  # a process that outlived the command
+    instructions = process.read_instructions()
+    if instructions.address:
+        _note_uncaught_errors()
+        repeatable.seed_everything(int(os.environ.get("RANK", 0)))
+        if torch.distributed.is_available():
+            give_own_ports(folder)
+    if instructions.checking:
+        repeatable.seed_fresh_generators()
+    _install(Probe(instructions, folder))
+
+
+def _install(probe: Probe) -> None:
+    patches.install(probe)
+    _installed.append(probe)
+
+
+def probe_of_this_process() -> Probe:
+    """The one that is measuring this script, or else one of its own."""
+    if not _installed:
+        _install(Probe(Instructions("applied"), None))
+    return _installed[0]

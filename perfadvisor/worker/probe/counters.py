@@ -1,0 +1,70 @@
+"""Counts what a script does, to learn how long its steps and epochs are."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from perfadvisor.protocol import HEARTBEAT_FILE
+from perfadvisor.worker.settings import loader_length
+
+#: What happens in this many steps running is part of the step, as an EMA's state_dict is.
+HABIT_STEPS = 3
+
+
+class Counters:
+    def __init__(self, folder: Path) -> None:
+        self.steps = 0
+        self.epoch, self.iteration = -1, 0
+        self.batches = self.backwards = 0
+        self._folder = folder
+        self._heartbeats = 0
+        self._first_step = (0, 0)
+        self._epochs_begun_late = 0
+        self._latest_epoch_began = 0
+        self._habits: dict[str, tuple[int, int]] = {}
+
+    def step_ended(self) -> None:
+        self.steps += 1
+        self.iteration += 1
+        if self.steps == 1:
+            self._first_step = self.batches, self.backwards
+
+    def loader_opened(self) -> None:
+        if self.iteration or self.epoch < 0:
+            self.epoch, self.iteration = self.epoch + 1, 0
+        if self.steps > self._latest_epoch_began:
+            self._epochs_begun_late += 1
+            self._latest_epoch_began = self.steps
+
+    def is_habit(self, kind: str) -> bool:
+        """Notes that `kind` happens in this step."""
+        last_step, running = self._habits.get(kind, (-2, 0))
+        running = running + (self.steps - last_step) if self.steps - last_step <= 1 else 1
+        self._habits[kind] = self.steps, running
+        return running >= HABIT_STEPS
+
+    @functools.cached_property
+    def _heartbeat_file(self) -> int:
+        return os.open(self._folder / HEARTBEAT_FILE, os.O_WRONLY | os.O_CREAT)
+
+    def heartbeat(self) -> None:
+        """Tells the coordinator how long the script is, and that a long validation is no hang."""
+        self._heartbeats += 1
+        os.pwrite(self._heartbeat_file, b"%12d %12d" % (self.steps, self._heartbeats), 0)
+
+    # Both without the first step, before which a script may read all its data for statistics.
+
+    def backwards_per_step(self) -> int:
+        later = (self.backwards - self._first_step[1]) / max(1, self.steps - 1)
+        return round(later or self.backwards)
+
+    def steps_per_epoch(self, loaders: list[Any]) -> int | None:
+        if self._epochs_begun_late:  # a script may leave its loader early, even after one batch
+            return max(1, round(self._latest_epoch_began / self._epochs_begun_late))
+        later = max(1, self.steps - 1)
+        batches = (self.batches - self._first_step[0]) / later / max(1, len(loaders))
+        length = loader_length(loaders[0]) if loaders else None
+        return length and max(1, round(length / max(1, round(batches))))

@@ -1,0 +1,59 @@
+"""The script's models: finding them under their wrappers, and handing them to the plugins."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from perfadvisor.worker.plugin import Stack
+from perfadvisor.worker.torch_compat import compiled_original, tree_map_only
+
+_UNSUPPORTED = {
+    "torch.distributed.fsdp": "FSDP",
+    "torch.distributed.tensor": "DTensor (FSDP2 or tensor parallelism)",
+    "torch.distributed.pipelining": "pipeline parallelism",
+    "deepspeed": "DeepSpeed",
+    "fairscale": "FairScale",
+    "megatron": "Megatron",
+    "colossalai": "Colossal-AI",
+    "horovod": "Horovod",
+    "torch_xla": "XLA",
+}
+
+
+def unsupported_by(thing: Any) -> str | None:
+    """Why we cannot work on this model, weight or optimizer."""
+    for kind in type(thing).__mro__:
+        for package, name in _UNSUPPORTED.items():
+            if f"{kind.__module__}.".startswith(package + "."):
+                return (
+                    f"the script uses {name}, which perfadvisor does not support: it needs every "
+                    "rank to hold the whole model, as on one device or with DDP"
+                )
+    return None
+
+
+def has_weights(module: torch.nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def unwrap(module: torch.nn.Module) -> torch.nn.Module:
+    if isinstance(module, (DistributedDataParallel, torch.nn.DataParallel)):
+        return unwrap(module.module)
+    compiled = compiled_original(module)
+    return module if compiled is None else unwrap(compiled)
+
+
+def apply_plugins(model: torch.nn.Module, stack: Stack) -> list[torch.Tensor]:
+    """Returns the weights whose layout changed."""
+    before = {id(parameter): parameter.stride() for parameter in model.parameters()}
+    stack.each("model", model=model)
+    return [p for p in model.parameters() if before.get(id(p), p.stride()) != p.stride()]
+
+
+def to_fp32(output: Any) -> Any:
+    """What the script expects from its model: BCELoss and `.numpy()` raise on half precision."""
+    halves = (torch.bfloat16, torch.float16)
+    return tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype in halves else t, output)

@@ -1,0 +1,111 @@
+"""The script's optimizers: which one ends a step, and keeping their state sound under plugins."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from perfadvisor.worker.plugin import Stack
+from perfadvisor.worker.tensors import optimized
+
+#: Optimizer steps to wait for every optimizer to have had one, as a GAN's generator may not.
+_WAITING_STEPS = 12
+_IMPLEMENTATION_FLAGS = ("fused", "foreach")
+
+
+def _align_state(optimizer: Optimizer) -> None:
+    """A fused optimizer silently mixes up values if its state has another layout than a weight."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items() if isinstance(state, dict) else ():
+            alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if alike and not value.is_sparse and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+class Optimizers:
+    def __init__(self) -> None:
+        #: Those that have stepped, in the order of their first steps.
+        self.stepped: list[Optimizer] = []
+        self._anchor: Callable[[], Optimizer | None] = lambda: None
+        self._constructed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._steps_without_anchor = 0
+        self._prepared: weakref.WeakKeyDictionary[Optimizer, Optimizer | None]
+        self._prepared = weakref.WeakKeyDictionary()
+        self._own_flags: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]]
+        self._own_flags = weakref.WeakKeyDictionary()
+        #: Ids of the weights whose layout a plugin changed.
+        self._relaid: set[int] = set()
+
+    @property
+    def anchor(self) -> Optimizer | None:
+        return self._anchor()
+
+    def constructed(self, optimizer: Optimizer) -> None:
+        self._constructed.add(optimizer)
+
+    def any_parameter(self) -> torch.Tensor | None:
+        return next((p for optimizer in self._constructed for p in optimized(optimizer)), None)
+
+    def exist(self) -> bool:
+        return bool(self._constructed)
+
+    def layouts_changed(self, parameters: list[torch.Tensor]) -> None:
+        self._relaid.update(map(id, parameters))
+        for optimizer in self._constructed:
+            _align_state(optimizer)
+
+    def prepare(self, optimizer: Optimizer, stack: Stack) -> Optimizer:
+        """Returns the one to step. Plugins come just before a first step, after any checkpoint."""
+        if optimizer not in self._prepared:
+            if optimizer not in self.stepped:
+                self.stepped.append(optimizer)
+            flags = [
+                {name: group[name] for name in _IMPLEMENTATION_FLAGS if name in group}
+                for group in optimizer.param_groups
+            ]
+            self._own_flags[optimizer] = flags
+            chosen = stack.chain("optimizer", "optimizer", optimizer)
+            if chosen is not optimizer:
+                # The script's scheduler and checkpoints go on using its own object.
+                optimizer.param_groups, optimizer.state = chosen.param_groups, chosen.state
+            if stack.plugins:
+                _align_state(chosen)
+            self._prepared[optimizer] = None if chosen is optimizer else chosen
+            stack.training.optimizers[:] = [self._prepared.get(o) or o for o in self.stepped]
+        return self._prepared[optimizer] or optimizer
+
+    def ends_step(self, optimizer: Optimizer) -> bool:
+        """The last optimizer of an iteration ends the step: no graph is alive across that point."""
+        if optimizer is not self.anchor:
+            self._steps_without_anchor += 1
+            all_seen = self.anchor is None and len(self.stepped) >= len(self._constructed)
+            most = _WAITING_STEPS * (1 if self.anchor is None else 10)
+            if not all_seen and self._steps_without_anchor < most:
+                return False
+            self._anchor = weakref.ref(optimizer)
+        self._steps_without_anchor = 0
+        return True
+
+    def load(self, original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(optimizer, *args, **kwargs)
+        # Loading overwrote `fused` and the layouts, so the plugins come again before the next step.
+        self._prepared.pop(optimizer, None)
+        return result
+
+    def save(self, original: Any, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        """A checkpoint must also be right for the script alone, without our layouts and flags."""
+        saved = original(optimizer, *args, **kwargs)
+        own_flags = self._own_flags.get(optimizer, [])
+        for group, flags in zip(saved["param_groups"], own_flags):
+            group.update(flags)
+        for index, parameter in enumerate(optimized(optimizer)):
+            if id(parameter) in self._relaid and index in saved["state"]:
+                saved["state"][index] = {
+                    name: value.contiguous() if isinstance(value, torch.Tensor) else value
+                    for name, value in saved["state"][index].items()
+                }
+        return saved

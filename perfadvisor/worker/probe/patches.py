@@ -1,0 +1,103 @@
+"""Routes the few torch calls that make up a step through the probe.
+
+Classes are patched, because global module hooks break torch.compile's graphs, and hooks on an
+instance break `torch.save(model)`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from perfadvisor.worker.probe.probe import Probe
+from perfadvisor.worker.torch_compat import LoaderIterator, call_directly
+
+Patch = tuple[Any, str, Any, Any]  # owner, name, original, replacement
+
+
+def _routed(probe: Probe, original: Any, handler: Callable[..., Any]) -> Any:
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not probe.is_listening():
+            return original(*args, **kwargs)
+        return handler(original, *args, **kwargs)
+
+    probe.transparent_code.add(routed.__code__)
+    return functools.wraps(original)(routed)
+
+
+def _module_call(probe: Probe) -> Any:
+    original = torch.nn.Module.__call__
+    check = probe.check
+
+    # Runs for every layer, so it is as short as it can be.
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(module, *args, **kwargs)
+        if probe.busy and check is None:
+            return call_directly(module)(*args, **kwargs)
+        if probe.busy or not probe.is_listening():
+            if check and probe.in_forward:
+                check.saw_forward()  # some trainers enter autocast inside the model
+            return original(module, *args, **kwargs)
+        return probe.forward(original, module, args, kwargs)
+
+    probe.transparent_code |= {call.__code__, call_directly.__code__}
+    return call
+
+
+def _noting_birth(probe: Probe, original: Any) -> Any:
+    @functools.wraps(original)
+    def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if not is_dynamo_compiling() and not probe.busy:
+            probe.observations.born(self)
+
+    return construct
+
+
+def install(probe: Probe) -> list[Patch]:
+    """Returns what it patched. Optimizer classes are added as the script uses them."""
+    done: list[Patch] = []
+
+    def put(owner: Any, name: str, replacement: Any) -> None:
+        done.append((owner, name, getattr(owner, name), replacement))
+        setattr(owner, name, replacement)
+
+    def route(owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        put(owner, name, _routed(probe, getattr(owner, name), handler))
+
+    construct_optimizer = torch.optim.Optimizer.__init__
+
+    @functools.wraps(construct_optimizer)
+    def construct_and_watch(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        construct_optimizer(optimizer, *args, **kwargs)
+        if not any(owner is type(optimizer) and name == "step" for owner, name, *_ in done):
+            route(type(optimizer), "step", probe.optimizer_step)
+        if not probe.busy:
+            probe.optimizers.constructed(optimizer)
+            probe.observations.born(optimizer)
+
+    put(torch.optim.Optimizer, "__init__", construct_and_watch)
+    put(torch.nn.Module, "__call__", _module_call(probe))
+    route(torch.autograd, "backward", probe.backward)
+    route(torch.nn.Module, "zero_grad", probe.zero_grad)
+    route(torch.optim.Optimizer, "zero_grad", probe.zero_grad)
+    route(torch.optim.Optimizer, "state_dict", probe.optimizers.save)
+    route(torch.optim.Optimizer, "load_state_dict", probe.optimizers.load)
+    route(torch.amp.GradScaler, "step", probe.scaler_step)
+    route(DistributedDataParallel, "__init__", probe.wrap_in_ddp)
+    route(DataLoader, "__iter__", probe.open_loader)
+    route(LoaderIterator, "__next__", probe.next_batch)
+    if probe.measuring:
+        route(torch.nn.Module, "state_dict", probe.saving)
+        route(torch, "save", probe.saving)
+    if probe.check:
+        for kind in (torch.nn.Module, DataLoader):
+            put(kind, "__init__", _noting_birth(probe, kind.__init__))
+    return done

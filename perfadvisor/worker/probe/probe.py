@@ -1,0 +1,234 @@
+"""The handlers of the torch calls that make up a script's step.
+
+Each handler gets torch's original function first. While one runs, the probe is `busy`, and the
+calls inside it (the layers of a model, a loader's transforms) go straight to torch.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.data import get_worker_info
+
+from perfadvisor.protocol import EPOCH_START, FIRST_BATCH
+from perfadvisor.worker import tensors
+from perfadvisor.worker.probe import models
+from perfadvisor.worker.probe.tracker import Tracker
+from perfadvisor.worker.settings import loader_length
+from perfadvisor.worker.torch_compat import batches_given
+
+
+class Probe(Tracker):
+    def wrap_in_ddp(
+        self, original: Any, ddp: Any, /, module: Any, *args: Any, **options: Any
+    ) -> None:
+        self._meet_model(module)  # DDP goes wrong silently if layouts change under it
+        self._quietly(self.phases.stack.each, "ddp", options=options)
+        self._quietly(original, ddp, module, *args, **options)
+        replicas = self.training.replicas
+        replicas[:] = [*(each for each in replicas if each.module in self.training.models), ddp]
+        self._quietly(self.phases.stack.each, "replica", replica=ddp)
+
+    def open_loader(self, original: Any, loader: Any) -> Any:
+        is_known = any(loader is each for each in self.training.loaders)
+        if (
+            get_worker_info()
+            or (not is_known and self._is_evaluating())
+            or not torch.is_grad_enabled()
+        ):
+            if self._counters.steps:
+                self._leave_out("validation", always=True)
+            iterator = self._quietly(original, loader)
+            iterator.perfadvisor_length = None
+            return iterator
+        if self._awaits_update:
+            self._end_step()
+        if not is_known:
+            self._locate()
+            # Some scripts build a new loader for every epoch.
+            own = vars(loader).setdefault("perfadvisor_dataset", loader.dataset)  # before plugins
+            kept = [e for e in self.training.loaders if vars(e)["perfadvisor_dataset"] is not own]
+            self.training.loaders[:] = [*kept[-3:], loader]
+            self._quietly(self.phases.stack.each, "loader", loader=loader)
+        self._counters.loader_opened()
+        clock = self.phases.clock
+        clock.step_back()
+        clock.step_aside(EPOCH_START)
+        iterator = self._quietly(original, loader)
+        clock.step_back()
+        iterator.perfadvisor_length = loader_length(loader) or sys.maxsize
+        return iterator
+
+    def next_batch(self, original: Any, iterator: Any) -> Any:
+        if batches_given(iterator) >= (getattr(iterator, "perfadvisor_length", None) or 0):
+            self._heartbeat()
+            return self._quietly(original, iterator)  # not for training, or at its end
+        self._training_goes_on()
+        return self._within(self.phases.data, self._fetch, original, iterator)
+
+    def _fetch(self, original: Any, iterator: Any) -> Any:
+        if batches_given(iterator) == 0:
+            self.phases.clock.step_aside(FIRST_BATCH)
+        batch = original(iterator)
+        self.phases.clock.step_back()
+        if self.check:
+            self.check.saw_loaded(batch)
+        batch = self.phases.stack.chain("batch", "batch", batch)
+        if self.check:
+            self.check.saw_used(batch)
+        self._counters.batches += 1
+        self._count_samples(batch)
+        return batch
+
+    def forward(self, original: Any, module: Any, args: Any, kwargs: Any) -> Any:
+        is_known = id(module) in self._known_modules
+        if not torch.is_grad_enabled():
+            self._heartbeat()
+            # It need not be the trained model: an EMA copy is validated in its place.
+            if self._agent and not module.training and (is_known or models.has_weights(module)):
+                self._leave_out("validation")
+            return self._quietly(original, module, *args, **kwargs)
+        if not is_known:
+            # A loss function, a transform, or a model that is traced or serves a loader.
+            if not models.has_weights(module) or get_worker_info() or torch.compiler.is_compiling():
+                return original(module, *args, **kwargs)
+            self._meet_model(module)
+        self._training_goes_on()
+        self._has_forward = True
+        if self._counts_samples and not self._counters.batches:
+            self._counts_samples = False
+            self._count_samples((args, kwargs))
+        device = self.training.device.type
+        own_autocast = torch.is_autocast_enabled(device)
+        output = self._within(
+            self.phases.forward, self._forward, original, module, args, kwargs, own_autocast
+        )
+        self.observations.called("forward", gives_tensor=isinstance(output, torch.Tensor))
+        return output
+
+    def _forward(
+        self, original: Any, module: Any, args: Any, kwargs: Any, own_autocast: bool
+    ) -> Any:
+        stack = self.phases.stack
+        if stack.has("input"):
+
+            def changed(value: Any) -> Any:
+                return (
+                    stack.chain("input", "tensor", value)
+                    if isinstance(value, torch.Tensor)
+                    else value
+                )
+
+            args, kwargs = map(changed, args), {k: changed(value) for k, value in kwargs.items()}
+        if self.check:
+            self.check.saw_forward()
+        self.in_forward = True
+        try:
+            output = original(module, *args, **kwargs)
+        finally:
+            self.in_forward = False
+        ours = not own_autocast and torch.is_autocast_enabled(self.training.device.type)
+        return models.to_fp32(output) if ours else output
+
+    def backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._training_goes_on()
+        self._set_up()
+        self.observations.called("backward")
+        self._counters.backwards += 1
+        self._counts_samples = True
+        self._within(self.phases.backward, self._backward, original, args, kwargs)
+        self._awaits_update = not self.optimizers.exist()
+
+    def _backward(self, original: Any, args: Any, kwargs: Any) -> None:
+        if self.check:
+            self.check.saw_backward(first_clearing_is_past=self._counters.steps > 0)
+        # A plugin is offered only the plain `loss.backward()`.
+        options = (*args[1:], *kwargs.values())
+        plain = (
+            args
+            and isinstance(args[0], torch.Tensor)
+            and all(o is None or o is False for o in options)
+        )
+        if not (plain and self.phases.stack.handled("backward", loss=args[0])):
+            original(*args, **kwargs)
+
+    def zero_grad(self, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
+        if self._awaits_update or not self._is_set_up:
+            # Still the tail of a hand-written update, or before training has begun.
+            self._quietly(self._zero_grad, original, owner, args, kwargs)
+            return
+        self.observations.called("zero_grad")
+        self._training_goes_on()
+        self._within(self.phases.zero_grad, self._zero_grad, original, owner, args, kwargs)
+
+    def _zero_grad(self, original: Any, owner: Any, args: Any, kwargs: Any) -> None:
+        def parameters() -> Any:
+            return tensors.optimized(owner) if isinstance(owner, Optimizer) else owner.parameters()
+
+        stack = self.phases.stack
+        if not (
+            stack.has("zero_grad") and stack.handled("zero_grad", parameters=list(parameters()))
+        ):
+            original(owner, *args, **kwargs)
+        if self.check and self._counters.steps:
+            self.check.saw_cleared(parameters())
+
+    def optimizer_step(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if optimizer not in self.optimizers.stepped:
+            self._refuse(models.unsupported_by(optimizer))
+            self._locate()
+        self._training_goes_on()
+        self.observations.called("step")
+        chosen = self._quietly(self.optimizers.prepare, optimizer, self.phases.stack)
+        step = functools.partial(original, optimizer) if chosen is optimizer else chosen.step
+        if args and callable(args[0]):
+            args = (self._outside_optimizer(args[0], chosen), *args[1:])
+        elif kwargs.get("closure"):
+            kwargs["closure"] = self._outside_optimizer(kwargs["closure"], chosen)
+        result = self._within(self.phases.optimizer, self._step, step, chosen, args, kwargs)
+        if self.optimizers.ends_step(optimizer):
+            self._end_step()
+        return result
+
+    def _step(self, step: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        stack = self.phases.stack
+        plain = not any(args) and not any(kwargs.values())
+        if plain and stack.handled("optimizer_step", optimizer=optimizer):
+            return None
+        return step(*args, **kwargs)
+
+    def _outside_optimizer(self, closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
+        """Lightning and L-BFGS run forward and backward inside `optimizer.step`."""
+
+        def run() -> Any:
+            self.phases.optimizer.__exit__(None, None, None)
+            self.busy = False
+            try:
+                return closure()
+            finally:
+                self.busy = True
+                self.phases.optimizer.__enter__()
+                if self.check:
+                    self.check.saw_gradients(optimizer)
+
+        return run
+
+    def scaler_step(
+        self, original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        steps = self._counters.steps
+        result = original(scaler, optimizer, *args, **kwargs)
+        # On an overflow the scaler skips the optimizer, but a step has passed all the same.
+        if self._counters.steps == steps and self._in_step and optimizer is self.optimizers.anchor:
+            self._end_step()
+        return result
+
+    def saving(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._counters.steps:
+            self._leave_out("saving")
+        return self._quietly(original, *args, **kwargs)

@@ -1,0 +1,60 @@
+"""What a worker says of its machine and its training."""
+
+from __future__ import annotations
+
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+from perfadvisor.protocol import Gpu, Status
+from perfadvisor.worker.plugin import Stack
+from perfadvisor.worker.process import peak_resident_bytes
+from perfadvisor.worker.settings import precision
+from perfadvisor.worker.tensors import weights_are_finite
+from perfadvisor.worker.torch_compat import gpu_uuid
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    limit = Path("/sys/fs/cgroup/cpu.max")
+    if limit.exists():
+        quota, period = limit.read_text().split()
+        if quota != "max":
+            cores = min(cores, int(quota) // int(period))
+    return max(1, cores)
+
+
+def _gpu(device: torch.device) -> Gpu:
+    return Gpu(
+        name=torch.cuda.get_device_name(device),
+        uuid=gpu_uuid(device),
+        cudnn=torch.backends.cudnn.version(),
+        free_bytes=torch.cuda.mem_get_info(device)[0],
+        reserved_bytes=torch.cuda.max_memory_reserved(device),
+    )
+
+
+def status(stack: Stack, has_stepped: bool = True) -> Status:
+    training, resident = stack.training, peak_resident_bytes()
+    on_gpu = training.device.type == "cuda"
+    details = [p.call("detail", training=training) if has_stepped else None for p in stack.asked]
+    preempted = map(stack.preempted.get, stack.asked)
+    return Status(
+        device="cuda" if on_gpu else "cpu",
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        cuda=torch.version.cuda,
+        gpu=_gpu(training.device) if on_gpu else None,
+        precision=precision(training),
+        setup_seconds=stack.setup_seconds,
+        threads=torch.get_num_threads(),
+        resident_bytes=resident,
+        memory_bytes=torch.cuda.max_memory_allocated(training.device) if on_gpu else resident,
+        finite=weights_are_finite(training),
+        parameters=sum(p.numel() for model in training.models for p in model.parameters()),
+        loader_workers=max((loader.num_workers for loader in training.loaders), default=0),
+        details=[str(detail) if detail else None for detail in details],
+        preempted=[each and (each[0].card().name, each[1]) for each in preempted],
+    )

@@ -1,0 +1,159 @@
+"""Every private name of torch's that we use, and all that differs between torch 2.4 and 2.14."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import sys
+from collections.abc import Callable, Iterable
+from types import CodeType
+from typing import Any, Optional
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+from torch.utils.data import dataloader
+from torch.utils.data._utils import fetch
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Dropout = nn.modules.dropout._DropoutNd
+LoaderIterator = dataloader._BaseDataLoaderIter
+IndexFetcher, StreamFetcher = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+copy_each = torch._foreach_copy_
+
+
+def _dynamo(name: str) -> Any:
+    return importlib.import_module(f"torch._dynamo.{name}")
+
+
+# These have torch's own signatures, so that TorchScript can still compile their callers.
+if torch.__version__ >= (2, 5):  # type: ignore[operator]
+
+    def attention_without_dropout(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor:
+        return torch._C._nn.scaled_dot_product_attention(
+            query, key, value, attn_mask, 0.0, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+else:
+
+    def attention_without_dropout(  # type: ignore[misc]
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Optional[Tensor] = None,  # noqa: UP045, since TorchScript reads these
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: Optional[float] = None,  # noqa: UP045
+    ) -> Tensor:
+        return torch._C._nn.scaled_dot_product_attention(
+            query, key, value, attn_mask, 0.0, is_causal, scale=scale
+        )
+
+
+def gpu_uuid(device: torch.device) -> str:
+    """As NVML spells it. Without one, as in torch 2.4, the index tells one process's GPUs apart."""
+    return f"GPU-{getattr(torch.cuda.get_device_properties(device), 'uuid', device.index)}"
+
+
+def batches_given(iterator: Any) -> int:
+    return int(iterator._num_yielded)
+
+
+def end_loader_workers(loader: Any) -> None:
+    loader._iterator = None
+
+
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own dictionary: a change to it replaces a buffer."""
+    return module._buffers
+
+
+def let_unscale(optimizer: Any) -> None:
+    """As the constructor does for fused=True: GradScaler then needs no host synchronisation."""
+    optimizer._step_supports_amp_scaling = True
+
+
+def communication_hooks(replica: Any) -> list[Callable[..., Any]]:
+    return [hook for hook, _ in replica._comm_hooks]
+
+
+def wrap_buffer_sync(replica: Any, around: Callable[[Callable[[], None]], None]) -> None:
+    send = replica._sync_buffers
+    replica._sync_buffers = lambda: around(send)
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module inside a wrapper that `torch.compile` made."""
+    return module._modules.get("_orig_mod") if hasattr(module._modules, "get") else None
+
+
+def call_directly(module: nn.Module) -> Callable[..., Any]:
+    """What `Module.__call__` calls. Packing the arguments once less is what makes it quicker."""
+    return module._compiled_call_impl or module._call_impl
+
+
+def compiled_call(module: nn.Module) -> Any:
+    """What `module.compile()` left, or None."""
+    return module._compiled_call_impl
+
+
+def compile_in_place(model: nn.Module, mode: str | None = None) -> None:
+    """In place, so that the keys of a checkpoint stay as they are."""
+    config = _dynamo("config")
+    # Without this, torch 2.11 compiles nothing of a model that is a plain Sequential.
+    is_torchs = type(model).forward.__module__.startswith("torch.nn")
+    with config.patch({"wrap_top_frame": is_torchs} if hasattr(config, "wrap_top_frame") else {}):
+        model.compile(mode=mode)
+
+
+def wrapped_by_compile() -> list[nn.Module]:
+    wrapper = _dynamo("eval_frame").OptimizedModule
+    return [each._orig_mod for each in gc.get_objects() if type(each) is wrapper]
+
+
+def has_compiled() -> bool:
+    """Whether dynamo has made any graph. Asking does not import it."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return bool(utils and utils.counters["stats"]["unique_graphs"])
+
+
+def compile_figures() -> tuple[float, int, int]:
+    """The seconds spent compiling, the recompiles, and the graph breaks."""
+    utils = _dynamo("utils")
+    metrics = utils.get_compilation_metrics()
+    # A frame's compilations are numbered FRAME/0, FRAME/1 and so on.
+    compilations = {str(each.compile_id) for each in metrics if each.compile_id}
+    recompiles = sum(not name.endswith("/0") for name in compilations)
+    if hasattr(utils, "calculate_time_spent"):
+        seconds = utils.calculate_time_spent().get("total_wall_time", 0.0)
+    else:
+        seconds = sum(each.entire_frame_compile_time_s or 0.0 for each in metrics)
+    return seconds, recompiles, sum(utils.counters["graph_break"].values())
+
+
+def replays_cuda_graphs(device: torch.device) -> bool:
+    """With DDP and batch norm, reduce-overhead can skip its graphs without a word."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    graphs = get_manager(device.index or 0, create_if_none_exists=False)
+    return graphs is not None and not _dynamo("utils").counters["inductor"]["cudagraph_skips"]
+
+
+def hide_from_compile(codes: Iterable[CodeType]) -> None:
+    if frames := sys.modules.get("torch._dynamo.eval_frame"):
+        for code in codes:
+            frames.skip_code(code)
+
+
+def compile_with_eager_draws() -> None:
+    """Compiled code then draws its random numbers as uncompiled code does."""
+    importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
