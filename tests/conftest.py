@@ -2,10 +2,11 @@ import os
 
 import pytest
 import torch
-from helpers import CHILD_MARK, write_images
+import warm
+from helpers import CHILD_MARK, IS_WARM, write_images
 from hypothesis import HealthCheck, settings
 
-from perfadvisor.worker import repeatable
+from perfadvisor.worker import repeatable, torch_compat
 from perfadvisor.workload import sources
 
 settings.register_profile(
@@ -28,7 +29,10 @@ def private_folders(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("COLUMNS", "80")
         patch.delenv("FORCE_COLOR", raising=False)
-        yield
+        if IS_WARM:
+            warm.install()
+        with warm.opened:
+            yield
 
 
 @pytest.fixture(autouse=True)
@@ -61,9 +65,9 @@ def undo_check_patches(monkeypatch):
     for name in (*repeatable._DROPOUTS, "scaled_dot_product_attention"):
         monkeypatch.setattr(torch.nn.functional, name, getattr(torch.nn.functional, name))
     for owner, name in (
-        (repeatable.fetch._MapDatasetFetcher, "fetch"),
-        (repeatable.fetch._IterableDatasetFetcher, "__init__"),
-        (repeatable.fetch._IterableDatasetFetcher, "fetch"),
+        (torch_compat.IndexFetcher, "fetch"),
+        (torch_compat.StreamFetcher, "__init__"),
+        (torch_compat.StreamFetcher, "fetch"),
         (repeatable.RandomSampler, "__iter__"),
     ):
         monkeypatch.setattr(owner, name, getattr(owner, name))

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -12,15 +13,20 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
+import warm
 from PIL import Image
 
 from perfadvisor import Training
+from perfadvisor.commands._job import Job
+from perfadvisor.measure.budget import Budget
+from perfadvisor.report.outputs import Outputs
 from perfadvisor.results.base import Environment
 from perfadvisor.results.races import Round
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
 from perfadvisor.workload.config import Config
 from perfadvisor.workload.placement import place
+from perfadvisor.workload.request import Request
 from perfadvisor.workload.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
@@ -31,11 +37,28 @@ CHILD_MARK = "PERFADVISOR_TEST"
 ENVIRONMENT = Environment(device="cpu", ranks=1, torch="2.14.1", placement="one process")
 
 
-def perfadvisor(*arguments, code=0, **options):
-    command = [*PERFADVISOR, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+#: CUDA does not survive a fork.
+IS_WARM = not torch.cuda.is_available()
+
+
+def python(*arguments, code=0, cold=False, env=None):
+    """Unless `cold`, it is forked from a process that has imported torch."""
+    command = [sys.executable, *map(str, arguments)]
+    if cold or not IS_WARM:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
+    else:
+        with tempfile.NamedTemporaryFile() as output, tempfile.NamedTemporaryFile() as errors:
+            tree = warm.start(command, env or os.environ, output.fileno(), errors.name)
+            ended = tree.exit_code(wait_seconds=600)
+            tree.kill()
+            printed = [Path(file.name).read_text() for file in (output, errors)]
+        done = subprocess.CompletedProcess(command, ended, *printed)
     assert done.returncode == code, done.stdout + done.stderr
     return done
+
+
+def perfadvisor(*arguments, **options):
+    return python("-m", "perfadvisor", *arguments, **options)
 
 
 def result_of(command, *arguments, **options):
@@ -74,7 +97,7 @@ def write_images(folder, classes=2, each=4, size=32):
 
 
 def children_of_this_test():
-    found = []
+    found = warm.running()
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.environ().get(CHILD_MARK) == os.environ[CHILD_MARK]:
@@ -88,6 +111,10 @@ def wait_for(condition, seconds=180):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return value
+
+
+def make_job(command, **flags):
+    return Job(Request(), Outputs(), Budget(0, strict=False), command, **flags)
 
 
 def make_config(**settings):

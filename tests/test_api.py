@@ -1,10 +1,11 @@
+import contextlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from helpers import perfadvisor as command
-from helpers import result_of, write_plugin
+from helpers import python, result_of, write_plugin
 from traces import Trace
 
 import perfadvisor
@@ -43,7 +44,7 @@ assert isinstance(result, perfadvisor.LadderResult) and result.rungs[1].speedup.
 assert "<td>scaled</td>" in result._repr_html_() and "<svg" not in result._repr_html_()
 print(result)
 """)
-    printed = subprocess.check_output([sys.executable, "try.py"], text=True)
+    printed = python("try.py", cold=True).stdout
     assert printed.count("once") == 1 and "Recommended" in printed
 
 
@@ -60,7 +61,7 @@ def test_advise_returns_its_result_and_raises_its_message():
 def test_apply_turns_optimizations_on_and_they_are_then_the_baseline():
     write_plugin("scaled", SCALED, "settings={'factor': 1.0}")
     Path("train.py").write_text(APPLYING.replace("STEPS", "6"))
-    assert subprocess.check_output([sys.executable, "train.py"], text=True) == "True 3.0\n"
+    assert python("train.py", cold=True).stdout == "True 3.0\n"
     Path("train.py").write_text(APPLYING.replace("STEPS", "10**9"))
     flags = ["--opt", "nhwc", "--budget", 1, "--allow-unprotected"]
     result, _ = result_of("ladder", *flags, "--", sys.executable, "train.py")
@@ -72,8 +73,8 @@ def test_apply_refuses_rivals_across_calls_and_imports_only_what_is_asked_for():
 perfadvisor.apply("amp")
 assert "perfadvisor_plugins.nhwc" not in sys.modules
 perfadvisor.apply("bfloat16")"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "amp and bf16 conflict" in done.stderr
+    Path("rivals.py").write_text(code)
+    assert "amp and bf16 conflict" in python("rivals.py", code=1).stderr
 
 
 def test_a_plugins_setting_is_checked_against_its_card():
@@ -84,7 +85,8 @@ def test_a_plugins_setting_is_checked_against_its_card():
 
 def test_a_new_plugin_passes_its_own_test_and_installs():
     command("new-plugin", "My-Idea")
-    subprocess.run([sys.executable, "-m", "pytest", "-q"], cwd="My-Idea", check=True)
+    with contextlib.chdir("My-Idea"):
+        assert " passed" in python("-m", "pytest", "-q").stdout
     install = "pip install -q --no-deps --no-build-isolation --no-index --target site ./My-Idea"
     subprocess.run([sys.executable, "-m", *install.split()], check=True)
     [entry_points] = Path("site").glob("*.dist-info/entry_points.txt")

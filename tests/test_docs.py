@@ -35,9 +35,8 @@ def test_every_link_leads_somewhere():
             assert anchor in [each.lower().replace(" ", "-") for each in headings], (page, anchor)
 
 
-def test_the_readmes_commands_run(images, monkeypatch):
+def test_the_readmes_commands_run(images):
     """With flags added that make each one brief and offline."""
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     Path("examples").symlink_to(ROOT / "examples")
     brief = {
         "advise": ["--allow-unprotected"],
@@ -49,7 +48,8 @@ def test_the_readmes_commands_run(images, monkeypatch):
     assert [words[0] for words in found] == list(brief)
     for words in found:
         end = words.index("--") if "--" in words else len(words)
-        perfadvisor(*words[:end], *brief[words[0]], *words[end:])
+        script = [sys.executable if word == "python" else word for word in words[end:]]
+        perfadvisor(*words[:end], *brief[words[0]], *script)
     assert "anomaly_off" in Path("report.html").read_text()
     assert json.loads(Path("runs/best/result.json").read_text())["parameters"] < 200_000
 

@@ -1,44 +1,29 @@
 import ast
 import pkgutil
-import subprocess
-import sys
+import re
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, python
 
 import perfadvisor
 
+#: A part may import only from those after it.
+LAYERS = [
+    *("__main__", "testing", "__init__", "api", "cli", "commands", "kit", "report", "advisor"),
+    *("script", "trainer", "workload", "measure", "registry", "process", "results", "worker"),
+    *("protocol", "files", "errors", "findings", "hooks"),
+]
 #: The modules that run in a worker, and so may import torch.
 WITH_TORCH = (
-    *("worker", "attach.probe"),
+    *("worker", "kit.sample_script"),
+    *(f"workload.{name}" for name in ("data", "models", "peers", "rank", "trainer")),
     *(
-        f"workload.{name}"
-        for name in ("data", "models", "peers", "rank", "sample_script", "trainer")
-    ),
-    *(
-        f"train.{name}"
+        f"trainer.{name}"
         for name in ("checkpoints", "logs", "loop", "rank", "resuming", "state", "validation")
     ),
 )
-
-
-def run_python(code):
-    subprocess.run([sys.executable, "-P", "-c", code], check=True)
-
-
-def test_the_coordinator_imports_no_torch_and_help_nothing_heavy():
-    found = pkgutil.walk_packages(perfadvisor.__path__, "perfadvisor.")
-    skipped = tuple(f"perfadvisor.{name}" for name in (*WITH_TORCH, "__main__"))
-    names = [each.name for each in found if not each.name.startswith(skipped)]
-    names += [f"perfadvisor_rules.{path.stem}" for path in (ROOT / "rules").glob("[a-z]*.py")]
-    assert len(names) > 100
-    run_python(f"""if True:
-        import importlib, sys, perfadvisor.cli
-        assert not {{"torch", "numpy", "pydantic", "scipy"}} & set(sys.modules)
-        for name in {names}:
-            importlib.import_module(name)
-            assert not {{"torch", "perfadvisor_plugins"}} & set(sys.modules), name
-    """)
+COMPAT = ROOT / "perfadvisor/worker/torch_compat.py"
+SOURCE = [p for top in ("perfadvisor", "plugins", "rules") for p in (ROOT / top).rglob("*.py")]
 
 
 def imports(path, at_top_only=False):
@@ -50,30 +35,79 @@ def imports(path, at_top_only=False):
             yield from (f"{node.module}.{each.name}" for each in node.names)
 
 
+def test_imports_go_one_way():
+    for path in (ROOT / "perfadvisor").rglob("*.py"):
+        own = path.relative_to(ROOT / "perfadvisor").parts[0].removesuffix(".py")
+        used = {name.split(".")[1] for name in imports(path) if name.startswith("perfadvisor.")}
+        assert used - {"__version__"} <= {*LAYERS[LAYERS.index(own) :]}, path
+
+
+def test_no_folder_of_the_package_is_crowded():
+    for folder in {path.parent for path in (ROOT / "perfadvisor").rglob("*.py")}:
+        assert len([path for path in folder.iterdir() if path.is_file()]) <= 20, folder
+
+
+def private_names(path):
+    """Those that the file takes from elsewhere: in an import, an attribute or a string."""
+    nodes = list(ast.walk(ast.parse(path.read_text())))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    words = [each.attr for each in attributes if ast.unparse(each.value) not in ("self", "os")]
+    words += [name for name in imports(path) if name.startswith("torch")]
+    texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+    words += [text for text in texts if re.fullmatch(r"_\w+|torch\.[\w.]+", text)]
+    names = {name for word in words for name in word.split(".") if re.match("_[A-Za-z]", name)}
+    return names - {each.attr for each in attributes if ast.unparse(each.value) == "self"}
+
+
+def test_every_private_name_of_torchs_is_in_one_module():
+    not_torchs = set()
+    found = {path.name: private_names(path) - not_torchs for path in SOURCE if path != COMPAT}
+    assert {name: names for name, names in found.items() if names} == {}
+    assert {"_dynamo", "_num_yielded", "_BatchNorm", "_utils"} <= private_names(COMPAT)
+
+
+def test_the_coordinator_imports_no_torch_and_help_nothing_heavy():
+    found = pkgutil.walk_packages(perfadvisor.__path__, "perfadvisor.")
+    skipped = tuple(f"perfadvisor.{name}" for name in (*WITH_TORCH, "__main__"))
+    names = [each.name for each in found if not each.name.startswith(skipped)]
+    names += [f"perfadvisor_rules.{path.stem}" for path in (ROOT / "rules").glob("[a-z]*.py")]
+    assert len(names) > 100
+    code = f"""if True:
+        import importlib, sys, perfadvisor.cli
+        assert not {{"torch", "numpy", "pydantic", "scipy"}} & set(sys.modules)
+        for name in {names}:
+            importlib.import_module(name)
+            assert not {{"torch", "perfadvisor_plugins"}} & set(sys.modules), name
+    """
+    python("-P", "-c", code, cold=True)
+
+
 @pytest.mark.parametrize("folder", ["plugins", "rules", "examples/perfadvisor-flush-denormal"])
-def test_plugins_import_only_the_public_api(folder):
+def test_plugins_import_only_the_public_api_and_torch_compat(folder):
     used = {name for path in (ROOT / folder).glob("*.py") for name in imports(path)}
-    ours = {name for name in used if name.startswith("perfadvisor")}
+    ours = {name for name in used if name.startswith("perfadvisor") and "torch_compat" not in name}
     assert ours and ours <= {f"perfadvisor.{name}" for name in perfadvisor.__all__}
 
 
-def test_what_runs_in_a_scripts_environment_needs_only_pluggy_and_torch():
-    patterns = ["perfadvisor/worker/*.py", "perfadvisor/attach/probe/*.py", "plugins/[a-z]*.py"]
-    patterns += [
-        f"perfadvisor/{name}.py" for name in ("__init__", "api", "errors", "findings", "hooks")
-    ]
-    paths = [path for pattern in patterns for path in ROOT.glob(pattern)]
-    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths}
-    allowed = {*sys.stdlib_module_names, "pluggy", "torch"}
-    for path in paths:
-        for name in imports(path, at_top_only=True):
-            is_staged = {name, name.rpartition(".")[0]} & {*modules, "perfadvisor"}
-            assert is_staged or name.partition(".")[0] in allowed, (path, name)
+def test_what_runs_in_a_scripts_environment_imports_with_only_pluggy_and_torch():
+    found = pkgutil.walk_packages([str(ROOT / "perfadvisor/worker")], "perfadvisor.worker.")
+    names = [each.name for each in found]
+    names += [f"perfadvisor_plugins.{path.stem}" for path in (ROOT / "plugins").glob("[a-z]*.py")]
+    assert "perfadvisor.worker.probe.attach" in names
+    code = f"""if True:
+        import importlib, sys, torch, pluggy
 
+        class NothingElse:
+            def find_spec(self, name, *_):
+                top = name.partition(".")[0]
+                if top not in known:
+                    raise ModuleNotFoundError(name, name=name)
 
-def test_the_public_api_is_deliberate():
-    assert perfadvisor.__all__ == [
-        *("AdviseResult", "Edit", "Failure", "Finding", "LadderResult", "Optimization", "Profile"),
-        *("Training", "advise", "apply", "hookimpl", "ladder"),
-    ]
-    assert all(callable(getattr(perfadvisor, name)) for name in perfadvisor.__all__)
+        known = {{*sys.stdlib_module_names, *sys.modules, "perfadvisor", "perfadvisor_plugins"}}
+        known -= {{"numpy"}}
+        sys.modules["numpy"] = None
+        sys.meta_path.insert(0, NothingElse())
+        for name in {names}:
+            importlib.import_module(name)
+    """
+    python("-P", "-c", code, cold=True)

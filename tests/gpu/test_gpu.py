@@ -17,7 +17,7 @@ def test_queued_gpu_work_is_charged_to_the_phase_that_queued_it(arrays):
     assert not torch.cuda.current_stream().query(), "a phase must not synchronise"
     reading = phases.clock.stop()
     assert torch.cuda.current_stream().query()
-    assert reading["phases"]["forward"] > 0.8 * reading["seconds"]
+    assert reading.phases["forward"] > 0.8 * reading.seconds
 
 
 @pytest.mark.parametrize("backend", ["nccl", "gloo"])

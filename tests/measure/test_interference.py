@@ -9,6 +9,7 @@ import pytest
 
 from perfadvisor.measure import interference
 from perfadvisor.measure.turns import Pace, pace_for
+from perfadvisor.protocol import Gpu, Status
 
 
 @pytest.fixture
@@ -28,12 +29,12 @@ def gpu(monkeypatch):
 
 
 def gpu_warnings():
-    watch = interference.Monitor()
-    watch.gpu_uuids = {"GPU-0"}
-    watch.before_pair()
-    with watch.during([]):
+    monitor = interference.Monitor()
+    monitor.gpu_uuids = {"GPU-0"}
+    monitor.before_pair()
+    with monitor.during([]):
         pass
-    return [warning for warning in watch.warnings() if "GPU" in warning]
+    return [warning for warning in monitor.warnings() if "GPU" in warning]
 
 
 def test_a_shared_and_hot_gpu_is_reported_with_remedies(gpu):
@@ -59,23 +60,23 @@ def test_a_cpu_hog_is_reported(monkeypatch):
         lambda _, real=interference.os.sched_getaffinity: {min(real(0))},
     )
     core = min(interference.os.sched_getaffinity(0))
-    watch = interference.Monitor()
+    monitor = interference.Monitor()
     hog = subprocess.Popen(
         [sys.executable, "-c", f"import os\nos.sched_setaffinity(0, [{core}])\nwhile 1: pass"]
     )
     try:
-        with watch.during([]):
+        with monitor.during([]):
             time.sleep(1)
     finally:
         hog.kill()
         hog.wait()
-    assert "The machine was busy" in watch.warnings()[0]
+    assert "The machine was busy" in monitor.warnings()[0]
 
 
 def test_two_workers_must_fit_in_host_and_gpu_memory():
     def status(resident, reserved=None):
-        gpu = reserved and {"uuid": "a", "reserved_bytes": reserved, "free_bytes": 10 * 2**30}
-        return {"resident_bytes": resident, "gpu": gpu}
+        gpu = reserved and Gpu("", "a", None, free_bytes=10 * 2**30, reserved_bytes=reserved)
+        return Status("cuda", "", "", gpu=gpu, resident_bytes=resident)
 
     assert interference.second_worker_fits([status(2**20, 4 * 2**30)])
     assert not interference.second_worker_fits([status(2**20, 4 * 2**30)] * 2)

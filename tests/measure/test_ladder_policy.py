@@ -1,77 +1,32 @@
-from types import SimpleNamespace
-
 import pytest
-from helpers import ENVIRONMENT, make_rounds
+from fake_worker import World
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfadvisor.measure import stats
-from perfadvisor.measure.budget import Budget
 from perfadvisor.results.cards import Card
-from perfadvisor.measure.runner import Checked, Survey
-from perfadvisor.measure.ladder import Ladder
-from perfadvisor.measure.numerics import Judgement
-from perfadvisor.measure.race import Outcome
-from perfadvisor.measure.trials import Trials
-from perfadvisor.process.worker import WorkerFailed
-from perfadvisor.results.races import Figures, LadderResult, Rung
 
 FACTORS = {"fast": 0.5, "slow": 1.5, "flat": 1.0, "noisy": 0.97, "wrong": 0.2, "clash": 0.5}
-KINDS = [*FACTORS, "crash", "missing", "on", "idle", "diverges"]
+KINDS = [*FACTORS, "crash", "missing", "on", "idle", "diverges", "modern"]
 
 
-class ScriptedLab:
+def climb(kinds, keep_all=False, done=(), each=False, most_workers=99, **fields):
     """Each optimization's name says how it behaves."""
-
-    def __init__(self):
-        self.races, self.checks = [], []
-
-    def check(self, stack):
-        kinds = [card.summary for card in stack]
-        self.checks.append([card.name for card in stack])
-        if "crash" in kinds:
-            raise WorkerFailed("it crashed", SimpleNamespace(stack=stack, output=lambda: "log"))
-        wrong = "wrong" in kinds or kinds.count("clash") > 1
-        return Checked(
-            Judgement("differs", "why") if wrong else Judgement("same"), kinds[-1] != "idle"
-        )
-
-    def race(self, reference, candidate, seconds, strict):
-        self.races.append(([c.name for c in reference], [c.name for c in candidate]))
-        times = [100.0, 100.0]
-        for side, stack in enumerate((reference, candidate)):
-            for card in stack:
-                times[side] *= FACTORS.get(card.summary, 1)
-        top = candidate[-1].summary if candidate else None
-        spread = 0.1 if top == "noisy" else 0
-        rounds = make_rounds([[(times[0], times[1] * (1 + spread * n))] * 2 for n in (-1, 0, 1)])
-        figures = [Figures(step_ms=ms) for ms in times]
-        diverged = top == "diverges"
-        return Outcome(rounds, stats.estimate(rounds), *figures, [None], diverged, seconds=10)
-
-
-def climb(kinds, keep_all=False, done=(), **fields):
-    cards = [
-        Card(name=f"{k}{n}", summary=k, **fields.get(f"{k}{n}", {})) for n, k in enumerate(kinds)
-    ]
-    answers = {"missing": {"unavailable": "no GPU"}, "on": {"in_effect": True}}
-    survey = Survey([], 0.1, 4, 1, {card.name: answers.get(card.summary, {}) for card in cards})
-    rungs = [Rung(name="baseline", verdict="baseline", kept=True), *done]
-    result = LadderResult(environment=ENVIRONMENT, settings={}, rungs=rungs)
-    runner = ScriptedLab()
-    Ladder(result, cards, Trials(survey, runner), Budget(60, strict=True), keep_all).climb()
-    return result, runner
+    names = {f"{kind}{number}": kind for number, kind in enumerate(kinds)}
+    cards = [Card(name=n, location=n, summary=k, **fields.get(n, {})) for n, k in names.items()]
+    effects = {(name,): FACTORS.get(kind, 1) for name, kind in names.items()}
+    world = World(effects, {n: 0.1 for n, k in names.items() if k == "noisy"}, most_workers)
+    return world.climb(cards, seconds=200, done=done, keep_all=keep_all, each=each), world
 
 
 @given(st.lists(st.sampled_from(KINDS), max_size=7), st.booleans())
 def test_whatever_the_rungs_do(kinds, keep_all):
-    result, runner = climb(kinds, keep_all)
+    result, world = climb(kinds, keep_all)
     rungs = result.rungs[1:]
     assert result.complete and len(rungs) == len(kinds)
     keepable = {"faster", "no_change", "unclear"} | ({"slower"} if keep_all else set())
     for kind, rung in zip(kinds, rungs, strict=True):
         assert rung.kept == (rung.verdict in keepable)
-        if kind in ("wrong", "crash", "missing", "on", "idle", "diverges"):
+        if kind in ("wrong", "crash", "missing", "on", "idle", "diverges", "modern"):
             assert not rung.kept and rung.reason
         if rung.name in result.recommended:
             assert rung.kept and rung.numerics == "same"
@@ -82,26 +37,26 @@ def test_whatever_the_rungs_do(kinds, keep_all):
     kept = [rung.name for rung in rungs if rung.kept]
     assert sum(name.startswith("clash") for name in kept) <= 1
     if kept:
-        assert runner.races[-1] == ([], kept) or len(runner.races) == 1
+        assert world.races[-1] == ([], kept) or len(world.races) == 1
 
 
 def test_each_rung_stands_on_the_last_kept_stack_and_the_total_is_measured_afresh():
-    result, runner = climb(["fast", "slow", "flat", "fast"])
-    assert runner.races == [
+    result, world = climb(["fast", "slow", "flat", "fast"])
+    assert world.races == [
         ([], ["fast0"]),
         (["fast0"], ["fast0", "slow1"]),
         (["fast0"], ["fast0", "flat2"]),
         (["fast0", "flat2"], ["fast0", "flat2", "fast3"]),
         ([], ["fast0", "flat2", "fast3"]),
     ]
-    assert runner.checks == [["fast0"], ["slow1"], ["flat2"], ["fast3"], ["fast0", "flat2", "fast3"]]
+    assert world.checks == [["fast0"], ["slow1"], ["flat2"], ["fast3"], ["fast0", "flat2", "fast3"]]
     assert (result.recommended, round(result.total.value, 6)) == (["fast0", "fast3"], 4)
 
 
 def test_an_unclear_rung_names_a_larger_budget_and_is_recommended_only_with_a_faster_total():
     alone, _ = climb(["noisy"])
     assert alone.recommended == []
-    assert int(alone.rungs[1].reason.split("--budget ")[1].split()[0]) > 60
+    assert int(alone.rungs[1].reason.split("--budget ")[1].split()[0]) > 200
     assert climb(["noisy", "fast"])[0].recommended == ["noisy0", "fast1"]
 
 
@@ -112,21 +67,22 @@ def test_rungs_that_are_wrong_only_together_lose_the_later_one():
 
 
 def test_a_baseline_with_no_rung_to_race_is_still_measured():
-    result, runner = climb(["on", "missing"])
-    assert (runner.races, result.rungs[0].step_ms, result.total.value) == ([([], [])], 100, 1)
+    result, world = climb(["on", "missing"])
+    assert (world.races, result.total.value) == ([([], [])], 1)
+    assert result.rungs[0].step_ms == pytest.approx(100)
 
 
 def test_requirements_and_rivals():
     needs = {"fast1": {"requires": ["flat0"]}}
-    result, runner = climb(["flat", "fast"], **needs)
-    assert result.recommended == ["flat0", "fast1"] and runner.checks[1] == ["flat0", "fast1"]
+    result, world = climb(["flat", "fast"], **needs)
+    assert result.recommended == ["flat0", "fast1"] and world.checks[1] == ["flat0", "fast1"]
     blocked = climb(["slow", "fast"], fast1={"requires": ["slow0"]})[0].rungs[2]
     assert (blocked.verdict, blocked.reason) == (
         "unavailable",
         "it requires slow0, which was not kept",
     )
-    result, runner = climb(["flat", "fast", "fast"], fast1={"conflicts": ["flat0", "fast2"]})
-    assert runner.races[1:3] == [(["flat0"], ["fast1"]), (["fast1"], ["fast2"])]
+    result, world = climb(["flat", "fast", "fast"], fast1={"conflicts": ["flat0", "fast2"]})
+    assert world.races[1:3] == [(["flat0"], ["fast1"]), (["fast1"], ["fast2"])]
     assert [rung.kept for rung in result.rungs[1:]] == [False, True, False]
     assert result.rungs[1].reason == "fast1 took its place"
 
@@ -139,6 +95,30 @@ def test_a_saving_is_claimed_only_for_the_stack_that_is_recommended():
 
 def test_a_resumed_ladder_does_not_measure_finished_rungs_again():
     first, _ = climb(["fast"])
-    result, runner = climb(["fast", "fast"], done=first.rungs[1:])
-    assert runner.races == [(["fast0"], ["fast0", "fast1"]), ([], ["fast0", "fast1"])]
+    result, world = climb(["fast", "fast"], done=first.rungs[1:])
+    assert world.races == [(["fast0"], ["fast0", "fast1"]), ([], ["fast0", "fast1"])]
     assert result.recommended == ["fast0", "fast1"]
+
+
+def test_each_races_rivals_against_the_baseline_and_keeps_the_best():
+    result, world = climb(["flat", "fast"], each=True, fast1={"conflicts": ["flat0"]})
+    assert world.races == [([], ["flat0"]), ([], ["fast1"]), ([], ["fast1"])]
+    assert [rung.kept for rung in result.rungs[1:]] == [False, True]
+
+
+def test_what_an_old_torch_cannot_run_is_unavailable_and_a_crash_is_a_failure():
+    rungs = climb(["modern", "crash"])[0].rungs[1:]
+    assert [(rung.verdict, rung.reason) for rung in rungs] == [
+        ("unavailable", "it needs a newer torch"),
+        ("failed", "it crashed"),
+    ]
+
+
+def test_without_room_for_two_workers_whole_runs_alternate():
+    [rung] = climb(["fast"], most_workers=1)[0].rungs[1:]
+    assert (rung.verdict, rung.speedup.value) == ("faster", pytest.approx(2))
+
+
+def test_rungs_that_never_settle_use_the_budget_and_keep_to_it():
+    _, world = climb(["noisy"] * 3)
+    assert 160 < world.now < 220

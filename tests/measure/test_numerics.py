@@ -1,11 +1,14 @@
 """The whole check, worker half and judge, on trainers in this process."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import ROOT, make_trainer
 from perfadvisor_plugins import _scaling
 
 from perfadvisor.measure import numerics
+from perfadvisor.protocol import CheckSteps
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.plugin import Plugin
 from perfadvisor.workload.models import BUILDERS
@@ -36,23 +39,23 @@ class Bench:
         self.device, self.lead = device, lead
         self.baseline = self.report(record=True)
 
-    def report(self, *plugins, noise=None, record=False):
+    def report(self, *plugins, noise=0.0, record=False):
         trainer = make_trainer(
             self.arrays, *plugins, model=self.model, device=self.device, check=Check
         )
         for _ in range(self.lead):
             trainer.step()
-        steps = trainer.check.steps(self.folder, noise, record, replay=False)
+        steps = trainer.check.steps(CheckSteps(self.folder, record, noise))
         try:
             while True:
                 next(steps)
                 trainer.step()
         except StopIteration as finished:
-            return {**finished.value, "noise": noise}
+            return finished.value
 
     def judge(self, *plugins):
         report = self.report(*plugins)
-        control = self.report(noise=numerics.NOISE[report["precision"]])
+        control = self.report(noise=numerics.NOISE[report.precision])
         return numerics.judge(self.baseline, report, control)
 
 
@@ -120,7 +123,7 @@ def test_a_loss_scaler_does_not_hide_nan(arrays, tmp_path, monkeypatch):
 
 def test_a_baseline_that_cannot_repeat_itself_gives_unclear(arrays, tmp_path):
     bench = Bench(arrays, tmp_path, "convnet")
-    control = bench.report(noise=numerics.NOISE["fp32"]) | {"loaded": [1, 2]}
+    control = replace(bench.report(noise=numerics.NOISE["fp32"]), loaded=[1, 2])
     assert numerics.judge(bench.baseline, bench.report("nhwc"), control).answer == "unclear"
 
 

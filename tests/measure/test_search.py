@@ -1,56 +1,24 @@
 import math
 
-from helpers import ENVIRONMENT, make_rounds
+import pytest
+from fake_worker import World
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfadvisor.measure import stats
-from perfadvisor.measure.budget import Budget
-from perfadvisor.results.cards import Card
-from perfadvisor.measure.runner import Checked, Survey
+from perfadvisor.measure.costs import at_other_batches
 from perfadvisor.measure.ladder import Ladder
-from perfadvisor.measure.numerics import Judgement
-from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.search import Search
-from perfadvisor.measure.trials import Trials
-from perfadvisor.results.races import Figures, LadderResult, Rung, SearchResult
-
-
-class PlantedLab:
-    """`effects` has a factor on the step time for each set of names that is all on."""
-
-    def __init__(self, effects, noise=0.0):
-        self.effects, self.noise, self.races = effects, noise, []
-
-    def step_ms(self, names):
-        return 100 * math.prod(f for group, f in self.effects.items() if set(group) <= set(names))
-
-    def check(self, stack):
-        return Checked(Judgement("differs" if stack[-1].name == "w" else "same"), True, None, 8.0)
-
-    def race(self, reference, candidate, seconds, strict):
-        names = ["".join(card.name for card in stack) for stack in (reference, candidate)]
-        self.races.append(tuple(names))
-        old, new = map(self.step_ms, names)
-        rounds = make_rounds([[(old, new * (1 + self.noise * n))] * 2 for n in (-1, 0, 1)])
-        figures = [
-            Figures(step_ms=self.step_ms(each), peak_memory_bytes=60 if "m" in each else 100)
-            for each in names
-        ]
-        return Outcome(rounds, stats.estimate(rounds), *figures, [None] * len(candidate), seconds=1)
+from perfadvisor.results.cards import Card
 
 
 def search(names, effects, noise=0.0, policy=Search, seconds=1000, **fields):
-    cards = [Card(name=name, **fields.get(name, {})) for name in names]
-    survey = Survey([], 0.1, 4, 1, {}, phases={"data": 0.08, "backward": 0.02})
-    rungs = [Rung(name="baseline", verdict="baseline", kept=True)]
-    kind = SearchResult if policy is Search else LadderResult
-    result, runner = (
-        kind(environment=ENVIRONMENT, settings={}, rungs=rungs),
-        PlantedLab(effects, noise),
-    )
-    policy(result, cards, Trials(survey, runner), Budget(seconds, strict=True)).climb()
-    return result, runner
+    """Each letter is an optimization: w trains another model, and m saves memory."""
+    kinds = {"w": "wrong", "m": "thrifty"}
+    cards = [Card(name=n, location=n, summary=kinds.get(n, ""), **fields.get(n, {})) for n in names]
+    world = World(effects, dict.fromkeys(names, noise))
+    result = world.climb(cards, policy, seconds)
+    world.races = [tuple(map("".join, stacks)) for stacks in world.races]
+    return result, world
 
 
 def winner(*arguments, **options):
@@ -69,8 +37,8 @@ def test_plugins_that_help_only_together_are_found_and_the_ladder_misses_them():
 
 def test_the_likeliest_gain_goes_first_and_the_winner_is_raced_afresh():
     saves = {"a": {"saves": {"backward": 0.9}}, "b": {"saves": {"data": 0.5}}}
-    result, runner = search("ab", {"b": 0.5}, **saves)
-    assert runner.races == [("", "b"), ("b", "ab"), ("", "b")]
+    result, world = search("ab", {"b": 0.5}, **saves)
+    assert world.races == [("", "b"), ("b", "ab"), ("", "b")]
     assert (result.recommended, round(result.total.value, 6)) == (["b"], 2)
 
 
@@ -85,8 +53,8 @@ def test_a_rival_takes_the_place_only_if_it_is_faster():
 
 def test_what_a_winner_requires_stays_and_a_wrong_one_never_runs():
     needs = {"b": {"requires": ["a"]}, "c": {"requires": ["w"]}}
-    result, runner = search("awbc", {"a": 1.1, "b": 0.5, "w": 0.1, "c": 0.1}, **needs)
-    assert result.recommended == ["a", "b"] and "w" not in str(runner.races)
+    result, world = search("awbc", {"a": 1.1, "b": 0.5, "w": 0.1, "c": 0.1}, **needs)
+    assert result.recommended == ["a", "b"] and "w" not in str(world.races)
 
 
 def test_gains_too_small_to_show_alone_are_kept_if_they_add_up():
@@ -101,18 +69,29 @@ def test_a_spent_budget_names_what_was_not_tried():
 
 @given(st.dictionaries(st.text("abcd", min_size=1, max_size=2), st.sampled_from([0.5, 0.9, 1.3])))
 def test_whatever_the_effects_the_total_is_the_winners_own(effects):
-    result, runner = search("abcd", effects, b={"requires": ["a"]}, c={"conflicts": ["d"]})
+    result, world = search("abcd", effects, b={"requires": ["a"]}, c={"conflicts": ["d"]})
     names = set(result.recommended)
     assert not {"c", "d"} <= names and ("b" not in names or "a" in names)
     if names:
         assert result.total.low > 1
-        assert math.isclose(result.total.value, 100 / runner.step_ms(names))
+        assert math.isclose(result.total.value, 1 / world.factor(names))
 
 
 def test_the_one_off_cost_pays_back_and_memory_is_a_goal_of_its_own():
     fields = {"a": {"slow_start": True}, "m": {"goal": "memory"}, "n": {"goal": "memory"}}
     result, _ = search("amn", {"a": 0.5, "m": 1.3, "n": 1.3}, policy=Ladder, **fields)
     _, compiled, saving, useless = result.rungs
-    assert (compiled.one_off_seconds, compiled.pays_back_after_steps) == (8, 160)
+    assert compiled.one_off_seconds == pytest.approx(8, abs=0.3)
+    assert compiled.pays_back_after_steps == pytest.approx(160, abs=6)
     assert (saving.verdict, saving.kept, useless.kept) == ("slower", True, False)
     assert "saves 40% of the peak memory" in saving.reason
+
+
+def test_other_batch_sizes_are_read_until_there_is_no_room():
+    with World().runner() as runner:
+        readings = at_other_batches(runner, [], usual=4)
+    assert [(each.batch_size, each.failure) for each in readings] == [
+        *((size, None) for size in (2, 4, 8)),
+        (16, "no room"),
+    ]
+    assert readings[2].samples_per_second == pytest.approx(80)

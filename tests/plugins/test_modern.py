@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import numpy as np
@@ -9,6 +10,8 @@ from perfadvisor_plugins import _gathering, batch_augment, cuda_graphs
 from PIL import Image
 from scipy import stats
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.transforms import functional as pil
@@ -131,18 +134,47 @@ def test_batch_augment_takes_torchvisions_cifar_only_with_transforms_that_it_kno
     assert "only these transforms" in batch_augment._why_not(DataLoader(dataset))
 
 
+class OperatorGraph(TorchDispatchMode):
+    """Stands for CUDA's graph, with its rules. Recording changes no tensor and may read none. A
+    replay runs no Python: only the same operators on the same memory, their numbers baked in."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.before = [], []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        assert operator is not torch.ops.aten._local_scalar_dense.default, "it waits for the GPU"
+        tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        self.before += [(each, each.clone()) for each in tensors if 0 not in each.stride()]
+        results = operator(*args, **kwargs or {})
+        if operator.namespace == "aten":
+            self.calls.append((operator, args, kwargs or {}, results))
+        return results
+
+    @contextlib.contextmanager
+    def record(self, **_):
+        with self:
+            yield
+        for tensor, content in reversed(self.before):
+            tensor.data.copy_(content)
+
+    @torch.no_grad()
+    def replay(self):
+        for operator, args, kwargs, results in self.calls:
+            for old, new in zip(
+                *map(tree_leaves, (results, operator(*args, **kwargs))), strict=True
+            ):
+                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                    old.data.copy_(new)
+
+
 @pytest.fixture
 def fake_graphs(monkeypatch):
-    """Stands for CUDA: recording runs nothing, and a replay writes into the same tensors."""
-
-    def capture(step):
-        results = torch.zeros(()), torch.zeros(64, 100)
-        return results, lambda: [kept.copy_(new) for kept, new in zip(results, step(), strict=True)]
-
     monkeypatch.setattr(cuda_graphs, "_why_not", lambda _: None)
-    monkeypatch.setattr(cuda_graphs, "_capture", capture)
-    for name in ("Stream", "set_stream"):
-        monkeypatch.setattr(torch.cuda, name, lambda _: None)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", OperatorGraph)
+    monkeypatch.setattr(torch.cuda, "graph", OperatorGraph.record)
+    for name in ("Stream", "set_stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,10 @@ from pathlib import Path
 import pytest
 from helpers import ENVIRONMENT, make_rounds, perfadvisor
 from markdown_it import MarkdownIt
-from playwright.sync_api import sync_playwright
 from traces import Trace, advise
 
-from perfadvisor.report.pages import build_page
 from perfadvisor.report.formats import to_html, to_markdown
+from perfadvisor.report.pages import build_page
 from perfadvisor.results.base import Interval
 from perfadvisor.results.races import Advice, LadderResult, Rung
 from perfadvisor.results.training import Epoch, ScaleResult, Scaling, TrainResult
@@ -53,7 +52,7 @@ def results():
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_each_page_works_in_a_browser_light_and_dark_wide_and_narrow():
-    with sync_playwright() as playwright:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
         requests, complaints = [], []
         page.on("request", lambda request: requests.append(request.url))

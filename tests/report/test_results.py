@@ -7,9 +7,9 @@ from helpers import ENVIRONMENT, make_rounds, perfadvisor, result_of, squeezed
 from rich.console import Console
 
 from perfadvisor.errors import BadInput
-from perfadvisor.report import store
-from perfadvisor.results.base import Interval
 from perfadvisor.report.ladder_table import print_ladder
+from perfadvisor.results import store
+from perfadvisor.results.base import Interval
 from perfadvisor.results.races import LadderResult, Rung, RunResult
 
 

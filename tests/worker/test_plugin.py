@@ -1,8 +1,8 @@
 import pytest
 from helpers import make_trainer, write_plugin
 
-from perfadvisor.worker.agent import status
 from perfadvisor.worker.plugin import Plugin, PluginError
+from perfadvisor.worker.status import status
 
 
 @pytest.mark.parametrize(
@@ -43,9 +43,9 @@ def test_phase_times_add_up_to_the_turn_without_the_epoch_start(arrays):
     trainer.phases.clock.start(by_phase=True)
     trainer.step(), trainer.step()
     reading = trainer.phases.clock.stop()
-    [(kind, aside)] = reading["aside"]
+    [(kind, aside)] = reading.aside
     assert kind == "epoch_start"
-    assert set(reading["phases"]) == {
+    assert set(reading.phases) == {
         "data",
         "zero_grad",
         "forward",
@@ -53,11 +53,22 @@ def test_phase_times_add_up_to_the_turn_without_the_epoch_start(arrays):
         "optimizer",
         "other",
     }
-    assert 0 < sum(reading["phases"].values()) <= reading["seconds"] - aside + 1e-3
+    assert 0 < sum(reading.phases.values()) <= reading.seconds - aside + 1e-3
 
 
 def test_a_hook_that_an_earlier_plugin_keeps_from_running_is_reported(arrays):
     mine = Plugin(str(write_plugin("mine", "@hookimpl\ndef perfadvisor_zero_grad(): return True")))
     trainer = make_trainer(arrays, "set_to_none", mine)
     trainer.step()
-    assert status(trainer.stack)["preempted"] == [None, ["set_to_none", "zero_grad"]]
+    assert status(trainer.stack).preempted == [None, ("set_to_none", "zero_grad")]
+
+
+@pytest.mark.parametrize(("mark", "place"), [("tryfirst", 1), ("trylast", 0)])
+def test_tryfirst_and_trylast_overrule_the_ladders_order(arrays, mark, place):
+    body = f"@hookimpl({mark}=True)\ndef perfadvisor_zero_grad(): return True"
+    stack = ["set_to_none"]
+    stack.insert(place, Plugin(str(write_plugin("mine", body))))
+    trainer = make_trainer(arrays, *stack)
+    trainer.step()
+    first, second = status(trainer.stack).preempted
+    assert first and not second

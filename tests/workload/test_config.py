@@ -5,7 +5,7 @@ import yaml
 from helpers import SHARED
 
 from perfadvisor.errors import BadInput
-from perfadvisor.workload.cluster import find_cluster_rank, first_host
+from perfadvisor.workload.cluster import find_cluster_rank, first_node
 from perfadvisor.workload.config import OTHER_NAMES
 from perfadvisor.workload.placement import place
 from perfadvisor.workload.request import Request, named_configs
@@ -95,19 +95,19 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(content, message):
     assert message in str(refusal.value) and "\n" not in str(refusal.value)
 
 
-def test_a_slurm_task_finds_its_seat_and_a_batch_script_has_none():
+def test_a_slurm_task_finds_its_rank_and_a_batch_script_has_none():
     job = {"SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_JOB_ID": "71", "SLURM_LOCALID": "1"}
     assert find_cluster_rank(job) is None
     step = {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "n[03-04]", "SLURM_GPUS_PER_TASK": "1"}
-    seat = find_cluster_rank(job | step | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)"})
-    assert (seat.rank, seat.ranks, seat.local_ranks, seat.address) == (5, 8, 4, "n03")
-    assert place("auto", None, gpus=1, cores=8, seat=seat).backend == "nccl"
+    task = find_cluster_rank(job | step | {"SLURM_STEP_TASKS_PER_NODE": "4(x2)"})
+    assert (task.rank, task.ranks, task.local_ranks, task.address) == (5, 8, 4, "n03")
+    assert place("auto", None, gpus=1, cores=8, cluster=task).backend == "nccl"
     uneven = step | {"SLURM_STEP_TASKS_PER_NODE": "3(x2),2", "SLURM_NODEID": "2"}
     wrapped = find_cluster_rank(job | uneven | {"RANK": "7", "WORLD_SIZE": "8"})
     assert (wrapped.rank, wrapped.local_rank, wrapped.local_ranks) == (7, 1, 2)
     assert find_cluster_rank(job | {"MASTER_ADDR": "n03", "ENVIRONMENT": "BATCH"}) is None
-    assert first_host("a[1,3]-b[07-09],c") == "a1-b07"
+    assert first_node("a[1,3]-b[07-09],c") == "a1-b07"
     with pytest.raises(BadInput, match="srun started 8 ranks"):
-        place("auto", 4, 4, 8, seat)
+        place("auto", 4, 4, 8, task)
     with pytest.raises(BadInput, match="Set MASTER_ADDR"):
         find_cluster_rank({"RANK": "0", "WORLD_SIZE": "2"})

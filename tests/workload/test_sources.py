@@ -1,9 +1,13 @@
+import contextlib
 import gzip
 import hashlib
 import io
 import os
 import pickle
+import socket
+import subprocess
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +16,7 @@ from PIL import Image
 from torchvision.datasets import CIFAR10, CIFAR100, MNIST
 
 from perfadvisor.errors import BadInput, Failure
-from perfadvisor.workload import image_folders, sources
+from perfadvisor.workload import download, image_folders, sources
 from perfadvisor.workload.published import PUBLISHED
 
 
@@ -77,16 +81,41 @@ def archive(tmp_path, monkeypatch):
             member.size = len(cifar_file())
             members.addfile(member, io.BytesIO(cifar_file()))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    downloads = {path.as_uri(): hashlib.md5(path.read_bytes()).hexdigest()}
-    monkeypatch.setattr(PUBLISHED["cifar100"], "downloads", downloads)
+    monkeypatch.setattr(CIFAR100, "url", path.as_uri())
+    monkeypatch.setattr(CIFAR100, "tgz_md5", hashlib.md5(path.read_bytes()).hexdigest())
+    monkeypatch.setattr(
+        CIFAR100, "_check_integrity", lambda self: Path(self.root, "cifar-100-python").exists()
+    )
+    monkeypatch.setattr(CIFAR100, "_load_meta", lambda _: None)
+
+    def run_here(command, **_):
+        """So that torchvision has the address above."""
+        with contextlib.redirect_stdout(io.StringIO()) as said, contextlib.suppress(SystemExit):
+            download.main(*command[-2:])
+            return subprocess.CompletedProcess(command, 0)
+        return subprocess.CompletedProcess(command, 1, said.getvalue())
+
+    monkeypatch.setattr(download.subprocess, "run", run_here)
+    monkeypatch.setattr(download.socket, "setdefaulttimeout", lambda _: None)
     return path
 
 
-def test_the_download_is_the_file_that_torchvision_expects():
+def test_the_files_are_where_torchvision_puts_them():
     for name, theirs in (("cifar100", CIFAR100), ("cifar10", CIFAR10)):
-        assert PUBLISHED[name].downloads == {theirs.url: theirs.tgz_md5}
         assert PUBLISHED[name].folder == theirs.base_folder
-    assert PUBLISHED["mnist"].downloads == {MNIST.mirrors[0] + f: md5 for f, md5 in MNIST.resources}
+        assert PUBLISHED[name].train == [file for file, _ in theirs.train_list]
+    mnist = PUBLISHED["mnist"]
+    assert [f"{name}.gz" for name in mnist.train + mnist.test] == [f for f, _ in MNIST.resources]
+
+
+def test_with_no_network_the_download_names_the_cause_and_leaves_nothing(tmp_path, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        with pytest.raises(Failure, match=r"Connection refused.*To go on offline"):
+            sources.load("cifar10", "mine")
+    assert not [path for path in Path("mine").rglob("*") if path.is_file()]
 
 
 def test_the_tutorials_data_path_is_where_it_downloads_to(tmp_path, archive):
@@ -111,7 +140,7 @@ def test_mnist_is_padded_and_never_mirrored(tmp_path, packed):
     for name, content in zip(
         PUBLISHED["mnist"].train + PUBLISHED["mnist"].test, files, strict=True
     ):
-        (folder / (name + ".gz" * packed)).write_bytes(
+        (folder / (f"{name}.gz" if packed else name)).write_bytes(
             gzip.compress(content) if packed else content
         )
     images = sources.load("set", with_test=True)

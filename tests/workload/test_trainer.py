@@ -1,15 +1,13 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
-from helpers import ROOT, SMALL, result_of, squeezed, write_plugin
+from helpers import ROOT, SMALL, python, result_of, squeezed, write_plugin
 
 from perfadvisor.workload.config import Config
-from perfadvisor.workload.target import OWN_MODELS, SAMPLE_MODEL
 from perfadvisor.workload.models import BUILDERS, build
 from perfadvisor.workload.placement import place
+from perfadvisor.workload.target import OWN_MODELS, SAMPLE_MODEL
 
 
 @pytest.mark.parametrize(
@@ -55,7 +53,7 @@ def test_run_gives_the_losses_of_the_plain_loop(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     flags = ["--model", "convnet", "--seed", "3", "--steps", "6"]
     ours, done = result_of("run", *flags, "--workers", 2, "--data", "synthetic")
-    plain = subprocess.check_output([sys.executable, ROOT / "examples/plain_loop.py", *flags])
+    plain = python(ROOT / "examples/plain_loop.py", *flags).stdout
     assert ours["losses"] == json.loads(plain)["losses"]
     assert (ours["schema"], ours["parameters"], len(ours["losses"])) == (1, 126_196, 6)
     assert ours["samples_per_second"] == pytest.approx(4000 / ours["step_ms"])

@@ -14,6 +14,7 @@ from helpers import (
     ROOT,
     children_of_this_test,
     perfadvisor,
+    python,
     result_of,
     rungs_of,
     squeezed,
@@ -67,7 +68,7 @@ def test_the_patch_is_measured_and_the_source_is_left_alone():
     source = LOOP.replace("model = Net()", "torch.autograd.set_detect_anomaly(True)\nmodel = Net()")
     source = source.replace("    optimizer.step()\n", "    optimizer.step()\n" + slow)
     Path("train.py").write_text(source)
-    flags = ["--opt", "anomaly_off", "--patch", "fix.patch", ANYWHERE]
+    flags = ["--opt", "anomaly_off", "--patch", "fix.patch", "--budget", 25, ANYWHERE]
     result, done = result_of("ladder", *flags, "--", sys.executable, "train.py", 40)
     assert (result["recommended"], result["patch"]["verdict"]) == (["anomaly_off"], "faster")
     assert "train.py:17: torch.autograd.set_detect_anomaly(False)" in done.stdout
@@ -122,7 +123,7 @@ def test_compare_races_two_interpreters_and_gates(bare_python):
         "--candidate",
         f"{bare_python} train.py 9999",
     ]
-    flags = ["--budget", 30, "--fail-if-slower", 50, ANYWHERE]
+    flags = ["--budget", 1, "--fail-if-slower", 50, ANYWHERE]
     result, done = result_of("compare", *commands, *flags, code=1)
     assert result["speedup"]["high"] < 1 and result["rungs"][0]["candidate_ms"] >= 200
     assert "over the limit of 50%" in done.stderr and "was not checked" in squeezed(done.stdout)
@@ -136,9 +137,9 @@ def test_a_resumed_script_is_not_corrupted_by_nhwc_with_a_fused_optimizer():
     )
     Path("train.py").write_text(source)
     script = [sys.executable, "train.py", "1"]
-    subprocess.run(script, check=True)
+    python(*script[1:])
     shutil.copy("checkpoint.pt", "start.pt")
-    subprocess.run(script, check=True)
+    python(*script[1:])
     expected = torch.load("checkpoint.pt")
     shutil.copy("start.pt", "checkpoint.pt")
     result, done = result_of("run", "--opt", "nhwc,fused_sgd", "--", *script)

@@ -1,14 +1,15 @@
+import ctypes
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from helpers import make_job
 
-from perfadvisor.script import protection
-from perfadvisor.cli.jobs import scripts
+from perfadvisor.commands._setup import protected_script
 from perfadvisor.errors import BadInput
 from perfadvisor.process.scratch import Scratch
+from perfadvisor.script import protection
 
 # Through the shell and its tools, none of which Python's own hooks would see.
 CARELESS = """
@@ -22,12 +23,26 @@ exit 0
 """
 
 
+def system_allows(method):
+    """Asked without our sandbox, so that a broken one fails instead of being skipped."""
+    if method == "overlay":
+        layers = (
+            "mkdir l u w && mount -t overlay none -o userxattr,lowerdir=l,upperdir=u,workdir=w l"
+        )
+        trial = ["unshare", "-Urm", "sh", "-c", f"mount -t tmpfs none /tmp && cd /tmp && {layers}"]
+        return subprocess.run(trial, capture_output=True).returncode == 0
+    # The kernel's version of Landlock. Before the third, it does not stop a truncation.
+    return method == "copy" or ctypes.CDLL(None).syscall(444, None, 0, 1) >= 3
+
+
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.mark.parametrize("method", protection.METHODS, ids=lambda each: each.method)
 def test_a_script_sees_its_own_changes_and_nobody_else_does(tmp_path, monkeypatch, method):
+    if not system_allows(method.method):
+        pytest.skip(f"this system does not allow {method.method}")
     project = tmp_path / "my project, a:b"
     for name, text in {
         "kept": "one\n",
@@ -42,9 +57,6 @@ def test_a_script_sees_its_own_changes_and_nobody_else_does(tmp_path, monkeypatc
     before = contents(tmp_path)
     reach = "inside" if method.method == "copy" else "anywhere"
     with Scratch() as scratch:
-        trial = method.wrap(["true"], scratch.new_folder(), scratch.folder, {})
-        if subprocess.run(trial).returncode:
-            pytest.skip(f"this system does not allow {method.method}")
         for _ in range(2):
             command = ["sh", "-c", CARELESS, "sh", reach, f"/{project}"]
             subprocess.run(
@@ -57,8 +69,8 @@ def test_with_a_gap_it_says_what_is_unprotected_and_needs_a_flag(monkeypatch, ca
     monkeypatch.setattr(protection, "METHODS", protection.METHODS[2:])
     with Scratch() as scratch:
         with pytest.raises(BadInput, match=r"every file outside this folder.*--allow-unprotected"):
-            scripts.protected_scripts([["true"]], [], scratch, allow_unprotected=False)
-        [host] = scripts.protected_scripts([[sys.executable]], [], scratch, allow_unprotected=True)
-        assert host.launch(scratch.new_folder(), [], False).variables["WANDB_MODE"] == "disabled"
+            protected_script(make_job(["true"]), [], scratch)
+        target = protected_script(make_job(["true"], allow_unprotected=True), [], scratch)
+        assert target.launch(scratch.new_folder(), False).variables["WANDB_MODE"] == "disabled"
     assert "Unprotected:" in capsys.readouterr().err
     assert "WANDB_MODE" not in os.environ and not list(Path().iterdir())

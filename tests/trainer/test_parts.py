@@ -6,16 +6,17 @@ from helpers import make_config, make_trainer
 from perfadvisor_plugins import _scaling
 
 from perfadvisor.errors import BadInput
-from perfadvisor.measure.scale import describe_waiting
-from perfadvisor.results.training import Epoch, Scaling
+from perfadvisor.results.training import Epoch
 from perfadvisor.trainer import checkpoints, state
 from perfadvisor.trainer.loop import Loop
+from perfadvisor.trainer.messages import Plan, TrainTarget
 from perfadvisor.trainer.out_folder import OutFolder
 from perfadvisor.trainer.resuming import resume
 from perfadvisor.trainer.schedule import learning_rate
 from perfadvisor.workload.images import read_split
 from perfadvisor.workload.peers import Peers
 from perfadvisor.workload.placement import place
+from perfadvisor.workload.target import SavedData
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -25,12 +26,12 @@ def train(arrays, out, steps, *plugins, resume_from=None, **settings):
     settings = {"batch_size": 32, "log_to_tensorboard": False} | settings
     trainer, notices = make_trainer(arrays, *plugins, **settings), []
     out.mkdir(exist_ok=True)
-    plan = {"out": out, "steps": steps, "data": arrays, "stop_file": out / "stop"}
-    plan |= {"identity": {"model": trainer.config.model, "num_classes": 100}}
-    plan |= {"optimizations": list(plugins), "resume_from": resume_from and str(resume_from)}
-    peers = Peers(place("cpu", None, 0, 1), 0)
-    course = resume(plan, trainer, peers, notices.append)
-    loop = Loop(plan, trainer, peers, course, lambda *_, **__: None)
+    placement, data = place("cpu", None, 0, 1), SavedData(str(arrays), "", 230, 100, None, False)
+    plan = Plan(str(out), steps, resume_from and str(resume_from))
+    target = TrainTarget(trainer.config, placement, data, plan=plan, optimizations=list(plugins))
+    peers = Peers(placement, 0)
+    progress = resume(target, trainer, peers, notices.append)
+    loop = Loop(target, trainer, peers, progress, lambda _: None, out / "stop")
     loop.run()
     return loop, " ".join(notices)
 
@@ -75,7 +76,7 @@ def test_an_epochs_loss_is_over_all_its_images_the_short_batch_too(arrays, tmp_p
     settings = {"drop_last": False, "batch_size": 100, "lr": 0.1}
     plain = make_trainer(arrays, **settings)
     losses = [float(plain.step()) * plain.batch_size for _ in range(3)]
-    [epoch] = train(arrays, tmp_path, 3, **settings)[0].course.history
+    [epoch] = train(arrays, tmp_path, 3, **settings)[0].progress.history
     assert (plain.batch_size, epoch.train_loss) == (30, pytest.approx(sum(losses) / 230))
 
 
@@ -87,7 +88,7 @@ def test_a_resume_is_exact_with_dropout_a_loss_scale_and_another_count_of_worker
     for steps, workers in ((3, 1), (7, 0), (10, 2)):
         resumed = run("parts", steps, workers=workers)
     assert sha(resumed) == sha(whole)
-    assert resumed.course.history[0].train_top1 == whole.course.history[0].train_top1
+    assert resumed.progress.history[0].train_top1 == whole.progress.history[0].train_top1
     first = train(arrays, tmp_path / "half", 1, "amp=fp16", batch_size=2)[0]
     _scaling._scalers[first.trainer.stack.training].update(64.0)
     first._save()
@@ -132,7 +133,7 @@ def test_the_latest_three_and_the_best_three_are_kept(arrays, tmp_path):
     loop, _ = train(arrays, tmp_path, 13, batch_size=100, checkpoint_every=3)
     folder = OutFolder(tmp_path)
     assert folder.saved() == [folder.file_for(steps) for steps in (13, 12, 10)]
-    ranked = sorted(loop.course.history, key=lambda epoch: -epoch.valid_top1)
+    ranked = sorted(loop.progress.history, key=lambda epoch: -epoch.valid_top1)
     assert set(folder.saved("best")) == {folder.file_for(e.steps, "best") for e in ranked[:3]}
 
 
@@ -181,12 +182,5 @@ def test_a_checkpoint_that_cannot_be_used_is_refused(arrays, tmp_path):
 
 def test_the_step_time_is_of_one_set_of_optimizations(arrays, tmp_path):
     train(arrays, tmp_path, 4)
-    timing = train(arrays, tmp_path, 7, "nhwc")[0].course.timing
+    timing = train(arrays, tmp_path, 7, "nhwc")[0].progress.timing
     assert (timing.optimizations, timing.steps, timing.samples) == (["nhwc"], 2, 64)
-
-
-def test_the_slowest_rank_is_the_one_that_the_others_wait_for():
-    row = Scaling(kind="weak", ranks=3, batch_size=3, is_scaling_result=True)
-    fast, slow = {"forward": 6, "all_reduce": 4}, {"data": 3, "forward": 6, "all_reduce": 1}
-    describe_waiting(row, [fast, slow, fast])
-    assert (row.slowest_rank, row.slowest_rank_excess, row.all_reduce_share) == (1, 0.5, 0.3)

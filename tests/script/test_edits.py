@@ -7,8 +7,9 @@ import torch
 from helpers import built_in
 
 from perfadvisor import Training
-from perfadvisor.script.edits import advise
+from perfadvisor.protocol import Observation, ScriptFacts, Site, Status
 from perfadvisor.results.cards import Card
+from perfadvisor.script.edits import advise
 from perfadvisor.worker.check import Check
 
 BEFORE = """\
@@ -56,18 +57,16 @@ def card(name, choice=None):
 
 def status(path):
     def at(*places):
-        return [
-            {"file": str(path), "line": n, "end_line": n, "end_column": end} for n, end in places
-        ]
+        return [Site(str(path), line, line, end) for line, end in places]
 
     observations = [
-        {"kind": "model", "name": "Net", "stack": at((6, 16), (7, 15))},
-        {"kind": "loader", "name": "DataLoader", "stack": at((8, None))},
-        {"kind": "loader", "name": "DataLoader", "stack": at((12, None))},
-        {"kind": "optimizer", "name": "SGD", "stack": at((13, 43))},
-        {"kind": "forward", "gives_tensor": True, "stack": at((16, 14))},
+        Observation("model", at((6, 16), (7, 15)), "Net"),
+        Observation("loader", at((8, None)), "DataLoader"),
+        Observation("loader", at((12, None)), "DataLoader"),
+        Observation("optimizer", at((13, 43)), "SGD"),
+        Observation("forward", at((16, 14)), gives_tensor=True),
     ]
-    return {"observations": observations, "framework": None, "device": "cpu"}
+    return Status("cpu", "3.11", "2.14", script=ScriptFacts(observations))
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
@@ -107,6 +106,6 @@ def test_no_patch_changes_the_layout_under_a_fused_optimizer_that_resumes():
     path = Path("train.py").resolve()
     path.write_text(BEFORE + "\nsgd.load_state_dict(saved)\n")
     seen = status(path)
-    seen["observations"][3]["fused"] = True
+    seen.script.observations[3].fused = True
     [edit], editor = advise(seen, [card("nhwc")])
     assert "only for a new run" in edit.code and not edit.in_patch and editor.diff() == b""

@@ -147,11 +147,3 @@ def test_scale_names_a_planted_straggler_and_is_no_result_on_shared_cores(images
     assert weak["efficiency"]["value"] == pytest.approx(weak["speedup"]["value"] / 2)
     assert weak["all_reduce_share"] > 0.2 and not weak["is_scaling_result"]
     assert "not a scaling result" in squeezed(done.stdout)
-
-
-def test_each_measures_rival_precisions_against_the_baseline(images):
-    flags = [*SMALL, "--data", images, "--budget", 1, "--keep-all"]
-    result, _ = result_of("ladder", "--each", "--opt", "amp_o1,amp_o2", *flags)
-    rungs = [(r["name"], r["on_top_of"], r["numerics"]) for r in result["rungs"][1:]]
-    assert rungs == [("amp", [], "same"), ("amp_o2", [], "same")]
-    assert sum(rung["kept"] for rung in result["rungs"][1:]) == 1

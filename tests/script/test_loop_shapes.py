@@ -7,14 +7,17 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, children_of_this_test, write_plugin
+from helpers import ROOT, children_of_this_test, make_job, write_plugin
 
-from perfadvisor.script.edits import advise
-from perfadvisor.commands._setup import protected_scripts
-from perfadvisor.measure import cards
-from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.commands._setup import protected_script
 from perfadvisor.measure.runner import Runner
+from perfadvisor.process.launcher import Mode
 from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.worker import Worker
+from perfadvisor.protocol import TakeTurn
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.registry.selection import select
+from perfadvisor.script.edits import advise
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
 
@@ -23,11 +26,11 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.
 def surveyed(command, names, files=()):
     shutil.copytree(ROOT / "examples/scripts", ".", dirs_exist_ok=True)
     with Scratch() as scratch:
-        chosen = cards.select(read_catalog(scratch, files).cards, names.split())
-        [host] = protected_scripts([command], chosen, scratch, allow_unprotected=True)
-        runner = Runner(scratch, host)
+        chosen = select(read_catalog(scratch, files).cards, names.split())
+        target = protected_script(make_job(command, allow_unprotected=True), chosen, scratch)
+        runner = Runner(scratch, target)
         survey = runner.survey(chosen)
-        yield runner, survey, chosen, host.header(survey.statuses[0])
+        yield runner, survey, chosen, target.header(survey.statuses[0])
     assert not children_of_this_test()
 
 
@@ -54,8 +57,8 @@ def test_an_unseeded_classifier_with_dropout_as_a_module():
         assert line_of("classifier.py", "train_loader = ") in saw["Loader"]
         assert line_of("classifier.py", "valid_loader = ") in saw["Left out"]
         assert "8 steps in an epoch" in saw["Step"] and survey.samples_per_step == 16
-        assert survey.answers["set_to_none"]["in_effect"]
-        assert "not Adam" in survey.answers["fused_adam"]["unavailable"]
+        assert survey.answers["set_to_none"].in_effect
+        assert "not Adam" in survey.answers["fused_adam"].unavailable
         assert_passes(runner, [chosen[0].choosing("2"), chosen[1], chosen[4]])
 
 
@@ -85,18 +88,30 @@ def test_accumulation_without_a_loader_and_a_third_party_plugin():
 def test_an_update_by_hand():
     with surveyed([sys.executable, "by_hand.py"], "set_to_none") as (runner, survey, chosen, saw):
         assert "no optimizer object" in saw["Step"]
-        assert not survey.answers["set_to_none"]["in_effect"]
+        assert not survey.answers["set_to_none"].in_effect
         assert_passes(runner, chosen)
 
 
-@pytest.mark.parametrize(
-    "launcher", [[sys.executable], [*TORCHRUN, "--nproc-per-node", "2"]], ids=["spawn", "torchrun"]
-)
-def test_two_live_copies_of_two_ranks_share_no_port(launcher, monkeypatch):
+def test_two_ranks_that_a_script_starts_itself_are_checked(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with surveyed([*launcher, "ddp.py"], "nhwc") as (runner, survey, chosen, _):
+    forking = "torch.multiprocessing.start_processes(ddp.train, nprocs=2, start_method='fork')"
+    Path("forks.py").write_text(f"import ddp, torch\n{forking}")
+    with surveyed([sys.executable, "forks.py"], "nhwc") as (runner, survey, chosen, _):
         assert (len(survey.statuses), survey.samples_per_step) == (2, 16)
-        assert_passes(runner, chosen)  # its control is alive at the same time
+        assert_passes(runner, chosen)  # its control is alive at the same time, on the same port
+
+
+def test_ranks_under_torchrun_and_under_spawn_are_reached_and_share_no_port(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    shutil.copy(ROOT / "examples/scripts/ddp.py", ".")
+    torchrun = [*TORCHRUN, "--nproc-per-node", "2", "--master-port", "29500"]
+    with Scratch() as scratch, contextlib.ExitStack() as alive:
+        for launcher in ([sys.executable], torchrun):
+            job = make_job([*launcher, "ddp.py"], allow_unprotected=True)
+            worker = Worker(scratch, protected_script(job, [], scratch), [], Mode())
+            alive.enter_context(worker).wait_until_ready(300)
+            assert [reading.samples for reading in worker.ask(TakeTurn(2), 300)] == [16, 16]
+    assert not children_of_this_test()
 
 
 @pytest.mark.parametrize(

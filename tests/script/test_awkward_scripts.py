@@ -80,7 +80,7 @@ def test_an_epoch_is_as_long_as_the_script_makes_it(tmp_path, reopens, expected)
             counters.loader_opened()
         counters.batches += 2
         counters.step_ended()
-    assert counters.rates([range(1000)])["steps_per_epoch"] == expected
+    assert counters.steps_per_epoch([range(1000)]) == expected
 
 
 def test_persistent_workers_keep_away_from_a_data_set_that_follows_the_epoch():

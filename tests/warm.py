@@ -1,0 +1,140 @@
+"""Starts Python programs in a fork of one process that has imported torch.
+
+Importing torch takes seconds, and a ladder starts many processes. What runs after the fork is the
+real thing: the command, the sandbox, the probe and the script. Only the interpreter's own start is
+left out, so a test of that, or of signals, starts its command with `subprocess` instead.
+"""
+
+import atexit
+import contextlib
+import functools
+import importlib
+import json
+import os
+import pkgutil
+import runpy
+import socket
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+import perfadvisor.commands
+from perfadvisor.process import scratch
+from perfadvisor.worker.probe.startup import SAW_TORCH
+
+_SOCKET = "PERFADVISOR_TEST_SOCKET"
+_FLAGS = ("-P", "-I", "-S")
+_cold_start, _cold_fork, _cold_execvp = scratch.Scratch.start, scratch.Scratch.fork, os.execvp
+_servers = []
+opened = contextlib.ExitStack()
+
+
+@functools.cache
+def _requests():
+    if _SOCKET in os.environ:
+        return socket.socket(fileno=int(os.environ[_SOCKET]))
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    variables = {name: value for name, value in os.environ.items() if "PERFADVISOR" not in name}
+    variables |= {"PYTHONPATH": str(Path(__file__).parent), _SOCKET: str(ours.fileno())}
+    command = [*scratch.entry_command("warm"), str(theirs.fileno())]
+    owner = opened.enter_context(scratch.Scratch())
+    with theirs:
+        _servers.append(_cold_start(owner, command, variables, 2, [ours.fileno(), theirs.fileno()]))
+    return ours
+
+
+def start(command, variables, output, errors=None):
+    """`output` is a descriptor, and `errors` the path of a file that takes stderr instead."""
+    job = [list(map(str, command)), dict(variables), str(Path.cwd()), errors]
+    control, theirs = socket.socketpair()
+    with theirs:
+        message = json.dumps({"JOB": json.dumps(job)}).encode()
+        socket.send_fds(_requests(), [message], [theirs.fileno(), output])
+    return scratch._Forked(control, scratch._read_number(control))
+
+
+def _start(owner, command, variables, output):
+    owner._trees.append(start(command, variables, getattr(output, "fileno", lambda: output)()))
+    return owner._trees[-1]
+
+
+def _fork(owner, module, shared, own, output):
+    return _start(owner, scratch.entry_command(module), shared | own, output)
+
+
+def install():
+    scratch.Scratch.start, scratch.Scratch.fork = _start, _fork
+
+
+def running():
+    """The forks that are still alive."""
+    templates = [each for server in _servers for each in psutil.Process(server.pid).children()]
+    forks = [fork for each in templates for fork in each.children(recursive=True)]
+    return psutil.wait_procs(forks, timeout=0.5)[1]
+
+
+def _start_site():
+    sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    if "PERFADVISOR_WORKER" in os.environ and importlib.util.find_spec("sitecustomize"):
+        finders = list(sys.meta_path)
+        importlib.import_module("sitecustomize")
+        if sys.meta_path != finders:  # it waits for torch to be imported
+            sys.meta_path[:] = finders
+            Path(os.environ["PERFADVISOR_WORKER"], SAW_TORCH).touch()
+            importlib.import_module("perfadvisor.worker.probe.attach").attach()
+
+
+def _execute(program, command):
+    """In place of `os.execvp`."""
+    words = command[1:]
+    flags = [words.pop(0) for word in command[1:3] if word in _FLAGS and word == words[0]]
+    if program != sys.executable or (words[0].startswith("-") and words[0] != "-m"):
+        _cold_execvp(program, command)
+    code = 0
+    try:
+        if "-S" not in flags:
+            _start_site()
+        sys.argv = words[1:] if words[0] == "-m" else words
+        if not flags:
+            sys.path.insert(0, str(Path(sys.argv[0]).resolve().parent))
+        if words[0] == "-m":
+            sys.modules.pop(words[1], None)
+            runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(str(Path(words[0]).resolve()), run_name="__main__")
+    except SystemExit as end:
+        code = end.code if isinstance(end.code, int | None) else print(end, file=sys.stderr) or 1
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        code = 1
+    atexit._run_exitfuncs()
+    os._exit(code or 0)
+
+
+def main():
+    command, variables, folder, errors = json.loads(os.environ["JOB"])
+    _requests()
+    os.environ.clear()
+    os.environ.update(variables)
+    os.chdir(folder)
+    if errors:
+        os.dup2(os.open(errors, os.O_WRONLY), 2)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(write_through=True)
+    torch.seed(), np.random.seed()  # as in a new process
+    atexit._clear()
+    install()
+    os.execvp = _execute
+    _execute(command[0], command)
+
+
+# Or the probe would take these for frames of the user's script.
+for function in (main, _execute):
+    function.__code__ = function.__code__.replace(co_filename="<warm>")
+if _SOCKET in os.environ:
+    commands = pkgutil.iter_modules(perfadvisor.commands.__path__, "perfadvisor.commands.")
+    for name in ("torch._dynamo", "perfadvisor.trainer.rank", *(each.name for each in commands)):
+        importlib.import_module(name)
