@@ -6,14 +6,15 @@ python benchmarks/best_stack.py resnet50|convnet|gpu DATA [SECONDS]
 import sys
 from pathlib import Path
 
-from perfadvisor.script.target import ScriptTarget
-from perfadvisor.script.protection import strongest_protection
-from perfadvisor.script.staging import stage
-from perfadvisor.measure import cards
-from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.runner import Runner
 from perfadvisor.process.scratch import Scratch
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.registry.selection import select
 from perfadvisor.report.terminal import ratio
+from perfadvisor.script.protection import strongest_protection
+from perfadvisor.script.staging import stage
+from perfadvisor.script.target import ScriptTarget
 from perfadvisor.workload.config import Config
 from perfadvisor.workload.target import WorkloadTarget
 
@@ -32,19 +33,23 @@ def main(name: str, data: str, seconds: str = "120") -> None:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [])
         config = Config(model=model, batch_size=batch, device=device, data=data)
-        runner = Runner(scratch, WorkloadTarget.prepare(config, catalog, scratch.folder))
-        usual, best = (cards.select(catalog.cards, s.split(",") if s else []) for s in stacks)
+        runner = Runner(scratch, WorkloadTarget.prepare(config, catalog.machine, scratch.folder))
+        usual, best = (select(catalog.cards, s.split(",") if s else []) for s in stacks)
         runner.survey([])
         print(f"{stacks[1]}: numerics {runner.check(best).judgement}")
-        outcome = runner.race(usual, best, float(seconds), strict=False)
+        outcome = runner.race(usual, best, Budget(float(seconds), strict=False))
         times = f"{outcome.reference.step_ms:.1f} to {outcome.candidate.step_ms:.1f} ms"
         speedup = ratio(outcome.estimate.interval)
         print(f"against {stacks[0] or 'the baseline'}: {speedup} ({times}); target {target}×")
         if device == "cuda":
             command = [sys.executable, str(Path(__file__).with_name("hand_written.py"))]
             staged, protection = stage(scratch.new_folder(), []), strongest_protection(scratch)
-            script = ScriptTarget([*command, str(scratch.folder)], staged, scratch.folder, protection)
-            outcome = runner.race(best, [], float(seconds), strict=False, candidate_target=script)
+            script = ScriptTarget(
+                [*command, str(scratch.folder)], staged, scratch.folder, protection
+            )
+            outcome = runner.race(
+                best, [], Budget(float(seconds), strict=False), candidate_target=script
+            )
             print(f"the hand-written loop: {ratio(outcome.estimate.interval)}; target below 1×")
 
 

@@ -23,16 +23,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from perfadvisor.files import write_atomically
-from perfadvisor.measure import cards, stats
-from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.measure import stats
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.single_run import run_briefly
-from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.launcher import Mode
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.protocol import Profiling
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.registry.selection import select
 from perfadvisor.results.races import Round
 from perfadvisor.worker.process import die_with_parent
-from perfadvisor.workload.target import WorkloadTarget
 from perfadvisor.workload.request import Request
+from perfadvisor.workload.target import WorkloadTarget
 
 HERE = Path(__file__).parent
 PLANTED = 0.1
@@ -100,15 +103,15 @@ def _ladder(request: Request, plugin: str, seconds: int) -> dict:
 def _race(request: Request, plugin: str, scenario: Scenario) -> dict:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [HERE / f"{plugin}.py"])
-        target = WorkloadTarget.prepare(request.read(), catalog, scratch.folder)
+        target = WorkloadTarget.prepare(request.read(), catalog.machine, scratch.folder)
         runner = Runner(scratch, target)
-        rung = cards.select(catalog.cards, [RUNGS[plugin]])
+        rung = select(catalog.cards, [RUNGS[plugin]])
         with _hog() if scenario.hog else contextlib.nullcontext():
-            outcome = runner.race([], rung, scenario.seconds, strict=False)
+            outcome = runner.race([], rung, Budget(scenario.seconds, strict=False))
         rounds = [each.model_dump() for each in outcome.rounds]
         found = {"rounds": rounds, "warnings": runner.warnings(), "seconds": outcome.seconds}
         if scenario.left_alone:
-            alone = run_briefly(scratch, target, [], Mode(alone=True), LEFT_ALONE_STEPS, 4)
+            alone = run_briefly(scratch, target, [], Mode(profiling=Profiling(LEFT_ALONE_STEPS, 4)))
             found["against_alone"] = outcome.reference.step_ms / alone.step_ms - 1
     return found
 

@@ -10,26 +10,16 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from perfadvisor.protocol import Instructions, Profiling
 from perfadvisor.worker.probe import patches
 from perfadvisor.worker.probe.probe import Probe
 
 ROUNDS, STEPS = 250, 2
-INSTRUCTIONS = {
-    "measuring": False,
-    "checking": False,
-    "copied_under": "",
-    "label": "baseline",
-    "plugins": [],
-    "warm_up": 1,
-    "steps": None,
-    "sync_ranges": False,
-    "op_ranges": False,
-}
 
 
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
-    probe = Probe(INSTRUCTIONS, folder)
+    probe = Probe(Instructions("baseline", profiling=Profiling(warm_up=1)), folder)
     installed = patches.install(probe)
     # 151 modules, as in ResNet-50, in a step of about 20 ms.
     model = nn.Sequential(*(layer for _ in range(75) for layer in (nn.Linear(140, 140), nn.Tanh())))

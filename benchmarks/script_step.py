@@ -7,10 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from perfadvisor.commands._setup import protected_scripts
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.runner import Runner
-from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.launcher import PINNED_ALLOCATOR
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.script.protection import strongest_protection
+from perfadvisor.script.staging import stage
+from perfadvisor.script.target import ScriptTarget
 
 SCRIPT = """
 import sys, time, torch
@@ -49,8 +52,9 @@ def main() -> None:
         command = [sys.executable, "train.py", *arguments]
         alone = [left_alone_ms(command)]
         with Scratch() as scratch:
-            [target] = protected_scripts([command], [], scratch, allow_unprotected=True)
-            ours = Runner(scratch, target).race([], [], seconds=18, strict=True).reference.step_ms
+            staged, protection = stage(scratch.new_folder(), []), strongest_protection(scratch)
+            target = ScriptTarget(command, staged, scratch.folder, protection)
+            ours = Runner(scratch, target).race([], [], Budget(18, strict=True)).reference.step_ms
         alone.append(left_alone_ms(command))
         error = ours / statistics.fmean(alone) - 1
         print(f"{name}: {ours:.1f} ms; alone {alone[0]:.1f} and {alone[1]:.1f}: {error:+.1%}")

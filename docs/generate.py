@@ -79,7 +79,8 @@ def _type(kind: object, seen: list[type[BaseModel]]) -> str:
     if parts:
         return " or ".join(_type(part, seen) for part in parts)
     if inspect.isclass(kind) and issubclass(kind, BaseModel):
-        seen += [kind] * (kind not in seen)
+        if kind not in seen:
+            seen.append(kind)
         return f"[{kind.__name__}](#{kind.__name__.lower()})"
     names = {type(None): "null", str: "text", int: "integer", float: "number", bool: "boolean"}
     return names.get(kind, "anything")

@@ -5,7 +5,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -41,20 +40,22 @@ ENVIRONMENT = Environment(device="cpu", ranks=1, torch="2.14.1", placement="one 
 IS_WARM = not torch.cuda.is_available()
 
 
-def python(*arguments, code=0, cold=False, env=None):
+def start_python(*arguments, cold=False, **options):
     """Unless `cold`, it is forked from a process that has imported torch."""
     command = [sys.executable, *map(str, arguments)]
-    if cold or not IS_WARM:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
-    else:
-        with tempfile.NamedTemporaryFile() as output, tempfile.NamedTemporaryFile() as errors:
-            tree = warm.start(command, env or os.environ, output.fileno(), errors.name)
-            ended = tree.exit_code(wait_seconds=600)
-            tree.kill()
-            printed = [Path(file.name).read_text() for file in (output, errors)]
-        done = subprocess.CompletedProcess(command, ended, *printed)
-    assert done.returncode == code, done.stdout + done.stderr
-    return done
+    if IS_WARM and not cold:
+        return warm.Process(command, **options)
+    if network := (options.get("env") or {}).get(warm.NETWORK):
+        command = ["ip", "netns", "exec", network, *command]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, text=True, **pipes, **options)
+
+
+def python(*arguments, code=0, **options):
+    process = start_python(*arguments, **options)
+    printed = process.communicate(timeout=600)
+    assert process.returncode == code, "".join(printed)
+    return subprocess.CompletedProcess(arguments, code, *printed)
 
 
 def perfadvisor(*arguments, **options):

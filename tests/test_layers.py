@@ -11,7 +11,7 @@ import perfadvisor
 LAYERS = [
     *("__main__", "testing", "__init__", "api", "cli", "commands", "kit", "report", "advisor"),
     *("script", "trainer", "workload", "measure", "registry", "process", "results", "worker"),
-    *("protocol", "files", "errors", "findings", "hooks"),
+    *("protocol", "files", "errors", "hooks", "findings"),
 ]
 #: The modules that run in a worker, and so may import torch.
 WITH_TORCH = (
@@ -60,7 +60,22 @@ def private_names(path):
 
 
 def test_every_private_name_of_torchs_is_in_one_module():
-    not_torchs = set()
+    # Python's, numpy's and safetensors', and words that are ours or that a trace has.
+    not_torchs = {
+        "_getframe",
+        "_codecs",
+        "_reconstruct",
+        "_frombuffer",
+        "_flatten",
+        "_flatten_as_ptr",
+    }
+    not_torchs |= {
+        "_perfadvisor_plugin_",
+        "_percent",
+        "_sample",
+        "_runtime",
+        "_SingleProcessDataLoader",
+    }
     found = {path.name: private_names(path) - not_torchs for path in SOURCE if path != COMPAT}
     assert {name: names for name, names in found.items() if names} == {}
     assert {"_dynamo", "_num_yielded", "_BatchNorm", "_utils"} <= private_names(COMPAT)
@@ -95,7 +110,8 @@ def test_what_runs_in_a_scripts_environment_imports_with_only_pluggy_and_torch()
     names += [f"perfadvisor_plugins.{path.stem}" for path in (ROOT / "plugins").glob("[a-z]*.py")]
     assert "perfadvisor.worker.probe.attach" in names
     code = f"""if True:
-        import importlib, sys, torch, pluggy
+        import importlib, sys, sysconfig, torch, pluggy
+        sysconfig.get_config_vars()
 
         class NothingElse:
             def find_spec(self, name, *_):

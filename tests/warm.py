@@ -7,6 +7,7 @@ left out, so a test of that, or of signals, starts its command with `subprocess`
 
 import atexit
 import contextlib
+import ctypes
 import functools
 import importlib
 import json
@@ -14,7 +15,9 @@ import os
 import pkgutil
 import runpy
 import socket
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -22,12 +25,17 @@ import psutil
 import torch
 
 import perfadvisor.commands
+from perfadvisor.measure import ladder, side
 from perfadvisor.process import scratch
+from perfadvisor.worker import limits
 from perfadvisor.worker.probe.startup import SAW_TORCH
 
 _SOCKET = "PERFADVISOR_TEST_SOCKET"
 _FLAGS = ("-P", "-I", "-S")
-_cold_start, _cold_fork, _cold_execvp = scratch.Scratch.start, scratch.Scratch.fork, os.execvp
+_cold_start, _cold_run, _cold_execvp = scratch.Scratch.start, subprocess.run, os.execvp
+#: Names a network namespace for a fork to enter.
+NETWORK = "PERFADVISOR_TEST_NETWORK"
+_CLONE_NEWNET = 0x40000000
 _servers = []
 opened = contextlib.ExitStack()
 
@@ -46,9 +54,8 @@ def _requests():
     return ours
 
 
-def start(command, variables, output, errors=None):
-    """`output` is a descriptor, and `errors` the path of a file that takes stderr instead."""
-    job = [list(map(str, command)), dict(variables), str(Path.cwd()), errors]
+def _send(command, variables, output, folder=".", errors=None):
+    job = [list(map(str, command)), dict(variables), str(Path(folder).resolve()), errors]
     control, theirs = socket.socketpair()
     with theirs:
         message = json.dumps({"JOB": json.dumps(job)}).encode()
@@ -56,8 +63,31 @@ def start(command, variables, output, errors=None):
     return scratch._Forked(control, scratch._read_number(control))
 
 
+class Process:
+    """As much of `subprocess.Popen` as the tests need, with text in pipes."""
+
+    def __init__(self, command, env=None, cwd="."):
+        self._files = [tempfile.NamedTemporaryFile() for _ in range(2)]  # noqa: SIM115
+        output, errors = self._files
+        self._tree = _send(command, env or os.environ, output.fileno(), cwd, errors.name)
+        self.poll, self.kill = self._tree.exit_code, self._tree.kill
+
+    def communicate(self, timeout=None):
+        self.returncode = self.poll(timeout)
+        self.kill()
+        with self._files[0], self._files[1]:
+            return [Path(file.name).read_text() for file in self._files]
+
+
+def _run(command, **options):
+    if list(command[:3]) != [sys.executable, "-P", "-m"]:
+        return _cold_run(command, **options)
+    printed = (process := Process(command)).communicate()
+    return subprocess.CompletedProcess(command, process.returncode, *printed)
+
+
 def _start(owner, command, variables, output):
-    owner._trees.append(start(command, variables, getattr(output, "fileno", lambda: output)()))
+    owner._trees.append(_send(command, variables, getattr(output, "fileno", lambda: output)()))
     return owner._trees[-1]
 
 
@@ -67,6 +97,7 @@ def _fork(owner, module, shared, own, output):
 
 def install():
     scratch.Scratch.start, scratch.Scratch.fork = _start, _fork
+    subprocess.run = _run
 
 
 def running():
@@ -125,6 +156,11 @@ def main():
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(write_through=True)
     torch.seed(), np.random.seed()  # as in a new process
+    if NETWORK in os.environ:
+        with Path("/run/netns", os.environ[NETWORK]).open() as network:
+            assert ctypes.CDLL(None).setns(network.fileno(), _CLONE_NEWNET) == 0
+    # No test asserts a speed, so none needs to measure for long.
+    ladder.SECONDS_PER_RUNG, side.ROUGH_SECONDS, limits._SIDES["cpu"] = 4, 0.1, (256,)
     atexit._clear()
     install()
     os.execvp = _execute
@@ -136,5 +172,10 @@ for function in (main, _execute):
     function.__code__ = function.__code__.replace(co_filename="<warm>")
 if _SOCKET in os.environ:
     commands = pkgutil.iter_modules(perfadvisor.commands.__path__, "perfadvisor.commands.")
-    for name in ("torch._dynamo", "perfadvisor.trainer.rank", *(each.name for each in commands)):
+    for name in (
+        "torch._dynamo",
+        "perfadvisor.trainer.rank",
+        "typer.main",
+        *(each.name for each in commands),
+    ):
         importlib.import_module(name)

@@ -1,6 +1,7 @@
 """Reading saved results."""
 
 import json
+import re
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -25,12 +26,13 @@ _TYPES: list[type[Result]] = [
     DoctorResult,
 ]
 KINDS = {each.model_fields["kind"].default: each for each in _TYPES}
+_SAVES_MEMORY = re.compile(r"it saves (no|\d+% of the peak) memory")
 
 
 def _with_goals(result: Result) -> Result:
     """The first release stored a rung's goal only as words in its reason."""
     for rung in result.rungs if isinstance(result, LadderResult) else ():
-        if "goal" not in rung.model_fields_set and "of the peak memory" in (rung.reason or ""):
+        if "goal" not in rung.model_fields_set and _SAVES_MEMORY.search(rung.reason or ""):
             rung.goal = "memory"
     return result
 

@@ -7,7 +7,7 @@ from helpers import SMALL, result_of, squeezed, write_plugin
 
 def test_search_leaves_a_config_that_train_takes(images):
     # With large rotated batches, loading is so much of the step that the gain cannot be missed.
-    flags = [*SMALL, "--data", images, "--batch-size", 64, "--out", "best.yaml", "--budget", 12]
+    flags = [*SMALL, "--data", images, "--batch-size", 64, "--out", "best.yaml"]
     result, done = result_of("search", *flags, "--opt", "batch_augment,tf32")
     rungs = {rung["name"]: rung for rung in result["rungs"]}
     assert result["trials"][0]["candidate"] == ["batch_augment"]

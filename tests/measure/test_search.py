@@ -64,7 +64,7 @@ def test_gains_too_small_to_show_alone_are_kept_if_they_add_up():
 
 def test_a_spent_budget_names_what_was_not_tried():
     result, _ = search("abc", {"a": 0.5, "b": 0.5}, seconds=0)
-    assert (result.recommended, result.untried) == (["a"], ["b", "c"])
+    assert ([rung.name for rung in result.rungs[1:]], result.untried) == (["a"], ["b", "c"])
 
 
 @given(st.dictionaries(st.text("abcd", min_size=1, max_size=2), st.sampled_from([0.5, 0.9, 1.3])))

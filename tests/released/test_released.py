@@ -93,5 +93,5 @@ def test_a_training_resumes_with_its_weights_and_a_config_is_taken(release, imag
 
 @each_release
 def test_a_package_from_new_plugin_keeps_the_contract(release):
-    outcomes = check_plugin(release / "my_idea/perfadvisor_my_idea.py")
+    outcomes = check_plugin(release / "my_idea/perfadvisor_my_idea.py", ["card", "workload"])
     assert set(outcomes.values()) == {"passed"}

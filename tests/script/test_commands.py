@@ -68,7 +68,7 @@ def test_the_patch_is_measured_and_the_source_is_left_alone():
     source = LOOP.replace("model = Net()", "torch.autograd.set_detect_anomaly(True)\nmodel = Net()")
     source = source.replace("    optimizer.step()\n", "    optimizer.step()\n" + slow)
     Path("train.py").write_text(source)
-    flags = ["--opt", "anomaly_off", "--patch", "fix.patch", "--budget", 25, ANYWHERE]
+    flags = ["--opt", "anomaly_off", "--patch", "fix.patch", ANYWHERE]
     result, done = result_of("ladder", *flags, "--", sys.executable, "train.py", 40)
     assert (result["recommended"], result["patch"]["verdict"]) == (["anomaly_off"], "faster")
     assert "train.py:17: torch.autograd.set_detect_anomaly(False)" in done.stdout
@@ -169,7 +169,11 @@ def test_the_real_run_passes_on_input_output_signals_and_the_exit_code():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_compile_takes_effect_and_reports_its_cost():
+def test_compile_takes_effect_and_reports_its_cost(monkeypatch):
+    # Most of a first compilation is trials of the CPU's vector instructions.
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
     Path("train.py").write_text(
         LOOP.replace(
             "        return self.head",

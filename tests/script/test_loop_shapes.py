@@ -63,7 +63,7 @@ def test_an_unseeded_classifier_with_dropout_as_a_module():
 
 
 def test_a_gan_ends_its_step_with_the_last_optimizer_and_takes_bf16():
-    with surveyed(["sh", "-c", f"{sys.executable} gan.py"], "fused_adam amp") as (
+    with surveyed([sys.executable, "gan.py"], "fused_adam amp") as (
         runner,
         _,
         chosen,

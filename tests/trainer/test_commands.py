@@ -1,17 +1,16 @@
 import csv
 import json
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 from helpers import (
-    PERFADVISOR,
     SMALL,
     children_of_this_test,
     perfadvisor,
     result_of,
     squeezed,
+    start_python,
     wait_for,
     write_plugin,
 )
@@ -51,10 +50,10 @@ def test_signals_at_any_moment_end_in_the_weights_of_an_unbroken_run(images, mon
     assert (whole["steps"], whole["valid_samples"], whole["complete"]) == (16, 26, True)
     assert whole["target_reached"]["steps"] == 7 and "Target 1%" in done.stdout
 
-    def start_and_hold(where):
+    def start_and_hold(where, cold=False):
         Path("held").unlink(missing_ok=True)
         monkeypatch.setenv("HOLD", where)
-        process = subprocess.Popen([*PERFADVISOR, *map(str, ["train", "--out", "parts", *flags])])
+        process = start_python("-m", "perfadvisor", "train", "--out", "parts", *flags, cold=cold)
         wait_for(lambda: Path("held").exists() or process.poll() is not None)
         return process
 
@@ -62,7 +61,7 @@ def test_signals_at_any_moment_end_in_the_weights_of_an_unbroken_run(images, mon
     wait_for(lambda: not children_of_this_test())
     assert list(Path("parts/checkpoints").glob(".perfadvisor-*"))
 
-    process = start_and_hold("step 7")
+    process = start_and_hold("step 7", cold=True)
     for child in children_of_this_test():  # as Slurm does
         child.send_signal(signal.SIGTERM)
     Path("go").touch()

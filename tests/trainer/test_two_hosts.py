@@ -4,11 +4,18 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from helpers import PERFADVISOR, SMALL, children_of_this_test, perfadvisor, result_of, wait_for
+import warm
+from helpers import (
+    SMALL,
+    children_of_this_test,
+    perfadvisor,
+    result_of,
+    start_python,
+    wait_for,
+)
 
 FIRST = "10.77.0.1"
 
@@ -39,14 +46,7 @@ def hosts():
 
 
 def start(host, command, variables=()):
-    return subprocess.Popen(
-        ["ip", "netns", "exec", host, *map(str, command)],
-        cwd=host,
-        env=os.environ | dict(variables),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    return start_python(*command, cwd=host, env=os.environ | dict(variables) | {warm.NETWORK: host})
 
 
 def under_srun(hosts, *arguments):
@@ -54,14 +54,14 @@ def under_srun(hosts, *arguments):
     job = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0"}
     job |= {"SLURM_STEP_NODELIST": "10.77.0.[1-2]", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
     return [
-        start(host, [*PERFADVISOR, *arguments], job | {"SLURM_PROCID": str(rank)})
+        start(host, ["-m", "perfadvisor", *arguments], job | {"SLURM_PROCID": str(rank)})
         for rank, host in enumerate(hosts)
     ]
 
 
 def under_torch(launcher, hosts, *arguments):
     flags = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", FIRST, "-m"]
-    command = [sys.executable, "-m", f"torch.distributed.{launcher}", *flags]
+    command = ["-m", f"torch.distributed.{launcher}", *flags]
     return [
         start(host, [*command, "--node-rank", rank, "perfadvisor", *arguments])
         for rank, host in enumerate(hosts)
@@ -69,7 +69,7 @@ def under_torch(launcher, hosts, *arguments):
 
 
 def finish(processes):
-    outputs = [process.communicate(timeout=240)[0] for process in processes]
+    outputs = ["".join(process.communicate(timeout=240)) for process in processes]
     assert [process.returncode for process in processes] == [0, 0], outputs
     return outputs
 
@@ -80,7 +80,7 @@ def test_a_training_outlives_the_death_of_a_host(hosts, images):
     wait_for(lambda: list(Path(hosts[0]).glob("out/checkpoints/*.pt")) or first.poll() is not None)
     assert ip("-n", hosts[1], "link", "set", "wire", "down")  # a dead host says nothing
     second.kill()
-    output = first.communicate(timeout=120)[0]
+    output = "".join(first.communicate(timeout=120))
     assert first.returncode == 1 and "lost contact with another rank" in output, output
     assert "Traceback" not in output
     second.communicate()

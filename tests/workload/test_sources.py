@@ -1,12 +1,14 @@
 import contextlib
 import gzip
 import hashlib
+import http.server
 import io
 import os
 import pickle
 import socket
 import subprocess
 import tarfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +83,10 @@ def archive(tmp_path, monkeypatch):
             member.size = len(cifar_file())
             members.addfile(member, io.BytesIO(cifar_file()))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(CIFAR100, "url", path.as_uri())
+    server = http.server.HTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(CIFAR100, "url", f"http://127.0.0.1:{server.server_port}/{path.name}")
     monkeypatch.setattr(CIFAR100, "tgz_md5", hashlib.md5(path.read_bytes()).hexdigest())
     monkeypatch.setattr(
         CIFAR100, "_check_integrity", lambda self: Path(self.root, "cifar-100-python").exists()
@@ -97,7 +102,9 @@ def archive(tmp_path, monkeypatch):
 
     monkeypatch.setattr(download.subprocess, "run", run_here)
     monkeypatch.setattr(download.socket, "setdefaulttimeout", lambda _: None)
-    return path
+    yield path
+    server.shutdown()
+    server.server_close()
 
 
 def test_the_files_are_where_torchvision_puts_them():
