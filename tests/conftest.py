@@ -6,6 +6,7 @@ import warm
 from helpers import CHILD_MARK, IS_WARM, write_images
 from hypothesis import HealthCheck, settings
 
+from perfadvisor.process.scratch import Scratch
 from perfadvisor.worker import repeatable, torch_compat
 from perfadvisor.workload import sources
 
@@ -29,9 +30,9 @@ def private_folders(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("COLUMNS", "80")
         patch.delenv("FORCE_COLOR", raising=False)
-        if IS_WARM:
-            warm.install()
-        with warm.opened:
+        with Scratch() as scratch:
+            if IS_WARM:
+                warm.serve(scratch)
             yield
 
 

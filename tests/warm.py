@@ -2,13 +2,13 @@
 
 Importing torch takes seconds, and a ladder starts many processes. What runs after the fork is the
 real thing: the command, the sandbox, the probe and the script. Only the interpreter's own start is
-left out, so a test of that, or of signals, starts its command with `subprocess` instead.
+left out, so a test of that starts its command cold.
+
+`python -m warm ARGUMENT...` is a perfadvisor in a process of its own, whose workers are such forks.
 """
 
 import atexit
-import contextlib
 import ctypes
-import functools
 import importlib
 import json
 import os
@@ -20,46 +20,41 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import psutil
-import torch
 
 import perfadvisor.commands
-from perfadvisor.measure import ladder, side
+from perfadvisor.measure import ladder, race, runner, side
 from perfadvisor.process import scratch
-from perfadvisor.worker import limits
+from perfadvisor.script import real_run
 from perfadvisor.worker.probe.startup import SAW_TORCH
 
-_SOCKET = "PERFADVISOR_TEST_SOCKET"
+_SOCKET, _SERVING = "PERFADVISOR_TEST_SOCKET", "PERFADVISOR_TEST_SERVING"
 _FLAGS = ("-P", "-I", "-S")
 _cold_start, _cold_run, _cold_execvp = scratch.Scratch.start, subprocess.run, os.execvp
 #: Names a network namespace for a fork to enter.
 NETWORK = "PERFADVISOR_TEST_NETWORK"
 _CLONE_NEWNET = 0x40000000
 _servers = []
-opened = contextlib.ExitStack()
 
 
-@functools.cache
-def _requests():
-    if _SOCKET in os.environ:
-        return socket.socket(fileno=int(os.environ[_SOCKET]))
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    variables = {name: value for name, value in os.environ.items() if "PERFADVISOR" not in name}
-    variables |= {"PYTHONPATH": str(Path(__file__).parent), _SOCKET: str(ours.fileno())}
-    command = [*scratch.entry_command("warm"), str(theirs.fileno())]
-    owner = opened.enter_context(scratch.Scratch())
-    with theirs:
-        _servers.append(_cold_start(owner, command, variables, 2, [ours.fileno(), theirs.fileno()]))
-    return ours
+def serve(owner):
+    """For as long as the scratch space `owner` lasts."""
+    os.environ[_SOCKET] = str(owner.folder / "socket")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
+        requests.bind(os.environ[_SOCKET])
+        command = [*scratch.entry_command("warm"), str(requests.fileno())]
+        variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent), _SERVING: "1"}
+        _servers.append(_cold_start(owner, command, variables, 2, [requests.fileno()]))
+    install()
 
 
 def _send(command, variables, output, folder=".", errors=None):
     job = [list(map(str, command)), dict(variables), str(Path(folder).resolve()), errors]
     control, theirs = socket.socketpair()
-    with theirs:
+    with theirs, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
+        requests.connect(os.environ[_SOCKET])
         message = json.dumps({"JOB": json.dumps(job)}).encode()
-        socket.send_fds(_requests(), [message], [theirs.fileno(), output])
+        socket.send_fds(requests, [message], [theirs.fileno(), output])
     return scratch._Forked(control, scratch._read_number(control))
 
 
@@ -95,9 +90,24 @@ def _fork(owner, module, shared, own, output):
     return _start(owner, scratch.entry_command(module), shared | own, output)
 
 
+def _run_script(command, variables, cold=real_run._run_passing_signals):
+    if command[0] != sys.executable or not command[1].endswith(".py"):
+        return cold(command, variables)
+    return _send(command, variables, 1, errors=str(Path("/proc/self/fd/2").readlink())).exit_code(
+        None
+    )
+
+
 def install():
+    real_run._run_passing_signals = _run_script
     scratch.Scratch.start, scratch.Scratch.fork = _start, _fork
     subprocess.run = _run
+
+
+def _measure_briefly():
+    """No test asserts a speed."""
+    ladder.SECONDS_PER_RUNG, race.SECONDS_WANTED, race.ROUNDS_WANTED = 2, 0.3, 3
+    runner.CHECK_LEAD_SECONDS = side.ROUGH_SECONDS = 0.05
 
 
 def running():
@@ -147,20 +157,18 @@ def _execute(program, command):
 
 def main():
     command, variables, folder, errors = json.loads(os.environ["JOB"])
-    _requests()
     os.environ.clear()
     os.environ.update(variables)
     os.chdir(folder)
     if errors:
-        os.dup2(os.open(errors, os.O_WRONLY), 2)
+        os.dup2(os.open(errors, os.O_WRONLY | os.O_APPEND), 2)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(write_through=True)
-    torch.seed(), np.random.seed()  # as in a new process
+    sys.modules["torch"].seed(), sys.modules["numpy"].random.seed()  # as in a new process
     if NETWORK in os.environ:
         with Path("/run/netns", os.environ[NETWORK]).open() as network:
             assert ctypes.CDLL(None).setns(network.fileno(), _CLONE_NEWNET) == 0
-    # No test asserts a speed, so none needs to measure for long.
-    ladder.SECONDS_PER_RUNG, side.ROUGH_SECONDS, limits._SIDES["cpu"] = 4, 0.1, (256,)
+    _measure_briefly()
     atexit._clear()
     install()
     os.execvp = _execute
@@ -170,7 +178,11 @@ def main():
 # Or the probe would take these for frames of the user's script.
 for function in (main, _execute):
     function.__code__ = function.__code__.replace(co_filename="<warm>")
-if _SOCKET in os.environ:
+if __name__ == "__main__":
+    install(), _measure_briefly()
+    runpy.run_module("perfadvisor", run_name="__main__")
+elif _SERVING in os.environ:
+    importlib.import_module("perfadvisor.worker.limits")._SIDES["cpu"] = (256,)
     commands = pkgutil.iter_modules(perfadvisor.commands.__path__, "perfadvisor.commands.")
     for name in (
         "torch._dynamo",

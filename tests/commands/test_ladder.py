@@ -10,9 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import (
-    PERFADVISOR,
+    MAIN_MODULE,
     ROOT,
     SMALL,
+    WITH_TESTS,
     children_of_this_test,
     perfadvisor,
     result_of,
@@ -83,7 +84,7 @@ def test_no_fault_takes_the_ladder_down(images):
         ),
     }
     flags = plugin_flags({name: body for name, (body, _) in faults.items()})
-    flags += ["--opt", ",".join([*faults, "nhwc"]), "--budget", 1, "--timeout", 15]
+    flags += ["--opt", ",".join([*faults, "nhwc"]), "--budget", 1, "--timeout", 8]
     result, done = result_of("ladder", *SMALL, "--data", images, *flags)
     rungs = rungs_of(result)
     for name, (_, cause) in faults.items():
@@ -111,18 +112,9 @@ def test_a_fault_on_rank_1_is_blamed_on_rank_1(images):
     assert "Whole runs alternate" in done.stderr
 
 
-def start_ladder(images, *flags, **options):
-    command = [
-        *PERFADVISOR,
-        "ladder",
-        "--model",
-        "convnet",
-        "--device",
-        "cpu",
-        "--data",
-        images,
-        *flags,
-    ]
+def start_ladder(images, *flags, module="perfadvisor", **options):
+    command = [sys.executable, "-m", module, "ladder", "--model", "convnet", "--device", "cpu"]
+    command += ["--data", images, *flags]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*map(str, command)], start_new_session=True, **pipes, **options)
 
@@ -153,7 +145,8 @@ def test_two_ladders_at_once_leave_nothing_after_sigkill_or_sigterm(images):
 
 def test_ctrl_c_keeps_finished_rungs_and_resume_goes_on(images):
     flags = ["--workers", 0, *plugin_flags({"crawl": CRAWL}), "--opt", "crawl,set_to_none"]
-    ladder = start_ladder(images, *flags, "--json", "first.json", "--budget", 900)
+    flags += ["--json", "first.json", "--budget", 900]
+    ladder = start_ladder(images, *flags, module=MAIN_MODULE, env=os.environ | WITH_TESTS)
     first = Path("first.json")
     wait_for(lambda: first.exists() and "crawl" in rungs_of(json.loads(first.read_text())))
     assert "no interrupted ladder" in perfadvisor("ladder", "--resume", code=2).stderr

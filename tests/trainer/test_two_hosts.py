@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import warm
 from helpers import (
+    MAIN_MODULE,
     SMALL,
+    WITH_TESTS,
     children_of_this_test,
     perfadvisor,
     result_of,
@@ -63,7 +65,7 @@ def under_torch(launcher, hosts, *arguments):
     flags = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", FIRST, "-m"]
     command = ["-m", f"torch.distributed.{launcher}", *flags]
     return [
-        start(host, [*command, "--node-rank", rank, "perfadvisor", *arguments])
+        start(host, [*command, "--node-rank", rank, MAIN_MODULE, *arguments], WITH_TESTS)
         for rank, host in enumerate(hosts)
     ]
 
@@ -76,7 +78,7 @@ def finish(processes):
 
 def test_a_training_outlives_the_death_of_a_host(hosts, images):
     flags = [*SMALL, "--data", images, "--batch-size", 32, "--set", "log_to_tensorboard=no"]
-    first, second = under_srun(hosts, "train", "--out", "out", *flags, "--timeout", 12)
+    first, second = under_srun(hosts, "train", "--out", "out", *flags, "--timeout", 6)
     wait_for(lambda: list(Path(hosts[0]).glob("out/checkpoints/*.pt")) or first.poll() is not None)
     assert ip("-n", hosts[1], "link", "set", "wire", "down")  # a dead host says nothing
     second.kill()
