@@ -27,9 +27,8 @@ from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.single_run import run_briefly
-from perfadvisor.process.launcher import Mode
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.protocol import Profiling
+from perfadvisor.protocol import Mode, Profiling
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.registry.selection import select
 from perfadvisor.results.races import Round

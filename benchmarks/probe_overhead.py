@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from perfadvisor.protocol import Instructions, Profiling
+from perfadvisor.protocol import Instructions, Mode, Profiling
 from perfadvisor.worker.probe import patches
 from perfadvisor.worker.probe.probe import Probe
 
@@ -19,7 +19,7 @@ ROUNDS, STEPS = 250, 2
 
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
-    probe = Probe(Instructions("baseline", profiling=Profiling(warm_up=1)), folder)
+    probe = Probe(Instructions("baseline", mode=Mode(profiling=Profiling(warm_up=1))), folder)
     installed = patches.install(probe)
     # 151 modules, as in ResNet-50, in a step of about 20 ms.
     model = nn.Sequential(*(layer for _ in range(75) for layer in (nn.Linear(140, 140), nn.Tanh())))

@@ -7,7 +7,12 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+if TYPE_CHECKING:
+    from typing import dataclass_transform
+else:  # it is only for type checkers, and Python 3.9 lacks it
+    dataclass_transform = lambda **_: lambda cls: cls  # noqa: E731
 
 #: Names the worker's folder, which holds these files.
 FOLDER_VARIABLE = "PERFADVISOR_WORKER"
@@ -22,19 +27,30 @@ _TYPES: dict[str, type] = {}
 Reply = TypeVar("Reply")
 
 
-class Message:
-    """A dataclass or a pydantic model that can cross between processes."""
+class Sendable:
+    """Its attributes can cross between processes, and its constructor takes them back."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         _TYPES[cls.__name__] = cls
 
 
+@dataclass_transform(field_specifiers=(field,))
+class Message(Sendable):
+    """Each subclass is a dataclass."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__()
+        dataclass(cls, **options)
+
+
 def encode(value: object) -> bytes:
     """One line of JSON."""
 
     def fields(each: object) -> object:
-        return {_TAG: type(each).__name__, **vars(each)} if isinstance(each, Message) else str(each)
+        if not isinstance(each, Sendable):
+            return str(each)
+        return {_TAG: type(each).__name__, **vars(each)}
 
     return json.dumps(value, default=fields).encode() + b"\n"
 
@@ -49,7 +65,6 @@ def decode(line: bytes, expected: type[Reply]) -> Reply:
 # What a worker starts with
 
 
-@dataclass
 class PluginSpec(Message):
     #: A module's name, or the absolute path of a file.
     location: str
@@ -57,7 +72,6 @@ class PluginSpec(Message):
     settings: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
 class Profiling(Message):
     """Which steps of a `run` are inside PROFILE, and what marks them."""
 
@@ -68,15 +82,20 @@ class Profiling(Message):
     trace_into: str | None = None
 
 
-@dataclass
+class Mode(Message):
+    checking: bool = False
+    pin_allocator: bool = True
+    show_output: bool = False
+    keep_losses: bool = False
+    profiling: Profiling = field(default_factory=Profiling)
+
+
 class Instructions(Message):
     label: str
     plugins: list[PluginSpec] = field(default_factory=list)
+    mode: Mode = field(default_factory=Mode)
     #: The coordinator's socket. Without one, the worker runs to its own end.
     address: str | None = None
-    checking: bool = False
-    keep_losses: bool = False
-    profiling: Profiling = field(default_factory=Profiling)
     #: Where the copy of a script's folder is, if it runs in one.
     copied_under: str = ""
     #: What only this kind of target needs.
@@ -99,7 +118,6 @@ FaultKind = Literal[
 ]
 
 
-@dataclass
 class Fault(Message):
     kind: FaultKind
     #: For the user alone.
@@ -114,20 +132,17 @@ class Fault(Message):
 # What a worker says
 
 
-@dataclass
 class Ready(Message):
     rank: int
     ranks: int
 
 
-@dataclass
 class Gathered(Message):
     """Every rank's reply, where each rank has a coordinator of its own."""
 
     replies: list[Any]
 
 
-@dataclass
 class Reading(Message):
     seconds: float
     phases: dict[str, float]
@@ -137,7 +152,6 @@ class Reading(Message):
     samples: int = 0
 
 
-@dataclass
 class Answer(Message):
     """What a plugin that is not active makes of a training."""
 
@@ -146,7 +160,6 @@ class Answer(Message):
     choices: list[str] = field(default_factory=list)
 
 
-@dataclass
 class Gpu(Message):
     name: str
     uuid: str
@@ -155,7 +168,6 @@ class Gpu(Message):
     reserved_bytes: int
 
 
-@dataclass
 class Site(Message):
     file: str
     line: int
@@ -163,7 +175,6 @@ class Site(Message):
     end_column: int | None = None
 
 
-@dataclass
 class Observation(Message):
     """An object that a script made, or a call in it."""
 
@@ -179,7 +190,6 @@ class Observation(Message):
     gives_tensor: bool = False
 
 
-@dataclass
 class ScriptFacts(Message):
     observations: list[Observation]
     framework: str | None = None
@@ -194,7 +204,6 @@ class ScriptFacts(Message):
         return [each for kind in kinds for each in self.observations if each.kind == kind]
 
 
-@dataclass
 class Status(Message):
     device: Literal["cpu", "cuda"]
     python: str
@@ -217,7 +226,6 @@ class Status(Message):
     script: ScriptFacts | None = None
 
 
-@dataclass
 class Distance(Message):
     """Of one tensor from the baseline's, after a checked step. The figures are norms."""
 
@@ -235,7 +243,6 @@ class Distance(Message):
     finite: bool = True
 
 
-@dataclass
 class CheckReport(Message):
     steps: list[list[Distance]]
     overflowed: list[bool]
@@ -251,7 +258,6 @@ class CheckReport(Message):
     details: list[str | None] = field(default_factory=list)
 
 
-@dataclass
 class RunSummary(Message):
     """What a script's real run leaves behind."""
 
@@ -268,7 +274,6 @@ class Request(Message, Generic[Reply]):
     """Each rank gives one `Reply`."""
 
 
-@dataclass
 class TakeTurn(Request[Reading]):
     steps: int
     lead_in: int = 0
@@ -279,12 +284,10 @@ class TakeTurn(Request[Reading]):
     trace_into: str | None = None
 
 
-@dataclass
 class AskPlugin(Request[Answer]):
     plugin: PluginSpec
 
 
-@dataclass
 class CheckSteps(Request[CheckReport]):
     folder: str
     #: The baseline records; a control disturbs its weights; `replay` takes the recorded batches.
@@ -293,7 +296,6 @@ class CheckSteps(Request[CheckReport]):
     replay: bool = False
 
 
-@dataclass
 class MeasureMatmul(Request[float]):
     precision: str
 
@@ -309,7 +311,6 @@ class GetStatus(Request[Status]):
 # What the process that reads the plugins' cards says
 
 
-@dataclass
 class Machine(Message):
     gpus: list[str]
     cores: int
@@ -319,7 +320,6 @@ class Machine(Message):
     has_triton: bool = False
 
 
-@dataclass
 class Description(Message):
     #: The fields of its `Optimization`, unchecked.
     card: dict[str, Any] | None = None

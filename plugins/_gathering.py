@@ -84,9 +84,7 @@ class Batches(Dataset[Any]):
 
     def augment(self, indices: NDArray[np.int64], chance: NDArray[np.float64]) -> list[Any]:
         """`chance` has four uniform numbers for each image: top, left, flip and angle."""
-        if (
-            self._device != self._training.device
-        ):  # a script's device is known after its first batch
+        if self._device != self._training.device:  # a script's is known after its first batch
             self._move_to(self._training.device)
         top, left = (chance[:2] * (2 * self.recipe.padding + 1)).astype(np.int64)
         turns = (chance[2] < self.recipe.flip) * ANGLES + (chance[3] * ANGLES).astype(np.int64)

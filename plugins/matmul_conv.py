@@ -6,6 +6,7 @@ every call, which costs most where there are many weights and few pixels.
 
 from __future__ import annotations
 
+import operator
 from functools import partial
 from typing import Any
 
@@ -31,14 +32,9 @@ def perfadvisor_describe() -> Optimization:
 
 def _suited(models: list[nn.Module], side: int) -> list[nn.Conv2d]:
     plain = (side, side), (side // 2, side // 2), (1, 1), 1, "zeros"
-    return [
-        layer
-        for model in models
-        for layer in model.modules()
-        if type(layer) is nn.Conv2d
-        and (layer.kernel_size, layer.padding, layer.dilation, layer.groups, layer.padding_mode)
-        == plain
-    ]
+    layers = (layer for model in models for layer in model.modules() if type(layer) is nn.Conv2d)
+    shape = operator.attrgetter("kernel_size", "padding", "dilation", "groups", "padding_mode")
+    return [layer for layer in layers if shape(layer) == plain]
 
 
 def _one_by_one(layer: nn.Conv2d, images: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 import warm
-from helpers import CHILD_MARK, IS_WARM, write_images
+from helpers import CHILD_MARK, IS_WARM, ROOT, write_images
 from hypothesis import HealthCheck, settings
 
 from perfadvisor.process.scratch import Scratch
@@ -28,6 +28,7 @@ def private_folders(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("PYTHONPATH", f"{ROOT}/tests/site:{ROOT}/tests")
         patch.setenv("COLUMNS", "80")
         patch.delenv("FORCE_COLOR", raising=False)
         with Scratch() as scratch:

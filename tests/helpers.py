@@ -38,8 +38,8 @@ ENVIRONMENT = Environment(device="cpu", ranks=1, torch="2.14.1", placement="one 
 
 #: CUDA does not survive a fork.
 IS_WARM = not torch.cuda.is_available()
-#: For a coordinator that must be a process of its own, with `WITH_TESTS` as its variables.
-MAIN_MODULE, WITH_TESTS = "warm" if IS_WARM else "perfadvisor", {"PYTHONPATH": str(ROOT / "tests")}
+#: For a coordinator that must be a process of its own.
+MAIN_MODULE = "warm" if IS_WARM else "perfadvisor"
 
 
 def start_python(*arguments, cold=False, **options):

@@ -83,7 +83,9 @@ def test_a_plugins_setting_is_checked_against_its_card():
     assert "scaled.factor cannot be 'big'" in command(*flags, "scaled.factor=big", code=2).stderr
 
 
-def test_a_new_plugin_passes_its_own_test_and_installs():
+def test_a_new_plugin_passes_its_own_test_and_installs(monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     command("new-plugin", "My-Idea")
     with contextlib.chdir("My-Idea"):
         assert " passed" in python("-m", "pytest", "-q").stdout

@@ -27,6 +27,7 @@ from perfadvisor.measure import ladder, race, runner, side
 from perfadvisor.process import scratch
 from perfadvisor.script import real_run
 from perfadvisor.worker.probe.startup import SAW_TORCH
+from perfadvisor.workload import sources
 
 _SOCKET, _SERVING = "PERFADVISOR_TEST_SOCKET", "PERFADVISOR_TEST_SERVING"
 _FLAGS = ("-P", "-I", "-S")
@@ -43,7 +44,7 @@ def serve(owner):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
         requests.bind(os.environ[_SOCKET])
         command = [*scratch.entry_command("warm"), str(requests.fileno())]
-        variables = os.environ | {"PYTHONPATH": str(Path(__file__).parent), _SERVING: "1"}
+        variables = os.environ | {_SERVING: "1"}
         _servers.append(_cold_start(owner, command, variables, 2, [requests.fileno()]))
     install()
 
@@ -55,7 +56,7 @@ def _send(command, variables, output, folder=".", errors=None):
         requests.connect(os.environ[_SOCKET])
         message = json.dumps({"JOB": json.dumps(job)}).encode()
         socket.send_fds(requests, [message], [theirs.fileno(), output])
-    return scratch._Forked(control, scratch._read_number(control))
+    return scratch.Kept(control)
 
 
 class Process:
@@ -119,7 +120,8 @@ def running():
 
 def _start_site():
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    if "PERFADVISOR_WORKER" in os.environ and importlib.util.find_spec("sitecustomize"):
+    if "PERFADVISOR_WORKER" in os.environ:
+        del sys.modules["sitecustomize"]
         finders = list(sys.meta_path)
         importlib.import_module("sitecustomize")
         if sys.meta_path != finders:  # it waits for torch to be imported
@@ -169,6 +171,8 @@ def main():
         with Path("/run/netns", os.environ[NETWORK]).open() as network:
             assert ctypes.CDLL(None).setns(network.fileno(), _CLONE_NEWNET) == 0
     _measure_briefly()
+    if "--data" not in command:
+        sources.GENERATED_IMAGES = 2000
     atexit._clear()
     install()
     os.execvp = _execute

@@ -7,14 +7,7 @@ import numpy as np
 
 from perfadvisor.advisor.names import readable
 from perfadvisor.advisor.spans import NOTHING, Spans, Times
-from perfadvisor.advisor.steps import (
-    COMPILING,
-    Steps,
-    find_phases,
-    find_steps,
-    launch_times,
-    stack_of,
-)
+from perfadvisor.advisor.steps import COMPILING, Steps, find_phases, find_steps, launch_times
 from perfadvisor.advisor.timeline import Events, Kind, Timeline, median, spans
 from perfadvisor.findings import Activity, Profile
 from perfadvisor.results.advice import Bar, GpuFigures, RankFigures, Spread, Top
@@ -231,7 +224,7 @@ def summarise(timeline: Timeline) -> Summary:
         is_too_short=not profile.step_ms or (len(lengths) < 2 and events < FEW_EVENTS),
         is_start_up=steps.is_start_up,
         skipped_steps=steps.skipped,
-        already_on=stack_of(timeline),
+        already_on=timeline.optimizations(),
         lacks_device=profile.device == "cpu"
         and (timeline.has_other_accelerator or bool(timeline.matching(_USES_GPU).any())),
     )

@@ -19,11 +19,11 @@ BLOCK_BYTES = 2**20
 #: No event, and nothing before or after the events, is anywhere near this long.
 MAX_HEAD_BYTES, MAX_PIECE_BYTES = 2**23, 2**26
 _KINDS = {
-    **dict.fromkeys(("kernel",), Kind.KERNEL),
+    "kernel": Kind.KERNEL,
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), Kind.COPY),
     **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), Kind.CALL),
     **dict.fromkeys(("cpu_op", "operator"), Kind.OPERATOR),
-    **dict.fromkeys(("user_annotation",), Kind.RANGE),
+    "user_annotation": Kind.RANGE,
 }
 _KINDS |= {spell(name): kind for name, kind in _KINDS.items() for spell in (str.title, str.upper)}
 _EVENTS_BEGIN = re.compile(rb'\A\s*\[(?=\s*[{\]])|"traceEvents"\s*:\s*\[')
@@ -63,7 +63,6 @@ class _Document(msgspec.Struct, rename="camel"):
 
 
 _decode = msgspec.json.Decoder(_Document | list[_Event], strict=False).decode
-
 _decode_events = msgspec.json.Decoder(list[_Event], strict=False).decode
 
 
@@ -94,16 +93,10 @@ class _Reader:
     def _take(self, events: list[_Event]) -> None:
         names, threads = self._builder.names, self._builder.threads
         kept = [e for e in events if e.ph == "X" and e.cat in _KINDS and e.ts is not None]
+        links = ((e.args and e.args.correlation) or 0 for e in kept)
         self._builder.add(
-            (
-                _KINDS[e.cat or ""],
-                names[e.name or ""],
-                threads[e.tid],
-                e.ts or 0,
-                e.dur or 0,
-                (e.args and e.args.correlation) or 0,
-            )
-            for e in kept
+            (_KINDS[e.cat or ""], names[e.name or ""], threads[e.tid], e.ts or 0, e.dur or 0, link)
+            for e, link in zip(kept, links, strict=True)
         )
         if self._device is None:
             self._categories.update(e.cat for e in events)

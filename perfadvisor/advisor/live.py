@@ -5,11 +5,10 @@ from pathlib import Path
 
 from perfadvisor.measure.side import Side, Timeouts
 from perfadvisor.measure.turns import Pace, take_turn
-from perfadvisor.process.launcher import Mode
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import Worker, WorkerFailed
-from perfadvisor.protocol import AskPlugin, Status, TakeTurn
+from perfadvisor.protocol import AskPlugin, Mode, Status, TakeTurn
 from perfadvisor.results.cards import Card
 
 #: Enough steps for a spread, and few enough for the trace to stay small.

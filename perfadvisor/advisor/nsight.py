@@ -63,9 +63,7 @@ def _read_process(
                 Kind.OPERATOR if kind == Kind.RANGE and _IS_OPERATOR.search(text) else kind,
                 builder.names[text if kind == Kind.KERNEL else _SUFFIX.sub("", text)],
                 builder.threads[thread],
-                start,
-                length,
-                correlation,
+                *(start, length, correlation),
             )
             for text, thread, start, length, correlation in rows
         )

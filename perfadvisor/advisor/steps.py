@@ -1,6 +1,5 @@
 """Finds a timeline's steps and phases, and which of the steps are fit to judge."""
 
-import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -127,11 +126,3 @@ def find_phases(timeline: Timeline, steps: Steps) -> dict[str, Spans]:
         if (own := spans(events) - taken).length:
             phases[phase], taken = own, taken | own
     return {phase: phases[phase] for phase in _IN_ORDER if phase in phases}
-
-
-def stack_of(timeline: Timeline) -> list[str]:
-    """The optimizations that a perfadvisor run had on. Under nsys, its `stack` range has them."""
-    if timeline.live:
-        return list(timeline.live.get("optimizations", ()))
-    labels = (name.removeprefix("stack ") for name in timeline.names if name.startswith("stack "))
-    return [re.sub("=.*", "", part) for label in labels for part in label.split("+")]

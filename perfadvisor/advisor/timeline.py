@@ -66,6 +66,13 @@ class Timeline:
     def on_host(self, named: str) -> Events:
         return self.of(Kind.OPERATOR, Kind.RANGE, named=named)
 
+    def optimizations(self) -> list[str]:
+        """Those that a perfadvisor run had on. Under nsys, its `stack` range has them."""
+        if self.live:
+            return list(self.live.get("optimizations", ()))
+        labels = (name.removeprefix("stack ") for name in self.names if name.startswith("stack "))
+        return [re.sub("=.*", "", part) for label in labels for part in label.split("+")]
+
 
 def ends(events: Events) -> NDArray[np.float64]:
     return np.asarray(events["start"] + events["length"])

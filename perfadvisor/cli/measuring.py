@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from typer import Argument
 
@@ -21,11 +21,11 @@ _CLIMBING = ("command", "opt", "plugins", "budget", "one_at_a_time", "patch", "a
 @takes(*_CLIMBING, "timeout", *WORKLOAD)
 def ladder(
     job: "Job",
-    keep_all: Annotated[
-        bool, switch("--keep-all", "Keep slower rungs too, for a strictly cumulative table.")
-    ] = False,
-    each: Annotated[bool, switch("--each", "Measure each one alone against the baseline.")] = False,
-    resume: Annotated[bool, switch("--resume", "Go on with an interrupted ladder.")] = False,
+    keep_all: bool = switch(
+        "--keep-all", "Keep slower rungs too, for a strictly cumulative table."
+    ),
+    each: bool = switch("--each", "Measure each one alone against the baseline."),
+    resume: bool = switch("--resume", "Go on with an interrupted ladder."),
 ) -> None:
     """Measure optimizations one on top of another."""
     from perfadvisor.commands.ladder import ladder
@@ -36,7 +36,7 @@ def ladder(
 @takes(*_CLIMBING, "timeout", *WORKLOAD)
 def search(
     job: "Job",
-    out: Annotated[Path | None, flag("FILE", "Write the winner's config here too.")] = None,
+    out: Path | None = flag("FILE", "Write the winner's config here too."),
 ) -> None:
     """Find the best stack, among all optimizations or those of --opt."""
     from perfadvisor.commands.search import search
@@ -47,14 +47,12 @@ def search(
 @takes("opt", "plugins", "allow_unprotected", "timeout", *WORKLOAD, needs_linux=False)
 def advise(
     job: "Job",
-    given: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="[TRACE...] [-- COMMAND...]",
-            help="PyTorch profiler traces, a folder of them, or an Nsight Systems report. "
-            "Or a training to profile. [default: the built-in workload]",
-        ),
-    ] = None,
+    given: list[str] | None = Argument(
+        None,
+        metavar="[TRACE...] [-- COMMAND...]",
+        help="PyTorch profiler traces, a folder of them, or an Nsight Systems report. "
+        "Or a training to profile. [default: the built-in workload]",
+    ),
 ) -> None:
     """Say where the time goes, and what to try next."""
     from perfadvisor.commands.advise import advise
@@ -70,10 +68,9 @@ def advise(
 @takes("opt", "plugins", "budget", "timeout", *WORKLOAD)
 def scale(
     job: "Job",
-    gpus: Annotated[
-        list[str] | None,
-        flag("1,2,4", "Counts of ranks. [default: 1, 2, 4... up to the GPUs here]"),
-    ] = None,
+    gpus: list[str] | None = flag(
+        "1,2,4", "Counts of ranks. [default: 1, 2, 4... up to the GPUs here]"
+    ),
 ) -> None:
     """Measure weak and strong scaling on this machine."""
     counts = options.split_names(gpus)
@@ -94,14 +91,12 @@ def _percent(given: str) -> float:
 @takes("budget", "allow_unprotected", "timeout", needs_linux=False)
 def compare(
     job: "Job",
-    files: Annotated[
-        list[Path] | None, Argument(metavar="BASELINE.json CANDIDATE.json", show_default=False)
-    ] = None,
-    fail_if_slower: Annotated[
-        str | None, flag("PERCENT", "Exit 1 if a step is shown slower, by more than this.")
-    ] = None,
-    baseline: Annotated[str | None, flag('"COMMAND"', "Race this command...")] = None,
-    candidate: Annotated[str | None, flag('"COMMAND"', "...against this one.")] = None,
+    files: list[Path] | None = Argument(None, metavar="BASELINE.json CANDIDATE.json"),
+    fail_if_slower: str | None = flag(
+        "PERCENT", "Exit 1 if a step is shown slower, by more than this."
+    ),
+    baseline: str | None = flag('"COMMAND"', "Race this command..."),
+    candidate: str | None = flag('"COMMAND"', "...against this one."),
 ) -> None:
     """Compare two saved results, or race two commands."""
     from perfadvisor.commands.compare import compare_commands, compare_files

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from typer import Argument, CallbackParam, Option
 
@@ -45,38 +45,37 @@ def _positive(parameter: CallbackParam, value: float | None) -> float | None:
 
 def flag(metavar: str, help: str, *names: str, positive: bool = False, **more: Any) -> Any:
     callback = _positive if positive else None
-    return Option(*names, metavar=metavar, help=help, callback=callback, **more)
+    default = more.pop("default", None)
+    return Option(default, *names, metavar=metavar, help=help, callback=callback, **more)
 
 
 def switch(name: str, help: str) -> Any:
-    return Option(name, help=help)
+    return Option(False, name, help=help)
 
 
-PluginFiles = Annotated[
-    list[Path] | None, flag("FILE.py", "A plugin file. Repeatable.", "--plugin")
-]
-JsonFile = Annotated[Path | None, flag("FILE", "Write the result as JSON.", "--json")]
-HtmlFile = Annotated[Path | None, flag("FILE", "Write it as one self-contained page.", "--html")]
-MarkdownFile = Annotated[Path | None, flag("FILE", "Write it for a pull request.", "--markdown")]
+PLUGINS = flag("FILE.py", "A plugin file. Repeatable.", "--plugin")
+JSON = flag("FILE", "Write the result as JSON.", "--json")
+HTML = flag("FILE", "Write it as one self-contained page.", "--html")
+MARKDOWN = flag("FILE", "Write it for a pull request.", "--markdown")
+_ALTERNATE = "Alternate whole runs: half the memory, more noise."
 _OPT = "Optimizations, in order. `perfadvisor plugins` lists them."
 _SCRIPT = "Your own training, such as: -- python train.py"
 _BUDGET = "For the whole command. [default: enough for a verdict]"
 _TIMEOUT = "How long a worker may be silent before it counts as hung."
 _UNPROTECTED = "Go on where this system cannot fully protect your files."
-#: By the field of `Job` that each fills.
-_JOB = {
-    "command": Annotated[list[str] | None, Argument(metavar="[-- COMMAND...]", help=_SCRIPT)],
-    "opt": Annotated[list[str] | None, flag("A,B", _OPT, autocompletion=_complete_optimization)],
-    "plugins": PluginFiles,
-    "budget": Annotated[float | None, flag("SECONDS", _BUDGET, positive=True)],
-    "one_at_a_time": Annotated[
-        bool | None, switch("--one-at-a-time", "Alternate whole runs: half the memory, more noise.")
-    ],
-    "patch": Annotated[Path | None, flag("FILE", "Write the edits to a script as a unified diff.")],
-    "allow_unprotected": Annotated[bool | None, switch("--allow-unprotected", _UNPROTECTED)],
-    "timeout": Annotated[float | None, flag("SECONDS", _TIMEOUT, positive=True)],
+#: The type and the flag, by the field of `Job` that each fills.
+_JOB: dict[str, tuple[Any, Any]] = {
+    "command": (list[str], Argument(None, metavar="[-- COMMAND...]", help=_SCRIPT)),
+    "opt": (list[str], flag("A,B", _OPT, autocompletion=_complete_optimization)),
+    "plugins": (list[Path], PLUGINS),
+    "budget": (float, flag("SECONDS", _BUDGET, positive=True)),
+    "one_at_a_time": (bool, switch("--one-at-a-time", _ALTERNATE)),
+    "patch": (Path, flag("FILE", "Write the edits to a script as a unified diff.")),
+    "allow_unprotected": (bool, switch("--allow-unprotected", _UNPROTECTED)),
+    "timeout": (float, flag("SECONDS", _TIMEOUT, positive=True)),
 }
 _CONFIG = "A named config, or a section of --config-file."
+_FILE_FLAGS = "--config-file", "--yaml_config"
 _GPUS = "N DDP ranks. With fewer GPUs they share; with none they use the CPU."
 _DEVICE = "With cuda, having no GPU is an error. [default: auto]"
 _MODEL = (
@@ -89,22 +88,20 @@ _DATA = (
 )
 _BATCH = "The global batch. [default: 256 on GPUs, 4 a rank on a CPU]"
 _WORKERS = "Loader workers a rank. [default: 6, if the cores allow]"
-#: By the field of `Request` that each fills.
-_WORKLOAD = {
-    "config": Annotated[str | None, flag("NAME", _CONFIG, autocompletion=_complete_config)],
-    "config_file": Annotated[
-        str | None, flag("FILE", "A YAML file of settings.", "--config-file", "--yaml_config")
-    ],
-    "set": Annotated[list[str] | None, flag("KEY=VALUE", "One setting. Repeatable.")],
-    "gpus": Annotated[int | None, flag("N", _GPUS)],
-    "device": Annotated[DeviceName | None, Option(case_sensitive=False, help=_DEVICE)],
-    "model": Annotated[str | None, flag("NAME", _MODEL)],
-    "data": Annotated[str | None, flag("NAME|PATH", _DATA)],
-    "batch_size": Annotated[int | None, flag("N", _BATCH)],
-    "workers": Annotated[int | None, flag("N", _WORKERS)],
-    "seed": Annotated[int | None, flag("N", "Seeds weights and data. [default: 0]")],
+#: The type and the flag, by the field of `Request` that each fills.
+_WORKLOAD: dict[str, tuple[Any, Any]] = {
+    "config": (str, flag("NAME", _CONFIG, autocompletion=_complete_config)),
+    "config_file": (str, flag("FILE", "A YAML file of settings.", *_FILE_FLAGS)),
+    "set": (list[str], flag("KEY=VALUE", "One setting. Repeatable.")),
+    "gpus": (int, flag("N", _GPUS)),
+    "device": (DeviceName, Option(None, case_sensitive=False, help=_DEVICE)),
+    "model": (str, flag("NAME", _MODEL)),
+    "data": (str, flag("NAME|PATH", _DATA)),
+    "batch_size": (int, flag("N", _BATCH)),
+    "workers": (int, flag("N", _WORKERS)),
+    "seed": (int, flag("N", "Seeds weights and data. [default: 0]")),
 }
-_OUTPUTS = {"json": JsonFile, "html": HtmlFile, "markdown": MarkdownFile}
+_OUTPUTS = {"json": (Path, JSON), "html": (Path, HTML), "markdown": (Path, MARKDOWN)}
 WORKLOAD = tuple(_WORKLOAD)
 Command = Callable[..., None]
 
@@ -142,9 +139,9 @@ def takes(*names: str, needs_linux: bool = True) -> Callable[[Command], Command]
             values = {name: value for name in shared if (value := given.pop(name)) is not None}
             command(_job(values), **given)
 
-        keyword = inspect.Parameter.KEYWORD_ONLY
         added = [
-            inspect.Parameter(n, keyword, default=None, annotation=k) for n, k in shared.items()
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=kind)
+            for name, (kind, info) in shared.items()
         ]
         with_flags.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         with_flags.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
@@ -159,9 +156,7 @@ def _set_local_rank(rank: int | None) -> None:
 
 
 #: What torch.distributed.launch passes, in its older and its newer spelling.
-LocalRank = Annotated[
-    int | None, Option("--local_rank", "--local-rank", hidden=True, callback=_set_local_rank)
-]
+LOCAL_RANK = Option(None, "--local_rank", "--local-rank", hidden=True, callback=_set_local_rank)
 
 
 def split_names(values: Sequence[str] | None) -> list[str]:

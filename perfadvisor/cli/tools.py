@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 
 def report(
     file: Annotated[Path, Argument(metavar="RESULT.json", help="A saved result, or its folder.")],
-    html: options.HtmlFile = None,
-    markdown: options.MarkdownFile = None,
+    html: Path | None = options.HTML,
+    markdown: Path | None = options.MARKDOWN,
 ) -> None:
     """Show a saved result again, or write it as a page."""
     from perfadvisor.commands.report import Outputs, report
@@ -22,7 +22,9 @@ def report(
     report(file, Outputs(html=html, markdown=markdown))
 
 
-def plugins(plugin: options.PluginFiles = None, json_file: options.JsonFile = None) -> None:
+def plugins(
+    plugin: list[Path] | None = options.PLUGINS, json_file: Path | None = options.JSON
+) -> None:
     """List the optimizations, and which can run here."""
     options.require_linux()
     from perfadvisor.commands.plugins import plugins
@@ -43,9 +45,7 @@ def new_plugin(
 @options.takes("opt", "plugins", "device", "set")
 def doctor(
     job: "Job",
-    full: Annotated[
-        bool, options.switch("--full", "Also with 2 ranks, in a script and across a resume.")
-    ] = False,
+    full: bool = options.switch("--full", "Also with 2 ranks, in a script and across a resume."),
 ) -> None:
     """Say what this machine has, and try every plugin on it."""
     from perfadvisor.commands.doctor import doctor

@@ -1,7 +1,7 @@
 """The flags of the commands that run one configuration."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 from perfadvisor.cli import options
 from perfadvisor.cli.options import WORKLOAD, flag, switch, takes
@@ -18,20 +18,14 @@ _WAIT = "How long ranks wait for a silent one. [default: 600]"
 @takes("command", "opt", "plugins", *WORKLOAD)
 def run(
     job: "Job",
-    steps: Annotated[int | None, flag("N", _PROFILED, positive=True)] = None,
-    warm_up: Annotated[
-        int | None, flag("N", "Steps before PROFILE. [default: 20, on a CPU 3]")
-    ] = None,
-    sync_ranges: Annotated[
-        bool, switch("--sync-ranges", "Synchronise at both ends of each NVTX range (slower).")
-    ] = False,
-    op_ranges: Annotated[
-        bool, switch("--op-ranges", "Add torch's NVTX range for each operator (slower).")
-    ] = False,
-    trace: Annotated[
-        Path | None, flag("FILE", "Write a PyTorch profiler trace of PROFILE.")
-    ] = None,
-    local_rank: options.LocalRank = None,
+    steps: int | None = flag("N", _PROFILED, positive=True),
+    warm_up: int | None = flag("N", "Steps before PROFILE. [default: 20, on a CPU 3]"),
+    sync_ranges: bool = switch(
+        "--sync-ranges", "Synchronise at both ends of each NVTX range (slower)."
+    ),
+    op_ranges: bool = switch("--op-ranges", "Add torch's NVTX range for each operator (slower)."),
+    trace: Path | None = flag("FILE", "Write a PyTorch profiler trace of PROFILE."),
+    local_rank: int | None = options.LOCAL_RANK,
 ) -> None:
     """Run one configuration, with NVTX ranges.
 
@@ -49,16 +43,12 @@ def run(
 @takes("opt", "plugins", *WORKLOAD)
 def train(
     job: "Job",
-    out: Annotated[Path, flag("DIR", "For checkpoints and metrics. It resumes from here.")],
-    steps: Annotated[
-        int | None, flag("N", "End after N steps in all. [default: max_epochs]", positive=True)
-    ] = None,
-    target_accuracy: Annotated[
-        str | None, flag("TOP1", "Report the time to this, such as 0.7 or 70%.")
-    ] = None,
-    resume_from: Annotated[Path | None, flag("FILE", "Start from this checkpoint.")] = None,
-    timeout: Annotated[float | None, flag("SECONDS", _WAIT, positive=True)] = None,
-    local_rank: options.LocalRank = None,
+    out: Path = flag("DIR", "For checkpoints and metrics. It resumes from here.", default=...),
+    steps: int | None = flag("N", "End after N steps in all. [default: max_epochs]", positive=True),
+    target_accuracy: str | None = flag("TOP1", "Report the time to this, such as 0.7 or 70%."),
+    resume_from: Path | None = flag("FILE", "Start from this checkpoint."),
+    timeout: float | None = flag("SECONDS", _WAIT, positive=True),
+    local_rank: int | None = options.LOCAL_RANK,
 ) -> None:
     """Train the built-in workload to accuracy, and resume it exactly."""
     from perfadvisor.commands.train import train
@@ -70,12 +60,12 @@ def train(
 @takes("opt", "plugins", *WORKLOAD)
 def check_resume(
     job: "Job",
-    crash_at: Annotated[
-        list[str] | None, flag("N,M", "Steps to be killed at. [default: 1/2 and 5/6 of the way]")
-    ] = None,
-    steps: Annotated[
-        int | None, flag("N", "Of each run. [default: 30, or past the last crash]", positive=True)
-    ] = None,
+    crash_at: list[str] | None = flag(
+        "N,M", "Steps to be killed at. [default: 1/2 and 5/6 of the way]"
+    ),
+    steps: int | None = flag(
+        "N", "Of each run. [default: 30, or past the last crash]", positive=True
+    ),
 ) -> None:
     """Crash a training, resume it, and compare it with an unbroken one."""
     crashes = options.split_names(crash_at)

@@ -21,9 +21,8 @@ from perfadvisor.measure.trials import Trials
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.registry import selection
 from perfadvisor.registry.catalog import read_catalog
-from perfadvisor.report import terminal
 from perfadvisor.report.folder import ResultFolder
-from perfadvisor.report.ladder_table import print_ladder
+from perfadvisor.report.printing import print_result
 from perfadvisor.results.cards import Card, describe_stack
 from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
 from perfadvisor.script.patching import conclude
@@ -73,8 +72,7 @@ class Climb:
             self.folder.__exit__()
         finally:  # also after Ctrl-C, for the rungs finished so far
             if self.result:
-                print_ladder(terminal.console(), self.result, not self.display.shows_header)
-                terminal.print_warnings(self.result)
+                print_result(self.result, not self.display.shows_header)
                 self.folder.say_where()
 
     def run(self, earlier: LadderResult | None = None) -> list[Card]:

@@ -6,7 +6,7 @@ from typing import Self
 from rich.progress import BarColumn, Progress, TextColumn
 
 from perfadvisor.commands._display import duration
-from perfadvisor.protocol import Message
+from perfadvisor.protocol import Sendable
 from perfadvisor.report import terminal
 from perfadvisor.report.train_tables import epoch_line
 from perfadvisor.results.training import Epoch
@@ -55,7 +55,7 @@ class TrainDisplay:
         self.warnings.append(text)
         self._console.print(terminal.text("Warning: ", "bold yellow") + terminal.text(text))
 
-    def tell(self, event: Message) -> None:
+    def tell(self, event: Sendable) -> None:
         match event:
             case Notice(is_warning=True):
                 self.warn(event.text)

@@ -10,8 +10,7 @@ from perfadvisor.advisor.reading import read_timelines
 from perfadvisor.advisor.rules import rule_locations
 from perfadvisor.commands._job import Job
 from perfadvisor.errors import BadInput
-from perfadvisor.report import terminal
-from perfadvisor.report.advice_table import print_advice
+from perfadvisor.report.printing import print_result
 from perfadvisor.results.advice import AdviseResult
 
 
@@ -37,5 +36,4 @@ def advise(job: Job, traces: Sequence[Path]) -> None:
         from perfadvisor.commands._live_advice import advise_on_training
 
         result = advise_on_training(job)
-    print_advice(terminal.console(), result)
-    terminal.print_warnings(result)
+    print_result(result)

@@ -8,9 +8,9 @@ from perfadvisor.commands._setup import choose_stack
 from perfadvisor.errors import Failure
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.registry.catalog import read_catalog
-from perfadvisor.report import terminal
 from perfadvisor.report.folder import ResultFolder
-from perfadvisor.report.train_tables import describe_divergence, print_resume_check
+from perfadvisor.report.printing import print_result
+from perfadvisor.report.train_tables import describe_divergence
 from perfadvisor.trainer import resume_check
 from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.target import WorkloadTarget
@@ -29,7 +29,6 @@ def check_resume(job: Job, steps: int | None, crashes: Sequence[int]) -> None:
                 scratch, target, chosen, steps, crashes, display.activity
             )
         folder.save(result)
-    print_resume_check(terminal.console(), result)
-    terminal.print_warnings(result)
+    print_result(result)
     if not result.identical:
         raise Failure(f"the resumed run differs: {describe_divergence(result)}.")

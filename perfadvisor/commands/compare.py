@@ -17,7 +17,7 @@ from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.report import terminal
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.outputs import Outputs
-from perfadvisor.report.tables import print_comparison
+from perfadvisor.report.printing import print_result
 from perfadvisor.results.races import CompareResult, LadderResult
 from perfadvisor.results.store import read_result
 from perfadvisor.script.staging import parse_command, validate_command
@@ -60,7 +60,7 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
 
 
 def _conclude(job: Job, result: CompareResult, limit: float | None, by_value: bool) -> None:
-    print_comparison(terminal.console(), result)
+    print_result(result)
     job.outputs.write_json(result)
     job.outputs.write_pages(result)
     if limit is None:

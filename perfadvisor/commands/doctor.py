@@ -17,7 +17,8 @@ from perfadvisor.registry import selection
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.report import terminal
 from perfadvisor.report.folder import ResultFolder
-from perfadvisor.report.tables import print_checks, print_machine
+from perfadvisor.report.printing import print_result
+from perfadvisor.report.tables import machine_table
 from perfadvisor.results.doctor import DoctorResult, Facility
 from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.request import read_plugin_settings
@@ -78,7 +79,7 @@ def doctor(job: Job, full: bool) -> None:
         if job.opt and not selection.asks_for_all(job.opt):
             chosen = selection.select(catalog.cards, job.opt, allow_rivals=True)
         machine = describe_machine(catalog.machine)
-        print_machine(terminal.console(), machine)  # first: it may explain a failure below
+        terminal.show([machine_table(machine)])  # first: it may explain a failure below
         with Display() as display:
             contract = Contract(scratch, catalog, device, display.activity, folder.save_log)
             clauses = CLAUSES if full else CLAUSES[:2]
@@ -92,4 +93,4 @@ def doctor(job: Job, full: bool) -> None:
             checks=checks,
         )
         folder.save(result)
-    print_checks(terminal.console(), result)
+    print_result(result, with_header=False)

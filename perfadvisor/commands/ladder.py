@@ -39,13 +39,8 @@ def ladder(job: Job, keep_all: bool, each: bool, resume: bool) -> None:
     validate(job)
     if resume:
         path, earlier, asked = _find_interrupted(asked)
-        job = dataclasses.replace(
-            job,
-            request=asked.workload,
-            plugins=asked.plugins,
-            command=asked.command,
-            patch=asked.patch,
-        )
+        job = dataclasses.replace(job, request=asked.workload)  # which forgets the config
+        job.plugins, job.command, job.patch = asked.plugins, asked.command, asked.patch
         folder = ResultFolder(path, job.outputs)
     else:
         folder = ResultFolder.create("ladder", job.outputs)

@@ -21,9 +21,8 @@ def plugins(files: Sequence[Path], json_file: Path | None) -> None:
     entries = []
     for card in cards:
         twins = [each.source for each in namesakes(cards, card.name) if each is not card]
-        reason = (
-            card.error or card.unavailable or (twins and f"{twins[0]} has the same name") or None
-        )
+        clash = f"{twins[0]} has the same name" if twins else None
+        reason = card.error or card.unavailable or clash
         status = text(f"no: {reason}", "yellow") if reason else text("yes", "green")
         listing.add(text(card.name, "bold"), card.summary, card.source, status)
         shown = card.model_dump(include={"name", "summary", "source", "changes", "hurts", "edit"})

@@ -1,6 +1,7 @@
 """`perfadvisor run`."""
 
 import gzip
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +10,11 @@ from perfadvisor.commands._job import Job
 from perfadvisor.commands._setup import choose_stack, validate
 from perfadvisor.files import write_atomically
 from perfadvisor.measure.single_run import run_briefly
-from perfadvisor.process.launcher import Mode
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.protocol import Profiling
+from perfadvisor.protocol import Mode, Profiling
 from perfadvisor.registry.catalog import read_catalog
-from perfadvisor.report import terminal
 from perfadvisor.report.folder import ResultFolder
-from perfadvisor.report.tables import print_run
+from perfadvisor.report.printing import print_result
 from perfadvisor.results.races import RunResult
 from perfadvisor.script.real_run import run_script
 from perfadvisor.script.staging import stage
@@ -23,6 +22,7 @@ from perfadvisor.script.target import ScriptTarget
 from perfadvisor.workload.target import WorkloadTarget
 
 TRACED_SCRIPT_STEPS = 10
+_NO_STEP = "no step came after the warm-up"
 #: The steps inside PROFILE, and those before it.
 DEFAULTS = {"cpu": (10, 3), "cuda": (100, 20)}
 
@@ -35,21 +35,11 @@ def _completed(asked: Profiling, warm_up: int | None, usual: tuple[int | None, i
 
 def _keep_traces(folder: Path, target: Path) -> None:
     """The first rank's gets the name that was given, and each other's has its rank in it."""
-    files = sorted(folder.glob("rank*.json"))
-    if not files:
-        print(
-            f"perfadvisor: {target} was not written: no step came after the warm-up.",
-            file=sys.stderr,
-        )
+    if not (files := sorted(folder.glob("rank*.json"))):
+        print(f"perfadvisor: {target} was not written: {_NO_STEP}.", file=sys.stderr)
     for file in files:
-        stem, dot, suffixes = (
-            target.name.rpartition(".json") if ".json" in target.name else (target.name, "", "")
-        )
-        path = (
-            target
-            if file.stem == "rank0"
-            else target.with_name(f"{stem}.{file.stem}{dot}{suffixes}")
-        )
+        name = re.sub(r"(\.json(?!.*\.json).*)?$", rf".{file.stem}\1", target.name, count=1)
+        path = target if file.stem == "rank0" else target.with_name(name)
         content = file.read_bytes()
         write_atomically(path, gzip.compress(content, 3) if path.suffix == ".gz" else content)
         print(f"Trace: {path}", file=sys.stderr)
@@ -85,8 +75,7 @@ def run(job: Job, asked: Profiling, warm_up: int | None, trace: Path | None) -> 
             result = run_briefly(scratch, target, chosen, mode)
             result = result if target.placement.is_first else None
             if result:
-                print_run(terminal.console(), result)
-                terminal.print_warnings(result)
+                print_result(result)
         if trace and traces:
             _keep_traces(traces, trace)
         if result:

@@ -14,9 +14,8 @@ from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.protocol import Machine
 from perfadvisor.registry.catalog import read_catalog
-from perfadvisor.report import terminal
 from perfadvisor.report.folder import ResultFolder
-from perfadvisor.report.train_tables import print_scaling
+from perfadvisor.report.printing import print_result
 from perfadvisor.results.cards import describe_stack
 from perfadvisor.results.training import ScaleResult, Scaling, ScalingKind
 from perfadvisor.trainer.summary import training_header
@@ -101,6 +100,5 @@ def scale(job: Job, asked_counts: set[int]) -> None:
             rows=rows,
         )
         folder.save(result)
-        print_scaling(terminal.console(), result)
-        terminal.print_warnings(result)
+        print_result(result)
         folder.say_where()

@@ -15,7 +15,7 @@ from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.report import terminal
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.outputs import Outputs
-from perfadvisor.report.train_tables import print_training
+from perfadvisor.report.printing import lines
 from perfadvisor.trainer.messages import Plan
 from perfadvisor.trainer.out_folder import OutFolder, identity
 from perfadvisor.trainer.running import RankDied, TrainingRun
@@ -31,14 +31,13 @@ _NOTHING_TO_LEARN = (
 def _lock(out: Path, outputs: Outputs) -> ResultFolder:
     try:
         out.mkdir(parents=True, exist_ok=True)
-        folder = ResultFolder(out, outputs)
+        return ResultFolder(out, outputs)
     except BlockingIOError:
         raise BadInput(f"another training is using {out}. Give another --out.") from None
     except OSError as error:
         raise BadInput(
             f"cannot use {out} as a folder: {error.strerror}. Give another --out."
         ) from None
-    return folder
 
 
 def train(
@@ -74,17 +73,14 @@ def train(
                     Plan(str(out_folder.path), steps, origin, job.timeout), display.tell, True
                 )
         except RankDied as death:
-            again = (
-                " The same command goes on from the last checkpoint."
-                if config.save_checkpoint
-                else ""
-            )
+            again = " The same command goes on from the last checkpoint."
+            again = again if config.save_checkpoint else ""
             raise Failure(f"the training failed: {death}.{again}") from None
         if folder:
             result = summarise(ended, target, out_folder)
             result.warnings += display.warnings
             folder.save(result)
-            print_training(terminal.console(), result, with_header=not display.shows_header)
+            terminal.show(lines(result, with_header=not display.shows_header))
             for warning in set(result.warnings) - set(display.warnings):
                 display.warn(warning)
             folder.say_where()

@@ -28,8 +28,8 @@ from perfadvisor.workload.target import SAMPLE_MODEL, WorkloadTarget
 
 CLAUSES = ("card", "workload", "two ranks", "script", "resume")
 _SCRIPT = Path(__file__).with_name("sample_script.py")
-#: Long enough for each of the runs to get past its warm-up, when a CUDA graph starts.
-_RESUME_STEPS, _CRASH_AT = 30, 21
+#: The steps, and the crash. Each run gets past its warm-up, when a CUDA graph starts.
+_RESUME = 30, (21,)
 #: Checks on a GPU mostly wait for imports and compilers, and time nothing, so several run at once.
 _CORES_PER_CHECK, _MOST_AT_ONCE = 3, 6
 
@@ -119,12 +119,7 @@ class Contract:
             return clause.model_copy(update={"outcome": "skipped", "reason": reason})
         try:
             result = check_resume(
-                self.scratch,
-                target,
-                self._stack(card),
-                _RESUME_STEPS,
-                [_CRASH_AT],
-                self.on_activity,
+                self.scratch, target, self._stack(card), *_RESUME, self.on_activity
             )
         except Failure as failure:
             return clause.model_copy(update={"reason": str(failure)})

@@ -9,18 +9,12 @@ from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.runner import Runner, Survey
+from perfadvisor.results import races
 from perfadvisor.results.base import Result
-from perfadvisor.results.races import (
-    CompareResult,
-    CompareRow,
-    Difference,
-    Figures,
-    LadderResult,
-    RunResult,
-)
+from perfadvisor.results.races import CompareResult, CompareRow, Difference, LadderResult
 from perfadvisor.results.training import TrainResult
 
-Timed = LadderResult | RunResult | TrainResult
+Timed = LadderResult | races.RunResult | TrainResult
 ONE_PROCESS = (
     "Each result is one process, so its interval is only an assumption; a gate uses the value."
 )
@@ -55,9 +49,9 @@ def _timings(result: Timed) -> dict[str, _Timing]:
     baseline, *rungs = result.rungs
     timings = {}
     if baseline.step_ms:
-        races = [rung.rounds for rung in rungs if not rung.on_top_of]
-        races += [result.total_rounds] if result.total_figures else []
-        pairs = [pair for rounds in races for pair in stats.by_pair(rounds)]
+        raced = [rung.rounds for rung in rungs if not rung.on_top_of]
+        raced += [result.total_rounds] if result.total_figures else []
+        pairs = [pair for rounds in raced for pair in stats.by_pair(rounds)]
         means = [statistics.fmean(each.reference_ms for each in pair) for pair in pairs]
         timings[baseline.name] = _Timing(baseline.step_ms, (), means, baseline.samples_per_second)
     for rung in rungs:
@@ -70,7 +64,7 @@ def _timings(result: Timed) -> dict[str, _Timing]:
     return timings
 
 
-def batch_shift(old: _Timing | Figures, new: _Timing | Figures) -> float:
+def batch_shift(old: _Timing | races.Figures, new: _Timing | races.Figures) -> float:
     """What to add to a log speedup, since a smaller batch shortens a step but not the training."""
     before, after = ((each.samples_per_second or 0) * (each.step_ms or 0) for each in (old, new))
     shift = math.log(after / before) if before > 0 and after > 0 else 0.0
@@ -88,15 +82,9 @@ def _row(name: str, old: _Timing | None, new: _Timing | None, same_kind: bool) -
     elif old.stack != new.stack and same_kind:
         row.note = "not compared: it stands on other rungs in each"
     else:
-        speedup, width = (
-            math.log(old.step_ms / new.step_ms),
-            math.hypot(old.half_width, new.half_width),
-        )
-        if shift := batch_shift(old, new):
-            speedup, row.note = (
-                speedup + shift,
-                "the batches differ, so this is by samples per second",
-            )
+        width, shift = math.hypot(old.half_width, new.half_width), batch_shift(old, new)
+        speedup = math.log(old.step_ms / new.step_ms) + shift
+        row.note = "the batches differ, so this is by samples per second" if shift else None
         row.speedup = stats.Estimate(speedup, width, 0).interval
         row.verdict = stats.verdict_of(speedup, width)
     return row
@@ -133,12 +121,8 @@ def compare_saved(old: Result, new: Result) -> CompareResult:
     if isinstance(new, LadderResult):
         lost = {r.name: r for r in new.rungs if r.verdict in ("failed", "changes_results")}
         for row in rows:
-            if row.name in lost and row.baseline_ms and not row.candidate_ms:
-                row.broken, row.verdict, row.note = (
-                    True,
-                    lost[row.name].verdict,
-                    lost[row.name].reason,
-                )
+            if (rung := lost.get(row.name)) and row.baseline_ms and not row.candidate_ms:
+                row.broken, row.verdict, row.note = True, rung.verdict, rung.reason
     compared = [row for row in rows if row.speedup]
     if not compared:
         raise BadInput("the two results have no measured rung in common.")

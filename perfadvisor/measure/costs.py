@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.side import Side
-from perfadvisor.process.launcher import Mode
 from perfadvisor.process.worker import Worker, WorkerFailed
+from perfadvisor.protocol import Mode
 from perfadvisor.results.cards import Card
 from perfadvisor.results.races import BatchSize, LadderResult
 
@@ -38,12 +38,7 @@ def at_other_batches(runner: Runner, stack: Sequence[Card], usual: float) -> lis
         batch = sum(t.samples for t in side.turns) / sum(t.steps for t in side.turns)
         if not batch or (factor != 1 and round(batch) == round(usual) != 1):
             break  # the script makes its batches without a DataLoader
-        memory = max(status.memory_bytes for status in side.statuses)
-        readings.append(
-            BatchSize(
-                batch_size=round(batch),
-                samples_per_second=batch / seconds,
-                peak_memory_bytes=memory,
-            )
-        )
+        reading = BatchSize(batch_size=round(batch), samples_per_second=batch / seconds)
+        reading.peak_memory_bytes = max(status.memory_bytes for status in side.statuses)
+        readings.append(reading)
     return readings

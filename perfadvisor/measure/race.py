@@ -94,16 +94,11 @@ def _paces(pair: Sequence[Side]) -> list[Pace]:
     equal = max(times) < UNEQUAL_TURNS * min(times)
     paces = []
     for side, seconds in zip(pair, times, strict=True):
-        alike = pair if equal else [side]
-        paces.append(
-            pace_for(
-                side.status.device,
-                statistics.fmean(times) if equal else seconds,
-                side.status.loader_workers,
-                max(each.warm_up[-1].loader_share for each in alike),
-            )
-        )
-    return [side.shortened(pace) for side, pace in zip(pair, paces, strict=True)]
+        loading = max(each.warm_up[-1].loader_share for each in (pair if equal else [side]))
+        status, step_seconds = side.status, statistics.fmean(times) if equal else seconds
+        pace = pace_for(status.device, step_seconds, status.loader_workers, loading)
+        paces.append(side.shortened(pace))
+    return paces
 
 
 @dataclass

@@ -7,26 +7,17 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from perfadvisor import protocol
 from perfadvisor.measure import numerics
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.interference import Monitor, second_worker_fits
 from perfadvisor.measure.race import Outcome, Race
 from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts
 from perfadvisor.measure.turns import Pace
-from perfadvisor.process.launcher import Mode
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import Worker, WorkerFailed
-from perfadvisor.protocol import (
-    EPOCH_START,
-    Answer,
-    AskPlugin,
-    CheckReport,
-    CheckSteps,
-    CountFlops,
-    MeasureMatmul,
-    Status,
-)
+from perfadvisor.protocol import Answer, AskPlugin, CheckReport, CheckSteps, Mode, Status
 from perfadvisor.results.cards import Card, stack_label
 
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
@@ -151,13 +142,13 @@ class Runner:
             )
             found.phases = {name: seconds / turn.steps for name, seconds in turn.phases.items()}
             if steps := side.status.steps_per_epoch:
-                found.phases[EPOCH_START] = (side.epoch_start(first=True) or 0.0) / steps
+                found.phases[protocol.EPOCH_START] = (side.epoch_start(first=True) or 0.0) / steps
             unasked = self._ask_plugins(worker, cards, found)
             # Last, and allowed to fail: the counter cannot follow every script.
             with contextlib.suppress(WorkerFailed):
                 if not found.failures:
                     timeout = self.timeouts.seconds([], steps=4)
-                    found.flops = worker.ask(CountFlops(), timeout)[0] or None
+                    found.flops = worker.ask(protocol.CountFlops(), timeout)[0] or None
                 if found.flops:
                     self._ask_rates(worker, [self._baseline[0].precision])
             return found, unasked
@@ -276,7 +267,7 @@ class Runner:
 
     def _ask_rates(self, worker: Worker, precisions: Collection[str]) -> None:
         for precision in precisions:
-            request = MeasureMatmul(precision)
+            request = protocol.MeasureMatmul(precision)
             self._rates[precision] = max(worker.ask(request, self.timeouts.seconds([])))
 
     def matmul_rates(self, precisions: Collection[str]) -> dict[str, float]:

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from perfadvisor.errors import Failure
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.turns import take_turn
-from perfadvisor.process.launcher import Mode
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import Worker, WorkerFailed
-from perfadvisor.protocol import AskPlugin, GetStatus, Status, TakeTurn
+from perfadvisor.protocol import AskPlugin, GetStatus, Mode, Status, TakeTurn
 from perfadvisor.results.cards import Card, describe_stack
 from perfadvisor.results.races import RunResult
 

@@ -92,10 +92,8 @@ def _is_far_slower(rounds: Sequence[Round]) -> bool:
     """Beside a CPU hog a few rounds can stall a hundredfold, so a mean would not do."""
     best = min(each.candidate_ms for each in rounds)
     usual = statistics.median(each.reference_ms for each in rounds)
-    enough = (
-        sum(each.candidate_ms for each in rounds) >= FAR_SLOWER_MS
-        or len(rounds) >= FAR_SLOWER_ROUNDS
-    )
+    spent_ms = sum(each.candidate_ms for each in rounds)
+    enough = spent_ms >= FAR_SLOWER_MS or len(rounds) >= FAR_SLOWER_ROUNDS
     return enough and best > FAR_SLOWER * usual
 
 

@@ -41,8 +41,7 @@ def _kill_descendants() -> None:
             os.wait()
 
 
-def keep(start: Callable[[], object]) -> int:
-    """Run `start` in a child, until that ends or standard input closes. Returns a shell's code."""
+def _run(start: Callable[[], object]) -> int:
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -69,9 +68,16 @@ def keep(start: Callable[[], object]) -> int:
             if 0 in ready or set(os.read(wake_read, 64)) != {signal.SIGCHLD}:
                 return 0
         code = os.waitstatus_to_exitcode(ended[1])
-        return code if code >= 0 else 128 - code
+        return 128 - code if 128 < code < 160 else code  # as a shell in between reports a signal
     finally:
         _kill_descendants()
+
+
+def keep(start: Callable[[], object]) -> None:
+    """Run `start` in a child, until that ends or the socket on standard input closes."""
+    with contextlib.suppress(ConnectionError):
+        os.write(0, b"%d\n" % os.getpid())
+        os.write(0, b"%d\n" % _run(start))
 
 
 def _execute(command: list[str]) -> None:
@@ -82,13 +88,12 @@ def _execute(command: list[str]) -> None:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
 
 
-def _remove(folder: str) -> int:
+def _remove(folder: str) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     sys.stdin.buffer.read()
     shutil.rmtree(folder, ignore_errors=True)
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(keep(lambda: _execute(sys.argv[2:])) if sys.argv[1] == "run" else _remove(sys.argv[2]))
+    keep(lambda: _execute(sys.argv[2:])) if sys.argv[1] == "run" else _remove(sys.argv[2])

@@ -6,21 +6,14 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
+from perfadvisor import protocol
 from perfadvisor.process.scratch import Kept, Scratch, entry_command
 from perfadvisor.process.target import Launch, Target
-from perfadvisor.protocol import (
-    FOLDER_VARIABLE,
-    INSTRUCTIONS_FILE,
-    Fault,
-    Instructions,
-    Profiling,
-    encode,
-)
+from perfadvisor.protocol import Fault, Instructions, Mode
 from perfadvisor.results.cards import Card, stack_label
 from perfadvisor.worker.faults import exit_fault, read_faults
 
@@ -36,29 +29,12 @@ _PEERS_END_SECONDS = 1
 _LOG_TAIL_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
-class Mode:
-    checking: bool = False
-    pin_allocator: bool = True
-    show_output: bool = False
-    keep_losses: bool = False
-    profiling: Profiling = field(default_factory=Profiling)
-
-
 def instruct(
     folder: Path, launch: Launch, stack: Sequence[Card], mode: Mode, address: str | None = None
 ) -> None:
-    instructions = Instructions(
-        stack_label(stack),
-        [card.spec for card in stack],
-        address,
-        mode.checking,
-        mode.keep_losses,
-        mode.profiling,
-        launch.copied_under,
-        launch.setup,
-    )
-    (folder / INSTRUCTIONS_FILE).write_bytes(encode(instructions))
+    specs, label = [card.spec for card in stack], stack_label(stack)
+    instructions = Instructions(label, specs, mode, address, launch.copied_under, launch.setup)
+    (folder / protocol.INSTRUCTIONS_FILE).write_bytes(protocol.encode(instructions))
 
 
 class Processes:
@@ -89,7 +65,7 @@ class Processes:
         with (self.folder / "log").open("ab") as log:
             output = sys.stderr.fileno() if mode.show_output else log.fileno()
             for rank in launch.ranks or (None,):
-                own = {FOLDER_VARIABLE: str(self.folder), "TMPDIR": str(self.folder)}
+                own = {protocol.FOLDER_VARIABLE: str(self.folder), "TMPDIR": str(self.folder)}
                 if rank is not None:
                     own["RANK"] = str(rank)
                 if not isinstance(launch.program, str):

@@ -5,13 +5,14 @@ import itertools
 import json
 import os
 import select
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Protocol, Self
+from typing import IO, Self
 
 from perfadvisor.errors import Failure
 
@@ -24,63 +25,32 @@ def entry_command(module: str) -> list[str]:
     return [sys.executable, "-P", "-m", "perfadvisor.process.template", module]
 
 
-def _signed(shell_code: int) -> int:
-    return 128 - shell_code if 128 < shell_code < 160 else shell_code
+class Kept:
+    """A process tree under a keeper, which sends its pid and at last the exit code."""
 
-
-class Kept(Protocol):
-    """A process tree under a keeper."""
-
-    pid: int
-
-    def exit_code(self, wait_seconds: float = 0) -> int | None:
-        """The command's exit code, negative for a signal, or None while it runs."""
-
-    def kill(self) -> None:
-        """Returns when the whole tree is gone."""
-
-
-class _Started:
-    def __init__(self, keeper: subprocess.Popen[bytes]) -> None:
-        self._keeper = keeper
-        self.pid = keeper.pid
-
-    def exit_code(self, wait_seconds: float = 0) -> int | None:
-        try:
-            return _signed(self._keeper.wait(wait_seconds))
-        except subprocess.TimeoutExpired:
-            return None
-
-    def kill(self) -> None:
-        assert self._keeper.stdin is not None
-        self._keeper.stdin.close()
-        self._keeper.wait()
-
-
-class _Forked:
-    """Its keeper writes two lines to the control socket: its pid, and at last the exit code."""
-
-    def __init__(self, control: socket.socket, pid: int) -> None:
+    def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._code: int | None = None
-        self.pid = pid
+        #: 0 if the keeper never started.
+        self.pid = self._read_number(0)
+
+    def _read_number(self, if_gone: int) -> int:
+        with contextlib.suppress(OSError, ValueError), self._control.makefile("rb", 0) as lines:
+            return int(lines.readline())
+        return if_gone
 
     def exit_code(self, wait_seconds: float | None = 0) -> int | None:
+        """The command's exit code, negative for a signal, or None while it runs."""
         if self._code is None and select.select([self._control], [], [], wait_seconds)[0]:
-            self._code = _signed(_read_number(self._control) or 0)
+            self._code = self._read_number(-signal.SIGKILL)
             self._control.close()
         return self._code
 
     def kill(self) -> None:
+        """Returns when the whole tree is gone."""
         if self._code is None:
             self._control.shutdown(socket.SHUT_WR)
             self.exit_code(wait_seconds=None)
-
-
-def _read_number(control: socket.socket) -> int | None:
-    with contextlib.suppress(OSError, ValueError), control.makefile("rb", buffering=0) as lines:
-        return int(lines.readline())
-    return None
 
 
 class Scratch:
@@ -90,12 +60,13 @@ class Scratch:
         self.folder = Path(tempfile.mkdtemp(prefix="perfadvisor-", dir=parent)).resolve()
         # Every keeper holds this pipe too, so the folder goes only after its last writer.
         read_end, self._in_use = os.pipe()
-        self._remover = subprocess.Popen(
+        remover = subprocess.Popen(
             [*_KEEPER, "remove", str(self.folder)], stdin=read_end, start_new_session=True
         )
         os.close(read_end)
         self._numbers = itertools.count()
         self._trees: list[Kept] = []
+        self._keepers = [remover]
         self._templates: dict[str, tuple[Kept, socket.socket]] = {}
         return self
 
@@ -105,7 +76,8 @@ class Scratch:
         for _, requests in self._templates.values():
             requests.close()
         os.close(self._in_use)
-        self._remover.wait()
+        for keeper in self._keepers:
+            keeper.wait()
 
     def new_folder(self) -> Path:
         folder = self.folder / str(next(self._numbers))
@@ -119,16 +91,19 @@ class Scratch:
         output: IO[bytes] | int,
         inherit: Sequence[int] = (),
     ) -> Kept:
-        keeper = subprocess.Popen(
-            [*_KEEPER, "run", *command],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            env=variables,
-            pass_fds=[self._in_use, *inherit],
-            start_new_session=True,
-        )
-        self._trees.append(_Started(keeper))
+        control, theirs = socket.socketpair()
+        with theirs:
+            keeper = subprocess.Popen(
+                [*_KEEPER, "run", *command],
+                stdin=theirs.fileno(),
+                stdout=output,
+                stderr=output,
+                env=variables,
+                pass_fds=[self._in_use, *inherit],
+                start_new_session=True,
+            )
+        self._keepers = [each for each in (*self._keepers, keeper) if each.poll() is None]
+        self._trees.append(Kept(control))
         return self._trees[-1]
 
     def fork(
@@ -143,18 +118,15 @@ class Scratch:
             command = [*entry_command(module), str(theirs.fileno())]
             with theirs, log.open("wb") as file:
                 variables = {**shared, "TMPDIR": str(self.folder)}
-                self._templates[key] = (
-                    self.start(command, variables, file, [theirs.fileno()]),
-                    requests,
-                )
+                template = self.start(command, variables, file, [theirs.fileno()])
+            self._templates[key] = template, requests
         control, theirs = socket.socketpair()
         with theirs, contextlib.suppress(OSError):
             descriptors = [theirs.fileno(), output]
             socket.send_fds(self._templates[key][1], [json.dumps(own).encode()], descriptors)
-        pid = _read_number(control)
-        if pid is None:
+        self._trees.append(Kept(control))
+        if not self._trees[-1].pid:
             raise torch_failure(log.read_text(errors="replace"))
-        self._trees.append(_Forked(control, pid))
         return self._trees[-1]
 
 

@@ -41,8 +41,7 @@ def _become_keeper(
     os.environ.update(variables)
     tempfile.tempdir = None
     _scramble_heap()
-    os.write(0, b"%d\n" % os.getpid())
-    os.write(0, b"%d\n" % keep(main))
+    keep(main)
 
 
 def _serve(requests: socket.socket, main: Callable[[], object]) -> None:

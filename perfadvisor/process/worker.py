@@ -13,19 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from perfadvisor.process.launcher import Mode, Processes
+from perfadvisor import protocol
+from perfadvisor.process.launcher import Processes
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
-from perfadvisor.protocol import (
-    HEARTBEAT_FILE,
-    Fault,
-    Gathered,
-    Ready,
-    Reply,
-    Request,
-    decode,
-    encode,
-)
+from perfadvisor.protocol import Fault, Gathered, Mode, Ready, Reply, Request
 from perfadvisor.results.cards import Card
 from perfadvisor.worker.faults import read_faults
 from perfadvisor.worker.process import profiler_attached
@@ -76,7 +68,7 @@ class Worker:
         for rank in self._ranks:
             rank.reply = None
             with contextlib.suppress(OSError):  # a dead rank is noticed while collecting
-                rank.connection.sendall(encode(request))
+                rank.connection.sendall(protocol.encode(request))
         self._signal(signal.SIGCONT, self._ranks)
         return self._collect(seconds, accepting=False)
 
@@ -148,7 +140,7 @@ class Worker:
     def _heartbeat(self) -> bytes:
         """A script's count of its steps, then a number that changes while it is alive."""
         with contextlib.suppress(OSError):
-            return (self.processes.folder / HEARTBEAT_FILE).read_bytes()
+            return (self.processes.folder / protocol.HEARTBEAT_FILE).read_bytes()
         return b""
 
     def _a_rank_is_gone(self) -> bool:
@@ -164,7 +156,7 @@ class Worker:
             raise self._failure()
         rank.received += data
         if rank.received.endswith(b"\n"):
-            rank.reply, rank.received = decode(rank.received, object), b""
+            rank.reply, rank.received = protocol.decode(rank.received, object), b""
 
     def _failed(self, fault: Fault) -> WorkerFailed:
         return WorkerFailed(fault, self.stack, self.processes.output())

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from rich.console import Console
 from rich.padding import Padding
 
-from perfadvisor.report.terminal import Grid, labelled, number, text
+from perfadvisor.report.terminal import Grid, Lines, labelled, number, spaced, text, unwrapped
 from perfadvisor.results.advice import AdviseResult, Recommendation, Top
 
 NOTHING_FOUND = "No finding: nothing stands out in this trace. A search may still gain."
@@ -91,15 +90,12 @@ def figure_tables(result: AdviseResult) -> list[Grid]:
     return [*tables, *(_top(title, entries) for title, entries in tops.items() if entries)]
 
 
-def print_advice(console: Console, result: AdviseResult) -> None:
-    console.print(labelled(figure_rows(result)))
-    for made in figure_tables(result):
-        console.print()
-        console.print(made)
+def advice_lines(result: AdviseResult) -> Lines:
+    yield from (labelled(figure_rows(result)), *spaced(*figure_tables(result)))
     for place, finding in enumerate(result.findings, 1):
-        console.print(text(f"\n{place}. {finding.title}: ", "bold") + text(gain(finding), "green"))
-        console.print(Padding.indent(labelled(finding_rows(finding)), 3))
+        yield text(f"\n{place}. {finding.title}: ", "bold") + text(gain(finding), "green")
+        yield Padding.indent(labelled(finding_rows(finding)), 3)
         if finding.command:
-            console.print(text(f"   {finding.command}", "cyan"), soft_wrap=True)
+            yield unwrapped(text(f"   {finding.command}", "cyan"))
     if result.diagnosed and not result.findings:
-        console.print(text(f"\n{NOTHING_FOUND}"))
+        yield f"\n{NOTHING_FOUND}"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from perfadvisor.protocol import EPOCH_START
 from perfadvisor.report.blocks import Chart
 from perfadvisor.report.terminal import text
 from perfadvisor.results.advice import Bar
@@ -14,16 +15,7 @@ _LONGEST_LABEL = 24
 _LOWEST = 0.5
 _VERDICTS = {"faster": "good", "slower": "bad", "unclear": "doubt", "changes_results": "bad"}
 #: So that a phase has the same colour in every chart.
-_SERIES = (
-    "data",
-    "forward",
-    "backward",
-    "optimizer",
-    "zero_grad",
-    "compute",
-    "epoch_start",
-    "other",
-)
+_SERIES = ["data", "forward", "backward", "optimizer", "zero_grad", "compute", EPOCH_START, "other"]
 Line = Sequence[tuple[float, float]]
 
 

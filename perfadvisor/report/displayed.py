@@ -2,8 +2,8 @@
 
 from perfadvisor.report.formats import to_html
 from perfadvisor.report.pages import build_page
-from perfadvisor.report.printing import print_result
-from perfadvisor.report.terminal import console
+from perfadvisor.report.printing import lines
+from perfadvisor.report.terminal import console, show
 from perfadvisor.results import advice, races
 from perfadvisor.results.base import Result
 
@@ -11,7 +11,7 @@ from perfadvisor.results.base import Result
 class _Displayed(Result):
     def __str__(self) -> str:
         with (plain := console()).capture() as captured:
-            print_result(plain, self)
+            show(lines(self), plain)
         return captured.get()
 
     def _repr_html_(self) -> str:

@@ -86,7 +86,6 @@ def ladder_page(result: LadderResult) -> Page:
     intervals = [(r.label, r.speedup, str(r.verdict)) for r in rungs if r.speedup]
     if intervals and result.total:
         intervals.append(("total", result.total, str(result.total_verdict)))
-    notes = [(rung.label, ladder_table.note(rung)) for rung in rungs if ladder_table.note(rung)]
     # A dropped rung can be ten times as long, and would flatten the others.
     longest = 2 * (rungs[0].step_ms or 0)
     timed = [
@@ -108,7 +107,7 @@ def ladder_page(result: LadderResult) -> Page:
             "The rungs",
             charts.speedups(intervals),
             ladder_table.rung_table(result, with_bars=False),
-            labelled(notes),
+            ladder_table.note_table(result),
             untried,
         ),
         *_edits(result),

@@ -2,26 +2,27 @@
 
 import shlex
 
-from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from perfadvisor.report.terminal import Grid, header, labelled, number, ratio, text, verdict_text
+from perfadvisor.protocol import EPOCH_START
+from perfadvisor.report.terminal import (
+    Grid,
+    Lines,
+    labelled,
+    number,
+    ratio,
+    spaced,
+    text,
+    unwrapped,
+    verdict_text,
+)
 from perfadvisor.results.races import LadderResult, Rung, SearchResult
 
 ONLY_ADVICE = "Rough, and only advice: another batch is another training."
 _BAR_CELLS = 5
 _EIGHTHS = " ▏▎▍▌▋▊▉"
-PHASES = (
-    "data",
-    "zero_grad",
-    "forward",
-    "backward",
-    "optimizer",
-    "compute",
-    "other",
-    "epoch_start",
-)
+PHASES = ("data", "zero_grad", "forward", "backward", "optimizer", "compute", "other", EPOCH_START)
 
 
 def cumulative(rungs: list[Rung]) -> list[float | None]:
@@ -188,19 +189,17 @@ def patch_rows(result: LadderResult) -> list[tuple[str, object]]:
     return [("Patched copy", outcome), ("Apply it", f"patch -p1 < {shlex.quote(patch.file)}")]
 
 
-def _print_edits(console: Console, result: LadderResult) -> None:
+def _edit_lines(result: LadderResult) -> Lines:
     if result.edits:
-        console.print("\nTo keep the gain without perfadvisor:", style="bold")
+        yield text("\nTo keep the gain without perfadvisor:", "bold")
     for edit in result.edits:
         where = f"{edit.file}:{edit.line}: " if edit.file else ""
         by_hand = "  (not in the patch)" if result.patch and not edit.in_patch else ""
         line = text(f"  {edit.optimization}  ", "bold") + text(where) + text(edit.code, "cyan")
-        console.print(line + text(by_hand), soft_wrap=True)
+        yield unwrapped(line + text(by_hand))
         if edit.caution:
-            console.print(Padding.indent(text(f"Take care: {edit.caution}", "dim"), 4))
-    if rows := patch_rows(result):
-        console.print()
-        console.print(labelled(rows))
+            yield Padding.indent(text(f"Take care: {edit.caution}", "dim"), 4)
+    yield from spaced(labelled(patch_rows(result)))
 
 
 def progress_line(rung: Rung) -> Text:
@@ -209,27 +208,19 @@ def progress_line(rung: Rung) -> Text:
     return line + text("".join(f", {part}" for part in (*figures, note(rung)) if part))
 
 
-def print_ladder(console: Console, result: LadderResult, with_header: bool = True) -> None:
-    if with_header:
-        console.print(header(result))
-    console.print()
-    console.print(rung_table(result))
-    notes = [(rung.label, note(rung)) for rung in result.rungs if note(rung)]
-    if notes:
-        console.print()
-        console.print(labelled(notes))
-    for rung in result.rungs:
-        if rung.log:
-            console.print(text(f"Log of {rung.name}: {rung.log}"), soft_wrap=True)
-    for made in filter(None, (phase_table(result), cost_table(result), batch_table(result))):
-        console.print()
-        console.print(made)
-    if batch_table(result):
-        console.print(ONLY_ADVICE, style="dim")
-    console.print()
-    console.print(labelled(conclusion(result)))
+def note_table(result: LadderResult) -> Grid:
+    return labelled((rung.label, note(rung)) for rung in result.rungs if note(rung))
+
+
+def ladder_lines(result: LadderResult) -> Lines:
+    yield from spaced(rung_table(result), note_table(result))
+    yield from (unwrapped(text(f"Log of {r.name}: {r.log}")) for r in result.rungs if r.log)
+    yield from spaced(phase_table(result), cost_table(result), batches := batch_table(result))
+    if batches:
+        yield text(ONLY_ADVICE, "dim")
+    yield from spaced(labelled(conclusion(result)))
     if result.command:
-        console.print(text(f"\n  {result.command}", "bold"), soft_wrap=True)
-    _print_edits(console, result)
+        yield unwrapped(text(f"\n  {result.command}", "bold"))
+    yield from _edit_lines(result)
     if result.untried and result.complete:
-        console.print(text(f"\n{untried_line(result)}"))
+        yield text(f"\n{untried_line(result)}")

@@ -1,7 +1,7 @@
 """From any result to its page."""
 
 from perfadvisor.report import advice_table, charts, tables, train_tables
-from perfadvisor.report.blocks import Block, Code, Page, Prose, Section, section
+from perfadvisor.report.blocks import Code, Page, Prose, Section, section
 from perfadvisor.report.ladder_page import ladder_page
 from perfadvisor.report.terminal import header_rows, labelled, number, ratio
 from perfadvisor.results.advice import AdviseResult
@@ -17,15 +17,11 @@ def _advice(result: AdviseResult) -> tuple[str, list[Section]]:
     if result.findings:
         first = result.findings[0]
         answer = f"{first.title}: fixing it could gain {advice_table.gain(first)}."
-    sections = [
-        each
-        for place, finding in enumerate(result.findings, 1)
-        for each in section(
-            f"{place}. {finding.title}",
-            labelled([("Gain", advice_table.gain(finding)), *advice_table.finding_rows(finding)]),
-            Code(finding.command) if finding.command else None,
-        )
-    ]
+    sections = []
+    for place, finding in enumerate(result.findings, 1):
+        rows = labelled([("Gain", advice_table.gain(finding)), *advice_table.finding_rows(finding)])
+        proof = Code(finding.command) if finding.command else None
+        sections += section(f"{place}. {finding.title}", rows, proof)
     thin = Prose("The step of median length. A thin bar is a stretch that is mostly gaps.")
     timeline = [charts.timeline(own.one_step), thin] if own.one_step else []
     by_rank = [(f"rank {each.rank}", each.phases_ms) for each in result.ranks]
@@ -62,9 +58,7 @@ def _training(result: TrainResult) -> tuple[str, list[Section]]:
 def _scaling(result: ScaleResult) -> tuple[str, list[Section]]:
     measured = [row for row in result.rows if row.speedup and row.efficiency]
     lines: dict[str, charts.Line] = {
-        kind: [
-            (row.ranks, row.speedup.value) for row in measured if row.kind == kind and row.speedup
-        ]
+        kind: [(r.ranks, r.speedup.value) for r in measured if r.kind == kind and r.speedup]
         for kind in train_tables.SCALINGS
     }
     counts = sorted({row.ranks for row in measured})
@@ -75,15 +69,10 @@ def _scaling(result: ScaleResult) -> tuple[str, list[Section]]:
     if not all(row.is_scaling_result for row in widest):
         answer = f"This is {widest[0].note}. {answer}"
     chart = charts.curves(lines, "ranks", "throughput against the fewest", from_zero=True)
-    return answer, [
-        *section("Scaling", chart),
-        *(
-            each
-            for kind, title in train_tables.SCALINGS.items()
-            for each in section(title, train_tables.scaling_table(result, kind))
-        ),
-        *section("", *map(Prose, train_tables.scaling_notes(result))),
-    ]
+    sections = section("Scaling", chart)
+    for kind, title in train_tables.SCALINGS.items():
+        sections += section(title, train_tables.scaling_table(result, kind))
+    return answer, sections + section("", *map(Prose, train_tables.scaling_notes(result)))
 
 
 def _body(result: Result) -> tuple[str, list[Section]]:
@@ -107,7 +96,7 @@ def _body(result: Result) -> tuple[str, list[Section]]:
             answer = "The resumed run " + ("is identical." if result.identical else "differs.")
             return answer, section("", labelled(train_tables.resume_rows(result)))
         case DoctorResult():
-            machine = labelled(tables.machine_rows(result.machine))
+            machine = tables.machine_table(result.machine)
             return tables.diagnosis(result), section("", machine, *tables.check_tables(result))
     raise TypeError(type(result))
 
@@ -126,9 +115,7 @@ def build_page(result: Result) -> Page:
         ("Software", ", ".join(filter(None, software))),
         ("Measured", result.created),
     ]
-    repeat: list[Block] = (
-        [Prose("To repeat it:"), Code(result.invocation)] if result.invocation else []
-    )
+    repeat = (Prose("To repeat it:"), Code(result.invocation)) if result.invocation else ()
     page.sections += section("Environment", labelled([row for row in rows if row[1]]), *repeat)
     page.warnings = result.warnings
     return page

@@ -1,31 +1,38 @@
 """Any result in the terminal."""
 
-from rich.console import Console
+from collections.abc import Callable
+from typing import Any
 
-from perfadvisor.report import advice_table, ladder_table, tables, train_tables
+from perfadvisor.report import advice_table, ladder_table, tables, terminal, train_tables
+from perfadvisor.report.terminal import Lines, header, labelled, spaced
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import Result
 from perfadvisor.results.doctor import DoctorResult
-from perfadvisor.results.races import CompareResult, LadderResult, RunResult
-from perfadvisor.results.training import ResumeResult, ScaleResult, TrainResult
+from perfadvisor.results.races import CompareResult
+
+_BODIES: dict[str, Callable[[Any], Lines]] = {
+    "ladder": ladder_table.ladder_lines,
+    "search": ladder_table.ladder_lines,
+    "advise": advice_table.advice_lines,
+    "train": lambda result: spaced(labelled(train_tables.training_rows(result))),
+    "check-resume": lambda result: spaced(labelled(train_tables.resume_rows(result))),
+    "scale": train_tables.scaling_lines,
+    "run": tables.run_lines,
+    "compare": tables.comparison_lines,
+    "doctor": tables.check_lines,
+}
 
 
-def print_result(console: Console, result: Result) -> None:
-    match result:
-        case LadderResult():
-            ladder_table.print_ladder(console, result)
-        case AdviseResult():
-            advice_table.print_advice(console, result)
-        case TrainResult():
-            train_tables.print_training(console, result)
-        case ScaleResult():
-            train_tables.print_scaling(console, result)
-        case ResumeResult():
-            train_tables.print_resume_check(console, result)
-        case RunResult():
-            tables.print_run(console, result)
-        case CompareResult():
-            tables.print_comparison(console, result)
-        case DoctorResult():
-            tables.print_machine(console, result.machine)
-            tables.print_checks(console, result)
+def lines(result: Result, with_header: bool = True) -> Lines:
+    if with_header and isinstance(result, DoctorResult):
+        yield tables.machine_table(result.machine)
+    elif with_header and not isinstance(result, AdviseResult | CompareResult):
+        yield header(result)
+    yield from _BODIES[getattr(result, "kind", "")](result)
+
+
+def print_result(result: Result, with_header: bool = True) -> None:
+    terminal.show(lines(result, with_header))
+    # A comparison's caveats are a part of its table.
+    for warning in () if isinstance(result, CompareResult) else result.warnings:
+        terminal.warn(warning)

@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 
-from rich.console import Console
-from rich.text import Text
-
-from perfadvisor.report.terminal import Grid, header, labelled, number, ratio, text, verdict_text
+from perfadvisor.report.terminal import (
+    Grid,
+    Lines,
+    labelled,
+    number,
+    ratio,
+    spaced,
+    text,
+    verdict_text,
+)
 from perfadvisor.results.doctor import DoctorResult, Facility
 from perfadvisor.results.races import CompareResult, RunResult
 
@@ -24,13 +30,9 @@ def run_rows(result: RunResult) -> list[tuple[str, str]]:
     return [*rows, ("Peak memory", f"{number(result.peak_memory_bytes / 2**30)} GiB")]
 
 
-def print_run(console: Console, result: RunResult) -> None:
-    console.print(header(result))
-    console.print()
-    console.print(labelled(run_rows(result)))
-    console.print(
-        "\nOne run is no comparison: `perfadvisor ladder` measures a speedup.", style="dim"
-    )
+def run_lines(result: RunResult) -> Lines:
+    yield from spaced(labelled(run_rows(result)))
+    yield text("\nOne run is no comparison: `perfadvisor ladder` measures a speedup.", "dim")
 
 
 def comparison_tables(result: CompareResult) -> list[Grid]:
@@ -45,27 +47,21 @@ def comparison_tables(result: CompareResult) -> list[Grid]:
     return list(filter(None, (rungs, notes, changed)))
 
 
-def print_comparison(console: Console, result: CompareResult) -> None:
+def comparison_lines(result: CompareResult) -> Lines:
     for made in filter(None, [labelled(result.header.items()), *comparison_tables(result)]):
-        console.print(made)
-        console.print()
+        yield from (made, "")
     if not result.differences:
-        console.print("The environments and settings are the same.\n")
+        yield "The environments and settings are the same.\n"
     answer = text(f"{ratio(result.speedup)} ") + verdict_text(result.verdict)
-    console.print(labelled([("Verdict", answer + text(f" ({result.decided_by})"))]))
-    for warning in result.warnings:
-        console.print(text(warning, "yellow"))
+    yield labelled([("Verdict", answer + text(f" ({result.decided_by})"))])
+    yield from (text(warning, "yellow") for warning in result.warnings)
 
 
-def machine_rows(machine: Sequence[Facility]) -> list[tuple[str, Text]]:
-    return [
+def machine_table(machine: Sequence[Facility]) -> Grid:
+    return labelled(
         (each.name, text(each.detail) if each.present else text(f"no: {each.detail}", "yellow"))
         for each in machine
-    ]
-
-
-def print_machine(console: Console, machine: Sequence[Facility]) -> None:
-    console.print(labelled(machine_rows(machine)))
+    )
 
 
 def check_tables(result: DoctorResult) -> list[Grid]:
@@ -86,8 +82,6 @@ def diagnosis(result: DoctorResult) -> str:
     return f"Failed: {', '.join(failed)}." if failed else "No plugin failed."
 
 
-def print_checks(console: Console, result: DoctorResult) -> None:
-    for made in check_tables(result):
-        console.print()
-        console.print(made)
-    console.print(text(f"\n{diagnosis(result)}", "bold"))
+def check_lines(result: DoctorResult) -> Lines:
+    yield from spaced(*check_tables(result))
+    yield text(f"\n{diagnosis(result)}", "bold")

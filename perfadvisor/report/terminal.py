@@ -2,16 +2,18 @@
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
 from perfadvisor.results.base import Interval, Result
 
+#: What the terminal shows of a result, from top to bottom.
+Lines = Iterator[RenderableType]
 VERDICT_STYLES = {
     "faster": "bold green",
     "slower": "red",
@@ -105,6 +107,18 @@ def labelled(rows: Iterable[tuple[str, object]]) -> Grid:
     return grid
 
 
+def spaced(*grids: Grid) -> Lines:
+    """Each that has rows, after an empty line."""
+    for grid in filter(None, grids):
+        yield from ("", grid)
+
+
+def unwrapped(line: Text) -> Text:
+    """For a command or a path, which must survive being copied."""
+    line.no_wrap, line.overflow = True, "ignore"
+    return line
+
+
 def header_rows(result: Result) -> list[tuple[str, str]]:
     environment = result.environment
     hardware = ", ".join(dict.fromkeys(environment.gpus)) or environment.cpu
@@ -119,6 +133,10 @@ def header(result: Result) -> Grid:
     return labelled(header_rows(result))
 
 
-def print_warnings(result: Result) -> None:
-    for warning in result.warnings:
-        console(stderr=True).print(text("Warning: ", "bold yellow") + text(warning))
+def show(lines: Iterable[RenderableType], on: Console | None = None) -> None:
+    for line in lines:
+        (on or console()).print(line, crop=False)
+
+
+def warn(warning: str) -> None:
+    console(stderr=True).print(text("Warning: ", "bold yellow") + text(warning))

@@ -1,8 +1,6 @@
 """The results of `train`, `check-resume` and `scale` in the terminal."""
 
-from rich.console import Console
-
-from perfadvisor.report.terminal import Grid, header, labelled, number, ratio, text
+from perfadvisor.report.terminal import Grid, Lines, number, ratio, text
 from perfadvisor.results.training import Epoch, Reached, ResumeResult, ScaleResult, TrainResult
 
 SCALINGS = {
@@ -46,13 +44,6 @@ def training_rows(result: TrainResult) -> list[tuple[str, str]]:
     return [*rows, ("Weights", f"sha256 {result.weights_sha256[:16]}")]
 
 
-def print_training(console: Console, result: TrainResult, with_header: bool = True) -> None:
-    if with_header:
-        console.print(header(result))
-    console.print()
-    console.print(labelled(training_rows(result)))
-
-
 def describe_divergence(result: ResumeResult) -> str:
     first = result.first_difference
     if first is None:
@@ -65,11 +56,9 @@ def describe_divergence(result: ResumeResult) -> str:
 def epoch_table(result: TrainResult) -> Grid:
     made = Grid(["epoch"], ["lr", "loss", "top-1", "valid loss", "valid top-1", "seconds"])
     for each in result.epochs:
-        valid = (
-            ("", "")
-            if each.valid_top1 is None
-            else (_loss(each.valid_loss), f"{each.valid_top1:.1%}")
-        )
+        valid = "", ""
+        if each.valid_top1 is not None:
+            valid = _loss(each.valid_loss), f"{each.valid_top1:.1%}"
         cells = each.epoch, f"{each.lr:.3g}", _loss(each.train_loss), f"{each.train_top1:.1%}"
         made.add(*cells, *valid, number(each.seconds))
     return made
@@ -82,12 +71,6 @@ def resume_rows(result: ResumeResult) -> list[tuple[str, object]]:
         verdict = text("differs", "bold red") + text(f": {describe_divergence(result)}")
     crashes = (f"at step {c.step}; resumed from step {c.resumed_at}" for c in result.crashes)
     return [*(("Killed", crash) for crash in crashes), ("Verdict", verdict)]
-
-
-def print_resume_check(console: Console, result: ResumeResult) -> None:
-    console.print(header(result))
-    console.print()
-    console.print(labelled(resume_rows(result)))
 
 
 def scaling_table(result: ScaleResult, kind: str) -> Grid:
@@ -117,10 +100,7 @@ def scaling_notes(result: ScaleResult) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def print_scaling(console: Console, result: ScaleResult) -> None:
-    console.print(header(result))
+def scaling_lines(result: ScaleResult) -> Lines:
     for kind, title in SCALINGS.items():
-        console.print(text(f"\n{title}", "bold"))
-        console.print(scaling_table(result, kind))
-    for note in scaling_notes(result):
-        console.print(text(f"\n{note}", "yellow"))
+        yield from (text(f"\n{title}", "bold"), scaling_table(result, kind))
+    yield from (text(f"\n{note}", "yellow") for note in scaling_notes(result))

@@ -7,31 +7,23 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from perfadvisor.errors import BadInput
+from perfadvisor.results import races, training
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import SCHEMA, Result
 from perfadvisor.results.doctor import DoctorResult
-from perfadvisor.results.races import CompareResult, LadderResult, RunResult, SearchResult
-from perfadvisor.results.training import ResumeResult, ScaleResult, TrainResult
 
 MAX_RESULT_BYTES = 100 * 2**20  # an hour of rounds is about 10 MiB
-_TYPES: list[type[Result]] = [
-    LadderResult,
-    SearchResult,
-    RunResult,
-    CompareResult,
-    AdviseResult,
-    TrainResult,
-    ScaleResult,
-    ResumeResult,
-    DoctorResult,
-]
+_TYPES: tuple[type[Result], ...] = (
+    *(races.LadderResult, races.SearchResult, races.RunResult, races.CompareResult, AdviseResult),
+    *(training.TrainResult, training.ScaleResult, training.ResumeResult, DoctorResult),
+)
 KINDS = {each.model_fields["kind"].default: each for each in _TYPES}
 _SAVES_MEMORY = re.compile(r"it saves (no|\d+% of the peak) memory")
 
 
 def _with_goals(result: Result) -> Result:
     """The first release stored a rung's goal only as words in its reason."""
-    for rung in result.rungs if isinstance(result, LadderResult) else ():
+    for rung in result.rungs if isinstance(result, races.LadderResult) else ():
         if "goal" not in rung.model_fields_set and _SAVES_MEMORY.search(rung.reason or ""):
             rung.goal = "memory"
     return result

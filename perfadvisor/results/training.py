@@ -4,12 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from perfadvisor.protocol import Message
+from perfadvisor.protocol import Sendable
 from perfadvisor.results.base import Interval, Positive, Result
 from perfadvisor.results.races import Round
 
 
-class Epoch(BaseModel, Message):
+class Epoch(BaseModel, Sendable):
     """Counted from 1. A loss is None where it was not finite, or there was no validation."""
 
     epoch: int

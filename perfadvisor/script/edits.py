@@ -75,13 +75,8 @@ class Editor:
                 if seen.stack
             )
         for file, line, text, in_patch in places:
-            yield Advice(
-                optimization=card.name,
-                file=shown_path(file),
-                line=line,
-                code=text,
-                in_patch=in_patch,
-            )
+            file = shown_path(file)
+            yield Advice(optimization=card.name, file=file, line=line, code=text, in_patch=in_patch)
 
     def _calls(self, sites: list[Site]) -> Iterator[tuple[str, Source, ast.Call]]:
         for site in sites:

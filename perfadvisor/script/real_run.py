@@ -9,21 +9,14 @@ from pathlib import Path
 
 from perfadvisor.errors import BadInput
 from perfadvisor.measure.single_run import run_result
-from perfadvisor.process.launcher import Mode, instruct
-from perfadvisor.protocol import FOLDER_VARIABLE, RunSummary, decode
+from perfadvisor.process.launcher import instruct
+from perfadvisor.protocol import FOLDER_VARIABLE, Mode, RunSummary, decode
 from perfadvisor.results.cards import Card
 from perfadvisor.results.races import RunResult
 from perfadvisor.script.target import ScriptTarget, why_no_step
 from perfadvisor.worker.process import die_with_parent
 
-_PASSED_ON = {
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-}
+_PASSED_ON = {signal.Signals[f"SIG{n}"] for n in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2")}
 
 
 def _run_passing_signals(command: Sequence[str], variables: dict[str, str]) -> int:

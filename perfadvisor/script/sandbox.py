@@ -47,14 +47,8 @@ class Plan(NamedTuple):
 
 
 def _call(function: str, *arguments: Any) -> int:
-    converted = [
-        ctypes.c_long(a)
-        if isinstance(a, int)
-        else os.fsencode(a)
-        if isinstance(a, str | Path)
-        else a
-        for a in arguments
-    ]
+    encoded = (os.fsencode(each) if isinstance(each, str | Path) else each for each in arguments)
+    converted = [ctypes.c_long(each) if isinstance(each, int) else each for each in encoded]
     result: int = getattr(_libc, function)(*converted)
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

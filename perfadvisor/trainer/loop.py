@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from perfadvisor.protocol import Message
+from perfadvisor.protocol import Sendable
 from perfadvisor.results.training import Epoch
 from perfadvisor.trainer import checkpoints, state
 from perfadvisor.trainer.logs import Logs
@@ -32,7 +32,7 @@ class Loop:
         trainer: Trainer,
         peers: Peers,
         progress: Progress,
-        tell: Callable[[Message], None],
+        tell: Callable[[Sendable], None],
         stop_file: Path,
     ) -> None:
         self.target, self.trainer, self.peers, self.progress = target, trainer, peers, progress

@@ -1,7 +1,7 @@
 """What a rank of `train` is sent, and the events that it reports in a file."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ from perfadvisor.workload.target import WorkloadTarget
 EVENTS_FILE, STOP_FILE = "events", "stop"
 
 
-@dataclass(frozen=True)
 class Plan(Message):
     out: str
     steps: int | None = None
@@ -26,8 +25,7 @@ class Plan(Message):
     crash_at: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class TrainTarget(WorkloadTarget):
+class TrainTarget(WorkloadTarget, kw_only=True):
     plan: Plan
     optimizations: list[str]
 
@@ -44,26 +42,22 @@ class TrainTarget(WorkloadTarget):
         return identity(self.config, self.data.classes, self.data.checksum)
 
 
-@dataclass
 class Notice(Message):
     text: str
     is_warning: bool = False
 
 
-@dataclass
 class Refused(Message):
     text: str
     exit_code: int
 
 
-@dataclass
 class Started(Message):
     steps: int
     last_step: int
     steps_per_epoch: int
 
 
-@dataclass
 class Stepped(Message):
     steps: int
     at_seconds: float
@@ -71,7 +65,6 @@ class Stepped(Message):
     loss: float | None
 
 
-@dataclass
 class Fingerprint(Message):
     step: int
     rank: int
@@ -80,14 +73,12 @@ class Fingerprint(Message):
     values: dict[str, str]
 
 
-@dataclass(frozen=True)
 class Score(Message):
     loss: float | None
     top1: float
     samples: int
 
 
-@dataclass
 class Ended(Message):
     stopped: bool
     steps: int

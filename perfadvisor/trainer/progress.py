@@ -4,11 +4,11 @@ import math
 
 from pydantic import BaseModel
 
-from perfadvisor.protocol import Message
+from perfadvisor.protocol import Sendable
 from perfadvisor.results.training import Epoch
 
 
-class Sums(BaseModel, Message):
+class Sums(BaseModel, Sendable):
     """Over the current epoch's steps, on all ranks."""
 
     loss: float = 0
@@ -16,7 +16,7 @@ class Sums(BaseModel, Message):
     samples: float = 0
 
 
-class Timing(BaseModel, Message):
+class Timing(BaseModel, Sendable):
     """Of the latest steps that ran with the same optimizations and ranks, and of those alone."""
 
     optimizations: list[str] = []
@@ -26,7 +26,7 @@ class Timing(BaseModel, Message):
     seconds: float = 0
 
 
-class Progress(BaseModel, Message):
+class Progress(BaseModel, Sendable):
     history: list[Epoch] = []
     sums: Sums = Sums()
     timing: Timing = Timing()

@@ -7,20 +7,10 @@ import zlib
 import torch
 
 from perfadvisor.errors import Failure
-from perfadvisor.protocol import Instructions, Message, encode
-from perfadvisor.trainer import state
+from perfadvisor.protocol import Instructions, Sendable, encode
+from perfadvisor.trainer import messages, state
 from perfadvisor.trainer.loop import Loop
-from perfadvisor.trainer.messages import (
-    EVENTS_FILE,
-    STOP_FILE,
-    Ended,
-    Fingerprint,
-    Notice,
-    Refused,
-    Score,
-    Started,
-    TrainTarget,
-)
+from perfadvisor.trainer.messages import Ended, Fingerprint, Notice, Score, Started, TrainTarget
 from perfadvisor.trainer.resuming import resume
 from perfadvisor.worker import process, tensors
 from perfadvisor.worker.status import status
@@ -30,8 +20,8 @@ from perfadvisor.workload.rank import start
 from perfadvisor.workload.trainer import Trainer
 
 
-def _report(event: Message) -> None:
-    with (process.own_folder() / EVENTS_FILE).open("ab") as file:
+def _report(event: Sendable) -> None:
+    with (process.own_folder() / messages.EVENTS_FILE).open("ab") as file:
         file.write(encode(event))
 
 
@@ -59,7 +49,7 @@ def _train(target: TrainTarget, label: str, trainer: Trainer, peers: Peers) -> E
     if config.enable_profiling:
         trainer.steps_per_epoch = min(trainer.steps_per_epoch, config.profiling_iters_per_epoch)
     progress = resume(target, trainer, peers, lambda text: tell(Notice(text)))
-    loop = Loop(target, trainer, peers, progress, tell, process.own_folder() / STOP_FILE)
+    loop = Loop(target, trainer, peers, progress, tell, process.own_folder() / messages.STOP_FILE)
     if plan.fingerprints:
         torch.use_deterministic_algorithms(trainer.device.type == "cuda", warn_only=True)
         loop.after_step = lambda: _leave_fingerprint(trainer, peers.rank, plan.crash_at)
@@ -90,7 +80,7 @@ def _job(instructions: Instructions) -> None:
     try:
         _report(_train(target, instructions.label, trainer, peers))
     except Failure as failure:
-        _report(Refused(str(failure), failure.exit_code))
+        _report(messages.Refused(str(failure), failure.exit_code))
     trainer.stop_loading()
     process.leave()
 

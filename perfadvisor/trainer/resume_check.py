@@ -7,7 +7,7 @@ from pathlib import Path
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.protocol import Message
+from perfadvisor.protocol import Sendable
 from perfadvisor.results.cards import Card
 from perfadvisor.results.training import Crash, Divergence, ResumeResult
 from perfadvisor.trainer.messages import Ended, Fingerprint, Plan, Started
@@ -59,7 +59,7 @@ def check_resume(
     fingerprints: dict[Path, list[Fingerprint]] = {whole: [], broken: []}
 
     def run(folder: Path, crash_at: int | None = None) -> Ended:
-        def note(event: Message) -> None:
+        def note(event: Sendable) -> None:
             if isinstance(event, Started):
                 starts.append(event.steps)
             elif isinstance(event, Fingerprint):

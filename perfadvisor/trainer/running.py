@@ -7,19 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from perfadvisor.errors import BadInput, Failure
-from perfadvisor.process.launcher import Mode, Processes
+from perfadvisor.process.launcher import Processes
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.protocol import Message, decode
+from perfadvisor.protocol import Mode, Sendable, decode
 from perfadvisor.results.cards import Card
-from perfadvisor.trainer.messages import (
-    EVENTS_FILE,
-    STOP_FILE,
-    Ended,
-    Plan,
-    Refused,
-    Started,
-    TrainTarget,
-)
+from perfadvisor.trainer import messages
+from perfadvisor.trainer.messages import Ended, Plan, Refused, Started, TrainTarget
 from perfadvisor.workload.target import WorkloadTarget
 
 _POLL_SECONDS = 0.05
@@ -63,20 +56,22 @@ class TrainingRun:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def run(self, plan: Plan, tell: Callable[[Message], None], saves_on_signal: bool) -> Ended:
+    def run(self, plan: Plan, tell: Callable[[Sendable], None], saves_on_signal: bool) -> Ended:
         with contextlib.ExitStack() as opened:
             ranks = opened.enter_context(contextlib.closing(self._start(plan)))
-            events = opened.enter_context((ranks.folder / EVENTS_FILE).open("rb"))
+            events = opened.enter_context((ranks.folder / messages.EVENTS_FILE).open("rb"))
             unread = b""
             ended: Ended | None = None
             while True:
                 codes = ranks.exit_codes()
                 *lines, unread = (unread + events.read()).split(b"\n")
-                for event in (decode(line, Message) for line in lines):
+                for event in (decode(line, Sendable) for line in lines):
                     if isinstance(event, Refused):
                         raise (BadInput if event.exit_code == 2 else Failure)(event.text)
                     if isinstance(event, Started) and saves_on_signal:
-                        opened.enter_context(self._saving_on_signals(ranks.folder / STOP_FILE))
+                        opened.enter_context(
+                            self._saving_on_signals(ranks.folder / messages.STOP_FILE)
+                        )
                         saves_on_signal = False
                     ended = event if isinstance(event, Ended) else ended
                     tell(event)

@@ -13,24 +13,8 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
-from perfadvisor.protocol import (
-    Answer,
-    AskPlugin,
-    CheckReport,
-    CheckSteps,
-    CountFlops,
-    Gathered,
-    Instructions,
-    MeasureMatmul,
-    PluginSpec,
-    Reading,
-    Ready,
-    Request,
-    Status,
-    TakeTurn,
-    decode,
-    encode,
-)
+from perfadvisor import protocol
+from perfadvisor.protocol import Answer, CheckReport, CheckSteps, Reading, Request, Status, TakeTurn
 from perfadvisor.worker import limits, process
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.phases import Phases
@@ -43,7 +27,7 @@ from perfadvisor.worker.tracing import Tracer
 class Agent:
     def __init__(
         self,
-        instructions: Instructions,
+        instructions: protocol.Instructions,
         phases: Phases,
         complete: Callable[[Status], Status],
         check: Check | None,
@@ -68,29 +52,31 @@ class Agent:
         connection.settimeout(None)
         connection.connect(f"\0{self._instructions.address}")
         lines = connection.makefile("rb")
-        reply: object = Ready(self._training.rank, self._training.ranks)
+        reply: object = protocol.Ready(self._training.rank, self._training.ranks)
         while True:
             # Loader workers that prefetched during the wait would make the next turn too fast.
             process.signal_children(signal.SIGSTOP)
-            connection.sendall(encode(Gathered(self._gather(reply)) if self._gather else reply))
+            connection.sendall(
+                protocol.encode(protocol.Gathered(self._gather(reply)) if self._gather else reply)
+            )
             line = lines.readline()
             process.signal_children(signal.SIGCONT)
             if not line:
                 # A script would catch an exception, and go on to evaluate and save.
                 process.leave(gently=self._training.host == "workload")
-            reply = yield from self._answer(decode(line, Request))
+            reply = yield from self._answer(protocol.decode(line, Request))
 
     def _answer(self, request: Request[Any]) -> Generator[None, None, object]:
         if isinstance(request, TakeTurn):
             return (yield from self._turn(request))
         if isinstance(request, CheckSteps):
             return (yield from self._check_steps(request))
-        if isinstance(request, CountFlops):
+        if isinstance(request, protocol.CountFlops):
             return (yield from limits.count_flops())
-        if isinstance(request, MeasureMatmul):
+        if isinstance(request, protocol.MeasureMatmul):
             synchronize = self._phases.clock.synchronize
             return limits.matmul_rate(self._training, request.precision, synchronize)
-        if isinstance(request, AskPlugin):
+        if isinstance(request, protocol.AskPlugin):
             return self._ask_plugin(request.plugin)
         return self._complete(status(self._phases.stack, self._has_stepped))
 
@@ -107,7 +93,7 @@ class Agent:
                 opened.enter_context(tracer.record())
             if turn.measured:
                 opened.enter_context(ranges.around_steps("PROFILE"))
-            if turn.measured and self._instructions.profiling.op_ranges:
+            if turn.measured and self._instructions.mode.profiling.op_ranges:
                 opened.enter_context(operator_ranges(clock.synchronize))
             self.samples = 0
             clock.start(turn.by_phase)
@@ -116,7 +102,7 @@ class Agent:
             self._has_stepped = True
             return replace(clock.stop(), samples=self.samples)
 
-    def _ask_plugin(self, spec: PluginSpec) -> Answer:
+    def _ask_plugin(self, spec: protocol.PluginSpec) -> Answer:
         training = self._training
         if isinstance(plugin := load(spec), str):
             return Answer(unavailable=plugin)

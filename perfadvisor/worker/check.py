@@ -206,18 +206,10 @@ class Check:
             if group == "update" and index in adaptive and ("gradient", index, "") in after:
                 say = _say_in_update(_real(after["gradient", index, ""]))
                 expected, actual = expected * say, actual * say
-            distances.append(
-                Distance(
-                    *key,
-                    name,
-                    expected=_norm(expected),
-                    size=recorded.numel(),
-                    actual=_norm(actual),
-                    error=_norm(actual - expected),
-                    resolution=resolution,
-                    finite=finite,
-                )
-            )
+            distance = Distance(*key, name, _norm(expected), size=recorded.numel(), finite=finite)
+            distance.actual, distance.error = _norm(actual), _norm(actual - expected)
+            distance.resolution = resolution
+            distances.append(distance)
         return distances
 
     def steps(self, request: CheckSteps) -> Generator[None, None, CheckReport]:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import random
+import re
 import sys
 import zlib
 from collections.abc import Iterator
@@ -18,14 +19,7 @@ from torch.utils.data import RandomSampler
 
 from perfadvisor.worker import torch_compat
 
-_DROPOUTS = (
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "alpha_dropout",
-    "feature_alpha_dropout",
-)
+_DROPOUTS = [name for name in vars(functional) if re.fullmatch(r"\w*dropout(\dd)?", name)]
 
 
 def _seed_host(seed: int) -> None:

@@ -34,12 +34,8 @@ def weights(training: Training) -> Named:
     """What the optimizers update: where a weight has a master, that stands for it."""
     loose = (p for optimizer in training.optimizers for p in optimized(optimizer))
     own = _across_models(training, "named_parameters")
-    return _once_each(
-        [
-            *((name, training.masters.get(weight, weight)) for name, weight in own),
-            *((f"parameter {index}", parameter) for index, parameter in enumerate(loose)),
-        ]
-    )
+    named = [(name, training.masters.get(weight, weight)) for name, weight in own]
+    return _once_each(named + [(f"parameter {index}", p) for index, p in enumerate(loose)])
 
 
 @torch.no_grad()

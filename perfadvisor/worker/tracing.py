@@ -22,17 +22,8 @@ from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.torch_compat import has_compiled
 
 #: Each makes the host wait until the GPU has caught up.
-_HOST_READS = (
-    "item",
-    "tolist",
-    "cpu",
-    "nonzero",
-    "__bool__",
-    "__float__",
-    "__int__",
-    "__format__",
-    "__repr__",
-)
+_HOST_READS = ["item", "tolist", "cpu", "nonzero"]
+_HOST_READS += [f"__{name}__" for name in ("bool", "float", "int", "format", "repr")]
 _PROBE_BYTES = 2**22
 
 

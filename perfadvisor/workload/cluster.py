@@ -12,13 +12,13 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from perfadvisor.errors import BadInput
-from perfadvisor.protocol import Message
+from perfadvisor.protocol import Sendable
 
 # Below Linux's range for outgoing connections. Jobs that share a machine differ in their ids.
 _FIRST_PORT, _PORTS = 20_000, 10_000
 
 
-class ClusterRank(BaseModel, Message):
+class ClusterRank(BaseModel, Sendable):
     launcher: str
     rank: int
     ranks: int

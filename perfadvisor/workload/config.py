@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from perfadvisor.errors import BadInput
-from perfadvisor.protocol import Message
+from perfadvisor.protocol import Sendable
 from perfadvisor.workload.placement import MAX_RANKS, Placement
 
 CPU_BATCH_PER_RANK = 4  # keeps a ResNet-50 step under a second
@@ -63,7 +63,7 @@ Names = Annotated[list[str], Listed]
 Accuracy = Annotated[float, Field(gt=0, le=1), BeforeValidator(_as_fraction)]
 
 
-class Config(BaseModel, Message):
+class Config(BaseModel, Sendable):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     model: Annotated[str, Lower] = Field("resnet50", description="the model's name")

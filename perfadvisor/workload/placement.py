@@ -5,14 +5,14 @@ from typing import Literal
 from pydantic import BaseModel
 
 from perfadvisor.errors import BadInput, plural
-from perfadvisor.protocol import Message
+from perfadvisor.protocol import Sendable
 from perfadvisor.workload.cluster import ClusterRank
 
 CPU_CORES_PER_LOADER_WORKER = 4
 MAX_RANKS = 64  # on one machine; a typing slip must not start thousands of processes
 
 
-class Placement(BaseModel, Message):
+class Placement(BaseModel, Sendable):
     device: Literal["cpu", "cuda"]
     ranks: int
     backend: Literal["nccl", "gloo"] | None
@@ -63,13 +63,12 @@ def place(
     used = 0 if device == "cpu" else min(gpus, here)
     # NCCL refuses two ranks on one GPU.
     own_gpu = used == here or bool(used and cluster and cluster.has_own_gpu)
+    share = min(cores, cluster.cores) if cluster and cluster.cores else cores // here
     return Placement(
         device="cuda" if used else "cpu",
         ranks=cluster.ranks if cluster else here,
         backend=None if ranks is None and not cluster else "nccl" if own_gpu else "gloo",
         gpus=used,
-        cores_per_rank=max(
-            1, min(cores, cluster.cores) if cluster and cluster.cores else cores // here
-        ),
+        cores_per_rank=max(1, share),
         cluster=cluster,
     )

@@ -31,9 +31,9 @@ def start(instructions: Instructions, timeout: float | None = None) -> tuple[Tra
         os.environ["LOCAL_RANK"] = str(rank)  # as under torchrun, for plugins
     peers = Peers(placement, rank, timeout)
     training = Training(peers.device, "workload", rank, placement.ranks, placement.cores_per_rank)
-    check = Check(training) if instructions.checking else None
+    check = Check(training) if instructions.mode.checking else None
     stack = Stack((Plugin(**vars(spec)) for spec in instructions.plugins), training)
-    phases = Phases(stack, instructions.profiling.sync_ranges)
+    phases = Phases(stack, instructions.mode.profiling.sync_ranges)
     trainer = Trainer(target.config, Path(data.folder), data.classes, phases, check)
     if target.time_waiting:
         trainer.time_waiting()
@@ -54,7 +54,7 @@ def _obey(instructions: Instructions) -> None:
         agent.between_steps()
         loss = trainer.step()
         agent.samples += trainer.batch_size
-        if instructions.keep_losses:
+        if instructions.mode.keep_losses:
             losses.append(loss)
 
 

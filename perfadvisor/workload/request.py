@@ -162,11 +162,8 @@ def _plugin_settings(key: str, value: Any) -> dict[str, dict[str, Any]]:
         return {plugin: {name: value}}
     if key.startswith("plugins."):
         key, value = "plugins", {name: value}
-    if (
-        key == "plugins"
-        and isinstance(value, dict)
-        and all(isinstance(v, dict) for v in value.values())
-    ):
+    is_nested = isinstance(value, dict) and all(isinstance(own, dict) for own in value.values())
+    if key == "plugins" and is_nested:
         return {str(plugin): {str(k): v for k, v in own.items()} for plugin, own in value.items()}
     return {}
 

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -37,7 +36,6 @@ def _require_model(name: str) -> None:
             raise unknown("model", name, [*OWN_MODELS, *listed.stdout.split()], choices)
 
 
-@dataclass(frozen=True)
 class SavedData(Message):
     folder: str
     description: str
@@ -47,7 +45,6 @@ class SavedData(Message):
     is_generated: bool
 
 
-@dataclass(frozen=True)
 class WorkloadTarget(Message):
     """It is also what each of its ranks is sent."""
 
@@ -81,14 +78,8 @@ class WorkloadTarget(Message):
             )
         images.save(folder)
         checksum = images.checksum() if test else None
-        data = SavedData(
-            str(folder),
-            images.description,
-            len(images.labels),
-            classes,
-            checksum,
-            images.is_generated,
-        )
+        count, is_generated = len(images.labels), images.is_generated
+        data = SavedData(str(folder), images.description, count, classes, checksum, is_generated)
         capped = config.workers < asked.workers
         return cls(config.unless_given(images.defaults), placement, data, capped)
 

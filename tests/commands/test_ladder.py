@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,6 @@ from helpers import (
     MAIN_MODULE,
     ROOT,
     SMALL,
-    WITH_TESTS,
     children_of_this_test,
     perfadvisor,
     result_of,
@@ -129,9 +129,9 @@ def frozen():
 def test_two_ladders_at_once_leave_nothing_after_sigkill_or_sigterm(images):
     with tempfile.TemporaryDirectory() as temporary:
         flags = ["--gpus", 2, "--workers", 1, "--opt", "nhwc", "--budget", 900]
-        ladders = [
-            start_ladder(images, *flags, env=os.environ | {"TMPDIR": temporary}) for _ in "ab"
-        ]
+        variables = os.environ | {"TMPDIR": temporary}
+        modules = "perfadvisor", MAIN_MODULE
+        ladders = [start_ladder(images, *flags, module=each, env=variables) for each in modules]
         wait_for(lambda: len(list(Path().glob("state/*/*/result.json"))) == 2)
         wait_for(lambda: len(frozen()) >= 4)
         assert len(list(Path(temporary).iterdir())) == 2
@@ -146,7 +146,7 @@ def test_two_ladders_at_once_leave_nothing_after_sigkill_or_sigterm(images):
 def test_ctrl_c_keeps_finished_rungs_and_resume_goes_on(images):
     flags = ["--workers", 0, *plugin_flags({"crawl": CRAWL}), "--opt", "crawl,set_to_none"]
     flags += ["--json", "first.json", "--budget", 900]
-    ladder = start_ladder(images, *flags, module=MAIN_MODULE, env=os.environ | WITH_TESTS)
+    ladder = start_ladder(images, *flags, module=MAIN_MODULE)
     first = Path("first.json")
     wait_for(lambda: first.exists() and "crawl" in rungs_of(json.loads(first.read_text())))
     assert "no interrupted ladder" in perfadvisor("ladder", "--resume", code=2).stderr
@@ -165,13 +165,14 @@ def test_ctrl_c_keeps_finished_rungs_and_resume_goes_on(images):
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     """The example package and a broken one, installed where only this test looks."""
-    source = shutil.copytree(ROOT / "examples/perfadvisor-flush-denormal", tmp_path / "source")
-    install = ["install", "--no-index", "--no-build-isolation", "--target", "site", source]
-    subprocess.run([sys.executable, "-m", "pip", "-q", *install], check=True)
-    record = tmp_path / "site/broken-1.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text("Name: broken\nVersion: 1\n")
-    (record / "entry_points.txt").write_text("[perfadvisor]\nbroken = not_there.plugin\n")
+    source = shutil.copytree(ROOT / "examples/perfadvisor-flush-denormal", tmp_path / "site")
+    example = tomllib.loads((source / "pyproject.toml").read_text())["project"]
+    broken = {"perfadvisor": {"broken": "not_there.plugin"}}
+    for project in (example, {"name": "broken", "version": "1", "entry-points": broken}):
+        (record := source / f"{project['name'].replace('-', '_')}-1.dist-info").mkdir()
+        (record / "METADATA").write_text("Name: {name}\nVersion: {version}\n".format(**project))
+        [(name, module)] = project["entry-points"]["perfadvisor"].items()
+        (record / "entry_points.txt").write_text(f"[perfadvisor]\n{name} = {module}\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
 
 

@@ -1,9 +1,11 @@
 """The whole check, worker half and judge, on trainers in this process."""
 
+import functools
 from dataclasses import replace
 
 import pytest
 import torch
+import torchvision
 from helpers import ROOT, make_trainer
 from perfadvisor_plugins import _scaling
 
@@ -84,7 +86,12 @@ def test_bf16_does_not_hide_a_gross_fault(arrays, tmp_path, fault):
     assert Bench(arrays, tmp_path, "convnet").judge("amp", wrong(fault)).answer == "differs"
 
 
-def test_resnet50_is_chaotic_yet_rounding_passes_and_five_percent_does_not(arrays, tmp_path):
+def test_resnet50_is_chaotic_yet_rounding_passes_and_five_percent_does_not(
+    arrays, tmp_path, monkeypatch
+):
+    # Its chaos comes from its depth, so a thinner one will do.
+    thin = functools.partial(torchvision.models.resnet50, width_per_group=8)
+    monkeypatch.setattr(torchvision.models, "resnet50", thin)
     bench = Bench(arrays, tmp_path, "resnet50")
     control = bench.report(noise=numerics.NOISE["fp32"])
     answers = [
@@ -92,8 +99,8 @@ def test_resnet50_is_chaotic_yet_rounding_passes_and_five_percent_does_not(array
         for stack in (["nhwc", "fused_sgd", "set_to_none"], [wrong("hidden_rate")])
     ]
     assert answers == ["same", "differs"]
-    for record in tmp_path.glob("*.pt"):
-        record.unlink()  # 800 MB
+    updates = [each for each in control.steps[0] if each.group == "update"]
+    assert max(each.error / each.expected for each in updates) > 1000 * numerics.NOISE["fp32"]
 
 
 def test_sums_that_cancel_between_batch_norms_are_not_taken_for_faults(

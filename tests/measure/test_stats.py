@@ -89,11 +89,12 @@ def test_stopping_early_keeps_the_error_rate(luck, noise):
     generator = random.Random(0)
     covered = wrong = 0
     for _ in range(300):
-        data = []
-        while len(data) < 12:
+        rounds = []
+        for pair in range(12):
             level = math.exp(generator.gauss(0, luck))
-            data.append([(100, 100 * level * (1 + generator.gauss(0, noise))) for _ in range(8)])
-            if (found := stats.estimate(make_rounds(data))).is_precise:
+            times = [(100, 100 * level * (1 + generator.gauss(0, noise))) for _ in range(8)]
+            rounds += make_rounds([*[[]] * pair, times])
+            if (found := stats.estimate(rounds)).is_precise:
                 break
         covered += found.interval.low <= 1 <= found.interval.high
         wrong += found.verdict in ("faster", "slower")

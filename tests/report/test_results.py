@@ -7,7 +7,7 @@ from helpers import ENVIRONMENT, make_rounds, perfadvisor, result_of, squeezed
 from rich.console import Console
 
 from perfadvisor.errors import BadInput
-from perfadvisor.report.ladder_table import print_ladder
+from perfadvisor.report import printing, terminal
 from perfadvisor.results import store
 from perfadvisor.results.base import Interval
 from perfadvisor.results.races import LadderResult, Rung, RunResult
@@ -53,7 +53,7 @@ def saved(name, result):
 
 def test_the_table_fits_80_columns_and_names_stay_text():
     console = Console(file=io.StringIO(), width=80)
-    print_ladder(console, ladder(name="[/bold]:smile:"))
+    terminal.show(printing.lines(ladder(name="[/bold]:smile:")), console)
     lines = console.file.getvalue().splitlines()
     assert max(map(len, lines)) <= 80
     shown = list(map(squeezed, lines))

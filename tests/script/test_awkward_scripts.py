@@ -43,7 +43,7 @@ print([weight() is not None for weight in weights[:-1]])
     assert run(source, "--opt", "nhwc").stdout == "[False, False, False]\n"
 
 
-def test_an_endless_sampler_in_place_dropout_and_a_crash_behind_a_pipe():
+def test_an_endless_sampler_and_in_place_dropout_get_as_far_as_the_scripts_own_crash():
     source = """
 data = TensorDataset(torch.randn(64, 8))
 loader = DataLoader(data, 4, sampler=RandomSampler(data, replacement=True, num_samples=10**10))
@@ -57,9 +57,15 @@ for step, (rows,) in enumerate(loader):
     assert step < 10, "the real cause"
 """
     Path("train.py").write_text(HEAD + source)
+    done = perfadvisor("ladder", "--allow-unprotected", "--", sys.executable, "train.py", code=1)
+    assert "AssertionError: the real cause (train.py:14)" in done.stderr
+
+
+def test_a_crash_behind_a_pipe_is_no_ordinary_end():
+    Path("train.py").write_text("import torch\nassert 0, 'the real cause'")
     command = ["sh", "-c", f"{sys.executable} train.py | cat"]
     done = perfadvisor("ladder", "--allow-unprotected", "--", *command, code=1)
-    assert "AssertionError: the real cause (train.py:14)" in done.stderr
+    assert "AssertionError: the real cause (train.py:2)" in done.stderr
 
 
 def test_under_nohup_the_script_ignores_a_hang_up():

@@ -101,8 +101,9 @@ def test_a_script_that_cannot_be_measured_gets_the_cause(command, code, words):
 
 
 @pytest.fixture
-def bare_python(tmp_path):
+def bare_python(tmp_path, monkeypatch):
     """An interpreter with torch and its own sitecustomize, but no perfadvisor, pluggy or nvtx."""
+    monkeypatch.delenv("PYTHONPATH")
     venv.create(tmp_path / "bare")
     [packages] = tmp_path.glob("bare/lib/*/site-packages")
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
@@ -111,7 +112,9 @@ def bare_python(tmp_path):
             and entry.suffix != ".pth"
         ):
             (packages / entry.name).symlink_to(entry)
-    (packages / "sitecustomize.py").write_text("import os\nos.environ['PAUSE'] = '0.2'\n")
+    (packages / "sitecustomize.py").write_text(
+        "import gc, os\ngc.disable()\nos.environ['PAUSE'] = '0.2'\n"
+    )
     return tmp_path / "bare/bin/python"
 
 
@@ -170,15 +173,11 @@ def test_the_real_run_passes_on_input_output_signals_and_the_exit_code():
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
 def test_compile_takes_effect_and_reports_its_cost(monkeypatch):
-    # Most of a first compilation is trials of the CPU's vector instructions.
-    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    # Most of a first compilation is trials of the CPU's vector instructions, and their headers.
     monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
     monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
-    Path("train.py").write_text(
-        LOOP.replace(
-            "        return self.head",
-            "        print(end='')\n        images = images.sin()\n        return self.head",
-        )
-    )
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path.cwd() / "compiled"))
+    forward = "print(end='')\n        return self.head(images.flatten(1)[:, :64].clone())"
+    Path("train.py").write_text(LOOP.replace("return self.head(self.conv(images)", f"{forward} #"))
     result, _ = result_of("run", "--opt", "compile", "--", sys.executable, "train.py", 6)
     assert "0 recompiles, 1 graph breaks" in result["details"]["compile"]

@@ -11,10 +11,9 @@ from helpers import ROOT, children_of_this_test, make_job, write_plugin
 
 from perfadvisor.commands._setup import protected_script
 from perfadvisor.measure.runner import Runner
-from perfadvisor.process.launcher import Mode
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import Worker
-from perfadvisor.protocol import TakeTurn
+from perfadvisor.protocol import Mode, TakeTurn
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.registry.selection import select
 from perfadvisor.script.edits import advise

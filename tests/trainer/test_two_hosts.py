@@ -11,7 +11,6 @@ import warm
 from helpers import (
     MAIN_MODULE,
     SMALL,
-    WITH_TESTS,
     children_of_this_test,
     perfadvisor,
     result_of,
@@ -65,7 +64,7 @@ def under_torch(launcher, hosts, *arguments):
     flags = ["--nnodes", 2, "--nproc-per-node", 1, "--master-addr", FIRST, "-m"]
     command = ["-m", f"torch.distributed.{launcher}", *flags]
     return [
-        start(host, [*command, "--node-rank", rank, MAIN_MODULE, *arguments], WITH_TESTS)
+        start(host, [*command, "--node-rank", rank, MAIN_MODULE, *arguments])
         for rank, host in enumerate(hosts)
     ]
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -26,10 +27,10 @@ PHASES = [
 ]
 
 
-def profile(flags, *arguments, **variables):
+def profile(flags, *arguments, program=PERFADVISOR, **variables):
     """For each process, the path of every range: its enclosing ranges, then its own name."""
     command = [NSYS, "profile", "--sample=none", "--cpuctxsw=none", "--export=sqlite", "-o", "r"]
-    command += [*flags.split(), *PERFADVISOR, *map(str, arguments)]
+    command += [*flags.split(), *program, *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | variables, timeout=500)
     # nsys ends the program when a capture range ends.
     assert done.returncode == 0 or "--capture-range" in flags
@@ -82,10 +83,20 @@ def test_the_tutorials_capture_line_records_the_measured_steps_with_operators(im
     assert any("forward > aten::conv2d" in path for path in paths)
 
 
+RACE = """
+from perfadvisor.measure import trials
+from perfadvisor.cli import main
+from perfadvisor.measure.runner import Checked, numerics
+
+trials.Trials._check = lambda *_: Checked(numerics.Judgement("same"), True)
+main()
+"""
+
+
 def test_a_profiled_ladder_shows_each_rung(images):
-    workers = profile(
-        "--trace=nvtx", "ladder", *SMALL, "--opt", "nhwc", "--budget", 1, "--data", images
-    )
+    """Without the numerics check, whose two workers measure nothing."""
+    flags = ["ladder", *SMALL, "--opt", "nhwc", "--budget", 1, "--data", images]
+    workers = profile("--trace=nvtx", *flags, program=[sys.executable, "-c", RACE])
     measured = {path for paths in workers for path in paths if path.endswith("PROFILE")}
     assert measured == {"stack baseline > PROFILE", "stack nhwc > PROFILE"}
 

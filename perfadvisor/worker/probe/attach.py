@@ -39,7 +39,7 @@ def attach() -> None:
         repeatable.seed_everything(int(os.environ.get("RANK", 0)))
         if torch.distributed.is_available():
             give_own_ports(folder)
-    if instructions.checking:
+    if instructions.mode.checking:
         repeatable.seed_fresh_generators()
     _install(Probe(instructions, folder))
 

@@ -54,15 +54,10 @@ class Observations:
 
     def _stack(self, skip_inside: Any = None) -> list[Site]:
         """The user's frames, innermost first, without the object's own constructors."""
-        frames = [
-            frame
-            for frame in _frames()
-            if is_users_file(frame.f_code.co_filename)
-            and not (
-                frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is skip_inside
-            )
-        ]
-        return [self._site(frame) for frame in frames[:_MOST_FRAMES]]
+        frames = [frame for frame in _frames() if is_users_file(frame.f_code.co_filename)]
+        constructors = (frame for frame in frames if frame.f_code.co_name == "__init__")
+        own = {frame for frame in constructors if frame.f_locals.get("self") is skip_inside}
+        return [self._site(frame) for frame in frames if frame not in own][:_MOST_FRAMES]
 
     def born(self, thing: Any) -> None:
         if self._watching:

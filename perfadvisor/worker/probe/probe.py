@@ -36,11 +36,8 @@ class Probe(Tracker):
 
     def open_loader(self, original: Any, loader: Any) -> Any:
         is_known = any(loader is each for each in self.training.loaders)
-        if (
-            get_worker_info()
-            or (not is_known and self._is_evaluating())
-            or not torch.is_grad_enabled()
-        ):
+        is_validating = not torch.is_grad_enabled() or (not is_known and self._is_evaluating())
+        if is_validating or get_worker_info():
             if self._counters.steps:
                 self._leave_out("validation", always=True)
             iterator = self._quietly(original, loader)
@@ -114,17 +111,8 @@ class Probe(Tracker):
     def _forward(
         self, original: Any, module: Any, args: Any, kwargs: Any, own_autocast: bool
     ) -> Any:
-        stack = self.phases.stack
-        if stack.has("input"):
-
-            def changed(value: Any) -> Any:
-                return (
-                    stack.chain("input", "tensor", value)
-                    if isinstance(value, torch.Tensor)
-                    else value
-                )
-
-            args, kwargs = map(changed, args), {k: changed(value) for k, value in kwargs.items()}
+        if self.phases.stack.has("input"):
+            args, kwargs = map(self._input, args), {k: self._input(v) for k, v in kwargs.items()}
         if self.check:
             self.check.saw_forward()
         self.in_forward = True
@@ -134,6 +122,10 @@ class Probe(Tracker):
             self.in_forward = False
         ours = not own_autocast and torch.is_autocast_enabled(self.training.device.type)
         return models.to_fp32(output) if ours else output
+
+    def _input(self, value: Any) -> Any:
+        is_tensor = isinstance(value, torch.Tensor)
+        return self.phases.stack.chain("input", "tensor", value) if is_tensor else value
 
     def backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._training_goes_on()
@@ -148,12 +140,8 @@ class Probe(Tracker):
         if self.check:
             self.check.saw_backward(first_clearing_is_past=self._counters.steps > 0)
         # A plugin is offered only the plain `loss.backward()`.
-        options = (*args[1:], *kwargs.values())
-        plain = (
-            args
-            and isinstance(args[0], torch.Tensor)
-            and all(o is None or o is False for o in options)
-        )
+        has_options = any(o is not None and o is not False for o in (*args[1:], *kwargs.values()))
+        plain = args and isinstance(args[0], torch.Tensor) and not has_options
         if not (plain and self.phases.stack.handled("backward", loss=args[0])):
             original(*args, **kwargs)
 

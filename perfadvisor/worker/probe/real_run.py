@@ -40,7 +40,7 @@ class RealRun:
         next(self._following, None)
 
     def _follow(self) -> Generator[None, None, None]:
-        ranges, profiling = self._phases.ranges, self._instructions.profiling
+        ranges, profiling = self._phases.ranges, self._instructions.mode.profiling
         self._warn_of_idle_plugins()
         self._write_summary()
         with ranges.around_steps("stack " + self._instructions.label):

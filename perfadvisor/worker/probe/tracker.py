@@ -16,17 +16,10 @@ from typing import Any
 
 import torch
 
+from perfadvisor import protocol
 from perfadvisor.errors import Failure
 from perfadvisor.hooks import Training
-from perfadvisor.protocol import (
-    EPOCH_START,
-    FIRST_BATCH,
-    Fault,
-    Instructions,
-    PluginSpec,
-    ScriptFacts,
-    Status,
-)
+from perfadvisor.protocol import Fault, Instructions, PluginSpec, ScriptFacts, Status
 from perfadvisor.worker import tensors
 from perfadvisor.worker.agent import Agent
 from perfadvisor.worker.check import Check
@@ -51,8 +44,8 @@ class Tracker:
         self.asked = instructions.plugins
         self.measuring = instructions.address is not None
         self.training = Training(torch.device("cpu"), "script")
-        self.check = Check(self.training) if instructions.checking else None
-        self.observations = Observations(instructions.checking, instructions.copied_under)
+        self.check = Check(self.training) if instructions.mode.checking else None
+        self.observations = Observations(instructions.mode.checking, instructions.copied_under)
         if self.check:
             self.check.on_copy = lambda method: self.observations.called("copy", name=method)
         self.optimizers = Optimizers()
@@ -77,7 +70,7 @@ class Tracker:
     def phases(self) -> Phases:
         """Made on first use, so that launchers and loader workers import no plugin."""
         stack = Stack(self._load(self.asked), self.training, self._load(self.applied))
-        phases = Phases(stack, self._instructions.profiling.sync_ranges)
+        phases = Phases(stack, self._instructions.mode.profiling.sync_ranges)
         if self.measuring:
             phases.clock.start(by_phase=False)  # for the start of the first epoch
         return phases
@@ -131,7 +124,7 @@ class Tracker:
             self._locate()
             if self.measuring:
                 stops = self.phases.clock.stop().aside
-                starting = (EPOCH_START, FIRST_BATCH)
+                starting = (protocol.EPOCH_START, protocol.FIRST_BATCH)
                 self._first_epoch_start = sum(s for kind, s in stops if kind in starting)
                 self._agent = Agent(self._instructions, self.phases, self._complete, self.check)
             else:
@@ -178,10 +171,8 @@ class Tracker:
             training.rank = torch.distributed.get_rank()
             training.ranks = torch.distributed.get_world_size()
         training.cores = max(1, usable_cores() // training.ranks)
-        if (
-            self.measuring
-            and int(os.environ.get("LOCAL_WORLD_SIZE", training.ranks)) < training.ranks
-        ):
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", training.ranks))
+        if self.measuring and ranks_here < training.ranks:
             self._refuse("the script runs on several machines; measure it on one")
 
     def _refuse(self, reason: str | None) -> None:
@@ -210,10 +201,8 @@ class Tracker:
                     self.training.models, self.training.optimizers, self.optimizers.stepped
                 )
             parts = {id(part): part for part in model.modules()}
-            self.training.models[:] = [
-                *(m for m in self.training.models if id(m) not in parts),
-                model,
-            ]
+            others = [each for each in self.training.models if id(each) not in parts]
+            self.training.models[:] = [*others, model]
             self._known_modules.update(parts)
             if self.phases.stack.has("model"):
                 self.optimizers.layouts_changed(
