@@ -130,9 +130,10 @@ def test_two_ladders_at_once_leave_nothing_after_sigkill_or_sigterm(images):
     with tempfile.TemporaryDirectory() as temporary:
         flags = ["--gpus", 2, "--workers", 1, "--opt", "nhwc", "--budget", 900]
         variables = os.environ | {"TMPDIR": temporary}
-        modules = "perfadvisor", MAIN_MODULE
-        ladders = [start_ladder(images, *flags, module=each, env=variables) for each in modules]
-        wait_for(lambda: len(list(Path().glob("state/*/*/result.json"))) == 2)
+        ladders = []
+        for module in ("perfadvisor", MAIN_MODULE):
+            ladders.append(start_ladder(images, *flags, module=module, env=variables))
+            wait_for(lambda: len(list(Path().glob("state/*/*/result.json"))) == len(ladders))
         wait_for(lambda: len(frozen()) >= 4)
         assert len(list(Path(temporary).iterdir())) == 2
         for ladder, number in zip(ladders, (signal.SIGKILL, signal.SIGTERM), strict=True):

@@ -171,13 +171,10 @@ def test_the_real_run_passes_on_input_output_signals_and_the_exit_code():
     assert "nothing was applied" in perfadvisor("run", "--opt", "nhwc", "--", "true").stderr
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_compile_takes_effect_and_reports_its_cost(monkeypatch):
-    # Most of a first compilation is trials of the CPU's vector instructions, and their headers.
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
-    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path.cwd() / "compiled"))
-    forward = "print(end='')\n        return self.head(images.flatten(1)[:, :64].clone())"
-    Path("train.py").write_text(LOOP.replace("return self.head(self.conv(images)", f"{forward} #"))
+def test_compile_takes_effect_and_reports_its_cost():
+    """The graphs are captured, and then run as they are: generating code takes half a minute."""
+    source = LOOP.replace("return self.head(", "print(end='')\n        return self.head(")
+    stance = "torch.compiler.set_stance(force_backend='aot_eager')"
+    Path("train.py").write_text(source.replace("model = Net()", f"{stance}\nmodel = Net()"))
     result, _ = result_of("run", "--opt", "compile", "--", sys.executable, "train.py", 6)
     assert "0 recompiles, 1 graph breaks" in result["details"]["compile"]

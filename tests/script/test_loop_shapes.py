@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+import socket
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -100,15 +101,14 @@ def test_two_ranks_that_a_script_starts_itself_are_checked(monkeypatch):
         assert_passes(runner, chosen)  # its control is alive at the same time, on the same port
 
 
-def test_ranks_under_torchrun_and_under_spawn_are_reached_and_share_no_port(monkeypatch):
+def test_ranks_under_torchrun_are_reached_though_their_port_is_taken(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     shutil.copy(ROOT / "examples/scripts/ddp.py", ".")
-    torchrun = [*TORCHRUN, "--nproc-per-node", "2", "--master-port", "29500"]
-    with Scratch() as scratch, contextlib.ExitStack() as alive:
-        for launcher in ([sys.executable], torchrun):
-            job = make_job([*launcher, "ddp.py"], allow_unprotected=True)
-            worker = Worker(scratch, protected_script(job, [], scratch), [], Mode())
-            alive.enter_context(worker).wait_until_ready(300)
+    with Scratch() as scratch, socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = ["--nproc-per-node", "2", "--master-port", str(taken.getsockname()[1])]
+        job = make_job([*TORCHRUN, *flags, "ddp.py"], allow_unprotected=True)
+        with Worker(scratch, protected_script(job, [], scratch), [], Mode()) as worker:
+            worker.wait_until_ready(300)
             assert [reading.samples for reading in worker.ask(TakeTurn(2), 300)] == [16, 16]
     assert not children_of_this_test()
 
