@@ -158,7 +158,7 @@ def _findings(
             kind = "weight" if distance.group == "update" else "buffer"
             text = f"{kind} {distance.index} of the baseline is missing"
             findings.append(_Finding(_key(distance), 2.0, text))
-        moved = distance.actual > 10 * distance.resolution
+        moved = counts(distance) and distance.actual > 10 * distance.resolution
         if distance.group in ("update", "buffer") and not distance.expected and moved:
             text = f"{distance.name} changes, and in the baseline it does not"
             findings.append(_Finding(_key(distance), 2.0, text))

@@ -133,10 +133,8 @@ def compile_figures() -> tuple[float, int, int]:
     # A frame's compilations are numbered FRAME/0, FRAME/1 and so on.
     compilations = {str(each.compile_id) for each in metrics if each.compile_id}
     recompiles = sum(not name.endswith("/0") for name in compilations)
-    if hasattr(utils, "calculate_time_spent"):
-        seconds = utils.calculate_time_spent().get("total_wall_time", 0.0)
-    else:
-        seconds = sum(each.entire_frame_compile_time_s or 0.0 for each in metrics)
+    spent = utils.calculate_time_spent()  # which has no total in torch 2.4
+    seconds = spent.get("total_wall_time", spent.get("entire_frame_compile", 0.0))
     return seconds, recompiles, sum(utils.counters["graph_break"].values())
 
 

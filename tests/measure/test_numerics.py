@@ -10,7 +10,7 @@ from helpers import ROOT, make_trainer
 from perfadvisor_plugins import _scaling
 
 from perfadvisor.measure import numerics
-from perfadvisor.protocol import CheckSteps
+from perfadvisor.protocol import CheckReport, CheckSteps, Distance
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.plugin import Plugin
 from perfadvisor.workload.models import BUILDERS
@@ -118,6 +118,20 @@ def test_sums_that_cancel_between_batch_norms_are_not_taken_for_faults(
     bench = Bench(arrays, tmp_path, "convnet", lead=3)
     assert [bench.judge(name) for name in ("nhwc", "amp")] == [numerics.Judgement("same")] * 2
     assert bench.judge(wrong("flipped")).answer == "differs"
+
+
+@pytest.mark.parametrize(("gradient", "answer"), [(1e-9, "same"), (None, "differs")])
+def test_noise_may_move_a_weight_whose_true_gradient_is_zero_but_not_a_frozen_one(gradient, answer):
+    """In fp32, the update of a bias in front of a batch norm can round to nothing at all."""
+
+    def report(moved):
+        sizes = [("gradient", 1, 1), ("gradient", 2, 1), ("update", 1, 1), ("update", 2, 1)]
+        sizes += [("gradient", 0, gradient)] if gradient else []
+        step = [Distance(g, index, "", "w", size, size=8, actual=size) for g, index, size in sizes]
+        step.append(Distance("update", 0, "", "bias", 0.0, size=8, actual=moved, error=moved))
+        return CheckReport([step, step], [False, False], True, [1], [1], {}, "bf16")
+
+    assert numerics.judge(report(0), report(1e-4), report(0)).answer == answer
 
 
 def test_a_loss_scaler_does_not_hide_nan(arrays, tmp_path, monkeypatch):
