@@ -69,3 +69,5 @@ def test_on_a_real_torch_2_4():
     for name in ("on_import", "in_hook"):
         assert rungs[name]["verdict"] == "unavailable" and "torch 2.4" in rungs[name]["reason"]
     assert result_of("advise", *script)[0]["phases_ms"]["backward"] > 0
+    compiled, _ = result_of("run", "--opt", "compile", *script[1:], 1)
+    assert not compiled["details"]["compile"].startswith("compiled in 0 s")
