@@ -73,12 +73,14 @@ class Optimization:
     framework_options: Mapping[str, str] = field(default_factory=dict)
     #: For a part of an error message, what the user can do about that error.
     remedies: Mapping[str, str] = field(default_factory=dict)
-    #: For a phase, the share of it that may be saved: a guess, which orders `search`'s attempts.
+    #: For a phase, the share of it that may be saved: a guess, which orders the attempts.
     saves: Mapping[str, float] = field(default_factory=dict)
     #: With "memory", it is kept if it saves memory, and is tried only when asked for by name.
     goal: Literal["speed", "memory"] = "speed"
     #: Its own settings with their defaults, which also give their types. `--set NAME.KEY=VALUE`.
     settings: Mapping[str, bool | int | float | str] = field(default_factory=dict)
+    #: The type of its matrix products. Unless named, a script's ladder skips it where that is slow.
+    computes_in: Literal["bf16", "fp16"] | None = None
 
 
 @dataclass(eq=False)
@@ -138,6 +140,16 @@ class Hooks:
         self, training: Training, choice: str | None, settings: Settings
     ) -> str | None:
         """After a few steps: a few words for the table on what it did."""
+
+    @_hookspec
+    def perfadvisor_switch(
+        self, training: Training, choice: str | None, settings: Settings
+    ) -> Callable[[], object] | None:
+        """Return a function that puts back what `setup`, `model` and `optimizer` would change now.
+
+        With it, a ladder times the optimization inside one running process, and calls those hooks
+        between steps, many times. It must change nothing itself. None asks for fresh processes.
+        """
 
     @_hookspec
     def perfadvisor_setup(self, training: Training, choice: str | None, settings: Settings) -> None:

@@ -16,6 +16,8 @@ else:  # it is only for type checkers, and Python 3.9 lacks it
 
 #: Names the worker's folder, which holds these files.
 FOLDER_VARIABLE = "PERFADVISOR_WORKER"
+#: Set for a worker that is to note its imports; and for a script's template, to its arguments.
+NOTING_VARIABLE, TEMPLATE_VARIABLE = "PERFADVISOR_NOTE_IMPORTS", "PERFADVISOR_TEMPLATE"
 INSTRUCTIONS_FILE, HEARTBEAT_FILE = "instructions", "heartbeat"
 #: Why the clock was stopped. A script may do other work between the two halves of an epoch's start.
 EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
@@ -84,6 +86,10 @@ class Profiling(Message):
 
 class Mode(Message):
     checking: bool = False
+    #: The host memory in which the ranks may keep their first weights, for the numerics check.
+    spare_bytes: int = 0
+    #: From a template, if the target can have one.
+    forked: bool = False
     pin_allocator: bool = True
     show_output: bool = False
     keep_losses: bool = False
@@ -158,6 +164,21 @@ class Answer(Message):
     unavailable: str | None = None
     in_effect: bool = False
     choices: list[str] = field(default_factory=list)
+    #: It can be switched on and off between steps.
+    switches: bool = False
+    #: It has a hook that may freeze the step or the optimizer, so that others' switches miss them.
+    takes_over: bool = False
+
+
+class Imports(Message):
+    """What a script had imported by its first steps, so that a template can do the same."""
+
+    #: The interpreter, and its arguments.
+    command: list[str]
+    #: In order: a module, its file, and the variables that were changed just before it.
+    libraries: list[tuple[str, str, dict[str, str | None]]]
+    #: The top-level modules that are the user's own.
+    own: list[str]
 
 
 class Gpu(Message):
@@ -253,6 +274,8 @@ class CheckReport(Message):
     settings: dict[str, Any]
     precision: str
     noise: float = 0.0
+    #: A checksum of the weights before their first update.
+    start: int = 0
     #: For each plugin.
     in_effect: list[bool | None] = field(default_factory=list)
     details: list[str | None] = field(default_factory=list)
@@ -282,6 +305,17 @@ class TakeTurn(Request[Reading]):
     #: Which of its cores the first rank starts from.
     core: int | None = None
     trace_into: str | None = None
+
+
+class Switch(Request[bool]):
+    """Have just these on, beside the plugins that the worker started with."""
+
+    plugins: list[PluginSpec]
+    forget_peak: bool = False
+
+
+class ListImports(Request[Imports]):
+    pass
 
 
 class AskPlugin(Request[Answer]):

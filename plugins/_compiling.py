@@ -19,11 +19,12 @@ def why_no_compiler(training: Training) -> str | None:
 
 
 def is_compiled(training: Training) -> bool:
+    if not torch_compat.has_compiled():
+        return False
     # The count of graphs alone would also be raised by a compiled loss or optimizer.
     layers = [layer for model in training.models for layer in model.modules()]
     wrapped = set(map(id, torch_compat.wrapped_by_compile()))
-    asked = any(torch_compat.compiled_call(layer) or id(layer) in wrapped for layer in layers)
-    return asked and torch_compat.has_compiled()
+    return any(torch_compat.compiled_call(layer) or id(layer) in wrapped for layer in layers)
 
 
 def describe() -> str:

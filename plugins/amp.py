@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,6 +27,7 @@ def perfadvisor_describe() -> Optimization:
             "transformers": "TrainingArguments(bf16=True)",
         },
         saves={"forward": 0.5, "backward": 0.5},
+        computes_in="bf16",
         order=10,
     )
 
@@ -49,6 +51,11 @@ def perfadvisor_phase(
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
     return training.autocast_dtype is not None
+
+
+@hookimpl
+def perfadvisor_switch() -> Callable[[], None]:
+    return lambda: None
 
 
 perfadvisor_backward = hookimpl(_scaling.backward)

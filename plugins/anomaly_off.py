@@ -1,5 +1,8 @@
 """Switch off autograd's anomaly detection, a debugging aid that is easily left on."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
@@ -33,3 +36,9 @@ def perfadvisor_phase() -> None:
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
     return not training.detects_anomalies
+
+
+@hookimpl
+def perfadvisor_switch() -> Callable[[], None]:
+    now = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+    return partial(torch.set_anomaly_enabled, *now)

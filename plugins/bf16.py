@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -27,6 +28,7 @@ def perfadvisor_describe() -> Optimization:
             "transformers": "TrainingArguments(bf16=True)",
         },
         saves={"forward": 0.5, "backward": 0.5},
+        computes_in="bf16",
         order=11,
         default_for=(),
     )
@@ -45,3 +47,8 @@ def perfadvisor_phase(name: str, training: Training) -> AbstractContextManager[A
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
     return training.autocast_dtype == torch.bfloat16
+
+
+@hookimpl
+def perfadvisor_switch() -> Callable[[], None]:
+    return lambda: None

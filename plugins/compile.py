@@ -1,8 +1,12 @@
 """torch.compile: fuses operators into generated kernels, after a one-off compilation."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+
 import torch
 
-from perfadvisor import Edit, Optimization, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.worker import torch_compat
 
 from . import _compiling
@@ -32,6 +36,17 @@ def perfadvisor_describe() -> Optimization:
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module) -> None:
     torch_compat.compile_in_place(model)
+
+
+@hookimpl
+def perfadvisor_switch(training: Training) -> Callable[[], None] | None:
+    calls = [(model, torch_compat.compiled_call(model)) for model in training.models]
+
+    def put_back() -> None:
+        for model, call in calls:
+            torch_compat.set_compiled_call(model, call)
+
+    return put_back
 
 
 perfadvisor_unavailable = hookimpl(_compiling.why_no_compiler)

@@ -6,6 +6,8 @@ import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
 
+from ._fused import undo
+
 
 @hookimpl
 def perfadvisor_describe() -> Optimization:
@@ -44,3 +46,6 @@ def perfadvisor_in_effect(training: Training) -> bool:
     by_default = training.device.type == "cuda"
     flags = [group.get("foreach") for each in training.optimizers for group in each.param_groups]
     return bool(flags) and all(by_default if flag is None else flag for flag in flags)
+
+
+perfadvisor_switch = hookimpl(undo)

@@ -7,7 +7,7 @@ import torch
 from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.worker.torch_compat import let_unscale
 
-from ._fused import why_not_fusable
+from ._fused import undo, why_not_fusable
 
 
 @hookimpl
@@ -56,3 +56,6 @@ def perfadvisor_in_effect(training: Training) -> bool:
         group for adam in filter(_is_adam, training.optimizers) for group in adam.param_groups
     ]
     return bool(groups) and all(group.get("fused") for group in groups)
+
+
+perfadvisor_switch = hookimpl(undo)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.worker.torch_compat import let_unscale
 
-from ._fused import why_not_fusable
+from ._fused import undo, why_not_fusable
 
 
 @hookimpl
@@ -36,6 +37,11 @@ def _apex_class() -> Any:
     return FusedSGD if multi_tensor_applier.available else None
 
 
+def _apex_for(training: Training) -> Any:
+    # A script keeps its own optimizer object, which its scheduler and checkpoints refer to.
+    return _apex_class() if training.device.type == "cuda" and training.host == "workload" else None
+
+
 def _is_apex(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer).__name__ == "FusedSGD"
 
@@ -57,9 +63,7 @@ def perfadvisor_optimizer(
 ) -> torch.optim.Optimizer | None:
     if not isinstance(optimizer, torch.optim.SGD) or why_not_fusable([optimizer]):
         return None
-    # A script keeps its own optimizer object, which its scheduler and checkpoints refer to.
-    apex = _apex_class() if training.device.type == "cuda" and training.host == "workload" else None
-    if apex:
+    if apex := _apex_for(training):
         settings = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
         replacement: torch.optim.Optimizer = apex(
             [dict(group) for group in optimizer.param_groups],
@@ -90,3 +94,8 @@ def perfadvisor_in_effect(training: Training) -> bool:
 @hookimpl
 def perfadvisor_detail(training: Training) -> str:
     return "Apex FusedSGD" if any(map(_is_apex, training.optimizers)) else "torch's fused SGD"
+
+
+@hookimpl
+def perfadvisor_switch(training: Training) -> Callable[[], None] | None:
+    return None if _apex_for(training) else undo(training)

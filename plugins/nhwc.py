@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+
+from ._compiling import is_compiled
 
 
 @hookimpl
@@ -45,7 +48,7 @@ def perfadvisor_setup(training: Training) -> None:
         saving = importlib.import_module("safetensors.torch")
         # Its inner function, because the script has imported the outer ones by name already.
         for name in ("_flatten", "_flatten_as_ptr"):
-            if flatten := getattr(saving, name, None):
+            if (flatten := getattr(saving, name, None)) and not isinstance(flatten, partial):
                 setattr(saving, name, partial(_flatten_contiguous, flatten))
 
 
@@ -60,6 +63,22 @@ def perfadvisor_model(model: torch.nn.Module) -> None:
         kernel.data = kernel.data.to(memory_format=torch.channels_last)
         if kernel.grad is not None:
             kernel.grad = kernel.grad.to(memory_format=torch.channels_last)
+
+
+@hookimpl
+def perfadvisor_switch(training: Training) -> Callable[[], None] | None:
+    # DDP's buckets and a compiled model's CUDA graphs hold on to the weights as they were.
+    if training.replicas or is_compiled(training):
+        return None
+    layouts = [(kernel, kernel.stride()) for kernel in _kernels(training.models)]
+
+    def put_back() -> None:
+        for kernel, strides in layouts:
+            kernel.data = kernel.data.new_empty_strided(kernel.shape, strides).copy_(kernel.data)
+            if kernel.grad is not None:
+                kernel.grad = torch.empty_like(kernel).copy_(kernel.grad)
+
+    return put_back
 
 
 @hookimpl

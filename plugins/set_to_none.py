@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -34,3 +34,8 @@ def perfadvisor_zero_grad(parameters: Iterable[torch.Tensor]) -> bool:
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool | None:
     return training.grads_set_to_none
+
+
+@hookimpl
+def perfadvisor_switch() -> Callable[[], None]:
+    return lambda: None

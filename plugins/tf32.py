@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
@@ -45,3 +47,16 @@ def perfadvisor_in_effect() -> bool:
         return bool(torch.backends.cuda.matmul.allow_tf32)
     except RuntimeError:  # the script has chosen through `fp32_precision`
         return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+@hookimpl
+def perfadvisor_switch() -> Callable[[], None] | None:
+    try:
+        now = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    except RuntimeError:
+        return None
+
+    def put_back() -> None:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = now
+
+    return put_back

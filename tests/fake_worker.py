@@ -12,8 +12,8 @@ from helpers import ENVIRONMENT
 
 from perfadvisor import protocol
 from perfadvisor.measure import budget, costs, interference, race, runner, side, trials
-from perfadvisor.measure.ladder import Ladder
-from perfadvisor.measure.search import Search
+from perfadvisor.measure.policy.ladder import Ladder
+from perfadvisor.measure.policy.search import Search
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.protocol import Answer, CheckReport, Distance, Fault, Reading, Status
 from perfadvisor.results.races import LadderResult, Rung, SearchResult

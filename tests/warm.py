@@ -23,7 +23,8 @@ from pathlib import Path
 import psutil
 
 import perfadvisor.commands
-from perfadvisor.measure import ladder, race, runner, side
+from perfadvisor.measure import race, runner, screen, side
+from perfadvisor.measure.policy import forecast, ladder
 from perfadvisor.process import scratch
 from perfadvisor.script import real_run
 from perfadvisor.worker.probe.startup import SAW_TORCH
@@ -87,8 +88,8 @@ def _start(owner, command, variables, output):
     return owner._trees[-1]
 
 
-def _fork(owner, module, shared, own, output):
-    return _start(owner, scratch.entry_command(module), shared | own, output)
+def _fork(owner, command, shared, own, output, _):
+    return _start(owner, command, shared | own, output)
 
 
 def _run_script(command, variables, cold=real_run._run_passing_signals):
@@ -107,7 +108,8 @@ def install():
 
 def _measure_briefly():
     """No test asserts a speed."""
-    ladder.SECONDS_PER_RUNG, race.SECONDS_WANTED, race.ROUNDS_WANTED = 2, 0.3, 3
+    forecast.SCREEN_SECONDS = forecast.RACE_SECONDS = ladder.LONE_BASELINE_SECONDS = 0.1
+    race.SECONDS_WANTED, race.ROUNDS_WANTED, screen.BLOCK_SECONDS = 0.1, 3, 0.05
     runner.CHECK_LEAD_SECONDS = side.ROUGH_SECONDS = 0.05
 
 

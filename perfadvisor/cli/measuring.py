@@ -26,11 +26,14 @@ def ladder(
     ),
     each: bool = switch("--each", "Measure each one alone against the baseline."),
     resume: bool = switch("--resume", "Go on with an interrupted ladder."),
+    no_measure: bool = switch(
+        "--no-measure", "Check the optimizations of --opt and give their edits, but time nothing."
+    ),
 ) -> None:
     """Measure optimizations one on top of another."""
     from perfadvisor.commands.ladder import ladder
 
-    ladder(job, keep_all, each, resume)
+    ladder(job, keep_all, each, resume, no_measure)
 
 
 @takes(*_CLIMBING, "timeout", *WORKLOAD)

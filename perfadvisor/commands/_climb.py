@@ -12,12 +12,14 @@ from perfadvisor.commands._display import Display
 from perfadvisor.commands._job import Job
 from perfadvisor.commands._setup import measured_target, plugin_flags, survey_or_explain
 from perfadvisor.errors import BadInput
-from perfadvisor.measure.costs import add_flop_shares, at_other_batches
 from perfadvisor.measure.environment import describe_environment
-from perfadvisor.measure.ladder import Ladder, default_seconds
-from perfadvisor.measure.runner import Runner, Survey
-from perfadvisor.measure.search import SEARCH_FACTOR, Search
-from perfadvisor.measure.trials import Trials
+from perfadvisor.measure.policy.costs import add_flop_shares, at_other_batches
+from perfadvisor.measure.policy.forecast import Forecast
+from perfadvisor.measure.policy.ladder import Ladder
+from perfadvisor.measure.policy.search import Search
+from perfadvisor.measure.policy.trials import Trials
+from perfadvisor.measure.runner import Runner
+from perfadvisor.measure.survey import Survey
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.registry import selection
 from perfadvisor.registry.catalog import read_catalog
@@ -25,7 +27,7 @@ from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
 from perfadvisor.results.cards import Card, describe_stack
 from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
-from perfadvisor.script.patching import conclude
+from perfadvisor.script import edits, patching
 from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.request import Request
 
@@ -38,6 +40,7 @@ class Asked(BaseModel):
     plugins: list[Path] = []
     keep_all: bool = False
     each: bool = False
+    no_measure: bool = False
     command: list[str] = []
     patch: Path | None = None
     folder: Path = Field(default_factory=Path.cwd)
@@ -49,6 +52,8 @@ class Asked(BaseModel):
             raise BadInput(
                 f"--patch edits your own script. Name it: {kind} --patch FILE -- python train.py"
             )
+        if more.get("no_measure") and (not job.names or selection.asks_for_all(job.names)):
+            raise BadInput("--no-measure cannot choose. Name the optimizations with --opt A,B.")
         shared = {"plugins": job.plugins, "command": job.command, "patch": job.patch}
         return cls.model_validate({"workload": job.request, "opt": job.names, **shared, **more})
 
@@ -103,13 +108,17 @@ class Climb:
         if selection.asks_for_all(names) and not selection.namesakes(cards, "all"):
             chosen = selection.select_all(cards, names)
         else:
-            chosen = selection.select(cards, names, allow_rivals=self.asked.each or self.is_search)
+            chosen = selection.select(
+                cards,
+                names,
+                allow_rivals=self.is_search or (self.asked.each and not self.asked.no_measure),
+            )
         for name in (card.name for card in chosen if self.is_search and card.goal == "memory"):
             raise BadInput(f"search looks for speed. To judge {name} by memory, use ladder.")
         return chosen
 
     def _plan(self, survey: Survey, earlier: LadderResult | None) -> LadderResult:
-        target, budget = self._runner.target, self.job.budget
+        target = self._runner.target
         # A first reading, from a few steps. The races replace it.
         baseline = Rung(
             name="baseline",
@@ -125,6 +134,7 @@ class Climb:
                 **describe_stack(self._cards),
                 "keep_all": self.asked.keep_all,
                 "each": self.asked.each,
+                "no_measure": self.asked.no_measure,
                 "asked": self.asked.model_dump(mode="json"),
             },
             header=target.header(survey.statuses[0], with_baseline=True),
@@ -135,51 +145,83 @@ class Climb:
             names = {card.name for card in self._cards}
             result.rungs = [earlier.rungs[0], *(r for r in earlier.rungs[1:] if r.name in names)]
             result.warnings, result.invocation = earlier.warnings, earlier.invocation
-        done = {rung.name for rung in result.rungs[1:]}
-        waiting = [card for card in self._cards if card.name not in done]
-        usual = default_seconds(survey, waiting, later_races=bool(self.job.patch))
-        budget.unless_given(usual * SEARCH_FACTOR if self.is_search else usual)
-        result.settings["budget"] = round(budget.seconds)
+        result.total_of = []
         self.result = result
         self.folder.save(result)
-        self.display.planned(result, budget)
+        self.display.begin(result)
         return result
 
-    def _climb(self, result: LadderResult, survey: Survey) -> list[Card]:
-        def rung_done(rung: Rung) -> None:
-            self._save(result)
-            self.display.rung_done(rung)
+    def _named(self) -> set[str]:
+        names = [name.partition("=")[0].strip() for name in self.asked.opt or ()]
+        return {card.name for card in self._cards if card.is_file or card.is_among(names)}
 
-        trials = Trials(survey, self._runner, self.folder.save_log, self.display.activity)
-        given = self._cards, trials, self.job.budget, self.asked.keep_all, self.asked.each
+    def _climb(self, result: LadderResult, survey: Survey) -> list[Card]:
+        budget, display = self.job.budget, self.display
+
+        def rung_done(rung: Rung) -> None:
+            self._advise(result, survey, winners())
+            self._save(result)
+            display.rung_done(rung)
+
+        def winners() -> list[Card]:
+            return [card for card in ladder.kept() if card.name in result.recommended]
+
+        trials = Trials(survey, self._runner, self.folder.save_log, display.activity)
+        given = self._cards, trials, budget, self.asked.keep_all, self.asked.each, self._named()
         ladder = (
             Search(result, *given) if isinstance(result, SearchResult) else Ladder(result, *given)
         )
+        ladder.may_reorder = self.asked.opt is None
         ladder.later_races = bool(self.job.patch) + self.is_search
-        ladder.on_rung = rung_done
+        ladder.on_rung, ladder.on_timed = rung_done, display.timed
+        if not all(map(survey.settles, self._cards)):
+            display.activity("starting a template")
+            self._runner.use_template(survey)
+        if self.asked.no_measure:
+            self._runner.rest()
+            return ladder.only_check()
+        display.warn_if_short(
+            budget, budget.spent() + ladder.seconds_for_a_verdict(), ladder.seconds_wanted()
+        )
+        display.announce(left := ladder.seconds_left())
+        result.settings["budget"] = round(
+            budget.seconds if budget.strict else budget.spent() + left
+        )
+        ladder.on_seconds_left = display.expect
         ladder.climb()
-        return [card for card in ladder.kept() if card.name in result.recommended]
+        return winners()
 
-    def _conclude(self, result: LadderResult, survey: Survey, winners: list[Card]) -> None:
-        if survey.flops:
-            self.display.activity("matrix products: measuring")
-            add_flop_shares(result, self._runner, survey.flops)
-        if isinstance(result, SearchResult):
-            self.display.activity("other batch sizes: measuring")
-            result.batch_sizes = at_other_batches(self._runner, winners, survey.samples_per_step)
+    def _advise(self, result: LadderResult, survey: Survey, winners: list[Card]) -> None:
+        """After every rung, so that an interrupted ladder has it too."""
         result.command = self._run_command(winners) if winners else None
-        step_ms = result.rungs[0].step_ms
+        step_ms, result.seconds_saved_per_epoch = result.rungs[0].step_ms, None
         if (share := result.share_saved()) and result.steps_per_epoch and step_ms:
             result.seconds_saved_per_epoch = result.steps_per_epoch * step_ms * share / 1000
         if self.job.command:
-            self.display.activity("the patched script: measuring")
-            conclude(result, winners, survey, self._runner, self.job.patch, self.job.budget)
+            result.edits, _ = edits.advise(survey.statuses[0], winners)
         else:
             result.edits = [
                 Advice(optimization=card.name, code=card.edit, caution=card.hurts or None)
                 for card in winners
                 if card.edit
             ]
+
+    def _conclude(self, result: LadderResult, survey: Survey, winners: list[Card]) -> None:
+        runner, budget = self._runner, self.job.budget
+        self._advise(result, survey, winners)
+        if self.job.patch:
+            self.display.activity("the patched script")
+            patched = patching.write(result, winners, survey, runner, self.job.patch)
+            if patched and self.asked.no_measure:
+                patching.check(result, runner, patched)
+            elif patched:
+                patching.race(result, runner, patched, Forecast(survey).fresh_race(), budget)
+        if survey.flops and not self.asked.no_measure:
+            self.display.activity("matrix products: measuring")
+            add_flop_shares(result, runner, survey.flops)
+        if isinstance(result, SearchResult):
+            self.display.activity("other batch sizes: measuring")
+            result.batch_sizes = at_other_batches(runner, winners, survey.samples_per_step)
         self._save(result)
 
     def _save(self, result: LadderResult) -> None:

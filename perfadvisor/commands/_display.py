@@ -7,9 +7,11 @@ from rich.console import RenderableType
 from rich.live import Live
 from rich.spinner import Spinner
 
-from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.budget import Budget, as_flag
+from perfadvisor.measure.stats import Estimate
 from perfadvisor.report import terminal
 from perfadvisor.report.ladder_table import progress_line
+from perfadvisor.results.cards import Card
 from perfadvisor.results.races import LadderResult, Rung
 
 
@@ -67,14 +69,28 @@ class Display:
         """On one screen with the table, the header need not be printed twice."""
         return sys.stdout.isatty() and sys.stderr.isatty()
 
-    def announce(self, budget: Budget) -> None:
-        self.console.print(f"This will take about {duration(max(0, budget.left()))} more.")
+    def expect(self, seconds: float) -> None:
+        self.count_down(Budget(seconds, strict=False))
 
-    def planned(self, result: LadderResult, budget: Budget) -> None:
-        self.count_down(budget)
+    def announce(self, seconds: float) -> None:
+        self.expect(seconds)
+        self.console.print(f"This will take about {duration(max(0, seconds))} more.")
+
+    def warn_if_short(self, budget: Budget, least: float, wanted: float) -> None:
+        if budget.strict and budget.seconds < least:
+            self.console.print(
+                f"A budget of {budget.seconds:g} s cannot buy one verdict: that takes about "
+                f"{duration(least)} here. It will stop on time; give {as_flag(wanted)}."
+            )
+
+    def timed(self, card: Card, found: Estimate) -> None:
+        line = terminal.text(f"{card.label}: ", "bold") + terminal.verdict_text(found.verdict)
+        figure = terminal.ratio(found.interval)
+        self.console.print(line + terminal.text(f", {figure}; its numerics are yet to be checked"))
+
+    def begin(self, result: LadderResult) -> None:
         self.console.print(terminal.header(result))
         self.console.print()
-        self.announce(budget)
         for rung in result.rungs:
             self.rung_done(rung)
 

@@ -9,8 +9,9 @@ import typer
 from perfadvisor.commands._job import Job
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.files import require_writable
-from perfadvisor.measure.runner import Runner, Survey
+from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.side import HANG_SECONDS, MIN_SCRIPT_STEPS
+from perfadvisor.measure.survey import Survey
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import WorkerFailed
@@ -78,12 +79,12 @@ def measured_target(job: Job, catalog: Catalog, cards: Sequence[Card], scratch: 
 
 
 def survey_or_explain(
-    job: Job, runner: Runner, cards: Sequence[Card], folder: ResultFolder
+    job: Job, runner: Runner, cards: Sequence[Card], folder: ResultFolder, record: bool = True
 ) -> Survey:
     if job.budget.strict and runner.target.kind == "script":
         runner.timeouts.first_start_seconds = max(HANG_SECONDS / 2, job.budget.seconds)
     try:
-        return runner.survey([card for card in cards if not card.error])
+        return runner.survey([card for card in cards if not card.error], job.budget, record)
     except WorkerFailed as failure:
         subject = runner.target.settings().get("command", "the baseline")
         raise explained(failure, subject, folder) from None

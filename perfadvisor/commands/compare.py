@@ -9,11 +9,13 @@ from perfadvisor.commands._display import Display
 from perfadvisor.commands._job import Job
 from perfadvisor.commands._setup import explained, protected_script, survey_or_explain
 from perfadvisor.errors import Failure
+from perfadvisor.measure.budget import as_flag
 from perfadvisor.measure.compare import compare_live, compare_saved
-from perfadvisor.measure.ladder import default_seconds
+from perfadvisor.measure.policy.forecast import Forecast
 from perfadvisor.measure.runner import Runner
+from perfadvisor.measure.stats import MIN_PAIRS
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.report import terminal
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.outputs import Outputs
@@ -43,15 +45,24 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
         with Display() as display:
             for runner in runners:
                 display.activity("starting the commands")
-                surveys.append(survey_or_explain(job, runner, [], folder))
+                surveys.append(survey_or_explain(job, runner, [], folder, record=False))
                 header = runner.target.header(surveys[-1].statuses[0])
                 display.console.print(terminal.labelled(header.items()), "")
-            job.budget.unless_given(max(default_seconds(survey, [], 1) for survey in surveys))
-            display.announce(job.budget)
+            costs = [Forecast(survey).fresh_race(is_named=True) for survey in surveys]
+            job.budget.unless_given(job.budget.spent() + max(cost.allowed for cost in costs))
+            needed = job.budget.spent() + MIN_PAIRS * max(cost.least for cost in costs)
+            display.warn_if_short(
+                job.budget, job.budget.spent() + max(c.least for c in costs), needed
+            )
+            display.announce(job.budget.left())
             display.activity("measuring")
             runners[0].on_pair = display.pair
             try:
                 result = compare_live(runners, surveys, job.budget)
+            except OutOfTime:
+                raise Failure(
+                    f"the budget ended before the first pair. Give {as_flag(needed)}."
+                ) from None
             except WorkerFailed as failure:
                 raise explained(failure, "the commands", folder) from None
         folder.save(result)

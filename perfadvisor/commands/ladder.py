@@ -26,7 +26,12 @@ def _find_interrupted(asked: Asked) -> tuple[Path, LadderResult, Asked]:
             result = read_result(file)
             earlier = Asked.model_validate(result.settings.get("asked"))
             is_meant = earlier == asked or (asked == Asked() and earlier.folder == asked.folder)
-            if is_meant and isinstance(result, LadderResult) and not result.complete:
+            if (
+                is_meant
+                and not earlier.no_measure
+                and isinstance(result, LadderResult)
+                and not result.complete
+            ):
                 return file.parent, result, earlier
     raise BadInput(
         "no interrupted ladder was started in this folder with these flags. Give the same flags "
@@ -34,9 +39,14 @@ def _find_interrupted(asked: Asked) -> tuple[Path, LadderResult, Asked]:
     )
 
 
-def ladder(job: Job, keep_all: bool, each: bool, resume: bool) -> None:
-    asked, earlier = Asked.of(job, "ladder", keep_all=keep_all, each=each), None
+def ladder(job: Job, keep_all: bool, each: bool, resume: bool, no_measure: bool) -> None:
+    asked, earlier = (
+        Asked.of(job, "ladder", keep_all=keep_all, each=each, no_measure=no_measure),
+        None,
+    )
     validate(job)
+    if resume and no_measure:
+        raise BadInput("--no-measure has nothing to resume. Leave --resume out.")
     if resume:
         path, earlier, asked = _find_interrupted(asked)
         job = dataclasses.replace(job, request=asked.workload)  # which forgets the config

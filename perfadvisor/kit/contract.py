@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from perfadvisor.errors import Failure
+from perfadvisor.measure.policy.trials import Trials
 from perfadvisor.measure.runner import Runner
-from perfadvisor.measure.trials import Trials
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import WorkerFailed

@@ -4,6 +4,11 @@ import math
 import time
 from dataclasses import dataclass, field
 
+#: A budget may be overrun by this share, or by one start of the training.
+GRACE = 0.1
+#: For ending the workers, and saving and showing the result.
+CLOSING_SECONDS = 1.0
+
 
 @dataclass
 class Budget:
@@ -24,11 +29,21 @@ class Budget:
         if not self.strict:
             self.seconds = seconds
 
-    def portion(self, races: float = 1, reserved: float = 0) -> "Budget":
-        """For one of `races` that share what is left, less the `reserved` seconds."""
-        return Budget((self.left() - reserved) / races, self.strict)
+    def portion(self, races: float = 1) -> "Budget":
+        """For one of `races` that share what is left."""
+        return Budget(self.left() / races, self.strict)
+
+    def deadline(self, start_seconds: float) -> float:
+        """When even work that has begun is given up. The plan itself aims at `seconds`."""
+        if not self.strict:
+            return math.inf
+        grace = max(GRACE * self.seconds, start_seconds)
+        return self.began + self.seconds + max(0.0, grace - CLOSING_SECONDS)
 
     def advice(self, more_seconds: float) -> str:
-        seconds = max(self.seconds, self.spent()) + more_seconds
-        step = 10 ** max(1, math.floor(math.log10(seconds)) - 1)
-        return f"about --budget {math.ceil(seconds / step) * step} would settle it"
+        return f"{as_flag(max(self.seconds, self.spent()) + more_seconds)} would settle it"
+
+
+def as_flag(seconds: float) -> str:
+    step = 10 ** max(1, math.floor(math.log10(seconds)) - 1)
+    return f"about --budget {math.ceil(seconds / step) * step}"

@@ -2,13 +2,14 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from perfadvisor.errors import BadInput
 from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.environment import describe_environment
-from perfadvisor.measure.runner import Runner, Survey
+from perfadvisor.measure.runner import Runner
+from perfadvisor.measure.survey import Survey
 from perfadvisor.results import races
 from perfadvisor.results.base import Result
 from perfadvisor.results.races import CompareResult, CompareRow, Difference, LadderResult
@@ -24,7 +25,7 @@ DRIFT = (
 )
 #: A short last batch moves the mean batch by less than this; a changed batch size, by more.
 SAME_BATCH = 0.05
-_NOT_THE_TRAINING = ("asked", "budget")
+_NOT_THE_TRAINING = ("asked", "budget", "no_measure")
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ def compare_live(runners: list[Runner], surveys: list[Survey], budget: Budget) -
     warnings = ["The two commands were timed; whether they learn the same was not checked."]
     found = outcome.estimate
     if shift := batch_shift(outcome.reference, outcome.candidate):
-        found = stats.Estimate(found.log_speedup + shift, found.half_width, found.pairs)
+        found = replace(found, log_speedup=found.log_speedup + shift)
         warnings.append("The batches differ, so the speedup is that of samples per second.")
     row = CompareRow(
         name="step",
@@ -159,7 +160,7 @@ def compare_live(runners: list[Runner], surveys: list[Survey], budget: Budget) -
         verdict=found.verdict,
     )
     if found.verdict == "unclear":
-        row.note = budget.advice(outcome.lacking_seconds)
+        row.note = f"{found.lack}; {budget.advice(outcome.lacking_seconds)}"
     environments = [
         describe_environment(runner.target, survey.statuses, pinned=True)
         for runner, survey in zip(runners, surveys, strict=True)

@@ -100,7 +100,7 @@ class Monitor:
         return found
 
 
-def _free_host_bytes() -> int:
+def free_host_bytes() -> int:
     free = int(psutil.virtual_memory().available)
     # A container or a Slurm job has its own limit, at any level of its control group.
     with contextlib.suppress(OSError, IndexError):
@@ -116,7 +116,7 @@ def _free_host_bytes() -> int:
 def second_worker_fits(statuses: Sequence[Status]) -> bool:
     """Asked while one worker is alive, with its ranks' statuses."""
     margin = 2 * MEMORY_MARGIN - 1
-    if margin * sum(status.resident_bytes for status in statuses) > _free_host_bytes():
+    if margin * sum(status.resident_bytes for status in statuses) > free_host_bytes():
         return False
     gpus = [status.gpu for status in statuses if status.gpu]
     for gpu in gpus:

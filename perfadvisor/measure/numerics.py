@@ -239,6 +239,12 @@ def judge(
     return _blindness(control) or Judgement("same")
 
 
+def flawless_control(baseline: CheckReport, rung: CheckReport) -> CheckReport:
+    """One that repeats the baseline exactly, for the tensors that `rung` reports."""
+    steps = [[replace(d, actual=d.expected, error=0.0) for d in step] for step in rung.steps]
+    return replace(baseline, steps=steps, noise=NOISE["fp32"])
+
+
 def _blindness(control: CheckReport) -> Judgement | None:
     """Passing means nothing if halving every update would have passed too."""
     updates = [d for step in control.steps for d in step if d.group == "update"]

@@ -7,14 +7,16 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.interference import Monitor
 from perfadvisor.measure.side import Side, Timeouts
 from perfadvisor.measure.turns import Pace, pace_for
-from perfadvisor.process.worker import Worker, WorkerFailed
+from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
 from perfadvisor.protocol import EPOCH_START, Status
+from perfadvisor.results.cards import Card
 from perfadvisor.results.races import Figures, Round
 
 MIN_ROUNDS = 2
@@ -22,7 +24,9 @@ MIN_ROUNDS = 2
 #: of the processes' luck; more rounds see less noise.
 MEASURE_PER_START = 0.6
 ROUNDS_WANTED = 6
-SECONDS_WANTED = 1.5
+SECONDS_WANTED = 0.8
+#: A verdict from one pair is taken as it is, if another would cost this long.
+DEAR_PAIR_SECONDS = 10
 #: A slow side takes fewer steps in a turn than a side that is this many times faster.
 UNEQUAL_TURNS = 2.5
 
@@ -42,17 +46,15 @@ class Outcome:
     phases_by_rank: list[list[dict[str, float]]] = field(default_factory=list)
     #: What the candidate's ranks last said of themselves.
     statuses: list[Status] = field(default_factory=list)
+    #: The candidate's plugins, in the order that those statuses have them in.
+    stack: list[Card] = field(default_factory=list)
+    #: For each pair, the reference's milliseconds in each phase less the candidate's.
+    phase_savings: list[dict[str, float]] = field(default_factory=list)
 
     @property
     def lacking_seconds(self) -> float:
         """How much longer it would have taken to settle an `unclear`."""
         return (stats.pairs_to_settle(self.estimate) / self.estimate.pairs - 1) * self.seconds
-
-
-def _epoch_starts(pair: Sequence[Side]) -> list[float]:
-    """Each side's loader start-up: from later epochs if both sides had one, else the first's."""
-    first = not all(side.epoch_start(first=False) for side in pair)
-    return [side.epoch_start(first) or 0.0 for side in pair]
 
 
 def _figures(sides: Sequence[Side], starts: Sequence[float]) -> Figures:
@@ -80,6 +82,11 @@ def _figures(sides: Sequence[Side], starts: Sequence[float]) -> Figures:
     )
 
 
+def _phase_savings(pair: Sequence[Side]) -> dict[str, float]:
+    before, after = (_figures([side], [0.0]).phases_ms or {} for side in pair)
+    return {name: ms - after.get(name, 0.0) for name, ms in before.items()}
+
+
 def _phases_by_rank(sides: Sequence[Side]) -> list[dict[str, float]]:
     sums: list[dict[str, float]] = [defaultdict(float) for _ in sides[0].statuses]
     for turn in (turn for side in sides for turn in side.turns):
@@ -89,7 +96,7 @@ def _phases_by_rank(sides: Sequence[Side]) -> list[dict[str, float]]:
     return sums
 
 
-def _paces(pair: Sequence[Side]) -> list[Pace]:
+def paces_of(pair: Sequence[Side]) -> list[Pace]:
     times = [side.warm_up[-1].step_seconds for side in pair]
     equal = max(times) < UNEQUAL_TURNS * min(times)
     paces = []
@@ -99,6 +106,12 @@ def _paces(pair: Sequence[Side]) -> list[Pace]:
         pace = pace_for(status.device, step_seconds, status.loader_workers, loading)
         paces.append(side.shortened(pace))
     return paces
+
+
+def is_hopeless(pair: Sequence[Side]) -> bool:
+    """Far slower, and so slow that one more round would try the user's patience."""
+    best = min(turn.step_seconds for turn in (*pair[1].turns, pair[1].warm_up[-1]))
+    return best > max(1.0, 5 * max(turn.step_seconds for turn in pair[0].turns))
 
 
 @dataclass
@@ -112,6 +125,7 @@ class Race:
     #: The second worker starts when the first is ready, so that neither autotunes under load.
     staggered: bool = False
     on_pair: Callable[[int], None] = lambda number: None
+    switches: ClassVar[bool] = False
 
     def run(self, budget: Budget) -> Outcome:
         """Unless the budget is strict, it takes longer if three pairs need that."""
@@ -121,20 +135,26 @@ class Race:
         self._rounds: list[Round] = []
         starts: list[list[float]] = []
         while True:
-            self.on_pair(len(self._pairs) + 1)
-            self.monitor.before_pair()
             try:
-                pair, orders = self._alternate_runs() if self.one_at_a_time else self._take_turns()
+                pair, orders = self._next_pair()
             except WorkerFailed as failure:
                 if self.timeouts.learn_length(failure):
                     continue
                 raise
-            starts.append(_epoch_starts(pair))
+            except OutOfTime:
+                if self._pairs:
+                    break
+                raise
+            starts.append(self._epoch_starts(pair))
             self._record(pair, orders, list(map(Side.per_step, pair, starts[-1])))
-            found = stats.estimate(self._rounds)
+            found = stats.estimate(self._rounds, self.switches)
             out_of_time = time.monotonic() + self._least_seconds > self._deadline
             has_enough = budget.strict or found.pairs >= stats.MIN_PAIRS
+            is_early = found.pairs < stats.MIN_PAIRS and found.verdict != "unclear"
+            is_dear = self._least_seconds > DEAR_PAIR_SECONDS
             if found.is_precise or found.is_far_slower or (out_of_time and has_enough):
+                break
+            if is_early and (is_dear or out_of_time):
                 break
         references, candidates = zip(*self._pairs, strict=True)
         return Outcome(
@@ -146,7 +166,20 @@ class Race:
             seconds=time.monotonic() - began,
             phases_by_rank=[_phases_by_rank(references), _phases_by_rank(candidates)],
             statuses=candidates[-1].statuses,
+            stack=candidates[-1].stack or candidates[-1].worker.stack,
+            phase_savings=list(map(_phase_savings, self._pairs)),
         )
+
+    def _next_pair(self) -> tuple[list[Side], list[bool]]:
+        """Its sides with their turns, and for each round whether the candidate went first."""
+        self.on_pair(len(self._pairs) + 1)
+        self.monitor.before_pair()
+        return self._alternate_runs() if self.one_at_a_time else self._take_turns()
+
+    def _epoch_starts(self, pair: Sequence[Side]) -> list[float]:
+        """Each side's loader start-up: from later epochs if both had one, else the first's."""
+        first = not all(side.epoch_start(first=False) for side in pair)
+        return [side.epoch_start(first) or 0.0 for side in pair]
 
     def _record(self, pair: list[Side], orders: list[bool], shares: list[float]) -> None:
         turns = zip(orders, pair[0].turns, pair[1].turns, strict=False)
@@ -199,7 +232,7 @@ class Race:
             return pair, orders
 
     def _play_rounds(self, pair: list[Side], start_seconds: float) -> list[bool]:
-        paces = _paces(pair)
+        paces = paces_of(pair)
         last = [side.warm_up[-1] for side in pair]
         round_seconds = sum(
             (pace.steps + pace.lead_in) * turn.step_seconds
@@ -216,18 +249,11 @@ class Race:
                 pair[index].turn(paces[index], measured=True)
                 self.monitor.after_turn()
             orders.append(first)
-            if self._is_hopeless(pair, last[1].step_seconds):
+            if is_hopeless(pair):
                 break
         for side in pair:
             side.refresh_status()
         return orders
-
-    @staticmethod
-    def _is_hopeless(pair: list[Side], warm_step_seconds: float) -> bool:
-        """Far slower, and so slow that one more round would try the user's patience."""
-        reference, candidate = (min(t.step_seconds for t in side.turns) for side in pair)
-        slowest_reference = max(reference, *(turn.step_seconds for turn in pair[0].turns))
-        return min(candidate, warm_step_seconds) > max(1.0, 5 * slowest_reference)
 
     def _alternate_runs(self) -> tuple[list[Side], list[bool]]:
         candidate_first = bool(len(self._pairs) % 2)

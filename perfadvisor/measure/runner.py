@@ -4,70 +4,41 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import TypeVar
 
 from perfadvisor import protocol
-from perfadvisor.measure import numerics
+from perfadvisor.errors import Failure
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.interference import Monitor, second_worker_fits
+from perfadvisor.measure.checker import Checked, Checker
+from perfadvisor.measure.interference import Monitor, free_host_bytes, second_worker_fits
 from perfadvisor.measure.race import Outcome, Race
+from perfadvisor.measure.screen import FEWEST_STEPS, Resident, Screen
 from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts
+from perfadvisor.measure.survey import Survey
 from perfadvisor.measure.turns import Pace
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
-from perfadvisor.process.worker import Worker, WorkerFailed
-from perfadvisor.protocol import Answer, AskPlugin, CheckReport, CheckSteps, Mode, Status
-from perfadvisor.results.cards import Card, stack_label
+from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
+from perfadvisor.protocol import AskPlugin, Mode
+from perfadvisor.results.cards import Card
 
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
 CHECK_LEAD_SECONDS = 0.5
 MAX_CHECK_LEAD_STEPS = 12
 #: A later choice must be this many times faster to be picked.
 WORTH_CHOOSING = 1.1
+#: The share of the free memory that a check may take for a copy of the first weights.
+SPARE_MEMORY = 0.2
+#: A fork that needs this many cold starts, and these seconds, has hung.
+FORK_STARTS, FORK_SECONDS = 3, 10
+#: With less of the budget left than this many starts, the FLOPs go uncounted.
+AMPLE_STARTS = 8
 Found = TypeVar("Found")
 _LOWEST_FIRST = ("bf16", "fp16", "tf32", "fp32")
-_CHECKING = Mode(checking=True)
 ONE_AT_A_TIME = (
     "Whole runs alternate instead of short turns, {why}. The intervals are wider for it."
 )
-
-
-@dataclass
-class Survey:
-    """What one run of the baseline showed."""
-
-    statuses: list[Status]
-    step_seconds: float
-    samples_per_step: float
-    start_seconds: float
-    #: By optimization: what it said, or how it took the worker down.
-    answers: dict[str, Answer] = field(default_factory=dict)
-    failures: dict[str, WorkerFailed] = field(default_factory=dict)
-    #: Seconds of a step in each phase.
-    phases: dict[str, float] = field(default_factory=dict)
-    #: Of one rank's step, if they could be counted.
-    flops: int | None = None
-
-    def answer(self, card: Card) -> Answer:
-        return self.answers.get(card.name, Answer())
-
-    def settles(self, card: Card) -> bool:
-        """Then there is nothing to check or to race."""
-        answer = self.answer(card)
-        return bool(
-            card.error or card.name in self.failures or answer.unavailable or answer.in_effect
-        )
-
-
-@dataclass
-class Checked:
-    judgement: numerics.Judgement
-    #: Whether the last plugin of the stack says that it took effect.
-    in_effect: bool | None
-    detail: str | None = None
-    #: What its first steps took beyond the baseline's, with every cache cold.
-    one_off_seconds: float = 0.0
 
 
 class Runner:
@@ -86,9 +57,15 @@ class Runner:
         self._one_at_a_time = "as asked" if one_at_a_time else None
         self._staggered = False
         self._rates: dict[str, float] = {}
-        self._baseline: list[CheckReport] = []
-        self._record = str(scratch.new_folder())
-        self._controls: dict[float, list[CheckReport]] = {}
+        self._survey: Survey | None = None
+        self._imports = protocol.Imports([], [], [])
+        self._forks = False
+        self._resident = Resident(lambda stack: self.start(stack, Mode()), self.timeouts)
+        checking = Mode(checking=True, spare_bytes=int(SPARE_MEMORY * free_host_bytes()))
+        folder = str(scratch.new_folder())
+        self._checker = Checker(
+            self.start, self.timeouts, folder, checking, lambda text: self.on_notice(text)
+        )
         #: By optimization. Only a check can see autocast, since a race's workers watch nothing.
         self._precisions: dict[str, str] = {}
 
@@ -96,28 +73,42 @@ class Runner:
         alternating = [ONE_AT_A_TIME.format(why=self._one_at_a_time)] if self._one_at_a_time else []
         return alternating + self.monitor.warnings()
 
-    def _start(self, stack: Sequence[Card], mode: Mode) -> Worker:
-        return Worker(self.scratch, self.target, stack, mode)
+    def start(self, stack: Sequence[Card], mode: Mode, target: Target | None = None) -> Worker:
+        if time.monotonic() > self.timeouts.deadline:
+            raise OutOfTime
+        mode = replace(mode, forked=self._forks)
+        return Worker(self.scratch, target or self.target, stack, mode, self.timeouts.deadline)
 
-    def survey(self, cards: Sequence[Card]) -> Survey:
-        """Run the baseline once: record it for the numerics check, and ask each plugin about it."""
+    def survey(
+        self, cards: Sequence[Card], budget: Budget | None = None, record: bool = True
+    ) -> Survey:
+        """Run the baseline once: ask each plugin about it, and `record` it for the numerics check.
+
+        After it, all work raises `OutOfTime` when the `budget` is spent.
+        """
         try:
-            found, unasked = self._record_baseline(cards)
+            found, unasked = self._run_baseline(cards, budget, record)
         except WorkerFailed as failure:
             if not self.timeouts.learn_length(failure):
                 raise
-            found, unasked = self._record_baseline(cards)
+            found, unasked = self._run_baseline(cards, budget, record)
         while unasked:  # a plugin took the worker down
-            with self._start([], _CHECKING) as worker:
-                self._lead_up(worker)
+            with self.start([], self._checker.mode) as worker:
+                self._checker.lead_up(worker)
                 unasked = self._ask_plugins(worker, unasked, found)
         self.monitor.gpu_uuids = {status.gpu.uuid for status in found.statuses if status.gpu}
+        self.monitor.before_pair()
         self._staggered = bool(self.monitor.gpu_uuids) and self.target.steps_before_ready > 0
+        self._survey = found
+        if budget:
+            self.timeouts.deadline = budget.deadline(found.start_seconds)
         return found
 
-    def _record_baseline(self, cards: Sequence[Card]) -> tuple[Survey, list[Card]]:
+    def _run_baseline(
+        self, cards: Sequence[Card], budget: Budget | None, record: bool
+    ) -> tuple[Survey, list[Card]]:
         began = time.monotonic()
-        with self._start([], _CHECKING) as worker:
+        with self.start([], self._checker.mode if record else Mode(checking=True)) as worker:
             side = Side(worker, self.timeouts)
             side.wait_until_ready()
             start_seconds = time.monotonic() - began
@@ -125,12 +116,11 @@ class Runner:
             more = min(MAX_CHECK_LEAD_STEPS - 1, int(CHECK_LEAD_SECONDS / turn.seconds))
             if side.status.device == "cuda":
                 more = CUDA_WARM_UP_STEPS
-            # Enough to meet a second loader worker's batches.
-            more = side.shortened(Pace(max(more, 2 * self.target.steps_before_ready))).steps
+            more = side.shortened(Pace(more)).steps
             if more:
                 side.turn(Pace(more))
-            self._lead_steps = 1 + more
-            self._baseline = self._checked_steps(worker, record=True)
+            if record:
+                self._checker.record(worker, 1 + more)
             turn = side.turn(Pace(max(1, more)))
             side.refresh_status()
             self.timeouts.start_seconds = start_seconds
@@ -140,18 +130,54 @@ class Runner:
             found = Survey(
                 side.statuses, turn.step_seconds, turn.samples / turn.steps, start_seconds
             )
+            found.restart_seconds, found.lead_steps = start_seconds, 1 + more
             found.phases = {name: seconds / turn.steps for name, seconds in turn.phases.items()}
             if steps := side.status.steps_per_epoch:
                 found.phases[protocol.EPOCH_START] = (side.epoch_start(first=True) or 0.0) / steps
+            # Before any plugin is imported, since a template must have none.
+            self._imports = worker.ask(protocol.ListImports(), self.timeouts.seconds([]))[0]
             unasked = self._ask_plugins(worker, cards, found)
-            # Last, and allowed to fail: the counter cannot follow every script.
-            with contextlib.suppress(WorkerFailed):
-                if not found.failures:
-                    timeout = self.timeouts.seconds([], steps=4)
-                    found.flops = worker.ask(protocol.CountFlops(), timeout)[0] or None
-                if found.flops:
-                    self._ask_rates(worker, [self._baseline[0].precision])
+            if record and not found.failures:
+                self._find_limits(worker, found, cards, budget)
             return found, unasked
+
+    def _find_limits(
+        self, worker: Worker, found: Survey, cards: Sequence[Card], budget: Budget | None
+    ) -> None:
+        """Last, and allowed to fail: the counter cannot follow every script."""
+        if budget and budget.strict and budget.left() < AMPLE_STARTS * found.start_seconds:
+            return
+        with contextlib.suppress(WorkerFailed):
+            timeout = self.timeouts.seconds([], steps=4)
+            found.flops = worker.ask(protocol.CountFlops(), timeout)[0] or None
+            others = {card.computes_in for card in cards if not found.settles(card)}
+            if found.flops:
+                self._ask_rates(worker, [found.precision, *filter(None, others)])
+            found.matmul_rates = dict(self._rates)
+
+    def use_template(self, found: Survey) -> None:
+        """Fork the workers from now on, if a first fork turns out as the surveyed baseline did."""
+        if not self.target.plan_template(self._imports):
+            return
+        seconds = FORK_STARTS * found.start_seconds + FORK_SECONDS
+        self._forks = True
+        self.scratch.template_seconds = max(
+            0, min(seconds, self.timeouts.deadline - time.monotonic())
+        )
+        try:
+            self._forks = found.describes(self._resident.open([], seconds).statuses)
+        except (WorkerFailed, Failure, OutOfTime):
+            self._forks = False
+        finally:
+            self.scratch.template_seconds = None
+        if self._forks:
+            found.restart_seconds = self._resident.start_seconds
+        else:
+            self._resident.close()
+
+    def rest(self) -> None:
+        """End the worker that is kept between races."""
+        self._resident.close()
 
     def share_limits(self, other: "Runner") -> None:
         """Before racing against the target of `other`."""
@@ -159,6 +185,7 @@ class Runner:
         mine.step_limit = min(mine.step_limit, theirs.step_limit)
         mine.start_seconds = max(mine.start_seconds, theirs.start_seconds)
         mine.step_seconds = max(mine.step_seconds, theirs.step_seconds)
+        mine.deadline = max(mine.deadline, theirs.deadline)
         self._one_at_a_time = self._one_at_a_time or other._one_at_a_time
 
     def _ask_plugins(self, worker: Worker, cards: Sequence[Card], found: Survey) -> list[Card]:
@@ -172,62 +199,21 @@ class Runner:
                 return list(cards[index + 1 :])
         return []
 
-    def _lead_up(self, worker: Worker) -> float:
-        """Returns what the steps took beyond the baseline's."""
-        side = Side(worker, self.timeouts)
-        side.wait_until_ready()
-        seconds = side.turn(Pace(self._lead_steps)).step_seconds
-        slowdown = seconds / self.timeouts.step_seconds
-        if worker.stack and seconds > 1 and slowdown > 5:
-            self.on_notice(
-                f"{stack_label(worker.stack)}: its first steps take {seconds:.1f} s each, "
-                f"{slowdown:.0f}× the baseline's. A few more will show whether that lasts."
-            )
-        first = side.status.script.first_step_seconds if side.status.script else 0.0
-        return first + (seconds - self.timeouts.step_seconds) * self._lead_steps
-
-    def _checked_steps(
-        self, worker: Worker, noise: float = 0.0, record: bool = False, replay: bool = False
-    ) -> list[CheckReport]:
-        timeout = self.timeouts.seconds(worker.stack, steps=4)
-        return worker.ask(CheckSteps(self._record, record, noise, replay), timeout)
-
-    def _control(self, noise: float, started: Worker | None = None) -> list[CheckReport]:
-        if noise not in self._controls:
-            with started or self._start([], _CHECKING) as worker:
-                self._lead_up(worker)
-                self._controls[noise] = self._checked_steps(worker, noise)
-        return self._controls[noise]
-
-    def check(self, stack: Sequence[Card]) -> Checked:
-        return self._with_room(lambda: self._check(stack))
-
-    def _check(self, stack: Sequence[Card]) -> Checked:
-        usual = numerics.NOISE[self._baseline[0].precision]
-        new_draws = any(card.changes == "random_draws" for card in stack)
-        with contextlib.ExitStack() as workers:
-            # It will likely need a new control, which can import torch meanwhile.
-            spare = None
-            if usual not in self._controls and not (self._one_at_a_time or self._staggered):
-                spare = workers.enter_context(self._start([], _CHECKING))
-            with self._start(stack, _CHECKING) as worker:
-                one_off = self._lead_up(worker)
-                reports = self._checked_steps(worker, replay=new_draws)
-            precisions = [self._baseline[0].precision, reports[0].precision]
-            if any(card.changes == "gradients" for card in stack):
-                precisions.append("bf16")
-            controls = self._control(max(numerics.NOISE[each] for each in precisions), spare)
-        self._precisions.setdefault(stack[-1].name, reports[0].precision)
-        ranks = zip(self._baseline, reports, controls, strict=True)
-        judgement = numerics.worst_of([numerics.judge(*rank, new_draws) for rank in ranks])
-        return Checked(judgement, reports[0].in_effect[-1], reports[0].details[-1], one_off)
+    def check(self, stack: Sequence[Card], target: Target | None = None) -> Checked:
+        if self._one_at_a_time:
+            self.rest()
+        checked = self._with_room(lambda: self._checker.check(stack, target))
+        for card in stack[-1:]:
+            self._precisions.setdefault(card.name, checked.precision)
+        return checked
 
     def choose(self, below: Sequence[Card], variants: Sequence[Card]) -> Card:
         """A rough pick. It proves nothing: the pick is then raced in fresh processes."""
         best, best_seconds = variants[0], math.inf
+        self.rest()
         for card in variants if len(variants) > 1 else ():
             try:
-                with self._start([*below, card], Mode()) as worker:
+                with self.start([*below, card], Mode()) as worker:
                     seconds = Side(worker, self.timeouts).rough_step_seconds()
             except WorkerFailed as failure:
                 if self.timeouts.learn_length(failure):
@@ -238,6 +224,31 @@ class Runner:
             best, best_seconds = card, seconds
         return best
 
+    def switch_plan(
+        self, reference: Sequence[Card], candidate: Sequence[Card]
+    ) -> tuple[list[Card], list[list[Card]]] | None:
+        """If one process can be both: the plugins to start it with, and each side's whole stack."""
+        if self._survey is None or self.timeouts.step_limit < FEWEST_STEPS:
+            return None
+        survey, shared = self._survey, [card for card in reference if card in candidate]
+        stacks = [[c for c in stack if c not in shared] for stack in (reference, candidate)]
+        if not all(survey.switches(card) for stack in stacks for card in stack):
+            return None
+        fixed = [card for card in shared if not survey.switches(card)]
+        if not all(map(survey.lets_others_switch, fixed)):
+            return None
+        # What cannot be switched may depend on what can, so then they all come from the start.
+        return shared if fixed else [], [[*shared, *stack] for stack in stacks]
+
+    def screen(
+        self, reference: Sequence[Card], candidate: Sequence[Card], budget: Budget
+    ) -> Outcome | None:
+        """A race inside one process. None if it takes fresh ones."""
+        if (plan := self.switch_plan(reference, candidate)) is None:
+            return None
+        self.timeouts.slow_start = False
+        return Screen(self._resident, *plan, self.timeouts, self.monitor).outcome(budget)
+
     def race(
         self,
         reference: Sequence[Card],
@@ -245,13 +256,14 @@ class Runner:
         budget: Budget,
         candidate_target: Target | None = None,
     ) -> Outcome:
-        """With `candidate_target`, the candidate is another training."""
+        """In fresh processes. With `candidate_target`, the candidate is another training."""
+        self.rest()
         self.timeouts.slow_start = bool(candidate_target and candidate_target.kind == "script")
         seconds = budget.left()  # a second attempt gets as long as the first
-        outcome = self._with_room(
+        return self._with_room(
             lambda: Race(
-                lambda: self._start(reference, Mode()),
-                lambda: Worker(self.scratch, candidate_target or self.target, candidate, Mode()),
+                lambda: self.start(reference, Mode()),
+                lambda: self.start(candidate, Mode(), candidate_target),
                 self.timeouts,
                 self.monitor,
                 bool(self._one_at_a_time),
@@ -259,21 +271,22 @@ class Runner:
                 self.on_pair,
             ).run(Budget(seconds, budget.strict))
         )
-        for stack, figures in ((reference, outcome.reference), (candidate, outcome.candidate)):
-            seen = [figures.precision, *(self._precisions.get(card.name) for card in stack)]
-            seen += [report.precision for report in self._baseline[:1]]
-            figures.precision = next(each for each in _LOWEST_FIRST if each in seen)
-        return outcome
+
+    def precision(self, stack: Sequence[Card], timed: str | None) -> str:
+        seen = [timed, *(self._precisions.get(card.name) or card.computes_in for card in stack)]
+        seen += [self._survey.precision] if self._survey else []
+        return next(each for each in _LOWEST_FIRST if each in seen)
 
     def _ask_rates(self, worker: Worker, precisions: Collection[str]) -> None:
-        for precision in precisions:
+        for precision in dict.fromkeys(precisions):
             request = protocol.MeasureMatmul(precision)
             self._rates[precision] = max(worker.ask(request, self.timeouts.seconds([])))
 
     def matmul_rates(self, precisions: Collection[str]) -> dict[str, float]:
         """Of one rank, while all ranks multiply. One that cannot be measured is left out."""
         if missing := set(precisions) - set(self._rates):
-            with contextlib.suppress(WorkerFailed), self._start([], Mode()) as worker:
+            self.rest()
+            with contextlib.suppress(WorkerFailed, OutOfTime), self.start([], Mode()) as worker:
                 worker.wait_until_ready(self.timeouts.seconds([], starting=True))
                 self._ask_rates(worker, missing)
         return {name: rate for name, rate in self._rates.items() if name in precisions}
@@ -284,6 +297,7 @@ class Runner:
         except WorkerFailed as failure:
             if self._one_at_a_time or failure.fault.kind != "out_of_memory":
                 raise
+        self.rest()
         self._one_at_a_time = "because two workers had no room together"
         try:
             return experiment()

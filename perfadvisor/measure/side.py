@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from perfadvisor.measure.turns import LOADER_MATTERS, Pace, Turn, pace_for, take_turn
 from perfadvisor.process.worker import Worker, WorkerFailed
-from perfadvisor.protocol import GetStatus, Status, TakeTurn
+from perfadvisor.protocol import GetStatus, Status, Switch, TakeTurn
 from perfadvisor.results.cards import Card
 
 HANG_SECONDS = 60
@@ -32,7 +32,7 @@ ONE_OFF = 10
 MAX_ONE_OFFS = 2
 #: A first step, a lead-up, two checked steps and a turn.
 MIN_SCRIPT_STEPS = 8
-ROUGH_SECONDS = 1.5
+ROUGH_SECONDS = 0.8
 
 
 @dataclass
@@ -47,6 +47,8 @@ class Timeouts:
     slow_start: bool = False
     #: How many steps a script takes before it ends, once it has been seen to end.
     step_limit: int = sys.maxsize
+    #: When the command's budget is spent.
+    deadline: float = math.inf
 
     def learn_length(self, failure: WorkerFailed) -> bool:
         """Whether a script simply came to its end, so that it can be started again."""
@@ -79,13 +81,29 @@ class Side:
     statuses: list[Status] = field(default_factory=list)
     one_offs: list[Turn] = field(default_factory=list)
     steps_taken: int = 0
+    #: What the worker is switched to for this side, if it serves both.
+    stack: list[Card] | None = None
+    #: How many of those it was started with.
+    fixed: int = 0
 
-    def wait_until_ready(self) -> None:
-        self.worker.wait_until_ready(self.timeouts.seconds(self.worker.stack, starting=True))
+    def wait_until_ready(self, seconds: float | None = None) -> None:
+        self.worker.wait_until_ready(
+            seconds or self.timeouts.seconds(self.worker.stack, starting=True)
+        )
         self.refresh_status()
-        self.steps_taken = self.worker.steps_before_ready
+        self.steps_taken = self.worker.steps_taken
+
+    def switch(self, forget_peak: bool = False) -> bool:
+        """Returns whether the worker was on the other side."""
+        if self.stack is None or (self.stack == self.worker.stack and not forget_peak):
+            return False
+        self.worker.stack = self.stack
+        request = Switch([card.spec for card in self.stack[self.fixed :]], forget_peak)
+        self.worker.ask(request, self.timeouts.seconds(self.stack))
+        return True
 
     def refresh_status(self) -> None:
+        self.switch()
         self.statuses = self.worker.ask(GetStatus(), self.timeouts.seconds(self.worker.stack))
 
     @property
@@ -93,14 +111,18 @@ class Side:
         return self.statuses[0]
 
     def turn(self, pace: Pace, measured: bool = False) -> Turn:
+        if self.switch():  # its first step meets what the other side left
+            pace = Pace(pace.steps, max(1, pace.lead_in))
         timeout = self.timeouts.seconds(self.worker.stack, pace.steps + pace.lead_in)
         # Cores differ in speed and a process tends to stay on one, which made identical workers
         # differ by several percent. So both sides start each round from the same core.
         core = len(self.turns) // 2 if measured and self.status.device == "cpu" else None
+        core = core if self.stack is None else None
         turn = take_turn(
             self.worker, TakeTurn(pace.steps, pace.lead_in, measured, core=core), timeout
         )
         self.steps_taken += pace.steps + pace.lead_in
+        self.worker.steps_taken += pace.steps + pace.lead_in
         if measured and self._is_one_off(turn) and self.has_room_for(pace):
             self.one_offs.append(turn)
             return self.turn(pace, measured)
@@ -116,7 +138,7 @@ class Side:
         )
 
     def has_room_for(self, pace: Pace) -> bool:
-        return self.steps_taken + pace.steps + pace.lead_in < self.timeouts.step_limit
+        return self.worker.steps_taken + pace.steps + pace.lead_in < self.timeouts.step_limit
 
     def shortened(self, pace: Pace) -> Pace:
         """So that a short script has room for a warm-up and a few turns."""

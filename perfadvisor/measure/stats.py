@@ -1,7 +1,8 @@
 """From rounds to an interval and a verdict. Pure functions.
 
 The unit of evidence is a fresh pair of processes: rounds inside one pair cannot see a process's
-own luck. Everything is computed on logarithms, so that 2× and 0.5× are equally far from 1.
+own luck. Where both sides share one process, that luck cancels, and a block of rounds stands for
+a pair. Everything is computed on logarithms, so that 2× and 0.5× are equally far from 1.
 """
 
 import itertools
@@ -22,14 +23,22 @@ THRESHOLD = math.log(1.02)
 SMALL = math.log(1.05)
 #: Measuring stops at this half-width, at which no verdict can be `unclear`.
 ENOUGH = (SMALL - THRESHOLD) / 2
-#: This many times slower in every round, no luck explains it, and one pair is enough: given this
-#: many rounds, or steps that add up to this long.
-FAR_SLOWER, FAR_SLOWER_ROUNDS, FAR_SLOWER_MS = 3, 6, 1000
+#: A large effect needs less: an interval of this share of itself, up to this half-width.
+ENOUGH_OF_EFFECT, WIDEST_ENOUGH = 0.2, 0.03
+#: Blocks of one process are closer in time than pairs, so more of them must agree.
+MIN_BLOCKS = 6
+#: Added to the half-width in one process, whose two sides can still differ in their memory's luck.
+SWITCHED_LUCK = 0.005
+#: The most by which two identical processes have differed.
+WORST_LUCK = math.log(1.18)
+#: Beyond that luck one pair is enough: given this many rounds, or steps that add up to this long.
+PLAIN_ROUNDS, PLAIN_MS = 6, 1000
+#: This many times slower, even one round is.
+FAR_SLOWER = 3
 #: From this many pairs on, the highest and the lowest are set aside: one stall of the machine
 #: would otherwise cost a whole race its verdict.
 TRIM_FROM_PAIRS = 8
-#: Stands in for the spread between processes until three pairs can measure it. Identical
-#: processes have differed by up to 18%, about two such deviations.
+#: Stands in for a spread that too few values cannot show. `WORST_LUCK` is about two of these.
 ASSUMED_LUCK = 0.09
 
 
@@ -38,8 +47,14 @@ class Estimate:
     log_speedup: float
     half_width: float
     pairs: int
-    #: Several times slower in every single round.
-    is_far_slower: bool = False
+    #: Every round says the same, by more than any luck.
+    is_plain: bool = False
+    #: Both sides ran in one process.
+    switched: bool = False
+
+    @property
+    def is_far_slower(self) -> bool:
+        return self.is_plain and self.log_speedup < -math.log(FAR_SLOWER)
 
     @property
     def interval(self) -> Interval:
@@ -48,14 +63,27 @@ class Estimate:
 
     @property
     def is_precise(self) -> bool:
-        """The stopping rule looks at the width alone: stopping on significance inflates errors."""
-        return self.pairs >= MIN_PAIRS and self.half_width <= ENOUGH
+        """Stopping on significance would inflate errors, so it takes an interval far narrower."""
+        wanted = max(ENOUGH, min(ENOUGH_OF_EFFECT * abs(self.log_speedup), WIDEST_ENOUGH))
+        if abs(self.log_speedup) > WORST_LUCK:
+            wanted = max(wanted, ENOUGH_OF_EFFECT**2 * abs(self.log_speedup))
+        enough = self.pairs >= (MIN_BLOCKS if self.switched else MIN_PAIRS)
+        return enough and self.half_width <= wanted
 
     @property
     def verdict(self) -> Verdict:
-        if self.pairs < MIN_PAIRS:
-            return "slower" if self.is_far_slower else "unclear"
+        if self.pairs < MIN_PAIRS and not self.is_plain:
+            return "unclear"
         return verdict_of(self.log_speedup, self.half_width)
+
+    @property
+    def lack(self) -> str:
+        """Why it is `unclear`."""
+        if self.pairs < MIN_PAIRS:
+            units = "blocks of rounds" if self.switched else "fresh pairs"
+            return f"a change of this size needs {MIN_PAIRS} {units}, and it had {self.pairs}"
+        width, needed = math.expm1(self.half_width), math.expm1(_settling_width(self))
+        return f"its interval is ±{width:.1%}, and needs to be ±{needed:.1%}"
 
 
 def verdict_of(log_speedup: float, half_width: float) -> Verdict:
@@ -64,6 +92,10 @@ def verdict_of(log_speedup: float, half_width: float) -> Verdict:
     if log_speedup + half_width < -THRESHOLD:
         return "slower"
     return "no_change" if abs(log_speedup) + half_width <= SMALL + 1e-12 else "unclear"
+
+
+def verdict_of_interval(interval: Interval) -> Verdict:
+    return verdict_of(math.log(interval.value), math.log(interval.high / interval.value))
 
 
 def by_pair(rounds: Sequence[Round]) -> list[list[Round]]:
@@ -88,16 +120,17 @@ def half_width(values: Sequence[float], floor: float = 0.0) -> float:
     return float(stdtrit(count - 1, 0.975)) * math.sqrt(variance / count)
 
 
-def _is_far_slower(rounds: Sequence[Round]) -> bool:
+def _is_plain(rounds: Sequence[Round]) -> bool:
     """Beside a CPU hog a few rounds can stall a hundredfold, so a mean would not do."""
-    best = min(each.candidate_ms for each in rounds)
-    usual = statistics.median(each.reference_ms for each in rounds)
-    spent_ms = sum(each.candidate_ms for each in rounds)
-    enough = spent_ms >= FAR_SLOWER_MS or len(rounds) >= FAR_SLOWER_ROUNDS
-    return enough and best > FAR_SLOWER * usual
+    sides = [each.reference_ms for each in rounds], [each.candidate_ms for each in rounds]
+    fast, slow = sorted(sides, key=statistics.fmean)
+    spent_ms = sum(each.reference_ms + each.candidate_ms for each in rounds)
+    enough = spent_ms >= PLAIN_MS or len(rounds) >= PLAIN_ROUNDS
+    least = math.exp(WORST_LUCK) if len(rounds) > 1 else FAR_SLOWER
+    return enough and min(slow) > least * statistics.median(fast)
 
 
-def estimate(rounds: Sequence[Round]) -> Estimate:
+def estimate(rounds: Sequence[Round], switched: bool = False) -> Estimate:
     pairs = sorted(map(_pair_estimate, by_pair(rounds)))
     count = len(pairs)
     trimmed = count >= TRIM_FROM_PAIRS
@@ -109,15 +142,25 @@ def estimate(rounds: Sequence[Round]) -> Estimate:
         winsorized = statistics.variance([speedups[0], *speedups, speedups[-1]])
         floor = max(floor, winsorized * (count - 1) / (count - 3))
     mean, width = statistics.fmean(speedups), half_width(speedups, floor)
-    return Estimate(mean, width, count, _is_far_slower(rounds) and mean + width < -THRESHOLD)
+    if switched:
+        width = math.hypot(width, SWITCHED_LUCK)
+    if count < MIN_PAIRS:
+        # With one degree of freedom, Student's 12.7 would hide even a doubling.
+        quantile = float(stdtrit(max(2, len(rounds) - count), 0.975))
+        width = WORST_LUCK + quantile * math.sqrt(floor / count)
+    return Estimate(mean, width, count, _is_plain(rounds), switched)
+
+
+def _settling_width(found: Estimate) -> float:
+    size = abs(found.log_speedup)
+    return max(ENOUGH, size - THRESHOLD, SMALL - size)
 
 
 def pairs_to_settle(found: Estimate) -> int:
     """About how many pairs would give a verdict, if the estimate and the noise stay as they are."""
     if found.pairs < MIN_PAIRS:
         return 2 * MIN_PAIRS
-    size = abs(found.log_speedup)
-    needed = max(ENOUGH, size - THRESHOLD, SMALL - size)
+    needed = _settling_width(found)
     deviation = found.half_width * math.sqrt(found.pairs) / float(stdtrit(found.pairs - 1, 0.975))
     pairs = max(found.pairs + 1, math.floor((1.96 * deviation / needed) ** 2))
     while float(stdtrit(pairs - 1, 0.975)) * deviation / math.sqrt(pairs) > needed:

@@ -15,8 +15,6 @@ import select
 import shutil
 import signal
 import sys
-import traceback
-from collections.abc import Callable
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -41,22 +39,7 @@ def _kill_descendants() -> None:
             os.wait()
 
 
-def _run(start: Callable[[], object]) -> int:
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    child = os.fork()
-    if child == 0:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        with contextlib.suppress(OSError):  # when memory runs out, a worker goes first
-            Path("/proc/self/oom_score_adj").write_text("500")
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        try:
-            start()
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(127)
+def _watch(child: int) -> int:
     # Any signal wakes the loop below: SIGCHLD to look at the child, the others to clean up.
     wake_read, wake_write = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(wake_write)
@@ -73,19 +56,33 @@ def _run(start: Callable[[], object]) -> int:
         _kill_descendants()
 
 
-def keep(start: Callable[[], object]) -> None:
-    """Run `start` in a child, until that ends or the socket on standard input closes."""
-    with contextlib.suppress(ConnectionError):
+def keep() -> None:
+    """Returns in a child, and keeps that until it ends or the socket on standard input closes."""
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    child = -1
+    try:
         os.write(0, b"%d\n" % os.getpid())
-        os.write(0, b"%d\n" % _run(start))
+        if child := os.fork():
+            os.write(0, b"%d\n" % _watch(child))
+    finally:
+        if child:
+            os._exit(0)
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with contextlib.suppress(OSError):  # when memory runs out, a worker goes first
+        Path("/proc/self/oom_score_adj").write_text("500")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
 def _execute(command: list[str]) -> None:
+    keep()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
     try:
         os.execvp(command[0], command)
     except OSError as error:
         print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        sys.exit(127)
 
 
 def _remove(folder: str) -> None:
@@ -96,4 +93,4 @@ def _remove(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    keep(lambda: _execute(sys.argv[2:])) if sys.argv[1] == "run" else _remove(sys.argv[2])
+    _execute(sys.argv[2:]) if sys.argv[1] == "run" else _remove(sys.argv[2])

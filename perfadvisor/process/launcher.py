@@ -49,7 +49,7 @@ class Processes:
         address: str | None = None,
     ) -> None:
         self.folder = scratch.new_folder()
-        self.launch = launch = target.launch(self.folder, mode.checking)
+        self.launch = launch = target.launch(self.folder, mode)
         instruct(self.folder, launch, stack, mode, address)
         shared = {
             # Shared, so that only the first worker of a stack compiles it in full.
@@ -66,14 +66,15 @@ class Processes:
             output = sys.stderr.fileno() if mode.show_output else log.fileno()
             for rank in launch.ranks or (None,):
                 own = {protocol.FOLDER_VARIABLE: str(self.folder), "TMPDIR": str(self.folder)}
+                own |= launch.own_variables
                 if rank is not None:
                     own["RANK"] = str(rank)
-                if not isinstance(launch.program, str):
-                    tree = scratch.start(launch.program, shared | own, output)
-                elif launch.may_fork:
-                    tree = scratch.fork(launch.program, shared, own, output)
+                command = launch.program
+                command = entry_command(command) if isinstance(command, str) else command
+                if launch.may_fork:
+                    tree = scratch.fork(command, shared, own, output, launch.template)
                 else:
-                    tree = scratch.start(entry_command(launch.program), shared | own, output)
+                    tree = scratch.start(command, shared | own, output)
                 self.trees[rank] = tree
 
     def exit_codes(self) -> list[int | None]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from perfadvisor.errors import Failure
+from perfadvisor.protocol import TEMPLATE_VARIABLE
 
 _LONGEST_TMPDIR = 45
 # Under a profiler, which adds a thread to every process, Python would warn of the keeper's fork.
@@ -54,6 +55,9 @@ class Kept:
 
 
 class Scratch:
+    #: How long a template may take over its imports.
+    template_seconds: float | None = None
+
     def __enter__(self) -> Self:
         # Loader workers put sockets in here, and a socket's path is limited to 107 bytes.
         parent = None if len(tempfile.gettempdir()) <= _LONGEST_TMPDIR else "/tmp"
@@ -107,23 +111,36 @@ class Scratch:
         return self._trees[-1]
 
     def fork(
-        self, module: str, shared: Mapping[str, str], own: Mapping[str, str], output: int
+        self,
+        command: Sequence[str],
+        shared: Mapping[str, str],
+        own: Mapping[str, str],
+        output: int,
+        script_arguments: Sequence[str] = (),
     ) -> Kept:
-        """Like `start`, from a template. Variables that act when a process starts are `shared`."""
+        """Like `start`, from a template. Variables that act when a process starts are `shared`.
+
+        A script's command line is its own, so its template gets its arguments in a variable.
+        """
         # A thread count or an allocator setting cannot be changed after the fork.
-        key = f"{module}-{hash(tuple(sorted(shared.items())))}"
+        key = f"template{hash((*command, *sorted(shared.items())))}"
         log = self.folder / f"{key}.log"
         if key not in self._templates or self._templates[key][0].exit_code() is not None:
             requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            command = [*entry_command(module), str(theirs.fileno())]
+            variables = {**shared, "TMPDIR": str(self.folder)}
+            if script_arguments:
+                variables[TEMPLATE_VARIABLE] = json.dumps([*script_arguments, theirs.fileno()])
+            else:
+                command = [*command, str(theirs.fileno())]
             with theirs, log.open("wb") as file:
-                variables = {**shared, "TMPDIR": str(self.folder)}
                 template = self.start(command, variables, file, [theirs.fileno()])
             self._templates[key] = template, requests
         control, theirs = socket.socketpair()
         with theirs, contextlib.suppress(OSError):
             descriptors = [theirs.fileno(), output]
             socket.send_fds(self._templates[key][1], [json.dumps(own).encode()], descriptors)
+        if not select.select([control], [], [], self.template_seconds)[0]:
+            self._templates[key][0].kill()
         self._trees.append(Kept(control))
         if not self._trees[-1].pid:
             raise torch_failure(log.read_text(errors="replace"))

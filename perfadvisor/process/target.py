@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from perfadvisor.hooks import HostName
-from perfadvisor.protocol import Fault, Message, Status
+from perfadvisor.protocol import Fault, Imports, Message, Mode, Status
 
 
 @dataclass
@@ -19,6 +19,9 @@ class Launch:
     #: The ranks to start, a process for each. Without any, the program starts its own.
     ranks: Sequence[int] = field(default_factory=list)
     may_fork: bool = False
+    #: For a command line that is forked: what its template is told, and each fork's own variables.
+    template: list[str] = field(default_factory=list)
+    own_variables: dict[str, str] = field(default_factory=dict)
     setup: Message | None = None
     copied_under: str = ""
     #: For a command that may end, or never step: see `script.target.why_no_step`.
@@ -33,7 +36,10 @@ class Target(Protocol):
     def steps_before_ready(self) -> int:
         """Steps that a worker has taken when it first reports."""
 
-    def launch(self, folder: Path, checking: bool) -> Launch: ...
+    def launch(self, folder: Path, mode: Mode) -> Launch: ...
+
+    def plan_template(self, imports: Imports) -> bool:
+        """Returns whether a `forked` worker will be one."""
 
     def settings(self) -> dict[str, Any]: ...
 

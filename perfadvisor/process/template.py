@@ -8,6 +8,7 @@ of pairs. The template has no model, no thread pool and no plugin; each worker m
 Each worker runs MODULE's `main()`. Without a socket, this process is itself the one worker.
 """
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -18,7 +19,7 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from perfadvisor.process.keeper import keep
 
@@ -30,9 +31,7 @@ def _scramble_heap() -> None:
         allocate(random.randrange(1, 1 << random.randrange(4, 19)))
 
 
-def _become_keeper(
-    control: int, output: int, variables: dict[str, str], main: Callable[[], object]
-) -> None:
+def _become_worker(control: int, output: int, variables: dict[str, str]) -> None:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for source, target in ((control, 0), (output, 1), (output, 2)):
@@ -41,31 +40,35 @@ def _become_keeper(
     os.environ.update(variables)
     tempfile.tempdir = None
     _scramble_heap()
-    keep(main)
+    keep()
 
 
-def _serve(requests: socket.socket, main: Callable[[], object]) -> None:
+def fork_on_request(descriptor: int) -> None:
+    """Returns in each fork, which has a keeper of its own."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while True:
-        message, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 2)
-        if not message:
-            return
-        if os.fork() == 0:
-            try:
-                requests.close()
-                _become_keeper(descriptors[0], descriptors[1], json.loads(message), main)
-            finally:
+    with socket.socket(fileno=descriptor) as requests:
+        while True:
+            message, descriptors, _, _ = socket.recv_fds(requests, 1 << 16, 2)
+            if not message:
                 os._exit(0)
-        for descriptor in descriptors:
-            os.close(descriptor)
+            if os.fork() == 0:
+                break
+            for each in descriptors:
+                os.close(each)
+    _become_worker(descriptors[0], descriptors[1], json.loads(message))
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    gc.disable()  # collecting while torch is imported takes a second and frees nothing
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 if __name__ == "__main__":
-    gc.disable()  # collecting while torch is imported takes a second and frees nothing
-    module = importlib.import_module(sys.argv[1])
-    gc.freeze()
-    gc.enable()
+    with importing():
+        module = importlib.import_module(sys.argv[1])
     if sys.argv[2:]:
-        _serve(socket.socket(fileno=int(sys.argv[2])), module.main)
-    else:
-        module.main()
+        fork_on_request(int(sys.argv[2]))
+    module.main()

@@ -1,6 +1,7 @@
 """The coordinator's handle on one worker: all the ranks of one configuration."""
 
 import contextlib
+import math
 import os
 import secrets
 import select
@@ -33,6 +34,10 @@ class WorkerFailed(Exception):
         self.fault, self.stack, self.output = fault, stack, output
 
 
+class OutOfTime(Exception):
+    """The command's budget is spent. The worker that was being waited for is of no more use."""
+
+
 @dataclass
 class _Rank:
     connection: socket.socket
@@ -42,9 +47,17 @@ class _Rank:
 
 
 class Worker:
-    def __init__(self, scratch: Scratch, target: Target, stack: Sequence[Card], mode: Mode) -> None:
+    def __init__(
+        self,
+        scratch: Scratch,
+        target: Target,
+        stack: Sequence[Card],
+        mode: Mode,
+        deadline: float = math.inf,
+    ) -> None:
+        #: What is on now, with any that were switched on.
         self.stack = list(stack)
-        self.steps_before_ready = target.steps_before_ready
+        self.steps_taken, self.deadline = target.steps_before_ready, deadline
         self._ranks: list[_Rank] = []
         # An abstract socket has no file to leave behind, and no port.
         address = f"perfadvisor-{secrets.token_hex(16)}"
@@ -109,6 +122,8 @@ class Worker:
                 # Not sooner: a rank that is done may still be serving its peers' all-reduce.
                 self._signal(signal.SIGSTOP, self._ranks)
                 return replies
+            if time.monotonic() > self.deadline:
+                raise OutOfTime
             sockets = [rank.connection for rank in self._ranks]
             sockets += [self._listener] if accepting else []
             began = time.monotonic()

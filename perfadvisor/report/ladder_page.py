@@ -7,15 +7,26 @@ from perfadvisor.results.advice import Bar
 from perfadvisor.results.races import LadderResult, Rung, SearchResult
 
 _DRIFT = "The bars are from different minutes, and a machine drifts. Each change is from one race."
+_PAIRED = (
+    "Each bar is the one below it, changed as in their race, so the machine's drift is left out."
+)
 
 
 def _answer(result: LadderResult) -> str:
     labels = ", ".join(r.label for r in result.rungs[1:] if r.name in result.recommended)
     total = result.total
-    if not result.complete:
+    if result.settings.get("no_measure"):
+        passed = ", ".join(rung.label for rung in result.rungs[1:] if rung.kept)
+        return f"Checked, but not timed: {passed}." if passed else "No optimization passed."
+    if not labels and not result.complete:
         return f"The {result.kind} was interrupted, so it recommends nothing yet."
     if not labels:
-        return f"Keep the training as it is: {ladder_table.why_nothing(result)}."
+        is_open = ladder_table.unsettled(result) or result.total_verdict == "unclear"
+        opening = "Nothing was settled" if is_open else "Keep the training as it is"
+        return f"{opening}: {ladder_table.why_nothing(result)}."
+    if not result.total_is_measured:
+        figure = f", together about {ratio(total)}" if total else ""
+        return f"Recommended so far: {labels}{figure}. Fresh processes have not confirmed that."
     if result.total_verdict != "faster" or total is None:
         return f"Recommended: {labels}. The total is {result.total_verdict} ({ratio(total)})."
     interval = f"{number(total.low)} to {number(total.high)}"
@@ -38,7 +49,7 @@ def _timeline(result: LadderResult) -> list[Section]:
     kept = [rung for rung in result.rungs[1:] if rung.kept]
     if result.total_figures:  # both from the same rounds
         before, after = (Rung(name="", verdict="baseline", **dict(f)) for f in result.total_figures)
-        bars = _mean_step("baseline", before) + _mean_step("all kept", after)
+        bars = _mean_step("baseline", before) + _mean_step("the total", after)
     elif kept:
         bars += _mean_step("all kept", kept[-1])
     note = Prose("The mean step, with its phases in order. The advise command shows a traced one.")
@@ -54,7 +65,8 @@ def _raw_rounds(result: LadderResult) -> list[Section]:
         for each in rounds:
             grid.add(label, each.pair + 1, number(each.reference_ms), number(each.candidate_ms))
     note = Prose(
-        "Each dot is one turn of each side. Each line of dots is a fresh pair of processes."
+        "Each dot is one turn of each side. Each line of dots is a fresh pair of processes or, "
+        "for a rung that was switched inside one process, a block of rounds."
     )
     drawn = section("Raw rounds", charts.rounds(races), note) if grid else []
     return drawn + section("Every round", grid, is_folded=True)
@@ -84,7 +96,7 @@ def _trials(result: LadderResult) -> list[Section]:
 def ladder_page(result: LadderResult) -> Page:
     rungs = result.rungs
     intervals = [(r.label, r.speedup, str(r.verdict)) for r in rungs if r.speedup]
-    if intervals and result.total:
+    if intervals and result.total and result.total_is_measured and result.in_total():
         intervals.append(("total", result.total, str(result.total_verdict)))
     # A dropped rung can be ten times as long, and would flatten the others.
     longest = 2 * (rungs[0].step_ms or 0)
@@ -115,7 +127,7 @@ def ladder_page(result: LadderResult) -> Page:
             "Time per phase",
             charts.phases(ordered),
             ladder_table.phase_table(result),
-            Prose(_DRIFT) if len(timed) > 1 else None,
+            Prose(_DRIFT if result.total_of is None else _PAIRED) if len(timed) > 1 else None,
         ),
         *_timeline(result),
         *section("Cost, and distance from the limit", ladder_table.cost_table(result)),

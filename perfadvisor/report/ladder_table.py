@@ -21,6 +21,7 @@ from perfadvisor.results.races import LadderResult, Rung, SearchResult
 
 ONLY_ADVICE = "Rough, and only advice: another batch is another training."
 _BAR_CELLS = 5
+_NOT_TRIED = ("unavailable", "already_on")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 PHASES = ("data", "zero_grad", "forward", "backward", "optimizer", "compute", "other", EPOCH_START)
 
@@ -30,8 +31,8 @@ def cumulative(rungs: list[Rung]) -> list[float | None]:
     reached: dict[str, float] = {}
     for rung in rungs[1:]:
         if rung.speedup:
-            below = reached.get(rung.on_top_of[-1], 1.0) if rung.on_top_of else 1.0
-            reached[rung.name] = rung.speedup.value * below
+            below = [value for name, value in reached.items() if name in rung.on_top_of]
+            reached[rung.name] = rung.speedup.value * (below[-1] if below else 1.0)
     return [1.0, *(reached.get(rung.name) for rung in rungs[1:])]
 
 
@@ -50,6 +51,8 @@ def rung_table(result: LadderResult, with_bars: bool = True) -> Grid:
     values = cumulative(result.rungs)
     largest = max(value or 0 for value in values)
     for rung, value in zip(result.rungs, values, strict=True):
+        if rung.verdict in _NOT_TRIED:
+            continue
         memory = rung.peak_memory_bytes and rung.peak_memory_bytes / 2**30
         so_far = "yes" if not stacked and rung.kept and rung.speedup else ""
         if stacked and value:
@@ -97,7 +100,11 @@ def batch_table(result: LadderResult) -> Grid:
 
 def note(rung: Rung) -> str:
     dropped = "dropped" if rung.speedup and not rung.kept else None
-    return "; ".join(filter(None, (rung.detail, rung.reason, dropped)))
+    phase = None
+    if (saved := rung.phase_saving) and rung.verdict != "faster":
+        span = f"{number(saved.low)}–{number(saved.high)}"
+        phase = f"its {saved.phase} phase is {number(saved.ms)} ms shorter ({span})"
+    return "; ".join(filter(None, (rung.detail, phase, rung.reason, dropped)))
 
 
 def phase_table(result: LadderResult) -> Grid:
@@ -122,28 +129,41 @@ def _caveat(rung: Rung) -> str:
     return " (proven only together)" if rung.verdict == "unclear" else ""
 
 
+def unsettled(result: LadderResult) -> list[str]:
+    return [rung.label for rung in result.rungs if rung.verdict == "unclear"]
+
+
 def why_nothing(result: LadderResult) -> str:
-    broken = {
-        "failed": "the whole stack failed",
-        "changes_results": "the whole stack changes results",
-    }
-    usual = "no rung was shown to be faster"
-    if isinstance(result, SearchResult) and result.bystanders():
-        usual = "the last race did not confirm the stack"
-    return broken.get(result.total_verdict or "", usual)
+    if result.settings.get("no_measure"):
+        return "no rung was timed"
+    if result.total_verdict in ("failed", "changes_results"):
+        return f"the whole stack {result.total_verdict.replace('_', ' ')}"
+    if any(rung.kept and rung.verdict == "faster" for rung in result.rungs):
+        return "the last race, in fresh processes, did not confirm the stack"
+    if names := unsettled(result):
+        return f"there was too little evidence on {', '.join(names)}"
+    return "no rung was shown to be faster"
+
+
+def _total(result: LadderResult) -> list[tuple[str, object]]:
+    if not (names := ", ".join(rung.label for rung in result.in_total())):
+        return []
+    if not result.total_is_measured:
+        figure = f"{ratio(result.total)}, the product of the speedups of " if result.total else ""
+        return [("Total", f"{figure}{names}; not confirmed in fresh processes")]
+    total = text(f"{ratio(result.total)} ".lstrip()) + verdict_text(result.total_verdict)
+    total += text(f": {names} against the baseline, measured directly")
+    return [("Total", total + text(f"; {result.total_reason}" if result.total_reason else ""))]
 
 
 def conclusion(result: LadderResult) -> list[tuple[str, object]]:
+    rows = _total(result)
     if not result.complete:
-        again = "" if isinstance(result, SearchResult) else "; --resume goes on with it"
-        return [("Unfinished", f"the {result.kind} was interrupted{again}")]
-    kept = [rung.label for rung in result.rungs[1:] if rung.kept]
-    total = text("no rung was kept")
-    if kept:
-        total = text(f"{ratio(result.total)} ".lstrip()) + verdict_text(result.total_verdict)
-        total += text(f": {', '.join(kept)} against the baseline, measured directly")
-        total += text(f"; {result.total_reason}" if result.total_reason else "")
-    rows: list[tuple[str, object]] = [("Total", total)]
+        can_resume = not (isinstance(result, SearchResult) or result.settings.get("no_measure"))
+        again = "; --resume goes on with it" if can_resume else ""
+        rows.insert(0, ("Unfinished", f"the {result.kind} was interrupted{again}"))
+        if not result.recommended:
+            return rows[:1]
     checked = [rung for rung in result.rungs if rung.numerics]
     if checked:
         answers = {
@@ -151,8 +171,8 @@ def conclusion(result: LadderResult) -> list[tuple[str, object]]:
             for rung in checked
         }
         parts = [f"{answer}: {', '.join(names)}" for answer, names in answers.items()]
-        if len(kept) > 1:
-            parts.append(f"the whole stack: {result.total_numerics}")
+        if len(result.in_total() or [r for r in checked if r.kept and not r.speedup]) > 1:
+            parts.append(f"the whole stack: {result.total_numerics or 'not checked'}")
         rows.append(("Numerics", "; ".join(parts)))
     names = [
         rung.label + _caveat(rung) for rung in result.rungs[1:] if rung.name in result.recommended
@@ -185,13 +205,17 @@ def patch_rows(result: LadderResult) -> list[tuple[str, object]]:
     if (patch := result.patch) is None:
         return []
     outcome = text(f"{ratio(patch.speedup)} ".lstrip()) + verdict_text(patch.verdict)
-    outcome += text(f": {patch.reason}" if patch.reason else " against the script as it stands")
+    said = f"{': ' if patch.verdict else ''}{patch.reason}"
+    outcome += text(said if patch.reason else " against the script as it stands")
     return [("Patched copy", outcome), ("Apply it", f"patch -p1 < {shlex.quote(patch.file)}")]
 
 
 def _edit_lines(result: LadderResult) -> Lines:
     if result.edits:
-        yield text("\nTo keep the gain without perfadvisor:", "bold")
+        yield text(
+            "\nTo keep the gain without perfadvisor:" if result.recommended else "\nThe edits:",
+            "bold",
+        )
     for edit in result.edits:
         where = f"{edit.file}:{edit.line}: " if edit.file else ""
         by_hand = "  (not in the patch)" if result.patch and not edit.in_patch else ""
@@ -204,12 +228,26 @@ def _edit_lines(result: LadderResult) -> Lines:
 
 def progress_line(rung: Rung) -> Text:
     figures = [f"{number(rung.step_ms)} ms a step" if rung.step_ms else "", ratio(rung.speedup)]
-    line = text(f"{rung.label}: ", "bold") + verdict_text(rung.verdict)
+    verdict = text("left out") if rung.left_out else verdict_text(rung.verdict)
+    line = text(f"{rung.label}: ", "bold") + verdict
     return line + text("".join(f", {part}" for part in (*figures, note(rung)) if part))
 
 
 def note_table(result: LadderResult) -> Grid:
-    return labelled((rung.label, note(rung)) for rung in result.rungs if note(rung))
+    rungs = [rung for rung in result.rungs if rung.verdict not in _NOT_TRIED]
+    rows = [(rung.label, note(rung)) for rung in rungs if note(rung)]
+    return labelled(rows + ([("Not tried", line)] if (line := _not_tried(result)) else []))
+
+
+def _not_tried(result: LadderResult) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for rung in (each for each in result.rungs if each.verdict in _NOT_TRIED):
+        kind = "left out" if rung.left_out else rung.verdict
+        reason = kind if rung.verdict == "already_on" else f"{kind}: {rung.reason}"
+        by_reason.setdefault(reason, []).append(rung.label)
+    return "; ".join(
+        f"{', '.join(names)} ({reason})" for reason, names in sorted(by_reason.items())
+    )
 
 
 def ladder_lines(result: LadderResult) -> Lines:

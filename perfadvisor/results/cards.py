@@ -35,6 +35,7 @@ class Card(BaseModel):
     saves: dict[str, float] = {}
     goal: Literal["speed", "memory"] = "speed"
     settings: dict[str, bool | int | float | str] = {}
+    computes_in: Literal["bf16", "fp16"] | None = None
 
     location: str = ""
     source: str = ""

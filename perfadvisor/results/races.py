@@ -1,7 +1,5 @@
 """The results of `ladder`, `search`, `run` and `compare`."""
 
-import statistics
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
@@ -31,30 +29,17 @@ class Figures(BaseModel):
     epoch_start_ms: float | None = None
     precision: str | None = None
 
-    @staticmethod
-    def mean(figures: Sequence["Figures"]) -> "Figures":
-        def mean(field: str) -> float | None:
-            values = [value for each in figures if (value := getattr(each, field)) is not None]
-            return statistics.fmean(values) if values else None
+    def figures(self) -> "Figures":
+        return Figures(**{name: getattr(self, name) for name in Figures.model_fields})
 
-        phases = [each.phases_ms or {} for each in figures]
-        names = dict.fromkeys(name for each in phases for name in each)
-        step_ms, first = mean("step_ms"), figures[0]
-        rate = first.samples_per_second
-        return Figures(
-            step_ms=step_ms,
-            samples_per_second=rate * first.step_ms / step_ms
-            if rate and first.step_ms and step_ms
-            else None,
-            phases_ms={
-                name: statistics.fmean(each.get(name, 0) for each in phases) for name in names
-            },
-            peak_memory_bytes=max(each.peak_memory_bytes or 0 for each in figures),
-            page_faults_per_step=mean("page_faults_per_step"),
-            warm_up_seconds=mean("warm_up_seconds"),
-            epoch_start_ms=mean("epoch_start_ms"),
-            precision=first.precision,
-        )
+
+class PhaseSaving(BaseModel):
+    """Milliseconds a step, with their 95% interval."""
+
+    phase: str
+    ms: float
+    low: float
+    high: float
 
 
 class _Ruling(BaseModel):
@@ -83,6 +68,12 @@ class Rung(Figures, _Ruling):
     memory_saved: float | None = None
     #: The step's FLOP/s over this device's rate for matrix products at the rung's precision.
     flop_share: float | None = None
+    #: It was timed inside one process. The `pair` of a round is then its block.
+    switched: bool = False
+    #: Of the phase that it acts on, if that was shown to be shorter.
+    phase_saving: PhaseSaving | None = None
+    #: It is `unavailable` only because it could not gain enough here. Name it to have it measured.
+    left_out: bool = False
     log: str | None = None
     rounds: list[Round] = []
 
@@ -113,6 +104,8 @@ class Patch(BaseModel):
     verdict: Verdict | None = None
     speedup: Interval | None = None
     reason: str | None = None
+    #: Of the patched script itself, where it was checked in place of being timed.
+    numerics: Numerics | None = None
     rounds: list[Round] = []
 
 
@@ -125,6 +118,10 @@ class LadderResult(Result):
     total_verdict: Verdict | None = None
     total_reason: str | None = None
     total_numerics: Numerics | None = None
+    #: The rungs that the total is of. In the first release it was of all that were kept.
+    total_of: list[str] | None = None
+    #: False if the total is only the product of the rungs' speedups, with no race of its own.
+    total_is_measured: bool = True
     #: The baseline's figures and the final stack's, when the total had a race of its own.
     total_figures: tuple[Figures, Figures] | None = None
     steps_per_epoch: int | None = None
@@ -140,9 +137,13 @@ class LadderResult(Result):
     rungs: Annotated[list[Rung], Field(min_length=1)]
     total_rounds: list[Round] = []
 
+    def in_total(self) -> list[Rung]:
+        names = self.total_of
+        return [r for r in self.rungs[1:] if (r.kept if names is None else r.name in names)]
+
     def bystanders(self) -> list[Rung]:
-        """Kept, and so a part of the total, but not recommended."""
-        return [r for r in self.rungs[1:] if r.kept and r.name not in self.recommended]
+        """A part of the total, but not recommended."""
+        return [rung for rung in self.in_total() if rung.name not in self.recommended]
 
     def share_saved(self) -> float | None:
         """Of a step, if the total can stand for the recommended stack."""

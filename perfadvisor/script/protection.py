@@ -40,8 +40,8 @@ class Protection:
         self, command: Sequence[str], folder: Path, scratch: Path, replacements: Mapping[str, str]
     ) -> list[str]:
         plan = sandbox.Plan(self.method, str(scratch), dict(replacements))
-        (folder / "sandbox.json").write_text(json.dumps(plan))
-        return [*_SANDBOX, str(folder / "sandbox.json"), *command]
+        (folder / sandbox.PLAN_FILE).write_text(json.dumps(plan))
+        return [*_SANDBOX, str(folder / sandbox.PLAN_FILE), *command]
 
     def copied_under(self, folder: Path) -> str:
         return "" if self.method == "overlay" else str(folder.resolve() / "copy")

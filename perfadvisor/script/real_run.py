@@ -49,7 +49,7 @@ def run_script(
     target: ScriptTarget, cards: Sequence[Card], mode: Mode, folder: Path
 ) -> tuple[int, RunResult | None]:
     """Returns the exit code, negative for a signal, and the figures if it took any step."""
-    instruct(folder, launch := target.launch(folder, checking=False), cards, mode)
+    instruct(folder, launch := target.launch(folder, mode), cards, mode)
     variables = {**os.environ, **launch.variables, FOLDER_VARIABLE: str(folder)}
     code = _run_passing_signals(target.command, variables)
     ranks = [decode(file.read_bytes(), RunSummary) for file in sorted(folder.glob("summary-*"))]

@@ -26,7 +26,7 @@ _LANDLOCK_CREATE, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT = 444, 445, 446
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_REC, _MS_PRIVATE = 0x4000, 0x40000
 _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY, _CLONE, _EMPTY_PATH = -100, 0x8000, 1, 1, 4
-_PR_SET_NO_NEW_PRIVS = 38
+_PR_SET_NO_NEW_PRIVS, _CAPABILITY_VERSION = 38, 0x20080522
 _LANDLOCK_WRITES = 0b111_1111_1111_0010  # all but execute and read; needs version 3, for truncate
 
 #: These stay read-only: no script saves there, and a layer would only slow its imports.
@@ -35,6 +35,8 @@ _DEEPEST_LAYER = 5
 #: In a copy under Landlock, anything larger is linked, and so is read-only.
 _LINK_BYTES, _LINK_ENTRIES = 16 * 2**20, 2000
 MAX_COPY_BYTES = 2 * 2**30
+
+PLAN_FILE = "sandbox.json"
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -47,7 +49,7 @@ class Plan(NamedTuple):
 
 
 def _call(function: str, *arguments: Any) -> int:
-    encoded = (os.fsencode(each) if isinstance(each, str | Path) else each for each in arguments)
+    encoded = (os.fsencode(each) if isinstance(each, (str, Path)) else each for each in arguments)
     converted = [ctypes.c_long(each) if isinstance(each, int) else each for each in encoded]
     result: int = getattr(_libc, function)(*converted)
     if result < 0:
@@ -103,8 +105,8 @@ def _cover(folder: Path, lower: int, layer: Path) -> bool:
     return False
 
 
-def _overlay(project: Path, scratch: Path, own: Path) -> None:
-    unprivileged = _enter_own_mounts()
+def _overlay(project: Path, scratch: Path, own: Path, unprivileged: bool) -> None:
+    (own / "layers").mkdir()
     holding_mounts = {parent for point in _mount_points() for parent in point.parents}
     folders = {*_coverable(Path("/"), holding_mounts), Path("/dev/shm")}
     for special in (Path.home().resolve(), project):
@@ -125,7 +127,8 @@ def _overlay(project: Path, scratch: Path, own: Path) -> None:
     with contextlib.suppress(OSError):
         set_mount("/proc", 0, 0, _READ_ONLY)
     _call("mount", "tmpfs", own / "layers", "tmpfs", 0, "size=90%")
-    layers = Path(f"/proc/self/fd/{os.open(own / 'layers', os.O_PATH)}")
+    opened = os.open(own / "layers", os.O_PATH)
+    layers = Path(f"/proc/self/fd/{opened}")
     covered = {
         f for n, (f, lower) in enumerate(lowers.items()) if _cover(f, lower, layers / str(n))
     }
@@ -134,7 +137,34 @@ def _overlay(project: Path, scratch: Path, own: Path) -> None:
     if not covered & {project, *project.parents} and project != Path("/"):
         raise OSError(0, f"{project} cannot be given an overlay")
     _call("syscall", _MOVE_MOUNT, writable_scratch, "", _AT_FDCWD, scratch, _EMPTY_PATH)
+    for descriptor in (opened, writable_scratch, *lowers.values()):
+        os.close(descriptor)
     os.chdir(project)
+
+
+class Overlays:
+    """For a template and its forks, none of which may see what another has written."""
+
+    def __init__(self) -> None:
+        self._project = Path.cwd()
+        self._unprivileged = _enter_own_mounts()
+        self._uncovered = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+
+    def cover_afresh(self, scratch: Path, own: Path) -> None:
+        _call("setns", self._uncovered, _CLONE_NEWNS)
+        _call("unshare", _CLONE_NEWNS)
+        _overlay(self._project, scratch, own, self._unprivileged)
+
+    def hand_to_script(self, own: Path) -> None:
+        """In a fork: its own layer, and none of the rights that making it took."""
+        plan = Plan(*json.loads((own / PLAN_FILE).read_bytes()))
+        self.cover_afresh(Path(plan.scratch), own)
+        for path, source in plan.replacements.items():
+            Path(path).write_bytes(Path(source).read_bytes())
+        os.close(self._uncovered)
+        if self._unprivileged:
+            header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0))
+            _call("capset", header, bytes(24))
 
 
 def _landlock(writable: list[Path]) -> None:
@@ -192,8 +222,7 @@ def main(plan_file: str, command: list[str]) -> None:
     project, scratch, own = Path.cwd(), Path(plan.scratch), Path(plan_file).parent
     replacements = {Path(path): source for path, source in plan.replacements.items()}
     if plan.method == "overlay":
-        (own / "layers").mkdir()
-        _overlay(project, scratch, own)
+        _overlay(project, scratch, own, _enter_own_mounts())
     else:
         root = own / "copy"
         _copy_project(project, root, scratch, link_large=plan.method == "landlock")

@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ import psutil
 from perfadvisor.errors import plural
 from perfadvisor.hooks import HostName
 from perfadvisor.process.target import Launch
-from perfadvisor.protocol import Fault, Status
+from perfadvisor.protocol import NOTING_VARIABLE, Fault, Imports, Mode, Status, encode
 from perfadvisor.script import summary
 from perfadvisor.script.protection import TRACKERS_OFF, Protection
 from perfadvisor.script.staging import LOST_PROBE
@@ -56,17 +57,39 @@ class ScriptTarget:
     replacements: Mapping[str, str] = field(default_factory=dict)
     kind: ClassVar[HostName] = "script"
     steps_before_ready: ClassVar[int] = 1
+    #: The interpreter's own command line, and the file of what its template imports.
+    template: tuple[list[str], Path] | None = None
 
-    def launch(self, folder: Path, checking: bool) -> Launch:
+    def launch(self, folder: Path, mode: Mode) -> Launch:
         if self.protection is None:
             return Launch(dict(self.staged), self.command)
-        tracking = f"sqlite:///{folder}/mlflow.db"
-        variables = {**self.staged, **TRACKERS_OFF, "MLFLOW_TRACKING_URI": tracking}
-        if checking:
-            variables["PYTHONHASHSEED"] = "0"
         command = self.protection.wrap(self.command, folder, self.scratch, self.replacements)
-        copied_under = self.protection.copied_under(folder)
-        return Launch(variables, command, copied_under=copied_under, why_no_step=why_no_step)
+        launch = Launch({**self.staged, **TRACKERS_OFF}, command, why_no_step=why_no_step)
+        launch.copied_under = self.protection.copied_under(folder)
+        launch.own_variables["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
+        if mode.forked and self.template:
+            launch.program, launch.template = self.template[0], [str(self.template[1])]
+            launch.may_fork = True
+        elif mode.checking:
+            launch.own_variables[NOTING_VARIABLE] = "1"
+        if mode.checking or launch.may_fork:
+            launch.variables["PYTHONHASHSEED"] = "0"
+        return launch
+
+    def plan_template(self, imports: Imports) -> bool:
+        """Only where the command is the interpreter that trains: a wrapper may do anything."""
+        is_direct = Path(self.command[0]).name.startswith("python")
+        is_direct = is_direct and imports.command[1:] == self.command[1:]
+        if (
+            is_direct
+            and imports.libraries
+            and self.protection
+            and self.protection.method == "overlay"
+        ):
+            file = Path(tempfile.mkdtemp(dir=self.scratch), "imports")
+            file.write_bytes(encode(imports))
+            self.template = imports.command, file
+        return self.template is not None
 
     def settings(self) -> dict[str, Any]:
         return {"command": shlex.join(self.command)}

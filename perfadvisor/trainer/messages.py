@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perfadvisor.process.target import Launch
-from perfadvisor.protocol import Message, Status
+from perfadvisor.protocol import Message, Mode, Status
 from perfadvisor.trainer.out_folder import identity
 from perfadvisor.trainer.progress import Progress
 from perfadvisor.workload.target import WorkloadTarget
@@ -29,9 +29,9 @@ class TrainTarget(WorkloadTarget, kw_only=True):
     plan: Plan
     optimizations: list[str]
 
-    def launch(self, folder: Path, checking: bool) -> Launch:
+    def launch(self, folder: Path, mode: Mode) -> Launch:
         (folder / EVENTS_FILE).touch()
-        launch = super().launch(folder, checking)
+        launch = super().launch(folder, mode)
         if self.plan.fingerprints:
             launch.variables["CUBLAS_WORKSPACE_CONFIG"] = os.environ.get(
                 "CUBLAS_WORKSPACE_CONFIG", ":4096:8"

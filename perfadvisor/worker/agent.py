@@ -20,7 +20,8 @@ from perfadvisor.worker.check import Check
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import load
 from perfadvisor.worker.ranges import operator_ranges
-from perfadvisor.worker.status import status
+from perfadvisor.worker.status import forget_peak, status
+from perfadvisor.worker.switching import Switchboard, can_switch
 from perfadvisor.worker.tracing import Tracer
 
 
@@ -42,6 +43,7 @@ class Agent:
         self._check = check
         self._gather = gather
         self._has_stepped = self._training.host == "script"
+        self._switchboard = Switchboard(phases.stack)
         self._requests = self._serve()
 
     def between_steps(self) -> None:
@@ -60,13 +62,21 @@ class Agent:
                 protocol.encode(protocol.Gathered(self._gather(reply)) if self._gather else reply)
             )
             line = lines.readline()
-            process.signal_children(signal.SIGCONT)
             if not line:
+                process.signal_children(signal.SIGCONT)
                 # A script would catch an exception, and go on to evaluate and save.
                 process.leave(gently=self._training.host == "workload")
             reply = yield from self._answer(protocol.decode(line, Request))
 
     def _answer(self, request: Request[Any]) -> Generator[None, None, object]:
+        if isinstance(request, protocol.Switch):
+            self._switchboard.set(request.plugins)
+            if request.forget_peak:
+                forget_peak(self._training.device)
+            return True
+        if isinstance(request, protocol.GetStatus):
+            return self._complete(status(self._phases.stack, self._has_stepped))
+        process.signal_children(signal.SIGCONT)
         if isinstance(request, TakeTurn):
             return (yield from self._turn(request))
         if isinstance(request, CheckSteps):
@@ -78,7 +88,7 @@ class Agent:
             return limits.matmul_rate(self._training, request.precision, synchronize)
         if isinstance(request, protocol.AskPlugin):
             return self._ask_plugin(request.plugin)
-        return self._complete(status(self._phases.stack, self._has_stepped))
+        return process.noted_imports()
 
     def _turn(self, turn: TakeTurn) -> Generator[None, None, Reading]:
         clock, ranges = self._phases.clock, self._phases.ranges
@@ -111,6 +121,8 @@ class Agent:
         return Answer(
             in_effect=bool(plugin.call("in_effect", training=training)),
             choices=[str(each) for each in plugin.call("choices", training=training) or ()],
+            switches=can_switch(plugin, self._phases.stack),
+            takes_over=bool({"step", "optimizer"} & set(plugin.hooks)),
         )
 
     def _check_steps(self, request: CheckSteps) -> Generator[None, None, CheckReport]:

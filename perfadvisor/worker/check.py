@@ -2,7 +2,8 @@
 
 The baseline records its state before and after each checked step. Any other worker copies the
 state before a step into its own tensors, takes the step, and reports how far its result is from
-the record, tensor by tensor. The coordinator judges those distances.
+the record, tensor by tensor. The coordinator judges those distances. Of a large tensor, only a
+sample is recorded and compared.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import torch
 
 from perfadvisor.hooks import Training
 from perfadvisor.protocol import CheckReport, CheckSteps, Distance
-from perfadvisor.worker import repeatable, settings, tensors
+from perfadvisor.worker import repeatable, samples, settings, tensors
 
 # Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
 CHECKED_STEPS = 2
@@ -59,6 +60,10 @@ def _norm(tensor: torch.Tensor) -> float:
     return float(torch.linalg.vector_norm(flat.nan_to_num(0.0, 0.0, 0.0), dtype=torch.float64))
 
 
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float()
 
@@ -73,15 +78,18 @@ def _say_in_update(gradient: torch.Tensor) -> torch.Tensor | float:
 
 
 class Check:
-    def __init__(self, training: Training) -> None:
-        self._training = training
+    def __init__(self, training: Training, spare_bytes: int = 2**30) -> None:
+        self._training, self._spare_bytes = training, spare_bytes
+        #: Each weight and buffer before the first update. None if there is no room for them.
+        self._first: dict[torch.Tensor, torch.Tensor] | None = {}
+        self._start = self._most = 0
         self._loaded: list[int] = []
         self._used: list[int] = []
         self._gradients: dict[int, torch.Tensor] = {}
         self._batches: list[list[torch.Tensor]] | None = None
         self._replay: list[list[torch.Tensor]] = []
         self._buffer_order: list[str] = []
-        self._capturing = False
+        self._capturing = self._from_first = False
         #: Told the name of the method, when a batch is copied to the device.
         self.on_copy: Callable[[str], None] = lambda method: None
         repeatable.switch_dropout_off()
@@ -89,6 +97,20 @@ class Check:
         if training.host == "workload":
             # TF32's rounding would widen every tolerance a thousandfold. A plugin may turn it on.
             torch.backends.cudnn.allow_tf32 = False
+
+    def keep_start(self) -> None:
+        """Just before an optimizer's first step."""
+        weights = [weight for _, weight in tensors.weights(self._training)]
+        for weight in weights:
+            some = samples.sample(weight, samples.FEWEST).reshape(-1).view(torch.uint8)
+            self._start = zlib.crc32(_raw_bytes(some), self._start)
+        every = [*weights, *(buffer for _, buffer in tensors.buffers(self._training))]
+        if sum(each.numel() * each.element_size() for each in every if not each.is_sparse) > (
+            self._spare_bytes / self._training.ranks
+        ):
+            self._first = None
+        if self._first is not None:
+            self._first |= {each: _copy(each) for each in every if each not in self._first}
 
     def saw_loaded(self, batch: Any) -> None:
         self._loaded += _fingerprints(batch)
@@ -138,7 +160,7 @@ class Check:
         for parameter in tensors.optimized(optimizer) if self._capturing else ():
             self._gradients.pop(id(parameter), None)
             if parameter.grad is not None:
-                gradient = _copy(parameter.grad)
+                gradient = samples.sample(parameter.grad, self._most)
                 self._gradients[id(parameter)] = gradient / (1 if scale is None else float(scale))
 
     def _buffers(self) -> tensors.Named:
@@ -151,7 +173,7 @@ class Check:
     def _live_state(self) -> State:
         state: State = {}
         for index, (_, weight) in enumerate(tensors.weights(self._training)):
-            state["update", index, ""] = weight.detach()
+            state["update", index, ""] = weight
             for optimizer in self._training.optimizers:
                 for name, value in optimizer.state.get(weight, {}).items():
                     if isinstance(value, torch.Tensor):
@@ -161,7 +183,7 @@ class Check:
         return state
 
     def _snapshot(self) -> State:
-        state = {key: _copy(tensor) for key, tensor in self._live_state().items()}
+        state = {key: samples.sample(each, self._most) for key, each in self._live_state().items()}
         for index, (_, weight) in enumerate(tensors.weights(self._training)):
             if id(weight) in self._gradients:
                 state["gradient", index, ""] = self._gradients.pop(id(weight))
@@ -172,15 +194,35 @@ class Check:
         """In place, since DDP, fused optimizers and CUDA graphs hold on to these tensors."""
         generator = torch.Generator().manual_seed(0)
         start: State = {}
-        for key, tensor in self._live_state().items():
-            if key in recorded and recorded[key].shape == tensor.shape:
-                value = recorded[key]
-                if noise and key[0] == "update":
-                    value = value * (1 + noise * torch.randn(value.shape, generator=generator))
-                tensor.data.copy_(value)
-                start[key] = value.to(tensor.dtype)
+        live = self._live_state()
+        for key, tensor in live.items():
+            if key in recorded and samples.is_sample_of(recorded[key], tensor, self._most):
+                values = recorded[key]
+                if tensor.numel() > self._most and not tensor.is_sparse:
+                    self._fill_unsampled(key, live, values)
+                samples.put(values, tensor.data, self._most)
+                if noise and key[0] == "update" and _is_inexact(tensor):
+                    factors = 1 + noise * torch.randn(
+                        values.shape, generator=generator, device="cpu"
+                    )
+                    tensor.data.mul_(samples.repeated(factors, tensor))
+                start[key] = samples.sample(tensor, self._most)
         tensors.copy_from_masters(self._training)
         return start
+
+    def _fill_unsampled(self, key: tuple[str, int, str], live: State, values: torch.Tensor) -> None:
+        group, index, _ = key
+        tensor = live[key]
+        first = (self._first or {}).get(tensor) if self._from_first else None
+        if first is not None and first.shape == tensor.shape:
+            tensor.data.copy_(first)
+        # A mask, a table or a preconditioner has a structure that repeats would destroy.
+        elif (
+            group != "buffer"
+            and _is_inexact(tensor)
+            and tensor.shape == live["update", index, ""].shape
+        ):
+            tensor.data.copy_(samples.repeated(values, tensor))
 
     def _distances(self, start: State, before: State, after: State) -> list[Distance]:
         weights, buffers = tensors.weights(self._training), self._buffers()
@@ -220,14 +262,18 @@ class Check:
         for optimizer in self._training.optimizers:
             optimizer.register_step_pre_hook(self.saw_gradients)
         if record:
+            self._most = samples.most_values(len(tensors.weights(self._training)))
+            self._from_first = self._first is not None
             names = [name for name, _ in self._buffers()]
-            _save({"state": self._snapshot(), "buffers": names}, paths[0])
+            layout = names, self._most, self._from_first
+            _save({"state": self._snapshot(), "layout": layout}, paths[0])
         else:
-            self._buffer_order = _load(paths[0])["buffers"]
+            self._buffer_order, self._most, self._from_first = _load(paths[0])["layout"]
         steps, overflowed = [], []
         for number in range(CHECKED_STEPS):
             repeatable.seed_everything(1000 * number + self._training.rank)
             if record:
+                self._restore(_load(paths[number])["state"], noise=0.0)
                 self._batches = []
                 yield
                 _save({"state": self._snapshot(), "batches": self._batches}, paths[number + 1])
@@ -238,6 +284,7 @@ class Check:
             self._replay = after["batches"] if request.replay else []
             yield
             steps.append(self._distances(start, before["state"], after["state"]))
+            finite = finite and tensors.weights_are_finite(self._training)
             gradients = (w.grad for _, w in tensors.weights(self._training) if w.grad is not None)
             overflowed.append(not all(bool(gradient.sum().isfinite()) for gradient in gradients))
         self._batches, self._capturing = None, False
@@ -250,6 +297,7 @@ class Check:
             settings.decisive_settings(self._training),
             settings.precision(self._training),
             request.noise,
+            self._start,
         )
 
 

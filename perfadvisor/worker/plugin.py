@@ -125,16 +125,20 @@ class Stack:
     def __init__(
         self, plugins: Iterable[Plugin], training: Training, applied: Iterable[Plugin] = ()
     ) -> None:
+        self.training = training
+        self.applied = list(applied)
+        self.setup_seconds = 0.0
+        self.arrange(plugins)
+
+    def arrange(self, plugins: Iterable[Plugin]) -> None:
         #: Those that the coordinator asked for, and so hears of. A script may have `applied` more.
         self.asked = list(plugins)
-        by_location = {plugin.location: plugin for plugin in (*applied, *self.asked)}
+        by_location = {plugin.location: plugin for plugin in (*self.applied, *self.asked)}
         self.plugins = list(by_location.values())
-        self.training = training
-        self.setup_seconds = 0.0
         #: Plugins whose hook was never reached, with the plugin that took the job, and the hook.
         self.preempted: dict[Plugin, tuple[Plugin, str]] = {}
         self._having = {hook: _in_call_order(self.plugins, hook) for hook in HOOKS}
-        self.phase_hooks = [plugin.phase_hook(training) for plugin in self._having["phase"]]
+        self.phase_hooks = [plugin.phase_hook(self.training) for plugin in self._having["phase"]]
 
     def has(self, hook: str) -> bool:
         return bool(self._having[hook])

@@ -10,6 +10,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -73,9 +74,15 @@ def _keep_all(
 
 def switch_dropout_off() -> None:
     """Dropout masks depend on memory format and on compiling, even from one seed."""
-    for name in _DROPOUTS:
-        setattr(functional, name, _keep_all)
-    functional.scaled_dot_product_attention = torch_compat.attention_without_dropout  # type: ignore[assignment]
+    stand_ins: dict[str, Any] = dict.fromkeys(_DROPOUTS, _keep_all)
+    stand_ins["scaled_dot_product_attention"] = torch_compat.attention_without_dropout
+    real = {name: getattr(functional, name) for name in stand_ins}
+    # In a template's fork, libraries have already imported them by name.
+    for title, module in list(sys.modules.items()):
+        is_library = type(module) is ModuleType and title.partition(".")[0] != "torch"
+        for name in stand_ins if module is functional or is_library else ():
+            if vars(module).get(name) is real[name]:
+                setattr(module, name, stand_ins[name])
     torch_compat.compile_with_eager_draws()
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
 import platform
 from pathlib import Path
@@ -34,6 +36,17 @@ def _gpu(device: torch.device) -> Gpu:
         free_bytes=torch.cuda.mem_get_info(device)[0],
         reserved_bytes=torch.cuda.max_memory_reserved(device),
     )
+
+
+def forget_peak(device: torch.device) -> None:
+    """So that the next peak of memory is not that of a stack that was switched off."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        return
+    with contextlib.suppress(OSError, AttributeError):  # another kernel, or another C library
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def status(stack: Stack, has_stepped: bool = True) -> Status:

@@ -30,6 +30,15 @@ def optimized(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def align_state(optimizer: torch.optim.Optimizer) -> None:
+    """A fused optimizer silently mixes up values if its state has another layout than a weight."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items() if isinstance(state, dict) else ():
+            alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+            if alike and not value.is_sparse and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
 def weights(training: Training) -> Named:
     """What the optimizers update: where a weight has a master, that stands for it."""
     loose = (p for optimizer in training.optimizers for p in optimized(optimizer))

@@ -77,9 +77,13 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
-def let_unscale(optimizer: Any) -> None:
+def unscales(optimizer: Any) -> bool:
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def let_unscale(optimizer: Any, itself: bool = True) -> None:
     """As the constructor does for fused=True: GradScaler then needs no host synchronisation."""
-    optimizer._step_supports_amp_scaling = True
+    optimizer._step_supports_amp_scaling = itself
 
 
 def communication_hooks(replica: Any) -> list[Callable[..., Any]]:
@@ -104,6 +108,10 @@ def call_directly(module: nn.Module) -> Callable[..., Any]:
 def compiled_call(module: nn.Module) -> Any:
     """What `module.compile()` left, or None."""
     return module._compiled_call_impl
+
+
+def set_compiled_call(module: nn.Module, call: Any) -> None:
+    module._compiled_call_impl = call
 
 
 def compile_in_place(model: nn.Module, mode: str | None = None) -> None:

@@ -10,7 +10,7 @@ from perfadvisor.errors import BadInput, plural, unknown
 from perfadvisor.hooks import HostName
 from perfadvisor.process.scratch import torch_failure
 from perfadvisor.process.target import Launch
-from perfadvisor.protocol import Machine, Message, Status
+from perfadvisor.protocol import Imports, Machine, Message, Mode, Status
 from perfadvisor.worker.process import profiler_attached
 from perfadvisor.workload import sources
 from perfadvisor.workload.cluster import find_cluster_rank
@@ -83,7 +83,7 @@ class WorkloadTarget(Message):
         capped = config.workers < asked.workers
         return cls(config.unless_given(images.defaults), placement, data, capped)
 
-    def launch(self, folder: Path, checking: bool) -> Launch:
+    def launch(self, folder: Path, mode: Mode) -> Launch:
         placement = self.placement
         threads = placement.cores_per_rank
         if placement.device == "cpu":
@@ -95,10 +95,13 @@ class WorkloadTarget(Message):
             variables | {"WORLD_SIZE": str(placement.ranks)},
             "perfadvisor.workload.rank",
             [placement.cluster.rank] if placement.cluster else range(placement.ranks),
-            # CUDA and profilers do not survive a fork.
-            may_fork=placement.device == "cpu" and not profiler_attached(),
+            # A profiler does not survive a fork, nor does CUDA if an import has started it.
+            may_fork=(mode.forked or placement.device == "cpu") and not profiler_attached(),
             setup=self,
         )
+
+    def plan_template(self, imports: Imports) -> bool:
+        return not profiler_attached()
 
     def settings(self) -> dict[str, Any]:
         step = self.config.model_dump(mode="json", include=set(STEP_KEYS))

@@ -61,6 +61,9 @@ class Trainer:
             training.replicas.append(self.replica)
             self.stack.each("replica", replica=self.replica)
 
+        if check:
+            check.keep_start()
+
         self.loader, self._sampler = training_loader(data, config, training)
         training.loaders.append(self.loader)
         self.stack.each("loader", loader=self.loader)

@@ -5,9 +5,9 @@ from fake_worker import World
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfadvisor.measure.costs import at_other_batches
-from perfadvisor.measure.ladder import Ladder
-from perfadvisor.measure.search import Search
+from perfadvisor.measure.policy.costs import at_other_batches
+from perfadvisor.measure.policy.ladder import Ladder
+from perfadvisor.measure.policy.search import Search
 from perfadvisor.results.cards import Card
 
 

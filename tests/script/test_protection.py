@@ -9,6 +9,7 @@ from helpers import make_job
 from perfadvisor.commands._setup import protected_script
 from perfadvisor.errors import BadInput
 from perfadvisor.process.scratch import Scratch
+from perfadvisor.protocol import Mode
 from perfadvisor.script import protection
 
 # Through the shell and its tools, none of which Python's own hooks would see.
@@ -71,6 +72,6 @@ def test_with_a_gap_it_says_what_is_unprotected_and_needs_a_flag(monkeypatch, ca
         with pytest.raises(BadInput, match=r"every file outside this folder.*--allow-unprotected"):
             protected_script(make_job(["true"]), [], scratch)
         target = protected_script(make_job(["true"], allow_unprotected=True), [], scratch)
-        assert target.launch(scratch.new_folder(), False).variables["WANDB_MODE"] == "disabled"
+        assert target.launch(scratch.new_folder(), Mode()).variables["WANDB_MODE"] == "disabled"
     assert "Unprotected:" in capsys.readouterr().err
     assert "WANDB_MODE" not in os.environ and not list(Path().iterdir())

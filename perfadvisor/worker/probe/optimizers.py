@@ -10,20 +10,11 @@ import torch
 from torch.optim import Optimizer
 
 from perfadvisor.worker.plugin import Stack
-from perfadvisor.worker.tensors import optimized
+from perfadvisor.worker.tensors import align_state, optimized
 
 #: Optimizer steps to wait for every optimizer to have had one, as a GAN's generator may not.
 _WAITING_STEPS = 12
 _IMPLEMENTATION_FLAGS = ("fused", "foreach")
-
-
-def _align_state(optimizer: Optimizer) -> None:
-    """A fused optimizer silently mixes up values if its state has another layout than a weight."""
-    for parameter, state in optimizer.state.items():
-        for name, value in state.items() if isinstance(state, dict) else ():
-            alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
-            if alike and not value.is_sparse and value.stride() != parameter.stride():
-                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 class Optimizers:
@@ -56,7 +47,7 @@ class Optimizers:
     def layouts_changed(self, parameters: list[torch.Tensor]) -> None:
         self._relaid.update(map(id, parameters))
         for optimizer in self._constructed:
-            _align_state(optimizer)
+            align_state(optimizer)
 
     def prepare(self, optimizer: Optimizer, stack: Stack) -> Optimizer:
         """Returns the one to step. Plugins come just before a first step, after any checkpoint."""
@@ -73,7 +64,7 @@ class Optimizers:
                 # The script's scheduler and checkpoints go on using its own object.
                 optimizer.param_groups, optimizer.state = chosen.param_groups, chosen.state
             if stack.plugins:
-                _align_state(chosen)
+                align_state(chosen)
             self._prepared[optimizer] = None if chosen is optimizer else chosen
             stack.training.optimizers[:] = [self._prepared.get(o) or o for o in self.stepped]
         return self._prepared[optimizer] or optimizer

@@ -135,6 +135,8 @@ class Probe(Tracker):
         self._counts_samples = True
         self._within(self.phases.backward, self._backward, original, args, kwargs)
         self._awaits_update = not self.optimizers.exist()
+        if self.check and self._awaits_update and not self._counters.steps:
+            self._quietly(self.check.keep_start)
 
     def _backward(self, original: Any, args: Any, kwargs: Any) -> None:
         if self.check:
@@ -167,12 +169,14 @@ class Probe(Tracker):
             self.check.saw_cleared(parameters())
 
     def optimizer_step(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if optimizer not in self.optimizers.stepped:
+        if is_new := optimizer not in self.optimizers.stepped:
             self._refuse(models.unsupported_by(optimizer))
             self._locate()
         self._training_goes_on()
         self.observations.called("step")
         chosen = self._quietly(self.optimizers.prepare, optimizer, self.phases.stack)
+        if self.check and is_new:
+            self._quietly(self.check.keep_start)
         step = functools.partial(original, optimizer) if chosen is optimizer else chosen.step
         if args and callable(args[0]):
             args = (self._outside_optimizer(args[0], chosen), *args[1:])

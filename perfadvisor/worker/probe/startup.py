@@ -73,6 +73,36 @@ class _AfterTorch:
         return spec
 
 
+class _Notes:
+    """Finds nothing either: it notes each import, and how the variables had changed by then."""
+
+    def __init__(self) -> None:
+        self.perfadvisor_notes: Any = []
+        self._variables: Any = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        before, changed = self._variables, {}
+        if "." not in name:
+            now = self._variables = dict(os.environ)
+            changed = {
+                key: now.get(key) for key in {*now, *before} if now.get(key) != before.get(key)
+            }
+        self.perfadvisor_notes.append((name, changed))
+
+
+def _become_template(arguments: str) -> None:
+    """Returns only in a fork that has its own protection, and Python goes on to run the script."""
+    try:
+        importlib.import_module("perfadvisor.script.template").serve(arguments)
+        _mark(SAW_PYTHON)
+        _mark(SAW_TORCH)
+        importlib.import_module("perfadvisor.worker.probe.attach").attach()
+    except BaseException:
+        # Python would report the error, and then run the script unprotected.
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
+
+
 def _run_shadowed_sitecustomize(here: Path) -> None:
     elsewhere = [entry for entry in sys.path if Path(entry) != here]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
@@ -82,9 +112,17 @@ def _run_shadowed_sitecustomize(here: Path) -> None:
 
 
 if __name__ == "sitecustomize":
-    if "PERFADVISOR_WORKER" in os.environ:
-        _mark(SAW_PYTHON)
+    _template = os.environ.pop("PERFADVISOR_TEMPLATE", "")
+    if _template or "PERFADVISOR_WORKER" in os.environ:
         # Last, so that the script's own pluggy and plugin packages win.
         sys.path.append(str(Path(__file__).parent.with_name("last")))
+    if not _template and "PERFADVISOR_WORKER" in os.environ:
+        _mark(SAW_PYTHON)
         sys.meta_path.insert(0, _AfterTorch())
-    _run_shadowed_sitecustomize(Path(__file__).parent)
+        if os.environ.pop("PERFADVISOR_NOTE_IMPORTS", ""):
+            sys.meta_path.insert(0, _Notes())
+    try:
+        _run_shadowed_sitecustomize(Path(__file__).parent)
+    finally:
+        if _template:
+            _become_template(_template)

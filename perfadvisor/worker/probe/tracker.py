@@ -41,11 +41,11 @@ class Tracker:
         #: By the script itself, with `perfadvisor.apply`.
         self.applied: list[PluginSpec] = []
         self._instructions, self._folder = instructions, folder
-        self.asked = instructions.plugins
+        self.asked, mode = instructions.plugins, instructions.mode
         self.measuring = instructions.address is not None
         self.training = Training(torch.device("cpu"), "script")
-        self.check = Check(self.training) if instructions.mode.checking else None
-        self.observations = Observations(instructions.mode.checking, instructions.copied_under)
+        self.check = Check(self.training, mode.spare_bytes) if mode.checking else None
+        self.observations = Observations(mode.checking, instructions.copied_under)
         if self.check:
             self.check.on_copy = lambda method: self.observations.called("copy", name=method)
         self.optimizers = Optimizers()

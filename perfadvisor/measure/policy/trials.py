@@ -1,20 +1,24 @@
 """One optimization on trial: is it possible here, is it right, and is it faster?"""
 
 import math
-import time
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.checker import Checked
+from perfadvisor.measure.policy.levels import Levels
 from perfadvisor.measure.race import Outcome
-from perfadvisor.measure.runner import Checked, Runner, Survey
+from perfadvisor.measure.runner import Runner
+from perfadvisor.measure.survey import Survey
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.registry.selection import prerequisites
 from perfadvisor.results.cards import Card
-from perfadvisor.results.races import Rung
+from perfadvisor.results.races import PhaseSaving, Rung
 
-#: An optimization whose goal is memory must save this share of the peak.
-WORTH_OF_MEMORY = 0.05
+#: A card acts on a phase if it claims over this share of it; and must save this much of the step.
+MAIN_PHASE, PHASE_WORTH = 0.5, 0.01
 
 
 @dataclass
@@ -24,9 +28,9 @@ class Trials:
     #: Saves a failed rung's output, and returns where.
     save_log: Callable[[str, str], str | None] = lambda name, output: None
     on_activity: Callable[[str], None] = lambda activity: None
-    #: What a numerics check usually takes.
-    check_seconds: float = 0.0
     checked: dict[str, Checked] = field(default_factory=dict)
+    levels: Levels = field(default_factory=lambda: Levels([], []))
+    _by_stack: dict[tuple[str, ...], Checked] = field(default_factory=dict)
 
     def settled(self, card: Card) -> Rung:
         """The rung of a card for which the survey was enough."""
@@ -49,14 +53,17 @@ class Trials:
             return Rung(name=card.name, verdict="unavailable", reason=str(failure))
         return self._failed(card, str(failure), failure.output)
 
-    def vet(self, card: Card, below: Sequence[Card]) -> Card | Rung:
-        """The card, with its choice made, if it may be raced; or the rung that says why not."""
+    def vet(self, card: Card, below: Sequence[Card], alone: bool = True) -> Card | Rung:
+        """The card, with its choice made, if it may be kept; or the rung that says why not.
+
+        Unless it is checked `alone`, bf16's wide tolerance below it may hide its own error.
+        """
         try:
             choices = self.survey.answer(card).choices
             if choices and card.choice is None:
                 self.on_activity(f"{card.name}: choosing among {', '.join(choices)}")
                 card = self.runner.choose(below, [card.choosing(choice) for choice in choices])
-            checked = self.checked[card.name] = self._check(card, below)
+            checked = self.checked[card.name] = self._check(card, below, alone)
         except WorkerFailed as failure:
             return self._lost(card, failure)
         judgement = checked.judgement
@@ -73,18 +80,30 @@ class Trials:
             return rung
         return card
 
-    def _check(self, card: Card, below: Sequence[Card]) -> Checked:
-        # Alone, or bf16's wide tolerance would hide this rung's own error.
+    def check(self, stack: Sequence[Card]) -> Checked:
+        if (key := tuple(sorted(card.label for card in stack))) not in self._by_stack:
+            self._by_stack[key] = self.runner.check(stack)
+        return self._by_stack[key]
+
+    def _check(self, card: Card, below: Sequence[Card], alone: bool) -> Checked:
         self.on_activity(f"{card.name}: checking the numerics")
-        began = time.monotonic()
-        checked = self.runner.check([*prerequisites(card, [*below, card]), card])
-        spent = time.monotonic() - began
+        checked = self.check([*(prerequisites(card, [*below, card]) if alone else below), card])
         if checked.in_effect is False and any(other.is_among(card.after) for other in below):
             # It may act only on what comes before it, as persistent workers need workers.
             needing = card.model_copy(update={"requires": [*card.requires, *card.after]})
-            checked = self.runner.check([*prerequisites(needing, [*below, card]), card])
-        self.check_seconds = min(self.check_seconds or spent, spent, 2 * self.survey.start_seconds)
+            checked = self.check([*prerequisites(needing, [*below, card]), card])
         return checked
+
+    def screen(
+        self, card: Card, reference: Sequence[Card], candidate: Sequence[Card], budget: Budget
+    ) -> Outcome | None:
+        self.on_activity(f"{card.name}: measuring in one process")
+        return self.runner.screen(reference, candidate, budget)
+
+    def level(self, old: Sequence[Card], new: Sequence[Card], outcome: Outcome) -> None:
+        for stack, figures in ((old, outcome.reference), (new, outcome.candidate)):
+            figures.precision = self.runner.precision(stack, figures.precision)
+        self.levels.apply(old, new, outcome)
 
     def race(
         self,
@@ -92,35 +111,42 @@ class Trials:
         reference: Sequence[Card],
         candidate: Sequence[Card],
         budget: Budget,
+        may_switch: bool = True,
     ) -> tuple[Rung, Outcome | None]:
         """`card` has been vetted, and is in `candidate`. With no outcome it cannot be kept."""
-        self.on_activity(f"{card.name}: measuring")
-        try:
-            outcome = self.runner.race(reference, candidate, budget)
-        except WorkerFailed as failure:
-            return self._lost(card, failure), None
-        checked = self.checked[card.name]
-        rung = Rung(
-            name=card.name,
-            verdict="unavailable",
-            choice=card.choice,
-            goal=card.goal,
-            numerics=checked.judgement.answer,
-        )
-        place, status = list(candidate).index(card), outcome.statuses[0]
+        seconds = budget.left()
+        if not (may_switch and (outcome := self.screen(card, reference, candidate, budget))):
+            self.on_activity(f"{card.name}: measuring")
+            try:
+                outcome = self.runner.race(reference, candidate, Budget(seconds, budget.strict))
+            except WorkerFailed as failure:
+                return self._lost(card, failure), None
+        return self.rung(card, reference, candidate, outcome)
+
+    def rung(
+        self, card: Card, reference: Sequence[Card], candidate: Sequence[Card], outcome: Outcome
+    ) -> tuple[Rung, Outcome | None]:
+        checked = self.checked.get(card.name)
+        rung = Rung(name=card.name, verdict="unavailable", choice=card.choice, goal=card.goal)
+        rung.numerics = checked.judgement.answer if checked else None
+        place, status = outcome.stack.index(card), outcome.statuses[0]
         if preempted := status.preempted[place]:
             rival, hook = preempted
             rung.reason = f"its {hook} hook is never called, because {rival} has taken that job"
             return rung, None
+        self.level(reference, candidate, outcome)
         rung = rung.model_copy(update=dict(outcome.candidate))
         rung.verdict, rung.speedup = outcome.estimate.verdict, outcome.estimate.interval
         rung.on_top_of = [each.name for each in reference]
         rung.reference, rung.rounds = outcome.reference, outcome.rounds
-        rung.detail = status.details[place]
-        if card.slow_start and checked.detail:  # later workers find its work in a cache
-            rung.detail = f"the first run {checked.detail}; the last {rung.detail}"
-        _add_costs(rung, checked.one_off_seconds if card.slow_start else 0.0)
-        if checked.judgement.answer == "unclear":
+        rung.detail, rung.switched = status.details[place], outcome.estimate.switched
+        rung.phase_saving = _phase_saving(card, outcome)
+        # The first to compile has every cache cold: the check, unless it was timed before that.
+        cold = checked if card.slow_start else None
+        if cold and cold.detail and not rung.switched:
+            rung.detail = f"the first run {cold.detail}; the last {rung.detail}"
+        _add_costs(rung, cold.one_off_seconds if cold else 0.0)
+        if checked and checked.judgement.answer == "unclear":
             rung.reason = f"numerics unclear: {checked.judgement.reason}"
         if outcome.diverged:
             rung.verdict, rung.numerics = "changes_results", "differs"
@@ -129,6 +155,18 @@ class Trials:
         if rung.verdict == "slower":
             rung.say_first(f"a step takes {1 / rung.speedup.value:.3g}× as long")
         return rung, outcome
+
+
+def _phase_saving(card: Card, outcome: Outcome) -> PhaseSaving | None:
+    """For a card that acts on one phase, which is far steadier than the whole step."""
+    phases = [name for name, share in card.saves.items() if share > MAIN_PHASE]
+    if len(phases) != 1 or len(outcome.phase_savings) < stats.MIN_PAIRS:
+        return None
+    saved = [each.get(phases[0], 0.0) for each in outcome.phase_savings]
+    ms, width = statistics.fmean(saved), stats.half_width(saved)
+    if ms - width < PHASE_WORTH * (outcome.reference.step_ms or 0):
+        return None
+    return PhaseSaving(phase=phases[0], ms=ms, low=ms - width, high=ms + width)
 
 
 def _add_costs(rung: Rung, cold_seconds: float) -> None:

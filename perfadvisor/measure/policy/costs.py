@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.side import Side
-from perfadvisor.process.worker import Worker, WorkerFailed
+from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Mode
 from perfadvisor.results.cards import Card
 from perfadvisor.results.races import BatchSize, LadderResult
@@ -28,9 +28,11 @@ def at_other_batches(runner: Runner, stack: Sequence[Card], usual: float) -> lis
     for factor in BATCH_FACTORS:
         scaling = Card(name="batch_factor", location=_BATCH_FACTOR, choice=str(factor))
         try:
-            with Worker(runner.scratch, runner.target, [scaling, *stack], Mode()) as worker:
+            with runner.start([scaling, *stack], Mode()) as worker:
                 side = Side(worker, runner.timeouts)
                 seconds = side.rough_step_seconds()
+        except OutOfTime:
+            break
         except WorkerFailed as failure:
             if failure.fault.kind == "out_of_memory":
                 readings.append(BatchSize(batch_size=round(usual * factor), failure="no room"))

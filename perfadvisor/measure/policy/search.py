@@ -4,50 +4,56 @@ It climbs by likely gain, tries the dropped again on top of the result and in pa
 what adds nothing. The ladder's ending then checks the winner, and races it afresh.
 """
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.ladder import SECONDS_TO_COMPILE, Ladder
+from perfadvisor.measure.policy.ladder import Ladder
+from perfadvisor.measure.policy.prospects import likely_gain
 from perfadvisor.measure.race import Outcome
+from perfadvisor.process.worker import OutOfTime
 from perfadvisor.registry.selection import in_order, prerequisites
+from perfadvisor.results.base import Interval
 from perfadvisor.results.cards import Card
 from perfadvisor.results.races import Rung, SearchResult, Stage, Trial
 
 #: The share of the budget that may be spent when each stage ends. The rest confirms the winner.
 STAGE_ENDS: dict[Stage, float] = {"climb": 0.5, "retry": 0.58, "pair": 0.66, "prune": 0.82}
 #: A search races most rungs more than once, and so gets this many times a ladder's time.
-SEARCH_FACTOR = 1.5
-#: What a plugin that does not say is taken to save of the step.
-UNKNOWN_GAIN = 0.2
+SEARCH_FACTOR = 3
 #: Below this speedup, no partner is likely to make up for a rung.
 HOPELESS = 0.5
-
-
-def likely_gain(card: Card, phases: dict[str, float]) -> float:
-    total = sum(phases.values()) or 1.0
-    saved = sum(share * phases.get(phase, 0.0) for phase, share in card.saves.items()) / total
-    # One that compiles is worth as much, but takes the time of several others to try.
-    return (saved if card.saves else UNKNOWN_GAIN) / (4 if card.slow_start else 1)
 
 
 @dataclass
 class Search(Ladder):
     result: SearchResult
 
+    def seconds_left(self) -> float:
+        self.budget.unless_given(self.budget.spent() + SEARCH_FACTOR * super().seconds_left())
+        return self.budget.left()
+
+    def _why_left_out(self, card: Card) -> str | None:
+        return None
+
     def _try_all(self) -> None:
+        self.seconds_left()
         self._vetted: dict[str, Card] = {}
         self._replaced: set[str] = set()
-        self._phases = self.trials.survey.phases
+        self._latest_phases = self.trials.survey.phases
         self._began_with = self.budget.left()
         self._races = len(self.cards)
         for card in filter(self.trials.survey.settles, self.cards):
             self._record(self.trials.settled(card))
         stages = self._climb, self._retry, self._try_pairs, self._prune
-        for stage, work in zip(STAGE_ENDS, stages, strict=True):
-            self._stage = stage
-            work()
+        with contextlib.suppress(OutOfTime):
+            for stage, work in zip(STAGE_ENDS, stages, strict=True):
+                self._stage = stage
+                work()
+        tried = {rung.name for rung in self.result.rungs}
+        self.result.untried += [card.name for card in self.cards if card.name not in tried]
         self.result.rungs[1:] = sorted(self.result.rungs[1:], key=lambda rung: not rung.speedup)
 
     def _seconds_left(self) -> float:
@@ -60,12 +66,7 @@ class Search(Ladder):
             self.result.rungs[names.index(rung.name, 1)] = rung
         else:
             self.result.rungs.append(rung)
-        self._pool_baseline()
-        self.on_rung(rung)
-
-    def _sorted(self, stack: Sequence[Card]) -> list[Card]:
-        by_name = {card.name: card for card in stack}
-        return [by_name[card.name] for card in self.cards if card.name in by_name]
+        self._finish(rung)
 
     def _with_needs(self, card: Card) -> list[Card] | None:
         """The card and what it requires, all vetted. If that fails, its rung says why."""
@@ -90,7 +91,7 @@ class Search(Ladder):
     def _race(
         self, card: Card, old: list[Card], new: list[Card], budget: Budget
     ) -> tuple[Rung, Outcome | None]:
-        rung, outcome = super()._race(card, old, new, budget)
+        rung, outcome = self.trials.race(card, old, new, budget)
         self.result.trials.append(
             Trial(
                 stage=self._stage,
@@ -116,7 +117,9 @@ class Search(Ladder):
         if any(one.conflicts_with(other) for one, other in itertools.combinations(new, 2)):
             return
         old, stack = self.kept(), self._sorted([*self._clear_of(new), *new])
-        rung = self._challenge(new[-1], old, stack, _at_least(seconds))
+        rung = self._challenge(
+            new[-1], old, stack, *self._race(new[-1], old, stack, _at_least(seconds))
+        )
         if self._stage == "pair" and not rung.kept:
             return
         added = [card for card in stack if card not in old]
@@ -126,21 +129,20 @@ class Search(Ladder):
                 own.say_first(f"measured together with {', '.join(partners)}")
             self._record(own)
         if rung.kept:
-            self._phases = rung.phases_ms or self._phases
+            self._latest_phases = rung.phases_ms or self._latest_phases
             self._replaced |= {card.name for card in old if card not in stack}
 
     def _climb(self) -> None:
         waiting = [card for card in self.cards if not self.trials.survey.settles(card)]
         while waiting:
-            best, *rest = sorted(waiting, key=lambda card: -likely_gain(card, self._phases))
+            best, *rest = sorted(waiting, key=lambda card: -likely_gain(card, self._latest_phases))
             # What it comes after goes first, unless that would spend the budget on compiling.
             card = in_order([best, *(each for each in rest if not each.slow_start)])[0]
             left = self._seconds_left()
-            seconds = left / len(waiting) - self.trials.check_seconds
+            seconds = left / len(waiting) - self.forecast.check_seconds
             waiting.remove(card)
-            if self.result.trials and left < (SECONDS_TO_COMPILE if card.slow_start else 0):
-                self.result.untried.append(card.name)
-            else:
+            compiling = self.forecast.compile_seconds if card.slow_start else 0
+            if not self.result.trials or left >= compiling:
                 self._add([card], seconds)
 
     def _dropped(self) -> list[Card]:
@@ -231,12 +233,21 @@ class Search(Ladder):
                 self._rung_of(card).reason = f"shown to be faster only together with {others}"
         return True
 
-    def _may_reuse_race(self) -> bool:
-        return False  # the winner was picked from several, which flatters it
+    def _lone_race(self) -> None:
+        return None  # the winner was picked from several, which flatters it
 
-    def _recommend(self) -> None:
-        is_confirmed = self.result.total_verdict == "faster"
-        self.result.recommended = [card.name for card in self.kept() if is_confirmed]
+    def _gains_multiply(self, stack: Sequence[Card]) -> bool:
+        return False  # each rung's latest race was on another stack
+
+    def _finalists(self) -> list[Card]:
+        return self.kept()
+
+    def _confirm(self) -> None:
+        if kept := self.kept():
+            self._race_total(kept)
+
+    def _confirmed(self, stack: list[Card], total: Interval) -> list[Card]:
+        return stack if self.result.total_verdict == "faster" else []
 
 
 def _at_least(seconds: float) -> Budget:

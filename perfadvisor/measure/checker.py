@@ -1,0 +1,106 @@
+"""The coordinator's half of the numerics check: the baseline's record, the controls, each stack."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from perfadvisor.measure import numerics
+from perfadvisor.measure.side import Side, Timeouts
+from perfadvisor.measure.turns import Pace
+from perfadvisor.process.target import Target
+from perfadvisor.process.worker import Worker
+from perfadvisor.protocol import CheckReport, CheckSteps, Mode
+from perfadvisor.results.cards import Card, stack_label
+
+
+@dataclass
+class Checked:
+    judgement: numerics.Judgement
+    #: Whether the last plugin of the stack says that it took effect.
+    in_effect: bool | None
+    detail: str | None = None
+    #: What its first steps took beyond the baseline's.
+    one_off_seconds: float = 0.0
+    precision: str = "fp32"
+
+
+@dataclass
+class Checker:
+    start: Callable[[Sequence[Card], Mode, Target | None], Worker]
+    timeouts: Timeouts
+    folder: str
+    mode: Mode
+    on_notice: Callable[[str], None]
+
+    def record(self, worker: Worker, lead_steps: int) -> None:
+        """`worker` is a baseline that has taken `lead_steps` since it was ready."""
+        self._lead_steps = lead_steps
+        self.baseline = self._checked_steps(worker, record=True)
+        self._controls: dict[float, list[CheckReport]] = {}
+        self._may_record_again = True
+
+    def lead_up(self, worker: Worker) -> float:
+        """Returns what the steps took beyond the baseline's."""
+        side = Side(worker, self.timeouts)
+        side.wait_until_ready()
+        seconds = side.turn(Pace(self._lead_steps)).step_seconds
+        slowdown = seconds / self.timeouts.step_seconds
+        if worker.stack and seconds > 1 and slowdown > 5:
+            self.on_notice(
+                f"{stack_label(worker.stack)}: its first steps take {seconds:.1f} s each, "
+                f"{slowdown:.0f}× the baseline's. A few more will show whether that lasts."
+            )
+        first = side.status.script.first_step_seconds if side.status.script else 0.0
+        return first + (seconds - self.timeouts.step_seconds) * self._lead_steps
+
+    def _checked_steps(
+        self, worker: Worker, noise: float = 0.0, record: bool = False, replay: bool = False
+    ) -> list[CheckReport]:
+        timeout = self.timeouts.seconds(worker.stack, steps=4)
+        return worker.ask(CheckSteps(self.folder, record, noise, replay), timeout)
+
+    def _control(self, noise: float) -> list[CheckReport]:
+        if noise not in self._controls:
+            with self.start([], self.mode, None) as worker:
+                self.lead_up(worker)
+                self._controls[noise] = self._checked_steps(worker, noise)
+        return self._controls[noise]
+
+    def _judge(
+        self, reports: list[CheckReport], controls: list[CheckReport], new_draws: bool
+    ) -> numerics.Judgement:
+        ranks = zip(self.baseline, reports, controls, strict=True)
+        return numerics.worst_of([numerics.judge(*rank, new_draws) for rank in ranks])
+
+    def _recorded_again(self, controls: list[CheckReport]) -> bool:
+        """If the control began otherwise: it is a fork, or the script draws a seed of its own."""
+        pairs = list(zip(self.baseline, controls, strict=True))
+        other_weights = any(mine.start != theirs.start for mine, theirs in pairs)
+        other_samples = any(mine.loaded != theirs.loaded for mine, theirs in pairs)
+        if not (self._may_record_again and (other_weights or other_samples)):
+            return False
+        if other_weights:
+            self.mode.spare_bytes = 0
+        with self.start([], self.mode, None) as worker:
+            self.lead_up(worker)
+            self.record(worker, self._lead_steps)
+        self._may_record_again = False
+        return True
+
+    def check(self, stack: Sequence[Card], target: Target | None = None) -> Checked:
+        """With `target`, that training is checked in place of the baseline's own."""
+        new_draws = any(card.changes == "random_draws" for card in stack)
+        with self.start(stack, self.mode, target) as worker:
+            one_off = self.lead_up(worker)
+            reports = self._checked_steps(worker, replay=new_draws)
+        flawless = list(map(numerics.flawless_control, self.baseline, reports))
+        # What passes at the tightest tolerance needs no control to widen it.
+        if (judgement := self._judge(reports, flawless, new_draws)).answer != "same":
+            precisions = [self.baseline[0].precision, reports[0].precision]
+            precisions += ["bf16" for card in stack if card.changes == "gradients"]
+            controls = self._control(max(numerics.NOISE[each] for each in precisions))
+            if self._recorded_again(controls):
+                return self.check(stack, target)
+            judgement = self._judge(reports, controls, new_draws)
+        said = reports[0]
+        in_effect, detail = (said.in_effect[-1], said.details[-1]) if stack else (None, None)
+        return Checked(judgement, in_effect, detail, one_off, said.precision)

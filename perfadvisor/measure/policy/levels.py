@@ -1,0 +1,65 @@
+"""Puts the figures of races from different minutes on one scale, so that no drift shows as a gain.
+
+The baseline keeps the times of its first race. Every other stack's follow from those and the
+paired ratios. The times as they were read stay in the rounds.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from perfadvisor.measure.race import Outcome
+from perfadvisor.results.cards import Card
+from perfadvisor.results.races import Figures, Rung
+
+
+def _moved(known: Figures, read: Figures, other: Figures, speedup: float) -> Figures:
+    """`other`, which was `speedup` times as fast as `read`, if that is as it is `known`."""
+    assert known.step_ms and read.step_ms and other.step_ms
+    step_ms, drift = known.step_ms / speedup, known.step_ms / read.step_ms
+    base, before, after = (each.phases_ms or {} for each in (known, read, other))
+    # A phase that shrank keeps its ratio, so that it stays above zero; one that grew, its growth.
+    phases = {
+        name: base.get(name, 0.0) * ms / before[name]
+        if ms < before.get(name, 0.0)
+        else base.get(name, 0.0) + (ms - before.get(name, 0.0)) * drift
+        for name, ms in after.items()
+    }
+    scale = step_ms / (sum(phases.values()) or 1.0)
+    rate = known.samples_per_second
+    return other.model_copy(
+        update={
+            "step_ms": step_ms,
+            "samples_per_second": rate and rate * speedup,
+            "phases_ms": {name: ms * scale for name, ms in phases.items()},
+        }
+    )
+
+
+class Levels:
+    def __init__(self, rungs: Sequence[Rung], cards: Sequence[Card]) -> None:
+        """`rungs` are those that an interrupted ladder has already."""
+        self._known: dict[frozenset[str], Figures] = {}
+        by_name = {card.name: card for card in cards}
+        for rung in (each for each in rungs if each.reference and each.name in by_name):
+            stays = [n for n in rung.on_top_of if n in by_name]
+            stays = [n for n in stays if not by_name[n].conflicts_with(by_name[rung.name])]
+            self._known.setdefault(frozenset(rung.on_top_of), rung.reference or Figures())
+            self._known[frozenset([*stays, rung.name])] = rung.figures()
+
+    def of(self, stack: Iterable[Card]) -> Figures | None:
+        return self._known.get(frozenset(card.name for card in stack))
+
+    def apply(self, old: Sequence[Card], new: Sequence[Card], outcome: Outcome) -> None:
+        """Changes the outcome's figures, and remembers them."""
+        speedup, read = outcome.estimate.interval.value, outcome.reference
+        known = self.of(old)
+        if known is None:
+            above = self.of(new)
+            known = _moved(above, outcome.candidate, read, 1 / speedup) if above else read
+        outcome.candidate = _moved(known, read, outcome.candidate, speedup)
+        times = {
+            name: getattr(known, name) for name in ("step_ms", "samples_per_second", "phases_ms")
+        }
+        outcome.reference = read.model_copy(update=times)
+        self._known.setdefault(frozenset(card.name for card in old), outcome.reference)
+        if new:
+            self._known[frozenset(card.name for card in new)] = outcome.candidate

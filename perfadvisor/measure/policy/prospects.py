@@ -1,0 +1,48 @@
+"""What a rung is likely to gain, before it is tried."""
+
+from collections.abc import Mapping
+
+from perfadvisor.measure.survey import Survey
+from perfadvisor.results.cards import Card
+
+#: What a plugin that does not say is taken to save of the step.
+UNKNOWN_GAIN = 0.2
+#: No smaller gain is called `faster`.
+WORTH_TRYING = 0.02
+#: A card's guess at its share of a phase may be this many times too low.
+UNDERESTIMATE = 2.5
+#: At this share of the baseline's rate for matrix products, a lower precision cannot win.
+HOPELESS_RATE = 0.5
+
+
+def _share_saved(card: Card, phases: Mapping[str, float], boost: float = 1.0) -> float:
+    saved = sum(
+        min(1.0, boost * share) * phases.get(name, 0.0) for name, share in card.saves.items()
+    )
+    return saved / (sum(phases.values()) or 1.0)
+
+
+def likely_gain(card: Card, phases: Mapping[str, float]) -> float:
+    # One that compiles is worth as much, but takes the time of several others to try.
+    return (_share_saved(card, phases) if card.saves else UNKNOWN_GAIN) / (
+        4 if card.slow_start else 1
+    )
+
+
+def too_short(card: Card, phases: Mapping[str, float]) -> str | None:
+    """Only for our own cards, whose phases we know to be all that they act on."""
+    if not (card.is_built_in and card.saves):
+        return None
+    if (most := _share_saved(card, phases, UNDERESTIMATE)) >= WORTH_TRYING:
+        return None
+    phase = max(card.saves, key=lambda name: card.saves[name]).replace("_", " ")
+    return f"the {phase} phase is too short: it could save at most {most:.1%} of the step"
+
+
+def too_slow(card: Card, survey: Survey) -> str | None:
+    own, usual = (
+        survey.matmul_rates.get(name or "") for name in (card.computes_in, survey.precision)
+    )
+    if own and usual and own < HOPELESS_RATE * usual:
+        return f"matrix products are {usual / own:.1f} times slower in {card.computes_in} here"
+    return None

@@ -1,0 +1,52 @@
+"""From the rungs to the stack that is recommended. Pure functions."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from perfadvisor.registry.selection import prerequisites
+from perfadvisor.results.base import Interval, Verdict
+from perfadvisor.results.cards import Card
+from perfadvisor.results.races import Rung
+
+#: An optimization whose goal is memory must save this share of the peak.
+WORTH_OF_MEMORY = 0.05
+
+
+def is_proven(rung: Rung) -> bool:
+    if rung.goal == "memory":
+        return (rung.memory_saved or 0) >= WORTH_OF_MEMORY
+    return rung.verdict == "faster"
+
+
+def looks_faster(rung: Rung) -> bool:
+    """By the whole step or, where that is too noisy to say, by the phase that it acts on."""
+    speedup = rung.speedup
+    return bool(speedup and (speedup.value > 1 or (rung.phase_saving and speedup.high > 1)))
+
+
+def is_hopeful(rung: Rung) -> bool:
+    return is_proven(rung) or (rung.verdict == "unclear" and looks_faster(rung))
+
+
+def stack_of(
+    kept: Sequence[Card], rungs: Sequence[Rung], wins: Callable[[Rung], bool]
+) -> list[Card]:
+    """The kept cards whose rung `wins`, with what they need."""
+    by_name = {rung.name: rung for rung in rungs}
+    winners = [card for card in kept if wins(by_name[card.name])]
+    needed = [each for card in winners for each in prerequisites(card, kept)]
+    # What a rung comes after may be what lets it act, as workers do for persistent workers.
+    helpers = [card for card in kept if by_name[card.name].verdict != "slower"]
+    needed += [each for card in winners for each in helpers if each.is_among(card.after)]
+    return [card for card in kept if card in winners or card in needed]
+
+
+def product(intervals: Sequence[Interval]) -> Interval:
+    """Of speedups from separate races."""
+    value = math.prod(each.value for each in intervals)
+    width = math.hypot(*(math.log(each.high / each.value) for each in intervals))
+    return Interval(value=value, low=value / math.exp(width), high=value * math.exp(width))
+
+
+def refutes(total: Interval, verdict: Verdict) -> bool:
+    return total.value <= 1 or (verdict == "no_change" and total.low <= 1)

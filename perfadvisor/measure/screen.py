@@ -1,0 +1,148 @@
+"""Races two stacks inside one running process, which switches between them from turn to turn.
+
+That needs no start and one copy of the model, and the process's luck is the same on both sides.
+"""
+
+import dataclasses
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.interference import Monitor
+from perfadvisor.measure.race import Outcome, Race, is_hopeless, paces_of
+from perfadvisor.measure.side import Side, Timeouts
+from perfadvisor.measure.turns import Pace
+from perfadvisor.process.worker import Worker, WorkerFailed
+from perfadvisor.results.cards import Card
+
+#: A block is an even number of rounds, and lasts at least this long.
+BLOCK_SECONDS = 0.25
+#: In a shorter script, most of the steps would go on warming both sides up again.
+FEWEST_STEPS = 200
+#: Batches that a loader's worker has ready, and the longest wait for them to be used up.
+PREFETCHED, DRAINING_SECONDS = 2, 3.0
+
+
+class Resident:
+    """The one worker that stays, frozen, from one such race to the next."""
+
+    def __init__(self, start: Callable[[Sequence[Card]], Worker], timeouts: Timeouts) -> None:
+        self._start, self._timeouts = start, timeouts
+        self.side: Side | None = None
+        self._fixed: list[Card] = []
+        #: From the fork, or the command's start, to the end of the first step.
+        self.start_seconds = 0.0
+
+    def open(self, fixed: Sequence[Card], seconds: float | None = None) -> Side:
+        if self.side is None or self._fixed != list(fixed):
+            self.close()
+            self.side, self._fixed = Side(self._start(fixed), self._timeouts), list(fixed)
+            began = time.monotonic()
+            self.side.wait_until_ready(seconds)
+            self.side.turn(Pace(1))
+            self.start_seconds = time.monotonic() - began
+        return self.side
+
+    def close(self) -> None:
+        if self.side:
+            self.side.worker.close()
+        self.side = None
+
+
+class Screen(Race):
+    switches: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        resident: Resident,
+        fixed: list[Card],
+        stacks: Sequence[list[Card]],
+        timeouts: Timeouts,
+        monitor: Monitor,
+    ) -> None:
+        """Both `stacks` start with the `fixed` plugins; the rest of each can be switched."""
+        self._resident, self._fixed, self._stacks = resident, fixed, stacks
+        self.timeouts, self.monitor = timeouts, monitor
+        self._warm: list[Side] = []
+
+    def outcome(self, budget: Budget) -> Outcome | None:
+        """None if only fresh processes can tell: they also find out whose fault a failure is."""
+        try:
+            outcome = self.run(budget)
+            if self._is_finite() and not self._rides_on_prefetching(outcome):
+                return outcome
+        except (WorkerFailed, _TooShort):
+            pass
+        self._resident.close()
+        return None
+
+    def _is_finite(self) -> bool:
+        """The sides share their weights, so there is no telling which of them broke those."""
+        side = dataclasses.replace(self._warm[1])
+        side.refresh_status()
+        return side.status.finite
+
+    def _rides_on_prefetching(self, outcome: Outcome) -> bool:
+        """The loader's queue fills in the slower side's turns, and the faster side empties it."""
+        side, speedup = self._warm[1], outcome.estimate.interval.value
+        workers, step_ms = side.status.loader_workers, outcome.candidate.step_ms or 0.0
+        if not workers or outcome.estimate.verdict != "faster":
+            return False
+        # By then, a loader that is no faster than the reference has nothing left in its queue.
+        draining = min(PREFETCHED / (1 - 1 / speedup), 1000 * DRAINING_SECONDS / step_ms / workers)
+        pace = side.shortened(Pace(4 * workers, math.ceil(draining) * workers))
+        turn = dataclasses.replace(side, warm_up=[]).turn(pace)
+        waiting_ms = 1000 * turn.phases.get("data", 0.0) / turn.steps
+        usual_ms = (outcome.candidate.phases_ms or {}).get("data", 0.0)
+        return waiting_ms - usual_ms > step_ms * (speedup - 1) / 3
+
+    def _epoch_starts(self, pair: Sequence[Side]) -> list[float]:
+        return [self._epoch_start] * 2
+
+    def _warm_up(self) -> None:
+        if self.timeouts.step_limit < FEWEST_STEPS:
+            raise _TooShort
+        first = self._resident.open(self._fixed)
+        self._epoch_start = first.epoch_start(first=True) or 0.0
+        blank = Side(first.worker, self.timeouts, statuses=first.statuses, fixed=len(self._fixed))
+        self._warm = [
+            dataclasses.replace(blank, stack=s, warm_up=[], one_offs=[]) for s in self._stacks
+        ]
+        for side in self._warm:
+            side.switch(forget_peak=True)
+            while not side.is_warm:
+                side.warm_up_once()
+            side.refresh_status()
+        self._paces = paces_of(self._warm)
+
+    def _next_pair(self) -> tuple[list[Side], list[bool]]:
+        try:
+            if not self._warm:
+                self._warm_up()
+            return self._block()
+        except WorkerFailed:  # if the script only came to its end, it is started again
+            self._resident.close()
+            self._warm = []
+            raise
+
+    def _block(self) -> tuple[list[Side], list[bool]]:
+        began = time.monotonic()
+        pair = [dataclasses.replace(side, turns=[]) for side in self._warm]
+        orders: list[bool] = []
+        with self.monitor.during([pair[0].worker]):
+            while not orders or len(orders) % 2 or time.monotonic() < began + BLOCK_SECONDS:
+                orders.append(not orders[-1] if len(orders) % 2 else random.random() < 0.5)
+                for index in (1, 0) if orders[-1] else (0, 1):
+                    pair[index].turn(self._paces[index], measured=True)
+                    self.monitor.after_turn()
+                if is_hopeless(pair):
+                    break
+        self._least_seconds = time.monotonic() - began
+        return pair, orders
+
+
+class _TooShort(Exception):
+    pass

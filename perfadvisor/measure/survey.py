@@ -1,0 +1,55 @@
+"""What the first run of the baseline showed, and what each plugin made of it."""
+
+from dataclasses import dataclass, field
+
+from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.protocol import Answer, Status
+from perfadvisor.results.cards import Card
+
+
+@dataclass
+class Survey:
+    statuses: list[Status]
+    step_seconds: float
+    samples_per_step: float
+    start_seconds: float
+    #: By optimization: what it said, or how it took the worker down.
+    answers: dict[str, Answer] = field(default_factory=dict)
+    failures: dict[str, WorkerFailed] = field(default_factory=dict)
+    #: Seconds of a step in each phase.
+    phases: dict[str, float] = field(default_factory=dict)
+    #: Of one rank's step, if they could be counted.
+    flops: int | None = None
+    matmul_rates: dict[str, float] = field(default_factory=dict)
+    #: The start of each later worker, which is shorter if it is forked.
+    restart_seconds: float = 0.0
+    #: Those that come before the checked steps.
+    lead_steps: int = 1
+
+    @property
+    def precision(self) -> str:
+        return self.statuses[0].precision
+
+    def describes(self, statuses: list[Status]) -> bool:
+        def facts(ranks: list[Status]) -> list[object]:
+            return [(each.device, each.threads, each.loader_workers) for each in ranks]
+
+        return facts(statuses) == facts(self.statuses)
+
+    def answer(self, card: Card) -> Answer:
+        return self.answers.get(card.name, Answer())
+
+    def settles(self, card: Card) -> bool:
+        """Then there is nothing to check or to race."""
+        answer = self.answer(card)
+        return bool(
+            card.error or card.name in self.failures or answer.unavailable or answer.in_effect
+        )
+
+    def switches(self, card: Card) -> bool:
+        # A peak of memory is surer from a process of its own.
+        return self.answer(card).switches and card.goal == "speed"
+
+    def lets_others_switch(self, card: Card) -> bool:
+        """Another's plugin may capture the step as it first finds it, as a CUDA graph does."""
+        return card.is_built_in and not (card.slow_start or self.answer(card).takes_over)

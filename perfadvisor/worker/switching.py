@@ -1,0 +1,58 @@
+"""Turns plugins on and off between the steps of a running training."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from perfadvisor.protocol import PluginSpec, encode
+from perfadvisor.worker.plugin import Plugin, PluginError, Stack
+from perfadvisor.worker.tensors import align_state
+
+#: These act on what is made before the first step, and cannot be called again.
+_ONLY_AT_THE_START = {"ddp", "replica", "loader", "step"}
+
+
+def can_switch(plugin: Plugin, stack: Stack) -> bool:
+    if stack.applied or _ONLY_AT_THE_START & set(plugin.hooks):
+        return False
+    return callable(plugin.call("switch", training=stack.training))
+
+
+class Switchboard:
+    def __init__(self, stack: Stack) -> None:
+        self._stack, self._training = stack, stack.training
+        self._fixed = list(stack.asked)
+        self._loaded: dict[bytes, Plugin] = {}
+        self._on: list[tuple[Plugin, Callable[[], object]]] = []
+        self._changed: list[int] = []
+
+    def _plugin(self, spec: PluginSpec) -> Plugin:
+        if (key := encode(spec)) not in self._loaded:
+            self._loaded[key] = Plugin(**vars(spec))
+        return self._loaded[key]
+
+    def set(self, specs: Sequence[PluginSpec]) -> None:
+        training, wanted = self._training, list(map(self._plugin, specs))
+        objects = list(map(id, (*training.models, *training.optimizers)))
+        if self._on and objects != self._changed:
+            raise PluginError("the training has a new model or optimizer, which no switch undoes")
+        self._changed = objects
+        while [plugin for plugin, _ in self._on] != wanted[: len(self._on)]:
+            self._on.pop()[1]()
+        for plugin in wanted[len(self._on) :]:
+            self._switch_on(plugin)
+        for optimizer in training.optimizers:
+            align_state(optimizer)
+        self._stack.arrange([*self._fixed, *wanted])
+
+    def _switch_on(self, plugin: Plugin) -> None:
+        training = self._training
+        if not callable(undo := plugin.call("switch", training=training)):
+            raise PluginError("it can no longer be switched")
+        self._on.append((plugin, undo))
+        plugin.call("setup", training=training)
+        for model in training.models:
+            plugin.call("model", training=training, model=model)
+        for each in training.optimizers:
+            if plugin.call("optimizer", training=training, optimizer=each) not in (None, each):
+                raise PluginError("an optimizer cannot be replaced between steps")
