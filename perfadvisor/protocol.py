@@ -177,8 +177,8 @@ class Imports(Message):
     command: list[str]
     #: In order: a module, its file, and the variables that were changed just before it.
     libraries: list[tuple[str, str, dict[str, str | None]]]
-    #: The top-level modules that are the user's own.
-    own: list[str]
+    #: The user's own modules, with their files.
+    own: list[tuple[str, str]]
 
 
 class Gpu(Message):

@@ -11,10 +11,11 @@ from unittest import mock
 from helpers import ENVIRONMENT
 
 from perfadvisor import protocol
-from perfadvisor.measure import budget, costs, interference, race, runner, side, trials
+from perfadvisor.measure import budget, interference, race, runner, screen, side
+from perfadvisor.measure.policy import trials
 from perfadvisor.measure.policy.ladder import Ladder
 from perfadvisor.measure.policy.search import Search
-from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Answer, CheckReport, Distance, Fault, Reading, Status
 from perfadvisor.results.races import LadderResult, Rung, SearchResult
 
@@ -31,6 +32,11 @@ class Target:
     fails: bool = False
     kind: str = "workload"
     steps_before_ready: int = 0
+    #: The shares of a step.
+    phases: dict = field(default_factory=lambda: {"data": 0.8, "backward": 0.2})
+
+    def plan_template(self, imports):
+        return False
 
 
 @dataclass
@@ -42,6 +48,14 @@ class World:
     #: How far a stack's processes differ from each other, if it has one of these names.
     luck: dict = field(default_factory=dict)
     most_workers: int = 99
+    #: The names of those that can be switched.
+    switchable: set = frozenset()
+    #: A factor on the step time that holds only inside one process, and one for each minute passed.
+    illusions: dict = field(default_factory=dict)
+    drift: float = 1.0
+    start_seconds: float = START_SECONDS
+    rates: dict = field(default_factory=dict)
+    screens: list = field(default_factory=list)
     now: float = 0.0
     alive: set = field(default_factory=set)
     races: list = field(default_factory=list)
@@ -56,19 +70,23 @@ class World:
         world, clock = self, types.SimpleNamespace(monotonic=lambda: self.now, process_time=float)
 
         class Recording(runner.Runner):
-            def check(self, stack):
+            def check(self, stack, *more):
                 world.checks.append(_names(stack))
-                return super().check(stack)
+                return super().check(stack, *more)
+
+            def screen(self, reference, candidate, *more):
+                if outcome := super().screen(reference, candidate, *more):
+                    world.screens.append((_names(reference), _names(candidate)))
+                return outcome
 
             def race(self, reference, candidate, *more):
                 world.races.append((_names(reference), _names(candidate)))
                 return super().race(reference, candidate, *more)
 
         with contextlib.ExitStack() as patches:
-            for module in (budget, interference, race, runner, side, trials):
+            for module in (budget, interference, race, runner, screen, side):
                 patches.enter_context(mock.patch.object(module, "time", clock))
-            for module in (costs, runner):
-                patches.enter_context(mock.patch.object(module, "Worker", Worker))
+            patches.enter_context(mock.patch.object(runner, "Worker", Worker))
             patches.enter_context(mock.patch.object(interference, "_machine_cpu_seconds", float))
             # In place of the scratch space, so that each worker is given the world.
             yield Recording(self, target or Target())
@@ -77,15 +95,19 @@ class World:
     def new_folder(self):
         return Path("unused")
 
-    def climb(self, cards, policy=Ladder, seconds=600, done=(), **options):
+    def climb(self, cards, policy=Ladder, seconds=600, done=(), target=None, **options):
+        """With `seconds=None`, the user gave no budget."""
         kind = SearchResult if policy is Search else LadderResult
         rungs = [Rung(name="baseline", verdict="baseline", kept=True), *done]
-        result = kind(environment=ENVIRONMENT, settings={}, rungs=rungs)
-        with self.runner() as running:
+        self.result = kind(environment=ENVIRONMENT, settings={}, rungs=rungs)
+        with self.runner(target) as running:
             self.cards = {card.name: card for card in cards}
-            on_trial = trials.Trials(running.survey(cards), running)
-            policy(result, cards, on_trial, budget.Budget(seconds, strict=True), **options).climb()
-        return result
+            allowed = budget.Budget(seconds or 0, strict=seconds is not None)
+            on_trial = trials.Trials(running.survey(cards, allowed), running)
+            ladder = policy(self.result, cards, on_trial, allowed, **options)
+            self.announced = self.now + ladder.seconds_left()
+            ladder.climb()
+        return self.result
 
 
 def _names(stack):
@@ -95,30 +117,48 @@ def _names(stack):
 class Worker:
     processes = types.SimpleNamespace(cpu_seconds=float, has_ended=bool)
 
-    def __init__(self, world, target, stack, mode):
+    def __init__(self, world, target, stack, mode, deadline):
         self.world, self.target, self.stack = world, target, list(stack)
-        self.steps_before_ready = target.steps_before_ready
-        self.kinds, names = [card.summary for card in stack], _names(stack)
-        self.seconds = target.seconds * world.factor(names)
+        self.steps_taken, self.deadline = target.steps_before_ready, deadline
+        self.fixed = names = _names(stack)
         self.batch = target.batch * (float(stack[0].choice) if "batch_factor" in names else 1)
-        self.first = COMPILE_SECONDS * any(card.slow_start for card in stack)
+        self.luck, self.has_compiled = 1.0, False
+        world.alive.add(self)
         if not mode.checking:
             world.starts[tuple(names)] += 1
             luck = max((world.luck.get(name, 0) for name in names[-1:]), default=0)
-            self.seconds *= 1 + luck * (world.starts[tuple(names)] % 3 - 1)
+            self.luck = 1 + luck * (world.starts[tuple(names)] % 3 - 1)
+
+    @property
+    def kinds(self):
+        return [card.summary for card in self.stack]
+
+    @property
+    def seconds(self):
+        world, names = self.world, _names(self.stack)
+        illusion = math.prod(world.illusions.get(n, 1) for n in names if n not in self.fixed)
+        machine = world.drift ** (world.now / 60)
+        return self.target.seconds * world.factor(names) * self.luck * illusion * machine
 
     def __enter__(self):
-        self.world.alive.add(self)
         return self
 
-    def __exit__(self, *_):
+    def close(self, *_):
         self.world.alive.discard(self)
+
+    __exit__ = close
+
+    def _wait(self, seconds):
+        if self.world.now + seconds > self.deadline:
+            self.world.now = max(self.world.now, self.deadline + 0.01)
+            raise OutOfTime
+        self.world.now += seconds
 
     def _fail(self, kind, text):
         raise WorkerFailed(Fault(kind, text), self.stack, "its log")
 
     def wait_until_ready(self, seconds):
-        self.world.now += START_SECONDS
+        self._wait(self.world.start_seconds)
         if len(self.world.alive) > self.world.most_workers or self.batch > 8 * self.target.ranks:
             self._fail("out_of_memory", "no room")
         if "crash" in self.kinds or self.target.fails:
@@ -132,19 +172,25 @@ class Worker:
         return [self._answer(request)] * self.target.ranks
 
     def _turn(self, turn):
-        took, self.first = turn.steps * self.seconds + self.first, 0
-        self.world.now += took + turn.lead_in * self.seconds
+        if "crash" in self.kinds:
+            self._fail("error", "it crashed")
+        compiles = any(card.slow_start for card in self.stack) and not self.has_compiled
+        self.has_compiled |= compiles
+        took = turn.steps * self.seconds + COMPILE_SECONDS * compiles
+        self._wait(took + turn.lead_in * self.seconds)
         samples, readings = round(turn.steps * self.batch / self.target.ranks), []
         for rank in range(self.target.ranks):
             waiting = took * self.target.lag * (rank + 1 < self.target.ranks)
-            phases = {"data": 0.8 * took - waiting, "backward": 0.2 * took, "all_reduce": waiting}
+            phases = {name: share * took for name, share in self.target.phases.items()}
+            phases |= {"data": phases["data"] - waiting, "all_reduce": waiting}
             readings.append(Reading(took, phases, samples=samples))
         return readings
 
     def _answer(self, request):
         if isinstance(request, protocol.AskPlugin):
             kind = self.world.cards[request.plugin.location].summary
-            return Answer("no GPU" if kind == "missing" else None, in_effect=kind == "on")
+            switches = request.plugin.location in self.world.switchable
+            return Answer("no GPU" if kind == "missing" else None, kind == "on", switches=switches)
         if isinstance(request, protocol.CheckSteps):
             size = 0.5 if "wrong" in self.kinds or self.kinds.count("clash") > 1 else 1.0
             step = [Distance("update", 0, "", "w", 1.0, size=100, actual=size, error=1 - size)]
@@ -152,6 +198,8 @@ class Worker:
             report.in_effect = [kind != "idle" for kind in self.kinds]
             report.details = [None] * len(self.stack)
             return report
+        if isinstance(request, protocol.MeasureMatmul) and request.precision in self.world.rates:
+            return self.world.rates[request.precision]
         if isinstance(request, protocol.CountFlops | protocol.MeasureMatmul):
             return 10**9
         nothing = [None] * len(self.stack)

@@ -38,7 +38,7 @@ def test_ladder_works_from_a_script_without_a_main_guard(images):
     )
     Path("try.py").write_text(f"""import perfadvisor
 print("once")
-result = perfadvisor.ladder(model="convnet", data={str(images)!r}, budget=1, keep_all=True,
+result = perfadvisor.ladder(model="convnet", data={str(images)!r}, keep_all=True,
                             plugin=[{str(plugin)!r}], opt=["scaled"], set={{"scaled.factor": 2.5}})
 assert isinstance(result, perfadvisor.LadderResult) and result.rungs[1].speedup.value > 0
 assert "<td>scaled</td>" in result._repr_html_() and "<svg" not in result._repr_html_()
@@ -63,7 +63,7 @@ def test_apply_turns_optimizations_on_and_they_are_then_the_baseline():
     Path("train.py").write_text(APPLYING.replace("STEPS", "6"))
     assert python("train.py", cold=True).stdout == "True 3.0\n"
     Path("train.py").write_text(APPLYING.replace("STEPS", "10**9"))
-    flags = ["--opt", "nhwc", "--budget", 1, "--allow-unprotected"]
+    flags = ["--opt", "nhwc", "--allow-unprotected"]
     result, _ = result_of("ladder", *flags, "--", sys.executable, "train.py")
     assert result["rungs"][1]["verdict"] == "already_on"
 

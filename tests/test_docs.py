@@ -40,8 +40,8 @@ def test_the_readmes_commands_run(images):
     Path("examples").symlink_to(ROOT / "examples")
     brief = {
         "advise": ["--allow-unprotected"],
-        "ladder": ["--allow-unprotected", "--opt", "anomaly_off", "--budget", 1],
-        "search": ["--opt", "tf32", "--budget", 1, "--device", "cpu", "--data", images],
+        "ladder": ["--allow-unprotected", "--opt", "anomaly_off"],
+        "search": ["--opt", "tf32", "--device", "cpu", "--data", images],
         "train": ["--steps", 2, "--data", images],
     }
     found = commands("README.md")
@@ -58,7 +58,7 @@ def test_the_plugin_page_leads_to_a_rung_in_ten_lines_and_to_a_finding(images):
     plugin, rule = blocks("docs/plugins.md", "python")
     assert len([line for line in plugin.splitlines() if line]) <= 10
     Path("mine.py").write_text(plugin)
-    result, done = result_of(*commands("docs/plugins.md")[0], "--budget", 1, "--data", images)
+    result, done = result_of(*commands("docs/plugins.md")[0], "--data", images)
     assert result["rungs"][1]["numerics"] == "same" and result["rungs"][1]["speedup"]
     assert "inplace_relu" in done.stdout
     Path("rule.py").write_text(rule)

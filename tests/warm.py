@@ -8,6 +8,7 @@ left out, so a test of that starts its command cold.
 """
 
 import atexit
+import contextlib
 import ctypes
 import importlib
 import json
@@ -19,11 +20,12 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 import perfadvisor.commands
-from perfadvisor.measure import race, runner, screen, side
+from perfadvisor.measure import race, runner, scale, screen, side
 from perfadvisor.measure.policy import forecast, ladder
 from perfadvisor.process import scratch
 from perfadvisor.script import real_run
@@ -32,6 +34,7 @@ from perfadvisor.workload import sources
 
 _SOCKET, _SERVING = "PERFADVISOR_TEST_SOCKET", "PERFADVISOR_TEST_SERVING"
 _FLAGS = ("-P", "-I", "-S")
+_cold_fork = scratch.Scratch.fork
 _cold_start, _cold_run, _cold_execvp = scratch.Scratch.start, subprocess.run, os.execvp
 #: Names a network namespace for a fork to enter.
 NETWORK = "PERFADVISOR_TEST_NETWORK"
@@ -106,9 +109,16 @@ def install():
     subprocess.run = _run
 
 
+@contextlib.contextmanager
+def cold():
+    with mock.patch.multiple(scratch.Scratch, start=_cold_start, fork=_cold_fork):
+        yield
+
+
 def _measure_briefly():
     """No test asserts a speed."""
     forecast.SCREEN_SECONDS = forecast.RACE_SECONDS = ladder.LONE_BASELINE_SECONDS = 0.1
+    scale.SECONDS_PER_RACE = 0.1
     race.SECONDS_WANTED, race.ROUNDS_WANTED, screen.BLOCK_SECONDS = 0.1, 3, 0.05
     runner.CHECK_LEAD_SECONDS = side.ROUGH_SECONDS = 0.05
 

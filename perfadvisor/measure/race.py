@@ -27,6 +27,8 @@ ROUNDS_WANTED = 6
 SECONDS_WANTED = 0.8
 #: A verdict from one pair is taken as it is, if another would cost this long.
 DEAR_PAIR_SECONDS = 10
+#: Without --budget, a race that may hide a large gain gets this many times its time again.
+EXTENSION = 1.5
 #: A slow side takes fewer steps in a turn than a side that is this many times faster.
 UNEQUAL_TURNS = 2.5
 
@@ -96,14 +98,14 @@ def _phases_by_rank(sides: Sequence[Side]) -> list[dict[str, float]]:
     return sums
 
 
-def paces_of(pair: Sequence[Side]) -> list[Pace]:
+def paces_of(pair: Sequence[Side], in_one_process: bool = False) -> list[Pace]:
     times = [side.warm_up[-1].step_seconds for side in pair]
     equal = max(times) < UNEQUAL_TURNS * min(times)
     paces = []
     for side, seconds in zip(pair, times, strict=True):
         loading = max(each.warm_up[-1].loader_share for each in (pair if equal else [side]))
         status, step_seconds = side.status, statistics.fmean(times) if equal else seconds
-        pace = pace_for(status.device, step_seconds, status.loader_workers, loading)
+        pace = pace_for(status.device, step_seconds, status.loader_workers, loading, in_one_process)
         paces.append(side.shortened(pace))
     return paces
 
@@ -134,6 +136,7 @@ class Race:
         self._pairs: list[list[Side]] = []
         self._rounds: list[Round] = []
         starts: list[list[float]] = []
+        may_extend = not budget.strict and budget.seconds > 0
         while True:
             try:
                 pair, orders = self._next_pair()
@@ -149,6 +152,10 @@ class Race:
             self._record(pair, orders, list(map(Side.per_step, pair, starts[-1])))
             found = stats.estimate(self._rounds, self.switches)
             out_of_time = time.monotonic() + self._least_seconds > self._deadline
+            if out_of_time and may_extend and found.may_hide_a_gain:
+                # Once only, since each further look at the verdict would add to the errors.
+                self._deadline += EXTENSION * budget.seconds
+                out_of_time = may_extend = False
             has_enough = budget.strict or found.pairs >= stats.MIN_PAIRS
             is_early = found.pairs < stats.MIN_PAIRS and found.verdict != "unclear"
             is_dear = self._least_seconds > DEAR_PAIR_SECONDS

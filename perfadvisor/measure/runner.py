@@ -34,6 +34,7 @@ SPARE_MEMORY = 0.2
 FORK_STARTS, FORK_SECONDS = 3, 10
 #: With less of the budget left than this many starts, the FLOPs go uncounted.
 AMPLE_STARTS = 8
+SHORT_START_SECONDS = 2.5
 Found = TypeVar("Found")
 _LOWEST_FIRST = ("bf16", "fp16", "tf32", "fp32")
 ONE_AT_A_TIME = (
@@ -172,6 +173,8 @@ class Runner:
             self.scratch.template_seconds = None
         if self._forks:
             found.restart_seconds = self._resident.start_seconds
+            # Two at once spin on each other's cores, which costs a short start more than it saves.
+            self._staggered |= found.restart_seconds < SHORT_START_SECONDS
         else:
             self._resident.close()
 

@@ -52,6 +52,9 @@ def measure_scaling(
     rows: list[Scaling] = []
     statuses: list[Status] = []
     for done, (row, target) in enumerate(others):
+        if statuses and budget.strict and budget.left() < 0:
+            rows.append(row.model_copy(update={"note": "not measured: raise --budget"}))
+            continue
         on_activity(f"{row.kind} scaling, {row.ranks} ranks")
         try:
             outcome = runner.race(stack, stack, budget.portion(len(others) - done), target)

@@ -116,12 +116,15 @@ class Screen(Race):
             while not side.is_warm:
                 side.warm_up_once()
             side.refresh_status()
-        self._paces = paces_of(self._warm)
+        self._paces = paces_of(self._warm, in_one_process=True)
 
     def _next_pair(self) -> tuple[list[Side], list[bool]]:
         try:
             if not self._warm:
+                began = time.monotonic()
                 self._warm_up()
+                if any(card.slow_start for card in self._stacks[1]):  # which is planned apart
+                    self._deadline += time.monotonic() - began
             return self._block()
         except WorkerFailed:  # if the script only came to its end, it is started again
             self._resident.close()
@@ -140,7 +143,7 @@ class Screen(Race):
                     self.monitor.after_turn()
                 if is_hopeless(pair):
                     break
-        self._least_seconds = time.monotonic() - began
+        self._least_seconds = sum(turn.seconds for side in pair for turn in side.turns)
         return pair, orders
 
 

@@ -21,6 +21,8 @@ MIN_PAIRS = 3
 THRESHOLD = math.log(1.02)
 #: `no_change` needs the whole interval within this.
 SMALL = math.log(1.05)
+#: A gain that must not be missed.
+LARGE = math.log(1.1)
 #: Measuring stops at this half-width, at which no verdict can be `unclear`.
 ENOUGH = (SMALL - THRESHOLD) / 2
 #: A large effect needs less: an interval of this share of itself, up to this half-width.
@@ -75,6 +77,11 @@ class Estimate:
         if self.pairs < MIN_PAIRS and not self.is_plain:
             return "unclear"
         return verdict_of(self.log_speedup, self.half_width)
+
+    @property
+    def may_hide_a_gain(self) -> bool:
+        is_promising = self.log_speedup > max(SMALL, LARGE - self.half_width)
+        return self.verdict == "unclear" and is_promising
 
     @property
     def lack(self) -> str:

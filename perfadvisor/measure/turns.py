@@ -11,6 +11,8 @@ from perfadvisor.protocol import EPOCH_START, FIRST_BATCH, Reading, TakeTurn
 # once, so turns are longer there.
 TURN_SECONDS = {"cpu": 0.025, "cuda": 0.4}
 MIN_CUDA_STEPS = 8
+# A switch takes time of its own, and a step to settle.
+SWITCHED_TURN_SECONDS = 0.07
 # Above this share of the step, the loader's rhythm decides the step time.
 LOADER_MATTERS = 0.05
 # A CPU step this long is not changed by cold caches, and needs no lead-in.
@@ -67,9 +69,16 @@ def take_turn(worker: Worker, request: TakeTurn, timeout: float) -> Turn:
     return _combine(request.steps, worker.ask(request, timeout))
 
 
-def pace_for(device: str, step_seconds: float, loader_workers: int, loader_share: float) -> Pace:
+def pace_for(
+    device: str,
+    step_seconds: float,
+    loader_workers: int,
+    loader_share: float,
+    in_one_process: bool = False,
+) -> Pace:
     loader_bound = loader_workers > 0 and loader_share > LOADER_MATTERS
-    steps = max(1, round(TURN_SECONDS[device] / step_seconds))
+    seconds = max(TURN_SECONDS[device], in_one_process * SWITCHED_TURN_SECONDS)
+    steps = max(1, round(seconds / step_seconds))
     if device == "cuda":
         steps = max(steps, min(MIN_CUDA_STEPS, math.ceil(4 / step_seconds)))
     elif step_seconds > LONG_STEP_SECONDS and not loader_bound:
@@ -77,4 +86,6 @@ def pace_for(device: str, step_seconds: float, loader_workers: int, loader_share
     # N workers deliver N batches at once. A frozen worker's sleep or I/O still completes, so the
     # first batch of each is not counted.
     cycle = max(1, loader_workers)
-    return Pace(math.ceil(steps / cycle) * cycle, cycle if loader_bound else 1)
+    return Pace(
+        math.ceil(steps / cycle) * cycle, cycle if loader_bound else int(not in_one_process)
+    )

@@ -10,7 +10,9 @@ import json
 import os
 import sys
 import threading
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from typing import Any
 
 from perfadvisor.process.template import fork_on_request, importing
 from perfadvisor.protocol import FOLDER_VARIABLE, NOTING_VARIABLE, Imports, decode
@@ -32,9 +34,24 @@ def _import_as_the_script_did(imports: Imports) -> None:
             importlib.import_module(name)
 
 
+def _compile_own_modules(imports: Imports) -> None:
+    """What a fork compiles is thrown away with its layer, so each would do it again."""
+    compiled, compile_source = {}, SourceFileLoader.source_to_code
+    for name, file in (each for each in imports.own if each[1].endswith(".py")):
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            loader = SourceFileLoader(name, file)
+            compiled[file, loader.get_data(file)] = loader.get_code(name)
+
+    def source_to_code(loader: Any, data: Any, path: Any, *args: Any, **options: Any) -> Any:
+        known = compiled.get((path, data)) if isinstance(data, bytes) else None
+        return known or compile_source(loader, data, path, *args, **options)
+
+    SourceFileLoader.source_to_code = source_to_code  # type: ignore[method-assign,assignment]
+
+
 def _require_faithful(imports: Imports) -> None:
     others = [name for name, file, _ in imports.libraries if module_file(name) not in (None, file)]
-    for name in (*others, *filter(module_file, imports.own)):
+    for name in (*others, *filter(module_file, dict(imports.own))):
         sys.exit(f"the script finds another module named {name}")
     if threading.active_count() > 1:
         sys.exit("an import started a thread, which a fork would lack")
@@ -50,6 +67,7 @@ def serve(arguments: str) -> None:
     overlays.cover_afresh(folder.parent, folder)
     with importing():
         _import_as_the_script_did(imports)
+        _compile_own_modules(imports)
     _require_faithful(imports)
     fork_on_request(requests)
     overlays.hand_to_script(own_folder())

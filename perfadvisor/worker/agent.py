@@ -66,7 +66,11 @@ class Agent:
                 process.signal_children(signal.SIGCONT)
                 # A script would catch an exception, and go on to evaluate and save.
                 process.leave(gently=self._training.host == "workload")
-            reply = yield from self._answer(protocol.decode(line, Request))
+            try:
+                reply = yield from self._answer(protocol.decode(line, Request))
+            except Exception:
+                process.signal_children(signal.SIGCONT)  # or Python's exit would wait for them
+                raise
 
     def _answer(self, request: Request[Any]) -> Generator[None, None, object]:
         if isinstance(request, protocol.Switch):

@@ -87,7 +87,7 @@ def noted_imports() -> Imports:
         if not isinstance(file := module_file(name), str) or name in training:
             continue
         if is_users_file(file):
-            found.own += [] if "." in name else [name]
+            found.own.append((name, file))
         else:
             found.libraries.append((name, file, changes))
             changes = {}

@@ -25,10 +25,13 @@ class Switchboard:
         self._loaded: dict[bytes, Plugin] = {}
         self._on: list[tuple[Plugin, Callable[[], object]]] = []
         self._changed: list[int] = []
+        #: What each plugin said of its effect before it was first on, until it is first off again.
+        self._said: dict[Plugin, object] = {}
 
     def _plugin(self, spec: PluginSpec) -> Plugin:
         if (key := encode(spec)) not in self._loaded:
-            self._loaded[key] = Plugin(**vars(spec))
+            plugin = self._loaded[key] = Plugin(**vars(spec))
+            self._said[plugin] = plugin.call("in_effect", training=self._training)
         return self._loaded[key]
 
     def set(self, specs: Sequence[PluginSpec]) -> None:
@@ -38,12 +41,18 @@ class Switchboard:
             raise PluginError("the training has a new model or optimizer, which no switch undoes")
         self._changed = objects
         while [plugin for plugin, _ in self._on] != wanted[: len(self._on)]:
-            self._on.pop()[1]()
+            self._switch_off()
         for plugin in wanted[len(self._on) :]:
             self._switch_on(plugin)
         for optimizer in training.optimizers:
             align_state(optimizer)
         self._stack.arrange([*self._fixed, *wanted])
+
+    def _switch_off(self) -> None:
+        plugin, undo = self._on.pop()
+        undo()
+        if not self._said.pop(plugin, True) and plugin.call("in_effect", training=self._training):
+            raise PluginError("it is still in effect after it was switched off")
 
     def _switch_on(self, plugin: Plugin) -> None:
         training = self._training

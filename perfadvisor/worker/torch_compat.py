@@ -120,7 +120,7 @@ def compile_in_place(model: nn.Module, mode: str | None = None) -> None:
     # Without this, torch 2.11 compiles nothing of a model that is a plain Sequential.
     is_torchs = type(model).forward.__module__.startswith("torch.nn")
     with config.patch({"wrap_top_frame": is_torchs} if hasattr(config, "wrap_top_frame") else {}):
-        model.compile(mode=mode)
+        nn.Module.compile(model, mode=mode)  # a subclass may have one that wraps its layers
 
 
 def wrapped_by_compile() -> list[nn.Module]:

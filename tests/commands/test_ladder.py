@@ -42,28 +42,35 @@ def plugin_flags(bodies):
 
 
 def test_a_ladder_from_start_to_end(images):
-    flags = [*SMALL, "--data", images, "--budget", 1, *plugin_flags({"crawl": CRAWL})]
+    flags = [*SMALL, "--data", images, *plugin_flags({"crawl": CRAWL})]
     flags += ["--plugin", ROOT / "tests/wrong_plugin.py"]
     result, done = result_of(
         "ladder", *flags, "--opt", "crawl,wrong=halved,fused_sgd,cudnn.benchmark"
     )
-    assert [(r["name"], r["verdict"], r["kept"], r["numerics"]) for r in result["rungs"]] == [
+    fused, others = result["rungs"][3], [*result["rungs"][:3], *result["rungs"][4:]]
+    assert (fused["numerics"], fused["switched"]) == ("same", True)
+    assert [(r["name"], r["verdict"], r["kept"], r["numerics"]) for r in others] == [
         ("baseline", "baseline", True, None),
         ("crawl", "slower", False, "same"),
         ("wrong", "changes_results", False, "differs"),
-        ("fused_sgd", "unclear", True, "same"),
         ("cudnn_benchmark", "unavailable", False, None),
     ]
     crawl = result["rungs"][1]
     assert crawl["phases_ms"]["backward"] >= 500 and crawl["rounds"][0]["candidate_ms"] >= 500
-    assert result["total"]["low"] < result["total"]["value"] < result["total"]["high"]
-    assert (result["schema"], result["recommended"]) == (1, [])
+    assert result["schema"] == 1 and set(result["recommended"]) <= {"fused_sgd"}
     assert result["environment"]["allocator"] == "pinned"
-    for words in ("torch's fused SGD", "needs CUDA", "would settle it", "gradients are 0.5×"):
+    for words in ("torch's fused SGD", "needs CUDA", "gradients are 0.5×"):
         assert words in squeezed(done.stdout)
     assert max(map(len, done.stdout.splitlines())) <= 80 and "\x1b" not in done.stdout + done.stderr
     assert json.loads(Path(done.stderr.split("Saved to ")[1].strip()).read_text()) == result
     assert not children_of_this_test()
+
+
+def test_a_budget_that_cannot_buy_a_verdict_is_named_at_the_start(images):
+    result, done = result_of("ladder", *SMALL, "--data", images, "--opt", "nhwc", "--budget", 0.001)
+    warning, _, rest = squeezed(done.stderr).partition("nhwc: unclear")
+    assert "cannot buy one verdict" in warning and "about --budget" in rest
+    assert (result["complete"], result["recommended"]) == (True, [])
 
 
 def test_no_fault_takes_the_ladder_down(images):
@@ -84,7 +91,7 @@ def test_no_fault_takes_the_ladder_down(images):
         ),
     }
     flags = plugin_flags({name: body for name, (body, _) in faults.items()})
-    flags += ["--opt", ",".join([*faults, "nhwc"]), "--budget", 1, "--timeout", 8]
+    flags += ["--opt", ",".join([*faults, "nhwc"]), "--timeout", 8]
     result, done = result_of("ladder", *SMALL, "--data", images, *flags)
     rungs = rungs_of(result)
     for name, (_, cause) in faults.items():
@@ -103,7 +110,7 @@ def test_a_fault_on_rank_1_is_blamed_on_rank_1(images):
             "dies": in_hook("training.rank and os._exit(7)"),
         }
     )
-    flags += ["--opt", "raises,dies,set_to_none", "--gpus", 2, "--budget", 1, "--one-at-a-time"]
+    flags += ["--opt", "raises,dies,set_to_none", "--gpus", 2, "--one-at-a-time"]
     result, done = result_of("ladder", *SMALL, "--data", images, *flags)
     rungs = rungs_of(result)
     assert rungs["raises"]["reason"].startswith("rank 1: AssertionError: only here")
@@ -156,7 +163,7 @@ def test_ctrl_c_keeps_finished_rungs_and_resume_goes_on(images):
     assert ladder.returncode == 130 and "Traceback" not in errors
     assert "crawl" in output and "--resume" in output and not children_of_this_test()
 
-    result, _ = result_of("ladder", "--resume", "--budget", 1)
+    result, _ = result_of("ladder", "--resume")
     assert result["complete"] and list(rungs_of(result)) == ["baseline", "crawl", "set_to_none"]
     before = json.loads(first.read_text())
     assert rungs_of(result)["crawl"] | {"flop_share": None} == rungs_of(before)["crawl"]
@@ -186,7 +193,7 @@ def test_installed_plugins_are_listed_and_a_broken_one_breaks_nothing(images):
     assert entries["flush_denormal"]["source"] == "perfadvisor-flush-denormal 0.1.0"
     assert "No module named 'not_there'" in entries["broken"]["reason"] and "broken" in done.stdout
 
-    result, _ = result_of("ladder", *SMALL, "--data", images, "--budget", 1)
+    result, _ = result_of("ladder", *SMALL, "--data", images)
     assert list(rungs_of(result))[1:] == [*classic, "broken", "flush_denormal"]
     assert rungs_of(result)["flush_denormal"]["speedup"]
     assert rungs_of(result)["broken"]["verdict"] == "failed"

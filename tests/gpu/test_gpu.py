@@ -37,9 +37,7 @@ def test_ranks_on_their_own_gpus_and_on_shared_ones(monkeypatch, backend):
 
 
 def test_every_classic_rung_runs_and_keeps_the_numerics():
-    result, _ = result_of(
-        "ladder", "--model", "convnet", "--opt", FIVE, "--keep-all", "--budget", 1
-    )
+    result, _ = result_of("ladder", "--model", "convnet", "--opt", FIVE, "--keep-all")
     for name in FIVE.split(","):
         rung = rungs_of(result)[name]
         assert (rung["kept"], rung["numerics"]) == (True, "same"), rung["reason"]
@@ -55,7 +53,7 @@ def test_the_script_plugins_take_effect_on_a_gpu():
     )
     Path("train.py").write_text(source)
     names = ["pin_memory", "tf32", "amp", "fused_adam", "cudnn_benchmark", "compile"]
-    flags = ["--opt", ",".join(names), "--keep-all", "--budget", 1, "--timeout", 300]
+    flags = ["--opt", ",".join(names), "--keep-all", "--timeout", 300]
     result, _ = result_of("ladder", *flags, "--allow-unprotected", "--", sys.executable, "train.py")
     assert result["environment"]["device"] == "cuda"
     for name in names:

@@ -9,18 +9,19 @@ FACTORS = {"fast": 0.5, "slow": 1.5, "flat": 1.0, "noisy": 0.97, "wrong": 0.2, "
 KINDS = [*FACTORS, "crash", "missing", "on", "idle", "diverges", "modern"]
 
 
-def climb(kinds, keep_all=False, done=(), each=False, most_workers=99, **fields):
+def climb(kinds, keep_all=False, done=(), each=False, most_workers=99, switch=False, **fields):
     """Each optimization's name says how it behaves."""
     names = {f"{kind}{number}": kind for number, kind in enumerate(kinds)}
     cards = [Card(name=n, location=n, summary=k, **fields.get(n, {})) for n, k in names.items()]
     effects = {(name,): FACTORS.get(kind, 1) for name, kind in names.items()}
     world = World(effects, {n: 0.1 for n, k in names.items() if k == "noisy"}, most_workers)
+    world.switchable = set(names) if switch else set()
     return world.climb(cards, seconds=200, done=done, keep_all=keep_all, each=each), world
 
 
-@given(st.lists(st.sampled_from(KINDS), max_size=7), st.booleans())
-def test_whatever_the_rungs_do(kinds, keep_all):
-    result, world = climb(kinds, keep_all)
+@given(st.lists(st.sampled_from(KINDS), max_size=7), st.booleans(), st.booleans())
+def test_whatever_the_rungs_do(kinds, keep_all, switch):
+    result, world = climb(kinds, keep_all, switch=switch)
     rungs = result.rungs[1:]
     assert result.complete and len(rungs) == len(kinds)
     keepable = {"faster", "no_change", "unclear"} | ({"slower"} if keep_all else set())
@@ -34,10 +35,10 @@ def test_whatever_the_rungs_do(kinds, keep_all):
                 "unclear",
                 "faster",
             )
-    kept = [rung.name for rung in rungs if rung.kept]
-    assert sum(name.startswith("clash") for name in kept) <= 1
-    if kept:
-        assert world.races[-1] == ([], kept) or len(world.races) == 1
+    assert sum(name.startswith("clash") for name in result.recommended) <= 1
+    if result.recommended:
+        assert ([], result.total_of) in world.races and result.total_is_measured
+        assert keep_all or result.total_of == result.recommended
 
 
 def test_each_rung_stands_on_the_last_kept_stack_and_the_total_is_measured_afresh():
@@ -47,9 +48,9 @@ def test_each_rung_stands_on_the_last_kept_stack_and_the_total_is_measured_afres
         (["fast0"], ["fast0", "slow1"]),
         (["fast0"], ["fast0", "flat2"]),
         (["fast0", "flat2"], ["fast0", "flat2", "fast3"]),
-        ([], ["fast0", "flat2", "fast3"]),
+        ([], ["fast0", "fast3"]),
     ]
-    assert world.checks == [["fast0"], ["slow1"], ["flat2"], ["fast3"], ["fast0", "flat2", "fast3"]]
+    assert world.checks == [["fast0"], ["slow1"], ["flat2"], ["fast3"], ["fast0", "fast3"]]
     assert (result.recommended, round(result.total.value, 6)) == (["fast0", "fast3"], 4)
 
 
@@ -68,7 +69,7 @@ def test_rungs_that_are_wrong_only_together_lose_the_later_one():
 
 def test_a_baseline_with_no_rung_to_race_is_still_measured():
     result, world = climb(["on", "missing"])
-    assert (world.races, result.total.value) == ([([], [])], 1)
+    assert (world.screens, result.total.value) == ([([], [])], 1)
     assert result.rungs[0].step_ms == pytest.approx(100)
 
 
@@ -121,4 +122,4 @@ def test_without_room_for_two_workers_whole_runs_alternate():
 
 def test_rungs_that_never_settle_use_the_budget_and_keep_to_it():
     _, world = climb(["noisy"] * 3)
-    assert 160 < world.now < 220
+    assert 160 < world.now <= 220

@@ -11,6 +11,7 @@ from perfadvisor_plugins import _scaling
 
 from perfadvisor.measure import numerics
 from perfadvisor.protocol import CheckReport, CheckSteps, Distance
+from perfadvisor.worker import samples
 from perfadvisor.worker.check import Check
 from perfadvisor.worker.plugin import Plugin
 from perfadvisor.workload.models import BUILDERS
@@ -36,14 +37,15 @@ FAULTS = {
 
 
 class Bench:
-    def __init__(self, arrays, folder, model, device="cpu", lead=1):
+    def __init__(self, arrays, folder, model, device="cpu", lead=1, spare_bytes=2**30):
         self.arrays, self.folder, self.model = arrays, str(folder), model
         self.device, self.lead = device, lead
+        self.check = functools.partial(Check, spare_bytes=spare_bytes)
         self.baseline = self.report(record=True)
 
     def report(self, *plugins, noise=0.0, record=False):
         trainer = make_trainer(
-            self.arrays, *plugins, model=self.model, device=self.device, check=Check
+            self.arrays, *plugins, model=self.model, device=self.device, check=self.check
         )
         for _ in range(self.lead):
             trainer.step()
@@ -57,6 +59,9 @@ class Bench:
 
     def judge(self, *plugins):
         report = self.report(*plugins)
+        flawless = numerics.flawless_control(self.baseline, report)
+        if (judgement := numerics.judge(self.baseline, report, flawless)).answer == "same":
+            return judgement
         control = self.report(noise=numerics.NOISE[report.precision])
         return numerics.judge(self.baseline, report, control)
 
@@ -79,6 +84,19 @@ def test_a_planted_fault_is_caught_and_named(arrays, tmp_path, fault, reason):
     judgement = Bench(arrays, tmp_path, "convnet", lead=3).judge(wrong(fault))
     assert judgement.answer == "differs"
     assert reason in judgement.reason
+
+
+@pytest.mark.parametrize("spare_bytes", [0, 2**30], ids=["repeats", "first weights"])
+def test_samples_of_large_tensors_tell_the_same_and_keep_the_record_small(
+    arrays, tmp_path, monkeypatch, spare_bytes
+):
+    monkeypatch.setattr(samples, "SAMPLED_VALUES", 0)
+    bench = Bench(arrays, tmp_path, "convnet", lead=3, spare_bytes=spare_bytes)
+    weights = bench.baseline.settings["the number of weights"]
+    assert (tmp_path / "0-0.pt").stat().st_size < weights
+    for stack in (["nhwc", "fused_sgd"], ["amp"], ["amp_o2"]):
+        assert bench.judge(*stack) == numerics.Judgement("same")
+    assert [fault for fault in FAULTS if bench.judge(wrong(fault)).answer != "differs"] == []
 
 
 @pytest.mark.parametrize("fault", ["halved", "frozen", "rate", "nan"])

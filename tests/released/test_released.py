@@ -71,7 +71,7 @@ def test_an_interrupted_ladder_goes_on(release, images):
     (folder := Path("state/perfadvisor/1-ladder-1")).mkdir(parents=True)
     (folder / "result.json").write_text(json.dumps(earlier))
     Path("images").symlink_to(images)
-    result, _ = result_of("ladder", "--resume", "--budget", 1)
+    result, _ = result_of("ladder", "--resume")
     assert result["complete"] and list(rungs_of(result))[1:] == earlier["settings"]["optimizations"]
     assert result["rungs"][1]["rounds"] == earlier["rungs"][1]["rounds"]
 

@@ -51,7 +51,7 @@ print("done")
 
 def test_a_short_script_with_a_view_and_an_unsharded_stream():
     Path("train.py").write_text(LOOP)
-    flags = ["--opt", "nhwc,workers=2,set_to_none", "--budget", 1, ANYWHERE]
+    flags = ["--opt", "nhwc,workers=2,set_to_none", ANYWHERE]
     result, done = result_of("ladder", *flags, "--", sys.executable, "train.py", 20)
     rungs = rungs_of(result)
     assert rungs["nhwc"]["verdict"] == "failed"
@@ -75,6 +75,23 @@ def test_the_patch_is_measured_and_the_source_is_left_alone():
     assert "Time saved" in done.stdout and Path("train.py").read_text() == source
     subprocess.run(["patch", "-p1", "-i", "fix.patch"], check=True)
     assert Path("train.py").read_text() == source.replace("anomaly(True)", "anomaly(False)")
+
+
+def test_no_measure_writes_the_edits_that_pass_the_check_and_times_nothing():
+    Path("train.py").write_text(LOOP)
+    script = [ANYWHERE, "--", sys.executable, "train.py", 20]
+    flags = ["--no-measure", "--patch", "fix.patch", "--opt", "set_to_none,workers=2,fused_sgd"]
+    result, done = result_of("ladder", *flags, *script)
+    assert [(r["name"], r["kept"], r["numerics"], r["rounds"]) for r in result["rungs"][1:]] == [
+        ("set_to_none", True, "same", []),
+        ("workers", False, "differs", []),
+        ("fused_sgd", True, "same", []),
+    ]
+    patch = Path("fix.patch").read_text()
+    assert "set_to_none=True" in patch and "fused=True" in patch and "num_workers" not in patch
+    assert (result["recommended"], result["patch"]["numerics"]) == ([], "same")
+    assert "not timed" in done.stdout
+    assert "with --opt" in perfadvisor("ladder", "--no-measure", *script, code=2).stderr
 
 
 @pytest.mark.parametrize(
@@ -126,7 +143,7 @@ def test_compare_races_two_interpreters_and_gates(bare_python):
         "--candidate",
         f"{bare_python} train.py 9999",
     ]
-    flags = ["--budget", 1, "--fail-if-slower", 50, ANYWHERE]
+    flags = ["--fail-if-slower", 50, ANYWHERE]
     result, done = result_of("compare", *commands, *flags, code=1)
     assert result["speedup"]["high"] < 1 and result["rungs"][0]["candidate_ms"] >= 200
     assert "over the limit of 50%" in done.stderr and "was not checked" in squeezed(done.stdout)

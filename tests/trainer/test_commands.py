@@ -134,7 +134,7 @@ def test_scale_names_a_planted_straggler_and_is_no_result_on_shared_cores(images
             time.sleep(0.3 * training.rank)
     """
     flags = [*SMALL, "--data", images, "--plugin", write_plugin("lag", body), "--opt", "lag"]
-    result, done = result_of("scale", "--gpus", "1,2", *flags, "--budget", 1)
+    result, done = result_of("scale", "--gpus", "1,2", *flags)
     rows = [(r["kind"], r["ranks"], r["batch_size"], r["slowest_rank"]) for r in result["rows"]]
     assert rows == [
         ("weak", 1, 8, None),

@@ -95,7 +95,7 @@ main()
 
 def test_a_profiled_ladder_shows_each_rung(images):
     """Without the numerics check, whose two workers measure nothing."""
-    flags = ["ladder", *SMALL, "--opt", "nhwc", "--budget", 1, "--data", images]
+    flags = ["ladder", *SMALL, "--opt", "nhwc", "--data", images]
     workers = profile("--trace=nvtx", *flags, program=[sys.executable, "-c", RACE])
     measured = {path for paths in workers for path in paths if path.endswith("PROFILE")}
     assert measured == {"stack baseline > PROFILE", "stack nhwc > PROFILE"}

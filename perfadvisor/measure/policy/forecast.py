@@ -8,13 +8,13 @@ from perfadvisor.measure.survey import Survey
 from perfadvisor.results.cards import Card
 
 #: Without --budget, the most that a race gets if its steps and starts are short.
-SCREEN_SECONDS, RACE_SECONDS = 7.0, 16.0
+SCREEN_SECONDS, RACE_SECONDS = 8.0, 14.0
 #: A rung that the user named gets this many times as long.
 NAMED_FACTOR = 2.5
 #: Some races are precise before their time is up.
-USUAL_SHARE = 0.8
+USUAL_SHARE = 0.9
 #: Compiling takes about this many cold starts of the training, both being Python's and the disk's.
-COMPILE_STARTS, MOST_COMPILE_SECONDS = 10, 120
+COMPILE_STARTS, MOST_COMPILE_SECONDS = 8, 120
 #: The steps of one block of rounds; of warming both sides up; and of one short fresh pair.
 BLOCK_STEPS, WARM_UP_STEPS, PAIR_STEPS = 6, 4, 8
 
@@ -47,7 +47,7 @@ class Forecast:
 
     def fresh_race(self, is_named: bool = False) -> Cost:
         survey = self.survey
-        pair = 1.5 * survey.restart_seconds + PAIR_STEPS * survey.step_seconds + 0.5
+        pair = 2 * survey.restart_seconds + PAIR_STEPS * survey.step_seconds + 0.5
         return Cost(
             0.0, pair, max(RACE_SECONDS * (NAMED_FACTOR if is_named else 1), MIN_PAIRS * pair)
         )

@@ -1,0 +1,85 @@
+"""Forks of the script's own interpreter. These start cold, since that start is what is replaced."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import pytest
+import warm
+from helpers import children_of_this_test, make_job, write_plugin
+
+from perfadvisor.commands._setup import protected_script
+from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.runner import Runner
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.protocol import Imports, Mode
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.registry.selection import select
+
+SCRIPT = """\
+import os, sys, time
+was_forked = "torch" in sys.modules
+os.environ["SEEN_ON_IMPORT"] = "yes"
+import library, own, torch
+assert library.seen == "yes" and own.runs == 1 and "a_plugin" not in os.environ
+os.mkdir("output")  # raises if another worker's is there
+print("forked" if was_forked else "cold")
+torch.manual_seed(time.time_ns())
+model = torch.nn.Linear(2100, 2100)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for rows in torch.utils.data.DataLoader(torch.ones(10**4, 2100), 4, num_workers=1):
+    optimizer.zero_grad()
+    model(rows).square().mean().backward()
+    optimizer.step()
+"""
+STICKY = """
+    os.environ["a_plugin"] = "was imported"
+    @hookimpl
+    def perfadvisor_switch(): return lambda: 1 / 0
+"""
+
+
+@contextlib.contextmanager
+def running(command, files=(), names=()):
+    with warm.cold(), Scratch() as scratch:
+        cards = select(read_catalog(scratch, files).cards, names) if names else []
+        target = protected_script(make_job(command, allow_unprotected=True), cards, scratch)
+        if target.protection.method != "overlay":
+            pytest.skip("a template needs the overlay")
+        yield Runner(scratch, target), cards
+    assert not children_of_this_test()
+
+
+def test_a_fork_runs_the_whole_script_in_a_layer_of_its_own(monkeypatch):
+    (packages := Path("site-packages").resolve()).mkdir()
+    (packages / "library.py").write_text("import os\nseen = os.environ.get('SEEN_ON_IMPORT')")
+    Path("own.py").write_text("import sys\nruns = sys.runs = getattr(sys, 'runs', 0) + 1")
+    Path("train.py").write_text(SCRIPT)
+    monkeypatch.setenv("PYTHONPATH", str(packages), prepend=":")
+    files, names = [write_plugin("sticky", STICKY)], ["fused_sgd", "sticky"]
+    with running([sys.executable, "train.py"], files, names) as (runner, (fused, sticky)):
+        survey = runner.survey([fused, sticky])
+        runner.use_template(survey)
+        with runner.start([], Mode()) as worker:
+            worker.wait_until_ready(60)
+            assert worker.processes.output() == "forked\n"
+        # Its weights differ in every run, and are too many to record.
+        assert runner.check([fused]).judgement.answer == "same"
+        assert runner.screen([], [fused], Budget(0, strict=True)).estimate.switched
+        # Raised while the loader's worker is frozen, which Python waits for at its exit.
+        runner.timeouts.given = 600
+        assert runner.screen([], [sticky], Budget(0, strict=False)) is None
+    assert not Path("output").exists()
+
+
+def test_a_wrapper_gets_no_template_and_a_broken_template_runs_no_script():
+    Path("train.py").write_text("open('ran', 'w')")
+    imports = Imports([sys.executable, "train.py"], [("json", "/elsewhere/json.py", {})], [])
+    with running(["sh", "-c", f"{sys.executable} train.py"]) as (runner, _):
+        assert not runner.target.plan_template(imports)
+    with running([sys.executable, "train.py"]) as (runner, _):
+        assert runner.target.plan_template(imports)
+        runner._forks = True
+        with pytest.raises(Exception, match="finds another module named json"):
+            runner.start([], Mode())
+    assert not Path("ran").exists()
