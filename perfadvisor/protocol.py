@@ -16,7 +16,7 @@ else:  # it is only for type checkers, and Python 3.9 lacks it
 
 #: Names the worker's folder, which holds these files.
 FOLDER_VARIABLE = "PERFADVISOR_WORKER"
-#: Set for a worker that is to note its imports; and for a script's template, to its arguments.
+#: The file in which a worker is to note its imports; and the arguments of a script's template.
 NOTING_VARIABLE, TEMPLATE_VARIABLE = "PERFADVISOR_NOTE_IMPORTS", "PERFADVISOR_TEMPLATE"
 INSTRUCTIONS_FILE, HEARTBEAT_FILE = "instructions", "heartbeat"
 #: Why the clock was stopped. A script may do other work between the two halves of an epoch's start.
@@ -90,6 +90,7 @@ class Mode(Message):
     spare_bytes: int = 0
     #: From a template, if the target can have one.
     forked: bool = False
+    notes_imports: bool = False
     pin_allocator: bool = True
     show_output: bool = False
     keep_losses: bool = False
@@ -168,17 +169,6 @@ class Answer(Message):
     switches: bool = False
     #: It has a hook that may freeze the step or the optimizer, so that others' switches miss them.
     takes_over: bool = False
-
-
-class Imports(Message):
-    """What a script had imported by its first steps, so that a template can do the same."""
-
-    #: The interpreter, and its arguments.
-    command: list[str]
-    #: In order: a module, its file, and the variables that were changed just before it.
-    libraries: list[tuple[str, str, dict[str, str | None]]]
-    #: The user's own modules, with their files.
-    own: list[tuple[str, str]]
 
 
 class Gpu(Message):
@@ -312,10 +302,6 @@ class Switch(Request[bool]):
 
     plugins: list[PluginSpec]
     forget_peak: bool = False
-
-
-class ListImports(Request[Imports]):
-    pass
 
 
 class AskPlugin(Request[Answer]):

@@ -35,9 +35,6 @@ class Target:
     #: The shares of a step.
     phases: dict = field(default_factory=lambda: {"data": 0.8, "backward": 0.2})
 
-    def plan_template(self, imports):
-        return False
-
 
 @dataclass
 class World:

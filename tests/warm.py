@@ -29,12 +29,14 @@ from perfadvisor.measure import race, runner, scale, screen, side
 from perfadvisor.measure.policy import forecast, ladder
 from perfadvisor.process import scratch
 from perfadvisor.script import real_run
+from perfadvisor.script.target import ScriptTarget
 from perfadvisor.worker.probe.startup import SAW_TORCH
 from perfadvisor.workload import sources
 
 _SOCKET, _SERVING = "PERFADVISOR_TEST_SOCKET", "PERFADVISOR_TEST_SERVING"
 _FLAGS = ("-P", "-I", "-S")
-_cold_fork = scratch.Scratch.fork
+_cold = {name: getattr(scratch.Scratch, name) for name in ("start", "template", "fork")}
+_cold_plan = ScriptTarget.plan_template
 _cold_start, _cold_run, _cold_execvp = scratch.Scratch.start, subprocess.run, os.execvp
 #: Names a network namespace for a fork to enter.
 NETWORK = "PERFADVISOR_TEST_NETWORK"
@@ -91,8 +93,8 @@ def _start(owner, command, variables, output):
     return owner._trees[-1]
 
 
-def _fork(owner, command, shared, own, output, _):
-    return _start(owner, command, shared | own, output)
+def _fork(owner, template, own, output):
+    return _start(owner, template[0], template[1] | own, output)
 
 
 def _run_script(command, variables, cold=real_run._run_passing_signals):
@@ -106,12 +108,17 @@ def _run_script(command, variables, cold=real_run._run_passing_signals):
 def install():
     real_run._run_passing_signals = _run_script
     scratch.Scratch.start, scratch.Scratch.fork = _start, _fork
+    scratch.Scratch.template = lambda _, command, shared, __: (command, shared)
+    ScriptTarget.plan_template = lambda _: False  # a warm start is a fork already
     subprocess.run = _run
 
 
 @contextlib.contextmanager
 def cold():
-    with mock.patch.multiple(scratch.Scratch, start=_cold_start, fork=_cold_fork):
+    with (
+        mock.patch.multiple(scratch.Scratch, **_cold),
+        mock.patch.object(ScriptTarget, "plan_template", _cold_plan),
+    ):
         yield
 
 

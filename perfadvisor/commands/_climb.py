@@ -90,7 +90,8 @@ class Climb:
             others = [c for c in catalog.cards if not (c in self._cards or c.error)]
             others = others if self.asked.opt is None else []
             target = measured_target(job, catalog, [*self._cards, *others], scratch)
-            runner = self._runner = Runner(scratch, target, job.timeout, job.one_at_a_time)
+            runner = Runner(scratch, target, job.timeout, job.one_at_a_time, wants_template=True)
+            self._runner = runner
             runner.on_pair, runner.on_notice = self.display.pair, self.display.notice
             with self.display:
                 self.display.activity("starting the baseline")
@@ -181,7 +182,7 @@ class Climb:
             self._runner.rest()
             return ladder.only_check()
         display.warn_if_short(
-            budget, budget.spent() + ladder.seconds_for_a_verdict(), ladder.seconds_wanted()
+            budget, ladder.seconds_for_a_verdict(), ladder.seconds_wanted(), survey.start_seconds
         )
         display.announce(left := ladder.seconds_left())
         result.settings["budget"] = round(

@@ -76,8 +76,10 @@ class Display:
         self.expect(seconds)
         self.console.print(f"This will take about {duration(max(0, seconds))} more.")
 
-    def warn_if_short(self, budget: Budget, least: float, wanted: float) -> None:
-        if budget.strict and budget.seconds < least:
+    def warn_if_short(
+        self, budget: Budget, least: float, wanted: float, start_seconds: float
+    ) -> None:
+        if budget.began + least > budget.deadline(start_seconds):
             self.console.print(
                 f"A budget of {budget.seconds:g} s cannot buy one verdict: that takes about "
                 f"{duration(least)} here. It will stop on time; give {as_flag(wanted)}."

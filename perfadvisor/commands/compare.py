@@ -52,7 +52,10 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
             job.budget.unless_given(job.budget.spent() + max(cost.allowed for cost in costs))
             needed = job.budget.spent() + MIN_PAIRS * max(cost.least for cost in costs)
             display.warn_if_short(
-                job.budget, job.budget.spent() + max(c.least for c in costs), needed
+                job.budget,
+                job.budget.spent() + max(c.least for c in costs),
+                needed,
+                surveys[0].start_seconds,
             )
             display.announce(job.budget.left())
             display.activity("measuring")

@@ -1,6 +1,7 @@
 """Races two configurations: fresh pairs of workers, taking turns in random order."""
 
 import contextlib
+import math
 import random
 import statistics
 import time
@@ -110,6 +111,11 @@ def paces_of(pair: Sequence[Side], in_one_process: bool = False) -> list[Pace]:
     return paces
 
 
+def _fewest_rounds(round_seconds: float) -> int:
+    """So that one pair can settle a large gain. Half of a round may be its lead-in."""
+    return max(MIN_ROUNDS, min(stats.PLAIN_ROUNDS, math.ceil(stats.PLAIN_MS / 500 / round_seconds)))
+
+
 def is_hopeless(pair: Sequence[Side]) -> bool:
     """Far slower, and so slow that one more round would try the user's patience."""
     best = min(turn.step_seconds for turn in (*pair[1].turns, pair[1].warm_up[-1]))
@@ -208,7 +214,9 @@ class Race:
         wanted = max(
             MEASURE_PER_START * start_seconds, ROUNDS_WANTED * round_seconds, SECONDS_WANTED
         )
-        self._least_seconds = start_seconds + max(wanted / 3, MIN_ROUNDS * round_seconds)
+        self._least_seconds = start_seconds + max(
+            wanted / 3, _fewest_rounds(round_seconds) * round_seconds
+        )
         left = self._deadline - time.monotonic() + start_seconds
         pairs = max(1, stats.MIN_PAIRS - len(self._pairs), round(left / (start_seconds + wanted)))
         pairs = max(
@@ -247,7 +255,10 @@ class Race:
         )
         until = time.monotonic() + self._measuring_seconds(start_seconds, round_seconds)
         orders: list[bool] = []
-        while len(orders) < MIN_ROUNDS or time.monotonic() + round_seconds / 2 < until:
+        while (
+            len(orders) < _fewest_rounds(round_seconds)
+            or time.monotonic() + round_seconds / 2 < until
+        ):
             if orders and not all(map(Side.has_room_for, pair, paces)):
                 break  # the script is about to end: the next pair starts it again
             # Random, but balanced in each two rounds, so that going first favours neither.
@@ -277,7 +288,7 @@ class Race:
                     self._deadline -= start_seconds  # the other side has yet to start
                     seconds = self._measuring_seconds(2 * start_seconds, 2 * turn_seconds)
                     self._deadline += start_seconds
-                    rounds = max(MIN_ROUNDS, int(seconds / 2 / turn_seconds))
+                    rounds = max(_fewest_rounds(2 * turn_seconds), int(seconds / 2 / turn_seconds))
                 with self.monitor.during([worker]):
                     while len(side.turns) < rounds and (not side.turns or side.has_room_for(pace)):
                         side.turn(pace, measured=True)

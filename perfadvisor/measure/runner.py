@@ -17,6 +17,7 @@ from perfadvisor.measure.screen import FEWEST_STEPS, Resident, Screen
 from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts
 from perfadvisor.measure.survey import Survey
 from perfadvisor.measure.turns import Pace
+from perfadvisor.process.launcher import start_template
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
@@ -49,7 +50,9 @@ class Runner:
         target: Target,
         timeout: float | None = None,
         one_at_a_time: bool = False,
+        wants_template: bool = False,
     ) -> None:
+        self._wants_template = wants_template
         self.scratch, self.target = scratch, target
         self.timeouts = Timeouts(timeout)
         self.monitor = Monitor()
@@ -59,8 +62,9 @@ class Runner:
         self._staggered = False
         self._rates: dict[str, float] = {}
         self._survey: Survey | None = None
-        self._imports = protocol.Imports([], [], [])
         self._forks = False
+        #: None until a survey has tried to start one.
+        self._has_template: bool | None = None
         self._resident = Resident(lambda stack: self.start(stack, Mode()), self.timeouts)
         checking = Mode(checking=True, spare_bytes=int(SPARE_MEMORY * free_host_bytes()))
         folder = str(scratch.new_folder())
@@ -109,10 +113,18 @@ class Runner:
         self, cards: Sequence[Card], budget: Budget | None, record: bool
     ) -> tuple[Survey, list[Card]]:
         began = time.monotonic()
-        with self.start([], self._checker.mode if record else Mode(checking=True)) as worker:
+        notes = self._wants_template and self._has_template is None
+        mode = replace(self._checker.mode if record else Mode(checking=True), notes_imports=notes)
+        with self.start([], mode) as worker:
+            if notes:
+                self._has_template = self.target.plan_template()
+            if notes and self._has_template:
+                start_template(self.scratch, self.target, Mode(forked=True))
             side = Side(worker, self.timeouts)
             side.wait_until_ready()
             start_seconds = time.monotonic() - began
+            if self._has_template:  # before any plugin is imported, since a template must have none
+                self.target.finish_template()
             turn = side.turn(Pace(1))
             more = min(MAX_CHECK_LEAD_STEPS - 1, int(CHECK_LEAD_SECONDS / turn.seconds))
             if side.status.device == "cuda":
@@ -122,7 +134,9 @@ class Runner:
                 side.turn(Pace(more))
             if record:
                 self._checker.record(worker, 1 + more)
-            turn = side.turn(Pace(max(1, more)))
+            # A script's slow step was warm enough, and another would only delay the verdict.
+            if more or not self.target.steps_before_ready:
+                turn = side.turn(Pace(max(1, more)))
             side.refresh_status()
             self.timeouts.start_seconds = start_seconds
             self.timeouts.step_seconds = turn.step_seconds
@@ -135,8 +149,6 @@ class Runner:
             found.phases = {name: seconds / turn.steps for name, seconds in turn.phases.items()}
             if steps := side.status.steps_per_epoch:
                 found.phases[protocol.EPOCH_START] = (side.epoch_start(first=True) or 0.0) / steps
-            # Before any plugin is imported, since a template must have none.
-            self._imports = worker.ask(protocol.ListImports(), self.timeouts.seconds([]))[0]
             unasked = self._ask_plugins(worker, cards, found)
             if record and not found.failures:
                 self._find_limits(worker, found, cards, budget)
@@ -158,7 +170,7 @@ class Runner:
 
     def use_template(self, found: Survey) -> None:
         """Fork the workers from now on, if a first fork turns out as the surveyed baseline did."""
-        if not self.target.plan_template(self._imports):
+        if not self._has_template:
             return
         seconds = FORK_STARTS * found.start_seconds + FORK_SECONDS
         self._forks = True

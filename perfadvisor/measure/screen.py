@@ -41,8 +41,13 @@ class Resident:
             self.close()
             self.side, self._fixed = Side(self._start(fixed), self._timeouts), list(fixed)
             began = time.monotonic()
-            self.side.wait_until_ready(seconds)
-            self.side.turn(Pace(1))
+            try:
+                self.side.wait_until_ready(seconds)
+                if not self.side.steps_taken:
+                    self.side.turn(Pace(1))
+            except BaseException:
+                self.close()
+                raise
             self.start_seconds = time.monotonic() - began
         return self.side
 
@@ -50,6 +55,12 @@ class Resident:
         if self.side:
             self.side.worker.close()
         self.side = None
+
+
+def _is_warm_enough(side: Side) -> bool:
+    """A long step on a CPU has little to warm, and each turn after a switch has a lead-in."""
+    is_simple = side.status.device == "cpu" and not side.timeouts.may_compile(side.stack or [])
+    return is_simple and bool(side.warm_up) and side.warm_up[0].seconds > BLOCK_SECONDS
 
 
 class Screen(Race):
@@ -113,7 +124,7 @@ class Screen(Race):
         ]
         for side in self._warm:
             side.switch(forget_peak=True)
-            while not side.is_warm:
+            while not (side.is_warm or _is_warm_enough(side)):
                 side.warm_up_once()
             side.refresh_status()
         self._paces = paces_of(self._warm, in_one_process=True)

@@ -202,7 +202,7 @@ class Side:
         """The loader's start-up in the first epoch, or its mean in the later ones."""
         if first:
             before_ready = self.status.script and self.status.script.first_epoch_start
-            return before_ready or self.warm_up[0].epoch_start_seconds or None
+            return before_ready or sum(t.epoch_start_seconds for t in self.warm_up[:1]) or None
         turns = self.warm_up[1:] + self.turns
         count = sum(turn.epoch_starts for turn in turns)
         return sum(turn.epoch_start_seconds for turn in turns) / count if count else None

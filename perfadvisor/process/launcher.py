@@ -37,6 +37,30 @@ def instruct(
     (folder / protocol.INSTRUCTIONS_FILE).write_bytes(protocol.encode(instructions))
 
 
+def _variables(scratch: Scratch, launch: Launch, mode: Mode) -> dict[str, str]:
+    shared = {
+        # Shared, so that only the first worker of a stack compiles it in full.
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch.folder / "inductor"),
+        **os.environ,
+        **(PINNED_ALLOCATOR if mode.pin_allocator else {}),
+        "PYTHONUNBUFFERED": "1",
+        **launch.variables,
+    }
+    if shared.get("OMP_WAIT_POLICY", "").upper() == "ACTIVE":
+        del shared["OMP_WAIT_POLICY"]  # idle threads would spin
+    return shared
+
+
+def _command(launch: Launch) -> list[str]:
+    return entry_command(launch.program) if isinstance(launch.program, str) else launch.program
+
+
+def start_template(scratch: Scratch, target: Target, mode: Mode) -> None:
+    """Ahead of its first fork, so that it imports meanwhile."""
+    launch = target.launch(scratch.new_folder(), mode)
+    scratch.template(_command(launch), _variables(scratch, launch, mode), launch.template)
+
+
 class Processes:
     """One tree of processes for each rank that we start, or one for a script."""
 
@@ -51,16 +75,7 @@ class Processes:
         self.folder = scratch.new_folder()
         self.launch = launch = target.launch(self.folder, mode)
         instruct(self.folder, launch, stack, mode, address)
-        shared = {
-            # Shared, so that only the first worker of a stack compiles it in full.
-            "TORCHINDUCTOR_CACHE_DIR": str(scratch.folder / "inductor"),
-            **os.environ,
-            **(PINNED_ALLOCATOR if mode.pin_allocator else {}),
-            "PYTHONUNBUFFERED": "1",
-            **launch.variables,
-        }
-        if shared.get("OMP_WAIT_POLICY", "").upper() == "ACTIVE":
-            del shared["OMP_WAIT_POLICY"]  # idle threads would spin
+        shared = _variables(scratch, launch, mode)
         self.trees: dict[int | None, Kept] = {}
         with (self.folder / "log").open("ab") as log:
             output = sys.stderr.fileno() if mode.show_output else log.fileno()
@@ -69,12 +84,11 @@ class Processes:
                 own |= launch.own_variables
                 if rank is not None:
                     own["RANK"] = str(rank)
-                command = launch.program
-                command = entry_command(command) if isinstance(command, str) else command
                 if launch.may_fork:
-                    tree = scratch.fork(command, shared, own, output, launch.template)
+                    template = scratch.template(_command(launch), shared, launch.template)
+                    tree = scratch.fork(template, own, output)
                 else:
-                    tree = scratch.start(command, shared | own, output)
+                    tree = scratch.start(_command(launch), shared | own, output)
                 self.trees[rank] = tree
 
     def exit_codes(self) -> list[int | None]:

@@ -110,15 +110,10 @@ class Scratch:
         self._trees.append(Kept(control))
         return self._trees[-1]
 
-    def fork(
-        self,
-        command: Sequence[str],
-        shared: Mapping[str, str],
-        own: Mapping[str, str],
-        output: int,
-        script_arguments: Sequence[str] = (),
-    ) -> Kept:
-        """Like `start`, from a template. Variables that act when a process starts are `shared`.
+    def template(
+        self, command: Sequence[str], shared: Mapping[str, str], script_arguments: Sequence[str]
+    ) -> str:
+        """Starts one unless it is running, and returns its key.
 
         A script's command line is its own, so its template gets its arguments in a variable.
         """
@@ -135,6 +130,10 @@ class Scratch:
             with theirs, log.open("wb") as file:
                 template = self.start(command, variables, file, [theirs.fileno()])
             self._templates[key] = template, requests
+        return key
+
+    def fork(self, key: str, own: Mapping[str, str], output: int) -> Kept:
+        """Like `start`, from a template."""
         control, theirs = socket.socketpair()
         with theirs, contextlib.suppress(OSError):
             descriptors = [theirs.fileno(), output]
@@ -143,7 +142,7 @@ class Scratch:
             self._templates[key][0].kill()
         self._trees.append(Kept(control))
         if not self._trees[-1].pid:
-            raise torch_failure(log.read_text(errors="replace"))
+            raise torch_failure((self.folder / f"{key}.log").read_text(errors="replace"))
         return self._trees[-1]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from perfadvisor.hooks import HostName
-from perfadvisor.protocol import Fault, Imports, Message, Mode, Status
+from perfadvisor.protocol import Fault, Message, Mode, Status
 
 
 @dataclass
@@ -38,8 +38,11 @@ class Target(Protocol):
 
     def launch(self, folder: Path, mode: Mode) -> Launch: ...
 
-    def plan_template(self, imports: Imports) -> bool:
-        """Returns whether a `forked` worker will be one."""
+    def plan_template(self) -> bool:
+        """While a worker `notes_imports`. Returns whether a `forked` worker will be one."""
+
+    def finish_template(self) -> None:
+        """Its template is to import no more."""
 
     def settings(self) -> dict[str, Any]: ...
 

@@ -1,8 +1,9 @@
 """A user's script, as the coordinator sees it."""
 
+import ast
 import contextlib
 import shlex
-import tempfile
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +14,15 @@ import psutil
 from perfadvisor.errors import plural
 from perfadvisor.hooks import HostName
 from perfadvisor.process.target import Launch
-from perfadvisor.protocol import NOTING_VARIABLE, Fault, Imports, Mode, Status, encode
+from perfadvisor.protocol import NOTING_VARIABLE, Fault, Mode, Status
 from perfadvisor.script import summary
 from perfadvisor.script.protection import TRACKERS_OFF, Protection
 from perfadvisor.script.staging import LOST_PROBE
+from perfadvisor.script.template import END_OF_NOTES
 from perfadvisor.worker.probe.startup import SAW_PYTHON, SAW_TORCH, TOO_OLD
+
+#: For an interpreter to come as far as its `sitecustomize`.
+_FIRST_NOTE_SECONDS = 5
 
 
 def _runs_torch(keeper: int) -> bool:
@@ -57,8 +62,8 @@ class ScriptTarget:
     replacements: Mapping[str, str] = field(default_factory=dict)
     kind: ClassVar[HostName] = "script"
     steps_before_ready: ClassVar[int] = 1
-    #: The interpreter's own command line, and the file of what its template imports.
-    template: tuple[list[str], Path] | None = None
+    #: The interpreter's own command line, once it is known to be the command's.
+    interpreter: list[str] | None = None
 
     def launch(self, folder: Path, mode: Mode) -> Launch:
         if self.protection is None:
@@ -67,29 +72,36 @@ class ScriptTarget:
         launch = Launch({**self.staged, **TRACKERS_OFF}, command, why_no_step=why_no_step)
         launch.copied_under = self.protection.copied_under(folder)
         launch.own_variables["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
-        if mode.forked and self.template:
-            launch.program, launch.template = self.template[0], [str(self.template[1])]
+        if mode.forked and self.interpreter:
+            launch.program, launch.template = self.interpreter, [str(self._notes)]
             launch.may_fork = True
-        elif mode.checking:
-            launch.own_variables[NOTING_VARIABLE] = "1"
+        elif mode.notes_imports:
+            launch.own_variables[NOTING_VARIABLE] = str(self._notes)
         if mode.checking or launch.may_fork:
             launch.variables["PYTHONHASHSEED"] = "0"
         return launch
 
-    def plan_template(self, imports: Imports) -> bool:
-        """Only where the command is the interpreter that trains: a wrapper may do anything."""
-        is_direct = Path(self.command[0]).name.startswith("python")
-        is_direct = is_direct and imports.command[1:] == self.command[1:]
-        if (
-            is_direct
-            and imports.libraries
-            and self.protection
-            and self.protection.method == "overlay"
-        ):
-            file = Path(tempfile.mkdtemp(dir=self.scratch), "imports")
-            file.write_bytes(encode(imports))
-            self.template = imports.command, file
-        return self.template is not None
+    @property
+    def _notes(self) -> Path:
+        (folder := self.scratch / "template").mkdir(exist_ok=True)
+        return folder / "imports"
+
+    def plan_template(self) -> bool:
+        """Only where the command is an interpreter itself: a wrapper may do anything."""
+        if not (self.protection and self.protection.method == "overlay"):
+            return False
+        until = time.monotonic() + _FIRST_NOTE_SECONDS
+        while Path(self.command[0]).name.startswith("python") and time.monotonic() < until:
+            with contextlib.suppress(OSError, SyntaxError), self._notes.open() as notes:
+                words = ast.literal_eval(notes.readline())
+                self.interpreter = words if words[1:] == self.command[1:] else None
+                break
+            time.sleep(0.01)
+        return self.interpreter is not None
+
+    def finish_template(self) -> None:
+        with self._notes.open("ab") as notes:
+            notes.write(END_OF_NOTES)
 
     def settings(self) -> dict[str, Any]:
         return {"command": shlex.join(self.command)}

@@ -1,46 +1,68 @@
 """Makes the script's own interpreter a template, before it runs the script's first line.
 
-It imports the libraries that the script did, and none of the user's modules. Each fork then runs
-the whole script as Python would have, and finds those imports done.
+It follows the notes of the script's first run, and imports the same libraries, but none of the
+user's modules. Each fork then runs the whole script as Python would have, with those imports done.
 """
 
+import ast
 import contextlib
 import importlib
 import json
 import os
 import sys
 import threading
+import time
+from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
 from perfadvisor.process.template import fork_on_request, importing
-from perfadvisor.protocol import FOLDER_VARIABLE, NOTING_VARIABLE, Imports, decode
+from perfadvisor.protocol import FOLDER_VARIABLE, NOTING_VARIABLE
 from perfadvisor.script.sandbox import Overlays
-from perfadvisor.worker.process import module_file, own_folder
+from perfadvisor.worker.probe.startup import module_file
+from perfadvisor.worker.process import is_users_file, own_folder
 
 _OF_ONE_WORKER = (FOLDER_VARIABLE, NOTING_VARIABLE, "TMPDIR", "MLFLOW_TRACKING_URI")
+END_OF_NOTES = b"None\n"
 
 
-def _import_as_the_script_did(imports: Imports) -> None:
-    for name, _, changes in imports.libraries:
+def _follow(path: Path) -> Iterator[Any]:
+    line = b""
+    with path.open("rb") as notes:
+        notes.readline()
+        while (line := line + notes.readline()) != END_OF_NOTES:
+            if line.endswith(b"\n"):
+                yield ast.literal_eval(line.decode())
+                line = b""
+            else:
+                time.sleep(0.02)
+
+
+def _import_as_the_script_does(notes: Path) -> dict[str, str]:
+    """Returns the file of each of the script's modules, its own included."""
+    files = {}
+    for name, file, changes in _follow(notes):
+        files[name] = file
         # A library may read a variable only once, as torch does OMP_NUM_THREADS.
-        for key, value in changes.items():
-            if value is None:
-                os.environ.pop(key, None)
-            elif key not in _OF_ONE_WORKER:
-                os.environ[key] = value
-        with contextlib.suppress(Exception):  # some can be imported only by their own library
-            importlib.import_module(name)
+        for key in changes.keys() - _OF_ONE_WORKER:
+            os.environ.pop(key, None)
+            if changes[key] is not None:
+                os.environ[key] = changes[key]
+        if not is_users_file(file) and not is_users_file(files.get(name.split(".")[0], file)):
+            with contextlib.suppress(Exception):  # some can be imported only by their own library
+                importlib.import_module(name)
+    return files
 
 
-def _compile_own_modules(imports: Imports) -> None:
+def _compile_own_modules(files: dict[str, str]) -> None:
     """What a fork compiles is thrown away with its layer, so each would do it again."""
     compiled, compile_source = {}, SourceFileLoader.source_to_code
-    for name, file in (each for each in imports.own if each[1].endswith(".py")):
+    for name, file in files.items():
         with contextlib.suppress(OSError, SyntaxError, ValueError):
-            loader = SourceFileLoader(name, file)
-            compiled[file, loader.get_data(file)] = loader.get_code(name)
+            if is_users_file(file) and file.endswith(".py"):
+                loader = SourceFileLoader(name, file)
+                compiled[file, loader.get_data(file)] = loader.get_code(name)
 
     def source_to_code(loader: Any, data: Any, path: Any, *args: Any, **options: Any) -> Any:
         known = compiled.get((path, data)) if isinstance(data, bytes) else None
@@ -49,10 +71,10 @@ def _compile_own_modules(imports: Imports) -> None:
     SourceFileLoader.source_to_code = source_to_code  # type: ignore[method-assign,assignment]
 
 
-def _require_faithful(imports: Imports) -> None:
-    others = [name for name, file, _ in imports.libraries if module_file(name) not in (None, file)]
-    for name in (*others, *filter(module_file, dict(imports.own))):
-        sys.exit(f"the script finds another module named {name}")
+def _require_faithful(files: dict[str, str]) -> None:
+    for name, file in files.items():
+        if (mine := module_file(name)) and (mine != file or is_users_file(file)):
+            sys.exit(f"the script finds another module named {name}")
     if threading.active_count() > 1:
         sys.exit("an import started a thread, which a fork would lack")
 
@@ -60,14 +82,13 @@ def _require_faithful(imports: Imports) -> None:
 def serve(arguments: str) -> None:
     """Returns in each fork."""
     file, requests = json.loads(arguments)
-    imports, folder = decode(Path(file).read_bytes(), Imports), Path(file).parent
-    overlays = Overlays()
+    folder, overlays = Path(file).parent, Overlays()
     with contextlib.suppress(FileNotFoundError):  # from an earlier template
         (folder / "layers").rmdir()
     overlays.cover_afresh(folder.parent, folder)
     with importing():
-        _import_as_the_script_did(imports)
-        _compile_own_modules(imports)
-    _require_faithful(imports)
+        files = _import_as_the_script_does(Path(file))
+        _compile_own_modules(files)
+    _require_faithful(files)
     fork_on_request(requests)
     overlays.hand_to_script(own_folder())

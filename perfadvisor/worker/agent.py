@@ -90,9 +90,8 @@ class Agent:
         if isinstance(request, protocol.MeasureMatmul):
             synchronize = self._phases.clock.synchronize
             return limits.matmul_rate(self._training, request.precision, synchronize)
-        if isinstance(request, protocol.AskPlugin):
-            return self._ask_plugin(request.plugin)
-        return process.noted_imports()
+        assert isinstance(request, protocol.AskPlugin)
+        return self._ask_plugin(request.plugin)
 
     def _turn(self, turn: TakeTurn) -> Generator[None, None, Reading]:
         clock, ranges = self._phases.clock, self._phases.ranges

@@ -11,11 +11,10 @@ import re
 import signal
 import sys
 import sysconfig
-import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from perfadvisor.protocol import FOLDER_VARIABLE, INSTRUCTIONS_FILE, Imports, Instructions, decode
+from perfadvisor.protocol import FOLDER_VARIABLE, INSTRUCTIONS_FILE, Instructions, decode
 
 _PR_SET_PDEATHSIG = 1
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -70,35 +69,6 @@ def is_users_file(filename: str) -> bool:
         or filename.startswith(_LIBRARY_FOLDERS)
         or os.path.realpath(filename).startswith(_LIBRARY_FOLDERS)
     )
-
-
-def noted_imports() -> Imports:
-    """From the notes of the probe's start-up file. Without them there are no libraries."""
-    notes = [note for each in sys.meta_path for note in getattr(each, "perfadvisor_notes", ())]
-    words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[1:-1]
-    found = Imports([sys.executable, *words], [], [])
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    training = {
-        each.f_globals.get("__name__") for each in frames if each.f_code.co_name == "<module>"
-    }
-    changes: dict[str, str | None] = {}
-    for name, changed in notes:
-        changes |= changed
-        if not isinstance(file := module_file(name), str) or name in training:
-            continue
-        if is_users_file(file):
-            found.own.append((name, file))
-        else:
-            found.libraries.append((name, file, changes))
-            changes = {}
-    return found
-
-
-def module_file(name: str) -> str | None:
-    """Of an imported module. Not by `getattr`, which wakes a lazy one."""
-    with contextlib.suppress(KeyError, AttributeError):
-        return object.__getattribute__(sys.modules[name], "__dict__")["__file__"]  # type: ignore[no-any-return]
-    return None
 
 
 def leave(gently: bool = True) -> NoReturn:

@@ -10,7 +10,7 @@ from perfadvisor.errors import BadInput, plural, unknown
 from perfadvisor.hooks import HostName
 from perfadvisor.process.scratch import torch_failure
 from perfadvisor.process.target import Launch
-from perfadvisor.protocol import Imports, Machine, Message, Mode, Status
+from perfadvisor.protocol import Machine, Message, Mode, Status
 from perfadvisor.worker.process import profiler_attached
 from perfadvisor.workload import sources
 from perfadvisor.workload.cluster import find_cluster_rank
@@ -100,8 +100,11 @@ class WorkloadTarget(Message):
             setup=self,
         )
 
-    def plan_template(self, imports: Imports) -> bool:
+    def plan_template(self) -> bool:
         return not profiler_attached()
+
+    def finish_template(self) -> None:
+        pass
 
     def settings(self) -> dict[str, Any]:
         step = self.config.model_dump(mode="json", include=set(STEP_KEYS))

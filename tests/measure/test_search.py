@@ -63,7 +63,7 @@ def test_gains_too_small_to_show_alone_are_kept_if_they_add_up():
 
 
 def test_a_spent_budget_names_what_was_not_tried():
-    result, _ = search("abc", {"a": 0.5, "b": 0.5}, seconds=0)
+    result, _ = search("abc", {"a": 0.5, "b": 0.5}, seconds=9)
     assert ([rung.name for rung in result.rungs[1:]], result.untried) == (["a"], ["b", "c"])
 
 

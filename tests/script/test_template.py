@@ -12,7 +12,7 @@ from perfadvisor.commands._setup import protected_script
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.runner import Runner
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.protocol import Imports, Mode
+from perfadvisor.protocol import Mode
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.registry.selection import select
 
@@ -46,7 +46,7 @@ def running(command, files=(), names=()):
         target = protected_script(make_job(command, allow_unprotected=True), cards, scratch)
         if target.protection.method != "overlay":
             pytest.skip("a template needs the overlay")
-        yield Runner(scratch, target), cards
+        yield Runner(scratch, target, wants_template=True), cards
     assert not children_of_this_test()
 
 
@@ -72,14 +72,19 @@ def test_a_fork_runs_the_whole_script_in_a_layer_of_its_own(monkeypatch):
     assert not Path("output").exists()
 
 
-def test_a_wrapper_gets_no_template_and_a_broken_template_runs_no_script():
-    Path("train.py").write_text("open('ran', 'w')")
-    imports = Imports([sys.executable, "train.py"], [("json", "/elsewhere/json.py", {})], [])
-    with running(["sh", "-c", f"{sys.executable} train.py"]) as (runner, _):
-        assert not runner.target.plan_template(imports)
-    with running([sys.executable, "train.py"]) as (runner, _):
-        assert runner.target.plan_template(imports)
-        runner._forks = True
-        with pytest.raises(Exception, match="finds another module named json"):
-            runner.start([], Mode())
-    assert not Path("ran").exists()
+@pytest.mark.parametrize("wrapper", [[], ["env"]], ids=["a library's thread", "a wrapper"])
+def test_where_a_fork_would_not_be_the_same_each_worker_starts_cold(wrapper, monkeypatch):
+    (packages := Path("site-packages").resolve()).mkdir()
+    thread = "threading.Thread(target=threading.Event().wait, daemon=True).start()"
+    (packages / "library.py").write_text(
+        f"import threading\nseen = 'yes'\n{'' if wrapper else thread}"
+    )
+    Path("own.py").write_text("runs = 1")
+    Path("train.py").write_text(SCRIPT)
+    monkeypatch.setenv("PYTHONPATH", str(packages), prepend=":")
+    with running([*wrapper, sys.executable, "train.py"]) as (runner, _):
+        survey = runner.survey([], record=False)
+        runner.use_template(survey)
+        with runner.start([], Mode()) as worker:
+            assert not worker.processes.launch.may_fork
+    assert not Path("output").exists()

@@ -84,9 +84,9 @@ def test_the_tutorials_capture_line_records_the_measured_steps_with_operators(im
 
 
 RACE = """
-from perfadvisor.measure import trials
+from perfadvisor.measure.policy import trials
 from perfadvisor.cli import main
-from perfadvisor.measure.runner import Checked, numerics
+from perfadvisor.measure.checker import Checked, numerics
 
 trials.Trials._check = lambda *_: Checked(numerics.Judgement("same"), True)
 main()

@@ -16,7 +16,7 @@ USUAL_SHARE = 0.9
 #: Compiling takes about this many cold starts of the training, both being Python's and the disk's.
 COMPILE_STARTS, MOST_COMPILE_SECONDS = 8, 120
 #: The steps of one block of rounds; of warming both sides up; and of one short fresh pair.
-BLOCK_STEPS, WARM_UP_STEPS, PAIR_STEPS = 6, 4, 8
+BLOCK_STEPS, WARM_UP_STEPS, PAIR_STEPS = 6, 2, 8
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Forecast:
     @property
     def check_seconds(self) -> float:
         survey = self.survey
-        return survey.restart_seconds + (survey.lead_steps + 3) * survey.step_seconds
+        return survey.restart_seconds + (survey.lead_steps + 2) * survey.step_seconds
 
     @property
     def compile_seconds(self) -> float:

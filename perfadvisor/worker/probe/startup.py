@@ -73,21 +73,42 @@ class _AfterTorch:
         return spec
 
 
-class _Notes:
-    """Finds nothing either: it notes each import, and how the variables had changed by then."""
+def module_file(name: str) -> str:
+    """Of an imported module, or empty. Not by `getattr`, which wakes a lazy one."""
+    with contextlib.suppress(KeyError, AttributeError):
+        return str(object.__getattribute__(sys.modules[name], "__dict__")["__file__"] or "")
+    return ""
 
-    def __init__(self) -> None:
-        self.perfadvisor_notes: Any = []
-        self._variables: Any = {}
+
+class _Notes:
+    """Finds nothing either: it notes the imports, for a template that is following them.
+
+    The first line is the command. Each other has a module, its file, and the changed variables.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path, self._pid = path, os.getpid()
+        self._sought = ""
+        self._noted: Any = {}
+        self._variables = dict(os.environ)
+        words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[1:-1]
+        self._write([sys.executable, *words])
+
+    def _write(self, note: Any) -> None:
+        with contextlib.suppress(OSError), Path(self._path).open("ab", buffering=0) as notes:
+            notes.write(ascii(note).encode() + b"\n")
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
-        before, changed = self._variables, {}
+        # Only now does it show whether the last one was imported, or just looked for.
+        file, now, before = module_file(self._sought), self._variables, self._noted
+        if file and os.getpid() == self._pid:
+            keys = () if now is before else {*now, *before}
+            changes = {key: now.get(key) for key in keys if now.get(key) != before.get(key)}
+            self._write([self._sought, file, changes])
+            self._noted = now
+        self._sought = name
         if "." not in name:
-            now = self._variables = dict(os.environ)
-            changed = {
-                key: now.get(key) for key in {*now, *before} if now.get(key) != before.get(key)
-            }
-        self.perfadvisor_notes.append((name, changed))
+            self._variables = dict(os.environ)
 
 
 def _become_template(arguments: str) -> None:
@@ -119,8 +140,8 @@ if __name__ == "sitecustomize":
     if not _template and "PERFADVISOR_WORKER" in os.environ:
         _mark(SAW_PYTHON)
         sys.meta_path.insert(0, _AfterTorch())
-        if os.environ.pop("PERFADVISOR_NOTE_IMPORTS", ""):
-            sys.meta_path.insert(0, _Notes())
+        if "PERFADVISOR_NOTE_IMPORTS" in os.environ:
+            sys.meta_path.insert(0, _Notes(os.environ.pop("PERFADVISOR_NOTE_IMPORTS")))
     try:
         _run_shadowed_sitecustomize(Path(__file__).parent)
     finally:
