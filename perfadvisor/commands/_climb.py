@@ -174,7 +174,7 @@ class Climb:
         )
         ladder.may_reorder = self.asked.opt is None
         ladder.later_races = bool(self.job.patch) + self.is_search
-        ladder.on_rung, ladder.on_timed = rung_done, display.timed
+        ladder.on_rung, ladder.on_early = rung_done, display.early
         if not all(map(survey.settles, self._cards)):
             display.activity("starting a template")
             self._runner.use_template(survey)

@@ -18,7 +18,7 @@ from perfadvisor.results.races import LadderResult, Rung
 def duration(seconds: float) -> str:
     if seconds >= 7200:
         return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds >= 300 else f"{seconds:.0f} s"
 
 
 class Display:
@@ -74,7 +74,7 @@ class Display:
 
     def announce(self, seconds: float) -> None:
         self.expect(seconds)
-        self.console.print(f"This will take about {duration(max(0, seconds))} more.")
+        self.console.print(f"This will take about {duration(max(1, seconds))} more.")
 
     def warn_if_short(
         self, budget: Budget, least: float, wanted: float, start_seconds: float
@@ -85,10 +85,10 @@ class Display:
                 f"{duration(least)} here. It will stop on time; give {as_flag(wanted)}."
             )
 
-    def timed(self, card: Card, found: Estimate) -> None:
+    def early(self, card: Card, found: Estimate) -> None:
         line = terminal.text(f"{card.label}: ", "bold") + terminal.verdict_text(found.verdict)
         figure = terminal.ratio(found.interval)
-        self.console.print(line + terminal.text(f", {figure}; its numerics are yet to be checked"))
+        self.console.print(line + terminal.text(f" so far, {figure}; this is not final"))
 
     def begin(self, result: LadderResult) -> None:
         self.console.print(terminal.header(result))

@@ -24,6 +24,9 @@ from perfadvisor.results.races import CompareResult, LadderResult
 from perfadvisor.results.store import read_result
 from perfadvisor.script.staging import parse_command, validate_command
 
+#: Its one race gets this many times as long as a ladder's.
+COMPARE_FACTOR = 2
+
 
 def compare_files(job: Job, files: Sequence[Path], limit: float | None) -> None:
     job.outputs.require_writable(inputs=files)
@@ -48,8 +51,9 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
                 surveys.append(survey_or_explain(job, runner, [], folder, record=False))
                 header = runner.target.header(surveys[-1].statuses[0])
                 display.console.print(terminal.labelled(header.items()), "")
-            costs = [Forecast(survey).fresh_race(is_named=True) for survey in surveys]
-            job.budget.unless_given(job.budget.spent() + max(cost.allowed for cost in costs))
+            costs = [Forecast(survey).fresh_race() for survey in surveys]
+            allowed = COMPARE_FACTOR * max(cost.allowed for cost in costs)
+            job.budget.unless_given(job.budget.spent() + allowed)
             needed = job.budget.spent() + MIN_PAIRS * max(cost.least for cost in costs)
             display.warn_if_short(
                 job.budget,

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 #: A budget may be overrun by this share, or by one start of the training.
 GRACE = 0.1
@@ -18,6 +18,8 @@ class Budget:
     #: A budget that the user gave is kept even if a rung then gets too few pairs for a verdict.
     strict: bool
     began: float = field(default_factory=lambda: time.monotonic())
+    #: For a race: it gets more time if it is `unclear` at all, not only if it may hide a gain.
+    is_thorough: bool = False
 
     def spent(self) -> float:
         return time.monotonic() - self.began
@@ -32,6 +34,9 @@ class Budget:
     def portion(self, races: float = 1) -> "Budget":
         """For one of `races` that share what is left."""
         return Budget(self.left() / races, self.strict)
+
+    def afresh(self) -> "Budget":
+        return replace(self, began=time.monotonic())
 
     def deadline(self, start_seconds: float) -> float:
         """When even work that has begun is given up. The plan itself aims at `seconds`."""

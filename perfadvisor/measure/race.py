@@ -26,10 +26,8 @@ MIN_ROUNDS = 2
 MEASURE_PER_START = 0.6
 ROUNDS_WANTED = 6
 SECONDS_WANTED = 0.8
-#: A verdict from one pair is taken as it is, if another would cost this long.
-DEAR_PAIR_SECONDS = 10
 #: Without --budget, a race that may hide a large gain gets this many times its time again.
-EXTENSION = 1.5
+EXTENSION, THOROUGH_EXTENSION = 1.0, 2.0
 #: A slow side takes fewer steps in a turn than a side that is this many times faster.
 UNEQUAL_TURNS = 2.5
 
@@ -133,7 +131,10 @@ class Race:
     #: The second worker starts when the first is ready, so that neither autotunes under load.
     staggered: bool = False
     on_pair: Callable[[int], None] = lambda number: None
+    on_estimate: Callable[[stats.Estimate], None] = lambda found: None
     switches: ClassVar[bool] = False
+    #: A verdict from one pair is taken as it is, if another would cost this long.
+    dear_seconds: ClassVar[float] = 10
 
     def run(self, budget: Budget) -> Outcome:
         """Unless the budget is strict, it takes longer if three pairs need that."""
@@ -158,13 +159,15 @@ class Race:
             self._record(pair, orders, list(map(Side.per_step, pair, starts[-1])))
             found = stats.estimate(self._rounds, self.switches)
             out_of_time = time.monotonic() + self._least_seconds > self._deadline
-            if out_of_time and may_extend and found.may_hide_a_gain:
+            self.on_estimate(found)
+            wants_more = found.verdict == "unclear" and budget.is_thorough
+            if out_of_time and may_extend and (wants_more or found.may_hide_a_gain):
                 # Once only, since each further look at the verdict would add to the errors.
-                self._deadline += EXTENSION * budget.seconds
+                self._deadline += (THOROUGH_EXTENSION if wants_more else EXTENSION) * budget.seconds
                 out_of_time = may_extend = False
             has_enough = budget.strict or found.pairs >= stats.MIN_PAIRS
             is_early = found.pairs < stats.MIN_PAIRS and found.verdict != "unclear"
-            is_dear = self._least_seconds > DEAR_PAIR_SECONDS
+            is_dear = self._least_seconds > self.dear_seconds
             if found.is_precise or found.is_far_slower or (out_of_time and has_enough):
                 break
             if is_early and (is_dear or out_of_time):

@@ -15,6 +15,7 @@ from perfadvisor.measure.interference import Monitor, free_host_bytes, second_wo
 from perfadvisor.measure.race import Outcome, Race
 from perfadvisor.measure.screen import FEWEST_STEPS, Resident, Screen
 from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts
+from perfadvisor.measure.stats import Estimate
 from perfadvisor.measure.survey import Survey
 from perfadvisor.measure.turns import Pace
 from perfadvisor.process.launcher import start_template
@@ -57,6 +58,7 @@ class Runner:
         self.timeouts = Timeouts(timeout)
         self.monitor = Monitor()
         self.on_pair: Callable[[int], None] = lambda number: None
+        self.on_estimate: Callable[[Estimate], None] = lambda found: None
         self.on_notice: Callable[[str], None] = lambda text: None
         self._one_at_a_time = "as asked" if one_at_a_time else None
         self._staggered = False
@@ -262,7 +264,9 @@ class Runner:
         if (plan := self.switch_plan(reference, candidate)) is None:
             return None
         self.timeouts.slow_start = False
-        return Screen(self._resident, *plan, self.timeouts, self.monitor).outcome(budget)
+        return Screen(self._resident, *plan, self.timeouts, self.monitor, self.on_estimate).outcome(
+            budget
+        )
 
     def race(
         self,
@@ -274,7 +278,7 @@ class Runner:
         """In fresh processes. With `candidate_target`, the candidate is another training."""
         self.rest()
         self.timeouts.slow_start = bool(candidate_target and candidate_target.kind == "script")
-        seconds = budget.left()  # a second attempt gets as long as the first
+        budget = replace(budget, seconds=budget.left())
         return self._with_room(
             lambda: Race(
                 lambda: self.start(reference, Mode()),
@@ -284,7 +288,8 @@ class Runner:
                 bool(self._one_at_a_time),
                 self._staggered,
                 self.on_pair,
-            ).run(Budget(seconds, budget.strict))
+                self.on_estimate,
+            ).run(budget.afresh())  # a second attempt gets as long as the first
         )
 
     def precision(self, stack: Sequence[Card], timed: str | None) -> str:

@@ -14,6 +14,7 @@ from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.interference import Monitor
 from perfadvisor.measure.race import Outcome, Race, is_hopeless, paces_of
 from perfadvisor.measure.side import Side, Timeouts
+from perfadvisor.measure.stats import Estimate
 from perfadvisor.measure.turns import Pace
 from perfadvisor.process.worker import Worker, WorkerFailed
 from perfadvisor.results.cards import Card
@@ -65,6 +66,7 @@ def _is_warm_enough(side: Side) -> bool:
 
 class Screen(Race):
     switches: ClassVar[bool] = True
+    dear_seconds: ClassVar[float] = 1.5
 
     def __init__(
         self,
@@ -73,10 +75,11 @@ class Screen(Race):
         stacks: Sequence[list[Card]],
         timeouts: Timeouts,
         monitor: Monitor,
+        on_estimate: Callable[[Estimate], None],
     ) -> None:
         """Both `stacks` start with the `fixed` plugins; the rest of each can be switched."""
         self._resident, self._fixed, self._stacks = resident, fixed, stacks
-        self.timeouts, self.monitor = timeouts, monitor
+        self.timeouts, self.monitor, self.on_estimate = timeouts, monitor, on_estimate
         self._warm: list[Side] = []
 
     def outcome(self, budget: Budget) -> Outcome | None:

@@ -137,6 +137,14 @@ def _is_plain(rounds: Sequence[Round]) -> bool:
     return enough and min(slow) > least * statistics.median(fast)
 
 
+def _half_width_of_rounds(rounds: Sequence[Round]) -> float:
+    """Two rounds say little of their own spread, so the assumed one counts as two more."""
+    count = len(rounds)
+    seen = _pair_estimate(rounds)[1] * count * (count - 1)
+    variance = (seen + 2 * ASSUMED_LUCK**2) / (count + 1)
+    return float(stdtrit(count + 1, 0.975)) * math.sqrt(variance / count)
+
+
 def estimate(rounds: Sequence[Round], switched: bool = False) -> Estimate:
     pairs = sorted(map(_pair_estimate, by_pair(rounds)))
     count = len(pairs)
@@ -152,9 +160,7 @@ def estimate(rounds: Sequence[Round], switched: bool = False) -> Estimate:
     if switched:
         width = math.hypot(width, SWITCHED_LUCK)
     if count < MIN_PAIRS:
-        # With one degree of freedom, Student's 12.7 would hide even a doubling.
-        quantile = float(stdtrit(max(2, len(rounds) - count), 0.975))
-        width = WORST_LUCK + quantile * math.sqrt(floor / count)
+        width = math.hypot(WORST_LUCK, _half_width_of_rounds(rounds))
     return Estimate(mean, width, count, _is_plain(rounds), switched)
 
 

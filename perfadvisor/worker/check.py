@@ -222,7 +222,7 @@ class Check:
             and _is_inexact(tensor)
             and tensor.shape == live["update", index, ""].shape
         ):
-            tensor.data.copy_(samples.repeated(values, tensor))
+            samples.fill(tensor.data, values)
 
     def _distances(self, start: State, before: State, after: State) -> list[Distance]:
         weights, buffers = tensors.weights(self._training), self._buffers()

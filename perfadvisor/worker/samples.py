@@ -11,7 +11,7 @@ import functools
 import torch
 
 #: The values that are sampled from all the weights together, and the fewest from each.
-SAMPLED_VALUES, FEWEST = 2**22, 256
+SAMPLED_VALUES, FEWEST = 2**20, 256
 
 
 def most_values(tensors: int) -> int:
@@ -45,8 +45,18 @@ def is_sample_of(values: torch.Tensor, tensor: torch.Tensor, most: int) -> bool:
 
 
 def repeated(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    flat = values.reshape(-1).to(like.device)
-    return flat.repeat(-(-like.numel() // max(1, len(flat))))[: like.numel()].view(like.shape)
+    return fill(torch.empty(like.shape, dtype=values.dtype, device=like.device), values)
+
+
+def fill(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """With repeats of `values`, in place."""
+    if not tensor.is_contiguous():
+        return tensor.copy_(repeated(values, tensor))
+    flat, values = tensor.view(-1), values.reshape(-1).to(tensor.device)
+    times, rest = divmod(len(flat), max(1, len(values)))
+    flat[: len(flat) - rest].view(times, len(values)).copy_(values)
+    flat[len(flat) - rest :] = values[:rest]
+    return tensor
 
 
 def put(values: torch.Tensor, tensor: torch.Tensor, most: int) -> None:

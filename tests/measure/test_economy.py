@@ -132,6 +132,6 @@ def test_the_first_verdict_takes_two_starts():
         seconds=None,
         target=SCRIPT,
         may_reorder=True,
-        on_timed=lambda *_: times.append(world.now),
+        on_early=lambda *_: times.append(world.now),
     )
     assert times[0] < 2 * 60 + 15

@@ -19,8 +19,10 @@ from perfadvisor.results.cards import Card
 from perfadvisor.results.races import Figures, LadderResult, Rung
 
 LONE_BASELINE_SECONDS = 3
-#: A check that takes longer than this is not waited for before a rung's speed is shown.
-LONG_CHECK_SECONDS = 3
+#: The first rung says what it shows so far, if it takes longer than this.
+PATIENCE_SECONDS = 8
+#: Few races go on for more than this many times their usual time, whatever the budget.
+AMPLE = 3
 _NO_SAVING = "it saves no memory"
 
 
@@ -40,13 +42,14 @@ class Ladder:
     #: Races that follow the total, for which some of the budget must be left.
     later_races: int = 0
     on_rung: Callable[[Rung], None] = lambda rung: None
-    #: A rung that has been timed, and is yet to be checked.
-    on_timed: Callable[[Card, stats.Estimate], None] = lambda card, estimate: None
+    #: What the first rung shows so far, if its final word is a while off.
+    on_early: Callable[[Card, stats.Estimate], None] = lambda card, estimate: None
     on_seconds_left: Callable[[float], None] = lambda seconds: None
 
     def __post_init__(self) -> None:
         self.forecast = Forecast(self.trials.survey)
         self.trials.levels = Levels(self.result.rungs[1:], self.cards)
+        self._wait: Budget | None = None
         self._is_script = self.trials.runner.target.kind == "script"
         done = {rung.name for rung in self.result.rungs[1:]}
         self._waiting = [card for card in self.cards if card.name not in done]
@@ -99,7 +102,7 @@ class Ladder:
 
     def _cost(self, card: Card) -> Cost:
         switches = self.trials.runner.switch_plan([], [card]) is not None
-        return self.forecast.rung(card, switches, card.name in self.named)
+        return self.forecast.rung(card, switches)
 
     def _will_race(self, card: Card) -> bool:
         return not (self.trials.survey.settles(card) or self._why_left_out(card))
@@ -114,7 +117,12 @@ class Ladder:
 
     def seconds_left(self) -> float:
         expected = sum(cost.expected for cost in self._costs_ahead()) or LONE_BASELINE_SECONDS
-        return min(expected, self.budget.left()) if self.budget.strict else expected
+        if not self.budget.strict:
+            return expected
+        # Races take what a budget gives them, unless they are precise sooner.
+        room = self.trials.runner.timeouts.deadline - self.budget.began - self.budget.spent()
+        least = min(room, self.seconds_for_a_verdict())
+        return max(least, min(AMPLE * expected, self.budget.left()))
 
     def seconds_wanted(self) -> float:
         """The budget under which nothing is cut short."""
@@ -124,9 +132,9 @@ class Ladder:
         costs = map(self._cost, filter(self._will_race, self._waiting))
         return min((cost.fixed + cost.least for cost in costs), default=0.0)
 
-    def _budget_for(self, cost: Cost, later: Sequence[Cost]) -> Budget:
+    def _budget_for(self, cost: Cost, later: Sequence[Cost], is_named: bool = False) -> Budget:
         if not self.budget.strict:
-            return Budget(cost.allowed, strict=False)
+            return Budget(cost.allowed, strict=False, is_thorough=is_named)
         # What cannot be afforded at all claims no share.
         later = [each for each in later if each.fixed + each.least < self.budget.left()]
         return Budget(share_of(self.budget.left(), cost, later), strict=True)
@@ -186,6 +194,7 @@ class Ladder:
             self._keep_the_best_rivals()
 
     def _finish(self, rung: Rung) -> None:
+        self._wait = None
         if figures := self.trials.levels.of([]):
             self._set_baseline(figures)
         self._recommend_so_far()
@@ -231,19 +240,29 @@ class Ladder:
         # The first is tried whatever the forecast says, since the deadline still holds.
         if self.budget.strict and self.budget.left() < cost.fixed + cost.least and not is_first:
             raise OutOfTime
+        self._wait = Budget(PATIENCE_SECONDS, strict=False) if is_first else None
+        self.trials.runner.on_estimate = lambda found: self._tell_early(card, found)
         kept, below = self.kept(), self._clear_of([card])
         if self.each:
             kept = below = prerequisites(card, [*kept, card])
-        stack, budget = self._sorted([*below, card]), self._budget_for(cost, later)
+        stack, budget = (
+            self._sorted([*below, card]),
+            self._budget_for(cost, later, card.name in self.named),
+        )
         has_choices = card.choice is None and bool(self.trials.survey.answer(card).choices)
         if not has_choices and (outcome := self.trials.screen(card, kept, stack, budget)):
             return self._screened(card, kept, stack, outcome)
         if isinstance(vetted := self.trials.vet(card, below), Rung):
             return vetted
         stack = self._sorted([*below, vetted])
-        budget = self._budget_for(Cost(0, cost.least, cost.allowed), later)
+        budget = self._budget_for(Cost(0, cost.least, cost.allowed), later, card.name in self.named)
         raced = self.trials.race(vetted, kept, stack, budget, may_switch=has_choices)
         return self._challenge(vetted, kept, stack, *raced)
+
+    def _tell_early(self, card: Card, found: stats.Estimate, soon: float = 0.0) -> None:
+        if self._wait and self._wait.left() < soon and found.verdict != "unclear":
+            self._wait = None
+            self.on_early(card, found)
 
     def _read_phases(self) -> None:
         """The survey's may not do: its loader had time to prefetch while it was being recorded."""
@@ -259,8 +278,7 @@ class Ladder:
             rung = self._challenge(card, old, new, *self.trials.rung(card, old, new, outcome))
             rung.kept = False
             return rung
-        if self.forecast.check_seconds > LONG_CHECK_SECONDS:
-            self.on_timed(card, found)
+        self._tell_early(card, found, soon=self.forecast.check_seconds)
         # Our own compilers are checked on the stack that they would join, which compiles once.
         alone = not (card.slow_start and card.is_built_in)
         if not alone:
@@ -407,7 +425,7 @@ class Ladder:
                 self._race_total(proven)
 
     def _race_total(self, stack: list[Card]) -> None:
-        result, cost = self.result, self.forecast.fresh_race(is_named=False)
+        result, cost = self.result, self.forecast.fresh_race()
         if self.budget.strict and self.budget.left() < cost.least:
             raise OutOfTime
         self.on_seconds_left(cost.expected * (1 + self.later_races))

@@ -114,11 +114,10 @@ class Trials:
         may_switch: bool = True,
     ) -> tuple[Rung, Outcome | None]:
         """`card` has been vetted, and is in `candidate`. With no outcome it cannot be kept."""
-        seconds = budget.left()
         if not (may_switch and (outcome := self.screen(card, reference, candidate, budget))):
             self.on_activity(f"{card.name}: measuring")
             try:
-                outcome = self.runner.race(reference, candidate, Budget(seconds, budget.strict))
+                outcome = self.runner.race(reference, candidate, budget.afresh())
             except WorkerFailed as failure:
                 return self._lost(card, failure), None
         return self.rung(card, reference, candidate, outcome)
