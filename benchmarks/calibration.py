@@ -3,7 +3,7 @@
     calibration.py record FOLDER [SCENARIO...]   measure; it goes on where it stopped
     calibration.py report FOLDER                 judge the recorded rounds by today's rule
 
-Every comparison uses real plugins in fresh worker processes.
+Each comparison is the race that `ladder --opt NAME` gives a real plugin when there is no --budget.
 """
 
 import argparse
@@ -11,12 +11,9 @@ import contextlib
 import json
 import math
 import multiprocessing
-import os
 import random
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,43 +22,40 @@ from pathlib import Path
 from perfadvisor.files import write_atomically
 from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.policy.forecast import Forecast
 from perfadvisor.measure.runner import Runner
-from perfadvisor.measure.single_run import run_briefly
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.protocol import Mode, Profiling
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.registry.selection import select
 from perfadvisor.results.races import Round
+from perfadvisor.script.protection import strongest_protection
+from perfadvisor.script.staging import stage
+from perfadvisor.script.target import ScriptTarget
 from perfadvisor.worker.process import die_with_parent
 from perfadvisor.workload.request import Request
 from perfadvisor.workload.target import WorkloadTarget
 
 HERE = Path(__file__).parent
-PLANTED = 0.1
+PLANTED = 0.05
 RUNGS = {"nothing": "nothing", "planted": f"planted={PLANTED}"}
-LEFT_ALONE_STEPS = 30
 
 
 @dataclass(frozen=True)
 class Scenario:
-    flags: dict[str, int]
-    seconds: int
-    nothing: int
-    planted: int
-    #: Time the whole `ladder` command, numerics check included, not the race alone.
-    whole_command: bool = False
+    is_script: bool
+    switched: bool
+    nothing: int = 25
+    planted: int = 5
     hog: bool = False
-    left_alone: bool = False
 
 
 SCENARIOS = {
-    # A 25 ms step, so that the cost of the planted hook itself is no part of the truth.
-    "quiet-command": Scenario({"batch_size": 32}, 45, nothing=0, planted=20, whole_command=True),
-    "quiet": Scenario({}, 25, nothing=14, planted=0),
-    "hog": Scenario({}, 15, nothing=14, planted=4, hog=True),
-    "2-ranks": Scenario({"gpus": 2}, 15, nothing=15, planted=4),
-    # A longer step only shortens the wait for the loader, so no slowdown can be planted here.
-    "loader-bound": Scenario({"batch_size": 256, "workers": 1}, 20, 8, 0, left_alone=True),
+    "workload-switched": Scenario(False, True),
+    "script-switched": Scenario(True, True),
+    "workload-fresh": Scenario(False, False),
+    "script-fresh": Scenario(True, False),
+    "hog-switched": Scenario(True, True, nothing=4, planted=0, hog=True),
+    "hog-fresh": Scenario(True, False, nothing=3, planted=0, hog=True),
 }
 
 
@@ -85,82 +79,65 @@ def _hog() -> Iterator[None]:
         process.join()
 
 
-def _ladder(request: Request, plugin: str, seconds: int) -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "result.json")
-        command = [sys.executable, "-m", "perfadvisor", "ladder", *request.flags()]
-        command += ["--plugin", str(HERE / f"{plugin}.py"), "--opt", RUNGS[plugin]]
-        command += ["--budget", str(seconds), "--json", str(path)]
-        began = time.monotonic()
-        variables = {**os.environ, "XDG_STATE_HOME": folder}
-        subprocess.run(command, env=variables, check=True, capture_output=True)
-        result = json.loads(path.read_bytes())
-    rounds = result["rungs"][1]["rounds"]
-    return {"rounds": rounds, "warnings": result["warnings"], "seconds": time.monotonic() - began}
-
-
-def _race(request: Request, plugin: str, scenario: Scenario) -> dict:
+def _record(scenario: Scenario, paths: list[Path]) -> None:
     with Scratch() as scratch:
-        catalog = read_catalog(scratch, [HERE / f"{plugin}.py"])
-        target = WorkloadTarget.prepare(request.read(), catalog.machine, scratch.folder)
-        runner = Runner(scratch, target)
-        rung = select(catalog.cards, [RUNGS[plugin]])
-        with _hog() if scenario.hog else contextlib.nullcontext():
-            outcome = runner.race([], rung, Budget(scenario.seconds, strict=False))
-        rounds = [each.model_dump() for each in outcome.rounds]
-        found = {"rounds": rounds, "warnings": runner.warnings(), "seconds": outcome.seconds}
-        if scenario.left_alone:
-            alone = run_briefly(scratch, target, [], Mode(profiling=Profiling(LEFT_ALONE_STEPS, 4)))
-            found["against_alone"] = outcome.reference.step_ms / alone.step_ms - 1
-    return found
+        catalog = read_catalog(scratch, [HERE / f"{plugin}.py" for plugin in RUNGS])
+        cards = dict(zip(RUNGS, select(catalog.cards, list(RUNGS.values())), strict=True))
+        if scenario.is_script:
+            command = [sys.executable, str(HERE / "steady_script.py")]
+            staged, protection = stage(scratch.new_folder(), []), strongest_protection(scratch)
+            target = ScriptTarget(command, staged, scratch.folder, protection)
+        else:
+            config = Request(model="convnet", data="synthetic", batch_size=32).read()
+            target = WorkloadTarget.prepare(config, catalog.machine, scratch.folder)
+        runner = Runner(scratch, target, wants_template=True)
+        runner.use_template(survey := runner.survey(list(cards.values())))
+        for path in paths:
+            card = cards[path.name.split(".")[1]]
+            seconds = Forecast(survey).rung(card, scenario.switched).allowed
+            race = runner.screen if scenario.switched else runner.race
+            runner.rest()
+            with _hog() if scenario.hog else contextlib.nullcontext():
+                outcome = race([], [card], Budget(seconds, strict=False, is_thorough=True))
+            rounds = [each.model_dump() for each in outcome.rounds]
+            write_atomically(path, json.dumps({"rounds": rounds, "seconds": outcome.seconds}))
+            print(path.name, outcome.estimate.verdict, f"{outcome.seconds:.0f} s", flush=True)
 
 
 def record(folder: Path, names: list[str], most: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name in names:
-        scenario = SCENARIOS[name]
-        request = Request(model="convnet", data="synthetic", **scenario.flags)
-        for number in range(most):
-            for plugin in RUNGS:
-                path = folder / f"{name}.{plugin}.{number}.json"
-                if number >= getattr(scenario, plugin) or path.exists():
-                    continue
-                if scenario.whole_command:
-                    found = _ladder(request, plugin, scenario.seconds)
-                else:
-                    found = _race(request, plugin, scenario)
-                write_atomically(path, json.dumps(found))
-                print(path.name, flush=True)
+        paths = [
+            folder / f"{name}.{plugin}.{number}.json"
+            for number in range(most)
+            for plugin in RUNGS
+            if number < getattr(SCENARIOS[name], plugin)
+        ]
+        if missing := [path for path in paths if not path.exists()]:
+            _record(SCENARIOS[name], missing)
 
 
 def report(folder: Path) -> None:
-    print("| scenario | truth | runs | faster | slower | no_change | unclear ", end="")
-    print("| interval holds the truth | half-width: median, largest | longest run | warned |")
-    print("|---" * 11 + "|")
-    errors = []
-    for name in SCENARIOS:
+    print("| scenario | truth | `faster` | `slower` | `no_change` | `unclear` ", end="")
+    print("| interval held the truth | median half-width | median time |")
+    print("|---" * 9 + "|")
+    for name, scenario in SCENARIOS.items():
         for plugin, truth in (("nothing", 0.0), ("planted", -math.log(1 + PLANTED))):
             records = [json.loads(p.read_bytes()) for p in folder.glob(f"{name}.{plugin}.*.json")]
             if not records:
                 continue
-            found = [stats.estimate([Round(**r) for r in each["rounds"]]) for each in records]
+            races = [[Round(**each) for each in record["rounds"]] for record in records]
+            found = [stats.estimate(rounds, scenario.switched) for rounds in races]
             verdicts = [each.verdict for each in found]
-            widths = [math.expm1(each.half_width) for each in found]
             cells = [
                 name,
-                "10% longer" if truth else "identical",
-                len(found),
+                f"{PLANTED:.0%} longer" if truth else "identical",
                 *map(verdicts.count, ("faster", "slower", "no_change", "unclear")),
                 sum(abs(each.log_speedup - truth) <= each.half_width for each in found),
-                f"±{statistics.median(widths):.1%}, ±{max(widths):.1%}",
-                f"{max(each['seconds'] for each in records):.0f} s",
-                sum(bool(each["warnings"]) for each in records),
+                f"±{statistics.median(math.expm1(each.half_width) for each in found):.1%}",
+                f"{statistics.median(each['seconds'] for each in records):.0f} s",
             ]
             print("|", " | ".join(map(str, cells)), "|")
-            errors += [each["against_alone"] for each in records if "against_alone" in each]
-    if errors:
-        print("\nThe loader-bound step against the same run left alone:")
-        print(", ".join(f"{error:+.1%}" for error in sorted(errors)))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,15 @@
 """A plugin that does nothing: both sides of its race run identical code."""
 
+from collections.abc import Callable
+
 from perfadvisor import Optimization, hookimpl
 
 
 @hookimpl
 def perfadvisor_describe() -> Optimization:
     return Optimization(name="nothing", summary="no change at all", changes="nothing")
+
+
+@hookimpl
+def perfadvisor_switch() -> Callable[[], None]:
+    return lambda: None

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from perfadvisor import Optimization, hookimpl
@@ -25,3 +25,8 @@ def _lengthened(share: float) -> Iterator[None]:
 @hookimpl
 def perfadvisor_phase(name: str, choice: str) -> contextlib.AbstractContextManager[Any] | None:
     return _lengthened(float(choice)) if name == "step" else None
+
+
+@hookimpl
+def perfadvisor_switch() -> Callable[[], None]:
+    return lambda: None

@@ -181,7 +181,8 @@ class Race:
             diverged=any(r.status.finite and not c.status.finite for r, c in self._pairs),
             seconds=time.monotonic() - began,
             phases_by_rank=[_phases_by_rank(references), _phases_by_rank(candidates)],
-            statuses=candidates[-1].statuses,
+            # Switched, the first warm-up is the one that found every cache cold.
+            statuses=candidates[0 if self.switches else -1].statuses,
             stack=candidates[-1].stack or candidates[-1].worker.stack,
             phase_savings=list(map(_phase_savings, self._pairs)),
         )

@@ -264,6 +264,8 @@ class Runner:
         if (plan := self.switch_plan(reference, candidate)) is None:
             return None
         self.timeouts.slow_start = False
+        if any(card.slow_start for card in candidate):
+            self.rest()  # a script that is near its end would have to compile twice
         return Screen(self._resident, *plan, self.timeouts, self.monitor, self.on_estimate).outcome(
             budget
         )

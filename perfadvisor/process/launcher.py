@@ -1,6 +1,7 @@
 """Starts the processes of one worker, and finds out which of them is to blame when one ends."""
 
 import contextlib
+import getpass
 import os
 import shutil
 import sys
@@ -76,6 +77,10 @@ class Processes:
         self.launch = launch = target.launch(self.folder, mode)
         instruct(self.folder, launch, stack, mode, address)
         shared = _variables(scratch, launch, mode)
+        # Inductor keeps its precompiled header, seconds of work, under TMPDIR and nowhere else.
+        with contextlib.suppress(KeyError, OSError):
+            (cache := scratch.folder / "inductor").mkdir(exist_ok=True)
+            (self.folder / f"torchinductor_{getpass.getuser()}").symlink_to(cache)
         self.trees: dict[int | None, Kept] = {}
         with (self.folder / "log").open("ab") as log:
             output = sys.stderr.fileno() if mode.show_output else log.fileno()
