@@ -139,10 +139,11 @@ def _is_plain(rounds: Sequence[Round]) -> bool:
 
 def _half_width_of_rounds(rounds: Sequence[Round]) -> float:
     """Two rounds say little of their own spread, so the assumed one counts as two more."""
-    count = len(rounds)
-    seen = _pair_estimate(rounds)[1] * count * (count - 1)
-    variance = (seen + 2 * ASSUMED_LUCK**2) / (count + 1)
-    return float(stdtrit(count + 1, 0.975)) * math.sqrt(variance / count)
+    pairs = by_pair(rounds)
+    seen = sum(_pair_estimate(pair)[1] * len(pair) * (len(pair) - 1) for pair in pairs)
+    freedom = len(rounds) - len(pairs) + 2
+    variance = (seen + 2 * ASSUMED_LUCK**2) / freedom
+    return float(stdtrit(freedom, 0.975)) * math.sqrt(variance / len(rounds))
 
 
 def estimate(rounds: Sequence[Round], switched: bool = False) -> Estimate:
