@@ -181,9 +181,13 @@ class Climb:
         if self.asked.no_measure:
             self._runner.rest()
             return ladder.only_check()
-        display.warn_if_short(
-            budget, ladder.seconds_for_a_verdict(), ladder.seconds_wanted(), survey.start_seconds
-        )
+        if ladder.seconds_for_a_verdict():
+            display.warn_if_short(
+                budget,
+                budget.spent() + ladder.seconds_for_a_verdict(),
+                ladder.seconds_wanted(),
+                survey.start_seconds,
+            )
         display.announce(left := ladder.seconds_left())
         result.settings["budget"] = round(
             budget.seconds if budget.strict else budget.spent() + left

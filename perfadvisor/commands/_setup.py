@@ -9,12 +9,13 @@ import typer
 from perfadvisor.commands._job import Job
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.files import require_writable
+from perfadvisor.measure.budget import as_flag
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.side import HANG_SECONDS, MIN_SCRIPT_STEPS
 from perfadvisor.measure.survey import Survey
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
-from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.registry.catalog import Catalog
 from perfadvisor.registry.selection import select_working
 from perfadvisor.report.folder import ResultFolder
@@ -85,6 +86,11 @@ def survey_or_explain(
         runner.timeouts.first_start_seconds = max(HANG_SECONDS / 2, job.budget.seconds)
     try:
         return runner.survey([card for card in cards if not card.error], job.budget, record)
+    except OutOfTime:
+        raise Failure(
+            f"a budget of {job.budget.seconds:g} s cannot buy one verdict: the first few steps "
+            f"took longer. Give {as_flag(10 * job.budget.spent())}, or none."
+        ) from None
     except WorkerFailed as failure:
         subject = runner.target.settings().get("command", "the baseline")
         raise explained(failure, subject, folder) from None

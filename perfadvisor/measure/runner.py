@@ -37,6 +37,8 @@ FORK_STARTS, FORK_SECONDS = 3, 10
 #: With less of the budget left than this many starts, the FLOPs go uncounted.
 AMPLE_STARTS = 8
 SHORT_START_SECONDS = 2.5
+#: For the survey's steps, however small the budget.
+SURVEY_SECONDS = 10
 Found = TypeVar("Found")
 _LOWEST_FIRST = ("bf16", "fp16", "tf32", "fp32")
 ONE_AT_A_TIME = (
@@ -91,7 +93,7 @@ class Runner:
     ) -> Survey:
         """Run the baseline once: ask each plugin about it, and `record` it for the numerics check.
 
-        After it, all work raises `OutOfTime` when the `budget` is spent.
+        From its first step on, all work raises `OutOfTime` when the `budget` is spent.
         """
         try:
             found, unasked = self._run_baseline(cards, budget, record)
@@ -125,6 +127,10 @@ class Runner:
             side = Side(worker, self.timeouts)
             side.wait_until_ready()
             start_seconds = time.monotonic() - began
+            if budget:
+                worker.deadline = max(
+                    budget.deadline(start_seconds), time.monotonic() + SURVEY_SECONDS
+                )
             if self._has_template:  # before any plugin is imported, since a template must have none
                 self.target.finish_template()
             turn = side.turn(Pace(1))
@@ -151,6 +157,7 @@ class Runner:
             found.phases = {name: seconds / turn.steps for name, seconds in turn.phases.items()}
             if steps := side.status.steps_per_epoch:
                 found.phases[protocol.EPOCH_START] = (side.epoch_start(first=True) or 0.0) / steps
+            worker.deadline = math.inf  # the rest takes no step, or asks the budget itself
             unasked = self._ask_plugins(worker, cards, found)
             if record and not found.failures:
                 self._find_limits(worker, found, cards, budget)
@@ -191,6 +198,7 @@ class Runner:
             self._staggered |= found.restart_seconds < SHORT_START_SECONDS
         else:
             self._resident.close()
+            self.scratch.end_templates()
 
     def rest(self) -> None:
         """End the worker that is kept between races."""

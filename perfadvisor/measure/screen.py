@@ -16,7 +16,7 @@ from perfadvisor.measure.race import Outcome, Race, is_hopeless, paces_of
 from perfadvisor.measure.side import Side, Timeouts
 from perfadvisor.measure.stats import Estimate
 from perfadvisor.measure.turns import Pace
-from perfadvisor.process.worker import Worker, WorkerFailed
+from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
 from perfadvisor.results.cards import Card
 
 #: A block is an even number of rounds, and lasts at least this long.
@@ -81,11 +81,14 @@ class Screen(Race):
         self._resident, self._fixed, self._stacks = resident, fixed, stacks
         self.timeouts, self.monitor, self.on_estimate = timeouts, monitor, on_estimate
         self._warm: list[Side] = []
+        self._block_steps = 0
 
     def outcome(self, budget: Budget) -> Outcome | None:
         """None if only fresh processes can tell: they also find out whose fault a failure is."""
         try:
             outcome = self.run(budget)
+            if not self._warm:  # it ended, and there was no time to start it again
+                raise OutOfTime
             if self._is_finite() and not self._rides_on_prefetching(outcome):
                 return outcome
         except (WorkerFailed, _TooShort):
@@ -133,6 +136,11 @@ class Screen(Race):
         self._paces = paces_of(self._warm, in_one_process=True)
 
     def _next_pair(self) -> tuple[list[Side], list[bool]]:
+        side = self._resident.side
+        needed = max(FEWEST_STEPS // 4, 2 * self._block_steps)
+        if side and side.worker.steps_taken + needed > self.timeouts.step_limit:
+            self._resident.close()
+            self._warm = []
         try:
             if not self._warm:
                 began = time.monotonic()
@@ -157,6 +165,7 @@ class Screen(Race):
                     self.monitor.after_turn()
                 if is_hopeless(pair):
                     break
+        self._block_steps = sum(turn.steps for side in pair for turn in side.turns)
         self._least_seconds = sum(turn.seconds for side in pair for turn in side.turns)
         return pair, orders
 

@@ -132,6 +132,10 @@ class Scratch:
             self._templates[key] = template, requests
         return key
 
+    def end_templates(self) -> None:
+        for template, _ in self._templates.values():
+            template.kill()
+
     def fork(self, key: str, own: Mapping[str, str], output: int) -> Kept:
         """Like `start`, from a template."""
         control, theirs = socket.socketpair()

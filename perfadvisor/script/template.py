@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -39,19 +39,29 @@ def _follow(path: Path) -> Iterator[Any]:
                 time.sleep(0.02)
 
 
+def _set_variable(key: str, value: Any) -> None:
+    os.environ.pop(key, None)
+    if value is not None:
+        os.environ[key] = value
+
+
 def _import_as_the_script_does(notes: Path) -> dict[str, str]:
     """Returns the file of each of the script's modules, its own included."""
-    files = {}
+    files: dict[str, str] = {}
+    before_the_script: dict[str, Any] = {}
     for name, file, changes in _follow(notes):
-        files[name] = file
         # A library may read a variable only once, as torch does OMP_NUM_THREADS.
         for key in changes.keys() - _OF_ONE_WORKER:
-            os.environ.pop(key, None)
-            if changes[key] is not None:
-                os.environ[key] = changes[key]
+            # The first note has those that the interpreter started with.
+            if files and os.environ.get(key) != changes[key]:
+                before_the_script.setdefault(key, os.environ.get(key))
+            _set_variable(key, changes[key])
+        files[name] = file
         if not is_users_file(file) and not is_users_file(files.get(name.split(".")[0], file)):
             with contextlib.suppress(Exception):  # some can be imported only by their own library
                 importlib.import_module(name)
+    for key, value in before_the_script.items():  # each fork's script sets them again
+        _set_variable(key, value)
     return files
 
 
@@ -79,13 +89,14 @@ def _require_faithful(files: dict[str, str]) -> None:
         sys.exit("an import started a thread, which a fork would lack")
 
 
-def serve(arguments: str) -> None:
+def serve(arguments: str, run_own_sitecustomize: Callable[[], None]) -> None:
     """Returns in each fork."""
     file, requests = json.loads(arguments)
     folder, overlays = Path(file).parent, Overlays()
     with contextlib.suppress(FileNotFoundError):  # from an earlier template
         (folder / "layers").rmdir()
     overlays.cover_afresh(folder.parent, folder)
+    run_own_sitecustomize()
     with importing():
         files = _import_as_the_script_does(Path(file))
         _compile_own_modules(files)

@@ -24,6 +24,9 @@ from perfadvisor.worker import repeatable, samples, settings, tensors
 
 # Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
 CHECKED_STEPS = 2
+_OVERALL = "overall"
+#: A sample with fewer values that are not zero is mostly chance.
+_FEWEST_TELLING = 16
 
 # Keyed by group and position, not by name: a plugin may wrap a layer, which renames its weights.
 State = dict[tuple[str, int, str], torch.Tensor]
@@ -85,7 +88,7 @@ class Check:
         self._start = self._most = 0
         self._loaded: list[int] = []
         self._used: list[int] = []
-        self._gradients: dict[int, torch.Tensor] = {}
+        self._gradients: dict[int, dict[str, torch.Tensor]] = {}
         self._batches: list[list[torch.Tensor]] | None = None
         self._replay: list[list[torch.Tensor]] = []
         self._buffer_order: list[str] = []
@@ -160,8 +163,13 @@ class Check:
         for parameter in tensors.optimized(optimizer) if self._capturing else ():
             self._gradients.pop(id(parameter), None)
             if parameter.grad is not None:
-                gradient = samples.sample(parameter.grad, self._most)
-                self._gradients[id(parameter)] = gradient / (1 if scale is None else float(scale))
+                parts = {"": samples.sample(parameter.grad, self._most)}
+                if parameter.numel() > self._most:  # a sample may miss an embedding's few rows
+                    parts[_OVERALL] = samples.root_mean_square(parameter.grad)
+                divisor = 1 if scale is None else float(scale)
+                self._gradients[id(parameter)] = {
+                    part: each / divisor for part, each in parts.items()
+                }
 
     def _buffers(self) -> tensors.Named:
         """In the baseline's order, also where a plugin has added one of its own."""
@@ -185,8 +193,8 @@ class Check:
     def _snapshot(self) -> State:
         state = {key: samples.sample(each, self._most) for key, each in self._live_state().items()}
         for index, (_, weight) in enumerate(tensors.weights(self._training)):
-            if id(weight) in self._gradients:
-                state["gradient", index, ""] = self._gradients.pop(id(weight))
+            for part, gradient in self._gradients.pop(id(weight), {}).items():
+                state["gradient", index, part] = gradient
         return state
 
     @torch.no_grad()
@@ -227,13 +235,17 @@ class Check:
     def _distances(self, start: State, before: State, after: State) -> list[Distance]:
         weights, buffers = tensors.weights(self._training), self._buffers()
         mine = self._snapshot()
-        adaptive = {index for _, index, part in after if part not in ("", "momentum_buffer")}
+        adaptive = {
+            index for _, index, part in after if part not in ("", "momentum_buffer", _OVERALL)
+        }
         distances = []
         for key, recorded in after.items():
             group, index, part = key
             names = buffers if group == "buffer" else weights
             name = f"{names[index][0] if index < len(names) else index} {part}".strip()
             expected = _real(recorded)
+            if part == _OVERALL:
+                mine.setdefault(key, torch.zeros_like(recorded))
             if key not in mine or mine[key].shape != recorded.shape:
                 distances.append(Distance(*key, name, _norm(expected), missing=True))
                 continue
@@ -248,6 +260,9 @@ class Check:
             if group == "update" and index in adaptive and ("gradient", index, "") in after:
                 say = _say_in_update(_real(after["gradient", index, ""]))
                 expected, actual = expected * say, actual * say
+            is_sample = recorded.numel() == self._most
+            if is_sample and finite and 0 < int(expected.count_nonzero()) < _FEWEST_TELLING:
+                continue
             distance = Distance(*key, name, _norm(expected), size=recorded.numel(), finite=finite)
             distance.actual, distance.error = _norm(actual), _norm(actual - expected)
             distance.resolution = resolution

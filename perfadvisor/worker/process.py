@@ -64,7 +64,7 @@ def peak_resident_bytes() -> int:
 def is_users_file(filename: str) -> bool:
     return not (
         filename.startswith("<")
-        or "-packages/" in filename
+        or "-packages/" in filename + os.path.realpath(filename)
         or not Path(filename).exists()  # generated code, or a compiled extension's source
         or filename.startswith(_LIBRARY_FOLDERS)
         or os.path.realpath(filename).startswith(_LIBRARY_FOLDERS)

@@ -36,6 +36,12 @@ def sample(tensor: torch.Tensor, most: int) -> torch.Tensor:
     return tensor.to("cpu", copy=True)
 
 
+def root_mean_square(tensor: torch.Tensor) -> torch.Tensor:
+    values = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
+    wide = torch.promote_types(values.dtype, torch.float32)
+    return torch.div(torch.linalg.vector_norm(values, dtype=wide).cpu(), tensor.numel() ** 0.5)
+
+
 def _where(tensor: torch.Tensor, most: int) -> torch.Tensor:
     return _positions(tensor.numel(), most, tensor.device)
 

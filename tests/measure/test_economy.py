@@ -112,7 +112,9 @@ def test_a_budget_is_kept_and_nothing_unchecked_is_recommended(seconds, start, s
     effects, luck = {"a": 0.5, "d": 0.7}, {"b": 0.2}
     world = World(effects, luck, switchable=switchable, start_seconds=start)
     options = {"policy": Search} if search else {}
-    result = world.climb(cards("abcd", d={"slow_start": True}), seconds=seconds, **options)
+    fields = {"a": {"summary": "clash"}, "d": {"slow_start": True, "summary": "clash"}}
+    result = world.climb(cards("abcd", **fields), seconds=seconds, **options)
+    assert result.total_numerics != "differs" or not result.recommended
     assert world.now <= seconds + max(0.1 * seconds, start) + 0.02 and result.complete
     assert len(result.rungs[1:]) + len(result.untried) == 4
     for rung in result.rungs[1:]:

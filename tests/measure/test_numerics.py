@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torchvision
-from helpers import ROOT, make_trainer
+from helpers import ROOT, make_trainer, write_plugin
 from perfadvisor_plugins import _scaling
 
 from perfadvisor.measure import numerics
@@ -97,6 +97,27 @@ def test_samples_of_large_tensors_tell_the_same_and_keep_the_record_small(
     for stack in (["nhwc", "fused_sgd"], ["amp"], ["amp_o2"]):
         assert bench.judge(*stack) == numerics.Judgement("same")
     assert [fault for fault in FAULTS if bench.judge(wrong(fault)).answer != "differs"] == []
+
+
+def test_a_table_of_which_the_sample_misses_every_used_row_is_still_checked(
+    arrays, tmp_path, monkeypatch
+):
+    class Lookup(torch.nn.Module):
+        def __init__(self, classes):
+            super().__init__()
+            self.table, self.head = torch.nn.Embedding(10**6, 3), torch.nn.Linear(3, classes)
+
+        def forward(self, images):
+            return self.head(images.mean((2, 3)) * self.table(torch.tensor([7])))
+
+    monkeypatch.setitem(BUILDERS, "convnet", Lookup)
+    monkeypatch.setattr(samples, "SAMPLED_VALUES", 0)
+    body = (
+        "@hookimpl\ndef perfadvisor_model(model): model.table.weight.register_hook(lambda g: g / 2)"
+    )
+    bench = Bench(arrays, tmp_path, "convnet")
+    assert bench.judge("amp").answer == "same"
+    assert "table.weight" in bench.judge(Plugin(str(write_plugin("halves", body)))).reason
 
 
 @pytest.mark.parametrize("fault", ["halved", "frozen", "rate", "nan"])

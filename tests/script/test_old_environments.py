@@ -62,7 +62,7 @@ def test_on_a_real_torch_2_4():
     flags = [word for file in files for word in ("--plugin", file)]
     working = ["workers", "amp", "nhwc", "fused_sgd"]
     names = ",".join([*working, "on_import", "in_hook"])
-    result, _ = result_of("ladder", *flags, "--opt", names, *script)
+    result, _ = result_of("ladder", *flags, "--opt", names, *script, cold=True)
     rungs, versions = rungs_of(result), result["environment"]
     assert versions["torch"].startswith("2.4.") and versions["python"].startswith("3.9.")
     assert all(rungs[name]["numerics"] == "same" and rungs[name]["rounds"] for name in working)

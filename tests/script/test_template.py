@@ -19,9 +19,10 @@ from perfadvisor.registry.selection import select
 SCRIPT = """\
 import os, sys, time
 was_forked = "torch" in sys.modules
-os.environ["SEEN_ON_IMPORT"] = "yes"
+os.environ["SEEN_ON_IMPORT"] = os.environ.get("SEEN_ON_IMPORT", "") + "yes"
 import library, own, torch
-assert library.seen == "yes" and own.runs == 1 and "a_plugin" not in os.environ
+assert library.seen == os.environ["SEEN_ON_IMPORT"] == "yes"
+assert own.runs == 1 and "a_plugin" not in os.environ
 os.mkdir("output")  # raises if another worker's is there
 print("forked" if was_forked else "cold")
 torch.manual_seed(time.time_ns())

@@ -15,7 +15,7 @@ from perfadvisor.measure.race import Outcome
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.registry.selection import prerequisites
 from perfadvisor.results.base import Interval
-from perfadvisor.results.cards import Card
+from perfadvisor.results.cards import Card, stack_label
 from perfadvisor.results.races import Figures, LadderResult, Rung
 
 LONE_BASELINE_SECONDS = 3
@@ -189,9 +189,9 @@ class Ladder:
             except OutOfTime:
                 rung = self._no_time(card)
             self.result.rungs.append(rung)
+            if self.each:
+                self._keep_the_best_rivals()
             self._finish(rung)
-        if self.each:
-            self._keep_the_best_rivals()
 
     def _finish(self, rung: Rung) -> None:
         self._wait = None
@@ -352,10 +352,15 @@ class Ladder:
         """Rungs that pass alone can still be wrong together: drop the one that breaks the stack."""
         while len(kept := self._finalists()) > 1:
             self.trials.on_activity("checking the numerics of the whole stack")
+            self.result.total_numerics = None
             culprit = None
             for end in range(len(kept), 1, -1):
                 try:
                     judgement = self.trials.check(kept[:end]).judgement
+                except OutOfTime:
+                    if culprit is None:
+                        raise
+                    break
                 except WorkerFailed as failure:
                     culprit = kept[end - 1], "failed", str(failure)
                     self._rung_of(kept[end - 1]).log = self.trials.save_log(
@@ -401,7 +406,9 @@ class Ladder:
             result.total_verdict = stats.verdict_of_interval(result.total) if result.total else None
 
     def _gains_multiply(self, stack: Sequence[Card]) -> bool:
-        return not self.each or len(stack) == 1
+        below = {name for card in stack for name in self._rung_of(card).on_top_of}
+        has_replaced = not below <= {card.name for card in self.kept()}
+        return not has_replaced and (not self.each or len(stack) == 1)
 
     def _lone_race(self) -> Rung | None:
         """The only race, if it can stand for the total."""
@@ -421,8 +428,24 @@ class Ladder:
             self._race_total(finalists)
             is_doubted = result.total_verdict != "faster" and not self.keep_all
             if is_doubted and proven and proven != finalists:
-                self._recommend_so_far()
-                self._race_total(proven)
+                self._fall_back_on(proven)
+
+    def _fall_back_on(self, proven: list[Card]) -> None:
+        """Until this smaller stack has had its own check and race, the first total stands."""
+        result = self.result
+        if result.total and recommending.refutes(result.total, result.total_verdict or "unclear"):
+            result.recommended = []
+        try:
+            answer = self.trials.check(proven).judgement.answer
+        except WorkerFailed:
+            answer = "differs"
+        if answer == "differs":
+            result.recommended = []
+            result.warnings.append(f"{stack_label(proven)} does not pass the check by itself.")
+            return
+        self._race_total(proven)
+        if result.total_verdict != "changes_results":
+            result.total_numerics = answer
 
     def _race_total(self, stack: list[Card]) -> None:
         result, cost = self.result, self.forecast.fresh_race()
@@ -449,8 +472,8 @@ class Ladder:
         if outcome.diverged:
             result.total_verdict, result.total_numerics = "changes_results", "differs"
             result.warnings.append("The whole stack's weights became NaN or infinite.")
-        elif found.verdict == "unclear":
-            result.total_reason = self._what_would_settle(outcome)
+        is_unclear = result.total_verdict == "unclear"
+        result.total_reason = self._what_would_settle(outcome) if is_unclear else None
         result.recommended = [card.name for card in self._confirmed(stack, found.interval)]
 
     def _confirmed(self, stack: list[Card], total: Interval) -> list[Card]:

@@ -89,10 +89,10 @@ class _Notes:
     def __init__(self, path: str) -> None:
         self._path, self._pid = path, os.getpid()
         self._sought = ""
-        self._noted: Any = {}
-        self._variables = dict(os.environ)
+        self._noted = self._variables = dict(os.environ)
         words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[1:-1]
         self._write([sys.executable, *words])
+        self._write(["os", os.__file__, self._variables])
 
     def _write(self, note: Any) -> None:
         with contextlib.suppress(OSError), Path(self._path).open("ab", buffering=0) as notes:
@@ -114,17 +114,20 @@ class _Notes:
 def _become_template(arguments: str) -> None:
     """Returns only in a fork that has its own protection, and Python goes on to run the script."""
     try:
-        importlib.import_module("perfadvisor.script.template").serve(arguments)
+        importlib.import_module("perfadvisor.script.template").serve(arguments, _run_shadowed)
         _mark(SAW_PYTHON)
         _mark(SAW_TORCH)
         importlib.import_module("perfadvisor.worker.probe.attach").attach()
     except BaseException:
         # Python would report the error, and then run the script unprotected.
-        sys.excepthook(*sys.exc_info())
-        os._exit(1)
+        try:
+            sys.__excepthook__(*sys.exc_info())  # type: ignore[arg-type]
+        finally:
+            os._exit(1)
 
 
-def _run_shadowed_sitecustomize(here: Path) -> None:
+def _run_shadowed() -> None:
+    here = Path(__file__).parent
     elsewhere = [entry for entry in sys.path if Path(entry) != here]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
     if spec and spec.loader:
@@ -142,8 +145,4 @@ if __name__ == "sitecustomize":
         sys.meta_path.insert(0, _AfterTorch())
         if "PERFADVISOR_NOTE_IMPORTS" in os.environ:
             sys.meta_path.insert(0, _Notes(os.environ.pop("PERFADVISOR_NOTE_IMPORTS")))
-    try:
-        _run_shadowed_sitecustomize(Path(__file__).parent)
-    finally:
-        if _template:
-            _become_template(_template)
+    _become_template(_template) if _template else _run_shadowed()
