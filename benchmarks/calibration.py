@@ -1,7 +1,7 @@
 """How often the verdicts are wrong, on comparisons whose truth is planted.
 
     calibration.py record FOLDER [SCENARIO...]   measure; it goes on where it stopped
-    calibration.py report FOLDER                 judge the recorded rounds by today's rule
+    calibration.py report FOLDER                 count the verdicts
 
 Each comparison is the race that `ladder --opt NAME` gives a real plugin when there is no --budget.
 """
@@ -100,7 +100,16 @@ def _record(scenario: Scenario, paths: list[Path]) -> None:
             with _hog() if scenario.hog else contextlib.nullcontext():
                 outcome = race([], [card], Budget(seconds, strict=False, is_thorough=True))
             rounds = [each.model_dump() for each in outcome.rounds]
-            write_atomically(path, json.dumps({"rounds": rounds, "seconds": outcome.seconds}))
+            write_atomically(
+                path,
+                json.dumps(
+                    {
+                        "rounds": rounds,
+                        "seconds": outcome.seconds,
+                        "verdict": outcome.estimate.verdict,
+                    }
+                ),
+            )
             print(path.name, outcome.estimate.verdict, f"{outcome.seconds:.0f} s", flush=True)
 
 
@@ -128,7 +137,7 @@ def report(folder: Path) -> None:
                 continue
             races = [[Round(**each) for each in record["rounds"]] for record in records]
             found = [stats.estimate(rounds, scenario.switched) for rounds in races]
-            verdicts = [each.verdict for each in found]
+            verdicts = [record["verdict"] for record in records]
             cells = [
                 name,
                 f"{PLANTED:.0%} longer" if truth else "identical",

@@ -50,6 +50,7 @@ class World:
     #: A factor on the step time that holds only inside one process, and one for each minute passed.
     illusions: dict = field(default_factory=dict)
     drift: float = 1.0
+    busy_cores: float = 0.0
     start_seconds: float = START_SECONDS
     rates: dict = field(default_factory=dict)
     screens: list = field(default_factory=list)
@@ -84,7 +85,11 @@ class World:
             for module in (budget, interference, race, runner, screen, side):
                 patches.enter_context(mock.patch.object(module, "time", clock))
             patches.enter_context(mock.patch.object(runner, "Worker", Worker))
-            patches.enter_context(mock.patch.object(interference, "_machine_cpu_seconds", float))
+            patches.enter_context(
+                mock.patch.object(
+                    interference, "_machine_cpu_seconds", lambda: self.now * self.busy_cores
+                )
+            )
             # In place of the scratch space, so that each worker is given the world.
             yield Recording(self, target or Target())
         assert not self.alive

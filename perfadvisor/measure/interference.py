@@ -79,10 +79,17 @@ class Monitor:
                 reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
                 self._throttled |= {cause for bit, cause in _THROTTLING.items() if reasons & bit}
 
+    def mark(self) -> tuple[float, float]:
+        return self._seconds, self._others_seconds
+
+    def busy_share(self, since: tuple[float, float] = (0.0, 0.0)) -> float:
+        """Of our cores, what other processes took while we were timing."""
+        seconds, others = self._seconds - since[0], self._others_seconds - since[1]
+        return others / max(seconds, 1.0) / len(os.sched_getaffinity(0))
+
     def warnings(self) -> list[str]:
         found = []
-        share = self._others_seconds / max(self._seconds, 1.0) / len(os.sched_getaffinity(0))
-        if share > BUSY_SHARE:
+        if (share := self.busy_share()) > BUSY_SHARE:
             found.append(
                 f"The machine was busy: other processes took {share:.0%} of its CPU time, which "
                 "widens the intervals and slows both sides. Stop them, or raise --budget."

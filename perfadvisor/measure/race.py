@@ -7,12 +7,12 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.interference import Monitor
+from perfadvisor.measure.interference import BUSY_SHARE, Monitor
 from perfadvisor.measure.side import Side, Timeouts
 from perfadvisor.measure.turns import Pace, pace_for
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
@@ -143,6 +143,7 @@ class Race:
         self._pairs: list[list[Side]] = []
         self._rounds: list[Round] = []
         starts: list[list[float]] = []
+        mark = self.monitor.mark()
         may_extend = not budget.strict and budget.seconds > 0
         while True:
             try:
@@ -158,6 +159,9 @@ class Race:
             starts.append(self._epoch_starts(pair))
             self._record(pair, orders, list(map(Side.per_step, pair, starts[-1])))
             found = stats.estimate(self._rounds, self.switches)
+            # Beside a hog, one process of a pair can stall for as long as it lives.
+            if self.monitor.busy_share(mark) > 2 * BUSY_SHARE and not is_hopeless(pair):
+                found = replace(found, is_plain=False)
             out_of_time = time.monotonic() + self._least_seconds > self._deadline
             self.on_estimate(found)
             wants_more = found.verdict == "unclear" and budget.is_thorough

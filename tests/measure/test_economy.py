@@ -1,5 +1,7 @@
 """How a ladder spends its time, on the fake worker's clock."""
 
+import os
+
 import pytest
 from fake_worker import Target, World
 from hypothesis import given
@@ -125,6 +127,11 @@ def test_a_budget_is_kept_and_nothing_unchecked_is_recommended(seconds, start, s
 def test_a_large_gain_is_faster_from_one_pair_when_starts_are_dear():
     result = World({"a": 0.25}, start_seconds=20).climb(cards("a"), seconds=110)
     assert (result.recommended, {each.pair for each in result.rungs[1].rounds}) == (["a"], {0})
+
+
+def test_on_a_busy_machine_one_pair_settles_nothing():
+    world = World({"a": 0.25}, start_seconds=20, busy_cores=os.cpu_count() / 2)
+    assert verdicts(world.climb(cards("a"), seconds=110)) == {"a": "unclear"}
 
 
 def test_the_first_verdict_takes_two_starts():

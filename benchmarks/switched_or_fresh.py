@@ -1,0 +1,31 @@
+"""Does a rung read the same in one process as in fresh ones? On the built-in workload.
+
+switched_or_fresh.py BELOW,... RUNG [SECONDS]
+"""
+
+import sys
+
+from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.runner import Runner
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.registry.selection import select
+from perfadvisor.report.terminal import ratio
+from perfadvisor.workload.request import Request
+from perfadvisor.workload.target import WorkloadTarget
+
+
+def main(below: str, rung: str, seconds: str = "60") -> None:
+    with Scratch() as scratch:
+        catalog = read_catalog(scratch, [])
+        config = Request(data="synthetic").read()
+        runner = Runner(scratch, WorkloadTarget.prepare(config, catalog.machine, scratch.folder))
+        stack = select(catalog.cards, [*below.split(","), rung])
+        runner.survey(stack, record=False)
+        for name, race in (("one process", runner.screen), ("fresh processes", runner.race)):
+            outcome = race(stack[:-1], stack, Budget(float(seconds), strict=True))
+            print(f"{name}: {ratio(outcome.estimate.interval)}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
