@@ -181,10 +181,10 @@ class Climb:
         if self.asked.no_measure:
             self._runner.rest()
             return ladder.only_check()
-        if ladder.seconds_for_a_verdict():
+        if least := ladder.seconds_for_a_verdict():
             display.warn_if_short(
                 budget,
-                budget.spent() + ladder.seconds_for_a_verdict(),
+                budget.spent() + least,
                 ladder.seconds_wanted(),
                 survey.start_seconds,
             )

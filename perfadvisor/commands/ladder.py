@@ -40,10 +40,8 @@ def _find_interrupted(asked: Asked) -> tuple[Path, LadderResult, Asked]:
 
 
 def ladder(job: Job, keep_all: bool, each: bool, resume: bool, no_measure: bool) -> None:
-    asked, earlier = (
-        Asked.of(job, "ladder", keep_all=keep_all, each=each, no_measure=no_measure),
-        None,
-    )
+    asked = Asked.of(job, "ladder", keep_all=keep_all, each=each, no_measure=no_measure)
+    earlier = None
     validate(job)
     if resume and no_measure:
         raise BadInput("--no-measure has nothing to resume. Leave --resume out.")

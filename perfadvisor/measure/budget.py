@@ -27,6 +27,10 @@ class Budget:
     def left(self) -> float:
         return self.seconds - self.spent()
 
+    def lacks(self, seconds: float) -> bool:
+        """Only a budget that the user gave can be too short."""
+        return self.strict and self.left() < seconds
+
     def unless_given(self, seconds: float) -> None:
         if not self.strict:
             self.seconds = seconds

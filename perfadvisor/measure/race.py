@@ -269,17 +269,20 @@ class Race:
         ):
             if orders and not all(map(Side.has_room_for, pair, paces)):
                 break  # the script is about to end: the next pair starts it again
-            # Random, but balanced in each two rounds, so that going first favours neither.
-            first = not orders[-1] if len(orders) % 2 else random.random() < 0.5
-            for index in (1, 0) if first else (0, 1):
-                pair[index].turn(paces[index], measured=True)
-                self.monitor.after_turn()
-            orders.append(first)
+            self._play_round(pair, paces, orders)
             if is_hopeless(pair):
                 break
         for side in pair:
             side.refresh_status()
         return orders
+
+    def _play_round(self, pair: Sequence[Side], paces: Sequence[Pace], orders: list[bool]) -> None:
+        """Adds to `orders` whether the candidate went first."""
+        # Random, but balanced in each two rounds, so that going first favours neither.
+        orders.append(not orders[-1] if len(orders) % 2 else random.random() < 0.5)
+        for index in (1, 0) if orders[-1] else (0, 1):
+            pair[index].turn(paces[index], measured=True)
+            self.monitor.after_turn()
 
     def _alternate_runs(self) -> tuple[list[Side], list[bool]]:
         candidate_first = bool(len(self._pairs) % 2)

@@ -167,7 +167,7 @@ class Runner:
         self, worker: Worker, found: Survey, cards: Sequence[Card], budget: Budget | None
     ) -> None:
         """Last, and allowed to fail: the counter cannot follow every script."""
-        if budget and budget.strict and budget.left() < AMPLE_STARTS * found.start_seconds:
+        if budget and budget.lacks(AMPLE_STARTS * found.start_seconds):
             return
         with contextlib.suppress(WorkerFailed):
             timeout = self.timeouts.seconds([], steps=4)

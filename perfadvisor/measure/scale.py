@@ -52,7 +52,7 @@ def measure_scaling(
     rows: list[Scaling] = []
     statuses: list[Status] = []
     for done, (row, target) in enumerate(others):
-        if statuses and budget.strict and budget.left() < 0:
+        if statuses and budget.lacks(0):
             rows.append(row.model_copy(update={"note": "not measured: raise --budget"}))
             continue
         on_activity(f"{row.kind} scaling, {row.ranks} ranks")

@@ -5,7 +5,6 @@ That needs no start and one copy of the model, and the process's luck is the sam
 
 import dataclasses
 import math
-import random
 import time
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -159,10 +158,7 @@ class Screen(Race):
         orders: list[bool] = []
         with self.monitor.during([pair[0].worker]):
             while not orders or len(orders) % 2 or time.monotonic() < began + BLOCK_SECONDS:
-                orders.append(not orders[-1] if len(orders) % 2 else random.random() < 0.5)
-                for index in (1, 0) if orders[-1] else (0, 1):
-                    pair[index].turn(self._paces[index], measured=True)
-                    self.monitor.after_turn()
+                self._play_round(pair, self._paces, orders)
                 if is_hopeless(pair):
                     break
         self._block_steps = sum(turn.steps for side in pair for turn in side.turns)

@@ -157,12 +157,11 @@ def estimate(rounds: Sequence[Round], switched: bool = False) -> Estimate:
     if trimmed:  # Tukey and McLaughlin: the spread is that of the winsorized pairs
         winsorized = statistics.variance([speedups[0], *speedups, speedups[-1]])
         floor = max(floor, winsorized * (count - 1) / (count - 3))
-    mean, width = statistics.fmean(speedups), half_width(speedups, floor)
-    if switched:
-        width = math.hypot(width, SWITCHED_LUCK)
     if count < MIN_PAIRS:
         width = math.hypot(WORST_LUCK, _half_width_of_rounds(rounds))
-    return Estimate(mean, width, count, _is_plain(rounds), switched)
+    else:
+        width = math.hypot(half_width(speedups, floor), SWITCHED_LUCK if switched else 0.0)
+    return Estimate(statistics.fmean(speedups), width, count, _is_plain(rounds), switched)
 
 
 def _settling_width(found: Estimate) -> float:

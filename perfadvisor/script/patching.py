@@ -60,7 +60,7 @@ def race(
     patch = result.patch
     assert patch is not None
     try:
-        if budget.strict and budget.left() < cost.least / 2:
+        if budget.lacks(cost.least / 2):
             raise OutOfTime
         own = budget.portion() if budget.strict else Budget(cost.allowed, strict=False)
         outcome = runner.race([], [], own, candidate_target=patched)

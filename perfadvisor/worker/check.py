@@ -32,15 +32,12 @@ _FEWEST_TELLING = 16
 State = dict[tuple[str, int, str], torch.Tensor]
 
 
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach()
-    return (tensor.to_dense() if tensor.is_sparse else tensor).to("cpu", copy=True)
-
-
 def _fingerprints(batch: Any) -> list[int]:
     """One checksum for each sample."""
     found = tensors.batch_tensors(batch)
-    columns = [_copy(t).contiguous() for t in found if len(t) == len(found[0]) and t.numel()]
+    columns = [
+        samples.on_host(t).contiguous() for t in found if len(t) == len(found[0]) and t.numel()
+    ]
     sums = [0] * (len(columns[0]) if columns else 0)
     for column in columns:
         rows = column.reshape(-1).view(torch.uint8).reshape(len(column), -1)
@@ -113,7 +110,9 @@ class Check:
         ):
             self._first = None
         if self._first is not None:
-            self._first |= {each: _copy(each) for each in every if each not in self._first}
+            self._first |= {
+                each: samples.on_host(each) for each in every if each not in self._first
+            }
 
     def saw_loaded(self, batch: Any) -> None:
         self._loaded += _fingerprints(batch)
@@ -135,7 +134,7 @@ class Check:
         self._used += _fingerprints(batch)
         found = tensors.batch_tensors(batch)
         if self._batches is not None:
-            self._batches.append([_copy(tensor) for tensor in found])
+            self._batches.append([samples.on_host(tensor) for tensor in found])
         if self._replay:
             for mine, recorded in zip(found, self._replay.pop(0)):
                 if mine.shape == recorded.shape:

@@ -27,13 +27,17 @@ def _positions(size: int, most: int, device: torch.device) -> torch.Tensor:
     return (torch.arange(most, device="cpu") * size // most + within).to(device)
 
 
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense copy."""
+    tensor = tensor.detach()
+    return (tensor.to_dense() if tensor.is_sparse else tensor).to("cpu", copy=True)
+
+
 def sample(tensor: torch.Tensor, most: int) -> torch.Tensor:
     """A copy on the host: of all of it, if it is small."""
-    tensor = tensor.detach()
-    tensor = tensor.to_dense() if tensor.is_sparse else tensor
-    if tensor.numel() > most:
-        tensor = tensor.take(_where(tensor, most))
-    return tensor.to("cpu", copy=True)
+    if tensor.numel() <= most:
+        return on_host(tensor)
+    return tensor.detach().to_dense().take(_where(tensor, most)).cpu()
 
 
 def root_mean_square(tensor: torch.Tensor) -> torch.Tensor:

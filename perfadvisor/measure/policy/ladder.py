@@ -238,24 +238,22 @@ class Ladder:
         cost, later = self._cost(card), self._costs_ahead()
         is_first = not any(rung.speedup for rung in self.result.rungs)
         # The first is tried whatever the forecast says, since the deadline still holds.
-        if self.budget.strict and self.budget.left() < cost.fixed + cost.least and not is_first:
+        if self.budget.lacks(cost.fixed + cost.least) and not is_first:
             raise OutOfTime
         self._wait = Budget(PATIENCE_SECONDS, strict=False) if is_first else None
         self.trials.runner.on_estimate = lambda found: self._tell_early(card, found)
         kept, below = self.kept(), self._clear_of([card])
         if self.each:
             kept = below = prerequisites(card, [*kept, card])
-        stack, budget = (
-            self._sorted([*below, card]),
-            self._budget_for(cost, later, card.name in self.named),
-        )
+        stack, is_named = self._sorted([*below, card]), card.name in self.named
+        budget = self._budget_for(cost, later, is_named)
         has_choices = card.choice is None and bool(self.trials.survey.answer(card).choices)
         if not has_choices and (outcome := self.trials.screen(card, kept, stack, budget)):
             return self._screened(card, kept, stack, outcome)
         if isinstance(vetted := self.trials.vet(card, below), Rung):
             return vetted
         stack = self._sorted([*below, vetted])
-        budget = self._budget_for(Cost(0, cost.least, cost.allowed), later, card.name in self.named)
+        budget = self._budget_for(Cost(0, cost.least, cost.allowed), later, is_named)
         raced = self.trials.race(vetted, kept, stack, budget, may_switch=has_choices)
         return self._challenge(vetted, kept, stack, *raced)
 
@@ -449,7 +447,7 @@ class Ladder:
 
     def _race_total(self, stack: list[Card]) -> None:
         result, cost = self.result, self.forecast.fresh_race()
-        if self.budget.strict and self.budget.left() < cost.least:
+        if self.budget.lacks(cost.least):
             raise OutOfTime
         self.on_seconds_left(cost.expected * (1 + self.later_races))
         self.trials.on_activity("total: measuring")
@@ -488,9 +486,7 @@ class Ladder:
     def _measure_lone_baseline(self) -> None:
         """With no rung to race, the baseline's row would be only the survey's first reading."""
         trials, seconds = self.trials, LONE_BASELINE_SECONDS
-        if trials.levels.of([]) is None and not (
-            self.budget.strict and self.budget.left() < seconds
-        ):
+        if trials.levels.of([]) is None and not self.budget.lacks(seconds):
             trials.on_activity("baseline: measuring")
             with contextlib.suppress(WorkerFailed):
                 outcome = trials.runner.screen([], [], Budget(seconds, strict=True))
