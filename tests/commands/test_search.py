@@ -2,7 +2,10 @@ from pathlib import Path
 
 import pytest
 import yaml
-from helpers import SMALL, result_of, squeezed, write_plugin
+from helpers import SMALL, make_job, result_of, squeezed, write_plugin
+
+from perfadvisor.commands.search import _write_winner
+from perfadvisor.results.cards import Card
 
 
 def test_search_leaves_a_config_that_train_takes(images):
@@ -22,6 +25,15 @@ def test_search_leaves_a_config_that_train_takes(images):
     trained, _ = result_of("train", "--config-file", "best.yaml", "--out", "o", "--steps", 2)
     assert trained["settings"]["optimizations"] == winners
     assert (trained["settings"]["model"], trained["settings"]["batch_size"]) == ("convnet", 32)
+
+
+def test_train_takes_the_winners_from_a_config_however_noisy_the_machine(images):
+    winners = [Card(name="batch_augment"), Card(name="threads", choice="1")]
+    _write_winner(make_job([]), winners, [Path("best.yaml")])
+    assert yaml.safe_load(Path("best.yaml").read_text())["opt"] == ["batch_augment", "threads=1"]
+    flags = [*SMALL, "--data", images, "--out", "o", "--steps", 2]
+    trained, _ = result_of("train", "--config-file", "best.yaml", *flags)
+    assert sorted(trained["settings"]["optimizations"]) == ["batch_augment", "threads=1"]
 
 
 def test_doctor_tells_working_unavailable_and_wrong_plugins_apart():
