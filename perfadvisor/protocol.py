@@ -23,6 +23,8 @@ INSTRUCTIONS_FILE, HEARTBEAT_FILE = "instructions", "heartbeat"
 EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
 #: The phase in which a rank waits for the others.
 WAITING = "all_reduce"
+# Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
+CHECKED_STEPS = 2
 
 _TAG = "__message__"
 _TYPES: dict[str, type] = {}
@@ -88,6 +90,8 @@ class Mode(Message):
     checking: bool = False
     #: The host memory in which the ranks may keep their first weights, for the numerics check.
     spare_bytes: int = 0
+    #: A checked step may draw random numbers, which compiled code must then draw alike.
+    may_draw: bool = True
     #: From a template, if the target can have one.
     forked: bool = False
     notes_imports: bool = False
@@ -229,6 +233,8 @@ class Status(Message):
     finite: bool = True
     parameters: int = 0
     loader_workers: int = 0
+    #: The batches that each of them may have ready.
+    prefetch_factor: int = 0
     #: For each plugin: its words for the table; and the plugin and hook that took its job.
     details: list[str | None] = field(default_factory=list)
     preempted: list[tuple[str, str] | None] = field(default_factory=list)
@@ -266,6 +272,8 @@ class CheckReport(Message):
     noise: float = 0.0
     #: A checksum of the weights before their first update.
     start: int = 0
+    #: Whether the checked steps drew from torch's generators.
+    drew: bool = True
     #: For each plugin.
     in_effect: list[bool | None] = field(default_factory=list)
     details: list[str | None] = field(default_factory=list)
@@ -294,6 +302,8 @@ class TakeTurn(Request[Reading]):
     by_phase: bool = True
     #: Which of its cores the first rank starts from.
     core: int | None = None
+    #: The lead-in uses up the batches that the loader has prefetched.
+    empties_queue: bool = False
     trace_into: str | None = None
 
 

@@ -35,6 +35,7 @@ class Checker:
         """`worker` is a baseline that has taken `lead_steps` since it was ready."""
         self._lead_steps = lead_steps
         self.baseline = self._checked_steps(worker, record=True)
+        self.mode.may_draw = any(report.drew for report in self.baseline)
         self._controls: dict[float, list[CheckReport]] = {}
         self._may_record_again = True
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
-from perfadvisor.measure import stats
+from perfadvisor.measure import prefetching, stats
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.interference import BUSY_SHARE, Monitor
 from perfadvisor.measure.side import Side, Timeouts
@@ -105,6 +105,8 @@ def paces_of(pair: Sequence[Side], in_one_process: bool = False) -> list[Pace]:
         loading = max(each.warm_up[-1].loader_share for each in (pair if equal else [side]))
         status, step_seconds = side.status, statistics.fmean(times) if equal else seconds
         pace = pace_for(status.device, step_seconds, status.loader_workers, loading, in_one_process)
+        if side.timeouts.empties_queues and status.loader_workers:
+            pace = prefetching.from_an_empty_queue(side, seconds)
         paces.append(side.shortened(pace))
     return paces
 
@@ -118,6 +120,10 @@ def is_hopeless(pair: Sequence[Side]) -> bool:
     """Far slower, and so slow that one more round would try the user's patience."""
     best = min(turn.step_seconds for turn in (*pair[1].turns, pair[1].warm_up[-1]))
     return best > max(1.0, 5 * max(turn.step_seconds for turn in pair[0].turns))
+
+
+class Flattered(Exception):
+    """The rounds so far owe their gain to the loader's queue. Later ones will empty it first."""
 
 
 @dataclass
@@ -138,8 +144,15 @@ class Race:
 
     def run(self, budget: Budget) -> Outcome:
         """Unless the budget is strict, it takes longer if three pairs need that."""
+        try:
+            return self._run(budget)
+        except Flattered:
+            return self._run(budget if budget.strict else budget.afresh())
+
+    def _run(self, budget: Budget) -> Outcome:
         began = time.monotonic()
         self._deadline = began + budget.left()
+        self._has_tried_loader = self.timeouts.empties_queues
         self._pairs: list[list[Side]] = []
         self._rounds: list[Round] = []
         starts: list[list[float]] = []
@@ -176,6 +189,9 @@ class Race:
                 break
             if is_early and (is_dear or out_of_time):
                 break
+        return self._outcome(found, starts, began)
+
+    def _outcome(self, found: stats.Estimate, starts: list[list[float]], began: float) -> Outcome:
         references, candidates = zip(*self._pairs, strict=True)
         return Outcome(
             self._rounds,
@@ -196,6 +212,17 @@ class Race:
         self.on_pair(len(self._pairs) + 1)
         self.monitor.before_pair()
         return self._alternate_runs() if self.one_at_a_time else self._take_turns()
+
+    def _try_loader(self, candidate: Side, references: Sequence[Side]) -> None:
+        """Once in a race, when the candidate looks faster. Its worker must still be there."""
+        before = statistics.fmean(t.step_seconds for side in references for t in side.turns)
+        speedup = before / statistics.fmean(turn.step_seconds for turn in candidate.turns)
+        if self._has_tried_loader or math.log(speedup) < stats.THRESHOLD:
+            return
+        self._has_tried_loader = True
+        if prefetching.flatters(candidate, speedup, self._epoch_starts([candidate] * 2)[0]):
+            self.timeouts.empties_queues = True
+            raise Flattered
 
     def _epoch_starts(self, pair: Sequence[Side]) -> list[float]:
         """Each side's loader start-up: from later epochs if both had one, else the first's."""
@@ -252,6 +279,7 @@ class Race:
                     side.warm_up_once()
             with self.monitor.during([side.worker for side in pair]):
                 orders = self._play_rounds(pair, time.monotonic() - began)
+            self._try_loader(pair[1], pair[:1])
             return pair, orders
 
     def _play_rounds(self, pair: list[Side], start_seconds: float) -> list[bool]:
@@ -292,7 +320,8 @@ class Race:
             began = time.monotonic()
             with (self.start_reference, self.start_candidate)[index]() as worker:
                 side = sides[index] = Side(worker, self.timeouts)
-                pace = side.warm_up_alone()
+                side.warm_up_alone()
+                [pace] = paces_of([side])
                 turn_seconds = (pace.steps + pace.lead_in) * side.warm_up[-1].step_seconds
                 if not rounds:
                     start_seconds = time.monotonic() - began
@@ -304,4 +333,6 @@ class Race:
                     while len(side.turns) < rounds and (not side.turns or side.has_room_for(pace)):
                         side.turn(pace, measured=True)
                 side.refresh_status()
+                if index and not candidate_first:
+                    self._try_loader(side, [sides[0]])
         return [sides[0], sides[1]], [candidate_first] * rounds

@@ -22,7 +22,7 @@ from perfadvisor.process.launcher import start_template
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
-from perfadvisor.protocol import AskPlugin, Mode
+from perfadvisor.protocol import CHECKED_STEPS, AskPlugin, Mode
 from perfadvisor.results.cards import Card
 
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
@@ -140,10 +140,12 @@ class Runner:
             more = side.shortened(Pace(more)).steps
             if more:
                 side.turn(Pace(more))
+            recording = time.monotonic()
             if record:
                 self._checker.record(worker, 1 + more)
-            # A script's slow step was warm enough, and another would only delay the verdict.
-            if more or not self.target.steps_before_ready:
+            # A script's slow step is timed once, unless the checked steps show that it was a stall.
+            was_stall = time.monotonic() - recording < turn.seconds * (CHECKED_STEPS - 0.5)
+            if more or (record and was_stall) or not self.target.steps_before_ready:
                 turn = side.turn(Pace(max(1, more)))
             side.refresh_status()
             self.timeouts.start_seconds = start_seconds

@@ -4,7 +4,6 @@ That needs no start and one copy of the model, and the process's luck is the sam
 """
 
 import dataclasses
-import math
 import time
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -22,8 +21,6 @@ from perfadvisor.results.cards import Card
 BLOCK_SECONDS = 0.25
 #: In a shorter script, most of the steps would go on warming both sides up again.
 FEWEST_STEPS = 200
-#: Batches that a loader's worker has ready, and the longest wait for them to be used up.
-PREFETCHED, DRAINING_SECONDS = 2, 3.0
 
 
 class Resident:
@@ -86,9 +83,7 @@ class Screen(Race):
         """None if only fresh processes can tell: they also find out whose fault a failure is."""
         try:
             outcome = self.run(budget)
-            if not self._warm:  # it ended, and there was no time to start it again
-                raise OutOfTime
-            if self._is_finite() and not self._rides_on_prefetching(outcome):
+            if self._is_finite():
                 return outcome
         except (WorkerFailed, _TooShort):
             pass
@@ -101,19 +96,13 @@ class Screen(Race):
         side.refresh_status()
         return side.status.finite
 
-    def _rides_on_prefetching(self, outcome: Outcome) -> bool:
-        """The loader's queue fills in the slower side's turns, and the faster side empties it."""
-        side, speedup = self._warm[1], outcome.estimate.interval.value
-        workers, step_ms = side.status.loader_workers, outcome.candidate.step_ms or 0.0
-        if not workers or outcome.estimate.verdict != "faster":
-            return False
-        # By then, a loader that is no faster than the reference has nothing left in its queue.
-        draining = min(PREFETCHED / (1 - 1 / speedup), 1000 * DRAINING_SECONDS / step_ms / workers)
-        pace = side.shortened(Pace(4 * workers, math.ceil(draining) * workers))
-        turn = dataclasses.replace(side, warm_up=[]).turn(pace)
-        waiting_ms = 1000 * turn.phases.get("data", 0.0) / turn.steps
-        usual_ms = (outcome.candidate.phases_ms or {}).get("data", 0.0)
-        return waiting_ms - usual_ms > step_ms * (speedup - 1) / 3
+    def _outcome(self, found: Estimate, starts: list[list[float]], began: float) -> Outcome:
+        if not self._warm:  # it ended, and there was no time to start it again
+            raise OutOfTime
+        references, candidates = zip(*self._pairs, strict=True)
+        turns = [turn for side in candidates for turn in side.turns]
+        self._try_loader(dataclasses.replace(self._warm[1], turns=turns), references)
+        return super()._outcome(found, starts, began)
 
     def _epoch_starts(self, pair: Sequence[Side]) -> list[float]:
         return [self._epoch_start] * 2
@@ -132,7 +121,6 @@ class Screen(Race):
             while not (side.is_warm or _is_warm_enough(side)):
                 side.warm_up_once()
             side.refresh_status()
-        self._paces = paces_of(self._warm, in_one_process=True)
 
     def _next_pair(self) -> tuple[list[Side], list[bool]]:
         side = self._resident.side
@@ -155,10 +143,11 @@ class Screen(Race):
     def _block(self) -> tuple[list[Side], list[bool]]:
         began = time.monotonic()
         pair = [dataclasses.replace(side, turns=[]) for side in self._warm]
+        paces = paces_of(pair, in_one_process=True)
         orders: list[bool] = []
         with self.monitor.during([pair[0].worker]):
             while not orders or len(orders) % 2 or time.monotonic() < began + BLOCK_SECONDS:
-                self._play_round(pair, self._paces, orders)
+                self._play_round(pair, paces, orders)
                 if is_hopeless(pair):
                     break
         self._block_steps = sum(turn.steps for side in pair for turn in side.turns)

@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from perfadvisor.measure.turns import LOADER_MATTERS, Pace, Turn, pace_for, take_turn
 from perfadvisor.process.worker import Worker, WorkerFailed
@@ -49,6 +49,8 @@ class Timeouts:
     step_limit: int = sys.maxsize
     #: When the command's budget is spent.
     deadline: float = math.inf
+    #: A loader has been seen to set the pace, so every turn first empties its queue.
+    empties_queues: bool = False
 
     def learn_length(self, failure: WorkerFailed) -> bool:
         """Whether a script simply came to its end, so that it can be started again."""
@@ -112,15 +114,16 @@ class Side:
 
     def turn(self, pace: Pace, measured: bool = False) -> Turn:
         if self.switch():  # its first step meets what the other side left
-            pace = Pace(pace.steps, max(1, pace.lead_in))
+            pace = replace(pace, lead_in=max(1, pace.lead_in))
         timeout = self.timeouts.seconds(self.worker.stack, pace.steps + pace.lead_in)
         # Cores differ in speed and a process tends to stay on one, which made identical workers
         # differ by several percent. So both sides start each round from the same core.
         core = len(self.turns) // 2 if measured and self.status.device == "cpu" else None
         core = core if self.stack is None else None
-        turn = take_turn(
-            self.worker, TakeTurn(pace.steps, pace.lead_in, measured, core=core), timeout
+        request = TakeTurn(
+            pace.steps, pace.lead_in, measured, core=core, empties_queue=pace.empties_queue
         )
+        turn = take_turn(self.worker, request, timeout)
         self.steps_taken += pace.steps + pace.lead_in
         self.worker.steps_taken += pace.steps + pace.lead_in
         if measured and self._is_one_off(turn) and self.has_room_for(pace):
@@ -143,7 +146,7 @@ class Side:
     def shortened(self, pace: Pace) -> Pace:
         """So that a short script has room for a warm-up and a few turns."""
         most = max(1, self.timeouts.step_limit // 8)
-        return Pace(min(pace.steps, most), min(pace.lead_in, most))
+        return replace(pace, steps=min(pace.steps, most), lead_in=min(pace.lead_in, most))
 
     def warm_up_once(self) -> None:
         steps = 1

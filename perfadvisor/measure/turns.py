@@ -12,7 +12,7 @@ from perfadvisor.protocol import EPOCH_START, FIRST_BATCH, Reading, TakeTurn
 TURN_SECONDS = {"cpu": 0.025, "cuda": 0.4}
 MIN_CUDA_STEPS = 8
 # A switch takes time of its own, and a step to settle.
-SWITCHED_TURN_SECONDS = 0.07
+SWITCHED_TURN_SECONDS = 0.12
 # Above this share of the step, the loader's rhythm decides the step time.
 LOADER_MATTERS = 0.05
 # A CPU step this long is not changed by cold caches, and needs no lead-in.
@@ -44,6 +44,7 @@ class Turn:
 class Pace:
     steps: int
     lead_in: int = 0
+    empties_queue: bool = False
 
 
 def _combine(steps: int, replies: list[Reading]) -> Turn:

@@ -22,6 +22,7 @@ from perfadvisor.worker.plugin import load
 from perfadvisor.worker.ranges import operator_ranges
 from perfadvisor.worker.status import forget_peak, status
 from perfadvisor.worker.switching import Switchboard, can_switch
+from perfadvisor.worker.torch_compat import emptying_loader_queues
 from perfadvisor.worker.tracing import Tracer
 
 
@@ -100,8 +101,9 @@ class Agent:
         with contextlib.ExitStack() as opened:
             opened.enter_context(ranges.around_steps("stack " + self._instructions.label))
             tracer = Tracer(self._phases, turn.trace_into) if turn.trace_into else None
-            for _ in range(turn.lead_in):
-                yield
+            with emptying_loader_queues() if turn.empties_queue else contextlib.nullcontext():
+                for _ in range(turn.lead_in):
+                    yield
             if tracer:
                 opened.enter_context(tracer.record())
             if turn.measured:

@@ -19,11 +19,9 @@ from typing import Any
 import torch
 
 from perfadvisor.hooks import Training
-from perfadvisor.protocol import CheckReport, CheckSteps, Distance
-from perfadvisor.worker import repeatable, samples, settings, tensors
+from perfadvisor.protocol import CHECKED_STEPS, CheckReport, CheckSteps, Distance
+from perfadvisor.worker import repeatable, samples, settings, tensors, torch_compat
 
-# Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
-CHECKED_STEPS = 2
 _OVERALL = "overall"
 #: A sample with fewer values that are not zero is mostly chance.
 _FEWEST_TELLING = 16
@@ -78,7 +76,7 @@ def _say_in_update(gradient: torch.Tensor) -> torch.Tensor | float:
 
 
 class Check:
-    def __init__(self, training: Training, spare_bytes: int = 2**30) -> None:
+    def __init__(self, training: Training, spare_bytes: int = 2**30, may_draw: bool = True) -> None:
         self._training, self._spare_bytes = training, spare_bytes
         #: Each weight and buffer before the first update. None if there is no room for them.
         self._first: dict[torch.Tensor, torch.Tensor] | None = {}
@@ -94,6 +92,8 @@ class Check:
         self.on_copy: Callable[[str], None] = lambda method: None
         repeatable.switch_dropout_off()
         repeatable.seed_loaders()
+        if may_draw:  # only then, since the race's compiled code cannot be reused with this
+            torch_compat.compile_with_eager_draws()
         if training.host == "workload":
             # TF32's rounding would widen every tolerance a thousandfold. A plugin may turn it on.
             torch.backends.cudnn.allow_tf32 = False
@@ -283,13 +283,14 @@ class Check:
             _save({"state": self._snapshot(), "layout": layout}, paths[0])
         else:
             self._buffer_order, self._most, self._from_first = _load(paths[0])["layout"]
-        steps, overflowed = [], []
+        steps, overflowed, drew = [], [], False
         for number in range(CHECKED_STEPS):
             repeatable.seed_everything(1000 * number + self._training.rank)
             if record:
                 self._restore(_load(paths[number])["state"], noise=0.0)
-                self._batches = []
+                self._batches, draws = [], repeatable.generator_states(self._training.device)
                 yield
+                drew |= draws != repeatable.generator_states(self._training.device)
                 _save({"state": self._snapshot(), "batches": self._batches}, paths[number + 1])
                 finite = finite and tensors.weights_are_finite(self._training)
                 continue
@@ -312,6 +313,7 @@ class Check:
             settings.precision(self._training),
             request.noise,
             self._start,
+            drew,
         )
 
 

@@ -35,6 +35,11 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
+def generator_states(device: torch.device) -> list[list[int]]:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [state.tolist() for state in (torch.get_rng_state(), *on_gpu)]
+
+
 def seed_step(seed: int, rank: int, step: int, device: torch.device) -> None:
     mixed = zlib.crc32(f"{seed} {rank} {step}".encode())
     _seed_host(mixed)
@@ -83,7 +88,6 @@ def switch_dropout_off() -> None:
         for name in stand_ins if module is functional or is_library else ():
             if vars(module).get(name) is real[name]:
                 setattr(module, name, stand_ins[name])
-    torch_compat.compile_with_eager_draws()
 
 
 def seed_loaders() -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, Optional
 
@@ -70,6 +71,37 @@ def batches_given(iterator: Any) -> int:
 
 def end_loader_workers(loader: Any) -> None:
     loader._iterator = None
+
+
+@contextlib.contextmanager
+def emptying_loader_queues() -> Iterator[None]:
+    """Each loader asks its workers for no new batch until it has given out all the earlier ones."""
+    kind: Any = dataloader._MultiProcessingDataLoaderIter
+    ask_for_batch = kind._try_put_index
+    owed: dict[Any, int | None] = {}
+
+    def catch_up(iterator: Any) -> None:
+        for _ in range(0 if iterator._shutdown else owed[iterator] or 0):
+            ask_for_batch(iterator)
+        owed[iterator] = None
+
+    def hold_back(iterator: Any) -> None:
+        is_new_epoch = iterator._send_idx == 0
+        if is_new_epoch or (count := owed.get(iterator, 0)) is None:
+            owed[iterator] = None
+            ask_for_batch(iterator)
+            return
+        owed[iterator] = count + 1
+        if not iterator._task_info:
+            catch_up(iterator)
+
+    kind._try_put_index = hold_back
+    try:
+        yield
+    finally:
+        kind._try_put_index = ask_for_batch
+        for iterator in owed:
+            catch_up(iterator)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

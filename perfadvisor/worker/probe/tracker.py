@@ -44,7 +44,9 @@ class Tracker:
         self.asked, mode = instructions.plugins, instructions.mode
         self.measuring = instructions.address is not None
         self.training = Training(torch.device("cpu"), "script")
-        self.check = Check(self.training, mode.spare_bytes) if mode.checking else None
+        self.check = (
+            Check(self.training, mode.spare_bytes, mode.may_draw) if mode.checking else None
+        )
         self.observations = Observations(mode.checking, instructions.copied_under)
         if self.check:
             self.check.on_copy = lambda method: self.observations.called("copy", name=method)

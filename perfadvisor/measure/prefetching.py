@@ -1,0 +1,47 @@
+"""Finds a gain that the loader could not keep up with.
+
+Short turns hide a loader that is a little slower than the step: it starts with a full queue, and
+its reads complete while it is frozen. From an empty queue, its own pace shows at once.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import replace
+
+from perfadvisor.measure.side import Side
+from perfadvisor.measure.turns import Pace, Turn
+
+#: The cycles of the loader's workers in such a turn, and its least length.
+CYCLES, SECONDS = 3, 0.4
+#: A loader whose first batch took under this share of a cycle keeps up, even on busy cores.
+AMPLE_PACE = 0.4
+#: A longer wait counts from a third of the gain, but within these shares of the step.
+LEAST_WAIT, MOST_WAIT = 0.015, 0.04
+#: So that a single stall is not taken for the loader's pace.
+LOOKS = 2
+
+
+def from_an_empty_queue(side: Side, step_seconds: float) -> Pace:
+    workers, ready = side.status.loader_workers, side.status.prefetch_factor
+    cycles = max(CYCLES, math.ceil(SECONDS / step_seconds / workers))
+    return side.shortened(Pace(cycles * workers, (ready + 1) * workers, empties_queue=True))
+
+
+def _waiting_seconds(turns: Sequence[Turn]) -> float:
+    return statistics.fmean(turn.phases.get("data", 0.0) / turn.steps for turn in turns)
+
+
+def flatters(side: Side, speedup: float, first_batch_seconds: float | None) -> bool:
+    """Whether `side`, whose turns were `speedup` times as fast as another's, owes it to that."""
+    workers = side.status.loader_workers
+    step_seconds = statistics.fmean(turn.step_seconds for turn in side.turns)
+    if not workers or (first_batch_seconds or math.inf) < AMPLE_PACE * workers * step_seconds:
+        return False
+    share = min(MOST_WAIT, max(LEAST_WAIT, (speedup - 1) / 3))
+    limit = _waiting_seconds(side.turns) + share * step_seconds
+    pace, spare = from_an_empty_queue(side, step_seconds), replace(side, warm_up=[])
+    return all(
+        spare.has_room_for(pace) and _waiting_seconds([spare.turn(pace)]) > limit
+        for _ in range(LOOKS)
+    )
