@@ -11,7 +11,7 @@ from unittest import mock
 from helpers import ENVIRONMENT
 
 from perfadvisor import protocol
-from perfadvisor.measure import budget, interference, race, runner, screen, side
+from perfadvisor.measure import budget, fresh, interference, race, runner, screen, side
 from perfadvisor.measure.policy import trials
 from perfadvisor.measure.policy.ladder import Ladder
 from perfadvisor.measure.policy.search import Search
@@ -50,6 +50,10 @@ class World:
     #: A factor on the step time that holds only inside one process, and one for each minute passed.
     illusions: dict = field(default_factory=dict)
     drift: float = 1.0
+    #: The pace of a loader with workers, which only a turn from an empty queue shows.
+    loader_seconds: float = 0.0
+    #: What the first worker's first turn takes besides its steps.
+    stall_seconds: float = 0.0
     busy_cores: float = 0.0
     start_seconds: float = START_SECONDS
     rates: dict = field(default_factory=dict)
@@ -82,7 +86,7 @@ class World:
                 return super().race(reference, candidate, *more)
 
         with contextlib.ExitStack() as patches:
-            for module in (budget, interference, race, runner, screen, side):
+            for module in (budget, fresh, interference, race, runner, screen, side):
                 patches.enter_context(mock.patch.object(module, "time", clock))
             patches.enter_context(mock.patch.object(runner, "Worker", Worker))
             patches.enter_context(
@@ -179,13 +183,17 @@ class Worker:
         compiles = any(card.slow_start for card in self.stack) and not self.has_compiled
         self.has_compiled |= compiles
         took = turn.steps * self.seconds + COMPILE_SECONDS * compiles
-        self._wait(took + turn.lead_in * self.seconds)
+        took, self.world.stall_seconds = took + self.world.stall_seconds, 0.0
+        starving = (
+            turn.empties_queue * turn.steps * max(0, self.world.loader_seconds - self.seconds)
+        )
+        self._wait(took + starving + turn.lead_in * self.seconds)
         samples, readings = round(turn.steps * self.batch / self.target.ranks), []
         for rank in range(self.target.ranks):
             waiting = took * self.target.lag * (rank + 1 < self.target.ranks)
             phases = {name: share * took for name, share in self.target.phases.items()}
-            phases |= {"data": phases["data"] - waiting, "all_reduce": waiting}
-            readings.append(Reading(took, phases, samples=samples))
+            phases |= {"data": phases["data"] - waiting + starving, "all_reduce": waiting}
+            readings.append(Reading(took + starving, phases, samples=samples))
         return readings
 
     def _answer(self, request):
@@ -206,6 +214,7 @@ class Worker:
             return 10**9
         nothing = [None] * len(self.stack)
         status = Status("cpu", "3.11", "2.14", details=nothing, preempted=nothing)
+        status.loader_workers = status.prefetch_factor = 2 * bool(self.world.loader_seconds)
         status.finite = "diverges" not in self.kinds
         status.memory_bytes = 60 if "thrifty" in self.kinds else 100
         return status

@@ -25,7 +25,7 @@ from unittest import mock
 import psutil
 
 import perfadvisor.commands
-from perfadvisor.measure import race, runner, scale, screen, side
+from perfadvisor.measure import fresh, runner, scale, screen, side
 from perfadvisor.measure.policy import forecast, ladder
 from perfadvisor.process import scratch
 from perfadvisor.script import real_run
@@ -126,7 +126,7 @@ def _measure_briefly():
     """No test asserts a speed."""
     forecast.SCREEN_SECONDS = forecast.RACE_SECONDS = ladder.LONE_BASELINE_SECONDS = 0.1
     scale.SECONDS_PER_RACE = 0.1
-    race.SECONDS_WANTED, race.ROUNDS_WANTED, screen.BLOCK_SECONDS = 0.1, 3, 0.05
+    fresh.SECONDS_WANTED, fresh.ROUNDS_WANTED, screen.BLOCK_SECONDS = 0.1, 3, 0.05
     runner.CHECK_LEAD_SECONDS = side.ROUGH_SECONDS = 0.05
 
 

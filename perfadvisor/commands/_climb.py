@@ -165,34 +165,40 @@ class Climb:
             display.rung_done(rung)
 
         def winners() -> list[Card]:
-            return [card for card in ladder.kept() if card.name in result.recommended]
+            return [card for card in ladder.standing.kept() if card.name in result.recommended]
 
         trials = Trials(survey, self._runner, self.folder.save_log, display.activity)
-        given = self._cards, trials, budget, self.asked.keep_all, self.asked.each, self._named()
-        ladder = (
-            Search(result, *given) if isinstance(result, SearchResult) else Ladder(result, *given)
+        ladder = (Search if self.is_search else Ladder)(
+            result,  # type: ignore[arg-type]
+            self._cards,
+            trials,
+            budget,
+            self.asked.keep_all,
+            self.asked.each,
+            self._named(),
+            may_reorder=self.asked.opt is None,
+            later_races=bool(self.job.patch) + self.is_search,
+            on_rung=rung_done,
+            on_early=display.early,
+            on_seconds_left=display.expect,
         )
-        ladder.may_reorder = self.asked.opt is None
-        ladder.later_races = bool(self.job.patch) + self.is_search
-        ladder.on_rung, ladder.on_early = rung_done, display.early
         if not all(map(survey.settles, self._cards)):
             display.activity("starting a template")
             self._runner.use_template(survey)
         if self.asked.no_measure:
             self._runner.rest()
             return ladder.only_check()
-        if least := ladder.seconds_for_a_verdict():
+        if least := ladder.schedule.seconds_for_a_verdict():
             display.warn_if_short(
                 budget,
                 budget.spent() + least,
-                ladder.seconds_wanted(),
+                ladder.schedule.seconds_wanted(),
                 survey.start_seconds,
             )
         display.announce(left := ladder.seconds_left())
         result.settings["budget"] = round(
             budget.seconds if budget.strict else budget.spent() + left
         )
-        ladder.on_seconds_left = display.expect
         ladder.climb()
         return winners()
 

@@ -1,6 +1,6 @@
-"""Races two configurations: fresh pairs of workers, taking turns in random order."""
+"""Races two configurations, which take turns in random order, until the interval will do."""
 
-import contextlib
+import abc
 import math
 import random
 import statistics
@@ -15,23 +15,15 @@ from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.interference import BUSY_SHARE, Monitor
 from perfadvisor.measure.side import Side, Timeouts
 from perfadvisor.measure.turns import Pace, pace_for
-from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
+from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import EPOCH_START, Status
 from perfadvisor.results.cards import Card
 from perfadvisor.results.races import Figures, Round
 
-MIN_ROUNDS = 2
-#: Rounds for each pair, as a share of the time that the pair took to start. More pairs see more
-#: of the processes' luck; more rounds see less noise.
-MEASURE_PER_START = 0.6
-ROUNDS_WANTED = 6
-SECONDS_WANTED = 0.8
 #: Without --budget, a race that may hide a large gain gets this many times its time again.
 EXTENSION, THOROUGH_EXTENSION = 1.0, 2.0
 #: A slow side takes fewer steps in a turn than a side that is this many times faster.
 UNEQUAL_TURNS = 2.5
-
-StartWorker = Callable[[], Worker]
 
 
 @dataclass
@@ -111,11 +103,6 @@ def paces_of(pair: Sequence[Side], in_one_process: bool = False) -> list[Pace]:
     return paces
 
 
-def _fewest_rounds(round_seconds: float) -> int:
-    """So that one pair can settle a large gain. Half of a round may be its lead-in."""
-    return max(MIN_ROUNDS, min(stats.PLAIN_ROUNDS, math.ceil(stats.PLAIN_MS / 500 / round_seconds)))
-
-
 def is_hopeless(pair: Sequence[Side]) -> bool:
     """Far slower, and so slow that one more round would try the user's patience."""
     best = min(turn.step_seconds for turn in (*pair[1].turns, pair[1].warm_up[-1]))
@@ -127,17 +114,10 @@ class Flattered(Exception):
 
 
 @dataclass
-class Race:
-    start_reference: StartWorker
-    start_candidate: StartWorker
+class Race(abc.ABC):
     timeouts: Timeouts
     monitor: Monitor
-    #: Whole runs alternate, because two workers do not fit in memory.
-    one_at_a_time: bool = False
-    #: The second worker starts when the first is ready, so that neither autotunes under load.
-    staggered: bool = False
-    on_pair: Callable[[int], None] = lambda number: None
-    on_estimate: Callable[[stats.Estimate], None] = lambda found: None
+    on_estimate: Callable[[stats.Estimate], None]
     switches: ClassVar[bool] = False
     #: A verdict from one pair is taken as it is, if another would cost this long.
     dear_seconds: ClassVar[float] = 10
@@ -153,6 +133,8 @@ class Race:
         began = time.monotonic()
         self._deadline = began + budget.left()
         self._has_tried_loader = self.timeouts.empties_queues
+        #: What one more pair would take.
+        self._least_seconds = 0.0
         self._pairs: list[list[Side]] = []
         self._rounds: list[Round] = []
         starts: list[list[float]] = []
@@ -207,11 +189,9 @@ class Race:
             phase_savings=list(map(_phase_savings, self._pairs)),
         )
 
+    @abc.abstractmethod
     def _next_pair(self) -> tuple[list[Side], list[bool]]:
         """Its sides with their turns, and for each round whether the candidate went first."""
-        self.on_pair(len(self._pairs) + 1)
-        self.monitor.before_pair()
-        return self._alternate_runs() if self.one_at_a_time else self._take_turns()
 
     def _try_loader(self, candidate: Side, references: Sequence[Side]) -> None:
         """Once in a race, when the candidate looks faster. Its worker must still be there."""
@@ -244,66 +224,6 @@ class Race:
         )
         self._pairs.append(pair)
 
-    def _measuring_seconds(self, start_seconds: float, round_seconds: float) -> float:
-        """Divide what is left evenly among as many pairs as fit, and at least three in all."""
-        wanted = max(
-            MEASURE_PER_START * start_seconds, ROUNDS_WANTED * round_seconds, SECONDS_WANTED
-        )
-        self._least_seconds = start_seconds + max(
-            wanted / 3, _fewest_rounds(round_seconds) * round_seconds
-        )
-        left = self._deadline - time.monotonic() + start_seconds
-        pairs = max(1, stats.MIN_PAIRS - len(self._pairs), round(left / (start_seconds + wanted)))
-        pairs = max(
-            1, min(pairs, int(left / self._least_seconds)), stats.MIN_PAIRS - len(self._pairs)
-        )
-        return min(2 * wanted, left / pairs - 1.05 * start_seconds)
-
-    def _take_turns(self) -> tuple[list[Side], list[bool]]:
-        began = time.monotonic()
-        with contextlib.ExitStack() as workers:
-            # Neither side is always the first to start or to warm up.
-            order = random.sample((0, 1), 2)
-            sides = {}
-            for index in order:
-                start = (self.start_reference, self.start_candidate)[index]
-                sides[index] = Side(workers.enter_context(start()), self.timeouts)
-                if self.staggered:
-                    sides[index].wait_until_ready()
-            for side in sides.values():
-                if not side.statuses:
-                    side.wait_until_ready()
-            pair = [sides[0], sides[1]]
-            while cold := [side for side in sides.values() if not side.is_warm]:
-                for side in cold:
-                    side.warm_up_once()
-            with self.monitor.during([side.worker for side in pair]):
-                orders = self._play_rounds(pair, time.monotonic() - began)
-            self._try_loader(pair[1], pair[:1])
-            return pair, orders
-
-    def _play_rounds(self, pair: list[Side], start_seconds: float) -> list[bool]:
-        paces = paces_of(pair)
-        last = [side.warm_up[-1] for side in pair]
-        round_seconds = sum(
-            (pace.steps + pace.lead_in) * turn.step_seconds
-            for pace, turn in zip(paces, last, strict=True)
-        )
-        until = time.monotonic() + self._measuring_seconds(start_seconds, round_seconds)
-        orders: list[bool] = []
-        while (
-            len(orders) < _fewest_rounds(round_seconds)
-            or time.monotonic() + round_seconds / 2 < until
-        ):
-            if orders and not all(map(Side.has_room_for, pair, paces)):
-                break  # the script is about to end: the next pair starts it again
-            self._play_round(pair, paces, orders)
-            if is_hopeless(pair):
-                break
-        for side in pair:
-            side.refresh_status()
-        return orders
-
     def _play_round(self, pair: Sequence[Side], paces: Sequence[Pace], orders: list[bool]) -> None:
         """Adds to `orders` whether the candidate went first."""
         # Random, but balanced in each two rounds, so that going first favours neither.
@@ -311,28 +231,3 @@ class Race:
         for index in (1, 0) if orders[-1] else (0, 1):
             pair[index].turn(paces[index], measured=True)
             self.monitor.after_turn()
-
-    def _alternate_runs(self) -> tuple[list[Side], list[bool]]:
-        candidate_first = bool(len(self._pairs) % 2)
-        sides = {}
-        rounds = 0
-        for index in (1, 0) if candidate_first else (0, 1):
-            began = time.monotonic()
-            with (self.start_reference, self.start_candidate)[index]() as worker:
-                side = sides[index] = Side(worker, self.timeouts)
-                side.warm_up_alone()
-                [pace] = paces_of([side])
-                turn_seconds = (pace.steps + pace.lead_in) * side.warm_up[-1].step_seconds
-                if not rounds:
-                    start_seconds = time.monotonic() - began
-                    self._deadline -= start_seconds  # the other side has yet to start
-                    seconds = self._measuring_seconds(2 * start_seconds, 2 * turn_seconds)
-                    self._deadline += start_seconds
-                    rounds = max(_fewest_rounds(2 * turn_seconds), int(seconds / 2 / turn_seconds))
-                with self.monitor.during([worker]):
-                    while len(side.turns) < rounds and (not side.turns or side.has_room_for(pace)):
-                        side.turn(pace, measured=True)
-                side.refresh_status()
-                if index and not candidate_first:
-                    self._try_loader(side, [sides[0]])
-        return [sides[0], sides[1]], [candidate_first] * rounds

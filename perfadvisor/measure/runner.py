@@ -11,8 +11,9 @@ from perfadvisor import protocol
 from perfadvisor.errors import Failure
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.checker import Checked, Checker
+from perfadvisor.measure.fresh import FreshRace
 from perfadvisor.measure.interference import Monitor, free_host_bytes, second_worker_fits
-from perfadvisor.measure.race import Outcome, Race
+from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.screen import FEWEST_STEPS, Resident, Screen
 from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts
 from perfadvisor.measure.stats import Estimate
@@ -292,15 +293,15 @@ class Runner:
         self.timeouts.slow_start = bool(candidate_target and candidate_target.kind == "script")
         budget = replace(budget, seconds=budget.left())
         return self._with_room(
-            lambda: Race(
-                lambda: self.start(reference, Mode()),
-                lambda: self.start(candidate, Mode(), candidate_target),
+            lambda: FreshRace(
                 self.timeouts,
                 self.monitor,
+                self.on_estimate,
+                lambda: self.start(reference, Mode()),
+                lambda: self.start(candidate, Mode(), candidate_target),
                 bool(self._one_at_a_time),
                 self._staggered,
                 self.on_pair,
-                self.on_estimate,
             ).run(budget.afresh())  # a second attempt gets as long as the first
         )
 

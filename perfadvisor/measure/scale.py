@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.runner import Runner
 from perfadvisor.process.target import Target
-from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import WAITING, Status
 from perfadvisor.results.base import Interval
 from perfadvisor.results.cards import Card
@@ -52,17 +52,19 @@ def measure_scaling(
     rows: list[Scaling] = []
     statuses: list[Status] = []
     for done, (row, target) in enumerate(others):
-        if statuses and budget.lacks(0):
-            rows.append(row.model_copy(update={"note": "not measured: raise --budget"}))
-            continue
         on_activity(f"{row.kind} scaling, {row.ranks} ranks")
         try:
             outcome = runner.race(stack, stack, budget.portion(len(others) - done), target)
+        except OutOfTime:
+            rows.append(row.model_copy(update={"note": "not measured: raise --budget"}))
+            continue
         except WorkerFailed as failure:
             if not statuses:
                 raise
             rows.append(row.model_copy(update={"note": f"failed: {failure}"}))
             continue
+        # From now on, since without the first race there would be no table.
+        runner.timeouts.deadline = budget.deadline(0.0)
         statuses = max(statuses, outcome.statuses, key=len)
         if not any(each.kind == row.kind and each.speedup for each in rows):
             start = first.model_copy(update={"kind": row.kind, "speedup": _ONE, "efficiency": _ONE})

@@ -75,7 +75,7 @@ class Screen(Race):
     ) -> None:
         """Both `stacks` start with the `fixed` plugins; the rest of each can be switched."""
         self._resident, self._fixed, self._stacks = resident, fixed, stacks
-        self.timeouts, self.monitor, self.on_estimate = timeouts, monitor, on_estimate
+        super().__init__(timeouts, monitor, on_estimate)
         self._warm: list[Side] = []
         self._block_steps = 0
 

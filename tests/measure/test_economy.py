@@ -144,3 +144,20 @@ def test_the_first_verdict_takes_two_starts():
         on_early=lambda *_: times.append(world.now),
     )
     assert times[0] < 2 * 60 + 15
+
+
+@pytest.mark.parametrize(
+    "world", [{}, {"switchable": {"a"}}, {"most_workers": 1}], ids=["fresh", "switched", "alone"]
+)
+@pytest.mark.parametrize(("loader", "truth"), [(0.1, 1.0), (0.09, 1 / 0.9), (0.05, 1 / 0.8)])
+def test_no_gain_is_larger_than_the_loader_allows(world, loader, truth):
+    result = World({"a": 0.8}, loader_seconds=loader, **world).climb(cards("a"), seconds=None)
+    assert result.rungs[1].speedup.value == pytest.approx(truth)
+    assert result.recommended == (["a"] if truth > 1 else [])
+
+
+def test_a_stall_in_the_first_step_does_not_lengthen_every_race():
+    calm, stalled = World(luck={"a": 0.2}), World(luck={"a": 0.2}, stall_seconds=3)
+    for world in (calm, stalled):
+        world.climb(cards("a"), seconds=None, target=Target(kind="script", steps_before_ready=1))
+    assert stalled.now < calm.now + 3

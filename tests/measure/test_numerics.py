@@ -193,3 +193,10 @@ def test_on_a_gpu(arrays, tmp_path, model):
     bench = Bench(arrays, tmp_path, model, device="cuda", lead=21)
     assert bench.judge("amp", "nhwc", "fused_sgd", "set_to_none").answer == "same"
     assert [fault for fault in FAULTS if bench.judge(wrong(fault)).answer != "differs"] == []
+
+
+def test_compiled_code_must_draw_alike_only_if_the_baseline_draws(arrays, tmp_path, monkeypatch):
+    assert not Bench(arrays, tmp_path, "convnet").baseline.drew
+    relu = torch.nn.functional.relu
+    monkeypatch.setattr(torch.nn.functional, "relu", lambda x, **_: relu(x) * torch.rand(()))
+    assert Bench(arrays, tmp_path, "convnet").baseline.drew

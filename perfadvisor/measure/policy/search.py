@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.policy.conclusion import Conclusion
 from perfadvisor.measure.policy.ladder import Ladder
 from perfadvisor.measure.policy.prospects import likely_gain
 from perfadvisor.measure.race import Outcome
@@ -27,16 +28,36 @@ SEARCH_FACTOR = 3
 HOPELESS = 0.5
 
 
+class _AfterSearch(Conclusion):
+    def _lone_race(self) -> None:
+        return None  # the winner was picked from several, which flatters it
+
+    def _gains_multiply(self, stack: Sequence[Card]) -> bool:
+        return False  # each rung's latest race was on another stack
+
+    def _finalists(self) -> list[Card]:
+        return self.standing.kept()
+
+    def confirm(self) -> None:
+        if kept := self.standing.kept():
+            self._race_total(kept)
+
+    def _confirmed(self, stack: list[Card], total: Interval) -> list[Card]:
+        return stack if self.result.total_verdict == "faster" else []
+
+
 @dataclass
 class Search(Ladder):
     result: SearchResult
+    ending = _AfterSearch
+
+    def __post_init__(self) -> None:
+        self.named = {card.name for card in self.cards}  # so that none is left out
+        super().__post_init__()
 
     def seconds_left(self) -> float:
         self.budget.unless_given(self.budget.spent() + SEARCH_FACTOR * super().seconds_left())
         return self.budget.left()
-
-    def _why_left_out(self, card: Card) -> str | None:
-        return None
 
     def _try_all(self) -> None:
         self.seconds_left()
@@ -44,7 +65,7 @@ class Search(Ladder):
         self._replaced: set[str] = set()
         self._latest_phases = self.trials.survey.phases
         self._began_with = self.budget.left()
-        self._races = len(self.cards)
+        self.schedule.races = len(self.cards)
         for card in filter(self.trials.survey.settles, self.cards):
             self._record(self.trials.settled(card))
         stages = self._climb, self._retry, self._try_pairs, self._prune
@@ -75,7 +96,7 @@ class Search(Ladder):
         needs = prerequisites(card, self.cards)
         for each in [*(c for c in needs if not survey.answer(c).in_effect), card]:
             if each.name not in self._vetted and not self.trials.survey.settles(each):
-                below = self._sorted([*self._clear_of([each]), *new])
+                below = self.standing.in_order([*self.standing.clear_of([each]), *new])
                 if isinstance(vetted := self.trials.vet(each, below), Rung):
                     self._record(vetted)
                 else:
@@ -116,7 +137,10 @@ class Search(Ladder):
         new = [card for group in groups for card in group or ()]
         if any(one.conflicts_with(other) for one, other in itertools.combinations(new, 2)):
             return
-        old, stack = self.kept(), self._sorted([*self._clear_of(new), *new])
+        old, stack = (
+            self.standing.kept(),
+            self.standing.in_order([*self.standing.clear_of(new), *new]),
+        )
         rung = self._challenge(
             new[-1], old, stack, *self._race(new[-1], old, stack, _at_least(seconds))
         )
@@ -139,9 +163,9 @@ class Search(Ladder):
             # What it comes after goes first, unless that would spend the budget on compiling.
             card = in_order([best, *(each for each in rest if not each.slow_start)])[0]
             left = self._seconds_left()
-            seconds = left / len(waiting) - self.forecast.check_seconds
+            seconds = left / len(waiting) - self.schedule.forecast.check_seconds
             waiting.remove(card)
-            compiling = self.forecast.compile_seconds if card.slow_start else 0
+            compiling = self.schedule.forecast.compile_seconds if card.slow_start else 0
             if not self.result.trials or left >= compiling:
                 self._add([card], seconds)
 
@@ -158,31 +182,31 @@ class Search(Ladder):
     def _retry(self) -> None:
         dropped = self._dropped()
         for done, card in enumerate(dropped):
-            kept, left = self.kept(), self._seconds_left()
-            is_new = self._rung_of(card).on_top_of != [each.name for each in kept]
+            kept, left = self.standing.kept(), self._seconds_left()
+            is_new = self.standing.rung_of(card).on_top_of != [each.name for each in kept]
             if left > 0 and is_new and card not in kept and card.name not in self._replaced:
                 self._add([card], left / (len(dropped) - done))
 
     def _try_pairs(self) -> None:
-        speedups = [(card, self._rung_of(card).speedup) for card in self._dropped()]
+        speedups = [(card, self.standing.rung_of(card).speedup) for card in self._dropped()]
         hopeful = [card for card, speedup in speedups if speedup and speedup.value > HOPELESS]
         pairs = [(a, b) for a, b in itertools.combinations(hopeful, 2) if not a.conflicts_with(b)]
         for done, pair in enumerate(pairs):
             left = self._seconds_left()
-            if left > 0 and not any(card in self.kept() for card in pair):
-                self._add(self._sorted(pair), left / (len(pairs) - done))
+            if left > 0 and not any(card in self.standing.kept() for card in pair):
+                self._add(self.standing.in_order(pair), left / (len(pairs) - done))
 
     def _prune(self) -> None:
         """The least proven go first. Each is raced out of the stack as it then is."""
-        full = self.kept()
+        full = self.standing.kept()
         doubtful: list[Card] = []
-        order = sorted(full, key=lambda card: _gain(self._rung_of(card)))
+        order = sorted(full, key=lambda card: _gain(self.standing.rung_of(card)))
         # What others require goes last, since they may be taken out first.
         needed = [each for card in full for each in prerequisites(card, full)]
         order.sort(key=needed.count)
         for done, card in enumerate(order):
-            stack, before = self.kept(), self._rung_of(card)
-            rest = self._without(stack, [card])
+            stack, before = self.standing.kept(), self.standing.rung_of(card)
+            rest = self.standing.without(stack, [card])
             if len(rest) != len(stack) - 1:
                 continue  # another one requires it
             left = self._seconds_left()
@@ -206,8 +230,8 @@ class Search(Ladder):
 
     def _put_back_if_they_add_up(self, doubtful: list[Card]) -> None:
         """Gains that are each too small to show can be large enough together."""
-        likely = [card for card in doubtful if _gain(self._rung_of(card)) > 1]
-        likely.sort(key=lambda card: -_gain(self._rung_of(card)))
+        likely = [card for card in doubtful if _gain(self.standing.rung_of(card)) > 1]
+        likely.sort(key=lambda card: -_gain(self.standing.rung_of(card)))
         # The best alone first, or ones that do nothing would ride in on its gain.
         while len(likely) > 1 and self._put_back(likely[:1]):
             del likely[0]
@@ -215,39 +239,28 @@ class Search(Ladder):
             self._put_back(likely)
 
     def _put_back(self, cards: list[Card]) -> bool:
-        stack = self._sorted([*self.kept(), *cards])
+        stack = self.standing.in_order([*self.standing.kept(), *cards])
         needs = (need for card in cards for need in prerequisites(card, self.cards))
         if not all(
-            self._rung_of(need).verdict == "already_on" or need.is_among([c.name for c in stack])
+            self.standing.rung_of(need).verdict == "already_on"
+            or need.is_among([c.name for c in stack])
             for need in needs
         ):
             return False
-        rung, _ = self._race(cards[0], self.kept(), stack, _at_least(self._seconds_left() / 2))
+        rung, _ = self._race(
+            cards[0], self.standing.kept(), stack, _at_least(self._seconds_left() / 2)
+        )
         if rung.verdict != "faster":
             return False
         if len(cards) == 1:
             self._record(rung)
         for card in cards:
-            self._rung_of(card).kept = True
+            self.standing.rung_of(card).kept = True
             if others := ", ".join(each.name for each in cards if each is not card):
-                self._rung_of(card).reason = f"shown to be faster only together with {others}"
+                self.standing.rung_of(
+                    card
+                ).reason = f"shown to be faster only together with {others}"
         return True
-
-    def _lone_race(self) -> None:
-        return None  # the winner was picked from several, which flatters it
-
-    def _gains_multiply(self, stack: Sequence[Card]) -> bool:
-        return False  # each rung's latest race was on another stack
-
-    def _finalists(self) -> list[Card]:
-        return self.kept()
-
-    def _confirm(self) -> None:
-        if kept := self.kept():
-            self._race_total(kept)
-
-    def _confirmed(self, stack: list[Card], total: Interval) -> list[Card]:
-        return stack if self.result.total_verdict == "faster" else []
 
 
 def _at_least(seconds: float) -> Budget:
