@@ -171,9 +171,9 @@ class Race(abc.ABC):
                 break
             if is_early and (is_dear or out_of_time):
                 break
-        return self._outcome(found, starts, began)
+        return self.sum_up(found, starts, began)
 
-    def _outcome(self, found: stats.Estimate, starts: list[list[float]], began: float) -> Outcome:
+    def sum_up(self, found: stats.Estimate, starts: list[list[float]], began: float) -> Outcome:
         references, candidates = zip(*self._pairs, strict=True)
         return Outcome(
             self._rounds,

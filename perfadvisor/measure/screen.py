@@ -96,13 +96,13 @@ class Screen(Race):
         side.refresh_status()
         return side.status.finite
 
-    def _outcome(self, found: Estimate, starts: list[list[float]], began: float) -> Outcome:
+    def sum_up(self, found: Estimate, starts: list[list[float]], began: float) -> Outcome:
         if not self._warm:  # it ended, and there was no time to start it again
             raise OutOfTime
         references, candidates = zip(*self._pairs, strict=True)
         turns = [turn for side in candidates for turn in side.turns]
         self._try_loader(dataclasses.replace(self._warm[1], turns=turns), references)
-        return super()._outcome(found, starts, began)
+        return super().sum_up(found, starts, began)
 
     def _epoch_starts(self, pair: Sequence[Side]) -> list[float]:
         return [self._epoch_start] * 2
