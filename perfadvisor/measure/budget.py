@@ -20,6 +20,8 @@ class Budget:
     began: float = field(default_factory=lambda: time.monotonic())
     #: For a race: it gets more time if it is `unclear` at all, not only if it may hide a gain.
     is_thorough: bool = False
+    #: For a race: the rung acts on enough of the step to have a large gain to hide.
+    may_gain_much: bool = True
 
     def spent(self) -> float:
         return time.monotonic() - self.began

@@ -21,7 +21,7 @@ from perfadvisor.results.cards import Card
 from perfadvisor.results.races import Figures, Round
 
 #: Without --budget, a race that may hide a large gain gets this many times its time again.
-EXTENSION, THOROUGH_EXTENSION = 1.0, 2.0
+EXTENSION = 2.0
 #: A slow side takes fewer steps in a turn than a side that is this many times faster.
 UNEQUAL_TURNS = 2.5
 
@@ -140,6 +140,7 @@ class Race(abc.ABC):
         starts: list[list[float]] = []
         mark = self.monitor.mark()
         may_extend = not budget.strict and budget.seconds > 0
+        enough_width = 0.0
         while True:
             try:
                 pair, orders = self._next_pair()
@@ -160,10 +161,14 @@ class Race(abc.ABC):
             out_of_time = time.monotonic() + self._least_seconds > self._deadline
             self.on_estimate(found)
             wants_more = found.verdict == "unclear" and budget.is_thorough
-            if out_of_time and may_extend and (wants_more or found.may_hide_a_gain):
+            may_hide = budget.may_gain_much and found.may_hide_a_gain
+            if out_of_time and may_extend and (wants_more or may_hide):
                 # Once only, since each further look at the verdict would add to the errors.
-                self._deadline += (THOROUGH_EXTENSION if wants_more else EXTENSION) * budget.seconds
+                self._deadline += EXTENSION * budget.seconds
                 out_of_time = may_extend = False
+                enough_width = 0.0 if wants_more else stats.SHOWS_LARGE
+            elif found.half_width < enough_width:
+                break
             has_enough = budget.strict or found.pairs >= stats.MIN_PAIRS
             is_early = found.pairs < stats.MIN_PAIRS and found.verdict != "unclear"
             is_dear = self._least_seconds > self.dear_seconds

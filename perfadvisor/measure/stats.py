@@ -23,6 +23,8 @@ THRESHOLD = math.log(1.02)
 SMALL = math.log(1.05)
 #: A gain that must not be missed.
 LARGE = math.log(1.1)
+#: At this half-width it is not.
+SHOWS_LARGE = 0.04
 #: Measuring stops at this half-width, at which no verdict can be `unclear`.
 ENOUGH = (SMALL - THRESHOLD) / 2
 #: A large effect needs less: an interval of this share of itself, up to this half-width.
@@ -80,8 +82,7 @@ class Estimate:
 
     @property
     def may_hide_a_gain(self) -> bool:
-        is_promising = self.log_speedup > max(SMALL, LARGE - self.half_width)
-        return self.verdict == "unclear" and is_promising
+        return self.verdict == "unclear" and self.log_speedup + self.half_width > LARGE
 
     @property
     def lack(self) -> str:

@@ -161,3 +161,11 @@ def test_a_stall_in_the_first_step_does_not_lengthen_every_race():
     for world in (calm, stalled):
         world.climb(cards("a"), seconds=None, target=Target(kind="script", steps_before_ready=1))
     assert stalled.now < calm.now + 3
+
+
+@pytest.mark.parametrize(("phase", "is_extended"), [("forward", True), ("optimizer", False)])
+def test_a_noisy_race_goes_on_if_the_rung_could_hide_a_large_gain(phase, is_extended):
+    world = World(luck={"a": 0.3, "b": 0.3})
+    target = Target(phases={"data": 0.1, "forward": 0.85, "optimizer": 0.05})
+    result = world.climb(cards("a", a={"saves": {phase: 0.5}}), seconds=None, target=target)
+    assert (world.now > 35, verdicts(result)) == (is_extended, {"a": "unclear"})

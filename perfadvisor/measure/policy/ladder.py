@@ -142,15 +142,15 @@ class Ladder:
         kept, below = self.standing.kept(), self.standing.clear_of([card])
         if self.each:
             kept = below = prerequisites(card, [*kept, card])
-        stack, is_named = self.standing.in_order([*below, card]), card.name in self.named
-        budget = self.schedule.budget_for(cost, later, is_named)
+        stack = self.standing.in_order([*below, card])
+        budget = self.schedule.budget_for(cost, later, card)
         has_choices = card.choice is None and bool(self.trials.survey.answer(card).choices)
         if not has_choices and (outcome := self.trials.screen(card, kept, stack, budget)):
             return self._screened(card, kept, stack, outcome)
         if isinstance(vetted := self.trials.vet(card, below), Rung):
             return vetted
         stack = self.standing.in_order([*below, vetted])
-        budget = self.schedule.budget_for(Cost(0, cost.least, cost.allowed), later, is_named)
+        budget = self.schedule.budget_for(Cost(0, cost.least, cost.allowed), later, card)
         raced = self.trials.race(vetted, kept, stack, budget, may_switch=has_choices)
         return self._challenge(vetted, kept, stack, *raced)
 

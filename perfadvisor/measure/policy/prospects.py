@@ -29,11 +29,13 @@ def likely_gain(card: Card, phases: Mapping[str, float]) -> float:
     )
 
 
+def most_saved(card: Card, phases: Mapping[str, float]) -> float:
+    """Known only for our own cards, whose phases we know to be all that they act on."""
+    return _share_saved(card, phases, UNDERESTIMATE) if card.is_built_in and card.saves else 1.0
+
+
 def too_short(card: Card, phases: Mapping[str, float]) -> str | None:
-    """Only for our own cards, whose phases we know to be all that they act on."""
-    if not (card.is_built_in and card.saves):
-        return None
-    if (most := _share_saved(card, phases, UNDERESTIMATE)) >= WORTH_TRYING:
+    if (most := most_saved(card, phases)) >= WORTH_TRYING:
         return None
     phase = max(card.saves, key=lambda name: card.saves[name]).replace("_", " ")
     return f"the {phase} phase is too short: it could save at most {most:.1%} of the step"

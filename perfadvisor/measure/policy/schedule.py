@@ -1,5 +1,6 @@
 """Which rung comes next, which is not worth its time, and how long each may take."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from perfadvisor.measure.policy.forecast import Cost, Forecast, share_of
 from perfadvisor.measure.policy.standing import Standing
 from perfadvisor.measure.policy.trials import Trials
 from perfadvisor.measure.race import Outcome
+from perfadvisor.measure.stats import LARGE
 from perfadvisor.registry.selection import prerequisites
 from perfadvisor.results.cards import Card
 from perfadvisor.results.races import Rung
@@ -69,9 +71,14 @@ class Schedule:
         costs = map(self.cost, filter(self._will_race, self.waiting))
         return min((cost.fixed + cost.least for cost in costs), default=0.0)
 
-    def budget_for(self, cost: Cost, later: Sequence[Cost], is_named: bool = False) -> Budget:
+    def budget_for(self, cost: Cost, later: Sequence[Cost], card: Card | None = None) -> Budget:
         if not self.budget.strict:
-            return Budget(cost.allowed, strict=False, is_thorough=is_named)
+            own = Budget(cost.allowed, strict=False)
+            if card:
+                own.is_thorough = card.name in self.named
+                most = prospects.most_saved(card, self._phases())
+                own.may_gain_much = most > -math.expm1(-LARGE)
+            return own
         # What cannot be afforded at all claims no share.
         later = [each for each in later if each.fixed + each.least < self.budget.left()]
         return Budget(share_of(self.budget.left(), cost, later), strict=True)
