@@ -197,6 +197,12 @@ class Hooks:
         """Change a training loader in place, before it is first iterated."""
 
     @_hookspec
+    def perfadvisor_epoch(
+        self, loader: DataLoader[Any], training: Training, choice: str | None, settings: Settings
+    ) -> None:
+        """In a script: a training loader is about to be iterated, for the first time or again."""
+
+    @_hookspec
     def perfadvisor_batch(
         self, batch: Any, training: Training, choice: str | None, settings: Settings
     ) -> Any:

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.worker import torch_compat
+
+from ._datasets import first_change, state_of
+
+#: For each loader that we made persistent: what its workers have a copy of.
+_copied: WeakKeyDictionary[DataLoader[Any], dict[str, object]] = WeakKeyDictionary()
 
 
 @hookimpl
@@ -51,8 +59,23 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_loader(loader: DataLoader[Any]) -> None:
-    if loader.num_workers and _is_safe(loader):
+    if loader.num_workers and not loader.persistent_workers and _is_safe(loader):
+        _copied[loader] = {}
         vars(loader)["persistent_workers"] = True  # the loader refuses a plain assignment
+
+
+@hookimpl
+def perfadvisor_epoch(loader: DataLoader[Any], training: Training) -> None:
+    if loader not in _copied:
+        return
+    before, _copied[loader] = _copied[loader], state_of(loader)
+    if before and (name := first_change(before, _copied[loader])):
+        del _copied[loader]
+        vars(loader)["persistent_workers"] = False
+        torch_compat.end_loader_workers(loader)
+        if training.rank == 0:
+            why = f"the script changed {name}, which workers that stay would miss"
+            print(f"perfadvisor: persistent_workers steps aside: {why}", file=sys.stderr)
 
 
 @hookimpl

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
 
+from ._datasets import why_workers_would_harm
+
 # More than this rarely helps, and each worker holds its own copy of the data set's index.
 MOST_WORKERS = 16
+_refusals: WeakKeyDictionary[Training, str] = WeakKeyDictionary()
 
 
 @hookimpl
@@ -35,7 +39,14 @@ def _usual(training: Training) -> int:
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
-    return "the script uses no DataLoader" if training.models and not training.loaders else None
+    if training.models and not training.loaders:
+        return "the script uses no DataLoader"
+    return _refusals.get(training)
+
+
+@hookimpl
+def perfadvisor_detail(training: Training) -> str | None:
+    return _refusals.get(training)
 
 
 @hookimpl
@@ -49,6 +60,10 @@ def perfadvisor_choices(training: Training) -> list[str]:
 def perfadvisor_loader(loader: DataLoader[Any], training: Training, choice: str | None) -> None:
     if choice is not None and not choice.isdecimal():
         raise ValueError(f"workers={choice} is not a count; write it like workers=4")
+    is_new = training.host == "script" and not loader.num_workers and choice != "0"
+    if is_new and (harm := why_workers_would_harm(loader)):
+        _refusals[training] = harm
+        return
     loader.num_workers = int(choice) if choice else max(loader.num_workers, _usual(training))
     loader.prefetch_factor = (loader.prefetch_factor or 2) if loader.num_workers else None
 

@@ -75,6 +75,8 @@ class Trials:
             return rung
         if checked.in_effect is False:
             rung.verdict, rung.reason = "unavailable", "it was applied, but did not take effect"
+            if checked.detail:
+                rung.reason += f": {checked.detail}"
             if card.after:
                 rung.reason += f"; it may need {' or '.join(card.after)} first"
             return rung

@@ -56,6 +56,7 @@ class Probe(Tracker):
         clock = self.phases.clock
         clock.step_back()
         clock.step_aside(EPOCH_START)
+        self._quietly(self.phases.stack.chain, "epoch", "loader", loader)
         iterator = self._quietly(original, loader)
         clock.step_back()
         iterator.perfadvisor_length = loader_length(loader) or sys.maxsize
