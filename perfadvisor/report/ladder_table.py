@@ -207,6 +207,8 @@ def patch_rows(result: LadderResult) -> list[tuple[str, object]]:
     outcome = text(f"{ratio(patch.speedup)} ".lstrip()) + verdict_text(patch.verdict)
     said = f"{': ' if patch.verdict else ''}{patch.reason}"
     outcome += text(said if patch.reason else " against the script as it stands")
+    if patch.verdict in ("failed", "changes_results", "slower"):
+        return [("Patched copy", outcome), ("Do not apply", patch.file)]
     return [("Patched copy", outcome), ("Apply it", f"patch -p1 < {shlex.quote(patch.file)}")]
 
 
