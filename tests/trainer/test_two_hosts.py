@@ -39,6 +39,7 @@ def hosts():
             assert ip("-n", name, "addr", "add", f"10.77.0.{number}/24", "dev", "wire")
             assert all(ip("-n", name, "link", "set", link, "up") for link in ("wire", "lo"))
         yield names
+        wait_for(lambda: not children_of_this_test())  # one of them removes the temporary folder
     finally:
         for child in children_of_this_test():
             child.kill()
