@@ -279,6 +279,15 @@ class CheckReport(Message):
     details: list[str | None] = field(default_factory=list)
 
 
+class CastLoss(Message):
+    """What a cast to 16 bits did to values that depend on no weight."""
+
+    site: Site
+    module: str
+    #: Their error, as a share of their spread.
+    share: float
+
+
 class RunSummary(Message):
     """What a script's real run leaves behind."""
 
@@ -324,6 +333,10 @@ class CheckSteps(Request[CheckReport]):
     record: bool = False
     noise: float = 0.0
     replay: bool = False
+
+
+class WatchCasts(Request[list[CastLoss]]):
+    pass
 
 
 class MeasureMatmul(Request[float]):

@@ -1,5 +1,6 @@
 """The coordinator's half of the numerics check: the baseline's record, the controls, each stack."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -7,8 +8,8 @@ from perfadvisor.measure import numerics
 from perfadvisor.measure.side import Side, Timeouts
 from perfadvisor.measure.turns import Pace
 from perfadvisor.process.target import Target
-from perfadvisor.process.worker import Worker
-from perfadvisor.protocol import CheckReport, CheckSteps, Mode
+from perfadvisor.process.worker import Worker, WorkerFailed
+from perfadvisor.protocol import CastLoss, CheckReport, CheckSteps, Mode, WatchCasts
 from perfadvisor.results.cards import Card, stack_label
 
 
@@ -87,12 +88,32 @@ class Checker:
         self._may_record_again = False
         return True
 
+    def _adds_casts(self, stack: Sequence[Card], report: CheckReport) -> bool:
+        # Compiled code cannot be watched, and a precision is checked without it first.
+        is_lower = (
+            report.precision in ("bf16", "fp16") and self.baseline[0].precision != report.precision
+        )
+        return is_lower and not self.timeouts.may_compile(stack)
+
+    def _watch_casts(self, worker: Worker) -> list[CastLoss]:
+        """A worker's last job, and allowed to fail: not every script can be followed."""
+        with contextlib.suppress(WorkerFailed):
+            ranks = worker.ask(WatchCasts(), self.timeouts.seconds(worker.stack, steps=4))
+            return [each for rank in ranks for each in rank]
+        return []
+
+    def _baselines_casts(self) -> list[CastLoss]:
+        with self.start([], self.mode, None) as worker:
+            self.lead_up(worker)
+            return self._watch_casts(worker)
+
     def check(self, stack: Sequence[Card], target: Target | None = None) -> Checked:
         """With `target`, that training is checked in place of the baseline's own."""
         new_draws = any(card.changes == "random_draws" for card in stack)
         with self.start(stack, self.mode, target) as worker:
             one_off = self.lead_up(worker)
             reports = self._checked_steps(worker, replay=new_draws)
+            casts = self._watch_casts(worker) if self._adds_casts(stack, reports[0]) else []
         flawless = list(map(numerics.flawless_control, self.baseline, reports))
         # What passes at the tightest tolerance needs no control to widen it.
         if (judgement := self._judge(reports, flawless, new_draws)).answer != "same":
@@ -102,6 +123,9 @@ class Checker:
             if self._recorded_again(controls):
                 return self.check(stack, target)
             judgement = self._judge(reports, controls, new_draws)
+        if numerics.harmful_casts(casts):
+            for worst in numerics.harmful_casts(casts, self._baselines_casts())[:1]:
+                judgement = numerics.judge_cast(worst)
         said = reports[0]
         in_effect, detail = (said.in_effect[-1], said.details[-1]) if stack else (None, None)
         return Checked(judgement, in_effect, detail, one_off, said.precision)

@@ -1,6 +1,6 @@
 """The numerics verdict: is a rung further from the baseline than a harmless disturbance is?
 
-Pure functions over the reports of `worker/check.py`. Training is chaotic: one rounding error moves
+Pure functions over the reports of `worker/checking`. Training is chaotic: one rounding error moves
 a ResNet-50 update by 2%. So no fixed tolerance works, and each comes from a control: the baseline
 with its weights disturbed at the rung's own precision.
 """
@@ -9,9 +9,10 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from perfadvisor.protocol import CheckReport, Distance
+from perfadvisor.protocol import CastLoss, CheckReport, Distance
 from perfadvisor.results.base import Numerics
 
 #: The control's relative disturbance of each weight: about one rounding error of that type, and
@@ -32,6 +33,8 @@ NEGLIGIBLE = 1e-4
 SMALL_BESIDE, NEIGHBOURS, CANCELLATION = 10, 3, 32
 #: A norm of fewer values than this can be anything when they nearly cancel.
 MIN_VALUES_FOR_NORM = 16
+#: A cast may move values by this share of their spread. Rounding alone gives under 1%.
+MOST_LOST_TO_A_CAST = 0.1
 _GROUPS = ("gradient", "update", "buffer", "optimizer state")
 
 
@@ -256,6 +259,27 @@ def _blindness(control: CheckReport) -> Judgement | None:
     if unrepeatable or FLOOR + MARGIN * statistics.median(wobble) > math.log(2):
         return Judgement("unclear", "the baseline does not repeat its own steps closely enough")
     return None
+
+
+def harmful_casts(losses: Sequence[CastLoss], own: Sequence[CastLoss] = ()) -> list[CastLoss]:
+    """The worst first, without those that the baseline's `own` casts explain."""
+    known = {(Path(e.site.file).name, e.site.line): e.share for e in own}
+    return [
+        each
+        for each in sorted(losses, key=lambda each: -each.share)
+        if each.share - known.get((Path(each.site.file).name, each.site.line), 0.0)
+        > MOST_LOST_TO_A_CAST
+    ]
+
+
+def judge_cast(loss: CastLoss) -> Judgement:
+    where = f"{Path(loss.site.file).name}:{loss.site.line}"
+    where = f"in {loss.module} ({where})" if loss.module else f"at {where}"
+    return Judgement(
+        "differs",
+        f"16 bits cannot tell apart the values {where}: what follows from them is off by "
+        f"{loss.share:.0%}. Keep that line in fp32, under torch.autocast(..., enabled=False)",
+    )
 
 
 def worst_of(judgements: Sequence[Judgement]) -> Judgement:

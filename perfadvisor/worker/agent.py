@@ -16,7 +16,8 @@ from typing import Any
 from perfadvisor import protocol
 from perfadvisor.protocol import Answer, CheckReport, CheckSteps, Reading, Request, Status, TakeTurn
 from perfadvisor.worker import limits, process
-from perfadvisor.worker.check import Check
+from perfadvisor.worker.checking.casts import watch_casts
+from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import load
 from perfadvisor.worker.ranges import operator_ranges
@@ -86,6 +87,8 @@ class Agent:
             return (yield from self._turn(request))
         if isinstance(request, CheckSteps):
             return (yield from self._check_steps(request))
+        if isinstance(request, protocol.WatchCasts):
+            return (yield from watch_casts(self._training))
         if isinstance(request, protocol.CountFlops):
             return (yield from limits.count_flops())
         if isinstance(request, protocol.MeasureMatmul):

@@ -12,7 +12,7 @@ from typing import Any, Optional
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
@@ -22,6 +22,8 @@ LoaderIterator = dataloader._BaseDataLoaderIter
 IndexFetcher, StreamFetcher = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 copy_each = torch._foreach_copy_
+DispatchMode = _python_dispatch.TorchDispatchMode
+CAST = torch.ops.aten._to_copy.default
 
 
 def _dynamo(name: str) -> Any:
@@ -102,6 +104,10 @@ def emptying_loader_queues() -> Iterator[None]:
         kind._try_put_index = ask_for_batch
         for iterator in owed:
             catch_up(iterator)
+
+
+def writes_in_place(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:

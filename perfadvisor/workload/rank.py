@@ -14,7 +14,7 @@ from perfadvisor.hooks import Training
 from perfadvisor.protocol import Instructions, Status
 from perfadvisor.worker import process
 from perfadvisor.worker.agent import Agent
-from perfadvisor.worker.check import Check
+from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from perfadvisor.protocol import EPOCH_START, WAITING
 from perfadvisor.worker import torch_compat
-from perfadvisor.worker.check import Check
+from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.phases import Phases
 from perfadvisor.workload.config import Config
 from perfadvisor.workload.data import training_loader

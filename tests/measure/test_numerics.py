@@ -11,8 +11,8 @@ from perfadvisor_plugins import _scaling
 
 from perfadvisor.measure import numerics
 from perfadvisor.protocol import CheckReport, CheckSteps, Distance
-from perfadvisor.worker import samples
-from perfadvisor.worker.check import Check
+from perfadvisor.worker.checking import samples
+from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.plugin import Plugin
 from perfadvisor.workload.models import BUILDERS
 

@@ -7,7 +7,7 @@ from helpers import built_in, make_trainer
 from perfadvisor_plugins import _scaling
 
 from perfadvisor import Training
-from perfadvisor.worker.check import Check
+from perfadvisor.worker.checking.check import Check
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -10,7 +10,7 @@ from perfadvisor import Training
 from perfadvisor.protocol import Observation, ScriptFacts, Site, Status
 from perfadvisor.results.cards import Card
 from perfadvisor.script.edits import advise
-from perfadvisor.worker.check import Check
+from perfadvisor.worker.checking.check import Check
 
 BEFORE = """\
 from torch import nn, optim

@@ -22,7 +22,7 @@ from perfadvisor.hooks import Training
 from perfadvisor.protocol import Fault, Instructions, PluginSpec, ScriptFacts, Status
 from perfadvisor.worker import tensors
 from perfadvisor.worker.agent import Agent
-from perfadvisor.worker.check import Check
+from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.phases import Phase, Phases
 from perfadvisor.worker.plugin import Plugin, Stack, load

@@ -1,4 +1,4 @@
-"""The worker's half of the numerics check: single steps from the baseline's own states.
+"""Single steps from the baseline's own states.
 
 The baseline records its state before and after each checked step. Any other worker copies the
 state before a step into its own tensors, takes the step, and reports how far its result is from
@@ -20,7 +20,8 @@ import torch
 
 from perfadvisor.hooks import Training
 from perfadvisor.protocol import CHECKED_STEPS, CheckReport, CheckSteps, Distance
-from perfadvisor.worker import repeatable, samples, settings, tensors, torch_compat
+from perfadvisor.worker import repeatable, settings, tensors, torch_compat
+from perfadvisor.worker.checking import samples
 
 _OVERALL = "overall"
 #: A sample with fewer values that are not zero is mostly chance.
