@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
+import dis
+import functools
 import io
 import logging
 import multiprocessing
@@ -23,15 +26,34 @@ MOST_OBJECTS, MOST_ITEMS, MOST_BYTES = 20_000, 16, 2**24
 #: The first sample may open a file or build an index once, which each worker can do for itself.
 TRIED_SAMPLES = 4
 TRIAL_SECONDS = 120
-_SCALARS = (bool, int, float, str, bytes, type(None))
+_SCALARS: tuple[type, ...] = (bool, int, float, str, bytes, type(None))
 _SEQUENCES = (list, tuple, set, collections.deque)
+_UNREADABLE = "reading a sample in another process crashed or hung"
+_CACHED = type(functools.cache(len))
 _OPAQUE = (types.ModuleType, type, logging.Logger, logging.Handler, torch.optim.Optimizer)
 
 
+def _global_names(code: types.CodeType) -> set[str]:
+    own = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
+    return own.union(*(_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
+
+
+def _is_the_users(function: Any) -> bool:
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return code is None or "-packages/" not in code.co_filename
+
+
 def _globals_used(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    if "-packages/" not in function.__code__.co_filename:  # a library's caches are its own affair
-        names = set(function.__code__.co_names) & function.__globals__.keys()
+    if _is_the_users(function):  # a library's caches are its own affair
+        names = _global_names(function.__code__) & function.__globals__.keys()
         yield from ((name, function.__globals__[name]) for name in sorted(names))
+
+
+def _is_of_the_training(thing: Any) -> bool:
+    """A collator may refer to the model or the trainer, which change all the time."""
+    if issubclass(type(thing), torch.nn.Module):
+        return any(weight.requires_grad for weight in thing.parameters())
+    return type(thing).__name__.endswith("Trainer")
 
 
 def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:
@@ -58,12 +80,13 @@ def _walk(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
     seen: dict[int, Any] = {}
     while waiting and len(seen) < MOST_OBJECTS:
         name, thing = waiting.popleft()
-        if isinstance(thing, _SCALARS):
+        if type(thing) in _SCALARS:
             yield name, thing
-        elif id(thing) not in seen and not isinstance(thing, _OPAQUE):
+        elif id(thing) not in seen and not issubclass(type(thing), _OPAQUE):
             seen[id(thing)] = thing
             yield name, thing
-            waiting.extend(_parts(name, thing))
+            with contextlib.suppress(Exception):  # the user's objects may do anything
+                waiting.extend(() if _is_of_the_training(thing) else _parts(name, thing))
 
 
 def _contents(array: Any) -> object:
@@ -72,7 +95,8 @@ def _contents(array: Any) -> object:
         is_plain = array.device.type == "cpu" and array.layout == torch.strided
         if not is_plain or array.is_shared() or array.nbytes > MOST_BYTES:
             return None
-        return repr(float(array.detach().abs().sum(dtype=torch.float64)))
+        dense = array.detach().contiguous()
+        return zlib.crc32(ctypes.string_at(dense.data_ptr(), dense.nbytes))
     if hasattr(array, "filename") or array.nbytes > MOST_BYTES:
         return None
     return zlib.crc32(array.tobytes())
@@ -81,8 +105,6 @@ def _contents(array: Any) -> object:
 def _mark(thing: Any) -> object:
     """Something small that changes when `thing` does."""
     numpy = sys.modules.get("numpy")
-    if isinstance(thing, _SCALARS):
-        return repr(thing) if isinstance(thing, float) else thing  # NaN is not itself
     if isinstance(thing, (dict, *_SEQUENCES)):
         return len(thing), hash(
             tuple(map(id, thing.values() if isinstance(thing, dict) else thing))
@@ -97,13 +119,19 @@ def _mark(thing: Any) -> object:
         return repr(thing.bit_generator.state)
     if numpy and isinstance(thing, numpy.random.RandomState):
         return repr(thing.get_state())
-    if hasattr(type(thing), "cache_info"):
-        return thing.cache_info().currsize
-    return type(thing)
+    return thing.cache_info().currsize if type(thing) is _CACHED else None
+
+
+def _identity_and_mark(thing: Any) -> object:
+    if type(thing) in _SCALARS:
+        return repr(thing) if isinstance(thing, float) else thing  # NaN is not itself
+    with contextlib.suppress(Exception):
+        return id(thing), _mark(thing)
+    return id(thing)
 
 
 def state_of(loader: DataLoader[Any]) -> dict[str, object]:
-    return {name: _mark(thing) for name, thing in _walk(loader)}
+    return {name: _identity_and_mark(thing) for name, thing in _walk(loader)}
 
 
 def first_change(before: dict[str, object], after: dict[str, object]) -> str | None:
@@ -111,28 +139,35 @@ def first_change(before: dict[str, object], after: dict[str, object]) -> str | N
 
 
 def _is_open(thing: Any) -> bool:
-    if isinstance(thing, (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)):
+    if type(thing) in (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper):
         return not thing.closed and thing.readable() and thing is not sys.stdin
     # A database's connection has these, whichever driver made it.
     is_database = all(hasattr(type(thing), method) for method in ("cursor", "commit"))
-    return is_database or (isinstance(thing, socket.socket) and thing.fileno() >= 0)
+    return is_database or (issubclass(type(thing), socket.socket) and thing.fileno() >= 0)
 
 
 def _read_samples(loader: DataLoader[Any], answer: Any) -> None:
-    changed = None
-    with contextlib.suppress(Exception):  # the loader itself will report it
+    def read(index: int) -> None:
+        sample = loader.dataset[index]
+        loader.collate_fn([sample] if loader.batch_sampler else sample)
+
+    harm = None
+    try:
         torch.set_num_threads(1)
-        dataset: Any = loader.dataset
-        first, *others = range(0, len(dataset), max(1, len(dataset) // TRIED_SAMPLES))
-        dataset[first]
+        length = len(loader.dataset)  # type: ignore[arg-type]
+        first, *others = range(0, length, max(1, length // TRIED_SAMPLES))
+        read(first)
         before = state_of(loader)
         for index in others:
-            dataset[index]
-        changed = first_change(before, state_of(loader))
-    answer.send(changed)
+            read(index)
+        if name := first_change(before, state_of(loader)):
+            harm = f"reading a sample changes {name}, which workers would throw away in every epoch"
+    except Exception as error:  # any other may come from our choice of samples
+        harm = "the data set uses the GPU, which workers cannot" if "CUDA" in str(error) else None
+    answer.send(harm)
 
 
-def _changed_by_reading(loader: DataLoader[Any]) -> str | None:
+def _harm_of_reading(loader: DataLoader[Any]) -> str | None:
     """In a fork, so that the script's own data set and random numbers stay as they are."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
@@ -141,9 +176,9 @@ def _changed_by_reading(loader: DataLoader[Any]) -> str | None:
         trial.start()
         theirs.close()
         try:
-            return ours.recv() if ours.poll(TRIAL_SECONDS) else None
+            return ours.recv() if ours.poll(TRIAL_SECONDS) else _UNREADABLE
         except EOFError:
-            return None
+            return _UNREADABLE
         finally:
             trial.kill()
             trial.join()
@@ -151,10 +186,8 @@ def _changed_by_reading(loader: DataLoader[Any]) -> str | None:
 
 def why_workers_would_harm(loader: DataLoader[Any]) -> str | None:
     """For a loader that has none, before its first batch."""
-    if loader.worker_init_fn:
+    if loader.worker_init_fn and _is_the_users(loader.worker_init_fn):
         return None  # the script has prepared for them
     if name := next((name for name, thing in _walk(loader) if _is_open(thing)), None):
         return f"{name} is open, and workers would read it at once; open it in __getitem__"
-    if not isinstance(loader.dataset, IterableDataset) and (name := _changed_by_reading(loader)):
-        return f"reading a sample changes {name}, which workers would throw away in every epoch"
-    return None
+    return None if isinstance(loader.dataset, IterableDataset) else _harm_of_reading(loader)

@@ -1,4 +1,5 @@
 import functools
+import os
 import random
 import sqlite3
 import sys
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import built_in, perfadvisor
+from perfadvisor_plugins._datasets import first_change, state_of
 from torch.utils.data import DataLoader, Subset
 
 from perfadvisor import Training
@@ -42,6 +44,7 @@ class Rows:
 
 def store(data, index):
     data.state[index] = index + 1
+    return index
 
 
 HARMFUL = {
@@ -53,6 +56,7 @@ HARMFUL = {
     "lru_cache": lambda: Rows(None, lambda _, index: cached(index)),
     "its own generator": lambda: Rows(np.random.default_rng(0), lambda d, _: d.state.random()),
     "a file": lambda: Rows(Path("rows").open("rb"), lambda d, _: d.state.read(1)),  # noqa: SIM115
+    "a crash": lambda: Rows(None, lambda *_: os._exit(1)),
     "a database": lambda: Rows(sqlite3.connect("rows.db"), lambda _, index: index),
 }
 HARMLESS = {
@@ -72,6 +76,26 @@ def test_a_data_set_gets_workers_only_if_that_is_harmless(name):
     assert loader.num_workers == (0 if name in HARMFUL else 2)
     assert bool(plugin.why_unavailable(training)) == (name in HARMFUL)
     assert not KEPT and not cached.cache_info().currsize
+
+
+@pytest.mark.parametrize(
+    ("state", "change"),
+    [
+        (torch.arange(9), lambda data: data.state.copy_(data.state.flip(0))),
+        (torch.zeros(9, dtype=torch.bool), lambda data: data.state.fill_(True)),
+        (abs, lambda data: setattr(data, "state", round)),
+        (Path("a"), lambda data: setattr(data, "state", Path("b"))),
+    ],
+)
+def test_a_change_is_seen_but_not_the_models_or_a_namesakes(state, change, monkeypatch):
+    loader = DataLoader(data := Rows(state, lambda data, index: data.state))
+    data.model = torch.nn.Linear(2, 2)
+    before = state_of(loader)
+    data.model.weight.data += 1
+    monkeypatch.setitem(globals(), "state", "a loop's variable")
+    assert first_change(before, state_of(loader)) is None
+    change(data)
+    assert first_change(before, state_of(loader)) == "Rows.state"
 
 
 LATE_CHANGE = """

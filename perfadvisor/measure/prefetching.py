@@ -36,12 +36,15 @@ def flatters(side: Side, speedup: float, first_batch_seconds: float | None) -> b
     """Whether `side`, whose turns were `speedup` times as fast as another's, owes it to that."""
     workers = side.status.loader_workers
     step_seconds = statistics.fmean(turn.step_seconds for turn in side.turns)
-    if not workers or (first_batch_seconds or math.inf) < AMPLE_PACE * workers * step_seconds:
+    script = side.status.script
+    cycle_seconds = workers * step_seconds / max(1, script.backwards_per_step if script else 1)
+    if not workers or (first_batch_seconds or math.inf) < AMPLE_PACE * cycle_seconds:
         return False
     share = min(MOST_WAIT, max(LEAST_WAIT, (speedup - 1) / 3))
     limit = _waiting_seconds(side.turns) + share * step_seconds
     pace, spare = from_an_empty_queue(side, step_seconds), replace(side, warm_up=[])
+    # A script that is too near its end to be tried gets no benefit of the doubt.
     return all(
-        spare.has_room_for(pace) and _waiting_seconds([spare.turn(pace)]) > limit
+        not spare.has_room_for(pace) or _waiting_seconds([spare.turn(pace)]) > limit
         for _ in range(LOOKS)
     )

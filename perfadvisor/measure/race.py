@@ -204,10 +204,10 @@ class Race(abc.ABC):
         speedup = before / statistics.fmean(turn.step_seconds for turn in candidate.turns)
         if self._has_tried_loader or math.log(speedup) < stats.THRESHOLD:
             return
-        self._has_tried_loader = True
         if prefetching.flatters(candidate, speedup, self._epoch_starts([candidate] * 2)[0]):
             self.timeouts.empties_queues = True
             raise Flattered
+        self._has_tried_loader = True
 
     def _epoch_starts(self, pair: Sequence[Side]) -> list[float]:
         """Each side's loader start-up: from later epochs if both had one, else the first's."""

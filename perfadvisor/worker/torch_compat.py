@@ -94,7 +94,9 @@ def emptying_loader_queues() -> Iterator[None]:
             ask_for_batch(iterator)
             return
         owed[iterator] = count + 1
-        if not iterator._task_info:
+        # A task is its worker's number and, once it has come, its batch. A stream's worker can end.
+        tasks = iterator._task_info.values()
+        if not any(len(task) > 1 or iterator._workers_status[task[0]] for task in tasks):
             catch_up(iterator)
 
     kind._try_put_index = hold_back

@@ -31,6 +31,8 @@ HARMFUL = {
     "late positions": lambda: waves(torch.arange(30000.0, 30064)),
     "many positions": lambda: waves(torch.arange(4096.0)),
     "scaled positions": lambda: waves(torch.arange(8192.0) / 3.7),
+    "in place": lambda: (torch.arange(4096.0)[:, None] @ RATES).sin_(),
+    "into a table": lambda: torch.zeros(4096, 16).copy_(waves(torch.arange(4096.0))),
     "an offset": lambda: 2000 + torch.randn(64, 16),
     "cancellation": lambda: gaps(50 + torch.randn(16, 3)),
 }
@@ -40,6 +42,11 @@ HARMLESS = {
     "a constant": lambda: torch.full((64, 16), 0.123),
     "few positions": lambda: waves(torch.arange(32.0)),
     "protected positions": lambda: protected_waves(torch.arange(30000.0, 30064)),
+    "near-equal factors": lambda: (
+        nn.Parameter(torch.ones(3, 16)).bfloat16()
+        / torch.tensor([[0.229], [0.224], [0.225]]).bfloat16()
+    ),
+    "an empty one": lambda: torch.empty_like(torch.randn(64, 16).bfloat16()).fill_(1),
     "a mask": lambda: masked(torch.finfo(torch.float32).min),
     "random draws": lambda: torch.rand_like(torch.ones(64, 16).bfloat16()),
     "changed in place": lambda: (torch.randn(64, 16) @ torch.eye(16)).mul_(3),

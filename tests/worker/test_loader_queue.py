@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from perfadvisor.worker.torch_compat import emptying_loader_queues
 
@@ -31,3 +31,15 @@ def test_no_batch_is_lost_wherever_it_begins_and_ends(persistent):
 
 def _later(loader):
     yield from loader
+
+
+class UnevenShards(IterableDataset):
+    def __iter__(self):
+        return iter(range(2 if get_worker_info().id else 9))
+
+
+def test_a_stream_goes_on_when_one_of_its_shards_ends():
+    batches = iter(DataLoader(UnevenShards(), num_workers=2))
+    seen = list(itertools.islice(batches, 2))
+    with emptying_loader_queues():
+        assert len([*seen, *batches]) == 11

@@ -38,15 +38,15 @@ class _Shadow:
     module: str
 
 
-def share_lost(rounded: Tensor, exact: Tensor) -> float:
-    """The error, as a share of how much the rows differ from each other."""
+def share_lost(rounded: Tensor, exact: Tensor, are_rows: bool) -> float:
+    """The error, as a share of how much the rows differ; for mere factors, of their size."""
     columns = exact.shape[-1] if exact.dim() > 1 and exact.shape[-1] < exact.numel() else 1
     rounded, exact = (each.reshape(-1, columns).float() for each in (rounded, exact))
     # A mask's "minus infinity" is often the lowest number of its type, or one that overflows.
     counts = rounded.isfinite() & (exact.abs() < 1e15)
     rounded, exact = rounded.where(counts, 0), exact.where(counts, 0)
     size, spread = float(exact.norm()), float((exact - exact.mean(0)).norm())
-    scale = spread if spread > _CONSTANT * size else size
+    scale = spread if are_rows and spread > _CONSTANT * size else size
     return float((rounded - exact).norm()) / scale if scale else 0.0
 
 
@@ -62,18 +62,23 @@ class _Watch(torch_compat.DispatchMode):
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         shadowed = [each for each in given if each in self._shadows]
         is_learned = any(self._is_learned(each) for each in given)
-        for tensor in shadowed if is_learned else ():
-            self._compare(tensor)
+        in_place = torch_compat.writes_in_place(op)
+        target = given[0] if in_place and given else None
+        # Once written into a tensor that has no shadow, they cannot be followed any further.
+        if is_learned or (target is not None and target not in self._shadows):
+            for tensor in shadowed:
+                self._compare(tensor, are_rows=not in_place and torch.Tag.pointwise not in op.tags)
         result = op(*args, **kwargs)
         made = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
         if is_learned:
             for tensor in made:
                 self._learned[tensor] = True
-        if torch_compat.writes_in_place(op):
-            if given and given[0] in self._shadows:  # its views' shadows would be out of date too
+        repeats = torch.Tag.nondeterministic_seeded not in op.tags and "empty" not in op.name()
+        if target is None or target in self._shadows:
+            if repeats and not is_learned:
+                self._follow(op, args, kwargs, made, shadowed)
+            elif target is not None:  # its views' shadows are out of date too
                 self._shadows.clear()
-        elif not is_learned and torch.Tag.nondeterministic_seeded not in op.tags:
-            self._follow(op, args, kwargs, made, shadowed)
         return result
 
     def _is_learned(self, tensor: Tensor) -> bool:
@@ -108,9 +113,9 @@ class _Watch(torch_compat.DispatchMode):
         name = "" if module is None else self._names[id(module)] or type(module).__name__
         return Site(os.path.realpath(own.f_code.co_filename), own.f_lineno), name
 
-    def _compare(self, tensor: Tensor) -> None:
+    def _compare(self, tensor: Tensor, are_rows: bool) -> None:
         shadow = self._shadows[tensor]
-        share = share_lost(tensor, shadow.exact) if tensor.numel() else 0.0
+        share = share_lost(tensor, shadow.exact, are_rows) if tensor.numel() else 0.0
         key = shadow.site.file, shadow.site.line
         if key not in self.losses or share > self.losses[key].share:
             self.losses[key] = CastLoss(shadow.site, shadow.module, share)
