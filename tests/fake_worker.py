@@ -52,8 +52,9 @@ class World:
     drift: float = 1.0
     #: The pace of a loader with workers, which only a turn from an empty queue shows.
     loader_seconds: float = 0.0
-    #: What the first worker's first turn takes besides its steps.
+    #: What the first turn from that time on takes besides its steps.
     stall_seconds: float = 0.0
+    stall_time: float = 0.0
     busy_cores: float = 0.0
     start_seconds: float = START_SECONDS
     rates: dict = field(default_factory=dict)
@@ -183,7 +184,8 @@ class Worker:
         compiles = any(card.slow_start for card in self.stack) and not self.has_compiled
         self.has_compiled |= compiles
         took = turn.steps * self.seconds + COMPILE_SECONDS * compiles
-        took, self.world.stall_seconds = took + self.world.stall_seconds, 0.0
+        if self.world.now >= self.world.stall_time:
+            took, self.world.stall_seconds = took + self.world.stall_seconds, 0.0
         starving = (
             turn.empties_queue * turn.steps * max(0, self.world.loader_seconds - self.seconds)
         )

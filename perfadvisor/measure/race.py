@@ -169,9 +169,11 @@ class Race(abc.ABC):
                 enough_width = 0.0 if wants_more else stats.SHOWS_LARGE
             elif found.half_width < enough_width:
                 break
-            has_enough = budget.strict or found.pairs >= stats.MIN_PAIRS
-            is_early = found.pairs < stats.MIN_PAIRS and found.verdict != "unclear"
             is_dear = self._least_seconds > self.dear_seconds
+            # A stall uses up the time for the very blocks that would let it be trimmed.
+            fewest = stats.TRIM_FROM_PAIRS if self.switches and not is_dear else stats.MIN_PAIRS
+            has_enough = budget.strict or found.pairs >= fewest
+            is_early = found.pairs < stats.MIN_PAIRS and found.verdict != "unclear"
             if found.is_precise or found.is_far_slower or (out_of_time and has_enough):
                 break
             if is_early and (is_dear or out_of_time):

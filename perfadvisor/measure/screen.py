@@ -151,7 +151,8 @@ class Screen(Race):
                 if is_hopeless(pair):
                     break
         self._block_steps = sum(turn.steps for side in pair for turn in side.turns)
-        self._least_seconds = sum(turn.seconds for side in pair for turn in side.turns)
+        seconds = sum(turn.seconds for side in pair for turn in side.turns)
+        self._least_seconds = min(seconds, self._least_seconds or seconds)  # not that of a stall
         return pair, orders
 
 

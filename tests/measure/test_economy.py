@@ -169,3 +169,11 @@ def test_a_noisy_race_goes_on_if_the_rung_could_hide_a_large_gain(phase, is_exte
     target = Target(phases={"data": 0.1, "forward": 0.85, "optimizer": 0.05})
     result = world.climb(cards("a", a={"saves": {phase: 0.5}}), seconds=None, target=target)
     assert (world.now > 35, verdicts(result)) == (is_extended, {"a": "unclear"})
+
+
+def test_a_stall_that_uses_up_a_races_time_does_not_cost_it_its_verdict():
+    world = World({"a": 0.95}, switchable={"a"}, stall_seconds=9, stall_time=5.5)
+    result = world.climb(cards("a", a={"saves": {"data": 0.02}}), seconds=None)
+    rung = result.rungs[1]
+    assert max(max(each.reference_ms, each.candidate_ms) for each in rung.rounds) > 9000
+    assert (rung.verdict, rung.speedup.value) == ("faster", pytest.approx(1 / 0.95))
