@@ -1,15 +1,27 @@
-"""The numerics check's answer for every built-in and every planted fault.
+"""The numerics check's answer for every correct optimization and every planted fault.
 
-numerics.py MODEL [DATA]
+    numerics.py [--compile] NAME...
+
+A NAME is a model of zoo.py, `fresh` or `pretrained` for all such, or `workload:MODEL[:DATA]`.
+Each fault is planted twice: alone, and beside bf16, whose wider tolerance may hide it.
 """
 
+import argparse
+import collections
 import sys
 from pathlib import Path
 
+import zoo
+
 from perfadvisor.measure.runner import Runner
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.process.target import Target
+from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.registry.catalog import Catalog, read_catalog
 from perfadvisor.registry.selection import select
+from perfadvisor.script.protection import strongest_protection
+from perfadvisor.script.staging import stage
+from perfadvisor.script.target import ScriptTarget
 from perfadvisor.workload.request import Request
 from perfadvisor.workload.target import WorkloadTarget
 
@@ -18,26 +30,53 @@ FAULTS = (
     "halved frozen rate hidden_rate momentum hidden_momentum stale backward flipped statistics "
     "dropped repeated nan"
 )
+Counts = collections.Counter[tuple[str, str]]
 
 
-def main(model: str, data: str = "synthetic") -> None:
+def _target(name: str, catalog: Catalog, scratch: Scratch) -> Target:
+    if name.startswith("workload:"):
+        model, _, data = name.removeprefix("workload:").partition(":")
+        config = Request(model=model, data=data or "synthetic").read()
+        return WorkloadTarget.prepare(config, catalog.machine, scratch.folder)
+    staged, protection = stage(scratch.new_folder(), []), strongest_protection(scratch)
+    return ScriptTarget([sys.executable, zoo.__file__, name], staged, scratch.folder, protection)
+
+
+def check_model(name: str, with_compile: bool, counts: Counts) -> None:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [WRONG])
-        request = Request(model=model, data=data)
-        runner = Runner(
-            scratch, WorkloadTarget.prepare(request.read(), catalog.machine, scratch.folder)
-        )
-        built_in = [card for card in catalog.cards if card.is_built_in]
-        survey = runner.survey(built_in)
-        names = [
-            card.name
-            for card in built_in
-            if not (survey.settles(card) or survey.answer(card).choices)
-        ]
-        for name in names + [f"wrong={fault}" for fault in FAULTS.split()]:
-            judgement = runner.check(select(catalog.cards, [name])).judgement
-            print(f"{name:24}{judgement.answer:9}{judgement.reason or ''}", flush=True)
+        runner = Runner(scratch, _target(name, catalog, scratch), wants_template=True)
+        cards = [c for c in catalog.cards if c.is_built_in and (with_compile or not c.slow_start)]
+        runner.use_template(survey := runner.survey(cards))
+        runner.rest()
+        open_cards = [card for card in cards if not survey.settles(card) and card.name != "bf16"]
+        correct = [c.choosing(next(iter(survey.answer(c).choices), None)).label for c in open_cards]
+        cases = [("correct", [label]) for label in [*correct, "amp=fp16"]]
+        for kind, beside in (("fault", []), ("fault under bf16", ["bf16"])):
+            cases += [(kind, [*beside, f"wrong={fault}"]) for fault in FAULTS.split()]
+        for kind, labels in cases:
+            try:
+                checked = runner.check(select(catalog.cards, labels))
+                answer, reason = checked.judgement.answer, checked.judgement.reason
+                answer = "idle" if checked.in_effect is False else answer
+            except WorkerFailed as failure:
+                answer, reason = "failed", str(failure)
+            counts[kind, answer] += 1
+            print(f"{name} {','.join(labels):28}{answer:9}{reason or ''}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("--compile", action="store_true", help="which takes a minute a model")
+    parser.add_argument("names", nargs="+")
+    args = parser.parse_args()
+    groups = {"fresh": zoo.FRESH, "pretrained": zoo.PRETRAINED}
+    counts: Counts = collections.Counter()
+    for name in (each for given in args.names for each in groups.get(given, [given])):
+        check_model(name, args.compile, counts)
+    for (kind, answer), count in sorted(counts.items()):
+        print(f"{kind}: {count} {answer}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

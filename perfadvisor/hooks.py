@@ -6,6 +6,7 @@ A hook takes any subset of the arguments listed here. Every hook that runs in th
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -81,6 +82,9 @@ class Optimization:
     settings: Mapping[str, bool | int | float | str] = field(default_factory=dict)
     #: The type of its matrix products. Unless named, a script's ladder skips it where that is slow.
     computes_in: Literal["bf16", "fp16"] | None = None
+    #: What scripts commonly call an option that does the same, as "NAME=VALUE". A value may have
+    #: other spellings after `|`. Further pairs, after spaces, are set too if the script has them.
+    own_options: Sequence[str] = ()
 
 
 @dataclass(eq=False)
@@ -106,6 +110,18 @@ class Training:
     #: For a weight that a plugin holds in 16 bits, the fp32 tensor that the optimizer updates.
     masters: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     replicas: list[DistributedDataParallel] = field(default_factory=list)
+    #: A script's real run, which must go on. While it is measured, a failure should show instead.
+    is_real_run: bool = False
+    #: Why, by optimization.
+    stepped_aside: dict[str, str] = field(default_factory=dict)
+    #: Updates that a plugin left out, because its loss scale made the gradients overflow.
+    skipped_updates: int = 0
+
+    def step_aside(self, name: str, why: str) -> None:
+        """Tell the user, once, that the optimization `name` has stopped acting."""
+        if name not in self.stepped_aside and self.rank == 0:
+            print(f"perfadvisor: {name} steps aside: {why}", file=sys.stderr)
+        self.stepped_aside.setdefault(name, why)
 
 
 class Hooks:

@@ -18,7 +18,9 @@ else:  # it is only for type checkers, and Python 3.9 lacks it
 FOLDER_VARIABLE = "PERFADVISOR_WORKER"
 #: The file in which a worker is to note its imports; and the arguments of a script's template.
 NOTING_VARIABLE, TEMPLATE_VARIABLE = "PERFADVISOR_NOTE_IMPORTS", "PERFADVISOR_TEMPLATE"
-INSTRUCTIONS_FILE, HEARTBEAT_FILE = "instructions", "heartbeat"
+#: For a fork of that template: how many of the script's last arguments to replace, and with what.
+ARGUMENTS_VARIABLE = "PERFADVISOR_ARGUMENTS"
+INSTRUCTIONS_FILE, HEARTBEAT_FILE, CURVE_FILE = "instructions", "heartbeat", "curve"
 #: Why the clock was stopped. A script may do other work between the two halves of an epoch's start.
 EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
 #: The phase in which a rank waits for the others.
@@ -86,6 +88,16 @@ class Profiling(Message):
     trace_into: str | None = None
 
 
+class Proof(Message):
+    """One whole run of `verify`."""
+
+    steps: int | None = None
+    #: Above 0, it seeds the harmless noise of a rerun of the baseline.
+    rerun: int = 0
+    #: That noise includes other augmentations.
+    new_draws: bool = False
+
+
 class Mode(Message):
     checking: bool = False
     #: The host memory in which the ranks may keep their first weights, for the numerics check.
@@ -99,6 +111,7 @@ class Mode(Message):
     show_output: bool = False
     keep_losses: bool = False
     profiling: Profiling = field(default_factory=Profiling)
+    proof: Proof | None = None
 
 
 class Instructions(Message):
@@ -202,7 +215,31 @@ class Observation(Message):
     fused: bool = False
     batch: int | None = None
     workers: int = 0
-    gives_tensor: bool = False
+    #: It was called from the user's own line, and not by a library on its behalf.
+    is_direct: bool = True
+    #: Of a forward pass: what it returns, and the keys or places in that of fp32 tensors.
+    gives: Literal["tensor", "mapping", "sequence", "other"] = "other"
+    floats: list[str | int] = field(default_factory=list)
+    length: int = 0
+    #: The places of its arguments that are tensors on the model's device.
+    tensor_arguments: list[int] = field(default_factory=list)
+    #: Of a model: the methods of `nn.Module` that it overrides, and a child with all its weights.
+    own_methods: list[str] = field(default_factory=list)
+    inner: str = ""
+
+
+class Option(Message):
+    """One that the script's command line takes."""
+
+    #: Such as `--num-workers`, or `data.num_workers` for a key of Hydra's.
+    word: str
+    #: "open" is a part of a Hydra config that takes further keys.
+    kind: Literal["switch", "value", "key", "open"]
+    #: The variable that it sets or, if it is "open", the class that it is passed to.
+    name: str
+    choices: list[str] = field(default_factory=list)
+    #: Its other spellings.
+    aliases: list[str] = field(default_factory=list)
 
 
 class ScriptFacts(Message):
@@ -214,6 +251,7 @@ class ScriptFacts(Message):
     backwards_per_step: int = 1
     first_step_seconds: float = 0.0
     first_epoch_start: float = 0.0
+    options: list[Option] = field(default_factory=list)
 
     def of_kind(self, *kinds: str) -> list[Observation]:
         return [each for kind in kinds for each in self.observations if each.kind == kind]
@@ -274,6 +312,8 @@ class CheckReport(Message):
     start: int = 0
     #: Whether the checked steps drew from torch's generators.
     drew: bool = True
+    #: Of the tensors that the script holds where it calls its model, by their variables.
+    types: dict[str, str] = field(default_factory=dict)
     #: For each plugin.
     in_effect: list[bool | None] = field(default_factory=list)
     details: list[str | None] = field(default_factory=list)
@@ -295,6 +335,18 @@ class RunSummary(Message):
     steps: int
     samples: int
     seconds: float
+
+
+class CurvePart(Message):
+    """What one rank of a whole run has to add since its last part."""
+
+    rank: int
+    #: Of each step. None where no loss was seen.
+    losses: list[float | None]
+    #: The step at which an optimization stepped aside, its name, and why.
+    aside: list[tuple[int, str, str]]
+    #: In its first part.
+    status: Status | None = None
 
 
 # What a worker is asked, between two steps
@@ -333,6 +385,8 @@ class CheckSteps(Request[CheckReport]):
     record: bool = False
     noise: float = 0.0
     replay: bool = False
+    #: A control also rounds its activations and their gradients to so many significant bits.
+    bits: int = 0
 
 
 class WatchCasts(Request[list[CastLoss]]):

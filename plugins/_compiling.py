@@ -6,8 +6,20 @@ import importlib.util
 import os
 import shutil
 
+import torch
+
 from perfadvisor import Training
 from perfadvisor.worker import torch_compat
+
+from ._guarding import Guard
+
+
+def compile_model(
+    name: str, model: torch.nn.Module, training: Training, mode: str | None = None
+) -> None:
+    torch_compat.compile_in_place(model, mode)
+    if training.is_real_run:
+        torch_compat.set_compiled_call(model, Guard(name, model, training))
 
 
 def why_no_compiler(training: Training) -> str | None:

@@ -8,6 +8,7 @@ import ctypes
 import dis
 import functools
 import io
+import itertools
 import logging
 import multiprocessing
 import random
@@ -15,14 +16,18 @@ import socket
 import sys
 import types
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from perfadvisor.worker import torch_compat
+
 #: The walk is breadth first, and ends after this many objects.
 MOST_OBJECTS, MOST_ITEMS, MOST_BYTES = 20_000, 16, 2**24
+#: Those that are looked at again for each batch.
+MOST_WATCHED = 200
 #: The first sample may open a file or build an index once, which each worker can do for itself.
 TRIED_SAMPLES = 4
 TRIAL_SECONDS = 120
@@ -136,6 +141,28 @@ def state_of(loader: DataLoader[Any]) -> dict[str, object]:
 
 def first_change(before: dict[str, object], after: dict[str, object]) -> str | None:
     return next((name for name in after if name not in before or before[name] != after[name]), None)
+
+
+def _glance(thing: Any) -> object:
+    if issubclass(type(thing), torch.Tensor):
+        return torch_compat.count_writes(thing)
+    parts = thing if type(thing) in (dict, list) else getattr(thing, "__dict__", ())
+    values = parts.values() if isinstance(parts, dict) else parts
+    return len(parts), [
+        each if type(each) in (bool, int, str) else id(each)
+        for each in itertools.islice(values, 4 * MOST_ITEMS)
+    ]
+
+
+def watch(loader: DataLoader[Any]) -> Callable[[], str | None]:
+    """A function that names what has changed since. To be quick, it sees less than `state_of`."""
+    holders = ((name, thing) for name, thing in _walk(loader) if type(thing) not in _SCALARS)
+    seen = []
+    for name, thing in itertools.islice(holders, MOST_WATCHED):
+        with contextlib.suppress(Exception):
+            if not _is_of_the_training(thing):
+                seen.append((name, thing, _glance(thing)))
+    return lambda: next((name for name, thing, was in seen if _glance(thing) != was), None)
 
 
 def _is_open(thing: Any) -> bool:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
+from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from perfadvisor import Training
 from perfadvisor.worker.torch_compat import let_unscale, unscales
+
+_UNFUSED = {"fused": None, "foreach": None}
+_followed: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
 def why_not_fusable(optimizers: Iterable[torch.optim.Optimizer]) -> str | None:
@@ -18,6 +24,37 @@ def why_not_fusable(optimizers: Iterable[torch.optim.Optimizer]) -> str | None:
         if parameter.grad is not None and parameter.grad.is_sparse:
             return "a fused optimizer cannot take sparse gradients"
     return None
+
+
+def follow(
+    name: str, optimizer: torch.optim.Optimizer, training: Training, fuse: Callable[[Any], object]
+) -> None:
+    """In a real run: `fuse` again when more is trained, and give up on what cannot be fused."""
+    own = [
+        {flag: group.get(flag) for flag in ("fused", "foreach")} for group in optimizer.param_groups
+    ]
+    counts = [-1]
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if name in training.stepped_aside:
+            return
+        groups = optimizer.param_groups
+        trained = [each for group in groups for each in group["params"] if each.requires_grad]
+        is_sparse = any(each.grad is not None and each.grad.is_sparse for each in trained)
+        if counts == [len(trained)] and not is_sparse:
+            return
+        counts[:] = [len(trained)]
+        for group, flags in zip(groups, itertools.chain(own, itertools.repeat(_UNFUSED))):
+            group.update(flags)
+        if why := why_not_fusable([optimizer]):
+            training.step_aside(name, why)
+            let_unscale(optimizer, False)
+        else:
+            fuse(optimizer)
+
+    if training.is_real_run and optimizer not in _followed:
+        _followed.add(optimizer)
+        optimizer.register_step_pre_hook(before_step)
 
 
 def undo(training: Training) -> Callable[[], None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,34 +10,61 @@ import torch
 
 from perfadvisor import Training
 
+from ._unscaling import HiddenScaler
+
+OWN_OPTIONS = (
+    "mixed_precision=bf16",
+    "bf16=true",
+    "precision=bf16-mixed|bf16",
+    "amp=true amp_dtype=bfloat16|bf16",
+    "autocast=true",
+)
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _scalers: WeakKeyDictionary[Training, torch.amp.GradScaler] = WeakKeyDictionary()
+_hidden_scalers: WeakKeyDictionary[Training, HiddenScaler] = WeakKeyDictionary()
+#: With a lower scale, it is the forward pass that overflows, and no scale can help.
+_LOWEST_SCALE = 2.0**-4
+
+
+@functools.cache
+def _has_bf16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(False)
 
 
 def half_type(training: Training, choice: str | None) -> torch.dtype:
     if choice not in (None, *_TYPES):
         raise ValueError(f"{choice} is no 16-bit type; choose fp16 or bf16")
-    # fp16 needs loss scaling, and a script's own gradient clipping would see scaled gradients.
-    if training.host == "script":
-        return torch.bfloat16
-    return _TYPES[choice or ("fp16" if training.device.type == "cuda" else "bf16")]
+    usual = training.device.type == "cuda" and training.host == "workload"
+    return _TYPES[choice or ("fp16" if usual or not _has_bf16(training.device) else "bf16")]
 
 
 def why_no_bf16(training: Training) -> str | None:
-    if training.device.type == "cuda" and not torch.cuda.is_bf16_supported(False):
-        return "this GPU has no bf16, and in a script fp16 needs a GradScaler written into it"
-    return None
+    return None if _has_bf16(training.device) else "this GPU has no bf16; use amp=fp16"
 
 
 def scaler(training: Training, choice: str | None) -> torch.amp.GradScaler | None:
-    if half_type(training, choice) != torch.float16:
+    """The workload's."""
+    if training.host == "script" or half_type(training, choice) != torch.float16:
         return None
     if training not in _scalers:
         _scalers[training] = torch.amp.GradScaler(training.device.type)
     return _scalers[training]
 
 
+def _hidden_scaler(training: Training, choice: str | None) -> HiddenScaler | None:
+    if training.host != "script" or half_type(training, choice) != torch.float16:
+        return None
+    if training not in _hidden_scalers:
+        _hidden_scalers[training] = HiddenScaler()
+    return None if "amp" in training.stepped_aside else _hidden_scalers[training]
+
+
 def backward(loss: torch.Tensor, training: Training, choice: str | None) -> bool | None:
+    if hidden := _hidden_scaler(training, choice):
+        hidden.backward(loss, training)
+        if training.is_real_run and hidden.scale < _LOWEST_SCALE:
+            training.step_aside("amp", "values overflow fp16 whatever the loss scale")
+        return True
     if scaling := scaler(training, choice):
         scaling.scale(loss).backward()
         return True
@@ -44,6 +72,8 @@ def backward(loss: torch.Tensor, training: Training, choice: str | None) -> bool
 
 
 def step(optimizer: torch.optim.Optimizer, training: Training, choice: str | None) -> bool | None:
+    if hidden := _hidden_scaler(training, choice):
+        return hidden.skips(optimizer, training) or None
     if scaling := scaler(training, choice):
         scaling.step(optimizer)
         scaling.update()
@@ -62,4 +92,4 @@ def load(state: dict[str, Any], training: Training, choice: str | None) -> None:
 
 
 def describe(training: Training, choice: str | None) -> str:
-    return "fp16 with loss scaling" if scaler(training, choice) else "bf16"
+    return "fp16 with loss scaling" if half_type(training, choice) == torch.float16 else "bf16"

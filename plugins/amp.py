@@ -28,6 +28,7 @@ def perfadvisor_describe() -> Optimization:
         },
         saves={"forward": 0.5, "backward": 0.5},
         computes_in="bf16",
+        own_options=_scaling.OWN_OPTIONS,
         order=10,
     )
 
@@ -39,10 +40,16 @@ def perfadvisor_unavailable(training: Training, choice: str | None) -> str | Non
 
 
 @hookimpl
+def perfadvisor_choices(training: Training) -> list[str]:
+    """So that the result and the edits name the type, where it is not the usual one."""
+    return ["fp16"] if training.host == "script" and _scaling.why_no_bf16(training) else []
+
+
+@hookimpl
 def perfadvisor_phase(
     name: str, training: Training, choice: str | None
 ) -> AbstractContextManager[Any] | None:
-    if name != "forward":
+    if name != "forward" or "amp" in training.stepped_aside:
         return None
     # One context for each forward pass: a longer one would reuse stale casts of the weights.
     return torch.autocast(training.device.type, _scaling.half_type(training, choice))

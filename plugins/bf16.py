@@ -10,7 +10,7 @@ import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
 
-from ._scaling import why_no_bf16
+from ._scaling import OWN_OPTIONS, why_no_bf16
 
 
 @hookimpl
@@ -29,6 +29,7 @@ def perfadvisor_describe() -> Optimization:
         },
         saves={"forward": 0.5, "backward": 0.5},
         computes_in="bf16",
+        own_options=OWN_OPTIONS,
         order=11,
         default_for=(),
     )

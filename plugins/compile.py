@@ -27,6 +27,7 @@ def perfadvisor_describe() -> Optimization:
             "transformers": "TrainingArguments(torch_compile=True)",
         },
         saves={"forward": 0.25, "backward": 0.25},
+        own_options=("compile=true", "torch_compile=true", "torchcompile=inductor"),
         order=60,
         default_for=("script",),
         slow_start=True,
@@ -34,8 +35,8 @@ def perfadvisor_describe() -> Optimization:
 
 
 @hookimpl
-def perfadvisor_model(model: torch.nn.Module) -> None:
-    torch_compat.compile_in_place(model)
+def perfadvisor_model(model: torch.nn.Module, training: Training) -> None:
+    _compiling.compile_model("compile", model, training)
 
 
 @hookimpl

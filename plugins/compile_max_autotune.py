@@ -39,8 +39,8 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 
 @hookimpl
-def perfadvisor_model(model: torch.nn.Module) -> None:
-    torch_compat.compile_in_place(model, _MODE)
+def perfadvisor_model(model: torch.nn.Module, training: Training) -> None:
+    _compiling.compile_model("compile_max_autotune", model, training, _MODE)
 
 
 @hookimpl

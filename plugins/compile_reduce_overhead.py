@@ -41,8 +41,8 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 
 @hookimpl
-def perfadvisor_model(model: torch.nn.Module) -> None:
-    torch_compat.compile_in_place(model, "reduce-overhead")
+def perfadvisor_model(model: torch.nn.Module, training: Training) -> None:
+    _compiling.compile_model("compile_reduce_overhead", model, training, "reduce-overhead")
 
 
 @hookimpl

@@ -18,6 +18,7 @@ def perfadvisor_describe() -> Optimization:
         patch=(Edit("start", "torch.backends.cudnn.benchmark = True"),),
         framework_options={"lightning": "Trainer(benchmark=True)"},
         saves={"forward": 0.1, "backward": 0.1},
+        own_options=("cudnn_benchmark=true",),
         order=50,
     )
 

@@ -7,7 +7,7 @@ import torch
 from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.worker.torch_compat import let_unscale
 
-from ._fused import undo, why_not_fusable
+from ._fused import follow, undo, why_not_fusable
 
 
 @hookimpl
@@ -21,6 +21,7 @@ def perfadvisor_describe() -> Optimization:
         patch=(Edit("optimizer", "fused=True", "Adam"), Edit("optimizer", "fused=True", "AdamW")),
         framework_options={"transformers": 'TrainingArguments(optim="adamw_torch_fused")'},
         saves={"optimizer": 0.7},
+        own_options=("fused=true",),
         order=35,
         default_for=("script",),
     )
@@ -39,9 +40,13 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 
 @hookimpl
-def perfadvisor_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    if not _is_adam(optimizer) or why_not_fusable([optimizer]):
-        return
+def perfadvisor_optimizer(optimizer: torch.optim.Optimizer, training: Training) -> None:
+    if _is_adam(optimizer) and not why_not_fusable([optimizer]):
+        follow("fused_adam", optimizer, training, _fuse)
+        _fuse(optimizer)
+
+
+def _fuse(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         group.update(fused=True, foreach=False)
     for parameter, state in optimizer.state.items():

@@ -10,7 +10,7 @@ import torch
 from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.worker.torch_compat import let_unscale
 
-from ._fused import undo, why_not_fusable
+from ._fused import follow, undo, why_not_fusable
 
 
 @hookimpl
@@ -23,6 +23,7 @@ def perfadvisor_describe() -> Optimization:
         edit="torch.optim.SGD(..., fused=True)",
         patch=(Edit("optimizer", "fused=True", "SGD"),),
         saves={"optimizer": 0.7},
+        own_options=("fused=true",),
         order=30,
     )
 
@@ -70,6 +71,12 @@ def perfadvisor_optimizer(
             **{name: optimizer.defaults[name] for name in settings},
         )
         return replacement
+    follow("fused_sgd", optimizer, training, _fuse)
+    _fuse(optimizer)
+    return None
+
+
+def _fuse(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         group.update(fused=True, foreach=False)
         if group["momentum"] and not group["dampening"]:
@@ -80,7 +87,6 @@ def perfadvisor_optimizer(
                 if parameter.requires_grad and state.get("momentum_buffer") is None:
                     state["momentum_buffer"] = torch.zeros_like(parameter)
     let_unscale(optimizer)
-    return None
 
 
 @hookimpl

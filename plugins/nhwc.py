@@ -12,6 +12,7 @@ import torch
 from perfadvisor import Edit, Optimization, Training, hookimpl
 
 from ._compiling import is_compiled
+from ._viewing import catch_failing_views
 
 
 @hookimpl
@@ -26,6 +27,7 @@ def perfadvisor_describe() -> Optimization:
         patch=(Edit("model", "{model}.to(memory_format=torch.channels_last)"),),
         remedies={"view size is not compatible": "write .reshape(...) instead of .view(...)"},
         saves={"forward": 0.25, "backward": 0.25},
+        own_options=("channels_last=true", "memory_format=channels_last|nhwc"),
         order=20,
     )
 
@@ -43,7 +45,9 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_setup(training: Training) -> None:
-    """safetensors refuses a channels-last tensor, which would cost a script its checkpoint."""
+    if training.is_real_run:
+        catch_failing_views(training, "nhwc")
+    # safetensors refuses a channels-last tensor, which would cost a script its checkpoint.
     if training.host == "script" and importlib.util.find_spec("safetensors"):
         saving = importlib.import_module("safetensors.torch")
         # Its inner function, because the script has imported the outer ones by name already.
@@ -82,8 +86,10 @@ def perfadvisor_switch(training: Training) -> Callable[[], None] | None:
 
 
 @hookimpl
-def perfadvisor_input(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else None
+def perfadvisor_input(tensor: torch.Tensor, training: Training) -> torch.Tensor | None:
+    if tensor.dim() != 4 or "nhwc" in training.stepped_aside:
+        return None
+    return tensor.contiguous(memory_format=torch.channels_last)
 
 
 @hookimpl

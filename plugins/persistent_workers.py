@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -29,6 +28,7 @@ def perfadvisor_describe() -> Optimization:
         patch=(Edit("loader", "persistent_workers=True"),),
         framework_options={"transformers": "TrainingArguments(dataloader_persistent_workers=True)"},
         saves={"epoch_start": 0.9},
+        own_options=("persistent_workers=true", "dataloader_persistent_workers=true"),
         order=6,
         default_for=("script",),
     )
@@ -73,9 +73,8 @@ def perfadvisor_epoch(loader: DataLoader[Any], training: Training) -> None:
         del _copied[loader]
         vars(loader)["persistent_workers"] = False
         torch_compat.end_loader_workers(loader)
-        if training.rank == 0:
-            why = f"the script changed {name}, which workers that stay would miss"
-            print(f"perfadvisor: persistent_workers steps aside: {why}", file=sys.stderr)
+        why = f"the script changed {name}, which workers that stay would miss"
+        training.step_aside("persistent_workers", why)
 
 
 @hookimpl

@@ -27,6 +27,7 @@ def perfadvisor_describe() -> Optimization:
             'accelerator_config={"non_blocking": True})'
         },
         saves={"data": 0.3, "other": 0.3},
+        own_options=("pin_memory=true", "pin_mem=true"),
         order=8,
         default_for=("script",),
     )

@@ -22,6 +22,7 @@ def perfadvisor_describe() -> Optimization:
         patch=(Edit("start", _ON),),
         framework_options={"transformers": "TrainingArguments(tf32=True)"},
         saves={"forward": 0.3, "backward": 0.3},
+        own_options=("tf32=true", "allow_tf32=true"),
         order=9,
         default_for=("script",),
     )

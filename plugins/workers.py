@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.worker import torch_compat
 
-from ._datasets import why_workers_would_harm
+from ._datasets import watch, why_workers_would_harm
 
 # More than this rarely helps, and each worker holds its own copy of the data set's index.
 MOST_WORKERS = 16
 _refusals: WeakKeyDictionary[Training, str] = WeakKeyDictionary()
+#: In a real run, for each loader that had no workers: what has changed in this epoch.
+_changes: WeakKeyDictionary[DataLoader[Any], tuple[Training, Callable[[], str | None]]]
+_changes = WeakKeyDictionary()
 
 
 @hookimpl
@@ -28,6 +33,7 @@ def perfadvisor_describe() -> Optimization:
         patch=(Edit("loader", "num_workers={choice}"),),
         framework_options={"transformers": "TrainingArguments(dataloader_num_workers={choice})"},
         saves={"data": 0.8},
+        own_options=("num_workers={choice}", "workers={choice}", "dataloader_num_workers={choice}"),
         order=4,
         default_for=("script",),
     )
@@ -64,8 +70,33 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training, choice: str 
     if is_new and (harm := why_workers_would_harm(loader)):
         _refusals[training] = harm
         return
+    if is_new and training.is_real_run and not isinstance(loader.dataset, IterableDataset):
+        if "workers" in training.stepped_aside:
+            return
+        _changes[loader] = training, lambda: None
+        torch_compat.allow_bypassing_workers(_is_out_of_date)
     loader.num_workers = int(choice) if choice else max(loader.num_workers, _usual(training))
     loader.prefetch_factor = (loader.prefetch_factor or 2) if loader.num_workers else None
+
+
+@hookimpl
+def perfadvisor_epoch(loader: DataLoader[Any], training: Training) -> None:
+    if loader not in _changes:
+        return
+    _changes[loader] = training, watch(loader)
+    if "workers" in training.stepped_aside:
+        loader.num_workers, loader.prefetch_factor = 0, None
+        torch_compat.end_loader_workers(loader)
+
+
+def _is_out_of_date(dataset: Any) -> bool:
+    """The workers' copy of it."""
+    for loader, (training, changed) in _changes.items():
+        if loader.dataset is dataset and ("workers" in training.stepped_aside or changed()):
+            why = f"the script changed {changed()} within an epoch, which workers would miss"
+            training.step_aside("workers", why)
+            return True
+    return False
 
 
 @hookimpl

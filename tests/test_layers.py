@@ -10,8 +10,8 @@ import perfadvisor
 #: A part may import only from those after it.
 LAYERS = [
     *("__main__", "testing", "__init__", "api", "cli", "commands", "kit", "report", "advisor"),
-    *("script", "trainer", "workload", "measure", "registry", "process", "results", "worker"),
-    *("protocol", "files", "errors", "hooks", "findings"),
+    *("verify", "script", "trainer", "workload", "measure", "registry", "process", "results"),
+    *("worker", "protocol", "files", "errors", "hooks", "findings"),
 ]
 #: The modules that run in a worker, and so may import torch.
 WITH_TORCH = (
@@ -63,6 +63,8 @@ def test_every_private_name_of_torchs_is_in_one_module():
     # Python's, numpy's and safetensors', and words that are ours or that a trace has.
     not_torchs = {
         "_getframe",
+        "_actions",
+        "_target_",
         "_codecs",
         "_reconstruct",
         "_frombuffer",

@@ -1,5 +1,7 @@
 """Plugins that train another model: `--opt wrong=FAULT`."""
 
+import re
+
 import torch
 
 from perfadvisor import Optimization, hookimpl
@@ -14,34 +16,55 @@ def _layers(model, kind):
     return [layer for layer in model.modules() if isinstance(layer, kind)]
 
 
-class _ForgetsItsMask(torch.autograd.Function):
-    @staticmethod
-    def forward(context, inputs):
-        return inputs.clamp(min=0)
+def _activations(model):
+    return [m for m in model.modules() if re.search("ReLU|GELU|SiLU|swish", type(m).__name__)]
 
-    @staticmethod
-    def backward(context, gradient):
-        return gradient
+
+def _first_matrix(model):
+    """The layer, of any kind but a table."""
+    layers = (m for m in model.modules() if not isinstance(m, torch.nn.Embedding))
+    return next(m for m in layers if any(w.dim() > 1 and w.requires_grad for w in _own(m)[:1]))
+
+
+def _own(layer):
+    return list(layer.parameters(recurse=False))
+
+
+def _forgetting_its_slope(forward):
+    return lambda inputs: forward(inputs.detach().clone()) + (inputs - inputs.detach())
+
+
+@hookimpl
+def perfadvisor_in_effect(training, choice):
+    """False where the model has no such part."""
+    if choice == "backward" and not any(len(_activations(m)) > 1 for m in training.models):
+        return False
+    if choice == "statistics" and not any(
+        _layers(m, torch.nn.BatchNorm2d) for m in training.models
+    ):
+        return False
+    return None
 
 
 @hookimpl
 def perfadvisor_model(model, choice):
     if choice == "halved":
-        for parameter in model.parameters():
+        for parameter in (each for each in model.parameters() if each.requires_grad):
             parameter.register_hook(lambda gradient: gradient / 2)
     elif choice == "frozen":
-        getattr(model, "layer1", _layers(model, torch.nn.Conv2d)[0]).requires_grad_(False)
+        getattr(model, "layer1", _first_matrix(model)).requires_grad_(False)
     elif choice == "backward":
-        _layers(model, torch.nn.ReLU)[1].forward = _ForgetsItsMask.apply
+        for layer in _activations(model)[1:2]:
+            layer.forward = _forgetting_its_slope(layer.forward)
     elif choice == "flipped":
-        _layers(model, torch.nn.Conv2d)[0].weight.register_hook(lambda gradient: gradient.flip(3))
+        _own(_first_matrix(model))[0].register_hook(lambda gradient: gradient.flip(-1))
     elif choice == "statistics":
         for layer in _layers(model, torch.nn.BatchNorm2d):
             layer.momentum = 0.0
     elif choice == "no_statistics":
         torch.func.replace_all_batch_norm_modules_(model)
     elif choice == "nan":
-        next(model.parameters()).register_hook(lambda gradient: gradient * torch.nan)
+        _own(_first_matrix(model))[0].register_hook(lambda gradient: gradient * torch.nan)
 
 
 @hookimpl
@@ -49,6 +72,8 @@ def perfadvisor_optimizer(optimizer, choice):
     group = optimizer.param_groups[0]
     if choice == "rate":
         group["lr"] *= 1.05
+    elif choice == "momentum" and "betas" in group:
+        group["betas"] = 0.0, group["betas"][1]
     elif choice == "momentum":
         group["momentum"] = 0
     elif choice == "split":
@@ -66,7 +91,7 @@ def perfadvisor_optimizer_step(optimizer, choice):
         return True
     if choice == "hidden_momentum":
         for state in optimizer.state.values():
-            state["momentum_buffer"].zero_()
+            state.get("momentum_buffer", state.get("exp_avg")).zero_()
     return None
 
 

@@ -47,6 +47,21 @@ def search(
     search(job, out)
 
 
+@takes("command", "opt", "plugins", "allow_unprotected", "timeout", *WORKLOAD)
+def verify(
+    job: "Job",
+    steps: int | None = flag(
+        "N", "Stop after N steps. [default: a script's end; for the workload, 200]", positive=True
+    ),
+    patch: Path | None = flag("FILE", "Verify a copy of your script with this diff applied."),
+    candidate: str | None = flag('"COMMAND"', "Verify this command, with other flags than yours."),
+) -> None:
+    """Check in whole runs that the optimizations, or a patch, train the same."""
+    from perfadvisor.commands.verify import verify
+
+    verify(job, steps, patch, candidate)
+
+
 @takes("opt", "plugins", "allow_unprotected", "timeout", *WORKLOAD, needs_linux=False)
 def advise(
     job: "Job",

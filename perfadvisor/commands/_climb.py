@@ -8,8 +8,8 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-from perfadvisor.commands._display import Display
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import measured_target, plugin_flags, survey_or_explain
 from perfadvisor.errors import BadInput
 from perfadvisor.measure.environment import describe_environment
@@ -27,7 +27,8 @@ from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
 from perfadvisor.results.cards import Card, describe_stack
 from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
-from perfadvisor.script import edits, patching
+from perfadvisor.script.editing import patching
+from perfadvisor.script.editing.ways import advise
 from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.request import Request
 
@@ -204,12 +205,13 @@ class Climb:
 
     def _advise(self, result: LadderResult, survey: Survey, winners: list[Card]) -> None:
         """After every rung, so that an interrupted ladder has it too."""
-        result.command = self._run_command(winners) if winners else None
+        result.command = self._command("run", winners) if winners else None
+        result.verify_commands = [self._command("verify", winners)] if winners else []
         step_ms, result.seconds_saved_per_epoch = result.rungs[0].step_ms, None
         if (share := result.share_saved()) and result.steps_per_epoch and step_ms:
             result.seconds_saved_per_epoch = result.steps_per_epoch * step_ms * share / 1000
         if self.job.command:
-            result.edits, _ = edits.advise(survey.statuses[0], winners)
+            result.edits, _ = advise(survey.statuses[0], winners, self.job.command)
         else:
             result.edits = [
                 Advice(optimization=card.name, code=card.edit, caution=card.hurts or None)
@@ -220,13 +222,19 @@ class Climb:
     def _conclude(self, result: LadderResult, survey: Survey, winners: list[Card]) -> None:
         runner, budget = self._runner, self.job.budget
         self._advise(result, survey, winners)
-        if self.job.patch:
-            self.display.activity("the patched script")
-            patched = patching.write(result, winners, survey, runner, self.job.patch)
-            if patched and self.asked.no_measure:
-                patching.check(result, runner, patched)
-            elif patched:
+        if self.job.command:
+            self.display.activity("running the edits")
+            patched = patching.hand_over(
+                result, winners, survey.statuses[0], runner, self.job.patch
+            )
+            if patched and not self.asked.no_measure:
+                self.display.activity("the patched script: measuring")
                 patching.race(result, runner, patched, Forecast(survey).fresh_race(), budget)
+            flags = ["--patch", result.patch.file] if result.patch else []
+            flags += ["--candidate", result.own_command] if result.own_command else []
+            if flags:
+                words = ["perfadvisor", "verify", *flags, "--", *self.job.command]
+                result.verify_commands.append(shlex.join(words))
         if survey.flops and not self.asked.no_measure:
             self.display.activity("matrix products: measuring")
             add_flop_shares(result, runner, survey.flops)
@@ -242,9 +250,9 @@ class Climb:
         result.warnings = list(dict.fromkeys(others + self._race_warnings))
         self.folder.save(result)
 
-    def _run_command(self, winners: list[Card]) -> str:
+    def _command(self, name: str, winners: list[Card]) -> str:
         # Every file, since a setting among the arguments may be for one that did not win.
         has_settings = any(card.settings for card in self._cards if card not in winners)
-        words = ["perfadvisor", "run", "--opt", ",".join(card.label for card in winners)]
+        words = ["perfadvisor", name, "--opt", ",".join(card.label for card in winners)]
         files = plugin_flags(self._cards if has_settings else winners)
         return shlex.join([*words, *files, *self.job.same_training])

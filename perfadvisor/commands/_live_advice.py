@@ -4,8 +4,8 @@ from perfadvisor.advisor.advice import Subject, advise_on
 from perfadvisor.advisor.live import record_traces
 from perfadvisor.advisor.reading import read_timelines
 from perfadvisor.advisor.rules import rule_locations
-from perfadvisor.commands._display import Display
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import explained, measured_target, plugin_flags, validate
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.process.scratch import Scratch

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from perfadvisor.commands._display import Display
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import choose_stack
 from perfadvisor.errors import Failure
 from perfadvisor.process.scratch import Scratch

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from perfadvisor.commands._display import Display
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import explained, protected_script, survey_or_explain
 from perfadvisor.errors import Failure
 from perfadvisor.measure.budget import as_flag

@@ -7,8 +7,8 @@ import subprocess
 
 import pynvml
 
-from perfadvisor.commands._display import Display
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.kit.contract import CLAUSES, Contract
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.process.scratch import Scratch

@@ -3,8 +3,8 @@
 import dataclasses
 import math
 
-from perfadvisor.commands._display import Display
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import choose_stack
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.measure.environment import describe_environment

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._progress.training import TrainDisplay
 from perfadvisor.commands._setup import choose_stack
-from perfadvisor.commands._train_display import TrainDisplay
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.files import expanded, require_writable
 from perfadvisor.process.scratch import Scratch

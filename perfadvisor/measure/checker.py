@@ -2,14 +2,23 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from perfadvisor.measure import numerics
 from perfadvisor.measure.side import Side, Timeouts
 from perfadvisor.measure.turns import Pace
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import Worker, WorkerFailed
-from perfadvisor.protocol import CastLoss, CheckReport, CheckSteps, Mode, WatchCasts
+from perfadvisor.protocol import (
+    Answer,
+    AskPlugin,
+    CastLoss,
+    CheckReport,
+    CheckSteps,
+    Mode,
+    WatchCasts,
+)
 from perfadvisor.results.cards import Card, stack_label
 
 
@@ -22,6 +31,10 @@ class Checked:
     #: What its first steps took beyond the baseline's.
     one_off_seconds: float = 0.0
     precision: str = "fp32"
+    #: What the first rank said.
+    report: CheckReport | None = None
+    #: The answers of the plugins that were asked about the training.
+    answers: list[Answer] = field(default_factory=list)
 
 
 @dataclass
@@ -31,13 +44,15 @@ class Checker:
     folder: str
     mode: Mode
     on_notice: Callable[[str], None]
+    #: What is on in the run that others are compared with.
+    reference: Sequence[Card] = ()
 
     def record(self, worker: Worker, lead_steps: int) -> None:
         """`worker` is a baseline that has taken `lead_steps` since it was ready."""
         self._lead_steps = lead_steps
         self.baseline = self._checked_steps(worker, record=True)
         self.mode.may_draw = any(report.drew for report in self.baseline)
-        self._controls: dict[float, list[CheckReport]] = {}
+        self._controls: dict[tuple[float, int], list[CheckReport]] = {}
         self._may_record_again = True
 
     def lead_up(self, worker: Worker) -> float:
@@ -54,18 +69,19 @@ class Checker:
         first = side.status.script.first_step_seconds if side.status.script else 0.0
         return first + (seconds - self.timeouts.step_seconds) * self._lead_steps
 
-    def _checked_steps(
-        self, worker: Worker, noise: float = 0.0, record: bool = False, replay: bool = False
-    ) -> list[CheckReport]:
+    def _checked_steps(self, worker: Worker, **options: Any) -> list[CheckReport]:
         timeout = self.timeouts.seconds(worker.stack, steps=4)
-        return worker.ask(CheckSteps(self.folder, record, noise, replay), timeout)
+        return worker.ask(CheckSteps(self.folder, **options), timeout)
 
-    def _control(self, noise: float) -> list[CheckReport]:
-        if noise not in self._controls:
-            with self.start([], self.mode, None) as worker:
+    def _control(self, precisions: Sequence[str], stack: Sequence[Card]) -> list[CheckReport]:
+        bits = min((numerics.BITS[p] for p in precisions if p in numerics.BITS), default=0)
+        precisions = [*precisions, *("bf16" for card in stack if card.changes == "gradients")]
+        noise = max(numerics.NOISE[each] for each in precisions)
+        if (noise, bits) not in self._controls:
+            with self.start(self.reference, self.mode, None) as worker:
                 self.lead_up(worker)
-                self._controls[noise] = self._checked_steps(worker, noise)
-        return self._controls[noise]
+                self._controls[noise, bits] = self._checked_steps(worker, noise=noise, bits=bits)
+        return self._controls[noise, bits]
 
     def _judge(
         self, reports: list[CheckReport], controls: list[CheckReport], new_draws: bool
@@ -82,11 +98,21 @@ class Checker:
             return False
         if other_weights:
             self.mode.spare_bytes = 0
-        with self.start([], self.mode, None) as worker:
-            self.lead_up(worker)
-            self.record(worker, self._lead_steps)
+        self._record_anew()
         self._may_record_again = False
         return True
+
+    def _record_anew(self) -> None:
+        with self.start(self.reference, self.mode, None) as worker:
+            self.lead_up(worker)
+            self.record(worker, self._lead_steps)
+
+    def against(self, stack: Sequence[Card], folder: str) -> "Checker":
+        """One that compares with `stack`, in place of the baseline."""
+        other = replace(self, folder=folder, mode=replace(self.mode), reference=stack)
+        other._lead_steps = self._lead_steps
+        other._record_anew()
+        return other
 
     def _adds_casts(self, stack: Sequence[Card], report: CheckReport) -> bool:
         # Compiled code cannot be watched, and a precision is checked without it first.
@@ -103,29 +129,31 @@ class Checker:
         return []
 
     def _baselines_casts(self) -> list[CastLoss]:
-        with self.start([], self.mode, None) as worker:
+        with self.start(self.reference, self.mode, None) as worker:
             self.lead_up(worker)
             return self._watch_casts(worker)
 
-    def check(self, stack: Sequence[Card], target: Target | None = None) -> Checked:
+    def check(
+        self, stack: Sequence[Card], target: Target | None = None, ask: Sequence[Card] = ()
+    ) -> Checked:
         """With `target`, that training is checked in place of the baseline's own."""
         new_draws = any(card.changes == "random_draws" for card in stack)
         with self.start(stack, self.mode, target) as worker:
             one_off = self.lead_up(worker)
             reports = self._checked_steps(worker, replay=new_draws)
+            seconds = self.timeouts.seconds(stack)
+            answers = [worker.ask(AskPlugin(card.spec), seconds)[0] for card in ask]
             casts = self._watch_casts(worker) if self._adds_casts(stack, reports[0]) else []
         flawless = list(map(numerics.flawless_control, self.baseline, reports))
         # What passes at the tightest tolerance needs no control to widen it.
         if (judgement := self._judge(reports, flawless, new_draws)).answer != "same":
-            precisions = [self.baseline[0].precision, reports[0].precision]
-            precisions += ["bf16" for card in stack if card.changes == "gradients"]
-            controls = self._control(max(numerics.NOISE[each] for each in precisions))
+            controls = self._control([self.baseline[0].precision, reports[0].precision], stack)
             if self._recorded_again(controls):
-                return self.check(stack, target)
+                return self.check(stack, target, ask)
             judgement = self._judge(reports, controls, new_draws)
         if numerics.harmful_casts(casts):
             for worst in numerics.harmful_casts(casts, self._baselines_casts())[:1]:
                 judgement = numerics.judge_cast(worst)
         said = reports[0]
         in_effect, detail = (said.in_effect[-1], said.details[-1]) if stack else (None, None)
-        return Checked(judgement, in_effect, detail, one_off, said.precision)
+        return Checked(judgement, in_effect, detail, one_off, said.precision, said, answers)

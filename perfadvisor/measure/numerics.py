@@ -2,7 +2,7 @@
 
 Pure functions over the reports of `worker/checking`. Training is chaotic: one rounding error moves
 a ResNet-50 update by 2%. So no fixed tolerance works, and each comes from a control: the baseline
-with its weights disturbed at the rung's own precision.
+with its weights and activations disturbed at the rung's own precision.
 """
 
 import math
@@ -18,6 +18,8 @@ from perfadvisor.results.base import Numerics
 #: The control's relative disturbance of each weight: about one rounding error of that type, and
 #: several for fp32, where a changed order of summation is what has to pass.
 NOISE = {"fp32": 2.0**-21, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
+#: The significant bits of a type in which activations are held too.
+BITS = {"fp16": 11, "bf16": 8}
 #: A rung may be this many times as far from the baseline as the control is.
 MARGIN = 4.0
 #: No tolerance is tighter than this, however calm the control was.

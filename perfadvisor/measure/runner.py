@@ -23,8 +23,8 @@ from perfadvisor.process.launcher import start_template
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
-from perfadvisor.protocol import CHECKED_STEPS, AskPlugin, Mode
-from perfadvisor.results.cards import Card
+from perfadvisor.protocol import CHECKED_STEPS, AskPlugin, CheckReport, Mode
+from perfadvisor.results.cards import Card, stack_label
 
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
 CHECK_LEAD_SECONDS = 0.5
@@ -76,6 +76,7 @@ class Runner:
         self._checker = Checker(
             self.start, self.timeouts, folder, checking, lambda text: self.on_notice(text)
         )
+        self._by_reference: dict[str, Checker] = {}
         #: By optimization. Only a check can see autocast, since a race's workers watch nothing.
         self._precisions: dict[str, str] = {}
 
@@ -175,7 +176,7 @@ class Runner:
         with contextlib.suppress(WorkerFailed):
             timeout = self.timeouts.seconds([], steps=4)
             found.flops = worker.ask(protocol.CountFlops(), timeout)[0] or None
-            others = {card.computes_in for card in cards if not found.settles(card)}
+            others = {found.computes_in(card) for card in cards if not found.settles(card)}
             if found.flops:
                 self._ask_rates(worker, [found.precision, *filter(None, others)])
             found.matmul_rates = dict(self._rates)
@@ -227,10 +228,19 @@ class Runner:
                 return list(cards[index + 1 :])
         return []
 
-    def check(self, stack: Sequence[Card], target: Target | None = None) -> Checked:
+    def check_edits(self, stack: Sequence[Card], edited: Target) -> tuple[Checked, CheckReport]:
+        """The `edited` script against the `stack` that it stands for; and that stack's report."""
+        self.rest()
+        self.timeouts.slow_start = any(card.slow_start for card in stack)
+        if (key := stack_label(stack)) not in self._by_reference:
+            self._by_reference[key] = self._checker.against(stack, str(self.scratch.new_folder()))
+        checker = self._by_reference[key]
+        return checker.check([], edited, ask=stack), checker.baseline[0]
+
+    def check(self, stack: Sequence[Card]) -> Checked:
         if self._one_at_a_time:
             self.rest()
-        checked = self._with_room(lambda: self._checker.check(stack, target))
+        checked = self._with_room(lambda: self._checker.check(stack))
         for card in stack[-1:]:
             self._precisions.setdefault(card.name, checked.precision)
         return checked

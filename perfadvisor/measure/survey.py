@@ -39,6 +39,10 @@ class Survey:
     def answer(self, card: Card) -> Answer:
         return self.answers.get(card.name, Answer())
 
+    def computes_in(self, card: Card) -> str | None:
+        choices = [card.choice, *self.answer(card).choices[:1]]
+        return "fp16" if card.computes_in and "fp16" in choices else card.computes_in
+
     def settles(self, card: Card) -> bool:
         """Then there is nothing to check or to race."""
         answer = self.answer(card)

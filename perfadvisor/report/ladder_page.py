@@ -76,13 +76,17 @@ def _edits(result: LadderResult) -> list[Section]:
     blocks: list[Block] = []
     for edit in result.edits:
         where = f", at {edit.file}:{edit.line}" if edit.file else ""
-        by_hand = " (not in the patch)" if result.patch and not edit.in_patch else ""
+        by_hand = f" {ladder_table.edit_remark(result, edit)}".rstrip()
         caution = f". Take care: {edit.caution}" if edit.caution else ""
         blocks += [
             Prose(f"{edit.optimization}{where}{by_hand}{caution}"),
             Code(edit.code, "python"),
         ]
-    return section("The edits to make", *blocks, labelled(ladder_table.patch_rows(result)))
+    closing: list[Block] = []
+    for title, commands in ladder_table.closing_commands(result):
+        closing += [Prose(title), *map(Code, commands)]
+    rows = labelled(ladder_table.patch_rows(result))
+    return section("The edits to make", *blocks, rows, *closing)
 
 
 def _trials(result: LadderResult) -> list[Section]:

@@ -17,7 +17,7 @@ from perfadvisor.report.terminal import (
     unwrapped,
     verdict_text,
 )
-from perfadvisor.results.races import LadderResult, Rung, SearchResult
+from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
 
 ONLY_ADVICE = "Rough, and only advice: another batch is another training."
 _BAR_CELLS = 5
@@ -207,9 +207,25 @@ def patch_rows(result: LadderResult) -> list[tuple[str, object]]:
     outcome = text(f"{ratio(patch.speedup)} ".lstrip()) + verdict_text(patch.verdict)
     said = f"{': ' if patch.verdict else ''}{patch.reason}"
     outcome += text(said if patch.reason else " against the script as it stands")
+    if patch.numerics:
+        outcome += text(f"; numerics against the measured stack: {patch.numerics}")
     if patch.verdict in ("failed", "changes_results", "slower"):
         return [("Patched copy", outcome), ("Do not apply", patch.file)]
+    if not (patch.verdict or patch.numerics):
+        return [("Patched copy", outcome), ("Verify it first", patch.file)]
     return [("Patched copy", outcome), ("Apply it", f"patch -p1 < {shlex.quote(patch.file)}")]
+
+
+def edit_remark(result: LadderResult, edit: Advice) -> str:
+    if edit.withheld:
+        return f"(withheld, do not make this edit: {edit.withheld})"
+    return "(not in the patch)" if result.patch and not (edit.in_patch or edit.in_command) else ""
+
+
+def closing_commands(result: LadderResult) -> list[tuple[str, list[str]]]:
+    own = [("Run it with its own options:", [result.own_command])] if result.own_command else []
+    proof = "Before you merge, check whole runs, or add --steps N:"
+    return own + ([(proof, result.verify_commands)] if result.verify_commands else [])
 
 
 def _edit_lines(result: LadderResult) -> Lines:
@@ -220,10 +236,10 @@ def _edit_lines(result: LadderResult) -> Lines:
         )
     for edit in result.edits:
         where = f"{edit.file}:{edit.line}: " if edit.file else ""
-        by_hand = "  (not in the patch)" if result.patch and not edit.in_patch else ""
         line = text(f"  {edit.optimization}  ", "bold") + text(where) + text(edit.code, "cyan")
-        yield unwrapped(line + text(by_hand))
-        if edit.caution:
+        remark = edit_remark(result, edit)
+        yield unwrapped(line + text(remark and f"  {remark}", "yellow" if edit.withheld else ""))
+        if edit.caution and not edit.withheld:
             yield Padding.indent(text(f"Take care: {edit.caution}", "dim"), 4)
     yield from spaced(labelled(patch_rows(result)))
 
@@ -264,3 +280,6 @@ def ladder_lines(result: LadderResult) -> Lines:
     yield from _edit_lines(result)
     if result.untried and result.complete:
         yield text(f"\n{untried_line(result)}")
+    for title, commands in closing_commands(result):
+        yield text(f"\n{title}")
+        yield from (unwrapped(text(f"  {command}", "bold")) for command in commands)

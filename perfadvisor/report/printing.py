@@ -5,6 +5,7 @@ from typing import Any
 
 from perfadvisor.report import advice_table, ladder_table, tables, terminal, train_tables
 from perfadvisor.report.terminal import Lines, header, labelled, spaced
+from perfadvisor.report.verify_table import verify_lines
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import Result
 from perfadvisor.results.doctor import DoctorResult
@@ -19,6 +20,7 @@ _BODIES: dict[str, Callable[[Any], Lines]] = {
     "scale": train_tables.scaling_lines,
     "run": tables.run_lines,
     "compare": tables.comparison_lines,
+    "verify": verify_lines,
     "doctor": tables.check_lines,
 }
 

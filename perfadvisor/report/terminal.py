@@ -16,6 +16,8 @@ from perfadvisor.results.base import Interval, Result
 Lines = Iterator[RenderableType]
 VERDICT_STYLES = {
     "faster": "bold green",
+    "same": "bold green",
+    "differs": "bold red",
     "slower": "red",
     "unclear": "yellow",
     "failed": "bold red",
@@ -135,7 +137,7 @@ def header(result: Result) -> Grid:
 
 def show(lines: Iterable[RenderableType], on: Console | None = None) -> None:
     for line in lines:
-        (on or console()).print(line, crop=False)
+        (on or console()).print(line, crop=False, soft_wrap=getattr(line, "no_wrap", None))
 
 
 def warn(warning: str) -> None:

@@ -36,6 +36,7 @@ class Card(BaseModel):
     goal: Literal["speed", "memory"] = "speed"
     settings: dict[str, bool | int | float | str] = {}
     computes_in: Literal["bf16", "fp16"] | None = None
+    own_options: list[str] = []
 
     location: str = ""
     source: str = ""
@@ -59,6 +60,11 @@ class Card(BaseModel):
 
     def choosing(self, choice: str | None) -> "Card":
         return self.model_copy(update={"choice": choice})
+
+    def filled(self, code: str) -> str:
+        for name, value in {**self.settings, "choice": self.choice or ""}.items():
+            code = code.replace(f"{{{name}}}", str(value))
+        return code
 
     def answers_to(self, name: str) -> bool:
         return spelling(name) in map(spelling, [self.name, *self.aliases])

@@ -93,6 +93,10 @@ class Advice(BaseModel):
     file: str | None = None
     line: int | None = None
     in_patch: bool = False
+    #: It is an option of the script's own, and is in `own_command`.
+    in_command: bool = False
+    #: Why this edit is not to be made: it was tried, and did not do what was measured.
+    withheld: str | None = None
     #: When the optimization hurts.
     caution: str | None = None
 
@@ -104,7 +108,7 @@ class Patch(BaseModel):
     verdict: Verdict | None = None
     speedup: Interval | None = None
     reason: str | None = None
-    #: Of the patched script itself, where it was checked in place of being timed.
+    #: Of the patched script, against the stack that was measured.
     numerics: Numerics | None = None
     rounds: list[Round] = []
 
@@ -133,6 +137,10 @@ class LadderResult(Result):
     untried: list[str] = []
     edits: list[Advice] = []
     patch: Patch | None = None
+    #: The script's command, with those of its own options that the edits set.
+    own_command: str | None = None
+    #: The longer proof: of what is recommended and, if there are any, of its patch and options.
+    verify_commands: list[str] = []
     #: The first is named `baseline`.
     rungs: Annotated[list[Rung], Field(min_length=1)]
     total_rounds: list[Round] = []

@@ -2,10 +2,13 @@
 
 import ast
 import contextlib
+import json
+import operator
 import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +17,7 @@ import psutil
 from perfadvisor.errors import plural
 from perfadvisor.hooks import HostName
 from perfadvisor.process.target import Launch
-from perfadvisor.protocol import NOTING_VARIABLE, Fault, Mode, Status
+from perfadvisor.protocol import ARGUMENTS_VARIABLE, NOTING_VARIABLE, Fault, Mode, Status
 from perfadvisor.script import summary
 from perfadvisor.script.protection import TRACKERS_OFF, Protection
 from perfadvisor.script.staging import LOST_PROBE
@@ -75,6 +78,10 @@ class ScriptTarget:
         if mode.forked and self.interpreter:
             launch.program, launch.template = self.interpreter, [str(self._notes)]
             launch.may_fork = True
+            old, new = self.interpreter[1:], self.command[1:]
+            if old != new:  # only the script's own arguments can have changed
+                same = len(list(takewhile(bool, map(operator.eq, old, new))))
+                launch.own_variables[ARGUMENTS_VARIABLE] = json.dumps([len(old) - same, new[same:]])
         elif mode.notes_imports:
             launch.own_variables[NOTING_VARIABLE] = str(self._notes)
         if mode.checking or launch.may_fork:

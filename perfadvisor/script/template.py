@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from perfadvisor.process.template import fork_on_request, importing
-from perfadvisor.protocol import FOLDER_VARIABLE, NOTING_VARIABLE
+from perfadvisor.protocol import ARGUMENTS_VARIABLE, FOLDER_VARIABLE, NOTING_VARIABLE
 from perfadvisor.script.sandbox import Overlays
 from perfadvisor.worker.probe.startup import module_file
 from perfadvisor.worker.process import is_users_file, own_folder
@@ -103,3 +103,6 @@ def serve(arguments: str, run_own_sitecustomize: Callable[[], None]) -> None:
     _require_faithful(files)
     fork_on_request(requests)
     overlays.hand_to_script(own_folder())
+    if changed := os.environ.pop(ARGUMENTS_VARIABLE, None):
+        count, words = json.loads(changed)
+        sys.argv[len(sys.argv) - count :] = words

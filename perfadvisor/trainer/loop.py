@@ -40,7 +40,8 @@ class Loop:
         self.config, self.folder = trainer.config, OutFolder(Path(plan.out))
         self.last_step = plan.steps or self.config.max_epochs * trainer.steps_per_epoch
         self.stopped = False
-        self.after_step: Callable[[], None] = lambda: None
+        self.draws_seed = self.config.seed
+        self.after_step: Callable[[torch.Tensor], None] = lambda loss: None
         self._tell, self._stop_file = tell, stop_file
         self._logs = Logs(self.folder.path, trainer, progress.history) if peers.rank == 0 else None
         # On the device, since reading a loss would make the host wait for it.
@@ -93,7 +94,7 @@ class Loop:
         self._stepping_since = time.perf_counter()
         while trainer.steps_done < end and not self._must_stop():
             loss = self._step()
-            self.after_step()
+            self.after_step(loss)
             self._report(loss)
             if not self._is_warm:
                 self._fold()
@@ -111,7 +112,7 @@ class Loop:
         trainer, step = self.trainer, self.trainer.steps_done
         trainer.set_learning_rate(self._rate(step))
         # From the step's number, so that no generator's state needs saving.
-        seed_step(self.config.seed, self.peers.rank, step, trainer.device)
+        seed_step(self.draws_seed, self.peers.rank, step, trainer.device)
         loss = trainer.step()
         assert trainer.last is not None
         _, outputs, labels = trainer.last

@@ -7,12 +7,13 @@ import zlib
 import torch
 
 from perfadvisor.errors import Failure
-from perfadvisor.protocol import Instructions, Sendable, encode
+from perfadvisor.protocol import Instructions, Proof, Sendable, encode
 from perfadvisor.trainer import messages, state
 from perfadvisor.trainer.loop import Loop
 from perfadvisor.trainer.messages import Ended, Fingerprint, Notice, Score, Started, TrainTarget
 from perfadvisor.trainer.resuming import resume
 from perfadvisor.worker import process, tensors
+from perfadvisor.worker.curve import Curve
 from perfadvisor.worker.status import status
 from perfadvisor.workload.peers import Peers
 from perfadvisor.workload.rank import main as run_rank
@@ -40,7 +41,23 @@ def _leave_fingerprint(trainer: Trainer, rank: int, crash_at: int | None) -> Non
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _train(target: TrainTarget, label: str, trainer: Trainer, peers: Peers) -> Ended:
+def _keep_curve(loop: Loop, proof: Proof) -> Curve:
+    stack = loop.trainer.stack
+    curve = Curve(proof, stack.training, lambda: status(stack))
+
+    def after_step(loss: torch.Tensor) -> None:
+        curve.saw_loss(loss)
+        curve.step_ended()
+
+    loop.after_step = after_step
+    loop.draws_seed += proof.rerun
+    loop.trainer.sampler.seed += proof.rerun * proof.new_draws
+    return curve
+
+
+def _train(
+    target: TrainTarget, instructions: Instructions, trainer: Trainer, peers: Peers
+) -> Ended:
     plan, config, stack = target.plan, trainer.config, trainer.stack
     tell = _report if peers.rank == 0 else lambda event: None
     for plugin in stack.plugins:
@@ -52,10 +69,13 @@ def _train(target: TrainTarget, label: str, trainer: Trainer, peers: Peers) -> E
     loop = Loop(target, trainer, peers, progress, tell, process.own_folder() / messages.STOP_FILE)
     if plan.fingerprints:
         torch.use_deterministic_algorithms(trainer.device.type == "cuda", warn_only=True)
-        loop.after_step = lambda: _leave_fingerprint(trainer, peers.rank, plan.crash_at)
+        loop.after_step = lambda loss: _leave_fingerprint(trainer, peers.rank, plan.crash_at)
     _report(Started(trainer.steps_done, loop.last_step, trainer.steps_per_epoch))
-    with trainer.phases.ranges.around_steps(f"stack {label}"):
+    curve = instructions.mode.proof and _keep_curve(loop, instructions.mode.proof)
+    with trainer.phases.ranges.around_steps(f"stack {instructions.label}"):
         loop.run()
+    if curve:
+        curve.write()
 
     last = progress.history[-1] if progress.history else None
     if last and last.steps == trainer.steps_done and last.valid_samples:
@@ -78,7 +98,7 @@ def _job(instructions: Instructions) -> None:
     assert isinstance(target, TrainTarget)
     trainer, peers = start(instructions, target.plan.timeout)
     try:
-        _report(_train(target, instructions.label, trainer, peers))
+        _report(_train(target, instructions, trainer, peers))
     except Failure as failure:
         _report(messages.Refused(str(failure), failure.exit_code))
     trainer.stop_loading()

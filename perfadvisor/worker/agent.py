@@ -18,12 +18,13 @@ from perfadvisor.protocol import Answer, CheckReport, CheckSteps, Reading, Reque
 from perfadvisor.worker import limits, process
 from perfadvisor.worker.checking.casts import watch_casts
 from perfadvisor.worker.checking.check import Check
+from perfadvisor.worker.checking.rounding import Rounding
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import load
 from perfadvisor.worker.ranges import operator_ranges
 from perfadvisor.worker.status import forget_peak, status
 from perfadvisor.worker.switching import Switchboard, can_switch
-from perfadvisor.worker.torch_compat import emptying_loader_queues
+from perfadvisor.worker.torch_compat import emptying_loader_queues, has_compiled
 from perfadvisor.worker.tracing import Tracer
 
 
@@ -135,8 +136,11 @@ class Agent:
 
     def _check_steps(self, request: CheckSteps) -> Generator[None, None, CheckReport]:
         assert self._check is not None
-        report = yield from self._check.steps(request)
-        stack = self._phases.stack
+        stack, passes = self._phases.stack, (self._phases.forward, self._phases.backward)
+        rounding = Rounding(request.bits, lambda: any(each.is_open for each in passes))
+        # Compiled code cannot be followed.
+        with rounding if request.bits and not has_compiled() else contextlib.nullcontext():
+            report = yield from self._check.steps(request)
         answers = [plugin.call("in_effect", training=self._training) for plugin in stack.asked]
         report.in_effect = [None if answer is None else bool(answer) for answer in answers]
         report.details = status(stack).details

@@ -37,6 +37,10 @@ class Phase:
         self._stack, self._clock, self._ranges = phases.stack, phases.clock, phases.ranges
         self._open: list[tuple[str, Entered]] = []
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self._open)
+
     def __enter__(self) -> None:
         self._ranges.push(self._range_name)
         self._open.append((self._clock.switch(self._name), _enter_plugins(self._stack, self._name)))

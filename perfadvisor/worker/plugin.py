@@ -140,6 +140,14 @@ class Stack:
         self._having = {hook: _in_call_order(self.plugins, hook) for hook in HOOKS}
         self.phase_hooks = [plugin.phase_hook(self.training) for plugin in self._having["phase"]]
 
+    def drop(self, plugin: Plugin) -> None:
+        """None of its hooks is called any more."""
+        self._having = {
+            hook: [p for p in ps if p is not plugin] for hook, ps in self._having.items()
+        }
+        self.plugins.remove(plugin)
+        self.phase_hooks = [each.phase_hook(self.training) for each in self._having["phase"]]
+
     def has(self, hook: str) -> bool:
         return bool(self._having[hook])
 

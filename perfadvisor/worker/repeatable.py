@@ -61,6 +61,19 @@ def _seeded(seed: int) -> Iterator[None]:
             numpy.random.set_state(states[2])
 
 
+@contextlib.contextmanager
+def torch_seeded(seed: int, device: torch.device) -> Iterator[None]:
+    on_gpu = [torch.cuda.default_generators[device.index or 0]] if device.type == "cuda" else []
+    states = {each: each.get_state() for each in (torch.default_generator, *on_gpu)}
+    for generator in states:
+        generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        for generator, state in states.items():
+            generator.set_state(state)
+
+
 def seed_fresh_generators() -> None:
     """Generators made without a seed take one from the system, which no other run repeats."""
     numpy = sys.modules.get("numpy")
@@ -90,7 +103,7 @@ def switch_dropout_off() -> None:
                 setattr(module, name, stand_ins[name])
 
 
-def seed_loaders() -> None:
+def seed_loaders(variant: int = 0) -> None:
     """Tie shuffling and augmentation to the data, not to the worker that happens to load it."""
     fetch_indices = torch_compat.IndexFetcher.fetch
     open_stream = torch_compat.StreamFetcher.__init__
@@ -99,7 +112,7 @@ def seed_loaders() -> None:
 
     @functools.wraps(fetch_indices)
     def fetch_indices_seeded(fetcher: Any, indices: Any) -> Any:
-        with _seeded(zlib.crc32(repr(indices).encode())):
+        with _seeded(zlib.crc32(repr(indices).encode(), variant)):
             return fetch_indices(fetcher, indices)
 
     # All workers of a stream draw alike, so one that is not sharded shows as repeated samples.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
 import gc
 import importlib
 import sys
@@ -21,7 +23,7 @@ Dropout = nn.modules.dropout._DropoutNd
 LoaderIterator = dataloader._BaseDataLoaderIter
 IndexFetcher, StreamFetcher = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
-copy_each = torch._foreach_copy_
+copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul_
 DispatchMode = _python_dispatch.TorchDispatchMode
 CAST = torch.ops.aten._to_copy.default
 
@@ -108,6 +110,33 @@ def emptying_loader_queues() -> Iterator[None]:
             catch_up(iterator)
 
 
+@functools.cache
+def allow_bypassing_workers(bypasses: Callable[[Any], bool]) -> None:
+    """From now on, a loader reads a batch again by itself if `bypasses(dataset)`."""
+    kind: Any = dataloader._MultiProcessingDataLoaderIter
+    next_index, next_data = kind._next_index, kind._next_data
+
+    def note_index(iterator: Any) -> Any:
+        if iterator._send_idx == 0 or "perfadvisor_asked" not in vars(iterator):
+            iterator.perfadvisor_asked = collections.deque()
+        iterator.perfadvisor_asked.append(index := next_index(iterator))
+        return index
+
+    def take_or_read(iterator: Any) -> Any:
+        batch, asked = next_data(iterator), vars(iterator).get("perfadvisor_asked")
+        index = asked.popleft() if asked else None
+        if not bypasses(iterator._dataset):
+            return batch
+        options = iterator._auto_collation, iterator._collate_fn, iterator._drop_last
+        return IndexFetcher(iterator._dataset, *options).fetch(index)
+
+    kind._next_index, kind._next_data = note_index, take_or_read
+
+
+def count_writes(tensor: Tensor) -> int:
+    return int(tensor._version)
+
+
 def writes_in_place(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
@@ -161,6 +190,44 @@ def compile_in_place(model: nn.Module, mode: str | None = None) -> None:
     is_torchs = type(model).forward.__module__.startswith("torch.nn")
     with config.patch({"wrap_top_frame": is_torchs} if hasattr(config, "wrap_top_frame") else {}):
         nn.Module.compile(model, mode=mode)  # a subclass may have one that wraps its layers
+
+
+def is_compilers_error(error: BaseException) -> bool:
+    return isinstance(error, _dynamo("exc").TorchDynamoException) or (
+        type(error).__name__ == "InductorError"
+    )
+
+
+def backward_keeps_graph() -> bool:
+    """Inside a backward pass: whether it has `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def silence_compiled_backward(node: Any) -> None:
+    """If `node` is that of a compiled graph, it gives no gradients from now on."""
+    if type(node).__name__ == "CompiledFunctionBackward":
+        nothing = (None,) * len(node.needs_input_grad)
+        node.apply = node.apply_boxed = lambda *_: nothing
+
+
+def count_hooks(model: nn.Module) -> int:
+    """Those of its layers. Compiled code does not notice one that is added later."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return sum(len(getattr(layer, kind)) for layer in model.modules() for kind in kinds)
+
+
+def call_uncompiled(module: nn.Module) -> Callable[..., Any]:
+    return module._call_impl
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """Without a copy, also of a sparse tensor that is not coalesced."""
+    return tensor._values() if tensor.is_sparse else tensor
+
+
+def unscale_and_check(gradients: list[Tensor], found: Tensor, factor: Tensor) -> None:
+    """Multiplies gradients of one device and type. `found` becomes 1 if any is not finite."""
+    torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, factor)
 
 
 def wrapped_by_compile() -> list[nn.Module]:

@@ -64,7 +64,7 @@ class Trainer:
         if check:
             check.keep_start()
 
-        self.loader, self._sampler = training_loader(data, config, training)
+        self.loader, self.sampler = training_loader(data, config, training)
         training.loaders.append(self.loader)
         self.stack.each("loader", loader=self.loader)
         self.steps_per_epoch = len(self.loader)
@@ -152,8 +152,8 @@ class Trainer:
         if iteration == 0 or self._batches is None:
             self.phases.clock.step_aside(EPOCH_START)
             self._batches = None  # lets the last epoch's workers end
-            self._sampler.set_epoch(epoch)
-            self._sampler.skip = iteration * self.config.batch_size // self._sampler.num_replicas
+            self.sampler.set_epoch(epoch)
+            self.sampler.skip = iteration * self.config.batch_size // self.sampler.num_replicas
             self._batches = iter(self.loader)
         batch = next(self._batches)
         self.phases.clock.step_back()

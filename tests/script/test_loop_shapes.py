@@ -17,7 +17,7 @@ from perfadvisor.process.worker import Worker
 from perfadvisor.protocol import Mode, TakeTurn
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.registry.selection import select
-from perfadvisor.script.edits import advise
+from perfadvisor.script.editing.ways import advise
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
 
@@ -120,9 +120,9 @@ def test_ranks_under_torchrun_are_reached_though_their_port_is_taken(monkeypatch
             "lightning_module.py",
             "lightning",
             "anomaly_off fused_sgd nhwc",
-            "Trainer(detect_anomaly=False)",
+            "Trainer(..., detect_anomaly=False)",
         ),
-        ("hf_trainer.py", "transformers accelerate", "amp", "TrainingArguments(bf16=True)"),
+        ("hf_trainer.py", "transformers accelerate", "amp", "TrainingArguments(..., bf16=True)"),
     ],
 )
 def test_a_framework_gets_its_own_option(script, packages, names, option, monkeypatch):

@@ -42,9 +42,8 @@ def too_short(card: Card, phases: Mapping[str, float]) -> str | None:
 
 
 def too_slow(card: Card, survey: Survey) -> str | None:
-    own, usual = (
-        survey.matmul_rates.get(name or "") for name in (card.computes_in, survey.precision)
-    )
+    precision = survey.computes_in(card)
+    own, usual = (survey.matmul_rates.get(name or "") for name in (precision, survey.precision))
     if own and usual and own < HOPELESS_RATE * usual:
-        return f"matrix products are {usual / own:.1f} times slower in {card.computes_in} here"
+        return f"matrix products are {usual / own:.1f} times slower in {precision} here"
     return None

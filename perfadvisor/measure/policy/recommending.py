@@ -10,6 +10,8 @@ from perfadvisor.results.races import Rung
 
 #: An optimization whose goal is memory must save this share of the peak.
 WORTH_OF_MEMORY = 0.05
+#: Any rung that does nothing reads above 1 half of the time.
+WORTH_CARRYING = 1.02
 #: Below this speedup, the time that a phase saves has likely gone to another.
 NEAR_ONE = 0.97
 
@@ -23,7 +25,10 @@ def is_proven(rung: Rung) -> bool:
 def looks_faster(rung: Rung) -> bool:
     """By the whole step or, where that is too noisy to say, by the phase that it acts on."""
     speedup = rung.speedup
-    return bool(speedup and (speedup.value > 1 or (rung.phase_saving and speedup.value > NEAR_ONE)))
+    return bool(
+        speedup
+        and (speedup.value > WORTH_CARRYING or (rung.phase_saving and speedup.value > NEAR_ONE))
+    )
 
 
 def is_hopeful(rung: Rung) -> bool:

@@ -89,6 +89,8 @@ class Check:
         self._replay: list[list[torch.Tensor]] = []
         self._buffer_order: list[str] = []
         self._capturing = self._from_first = False
+        #: See `CheckReport.types`.
+        self.types: dict[str, str] = {}
         #: Told the name of the method, when a batch is copied to the device.
         self.on_copy: Callable[[str], None] = lambda method: None
         repeatable.switch_dropout_off()
@@ -298,11 +300,13 @@ class Check:
             before, after = map(_load, paths[number : number + 2])
             start = self._restore(before["state"], request.noise)
             self._replay = after["batches"] if request.replay else []
+            skipped = self._training.skipped_updates
             yield
             steps.append(self._distances(start, before["state"], after["state"]))
             finite = finite and tensors.weights_are_finite(self._training)
             gradients = (w.grad for _, w in tensors.weights(self._training) if w.grad is not None)
-            overflowed.append(not all(bool(gradient.sum().isfinite()) for gradient in gradients))
+            is_finite = all(bool(gradient.sum().isfinite()) for gradient in gradients)
+            overflowed.append(not is_finite or self._training.skipped_updates > skipped)
         self._batches, self._capturing = None, False
         return CheckReport(
             steps,
@@ -315,6 +319,7 @@ class Check:
             request.noise,
             self._start,
             drew,
+            self.types,
         )
 
 

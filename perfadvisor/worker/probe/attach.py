@@ -34,13 +34,16 @@ def attach() -> None:
     if not (folder / INSTRUCTIONS_FILE).exists():
         return  # a process that outlived the command
     instructions = process.read_instructions()
-    if instructions.address:
+    proof = instructions.mode.proof
+    if instructions.address or proof:
         _note_uncaught_errors()
         repeatable.seed_everything(int(os.environ.get("RANK", 0)))
         if torch.distributed.is_available():
             give_own_ports(folder)
-    if instructions.mode.checking:
+    if instructions.mode.checking or proof:
         repeatable.seed_fresh_generators()
+    if proof:
+        repeatable.seed_loaders(proof.rerun * proof.new_draws)
     _install(Probe(instructions, folder))
 
 

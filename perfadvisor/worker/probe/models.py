@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from perfadvisor.worker.faults import describe_error
 from perfadvisor.worker.plugin import Stack
 from perfadvisor.worker.torch_compat import compiled_original, tree_map_only
 
@@ -57,3 +59,17 @@ def to_fp32(output: Any) -> Any:
     """What the script expects from its model: BCELoss and `.numpy()` raise on half precision."""
     halves = (torch.bfloat16, torch.float16)
     return tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype in halves else t, output)
+
+
+def drop_autocast(error: Exception, stack: Stack) -> bool:
+    """In a real run, for an error that 16 bits may have caused. Returns whether to try again."""
+    if not (stack.training.is_real_run and re.search("BFloat16|Half|autocast", str(error))):
+        return False
+    culprits = [p for p in stack.plugins if "phase" in p.hooks and p.card().computes_in]
+    for plugin in culprits:
+        why = f"the model cannot run in 16 bits: {describe_error(error)}"
+        stack.training.step_aside(plugin.card().name, why)
+        stack.drop(plugin)
+    for replica in stack.training.replicas if culprits else ():
+        replica.require_forward_param_sync = False  # the other ranks have sent their buffers
+    return bool(culprits)

@@ -97,6 +97,8 @@ def install(probe: Probe) -> list[Patch]:
     if probe.measuring:
         route(torch.nn.Module, "state_dict", probe.saving)
         route(torch, "save", probe.saving)
+    if probe.curve:
+        route(torch.amp.GradScaler, "scale", probe.scaler_scale)
     if probe.check:
         for kind in (torch.nn.Module, DataLoader):
             put(kind, "__init__", _noting_birth(probe, kind.__init__))

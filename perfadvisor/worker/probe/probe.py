@@ -6,6 +6,7 @@ calls inside it (the layers of a model, a loader's transforms) go straight to to
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from perfadvisor.worker.probe import models
 from perfadvisor.worker.probe.tracker import Tracker
 from perfadvisor.worker.settings import loader_length
 from perfadvisor.worker.torch_compat import batches_given
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Probe(Tracker):
@@ -103,10 +106,15 @@ class Probe(Tracker):
             self._count_samples((args, kwargs))
         device = self.training.device.type
         own_autocast = torch.is_autocast_enabled(device)
-        output = self._within(
-            self.phases.forward, self._forward, original, module, args, kwargs, own_autocast
-        )
-        self.observations.called("forward", gives_tensor=isinstance(output, torch.Tensor))
+        call = (self.phases.forward, self._forward, original, module, args, kwargs, own_autocast)
+        with self.curve.own_draws() if self.curve else _AS_IT_IS:
+            try:
+                output = self._within(*call)
+            except Exception as error:
+                if not models.drop_autocast(error, self.phases.stack):
+                    raise
+                output = self._within(*call)
+        self.observations.saw_forward(args, output, self.training.device)
         return output
 
     def _forward(
@@ -132,6 +140,8 @@ class Probe(Tracker):
         self._training_goes_on()
         self._set_up()
         self.observations.called("backward")
+        if self.curve and args:
+            self.curve.saw_loss(getattr(args[0], "perfadvisor_unscaled", args[0]))
         self._counters.backwards += 1
         self._counts_samples = True
         self._within(self.phases.backward, self._backward, original, args, kwargs)
@@ -141,6 +151,7 @@ class Probe(Tracker):
 
     def _backward(self, original: Any, args: Any, kwargs: Any) -> None:
         if self.check:
+            self.check.types |= self.observations.types_held()
             self.check.saw_backward(first_clearing_is_past=self._counters.steps > 0)
         # A plugin is offered only the plain `loss.backward()`.
         has_options = any(o is not None and o is not False for o in (*args[1:], *kwargs.values()))
@@ -210,6 +221,12 @@ class Probe(Tracker):
                     self.check.saw_gradients(optimizer)
 
         return run
+
+    def scaler_scale(self, original: Any, scaler: Any, /, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        if isinstance(scaled, torch.Tensor) and scaled is not outputs:
+            vars(scaled)["perfadvisor_unscaled"] = outputs
+        return scaled
 
     def scaler_step(
         self, original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any

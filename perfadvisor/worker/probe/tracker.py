@@ -23,6 +23,7 @@ from perfadvisor.protocol import Fault, Instructions, PluginSpec, ScriptFacts, S
 from perfadvisor.worker import tensors
 from perfadvisor.worker.agent import Agent
 from perfadvisor.worker.checking.check import Check
+from perfadvisor.worker.curve import Curve
 from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.phases import Phase, Phases
 from perfadvisor.worker.plugin import Plugin, Stack, load
@@ -31,7 +32,7 @@ from perfadvisor.worker.probe.counters import Counters
 from perfadvisor.worker.probe.observations import Observations
 from perfadvisor.worker.probe.optimizers import Optimizers
 from perfadvisor.worker.probe.real_run import RealRun
-from perfadvisor.worker.status import usable_cores
+from perfadvisor.worker.status import status, usable_cores
 from perfadvisor.worker.torch_compat import hide_from_compile
 
 
@@ -43,7 +44,10 @@ class Tracker:
         self._instructions, self._folder = instructions, folder
         self.asked, mode = instructions.plugins, instructions.mode
         self.measuring = instructions.address is not None
-        self.training = Training(torch.device("cpu"), "script")
+        self.training = Training(torch.device("cpu"), "script", is_real_run=not self.measuring)
+        self.curve = mode.proof and Curve(
+            mode.proof, self.training, lambda: self._complete(status(self.phases.stack))
+        )
         self.check = (
             Check(self.training, mode.spare_bytes, mode.may_draw) if mode.checking else None
         )
@@ -131,11 +135,14 @@ class Tracker:
                 self._agent = Agent(self._instructions, self.phases, self._complete, self.check)
             else:
                 self._agent = RealRun(self._instructions, self.phases, self._complete, self._folder)
+        if self.curve:
+            self._quietly(self.curve.step_ended)
+            self.curve.reseed()
         self._heartbeat()
         self._quietly(self._agent.between_steps)
 
     def _heartbeat(self) -> None:
-        if self.measuring and self._agent is not None and self.training.rank == 0:
+        if (self.measuring or self.curve) and self._agent is not None and self.training.rank == 0:
             self._counters.heartbeat()
 
     def _leave_out(self, kind: str, always: bool = False) -> None:
@@ -160,6 +167,7 @@ class Tracker:
             backwards_per_step=self._counters.backwards_per_step(),
             first_step_seconds=self._first_step_seconds,
             first_epoch_start=self._first_epoch_start,
+            options=self.observations.options(),
         )
         return status
 
@@ -174,13 +182,13 @@ class Tracker:
             training.ranks = torch.distributed.get_world_size()
         training.cores = max(1, usable_cores() // training.ranks)
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", training.ranks))
-        if self.measuring and ranks_here < training.ranks:
+        if (self.measuring or self.curve) and ranks_here < training.ranks:
             self._refuse("the script runs on several machines; measure it on one")
 
     def _refuse(self, reason: str | None) -> None:
         if reason and self._folder is None:
             raise Failure(reason)
-        if reason and (self.measuring or self.asked):
+        if reason and (self.measuring or self.curve or self.asked):
             leave_fault(Fault("unsupported", reason))
             print(f"perfadvisor: {reason}", file=sys.stderr, flush=True)
             os._exit(1)

@@ -19,6 +19,21 @@ def called_name(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
+def is_fixed(value: ast.expr) -> bool:
+    """Whether replacing it takes nothing away from the script's user."""
+    # A bare word that turns something on still gives what it promises, once that is always on.
+    is_a_word = isinstance(value, ast.Compare) and ast.unparse(value).endswith(" in sys.argv")
+    is_on_if_given = is_a_word and " not in " not in ast.unparse(value)
+    return isinstance(value, ast.Constant) or is_on_if_given
+
+
+def last_name(value: ast.expr) -> str:
+    """`workers`, for `args.workers` or `config["workers"]`."""
+    if isinstance(value, ast.Subscript) and isinstance(value.slice, ast.Constant):
+        return str(value.slice.value)
+    return getattr(value, "attr", None) or getattr(value, "id", "")
+
+
 class Source:
     """Raises OSError, SyntaxError or ValueError for a file that cannot be edited."""
 
@@ -36,6 +51,7 @@ class Source:
         }
         self._splices: dict[tuple[int, int, str], None] = {}
         self._keywords: dict[ast.Call, dict[str, str]] = {}
+        self._wrapped: set[ast.stmt] = set()
 
     # Finding
 
@@ -65,6 +81,30 @@ class Source:
         assignments = (node for node in ast.walk(self._tree) if isinstance(node, ast.Assign))
         named = ((node, ast.unparse(node.targets[0])) for node in assignments)
         return [node for node, name in named if "." in name and f".{target}".endswith(f".{name}")]
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        """From the inside out."""
+        while node in self._parents:
+            yield (node := self._parents[node])
+
+    def _names(self, name: str) -> list[ast.Name]:
+        return [n for n in ast.walk(self._tree) if isinstance(n, ast.Name) and n.id == name]
+
+    def values_of(self, name: str) -> list[ast.expr]:
+        """All that is assigned to a variable of this name."""
+        stores = (self._parents[n] for n in self._names(name) if isinstance(n.ctx, ast.Store))
+        return [each.value for each in stores if isinstance(each, ast.Assign)]
+
+    def constant_behind(self, keyword: ast.keyword) -> ast.expr | None:
+        """The `4` of `WORKERS = 4`, if that variable is good for nothing but this keyword."""
+        if not isinstance(keyword.value, ast.Name):
+            return None
+        values, uses = self.values_of(keyword.value.id), self._names(keyword.value.id)
+        others = [use for use in uses if getattr(self._parents[use], "arg", None) != keyword.arg]
+        return values[0] if len(values) == len(others) == 1 and is_fixed(values[0]) else None
+
+    def unused_name(self, *choices: str) -> str | None:
+        return next((name for name in choices if not re.search(rf"\b{name}\b", self._text)), None)
 
     def last_import(self) -> ast.stmt | None:
         """The last of the imports at the top."""
@@ -100,15 +140,23 @@ class Source:
         ] = None
 
     def wrap(self, statement: ast.stmt, context: str) -> bool:
+        if statement in self._wrapped:
+            return True
         lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
         if len(lines) > 1 and re.search("'''|\"\"\"", self.text_of(statement)):
             return False  # indenting would change the string
-        indent = self._indent(statement)
-        step = "\t" if "\t" in indent else "    "
+        self._wrapped.add(statement)
+        indent, step = self._indent(statement), self._step(statement)
         for number in lines:
             opening = f"{indent}with {context}:{self._newline}" if number == lines[0] else ""
             self._splices[self._offset(number), self._offset(number), opening + step] = None
         return True
+
+    def insert_block(self, statement: ast.stmt, opening: str, body: str, after: list[str]) -> None:
+        """Just before `statement`."""
+        lines, start = [opening, self._step(statement) + body, *after], self._span(statement)[0]
+        text = "".join(line + self._newline + self._indent(statement) for line in lines)
+        self._splices[start, start, text] = None
 
     def set_keyword(self, call: ast.Call, name: str, value: str) -> None:
         self._keywords.setdefault(call, {})[name] = value
@@ -148,8 +196,11 @@ class Source:
                 self.replace(keyword.value, keywords.pop(keyword.arg))
         unpacked = [keyword.value for keyword in call.keywords if keyword.arg is None]
         if keywords and unpacked:  # the dictionary may hold the same keyword
-            entries = "".join(f', "{name}": {value}' for name, value in keywords.items())
-            self.replace(unpacked[-1], f"{{**{self.text_of(unpacked[-1])}{entries}}}")
+            entries = [f"**{self.text_of(unpacked[-1])}"]
+            for name, value in keywords.items():
+                # What the dictionary has from elsewhere must still win.
+                entries.insert(len(entries) * self._is_fixed_entry(name), f'"{name}": {value}')
+            self.replace(unpacked[-1], f"{{{', '.join(entries)}}}")
         elif keywords:
             added = ", ".join(f"{name}={value}" for name, value in keywords.items())
             arguments = [*call.args, *call.keywords]
@@ -161,6 +212,16 @@ class Source:
             )
             last += tail.rfind(")") + 1
             self._splices[last, last, f", {added}" if arguments else added] = None
+
+    def _is_fixed_entry(self, name: str) -> bool:
+        values = [k.value for call in self.calls() for k in call.keywords if k.arg == name]
+        for node in (node for node in ast.walk(self._tree) if isinstance(node, ast.Dict)):
+            pairs = zip(node.keys, node.values, strict=True)
+            values += (value for key, value in pairs if getattr(key, "value", None) == name)
+        return bool(values) and all(map(is_fixed, values))
+
+    def _step(self, statement: ast.stmt) -> str:
+        return "\t" if "\t" in self._indent(statement) else "    "
 
     def _offset(self, line: int, column: int = 0) -> int:
         """Python counts columns in bytes of UTF-8."""

@@ -5,7 +5,7 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from perfadvisor.commands._display import duration
+from perfadvisor.commands._progress.measuring import duration
 from perfadvisor.protocol import Sendable
 from perfadvisor.report import terminal
 from perfadvisor.report.train_tables import epoch_line

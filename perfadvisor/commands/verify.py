@@ -1,0 +1,83 @@
+"""`perfadvisor verify`."""
+
+import dataclasses
+import shlex
+from collections.abc import Callable
+from pathlib import Path
+
+from perfadvisor.commands._job import Job
+from perfadvisor.commands._progress.measuring import Display
+from perfadvisor.commands._setup import choose_stack, explained, protected_script, validate
+from perfadvisor.errors import BadInput
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.target import Target
+from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.protocol import Machine
+from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.report.folder import ResultFolder
+from perfadvisor.report.printing import print_result
+from perfadvisor.script.editing.patch_file import patched_copies
+from perfadvisor.script.staging import parse_command, validate_command
+from perfadvisor.trainer.messages import Plan, TrainTarget
+from perfadvisor.verify.proving import Proving
+from perfadvisor.workload.cluster import require_no_launcher
+from perfadvisor.workload.target import WorkloadTarget
+
+WORKLOAD_STEPS = 200
+_HOW_LONG = "The baseline runs three times or more, and the candidate once, each {length}."
+
+
+def _trainings(
+    job: Job, machine: Machine, scratch: Scratch, steps: int
+) -> tuple[Callable[[], Target], dict[str, str]]:
+    """Each validates and saves at its end, as `train` does."""
+    target = WorkloadTarget.prepare(job.config, machine, scratch.folder, test=True)
+
+    def training() -> Target:
+        plan = Plan(str(scratch.new_folder()), steps)
+        return TrainTarget(**vars(target), plan=plan, optimizations=[])
+
+    return training, target.header()
+
+
+def verify(job: Job, steps: int | None, patch: Path | None, candidate: str | None) -> None:
+    require_no_launcher("verify")
+    validate(job)
+    if (patch or candidate) and not job.command:
+        raise BadInput("--patch and --candidate are for your own script. Name it after --.")
+    if not (job.names or patch or candidate):
+        raise BadInput("there is nothing to verify. Give --opt A,B, or --patch FILE.")
+    job.outputs.refuse_overwriting([patch] if patch else [])
+    command = job.command
+    if candidate is not None:
+        validate_command(command := parse_command("--candidate", candidate))
+    with ResultFolder.create("verify", job.outputs) as folder, Scratch() as scratch:
+        copies = patched_copies(patch, scratch.new_folder()) if patch else {}
+        catalog = read_catalog(scratch, job.plugins, job.config.plugins)
+        stack = choose_stack(job, catalog)
+        sides: tuple[Callable[[], Target], Callable[[], Target]]
+        if job.command:
+            script = protected_script(job, stack, scratch)
+            changed = dataclasses.replace(script, command=command, replacements=copies)
+            sides, header = (lambda: script, lambda: changed), {"Script": shlex.join(job.command)}
+            length = f"for {steps:,} steps" if steps else "to its end; --steps N stops sooner"
+        else:
+            training, header = _trainings(job, catalog.machine, scratch, steps or WORKLOAD_STEPS)
+            sides, length = (training, training), f"for {steps or WORKLOAD_STEPS:,} steps"
+            steps = None  # they end by themselves
+        changes = [candidate, patch and f"patched by {patch}", ", ".join(c.label for c in stack)]
+        header["Candidate"] = "; ".join(map(str, filter(None, changes)))
+        with Display() as display:
+            display.notice(_HOW_LONG.format(length=length))
+            try:
+                result = Proving(
+                    scratch, *sides, stack, steps, job.timeout, display.activity, folder.save_log
+                ).result()
+            except WorkerFailed as failure:
+                raise explained(failure, header.get("Script", "the baseline"), folder) from None
+        result.header = header
+        folder.save(result)
+        print_result(result)
+        folder.say_where()
+    if result.verdict in ("differs", "failed"):
+        raise SystemExit(1)

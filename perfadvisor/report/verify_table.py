@@ -1,0 +1,93 @@
+"""The result of `verify`, in the terminal and on a page."""
+
+from typing import Any
+
+from rich.text import Text
+
+from perfadvisor.report.blocks import Chart, Prose, Section, section
+from perfadvisor.report.terminal import (
+    Lines,
+    labelled,
+    number,
+    ratio,
+    spaced,
+    text,
+    unwrapped,
+    verdict_text,
+)
+from perfadvisor.results.verify import Curves, VerifyResult
+
+_COLUMNS, _ROWS = 64, 10
+_BAND = "The band is how far the candidate may be from the baseline, given the baseline's reruns."
+
+
+def _answer(result: VerifyResult) -> str:
+    same = f"over {result.steps:,} steps, the loss stays with the baseline's and its reruns'"
+    return result.reason or same
+
+
+def _rows(result: VerifyResult) -> list[tuple[str, object]]:
+    rows: list[tuple[str, object]] = [
+        ("Verdict", verdict_text(result.verdict) + text(f": {_answer(result)}"))
+    ]
+    if result.speedup:
+        own = ", ".join(map(number, result.baseline_seconds))
+        times = f": {number(result.candidate_seconds)} s against {own} s, start-up included"
+        speed = text(f"{ratio(result.speedup)} ") + verdict_text(result.speed_verdict)
+        rows.append(("Whole run", speed + text(times)))
+    return rows
+
+
+def _plot(curves: Curves) -> Lines:
+    count, every = len(curves.steps), [*curves.baseline, *curves.candidate]
+    low, high = min(every), max(every)
+    windows = [column * count // _COLUMNS for column in range(_COLUMNS)]
+
+    def row_of(value: float) -> int:
+        return round((high - value) / (high - low or 1) * (_ROWS - 1))
+
+    def mark(row: int, window: int) -> tuple[str, str]:
+        middle, allowed = curves.baseline[window], curves.tolerance[window]
+        if row == row_of(curves.candidate[window]):
+            return "x", "red" if abs(curves.candidate[window] - middle) > allowed else "green"
+        if row == row_of(middle):
+            return "o", ""
+        return "." if row_of(middle + allowed) <= row <= row_of(middle - allowed) else " ", "dim"
+
+    for row in range(_ROWS):
+        label = {0: f"{high:.4g}", _ROWS - 1: f"{low:.4g}"}.get(row, "")
+        yield unwrapped(Text.assemble(f"{label:>10} |", *(mark(row, each) for each in windows)))
+    yield unwrapped(text(f"{'step':>10}  {curves.steps[0]:<8,}{curves.steps[-1]:>{_COLUMNS - 8},}"))
+    yield text("Loss: x the candidate, o the baseline where it is apart, . the tolerance", "dim")
+
+
+def verify_lines(result: VerifyResult) -> Lines:
+    if result.curves:
+        yield from ("", *_plot(result.curves))
+    yield from spaced(labelled(_rows(result)))
+    if result.log:
+        yield unwrapped(text(f"Log: {result.log}"))
+
+
+def _chart(curves: Curves) -> Chart:
+    def draw(axes: Any) -> None:
+        from perfadvisor.report.svg import COLOURS
+
+        pairs = list(zip(curves.baseline, curves.tolerance, strict=True))
+        band = [[middle + side * allowed for middle, allowed in pairs] for side in (-1, 1)]
+        axes.fill_between(curves.steps, *band, color=COLOURS["rule"], label="tolerance")
+        for place, rerun in enumerate(curves.reruns):
+            label = None if place else "reruns"
+            axes.plot(curves.steps, rerun, color=COLOURS["faint"], linewidth=0.6, label=label)
+        axes.plot(curves.steps, curves.baseline, color=COLOURS["series0"], label="baseline")
+        axes.plot(curves.steps, curves.candidate, "--", color=COLOURS["series1"], label="candidate")
+        axes.set(xlabel="step", ylabel="training loss")
+        axes.grid()
+
+    return Chart("The training loss of each run", draw, 3.4)
+
+
+def verify_page(result: VerifyResult) -> tuple[str, list[Section]]:
+    plot = section("Loss", _chart(result.curves), Prose(_BAND)) if result.curves else []
+    answer = f"{result.verdict.capitalize()}: {_answer(result)}."
+    return answer, [*section("", labelled(_rows(result))), *plot]

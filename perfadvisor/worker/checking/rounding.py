@@ -1,0 +1,44 @@
+"""Gives a control the rounding that a 16-bit run has inside its passes.
+
+Disturbed weights change every token alike, so a sum that nearly cancels still does. Rounded
+activations do not. Attention's backward pass subtracts a sum over its rounded output, and where
+tokens are much alike, as deep in BERT, that error is large beside the queries' and keys' gradients.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from perfadvisor.worker import torch_compat
+
+#: The operators that autocast runs in 16 bits, with those of their backward passes.
+_LOWERED = re.compile(r"::(b?mm|addmm|baddbmm|convolution)|scaled_dot_product|rnn")
+_FP32_BITS = 24
+
+
+def round_in_place(tensor: torch.Tensor, bits: int) -> None:
+    """To so many significant bits. The range stays fp32's, as under loss scaling."""
+    lost = _FP32_BITS - bits
+    tensor.view(torch.int32).add_(1 << lost - 1).bitwise_and_(-1 << lost)
+
+
+class Rounding(torch_compat.DispatchMode):
+    def __init__(self, bits: int, is_in_a_pass: Callable[[], bool]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._bits, self._is_in_a_pass = bits, is_in_a_pass
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        name = op.name()
+        if _LOWERED.search(name) and self._is_in_a_pass():
+            made = torch_compat.tree_leaves(result)
+            # What a forward pass gives beside its output, such as a log-sum-exp, stays in fp32.
+            for each in made if "backward" in name else made[:1]:
+                is_plain = isinstance(each, torch.Tensor) and each.layout == torch.strided
+                if is_plain and each.dtype == torch.float32:
+                    round_in_place(each, self._bits)
+        return result

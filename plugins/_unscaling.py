@@ -1,0 +1,78 @@
+"""Loss scaling that a script cannot see: each backward pass is scaled, and unscaled at its end.
+
+So the script's own clipping, logging and accumulation find true gradients, unlike with GradScaler.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from perfadvisor import Training
+from perfadvisor.worker import torch_compat
+
+from ._graphs import leaves_behind
+
+#: As in GradScaler.
+FIRST_SCALE, PASSES_TO_GROW = 2.0**16, 2000
+
+
+def _gradients(leaves: list[Tensor]) -> list[list[Tensor]]:
+    """By device and type."""
+    groups = defaultdict(list)
+    for gradient in (leaf.grad for leaf in leaves if leaf.grad is not None):
+        values = torch_compat.stored_values(gradient)
+        groups[values.device, values.dtype].append(values)
+    return list(groups.values())
+
+
+class HiddenScaler:
+    def __init__(self) -> None:
+        self.scale = FIRST_SCALE
+        self._good_passes = 0
+        self._has_been_good = False
+        #: The ids of the weights whose gradients were lost since their last update.
+        self._lost: set[int] = set()
+
+    def backward(self, loss: Tensor, training: Training) -> None:
+        # A reentrant checkpoint hides its weights from the graph.
+        weights = (weight for model in training.models for weight in model.parameters())
+        leaves = list({id(each): each for each in (*leaves_behind(loss), *weights)}.values())
+        with torch.no_grad():
+            for accumulated in _gradients(leaves):
+                torch_compat.multiply_each(accumulated, self.scale)
+        (loss * self.scale).backward()
+        overflows = []
+        for group in _gradients(leaves):
+            found, factor = (
+                torch.full((), value, dtype=torch.float32, device=group[0].device)
+                for value in (0.0, 1 / self.scale)
+            )
+            torch_compat.unscale_and_check(group, found, factor)
+            overflows.append(found)
+        # Ranks must keep one scale, so an overflow waits until the all-reduce has shown it to all.
+        if all(replica.require_backward_grad_sync for replica in training.replicas):
+            self._adapt(any(map(bool, overflows)), leaves)
+
+    def _adapt(self, overflowed: bool, leaves: list[Tensor]) -> None:
+        if overflowed:
+            for gradient in (leaf.grad for leaf in leaves if leaf.grad is not None):
+                gradient.zero_()
+            self._lost.update(map(id, leaves))
+            self.scale /= 2 if self._has_been_good else 4
+        self._has_been_good |= not overflowed
+        self._good_passes = 0 if overflowed else self._good_passes + 1
+        if self._good_passes == PASSES_TO_GROW:
+            self.scale, self._good_passes = 2 * self.scale, 0
+
+    def skips(self, optimizer: torch.optim.Optimizer, training: Training) -> bool:
+        if not self._lost:
+            return False
+        own = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        lost, self._lost = self._lost & own, self._lost - own
+        # Without DDP only this rank knows of it, and a step with zeros keeps the ranks alike.
+        skips = bool(lost) and (training.ranks == 1 or bool(training.replicas))
+        training.skipped_updates += skips
+        return skips

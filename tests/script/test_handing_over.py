@@ -1,0 +1,91 @@
+"""Edits and options are run before they are handed over."""
+
+import shlex
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from helpers import python, result_of, write_plugin
+
+SOURCE = """\
+import argparse
+parser = argparse.ArgumentParser()
+parser.add_argument("-j", "--jobs", type=int, default=0)
+parser.add_argument("--channels-last", action="store_true", help="which it ignores")
+args = parser.parse_args()
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 4, 3)
+
+    def forward(self, x):
+        return {"maps": self.conv(x), "count": len(x)}
+
+net = Net()
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+for x in torch.utils.data.DataLoader(torch.randn(160, 2, 5, 5), 4, num_workers=args.jobs):
+    optimizer.zero_grad()
+    out = net(x)
+    out["maps"].square().mean().backward()
+    optimizer.step()
+print(out["maps"].detach().numpy().dtype)
+"""
+
+
+def hand_over(source, *flags):
+    Path("train.py").write_text(source)
+    script = ["--allow-unprotected", "--", sys.executable, "train.py"]
+    return result_of("ladder", "--no-measure", "--patch", "p.patch", *flags, *script)
+
+
+def test_a_flag_is_advised_only_if_it_works_and_the_patch_runs_to_the_end():
+    result, done = hand_over(SOURCE, "--opt", "workers=1,nhwc,amp")
+    found = [
+        (each["optimization"], each["in_command"], each["in_patch"]) for each in result["edits"]
+    ]
+    assert sorted(found) == [("amp", False, True), ("nhwc", False, True), ("workers", True, False)]
+    assert result["own_command"].endswith("train.py --jobs 1") and "Apply it" in done.stdout
+    assert result["patch"]["numerics"] == "same"
+    assert shlex.split(done.stdout.splitlines()[-1])[1:4] == ["verify", "--patch", "p.patch"]
+    subprocess.run(["patch", "-p1", "-i", "p.patch"], check=True)
+    assert python("train.py", "--jobs", 1).stdout == "float32\n"
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        ("'model', '{model}.missing()'", "the script then fails: AttributeError"),
+        ("'optimizer', 'momentum=0.5'", "does not train as measured: momentum is 0.5"),
+    ],
+)
+def test_an_edit_that_is_not_what_was_measured_is_withheld(edit, reason):
+    plugin = write_plugin("mine", "from perfadvisor import Edit", f"patch=[Edit({edit})]")
+    result, _ = hand_over(SOURCE, "--plugin", plugin, "--opt", "mine,fused_sgd")
+    edits = {each["optimization"]: each for each in result["edits"]}
+    assert reason in edits["mine"]["withheld"] and edits["fused_sgd"]["in_patch"]
+    assert Path("p.patch").read_text().count("\n+") == 2  # with its heading
+
+
+def test_an_output_that_stays_in_16_bits_withholds_the_whole_patch():
+    source = SOURCE.replace("self.conv(x), ", "[self.conv(x)], ").replace('["maps"]', '["maps"][0]')
+    result, done = hand_over(source, "--opt", "amp")
+    assert "out['maps'][0] is then torch.bfloat16" in result["edits"][0]["withheld"]
+    assert "Apply it" not in done.stdout and not Path("p.patch").exists()
+
+
+@pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
+def test_a_loader_that_a_library_rebuilds_is_edited_where_it_is_written():
+    loop = (
+        "for x in torch.utils.data.DataLoader(torch.randn(160, 2, 5, 5), 4, num_workers=args.jobs)"
+    )
+    prepared = (
+        "import accelerate\nown = torch.utils.data.DataLoader(torch.randn(160, 2, 5, 5), 4)\n"
+    )
+    prepared += "for x in accelerate.Accelerator(cpu=True).prepare(own)"
+    result, _ = hand_over(SOURCE.replace(loop, prepared), "--opt", "workers=1")
+    assert [(each["line"], each["in_patch"]) for each in result["edits"]] == [(20, True)]

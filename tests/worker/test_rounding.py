@@ -1,0 +1,34 @@
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from perfadvisor.measure.numerics import BITS, NOISE
+from perfadvisor.worker.checking.rounding import Rounding, round_in_place
+
+
+def test_it_rounds_as_the_types_do_but_keeps_the_range():
+    values = torch.linspace(1, 5, 999) * torch.tensor([[1.0], [-1.0]])
+    for name, kind in (("bf16", torch.bfloat16), ("fp16", torch.float16)):
+        round_in_place(tiny := values * 2.0**-60, BITS[name])
+        assert ((tiny * 2.0**60) == values.to(kind).float()).float().mean() > 0.99
+
+
+def test_only_rounded_activations_predict_the_error_of_attention_over_tokens_that_are_alike():
+    torch.manual_seed(0)
+    tokens = torch.randn(4, 1, 1, 64) + 0.1 * torch.randn(4, 1, 64, 64)
+    weights, arriving = torch.randn(3, 64, 64) / 8, torch.randn(4, 1, 1, 64)
+
+    def queries_gradient(weights):
+        weights = weights.clone().requires_grad_()
+        output = scaled_dot_product_attention(*(tokens @ each for each in weights))
+        return torch.autograd.grad((output * arriving).sum(), weights)[0][0]
+
+    exact, disturbed = (
+        queries_gradient(weights),
+        weights * (1 + NOISE["bf16"] * torch.randn(3, 64, 64)),
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        error = (queries_gradient(weights) - exact).norm()
+    assert error > 4 * (queries_gradient(disturbed) - exact).norm()
+    with Rounding(BITS["bf16"], lambda: True):
+        control = queries_gradient(disturbed)
+    assert 0.5 < error / (control - exact).norm() < 2
