@@ -32,3 +32,17 @@ def test_only_rounded_activations_predict_the_error_of_attention_over_tokens_tha
     with Rounding(BITS["bf16"], lambda: True):
         control = queries_gradient(disturbed)
     assert 0.5 < error / (control - exact).norm() < 2
+
+
+def test_the_control_has_the_error_of_a_cpus_layer_norm_over_many_rows():
+    torch.manual_seed(0)
+    norm, rows, arriving = torch.nn.LayerNorm(32), torch.randn(512, 32), torch.rand(512, 32)
+
+    def bias_gradient(rows):
+        return torch.autograd.grad(norm(rows), norm.bias, arriving.to(rows))[0]
+
+    exact = bias_gradient(rows)
+    with Rounding(BITS["bf16"], lambda: True):
+        control = bias_gradient(rows)
+    error = (bias_gradient(rows.bfloat16()) - exact).norm()
+    assert error < 2 * (control - exact).norm() + 0.01 * exact.norm()

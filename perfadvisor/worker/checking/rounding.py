@@ -26,6 +26,15 @@ def round_in_place(tensor: torch.Tensor, bits: int) -> None:
     tensor.view(torch.int32).add_(1 << lost - 1).bitwise_and_(-1 << lost)
 
 
+def _summed_in_16_bits(op: Any, args: Any, bits: int) -> list[torch.Tensor | None]:
+    """A layer norm's own gradients, as a CPU has them: it adds up the rows in the input's type."""
+    kind = torch.bfloat16 if bits <= 8 else torch.float16
+    arriving, given, *rest = args
+    scale = float(arriving.abs().max()) or 1.0
+    _, *sums = op((arriving / scale).to(kind), given.to(kind), *rest)
+    return [None if each is None else each.float() * scale for each in sums]
+
+
 class Rounding(torch_compat.DispatchMode):
     def __init__(self, bits: int, is_in_a_pass: Callable[[], bool]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -34,6 +43,9 @@ class Rounding(torch_compat.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         name = op.name()
+        is_layer_norms = name == "aten::native_layer_norm_backward"
+        if is_layer_norms and args[0].is_cpu and args[0].dtype == torch.float32:
+            return result[0], *_summed_in_16_bits(op, args, self._bits)
         if _LOWERED.search(name) and self._is_in_a_pass():
             made = torch_compat.tree_leaves(result)
             # What a forward pass gives beside its output, such as a log-sum-exp, stays in fp32.
