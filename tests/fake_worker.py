@@ -55,6 +55,8 @@ class World:
     #: What the first turn from that time on takes besides its steps.
     stall_seconds: float = 0.0
     stall_time: float = 0.0
+    #: Every so many steps of a worker, one takes these seconds more.
+    rollouts: tuple = (1, 0.0)
     busy_cores: float = 0.0
     start_seconds: float = START_SECONDS
     rates: dict = field(default_factory=dict)
@@ -184,6 +186,9 @@ class Worker:
         compiles = any(card.slow_start for card in self.stack) and not self.has_compiled
         self.has_compiled |= compiles
         took = turn.steps * self.seconds + COMPILE_SECONDS * compiles
+        every, extra = self.world.rollouts
+        first = self.steps_taken + turn.lead_in
+        took += extra * sum(step % every == 0 for step in range(first, first + turn.steps))
         if self.world.now >= self.world.stall_time:
             took, self.world.stall_seconds = took + self.world.stall_seconds, 0.0
         starving = (

@@ -81,7 +81,7 @@ class FreshRace(Race):
             return pair, orders
 
     def _play_rounds(self, pair: list[Side], start_seconds: float) -> list[bool]:
-        paces = paces_of(pair)
+        paces = paces_of(pair, rounds=self._rounds)
         last = [side.warm_up[-1] for side in pair]
         round_seconds = sum(
             (pace.steps + pace.lead_in) * turn.step_seconds

@@ -22,8 +22,9 @@ from perfadvisor.results.races import Figures, Round
 
 #: Without --budget, a race that may hide a large gain gets this many times its time again.
 EXTENSION = 2.0
-#: A slow side takes fewer steps in a turn than a side that is this many times faster.
-UNEQUAL_TURNS = 2.5
+#: A slow side takes fewer steps in a turn than a side that is this many times faster, once so
+#: many turns have shown that.
+UNEQUAL_TURNS, UNEQUAL_AFTER = 2.5, 3
 
 
 @dataclass
@@ -89,9 +90,20 @@ def _phases_by_rank(sides: Sequence[Side]) -> list[dict[str, float]]:
     return sums
 
 
-def paces_of(pair: Sequence[Side], in_one_process: bool = False) -> list[Pace]:
-    times = [side.warm_up[-1].step_seconds for side in pair]
-    equal = max(times) < UNEQUAL_TURNS * min(times)
+def paces_of(
+    pair: Sequence[Side], in_one_process: bool = False, rounds: Sequence[Round] = ()
+) -> list[Pace]:
+    """Both sides take as many steps, unless each of one's turns so far has been far slower.
+
+    Where one step in many does far more, as a rollout does, shorter turns would mostly miss it.
+    """
+    seen = [[turn.step_seconds for turn in side.warm_up[1:] or side.warm_up] for side in pair]
+    times = [each[-1] for each in seen]
+    if rounds:
+        seen = [[r.reference_ms / 1000 for r in rounds], [r.candidate_ms / 1000 for r in rounds]]
+        times = list(map(statistics.median, seen))
+    slower = seen[times.index(max(times))]
+    equal = len(slower) < UNEQUAL_AFTER or min(slower) < UNEQUAL_TURNS * min(times)
     paces = []
     for side, seconds in zip(pair, times, strict=True):
         loading = max(each.warm_up[-1].loader_share for each in (pair if equal else [side]))
@@ -100,7 +112,8 @@ def paces_of(pair: Sequence[Side], in_one_process: bool = False) -> list[Pace]:
         if side.timeouts.empties_queues and status.loader_workers:
             pace = prefetching.from_an_empty_queue(side, seconds)
         paces.append(side.shortened(pace))
-    return paces
+    most = max(pace.steps for pace in paces)
+    return [replace(p, steps=most) if equal and most % p.steps == 0 else p for p in paces]
 
 
 def is_hopeless(pair: Sequence[Side]) -> bool:

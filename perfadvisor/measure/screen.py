@@ -143,7 +143,7 @@ class Screen(Race):
     def _block(self) -> tuple[list[Side], list[bool]]:
         began = time.monotonic()
         pair = [dataclasses.replace(side, turns=[]) for side in self._warm]
-        paces = paces_of(pair, in_one_process=True)
+        paces = paces_of(pair, in_one_process=True, rounds=self._rounds)
         orders: list[bool] = []
         with self.monitor.during([pair[0].worker]):
             while not orders or len(orders) % 2 or time.monotonic() < began + BLOCK_SECONDS:

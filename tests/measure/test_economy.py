@@ -177,3 +177,12 @@ def test_a_stall_that_uses_up_a_races_time_does_not_cost_it_its_verdict():
     rung = result.rungs[1]
     assert max(max(each.reference_ms, each.candidate_ms) for each in rung.rounds) > 9000
     assert (rung.verdict, rung.speedup.value) == ("faster", pytest.approx(1 / 0.95))
+
+
+@pytest.mark.parametrize("switchable", ["", "a"])
+def test_a_long_step_that_recurs_gives_neither_side_shorter_turns(switchable):
+    for every in range(2, 12):
+        world = World(switchable=set(switchable), rollouts=(every, 2.0))
+        target = Target(kind="script", seconds=0.02)
+        rounds = world.climb(cards("a"), seconds=None, target=target).rungs[1].rounds
+        assert all(each.reference_steps == each.candidate_steps for each in rounds), every
