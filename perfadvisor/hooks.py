@@ -114,6 +114,8 @@ class Training:
     is_real_run: bool = False
     #: Why, by optimization.
     stepped_aside: dict[str, str] = field(default_factory=dict)
+    #: With a `GradScaler` of its own.
+    scales_its_loss: bool = False
     #: Updates that a plugin left out, because its loss scale made the gradients overflow.
     skipped_updates: int = 0
 
@@ -261,14 +263,26 @@ class Hooks:
         training: Training,
         choice: str | None,
         settings: Settings,
+        fills: bool,
     ) -> bool | None:
-        """Clear the gradients and return True, or leave it to others with None."""
+        """Clear the gradients and return True, or leave it to others with None.
+
+        With `fills`, the training itself would fill them with zeros.
+        """
 
     @_hookspec
     def perfadvisor_backward(
-        self, loss: torch.Tensor, training: Training, choice: str | None, settings: Settings
+        self,
+        loss: torch.Tensor,
+        training: Training,
+        choice: str | None,
+        settings: Settings,
+        retain_graph: bool,
     ) -> bool | None:
-        """Run the backward pass and return True, or leave it to others with None."""
+        """Run the backward pass and return True, or leave it to others with None.
+
+        A pass that retains its graph is offered only to a hook that takes `retain_graph`.
+        """
 
     @_hookspec
     def perfadvisor_optimizer_step(

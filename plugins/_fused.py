@@ -26,6 +26,16 @@ def why_not_fusable(optimizers: Iterable[torch.optim.Optimizer]) -> str | None:
     return None
 
 
+def _unscale(optimizer: Any, trained: list[torch.Tensor]) -> None:
+    """What a GradScaler has left to the fused kernel in this step."""
+    scale, found = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
+    for weight in trained if found is not None else ():
+        if weight.grad is not None:
+            weight.grad = None if found else weight.grad / (1.0 if scale is None else float(scale))
+    if found is not None:
+        optimizer.grad_scale = optimizer.found_inf = None
+
+
 def follow(
     name: str, optimizer: torch.optim.Optimizer, training: Training, fuse: Callable[[Any], object]
 ) -> None:
@@ -33,7 +43,7 @@ def follow(
     own = [
         {flag: group.get(flag) for flag in ("fused", "foreach")} for group in optimizer.param_groups
     ]
-    counts = [-1]
+    known: list[int] = []
 
     def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if name in training.stepped_aside:
@@ -41,14 +51,15 @@ def follow(
         groups = optimizer.param_groups
         trained = [each for group in groups for each in group["params"] if each.requires_grad]
         is_sparse = any(each.grad is not None and each.grad.is_sparse for each in trained)
-        if counts == [len(trained)] and not is_sparse:
+        if known == list(map(id, trained)) and not is_sparse:
             return
-        counts[:] = [len(trained)]
+        known[:] = map(id, trained)
         for group, flags in zip(groups, itertools.chain(own, itertools.repeat(_UNFUSED))):
             group.update(flags)
         if why := why_not_fusable([optimizer]):
             training.step_aside(name, why)
             let_unscale(optimizer, False)
+            _unscale(optimizer, trained)
         else:
             fuse(optimizer)
 

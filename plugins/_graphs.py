@@ -21,5 +21,6 @@ def nodes_behind(ends: Iterable[Any], stops: Iterable[Any] = ()) -> list[Any]:
     return found
 
 
-def leaves_behind(loss: Tensor) -> list[Tensor]:
-    return [node.variable for node in nodes_behind([loss.grad_fn]) if hasattr(node, "variable")]
+def leaves_behind(ends: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> list[Tensor]:
+    nodes = nodes_behind((each.grad_fn for each in ends), (each.grad_fn for each in stops))
+    return [node.variable for node in nodes if hasattr(node, "variable")]

@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from perfadvisor import Training
 from perfadvisor.worker import torch_compat
 
-from ._graphs import nodes_behind
+from ._graphs import leaves_behind, nodes_behind
 
 
 def _differentiable(value: Any) -> list[Tensor]:
@@ -144,7 +144,9 @@ class Guard:
         if not (ends := _differentiable(output)):
             return output
         inputs = list({id(each): each for each in _differentiable((args, kwargs))}.values())
-        sources = [*inputs, *(each for each in self.model.parameters() if each.requires_grad)]
+        # Not the unused weights, whose hooks would then be called with None.
+        leaves = (each for each in leaves_behind(ends, inputs) if isinstance(each, nn.Parameter))
+        sources = list({id(each): each for each in (*inputs, *leaves)}.values())
         kind = self._training.device.type
         autocast = torch.autocast(
             kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)

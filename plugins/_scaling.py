@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from perfadvisor import Training
+from perfadvisor.worker import torch_compat
 
-from ._unscaling import HiddenScaler
+from ._unscaling import HiddenScaler, leaves_of
 
 OWN_OPTIONS = (
     "mixed_precision=bf16",
@@ -56,15 +57,27 @@ def _hidden_scaler(training: Training, choice: str | None) -> HiddenScaler | Non
         return None
     if training not in _hidden_scalers:
         _hidden_scalers[training] = HiddenScaler()
-    return None if "amp" in training.stepped_aside else _hidden_scalers[training]
+    is_needed = not (training.scales_its_loss or "amp" in training.stepped_aside)
+    return _hidden_scalers[training] if is_needed else None
+
+
+def backward_anywhere(
+    loss: torch.Tensor, retain_graph: bool, training: Training, choice: str | None
+) -> bool | None:
+    if (hidden := _hidden_scaler(training, choice)) is None:
+        return backward(loss, training, choice)
+    leaves = leaves_of(loss, training)
+    if training.is_real_run and any(map(torch_compat.has_gradient_hooks, leaves)):
+        training.step_aside("amp", "the script's gradient hooks would see fp16's loss scale")
+        return None
+    hidden.backward(loss, leaves, retain_graph, training)
+    if training.is_real_run and hidden.scale < _LOWEST_SCALE:
+        training.step_aside("amp", "values overflow fp16 whatever the loss scale")
+    return True
 
 
 def backward(loss: torch.Tensor, training: Training, choice: str | None) -> bool | None:
-    if hidden := _hidden_scaler(training, choice):
-        hidden.backward(loss, training)
-        if training.is_real_run and hidden.scale < _LOWEST_SCALE:
-            training.step_aside("amp", "values overflow fp16 whatever the loss scale")
-        return True
+    """The workload's."""
     if scaling := scaler(training, choice):
         scaling.scale(loss).backward()
         return True

@@ -19,6 +19,12 @@ from ._graphs import leaves_behind
 FIRST_SCALE, PASSES_TO_GROW = 2.0**16, 2000
 
 
+def leaves_of(loss: Tensor, training: Training) -> list[Tensor]:
+    # A reentrant checkpoint hides its weights from the graph.
+    weights = (weight for model in training.models for weight in model.parameters())
+    return list({id(each): each for each in (*leaves_behind([loss]), *weights)}.values())
+
+
 def _gradients(leaves: list[Tensor]) -> list[list[Tensor]]:
     """By device and type."""
     groups = defaultdict(list)
@@ -36,14 +42,13 @@ class HiddenScaler:
         #: The ids of the weights whose gradients were lost since their last update.
         self._lost: set[int] = set()
 
-    def backward(self, loss: Tensor, training: Training) -> None:
-        # A reentrant checkpoint hides its weights from the graph.
-        weights = (weight for model in training.models for weight in model.parameters())
-        leaves = list({id(each): each for each in (*leaves_behind(loss), *weights)}.values())
+    def backward(
+        self, loss: Tensor, leaves: list[Tensor], retain_graph: bool, training: Training
+    ) -> None:
         with torch.no_grad():
             for accumulated in _gradients(leaves):
                 torch_compat.multiply_each(accumulated, self.scale)
-        (loss * self.scale).backward()
+        (loss * self.scale).backward(retain_graph=retain_graph)
         overflows = []
         for group in _gradients(leaves):
             found, factor = (

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from perfadvisor import Training
+from perfadvisor.worker.torch_compat import compiled_call
 
 
 def _lay_out_plainly(training: Training, viewed: Tensor) -> None:
@@ -35,6 +36,9 @@ def catch_failing_views(training: Training, name: str) -> None:
             if not (is_real and "view size is not compatible" in str(error)):
                 raise
         training.step_aside(name, "the script calls .view() on a channels-last tensor")
+        # A compiled pass and DDP's buckets hold on to the layouts, so for them it takes a copy.
+        if tensor.grad_fn and (training.replicas or any(map(compiled_call, training.models))):
+            return view(tensor.contiguous(), *args, **kwargs)
         with torch.no_grad():
             _lay_out_plainly(training, tensor)
             # The tensor itself, so that what is written through the view reaches it.

@@ -65,7 +65,7 @@ def perfadvisor_switch() -> Callable[[], None]:
     return lambda: None
 
 
-perfadvisor_backward = hookimpl(_scaling.backward)
+perfadvisor_backward = hookimpl(_scaling.backward_anywhere)
 perfadvisor_optimizer_step = hookimpl(_scaling.step)
 perfadvisor_save_state = hookimpl(_scaling.save)
 perfadvisor_load_state = hookimpl(_scaling.load)

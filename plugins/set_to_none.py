@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
 
-
-@dataclass
-class _RealRun:
-    """What the script would have zeros in, where it now has no gradient."""
-
-    #: Some that the script has cleared by itself, which shows whether it fills them.
-    left_to_it: list[torch.Tensor] = field(default_factory=list)
-    fills: bool | None = None
-    dropped: set[int] = field(default_factory=set)
-
-
-_real_runs: WeakKeyDictionary[Training, _RealRun] = WeakKeyDictionary()
+#: In a real run: the ids of the weights whose gradients the script would have filled with zeros.
+_dropped: WeakKeyDictionary[Training, set[int]] = WeakKeyDictionary()
 
 
 @hookimpl
@@ -40,35 +29,29 @@ def perfadvisor_describe() -> Optimization:
 
 
 @hookimpl
-def perfadvisor_zero_grad(parameters: Iterable[torch.Tensor], training: Training) -> bool | None:
-    if training.is_real_run:
-        run = _real_runs.setdefault(training, _RealRun())
+def perfadvisor_zero_grad(
+    parameters: Iterable[torch.Tensor], fills: bool, training: Training
+) -> bool | None:
+    if "set_to_none" in training.stepped_aside:
+        return None
+    if training.is_real_run and fills:
         parameters = [each for each in parameters if each.grad is not None]
-        if run.fills is None:
-            run.left_to_it = parameters
-        if not run.fills:
-            return None
-        run.dropped.update(map(id, parameters))
+        _dropped.setdefault(training, set()).update(map(id, parameters))
     for parameter in parameters:
         parameter.grad = None
     return True
 
 
 @hookimpl(tryfirst=True)
-def perfadvisor_backward(training: Training) -> None:
-    if (run := _real_runs.get(training)) and run.left_to_it:
-        run.fills, run.left_to_it = any(each.grad is not None for each in run.left_to_it), []
-
-
-@hookimpl(tryfirst=True)
 def perfadvisor_optimizer_step(optimizer: torch.optim.Optimizer, training: Training) -> None:
     """An optimizer skips a weight with no gradient, where momentum and decay would move it."""
-    if not (run := _real_runs.get(training)) or not run.dropped:
-        return
-    for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-        if parameter.grad is None and id(parameter) in run.dropped:
-            parameter.grad, run.fills = torch.zeros_like(parameter), False
-            training.step_aside("set_to_none", "a parameter got no gradient in this step")
+    for group in optimizer.param_groups if training in _dropped else ():
+        for parameter in group["params"]:
+            is_missing = parameter.requires_grad and parameter.grad is None
+            if is_missing and id(parameter) in _dropped[training]:
+                _dropped[training].remove(id(parameter))
+                parameter.grad = torch.zeros_like(parameter)
+                training.step_aside("set_to_none", "a parameter got no gradient in this step")
 
 
 @hookimpl

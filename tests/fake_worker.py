@@ -207,7 +207,8 @@ class Worker:
         if isinstance(request, protocol.AskPlugin):
             kind = self.world.cards[request.plugin.location].summary
             switches = request.plugin.location in self.world.switchable
-            return Answer("no GPU" if kind == "missing" else None, kind == "on", switches=switches)
+            choices = ["2", "4", "8", "16"] if kind == "loader" else []
+            return Answer("no GPU" if kind == "missing" else None, kind == "on", choices, switches)
         if isinstance(request, protocol.CheckSteps):
             size = 0.5 if "wrong" in self.kinds or self.kinds.count("clash") > 1 else 1.0
             step = [Distance("update", 0, "", "w", 1.0, size=100, actual=size, error=1 - size)]
@@ -222,6 +223,8 @@ class Worker:
         nothing = [None] * len(self.stack)
         status = Status("cpu", "3.11", "2.14", details=nothing, preempted=nothing)
         status.loader_workers = status.prefetch_factor = 2 * bool(self.world.loader_seconds)
+        for card in (card for card in self.stack if card.summary == "loader"):
+            status.loader_workers = int(card.choice)
         status.finite = "diverges" not in self.kinds
         status.memory_bytes = 60 if "thrifty" in self.kinds else 100
         return status

@@ -29,7 +29,8 @@ from perfadvisor.results.cards import Card, stack_label
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
 CHECK_LEAD_SECONDS = 0.5
 MAX_CHECK_LEAD_STEPS = 12
-#: A later choice must be this many times faster to be picked.
+#: A later choice must be this many times faster to be picked. While the loader only just keeps
+#: up, it may be as much slower, since later rungs will shorten the step.
 WORTH_CHOOSING = 1.1
 #: The share of the free memory that a check may take for a copy of the first weights.
 SPARE_MEMORY = 0.2
@@ -247,19 +248,21 @@ class Runner:
 
     def choose(self, below: Sequence[Card], variants: Sequence[Card]) -> Card:
         """A rough pick. It proves nothing: the pick is then raced in fresh processes."""
-        best, best_seconds = variants[0], math.inf
+        best, best_seconds, worth = variants[0], math.inf, WORTH_CHOOSING
         self.rest()
         for card in variants if len(variants) > 1 else ():
             try:
                 with self.start([*below, card], Mode()) as worker:
-                    seconds = Side(worker, self.timeouts).rough_step_seconds()
+                    seconds = (side := Side(worker, self.timeouts)).rough_step_seconds()
             except WorkerFailed as failure:
                 if self.timeouts.learn_length(failure):
                     return self.choose(below, variants)
                 break  # if this was the first, its check reports the cause
-            if seconds * WORTH_CHOOSING > best_seconds:
+            if seconds * worth > best_seconds:
                 break
             best, best_seconds = card, seconds
+            is_tight = self._survey and self._survey.loader_is_tight(side.status, seconds)
+            worth = 1 / WORTH_CHOOSING if is_tight and "data" in card.saves else WORTH_CHOOSING
         return best
 
     def switch_plan(

@@ -36,6 +36,11 @@ class Survey:
 
         return facts(statuses) == facts(self.statuses)
 
+    def loader_is_tight(self, status: Status, step_seconds: float) -> bool:
+        """Whether those workers need over half of such a step for the baseline's loading."""
+        loading = self.phases.get("data", 0.0) * max(1, self.statuses[0].loader_workers)
+        return loading > status.loader_workers * step_seconds / 2 > 0
+
     def answer(self, card: Card) -> Answer:
         return self.answers.get(card.name, Answer())
 

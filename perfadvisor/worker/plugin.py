@@ -158,9 +158,14 @@ class Stack:
             plugin.call(hook, training=self.training, **arguments)
         self.setup_seconds += time.perf_counter() - began
 
-    def handled(self, hook: str, **arguments: Any) -> Any:
-        """Offer a job to each plugin in turn, and return the answer of the one that did it."""
+    def handled(self, hook: str, needed: str | None = None, **arguments: Any) -> Any:
+        """Offer a job to each plugin in turn, and return the answer of the one that did it.
+
+        Only one whose hook takes the `needed` argument can do it.
+        """
         for index, plugin in enumerate(self._having[hook]):
+            if needed and needed not in plugin.hooks[hook].argnames:
+                continue
             if answer := plugin.call(hook, training=self.training, **arguments):
                 for later in self._having[hook][index + 1 :]:
                     self.preempted[later] = plugin, hook

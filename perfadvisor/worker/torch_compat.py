@@ -199,8 +199,12 @@ def is_compilers_error(error: BaseException) -> bool:
 
 
 def backward_keeps_graph() -> bool:
-    """Inside a backward pass: whether it has `retain_graph`."""
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+    """Inside a backward pass: whether it has `retain_graph`. torch 2.4 does not say."""
+    return bool(getattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: True)())
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def silence_compiled_backward(node: Any) -> None:

@@ -115,7 +115,7 @@ class Trainer:
         if self.stack.has("step"):
             with phases.as_one():
                 arguments = {"compute": self._compute, "inputs": images, "labels": labels}
-                replaced = self.stack.handled("step", **arguments)
+                replaced = self.stack.handled("step", None, **arguments)
         loss, outputs = replaced or self._compute(images, labels)
         phases.end_step()
         self.steps_done += 1
@@ -128,7 +128,7 @@ class Trainer:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         phases, stack, check = self.phases, self.stack, self.check
         with phases.zero_grad:
-            if not stack.handled("zero_grad", parameters=self.parameters):
+            if not stack.handled("zero_grad", parameters=self.parameters, fills=True):
                 # Through the model: a fused optimizer would batch this, and take a later gain.
                 self.model.zero_grad(set_to_none=False)
         if check:
@@ -140,7 +140,7 @@ class Trainer:
             outputs = self.replica(images)
             loss = cross_entropy(outputs, labels)
         with phases.backward:
-            if not stack.handled("backward", loss=loss):
+            if not stack.handled("backward", loss=loss, retain_graph=False):
                 loss.backward()
         phases.ranges.pop()
         with phases.optimizer:

@@ -186,3 +186,9 @@ def test_a_long_step_that_recurs_gives_neither_side_shorter_turns(switchable):
         target = Target(kind="script", seconds=0.02)
         rounds = world.climb(cards("a"), seconds=None, target=target).rungs[1].rounds
         assert all(each.reference_steps == each.candidate_steps for each in rounds), every
+
+
+def test_a_loader_gets_workers_enough_for_a_step_that_later_rungs_shorten():
+    """80 ms of loading, for a step that is now 25 ms with any of the counts."""
+    loader = cards("a", a={"summary": "loader", "saves": {"data": 0.8}})
+    assert World({"a": 0.25}).climb(loader).rungs[1].choice == "8"

@@ -14,9 +14,8 @@ def backward_passes(training, plugin, batches, factor):
         with plugin.call("phase", name="forward", training=training):
             output = training.models[0](batch)
         assert output.dtype == torch.float16
-        assert plugin.call(
-            "backward", loss=output.float().square().mean() * factor, training=training
-        )
+        loss = output.float().square().mean() * factor
+        assert plugin.call("backward", loss=loss, retain_graph=False, training=training)
 
 
 @pytest.fixture
@@ -60,3 +59,11 @@ def test_fp16_is_the_default_on_a_gpu_without_bf16(monkeypatch, has_bf16, kind):
     training, plugin = Training(torch.device("cuda"), "script"), built_in("amp")
     assert _scaling.half_type(training, None) == kind and not plugin.why_unavailable(training)
     assert plugin.call("choices", training=training) == ["fp16"] * (not has_bf16)
+
+
+def test_a_real_run_never_shows_the_scale_to_a_gradient_hook(training):
+    training.is_real_run, model = True, training.models[0]
+    model[0].weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    given = {"loss": model(torch.ones(8)).sum(), "retain_graph": False, "training": training}
+    assert built_in("amp=fp16").call("backward", **given) is None
+    assert "hooks" in training.stepped_aside["amp"]

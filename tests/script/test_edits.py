@@ -221,3 +221,22 @@ def test_a_flag_for_debugging_is_left_out_and_not_killed():
 def test_a_models_own_method_is_passed_by(inner, call):
     seen = seen_at("net = Task()", "model", "Task()", own_methods=["to"], inner=inner)
     assert f"{call}memory_format=" in edited(seen, card("nhwc"))
+
+
+def test_a_line_that_validation_shares_casts_only_the_kind_that_was_seen():
+    source = "def run(b):\n    out = net(**b)\n    return out"
+    seen = seen_at(source, "forward", "net(**b)", gives="sequence", floats=[0, 1], length=2)
+    assert "    if isinstance(out, (tuple, list)):\n        out = out[0]" in edited(
+        seen, card("amp")
+    )
+
+
+def test_an_edit_inside_a_call_that_is_moved_leaves_valid_code():
+    call = "net(x.to(device))"
+    seen = seen_at(
+        f"loss = {call}.loss", "forward", call, gives="mapping", floats=["loss"], length=1
+    )
+    seen.script.observations.append(
+        Observation("copy", [Site(str(Path("train.py").resolve()), 2, 2, 23)], "to")
+    )
+    assert edited(seen, card("amp"), card("pin_memory")).endswith("\nloss = output.loss")

@@ -84,7 +84,8 @@ def test_it_steps_aside_with_one_warning(case):
 
 
 def test_a_fused_optimizer_follows_weights_that_are_unfrozen_late():
-    source = SOURCE.format(inside="", late="net.requires_grad_()", told="False")
+    late = "net.conv.requires_grad_(); net.norm.requires_grad_(False)"
+    source = SOURCE.format(inside="", late=late, told="False")
     Path("train.py").write_text(
         source.replace("net = Net()", "net = Net(); net.conv.requires_grad_(False)")
     )

@@ -1,9 +1,18 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import SMALL, children_of_this_test, perfadvisor, result_of, squeezed, write_plugin
+from helpers import (
+    SMALL,
+    children_of_this_test,
+    perfadvisor,
+    result_of,
+    squeezed,
+    start_python,
+    write_plugin,
+)
 
 from perfadvisor.errors import BadInput
 from perfadvisor.script.editing.patch_file import patched_copies
@@ -33,8 +42,8 @@ def script(own_folder):
     Path("train.py").write_text(SOURCE)
 
 
-def diff(old, new):
-    Path("new.py").write_text(SOURCE.replace(old, new))
+def diff(old, new, source=SOURCE):
+    Path("new.py").write_text(source.replace(old, new))
     command = ["diff", "-u", "--label=a/train.py", "--label=b/train.py", "train.py", "new.py"]
     Path("my.patch").write_bytes(subprocess.run(command, capture_output=True).stdout)
 
@@ -44,7 +53,9 @@ def test_a_correct_stack_is_the_same_and_the_files_are_left_alone():
     assert (result["verdict"], result["first_step"], result["steps"]) == ("same", None, 160)
     losses = result["curves"]["baseline"]
     assert losses[-1] < losses[0] / 2 < 2 and result["curves"]["reruns"][0] != losses
-    assert result["speedup"]["low"] < result["speedup"]["value"] and "xxx" in done.stdout
+    assert result["speedup"]["low"] < result["speedup"]["value"] and "|xx" in done.stdout.replace(
+        " ", ""
+    )
     assert "training loss" in Path("page.html").read_text()
     assert "stays with" in squeezed(perfadvisor("report", "result.json").stdout)
     assert not Path("model.pt").exists() and not children_of_this_test()
@@ -116,3 +127,13 @@ def test_a_patch_that_does_not_fit_says_why(tmp_path):
     for name, message in (faults | {"none": "cannot read"}).items():
         with pytest.raises(BadInput, match=message):
             patched_copies(Path(name), tmp_path / "copies")
+
+
+def test_steps_that_a_scaler_skips_at_the_start_are_counted():
+    Path("train.py").write_text(source := SOURCE.replace(".mean())", ".mean() * 100)"))
+    diff('GradScaler("cpu")', 'GradScaler("cpu", 2.0**127)', source)
+    flags = ["--patch", "my.patch", "--json", "result.json"]
+    start_python("-m", "perfadvisor", "verify", *flags, *SCRIPT).communicate()
+    result = json.loads(Path("result.json").read_text())
+    assert result["curves"]["candidate"][0] == pytest.approx(result["curves"]["baseline"][0], 0.1)
+    assert result["curves"]["steps"][-1] == 156

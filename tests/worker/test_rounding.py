@@ -46,3 +46,10 @@ def test_the_control_has_the_error_of_a_cpus_layer_norm_over_many_rows():
         control = bias_gradient(rows)
     error = (bias_gradient(rows.bfloat16()) - exact).norm()
     assert error < 2 * (control - exact).norm() + 0.01 * exact.norm()
+
+
+def test_a_layer_norm_without_weights_is_left_alone():
+    rows = torch.randn(4, 8, requires_grad=True)
+    with Rounding(BITS["bf16"], lambda: True):
+        torch.nn.functional.layer_norm(rows, [8])[0, 0].backward()
+    assert rows.grad[0].any()

@@ -146,7 +146,7 @@ class Source:
         if len(lines) > 1 and re.search("'''|\"\"\"", self.text_of(statement)):
             return False  # indenting would change the string
         self._wrapped.add(statement)
-        indent, step = self._indent(statement), self._step(statement)
+        indent, step = self._indent(statement), self.step(statement)
         for number in lines:
             opening = f"{indent}with {context}:{self._newline}" if number == lines[0] else ""
             self._splices[self._offset(number), self._offset(number), opening + step] = None
@@ -154,7 +154,7 @@ class Source:
 
     def insert_block(self, statement: ast.stmt, opening: str, body: str, after: list[str]) -> None:
         """Just before `statement`."""
-        lines, start = [opening, self._step(statement) + body, *after], self._span(statement)[0]
+        lines, start = [opening, self.step(statement) + body, *after], self._span(statement)[0]
         text = "".join(line + self._newline + self._indent(statement) for line in lines)
         self._splices[start, start, text] = None
 
@@ -178,8 +178,9 @@ class Source:
         splices = sorted(self._splices, key=lambda s: (s[0], s[1], not s[2].endswith("\n")))
         pieces, position = [], 0
         for start, end, text in splices:
-            pieces += [self._text[position:start], text]
-            position = end
+            if start >= position:  # else it is within a call that has been moved
+                pieces += [self._text[position:start], text]
+                position = end
         return "".join([*pieces, self._text[position:]]).encode(self._encoding)
 
     def diff(self, name: str) -> bytes:
@@ -220,7 +221,7 @@ class Source:
             values += (value for key, value in pairs if getattr(key, "value", None) == name)
         return bool(values) and all(map(is_fixed, values))
 
-    def _step(self, statement: ast.stmt) -> str:
+    def step(self, statement: ast.stmt) -> str:
         return "\t" if "\t" in self._indent(statement) else "    "
 
     def _offset(self, line: int, column: int = 0) -> int:

@@ -18,6 +18,8 @@ from perfadvisor.worker import torch_compat
 #: The operators that autocast runs in 16 bits, with those of their backward passes.
 _LOWERED = re.compile(r"::(b?mm|addmm|baddbmm|convolution)|scaled_dot_product|rnn")
 _FP32_BITS = 24
+#: Its place among the arguments of a layer norm's backward pass.
+_WEIGHT = 5
 
 
 def round_in_place(tensor: torch.Tensor, bits: int) -> None:
@@ -43,7 +45,7 @@ class Rounding(torch_compat.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         name = op.name()
-        is_layer_norms = name == "aten::native_layer_norm_backward"
+        is_layer_norms = name == "aten::native_layer_norm_backward" and args[_WEIGHT] is not None
         if is_layer_norms and args[0].is_cpu and args[0].dtype == torch.float32:
             return result[0], *_summed_in_16_bits(op, args, self._bits)
         if _LOWERED.search(name) and self._is_in_a_pass():

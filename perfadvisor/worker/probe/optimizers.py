@@ -44,6 +44,9 @@ class Optimizers:
     def exist(self) -> bool:
         return bool(self._constructed)
 
+    def is_one(self) -> bool:
+        return len(self._constructed) == 1
+
     def layouts_changed(self, parameters: list[torch.Tensor]) -> None:
         self._relaid.update(map(id, parameters))
         for optimizer in self._constructed:

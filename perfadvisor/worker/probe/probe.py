@@ -24,6 +24,7 @@ from perfadvisor.worker.settings import loader_length
 from perfadvisor.worker.torch_compat import batches_given
 
 _AS_IT_IS = contextlib.nullcontext()
+_BACKWARDS_OPTIONS = ("grad_tensors", "retain_graph", "create_graph", "grad_variables", "inputs")
 
 
 class Probe(Tracker):
@@ -153,10 +154,12 @@ class Probe(Tracker):
         if self.check:
             self.check.types |= self.observations.types_held()
             self.check.saw_backward(first_clearing_is_past=self._counters.steps > 0)
-        # A plugin is offered only the plain `loss.backward()`.
-        has_options = any(o is not None and o is not False for o in (*args[1:], *kwargs.values()))
+        options = dict(zip(_BACKWARDS_OPTIONS, args[1:]), **kwargs)
+        retains = bool(options.pop("retain_graph", False))
+        has_options = any(o is not None and o is not False for o in options.values())
         plain = args and isinstance(args[0], torch.Tensor) and not has_options
-        if not (plain and self.phases.stack.handled("backward", loss=args[0])):
+        stack, needed = self.phases.stack, "retain_graph" if retains else None
+        if not (plain and stack.handled("backward", needed, loss=args[0], retain_graph=retains)):
             original(*args, **kwargs)
 
     def zero_grad(self, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -172,9 +175,10 @@ class Probe(Tracker):
         def parameters() -> Any:
             return tensors.optimized(owner) if isinstance(owner, Optimizer) else owner.parameters()
 
-        stack = self.phases.stack
+        stack, fills = self.phases.stack, not (args[0] if args else kwargs.get("set_to_none", True))
         if not (
-            stack.has("zero_grad") and stack.handled("zero_grad", parameters=list(parameters()))
+            stack.has("zero_grad")
+            and stack.handled("zero_grad", parameters=list(parameters()), fills=fills)
         ):
             original(owner, *args, **kwargs)
         if self.check and self._counters.steps:
@@ -232,9 +236,12 @@ class Probe(Tracker):
         self, original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
         steps = self._counters.steps
+        self.training.scales_its_loss |= scaler.is_enabled()
         result = original(scaler, optimizer, *args, **kwargs)
-        # On an overflow the scaler skips the optimizer, but a step has passed all the same.
-        if self._counters.steps == steps and self._in_step and optimizer is self.optimizers.anchor:
+        # On an overflow the scaler skips the optimizer, but a step has passed all the same. Only a
+        # curve counts those before the first update: a measurement must have seen the optimizer.
+        ends_step = optimizer is self.optimizers.anchor or (self.curve and self.optimizers.is_one())
+        if self._counters.steps == steps and self._in_step and ends_step:
             self._end_step()
         return result
 
