@@ -101,6 +101,11 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_model(model: nn.Module) -> None:
+    # A Hugging Face block writes to a cache of keys, which only the model's own switch turns off.
+    for part in model.modules():
+        if getattr(part, "supports_gradient_checkpointing", False):
+            part.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
+            return
     # On the instance, and not in a wrapper, so that the keys of a checkpoint stay as they are.
     blocks = list(_blocks(model))
     for part in blocks or _chains(model):

@@ -82,6 +82,21 @@ def test_activation_checkpointing_keeps_far_fewer_activations(arrays):
     assert kept[1] < kept[0] / 3
 
 
+def test_activation_checkpointing_does_not_fill_a_decoders_cache_twice():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 2, "num_heads": 2, "vocab_size": 20}
+    config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    plain = transformers.T5ForConditionalGeneration(config)
+    changed, plugin = copy.deepcopy(plain), built_in("activation_checkpointing")
+    training = Training(torch.device("cpu"), "script", models=[changed])
+    plugin.call("model", model=changed, training=training)
+    tokens = torch.arange(12).view(2, 6)
+    for model in (plain, changed):
+        model(tokens, labels=tokens).loss.backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (plain, changed)))
+    assert plugin.call("in_effect", training=training)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_batch_augment_puts_each_pixel_where_pil_does(arrays, device):
     trainer = make_trainer(arrays, "batch_augment", device=device)
