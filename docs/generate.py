@@ -1,5 +1,6 @@
 """Writes the generated parts of the docs from the code: python docs/generate.py"""
 
+import dataclasses
 import importlib
 import inspect
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import typer.main
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from perfadvisor.cli import app
 from perfadvisor.results.base import Result
@@ -74,11 +76,14 @@ def _type(kind: object, seen: list[type[BaseModel]]) -> str:
         return _type(parts[0], seen)
     if origin is typing.Literal:
         return " or ".join(f'`"{part}"`' for part in parts)
+    if origin is tuple and len(set(parts)) == 2:
+        kinds = [_type(part, seen) for part in parts if part is not ...]
+        return f"list of {kinds[0]}" if ... in parts else f"pair of {' and '.join(kinds)}"
     if origin in (list, tuple, dict):
         return f"{'map' if origin is dict else 'list'} of {_type(parts[-1], seen)}"
     if parts:
         return " or ".join(_type(part, seen) for part in parts)
-    if inspect.isclass(kind) and issubclass(kind, BaseModel):
+    if dataclasses.is_dataclass(kind) or (inspect.isclass(kind) and issubclass(kind, BaseModel)):
         if kind not in seen:
             seen.append(kind)
         return f"[{kind.__name__}](#{kind.__name__.lower()})"
@@ -94,9 +99,11 @@ def results() -> str:
         parent = next((each for each in own[1:] if issubclass(each, Result)), None)
         source = "".join(map(inspect.getsource, own))
         comments = {key: said for said, key in re.findall(r"#: (.*)\n +(\w+):", source)}
+        hints = typing.get_type_hints(model) if dataclasses.is_dataclass(model) else {}
+        fields = {name: FieldInfo(annotation=hint) for name, hint in hints.items()}
         rows = [
             [code(field.alias or name), _type(field.annotation, seen), comments.get(name, "")]
-            for name, field in model.model_fields.items()
+            for name, field in (fields or model.model_fields).items()
             if not parent or name not in parent.model_fields or name == "kind"
         ]
         about = [inspect.cleandoc(model.__doc__)] if vars(model).get("__doc__") else []

@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from perfadvisor.api import advise, apply, ladder
+from perfadvisor.api import advise, apply, ladder, profile
 from perfadvisor.errors import Failure
-from perfadvisor.findings import Finding, Profile
+from perfadvisor.findings import Finding, Profile, Where
 from perfadvisor.hooks import Edit, Optimization, Training, hookimpl
 
 if TYPE_CHECKING:
@@ -21,10 +21,12 @@ __all__ = [
     "Optimization",
     "Profile",
     "Training",
+    "Where",
     "advise",
     "apply",
     "hookimpl",
     "ladder",
+    "profile",
 ]
 
 

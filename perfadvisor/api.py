@@ -1,5 +1,5 @@
-"""The commands as functions. Each runs in a process of its own, so that the caller needs no
-`__main__` guard, keeps its signal handlers, and may have imported torch and used the GPU."""
+"""The commands as functions. `ladder` and `advise` run in a process of their own, so that the
+caller needs no `__main__` guard, keeps its signal handlers, and may have used the GPU."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from perfadvisor.report.displayed import AdviseResult, LadderResult
 
     Word = str | os.PathLike[str]
@@ -64,6 +66,16 @@ def advise(*traces: Word | Sequence[Word], command: Command = None, **options: A
     paths = [os.fspath(path) for each in traces for path in _as_list(each)]
     words = [f"./{path}" if path.startswith("-") else path for path in paths]
     return AdviseResult(**_call(["advise", *words], command, options))
+
+
+def profile() -> AbstractContextManager[AdviseResult]:
+    """`with perfadvisor.profile() as result:` advises on the training steps run inside it.
+
+    They run in this process and train as usual. `result` is filled when the block ends.
+    """
+    from perfadvisor.commands.profile import profile_here
+
+    return profile_here()
 
 
 def apply(*names: str, settings: Mapping[str, Any] | None = None) -> None:

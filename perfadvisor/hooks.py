@@ -132,7 +132,7 @@ class Hooks:
         """Return the card. This is the only hook that a plugin must have."""
 
     @_hookspec
-    def perfadvisor_advise(self, profile: Profile) -> Finding | None:
+    def perfadvisor_advise(self, profile: Profile) -> Finding | list[Finding] | None:
         """A rule of `advise`. It runs in the coordinator, and takes only `profile`."""
 
     @_hookspec

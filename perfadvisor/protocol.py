@@ -100,6 +100,8 @@ class Proof(Message):
 
 class Mode(Message):
     checking: bool = False
+    #: For `advise`: where the script's objects come from is noted, and its loaders can be followed.
+    studying: bool = False
     #: The host memory in which the ranks may keep their first weights, for the numerics check.
     spare_bytes: int = 0
     #: A checked step may draw random numbers, which compiled code must then draw alike.
@@ -167,6 +169,13 @@ class Gathered(Message):
     replies: list[Any]
 
 
+class Lap(Message):
+    """The seconds of one step: in each phase, and for each reason that the clock was stopped."""
+
+    phases: dict[str, float]
+    aside: dict[str, float]
+
+
 class Reading(Message):
     seconds: float
     phases: dict[str, float]
@@ -174,6 +183,7 @@ class Reading(Message):
     aside: list[tuple[str, float]] = field(default_factory=list)
     page_faults: int = 0
     samples: int = 0
+    laps: list[Lap] = field(default_factory=list)
 
 
 class Answer(Message):
@@ -211,6 +221,7 @@ class Observation(Message):
     stack: list[Site]
     #: The class, or the method.
     name: str = ""
+    #: Those that are trained.
     parameters: int = 0
     fused: bool = False
     batch: int | None = None

@@ -1,8 +1,11 @@
 """What several rules need."""
 
-from typing import Any
+import collections
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
-from perfadvisor import Profile
+from perfadvisor import Profile, Where
 
 #: A ladder cannot show a gain under 2%, so a finding must promise about that much.
 WORTH_SHARE = 0.02
@@ -12,6 +15,15 @@ PROMPT_LAG_US = 50
 STARVED_SHARE = 0.15
 #: Less often than this for each step, a wait is a log line or the profiler being stopped.
 EVERY_STEP = 0.5
+#: Logging and bookkeeping take a few percent of most steps, and are seldom worth removing.
+STALLED_SHARE = 0.1
+PASSES = ("forward", "backward")
+Key = TypeVar("Key")
+#: The model's proper work, as operators and as kernels. An edit seldom makes it much cheaper.
+_PRODUCT = re.compile(
+    r"(?i)mm_?$|matmul|linear|conv(?!ert)|gemm|gemv|[dw]grad|xmma|cutlass|nvjet|winograd|^Cijk"
+    r"|flash|fmha|_rnn|lstm|Compiled|triton"
+)
 _WAITS = r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream|DtoH)?$"
 
 
@@ -47,9 +59,51 @@ def host_waits(profile: Profile) -> list[Any]:
     return [each for each in calls if each.count >= EVERY_STEP]
 
 
+def stalled_ms(profile: Profile) -> float:
+    """Long gaps outside the phases, if they matter. Inside one, they are that phase's finding."""
+    idle = profile.short_gaps_ms + profile.long_gaps_ms
+    inside = sum(ms for phase, ms in profile.idle_in_phase_ms.items() if phase != "data")
+    stalled = min(profile.long_gaps_ms, idle - inside) - profile.compile_ms
+    stalled -= sum(each.ms for each in host_waits(profile))
+    return stalled if is_worth(profile, stalled, STALLED_SHARE) else 0.0
+
+
 def phase_cost(profile: Profile, phase: str) -> float:
     """What a phase adds to the step: on a GPU its kernels, and the idling while it launches."""
     if profile.device == "cpu":
         return profile.phases_ms.get(phase, 0.0)
     busy = profile.ms("kernel", phase=phase) + profile.ms("copy", phase=phase)
     return busy + profile.idle_in_phase_ms.get(phase, 0.0)
+
+
+def is_product(cost: Any) -> bool:
+    return bool(_PRODUCT.search(cost.operator))
+
+
+def total(costs: Iterable[Any]) -> float:
+    return float(sum(cost.ms for cost in costs))
+
+
+def grouped(costs: Iterable[Any], by: Callable[[Any], Key]) -> list[tuple[Key, list[Any]]]:
+    """The group with the most time first."""
+    groups = collections.defaultdict(list)
+    for cost in costs:
+        groups[by(cost)].append(cost)
+    return sorted(groups.items(), key=lambda group: -total(group[1]))
+
+
+def busiest_line(costs: Iterable[Any]) -> Where | None:
+    """The user's own, where there is one."""
+    return next((where for where, _ in grouped(costs, lambda c: c.where) if where.line), None)
+
+
+def in_passes(profile: Profile) -> float:
+    return sum(phase_cost(profile, phase) for phase in PASSES)
+
+
+def tried(profile: Profile, name: str) -> tuple[float, float, str] | None:
+    """If a few steps with that optimization gained: the likely ms, the most, and the evidence."""
+    if (trial := profile.live.get("trials", {}).get(name)) is None:
+        return None
+    said = f"In {trial['steps']} steps with {name}, the passes were {trial['likely']:.0%} shorter."
+    return trial["likely"] * in_passes(profile), trial["most"] * in_passes(profile), said

@@ -23,4 +23,5 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         evidence=f"{fills:,.0f} fills take {of_step(profile, cost)}, and are then added to.",
         saving_ms=2 * cost,
         optimizations=["set_to_none"],
+        where=profile.sites.get("zero_grad"),
     )

@@ -2,20 +2,12 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import host_waits, is_worth, of_step
-
-#: Logging and bookkeeping take a few percent of most steps, and are seldom worth removing.
-STALLED_SHARE = 0.1
+from ._shared import busiest_line, of_step, stalled_ms
 
 
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
-    # Inside a phase, the time belongs to that phase's own finding.
-    idle = profile.short_gaps_ms + profile.long_gaps_ms
-    inside = sum(ms for phase, ms in profile.idle_in_phase_ms.items() if phase != "data")
-    stalled = min(profile.long_gaps_ms, idle - inside) - profile.compile_ms
-    stalled -= sum(each.ms for each in host_waits(profile))
-    if not is_worth(profile, stalled, STALLED_SHARE):
+    if not (stalled := stalled_ms(profile)):
         return None
     return Finding(
         id="host_stalls",
@@ -23,5 +15,6 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         evidence=f"The GPU idles for {of_step(profile, stalled)} in long gaps, outside the loader "
         "and the marked phases.",
         saving_ms=stalled,
-        edit="move logging, saving and loading by hand out of the step; with_stack=True shows them",
+        edit="move logging, saving and loading by hand out of the step",
+        where=busiest_line(cost for cost in profile.costs if cost.phase == "other"),
     )

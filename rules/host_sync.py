@@ -7,7 +7,10 @@ from ._shared import EVERY_STEP, host_waits, is_worth, of_step
 
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
-    reads = [at for at, count in profile.live.get("host_reads", {}).items() if count >= EVERY_STEP]
+    counts = profile.live.get("host_reads", {}).items()
+    reads = [at for at, count in counts if count >= EVERY_STEP]
+    if lines := [each for each in profile.live.get("reads", ()) if each[2] >= EVERY_STEP]:
+        reads = [f"{line} ({how})" for line, how, _ in lines]
     where = f" The script reads a tensor at {', '.join(reads)}." if reads else ""
     waits = host_waits(profile)
     waited = sum(each.ms for each in waits)
@@ -27,4 +30,6 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         saving_ms=saving,
         edit="keep sums on the device, call .item() or .cpu() only every N steps, "
         "and copy with non_blocking=True",
+        where=lines[0][0] if lines else None,
+        only_on_gpu=profile.device == "cpu",
     )

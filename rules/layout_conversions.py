@@ -1,8 +1,10 @@
-"""cuDNN converts NCHW tensors to channels-last and back around each convolution."""
+"""cuDNN, or oneDNN, converts NCHW tensors to channels-last and back around each convolution."""
+
+from dataclasses import replace
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import gpu_gain, of_step
+from ._shared import gpu_gain, of_step, tried
 
 _CONVERSIONS = "nchwToNhwc|nhwcToNchw|batched_transpose"
 #: A channels-last model still converts its first layer's 3 channels, which is about 1%.
@@ -11,16 +13,19 @@ CONVERTING_SHARE = 0.03
 
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
+    where = profile.sites.get("model")
+    found = Finding("layout_conversions", "Layout conversions", "", 0.0, ["nhwc"], where=where)
+    if trial := tried(profile, "nhwc"):
+        likely, most, said = trial
+        return replace(found, evidence=said, saving_ms=most, likely_ms=likely)
     ms = profile.ms("kernel", _CONVERSIONS)
     is_on = profile.count("kernel", "batch_norm.*channels_last|batchnorm.*nhwc|bn_.*_nhwc")
     if is_on or not ms or ms < CONVERTING_SHARE * profile.compute_ms:
         return None
     saving, caveat = gpu_gain(profile, ms)
-    return Finding(
-        id="layout_conversions",
-        title="Layout conversions",
+    return replace(
+        found,
         evidence=f"{profile.count('kernel', _CONVERSIONS):,.0f} conversions take "
         f"{of_step(profile, ms)}, which is {ms / profile.compute_ms:.0%} of the compute.{caveat}",
         saving_ms=saving,
-        optimizations=["nhwc"],
     )

@@ -1,8 +1,10 @@
 """Matrix products and convolutions run on 32-bit values."""
 
+from dataclasses import replace
+
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import gpu_gain, is_worth, of_step
+from ._shared import gpu_gain, is_worth, of_step, tried
 
 _PRODUCTS = (
     r"gemm|gemv|conv(?!ert)|[dw]grad|xmma|cutlass|winograd|fft|^Cijk|nvjet|scudnn|flash|fmha"
@@ -24,6 +26,11 @@ SAVED_OF_TF32 = 0.75
 
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
+    where = profile.sites.get("forward")
+    found = Finding("no_mixed_precision", "No mixed precision", "", 0.0, ["amp"], where=where)
+    if trial := tried(profile, "amp"):
+        likely, most, said = trial
+        return replace(found, evidence=said, saving_ms=most, likely_ms=likely)
     products = profile.find("kernel", _PRODUCTS)
     total = sum(each.ms for each in products)
     half = sum(each.ms for each in set(products) & set(profile.find("kernel", _HALF)))
@@ -36,10 +43,5 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     if not is_worth(profile, saving):
         return None
     kind = "TF32" if is_tf32 else "fp32, without Tensor Cores"
-    return Finding(
-        id="no_mixed_precision",
-        title="No mixed precision",
-        evidence=f"Products and convolutions take {of_step(profile, total)}, in {kind}.{caveat}",
-        saving_ms=saving,
-        optimizations=["amp"],
-    )
+    evidence = f"Products and convolutions take {of_step(profile, total)}, in {kind}.{caveat}"
+    return replace(found, evidence=evidence, saving_ms=saving)

@@ -4,8 +4,10 @@ from perfadvisor import Finding, Profile, hookimpl
 
 from ._shared import is_worth, of_step
 
-#: The profiler's own buffers fault too, for 1 or 2% of a step of small operators.
+#: Any process takes a few.
 FAULTING_SHARE = 0.04
+#: They are a symptom: an edit that makes fewer large tensors removes them as well.
+_LIKELY = 0.7
 _KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_MMAP_THRESHOLD_": "33554432",
@@ -26,6 +28,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         title="Page faults",
         evidence=f"{profile.live['page_faults']:,.0f} page faults take {of_step(profile, ms)}.",
         saving_ms=saving,
+        likely_ms=_LIKELY * saving,
         edit="export " + " ".join(f"{name}={value}" for name, value in _KEEP_MEMORY.items()),
         variables=_KEEP_MEMORY,
     )

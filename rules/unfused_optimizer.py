@@ -31,4 +31,5 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         evidence=f"The update takes {of_step(profile, cost)}, in {count:,.0f} {unit}s.",
         saving_ms=SAVED_SHARE * cost,
         optimizations=plugins,
+        where=profile.sites.get("optimizer"),
     )

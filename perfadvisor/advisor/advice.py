@@ -4,10 +4,12 @@ import dataclasses
 import shlex
 import statistics
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, Protocol
 
 from perfadvisor import __version__
 from perfadvisor.advisor.figures import Summary, summarise
-from perfadvisor.advisor.rules import apply_rules
+from perfadvisor.advisor.rules import apply_rules, likely_ms
+from perfadvisor.advisor.scaling import Plain
 from perfadvisor.advisor.timeline import Timeline
 from perfadvisor.findings import Finding, Profile
 from perfadvisor.results.advice import AdviseResult, GpuFigures, Recommendation
@@ -17,6 +19,9 @@ from perfadvisor.results.base import Environment
 STRAGGLER_SHARE = 0.02
 #: No fix removes a whole step.
 _MOST_OF_A_STEP = 0.99
+#: A ladder cannot show a smaller gain.
+LEAST_PERCENT = 2
+_EDITED = "THE EDITED COMMAND"
 _SCRIPT = ("--", "python", "YOUR_SCRIPT.py")
 
 
@@ -30,6 +35,15 @@ class Subject:
     ruled_out: Collection[str] = ()
     #: What the proof must stand on.
     stack: Sequence[str] = ()
+
+
+class Live(Protocol):
+    """What a running training has shown beyond its traces."""
+
+    def plain(self, timeline: Timeline) -> Plain | None: ...
+
+    def add_to(self, profile: Profile) -> dict[str, Any]:
+        """Returns more fields for the result."""
 
 
 def _own_ms(profile: Profile) -> float:
@@ -71,12 +85,14 @@ def _proof(finding: Finding, names: Sequence[str], subject: Subject) -> str | No
         opt = ",".join([*subject.stack, *names])
         return shlex.join(["perfadvisor", *how, "--opt", opt, *arguments])
     command = arguments[arguments.index("--") + 1 :] if "--" in arguments else []
+    if command and finding.is_outside_step:  # which a race leaves out
+        return shlex.join(["perfadvisor", "verify", "--candidate", _EDITED, "--", *command])
     if command:
         # A race pins the allocator on both sides, so there the baseline has to unset that.
         unset = [word for name in finding.variables for word in ("-u", name)]
         given = [f"{name}={value}" for name, value in finding.variables.items()]
         before = shlex.join(["env", *unset, *command] if unset else command)
-        after = shlex.join(["env", *given, *command]) if given else "THE EDITED COMMAND"
+        after = shlex.join(["env", *given, *command]) if given else _EDITED
         return shlex.join(["perfadvisor", "compare", "--baseline", before, "--candidate", after])
     if not finding.variables:
         return None
@@ -91,14 +107,19 @@ def _recommend(finding: Finding, judged: Summary, subject: Subject) -> Recommend
     if finding.optimizations and not names and not finding.edit:
         return None
     step_ms = judged.profile.step_ms
-    saving = min(max(0.0, finding.saving_ms), _MOST_OF_A_STEP * step_ms)
+    outside_ms = sum(each.ms_a_step for each in judged.profile.outside)
+    run_ms, most = step_ms + outside_ms, outside_ms if finding.is_outside_step else step_ms
+    saving = min(max(0.0, finding.saving_ms), _MOST_OF_A_STEP * most)
     return Recommendation(
         id=str(finding.id),
         title=str(finding.title),
         evidence=str(finding.evidence),
+        where=finding.where,
         saving_ms=saving,
-        saving_percent=100 * saving / step_ms,
-        max_speedup=step_ms / (step_ms - saving),
+        saving_percent=100 * saving / run_ms,
+        max_speedup=run_ms / (run_ms - saving),
+        likely_speedup=run_ms / (run_ms - min(saving, max(0.0, likely_ms(finding)))),
+        max_step_speedup=None if finding.is_outside_step else step_ms / (step_ms - saving),
         optimizations=names,
         edit=str(finding.edit) or None,
         command=_proof(finding, names, subject) if judged.is_training else None,
@@ -133,10 +154,14 @@ def _straggler(judged: Profile) -> int | None:
 
 
 def advise_on(
-    timelines: Iterable[Timeline], rules: Sequence[str], subject: Subject, warnings: list[str]
+    timelines: Iterable[Timeline],
+    rules: Sequence[str],
+    subject: Subject,
+    warnings: list[str],
+    live: Live | None = None,
 ) -> AdviseResult:
     """Readers add to `warnings` as they go."""
-    summaries = list(map(summarise, timelines))
+    summaries = [summarise(each, live.plain(each) if live else None) for each in timelines]
     is_one_run = _number_ranks(summaries, warnings.append)
     fit = [each for each in summaries if each.is_fit]
     # The others wait for the rank with the most work of its own, so that is the one to speed up.
@@ -144,8 +169,17 @@ def advise_on(
     profile = judged.profile
     profile.ranks = [each.profile for each in fit] if is_one_run else [profile]
     profile.straggler = _straggler(profile)
-    found = apply_rules(rules, profile, warnings.append) if fit else []
-    recommendations = [_recommend(finding, judged, subject) for finding in found]
+    more = live.add_to(profile) if live and fit else {}
+    found: dict[str, list[Recommendation]] = {
+        "findings": [],
+        "minor_findings": [],
+        "gpu_findings": [],
+    }
+    for finding in apply_rules(rules, profile, warnings.append) if fit else []:
+        if each := _recommend(finding, judged, subject):
+            kind = "findings" if each.saving_percent >= LEAST_PERCENT else "minor_findings"
+            found["gpu_findings" if finding.only_on_gpu else kind].append(each)
+    more |= found
     figures, count = judged.figures, len(summaries)
     return AdviseResult(
         environment=Environment(
@@ -164,6 +198,7 @@ def advise_on(
         gpu=GpuFigures.over([each.figures.gpu for each in summaries if each.figures.gpu]),
         judged=summaries.index(judged),
         straggler=profile.straggler,
-        findings=[each for each in recommendations if each],
+        profiled_step_ms=judged.profiled_step_ms if live else None,
         ranks=[each.figures for each in summaries],
+        **more,
     )

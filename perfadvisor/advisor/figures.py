@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from perfadvisor.advisor.names import readable
-from perfadvisor.advisor.spans import NOTHING, Spans, Times
+from perfadvisor.advisor.scaling import Plain, scale_to
+from perfadvisor.advisor.spans import NOTHING, Spans
 from perfadvisor.advisor.steps import COMPILING, Steps, find_phases, find_steps, launch_times
-from perfadvisor.advisor.timeline import Events, Kind, Timeline, median, spans
+from perfadvisor.advisor.timeline import Kind, Timeline, median, self_times, spans
 from perfadvisor.findings import Activity, Profile
 from perfadvisor.results.advice import Bar, GpuFigures, RankFigures, Spread, Top
 
@@ -32,6 +33,7 @@ class Summary:
     figures: RankFigures
     profile: Profile
     gpu_name: str | None
+    profiled_step_ms: float
     has_own_rank: bool
     is_training: bool
     is_too_short: bool
@@ -46,21 +48,6 @@ class Summary:
         return not (self.is_too_short or self.is_start_up or self.lacks_device)
 
 
-def _self_times(operators: Events) -> Times:
-    """Each operator's length without those inside it. They are sorted by their start."""
-    own = operators["length"].tolist()
-    opened: dict[int, list[tuple[float, int]]] = collections.defaultdict(list)
-    rows = zip(operators["thread"].tolist(), operators["start"].tolist(), list(own), strict=True)
-    for index, (thread, start, length) in enumerate(rows):
-        stack = opened[thread]
-        while stack and stack[-1][0] <= start + length / 2:
-            stack.pop()
-        if stack:
-            own[stack[-1][1]] -= length
-        stack.append((start + length, index))
-    return np.array(own, float).clip(min=0)
-
-
 def _activities(timeline: Timeline, steps: Steps, phases: dict[str, Spans]) -> list[Activity]:
     found, labels, per = [], [*phases, "other"], max(1, len(steps.starts))
     for kind in Kind:
@@ -71,7 +58,7 @@ def _activities(timeline: Timeline, steps: Steps, phases: dict[str, Spans]) -> l
             launched = launch_times(timeline, events)
             times = np.where(np.isnan(launched), times, launched)
         elif kind == Kind.OPERATOR:
-            lengths = _self_times(events)
+            lengths = self_times(events)
         phase = np.full(len(events), len(phases))
         for number, own in enumerate(phases.values()):
             phase[own.contains(times)] = number
@@ -88,8 +75,10 @@ def _activities(timeline: Timeline, steps: Steps, phases: dict[str, Spans]) -> l
 
 def _top(activities: list[Activity], step_ms: float) -> list[Top]:
     merged: dict[str, Top] = {}
+    names = {each.name: (readable(each.name), readable(each.name, True)) for each in activities}
+    namesakes = collections.Counter(short for short, _ in set(names.values()))
     for each in activities:
-        name = readable(each.name)
+        name = names[each.name][namesakes[names[each.name][0]] > 1]
         top = merged.setdefault(name, Top.model_construct(name=name, count=0, ms=0, percent=0))
         top.count, top.ms = top.count + each.count, top.ms + each.ms
         top.percent = 100 * top.ms / (step_ms or 1)
@@ -186,12 +175,15 @@ def _profile(
     )
 
 
-def summarise(timeline: Timeline) -> Summary:
+def summarise(timeline: Timeline, plain: Plain | None = None) -> Summary:
+    """With the `plain` steps of the same training, the figures are scaled to those."""
     steps = find_steps(timeline)
     phases = find_phases(timeline, steps)
     lanes = _lanes(timeline, phases)
     profile = _profile(timeline, steps, phases, lanes)
-    lengths = (steps.ends - steps.starts) / 1000
+    lengths, profiled_ms = (steps.ends - steps.starts) / 1000, profile.step_ms
+    if plain and profiled_ms:
+        scale_to(plain, profile)
     work = [each for each in profile.activities if each.kind in ("kernel", "communication")]
     device_ms: dict[str, float] = collections.defaultdict(float)
     for each in work:
@@ -201,7 +193,7 @@ def summarise(timeline: Timeline) -> Summary:
         rank=profile.rank,
         source=timeline.source,
         steps=steps.marked,
-        step_ms=Spread.of(lengths.tolist()),
+        step_ms=Spread.of(plain.steps_ms if plain else lengths.tolist()),
         traced_ms=steps.window.length / 1000,
         phases_ms=profile.phases_ms,
         gpu_phases_ms=device_ms,
@@ -219,6 +211,7 @@ def summarise(timeline: Timeline) -> Summary:
         figures,
         profile,
         timeline.gpu,
+        profiled_ms,
         has_own_rank=timeline.rank is not None,
         is_training=bool(timeline.matching(_TRAINING).any()),
         is_too_short=not profile.step_ms or (len(lengths) < 2 and events < FEW_EVENTS),

@@ -34,6 +34,9 @@ _ADVICE = "Give what torch.profiler's export_chrome_trace wrote, or an Nsight Sy
 class _Arguments(msgspec.Struct, gc=False):
     correlation: int | None = None
     device: Any = None
+    sequence: Any = msgspec.field(default=None, name="Sequence number")
+    allocated: Any = msgspec.field(default=None, name="Bytes")
+    device_type: Any = msgspec.field(default=None, name="Device Type")
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -53,6 +56,7 @@ class _Live(msgspec.Struct):
     page_fault_ms: float = 0
     allocator_is_tuned: bool = False
     host_reads: dict[str, float] = {}
+    host_read_places: list[tuple[str, int, str, float]] = []
 
 
 class _Document(msgspec.Struct, rename="camel"):
@@ -74,9 +78,15 @@ class _EndsEarly(Exception):
     """The JSON is sound so far, but is not one whole value."""
 
 
+def _link(arguments: _Arguments) -> int:
+    has_sequence = isinstance(arguments.sequence, int)
+    return arguments.correlation or (arguments.sequence + 1 if has_sequence else 0)
+
+
 class _Reader:
-    def __init__(self, path: Path, file: BufferedIOBase) -> None:
-        self._path, self._file = path, file
+    def __init__(self, path: Path, file: BufferedIOBase, for_lines: bool) -> None:
+        self._path, self._file, self._for_lines = path, file, for_lines
+        self._allocations: list[tuple[float, int, bool]] = []
         self._builder = Builder()
         self._device: Any = None
         self._bytes_read = 0
@@ -94,6 +104,10 @@ class _Reader:
         names, threads = self._builder.names, self._builder.threads
         kept = [e for e in events if e.ph == "X" and e.cat in _KINDS and e.ts is not None]
         links = ((e.args and e.args.correlation) or 0 for e in kept)
+        if self._for_lines:
+            links = (_link(e.args) if e.args else 0 for e in kept)
+            memory = ((e.ts or 0, e.args) for e in events if e.name == "[memory]" and e.args)
+            self._allocations += ((ts, a.allocated, bool(a.device_type)) for ts, a in memory)
         self._builder.add(
             (_KINDS[e.cat or ""], names[e.name or ""], threads[e.tid], e.ts or 0, e.dur or 0, link)
             for e, link in zip(kept, links, strict=True)
@@ -174,6 +188,7 @@ class _Reader:
         timeline.has_other_accelerator = any(
             each.endswith("_runtime") and each not in _KINDS for each in self._categories if each
         )
+        timeline.allocations = sorted((t - timeline.origin, n, g) for t, n, g in self._allocations)
         if isinstance(document, _Document):
             _add_facts(timeline, document, self._device)
         return timeline
@@ -196,10 +211,11 @@ def too_large(path: Path, how: str) -> BadInput:
     return BadInput(f"{path} {how} over {MAX_BYTES >> 30} GiB. Record fewer steps; 3 are enough.")
 
 
-def read_kineto(path: Path, is_packed: bool) -> Timeline:
+def read_kineto(path: Path, is_packed: bool, for_lines: bool = False) -> Timeline:
+    """`for_lines` adds the allocations, and joins each operator to its backward."""
     try:
         with (gzip.open if is_packed else open)(path, "rb") as file:
-            return _Reader(path, file).read()  # type: ignore[arg-type]
+            return _Reader(path, file, for_lines).read()  # type: ignore[arg-type]
     except EOFError:
         raise _cut_off(path) from None
     except (gzip.BadGzipFile, zlib.error) as error:

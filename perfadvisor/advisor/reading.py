@@ -1,5 +1,6 @@
 """From the paths that were given to timelines, one after another."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ from perfadvisor.advisor.timeline import MAX_BYTES, Timeline
 from perfadvisor.errors import BadInput
 
 SUFFIXES = (".json", ".json.gz", ".sqlite", ".nsys-rep")
+#: How far below a folder traces are looked for, and among how many files on each level.
+MAX_DEPTH, MAX_ENTRIES = 4, 20_000
 _GZIP, _SQLITE = b"\x1f\x8b", b"SQLite format 3"
 #: Deflate cannot do better, so a larger size in the last bytes of a file means it is cut off.
 _BEST_RATIO = 1032
@@ -35,19 +38,35 @@ def _read_file(path: Path) -> Iterator[Timeline]:
         yield read_kineto(path, start.startswith(_GZIP))
 
 
-def _read_folder(folder: Path, warn: Callable[[str], None]) -> Iterator[Timeline]:
-    files = sorted(p for p in folder.iterdir() if p.name.endswith(SUFFIXES) and p.name[0] != ".")
-    found = False
+def _read_all(files: list[Path], warn: Callable[[str], None]) -> Iterator[Timeline]:
     for file in files:
         if file.suffix == ".nsys-rep" and file.with_suffix(".sqlite") in files:
             continue
         try:
             yield from _read_file(file)
-            found = True
         except NotATrace:
             warn(f"{file.name} is not a trace, and was passed over.")
-    if not found:
-        raise BadInput(f"{folder} has no trace in it. Traces end in {', '.join(SUFFIXES)}.")
+
+
+def _read_folder(folder: Path, warn: Callable[[str], None]) -> Iterator[Timeline]:
+    """The nearest level that has any: TensorBoard keeps each run's in a folder of its own."""
+    level, found = [folder], False
+    for _ in range(MAX_DEPTH + 1):
+        inside = (path for each in level for path in each.iterdir() if path.name[0] != ".")
+        entries = sorted(itertools.islice(inside, MAX_ENTRIES + 1))
+        if len(entries) > MAX_ENTRIES:
+            raise BadInput(f"{folder} has over {MAX_ENTRIES:,} files. Give the traces' own folder.")
+        level = [path for path in entries if path.is_dir()]
+        files = [path for path in entries if path.name.endswith(SUFFIXES) and not path.is_dir()]
+        for timeline in _read_all(files, warn):
+            found = True
+            yield timeline
+        if found:
+            return
+    raise BadInput(
+        f"{folder} has no trace in it, or up to {MAX_DEPTH} folders down. "
+        f"Traces end in {', '.join(SUFFIXES)}."
+    )
 
 
 def read_timelines(paths: Sequence[Path], warn: Callable[[str], None]) -> Iterator[Timeline]:

@@ -1,12 +1,14 @@
 """Finds the advice rules and runs them. They are plugins, in the group `perfadvisor.rules`."""
 
+import dataclasses
 import importlib.metadata
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from perfadvisor.findings import Finding, Profile
+from perfadvisor.findings import Finding, Profile, Where
 from perfadvisor.registry.catalog import given_cards
+from perfadvisor.results.places import place
 from perfadvisor.worker.faults import describe_error
 from perfadvisor.worker.plugin import Plugin
 
@@ -21,21 +23,36 @@ def rule_locations(files: Sequence[Path]) -> list[str]:
     return list(dict.fromkeys(locations))
 
 
+def likely_ms(finding: Finding) -> float:
+    return min(finding.saving_ms, math.inf if finding.likely_ms is None else finding.likely_ms)
+
+
+def _checked(finding: object) -> Finding:
+    if not isinstance(finding, Finding) or not math.isfinite(
+        finding.saving_ms + likely_ms(finding)
+    ):
+        raise TypeError("it must return None, or a Finding with a finite saving_ms")
+    if isinstance(finding.optimizations, str):
+        raise TypeError("its optimizations must be a list of names")
+    if finding.where is None:
+        return finding
+    if not isinstance(where := finding.where, Where):
+        raise TypeError("its where must be a Where")
+    if where.text or where.cell:
+        return finding
+    return dataclasses.replace(finding, where=place(str(where.file), int(where.line)))
+
+
 def apply_rules(
     locations: Sequence[str], profile: Profile, warn: Callable[[str], None]
 ) -> list[Finding]:
-    """The most valuable first. A broken rule costs only its own finding."""
+    """The most valuable first. A broken rule costs only its own findings."""
     findings = []
     for location in locations:
         try:
-            finding = Plugin(location).call("advise", profile=profile)
-            if finding is None:
-                continue
-            if not isinstance(finding, Finding) or not math.isfinite(finding.saving_ms):
-                raise TypeError("it must return None, or a Finding with a finite saving_ms")
-            if isinstance(finding.optimizations, str):
-                raise TypeError("its optimizations must be a list of names")
-            findings.append(finding)
+            given = Plugin(location).call("advise", profile=profile)
+            own = given if isinstance(given, list) else [] if given is None else [given]
+            findings += list(map(_checked, own))
         except (Exception, SystemExit) as error:
             warn(f"The rule {Path(location).name} failed: {describe_error(error)}")
-    return sorted(findings, key=lambda finding: -finding.saving_ms)
+    return sorted(findings, key=lambda finding: -likely_ms(finding))

@@ -66,7 +66,36 @@ def _marks(timeline: Timeline) -> Events:
             ]
             measured = spans(timeline.on_host("^PROFILE$")).contains(marks["start"])
             return np.asarray(marks[measured] if measured.any() else marks)
-    return marks
+    return _between_updates(timeline)
+
+
+def _between_updates(timeline: Timeline) -> Events:
+    """Where nothing marks the steps, each ends with the last optimizer after a backward pass."""
+    updates = timeline.on_host(r"^Optimizer\.step#")
+    passes = np.searchsorted(timeline.on_host(_PHASE_NAMES["backward"])["start"], ends(updates))
+    if passes.any():
+        updates = updates[np.r_[passes[1:] > passes[:-1], True]]
+    if len(updates) < 2:
+        return updates[:0]
+    finishes = np.maximum.accumulate(ends(updates))
+    updates["start"] = np.r_[0, finishes[:-1]]
+    updates["length"] = finishes - updates["start"]
+    return updates
+
+
+def _with_their_gaps(timeline: Timeline, marks: Events) -> Events:
+    """Our range opens at a step's first call of torch's, but what precedes that is the step's too.
+
+    A step that follows a pause, such as a validation, is left out.
+    """
+    opened = timeline.on_host("^PROFILE$")["start"]
+    before = np.r_[opened[0] if len(opened) else marks["start"][0], ends(marks)[:-1]]
+    gaps = (marks["start"] - before).clip(min=0)
+    is_usual = gaps <= 3 * np.sort(gaps)[(len(gaps) - 1) // 2] + median(marks["length"]) / 2
+    marks = marks.copy()
+    marks["start"] -= gaps
+    marks["length"] += gaps
+    return marks.compress(is_usual)
 
 
 def _setting_up(timeline: Timeline) -> Spans:
@@ -79,6 +108,7 @@ def _bounds(timeline: Timeline, marks: Events) -> tuple[Times, Times]:
     """A step lasts until the next begins, and until the GPU has done what the step launched."""
     starts, finishes = marks["start"].copy(), ends(marks)
     is_followed = starts[1:] - finishes[:-1] < marks["length"][:-1]  # not so across a validation
+    is_followed &= not timeline.live
     finishes[:-1] = np.where(is_followed, starts[1:], finishes[:-1])
     work = timeline.on_device()
     launched = launch_times(timeline, work)
@@ -105,6 +135,10 @@ def find_steps(timeline: Timeline) -> Steps:
         window = Spans.covering(np.array([start]), np.array([end]))
         return Steps(0, np.empty(0), np.empty(0), window, is_start_up=is_start_up(start, end, True))
     marked = len(marks)
+    if timeline.live:
+        marks = _with_their_gaps(timeline, marks)
+    elif marked > 2 and timeline.names[marks["name"][0]].startswith("Optimizer."):
+        marks = marks[1:]  # whose start is not known
     if marked > 1 and marks["length"][-1] < STUB_SHARE * median(marks["length"][:-1]):
         marks = marks[:-1]
     starts, finishes = _bounds(timeline, marks)

@@ -22,10 +22,15 @@ EVENT = np.dtype(
         ("thread", "i4"),
         ("start", "f8"),  # microseconds
         ("length", "f8"),
-        ("correlation", "i8"),  # joins a call to the GPU work that it launched; 0 for none
+        ("correlation", "i8"),  # joins a call to its GPU work, or an operator to its backward; or 0
     ]
 )
 Events = NDArray[np.void]
+#: NCCL's and RCCL's anywhere in the name; the others only in the function's own.
+_COLLECTIVE = (
+    r"(?i)[nr]ccl|^[^<(]*(nvshmem|msccl|deep_?ep|::int(er|ra)node\w*::|all_?reduce|all_?gather"
+    r"|reduce_?scatter|all_?(to|2)_?all|cross_device_reduce|userbuffers|multimem|sendrecv)"
+)
 Row = tuple[int, int, int, float, float, int]
 
 
@@ -50,6 +55,10 @@ class Timeline:
     has_other_accelerator: bool = False
     #: What `perfadvisor run --trace` adds.
     live: dict[str, Any] = field(default_factory=dict)
+    #: If they were asked for: each allocation's time, its bytes, and whether it is on a GPU.
+    allocations: list[tuple[float, int, bool]] = field(default_factory=list)
+    #: The time in the file at which the events start.
+    origin: float = 0.0
 
     def matching(self, pattern: str) -> NDArray[np.bool_]:
         matches = re.compile(pattern).search
@@ -87,6 +96,21 @@ def spans(events: Events) -> Spans:
     return Spans.covering(events["start"], ends(events))
 
 
+def self_times(operators: Events) -> NDArray[np.float64]:
+    """Each operator's length without those inside it. They are sorted by their start."""
+    own = operators["length"].tolist()
+    opened: dict[int, list[tuple[float, int]]] = collections.defaultdict(list)
+    rows = zip(operators["thread"].tolist(), operators["start"].tolist(), list(own), strict=True)
+    for index, (thread, start, length) in enumerate(rows):
+        stack = opened[thread]
+        while stack and stack[-1][0] <= start + length / 2:
+            stack.pop()
+        if stack:
+            own[stack[-1][1]] -= length
+        stack.append((start + length, index))
+    return np.array(own, float).clip(min=0)
+
+
 class Builder:
     """Collects events in compact blocks, with each name and thread held once."""
 
@@ -108,8 +132,8 @@ class Builder:
             is_sound &= events["start"] > 0
         events = events.compress(is_sound)
         events = events.take(np.lexsort((-events["length"], events["start"])))
-        events["start"] -= events["start"][:1].sum()
-        timeline = Timeline(source, events, list(self.names))
-        is_collective = timeline.matching("(?i)[nr]ccl") & (events["kind"] == Kind.KERNEL)
+        events["start"] -= (origin := float(events["start"][:1].sum()))
+        timeline = Timeline(source, events, list(self.names), origin=origin)
+        is_collective = timeline.matching(_COLLECTIVE) & (events["kind"] == Kind.KERNEL)
         events["kind"][is_collective] = Kind.COMMUNICATION
         return timeline

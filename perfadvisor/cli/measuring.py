@@ -62,7 +62,7 @@ def verify(
     verify(job, steps, patch, candidate)
 
 
-@takes("opt", "plugins", "allow_unprotected", "timeout", *WORKLOAD, needs_linux=False)
+@takes("opt", "plugins", "budget", "allow_unprotected", "timeout", *WORKLOAD, needs_linux=False)
 def advise(
     job: "Job",
     given: list[str] | None = Argument(

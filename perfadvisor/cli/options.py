@@ -59,8 +59,8 @@ HTML = flag("FILE", "Write it as one self-contained page.", "--html")
 MARKDOWN = flag("FILE", "Write it for a pull request.", "--markdown")
 _ALTERNATE = "Alternate whole runs: half the memory, more noise."
 _OPT = "Optimizations, in order. `perfadvisor plugins` lists them."
-_SCRIPT = "Your own training, such as: -- python train.py"
-_BUDGET = "For the whole command. [default: enough for a verdict]"
+_SCRIPT = "Your own training, such as: -- python train.py, or -- train.ipynb"
+_BUDGET = "For the whole command. [default: enough for a verdict; for advise, start-up and 20 s]"
 _TIMEOUT = "How long a worker may be silent before it counts as hung."
 _UNPROTECTED = "Go on where this system cannot fully protect your files."
 #: The type and the flag, by the field of `Job` that each fills.

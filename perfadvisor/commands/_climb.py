@@ -25,12 +25,16 @@ from perfadvisor.registry import selection
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
+from perfadvisor.results.base import Interval
 from perfadvisor.results.cards import Card, describe_stack
 from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
 from perfadvisor.script.editing import patching
 from perfadvisor.script.editing.ways import advise
 from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.request import Request
+
+#: For the work between a script's steps, once something is recommended.
+WATCH_SECONDS = 6
 
 
 class Asked(BaseModel):
@@ -235,6 +239,8 @@ class Climb:
             if flags:
                 words = ["perfadvisor", "verify", *flags, "--", *self.job.command]
                 result.verify_commands.append(shlex.join(words))
+        if self.job.command and result.share_saved():
+            self._spread_over_the_run(result, survey)
         if survey.flops and not self.asked.no_measure:
             self.display.activity("matrix products: measuring")
             add_flop_shares(result, runner, survey.flops)
@@ -242,6 +248,14 @@ class Climb:
             self.display.activity("other batch sizes: measuring")
             result.batch_sizes = at_other_batches(runner, winners, survey.samples_per_step)
         self._save(result)
+
+    def _spread_over_the_run(self, result: LadderResult, survey: Survey) -> None:
+        if self.job.budget.lacks(WATCH_SECONDS + survey.restart_seconds + 5 * survey.step_seconds):
+            return
+        self.display.activity("watching the work between the steps")
+        run = result.whole_run = self._runner.watch_whole_run(survey, WATCH_SECONDS)
+        if run and result.total:
+            result.whole_run_speedup = Interval(**{k: run.speedup(v) for k, v in result.total})
 
     def _save(self, result: LadderResult) -> None:
         # The runner's warnings are about all races so far, so they replace its earlier ones.

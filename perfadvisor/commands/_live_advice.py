@@ -1,7 +1,7 @@
 """`perfadvisor advise` on a script, or on the built-in workload."""
 
 from perfadvisor.advisor.advice import Subject, advise_on
-from perfadvisor.advisor.live import record_traces
+from perfadvisor.advisor.live.recording import study_training
 from perfadvisor.advisor.reading import read_timelines
 from perfadvisor.advisor.rules import rule_locations
 from perfadvisor.commands._job import Job
@@ -28,20 +28,19 @@ def advise_on_training(job: Job) -> AdviseResult:
         usable = [card for card in catalog.cards if not card.error]
         target = measured_target(job, catalog, usable, scratch)
         with Display() as display:
-            display.activity("warming up, and tracing a few steps")
+            display.activity("tracing a few steps, and watching the run")
             try:
-                traces, ruled_out, statuses = record_traces(
-                    scratch, target, stack, usable, job.timeout
-                )
+                study = study_training(scratch, target, stack, usable, job.budget, job.timeout)
             except WorkerFailed as failure:
                 subject = target.settings().get("command", "the workload")
                 raise explained(failure, subject, folder) from None
-        ruled_out |= {card.name for card in usable if any(map(card.conflicts_with, stack))}
+        rivals = {card.name for card in usable if any(map(card.conflicts_with, stack))}
         arguments = [*plugin_flags(usable), *job.same_training]
         warnings: list[str] = []
-        timelines = read_timelines([traces], warnings.append)
+        timelines = read_timelines([study.traces], warnings.append)
         labels = [card.label for card in stack]
-        result = advise_on(timelines, rules, Subject(arguments, ruled_out, labels), warnings)
+        traced, statuses = Subject(arguments, study.ruled_out | rivals, labels), study.statuses
+        result = advise_on(timelines, rules, traced, warnings, study)
         result.environment = describe_environment(target, statuses, pinned=False)
         result.settings = {**target.settings(), **describe_stack(stack)}
         result.header = target.header(statuses[0])

@@ -15,8 +15,11 @@ from perfadvisor.results.advice import AdviseResult
 
 
 def _advise_on_files(job: Job, traces: Sequence[Path]) -> AdviseResult:
-    for word in [*job.request.flags(), *(["--opt"] if job.opt else []), *job.command]:
+    live_flags = [*(["--opt"] if job.opt else []), *(["--budget"] if job.budget.strict else [])]
+    for word in [*job.request.flags(), *live_flags, *job.command]:
         raise BadInput(f"{word} is for a live profile. Give either that, or traces.")
+    if traces[0].suffix == ".ipynb":
+        raise BadInput(f"{traces[0]} is no trace. To profile a notebook: advise -- {traces[0]}")
     if traces[0].suffix == ".py" or (not traces[0].exists() and shutil.which(traces[0])):
         raise BadInput(f"{traces[0]} is no trace. To profile a script: advise -- python train.py")
     job.outputs.require_writable(inputs=traces)

@@ -19,12 +19,14 @@ from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts
 from perfadvisor.measure.stats import Estimate
 from perfadvisor.measure.survey import Survey
 from perfadvisor.measure.turns import Pace
+from perfadvisor.measure.whole_run import MOST_STEPS, locator, split_time, watch
 from perfadvisor.process.launcher import start_template
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
 from perfadvisor.protocol import CHECKED_STEPS, AskPlugin, CheckReport, Mode
 from perfadvisor.results.cards import Card, stack_label
+from perfadvisor.results.whole_run import WholeRun
 
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
 CHECK_LEAD_SECONDS = 0.5
@@ -317,6 +319,16 @@ class Runner:
                 self.on_pair,
             ).run(budget.afresh())  # a second attempt gets as long as the first
         )
+
+    def watch_whole_run(self, survey: Survey, seconds: float) -> WholeRun | None:
+        """Of the baseline. None if it could not be watched."""
+        self.rest()
+        with contextlib.suppress(WorkerFailed, OutOfTime), self.start([], Mode()) as worker:
+            (side := Side(worker, self.timeouts)).warm_up_alone()
+            side.statuses = survey.statuses  # which know of the script's loaders
+            [watching, *_] = watch(side, survey.step_seconds, seconds, MOST_STEPS)
+            return split_time(watching, locator(worker.processes.launch.copied_under))
+        return None
 
     def precision(self, stack: Sequence[Card], timed: str | None) -> str:
         seen = [timed, *(self._precisions.get(card.name) or card.computes_in for card in stack)]

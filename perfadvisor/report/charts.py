@@ -6,7 +6,7 @@ from typing import Any
 from perfadvisor.protocol import EPOCH_START
 from perfadvisor.report.blocks import Chart
 from perfadvisor.report.terminal import text
-from perfadvisor.results.advice import Bar
+from perfadvisor.results.advice import Bar, Flame
 from perfadvisor.results.base import Interval
 from perfadvisor.results.races import Round
 
@@ -16,6 +16,13 @@ _LOWEST = 0.5
 _VERDICTS = {"faster": "good", "slower": "bad", "unclear": "doubt", "changes_results": "bad"}
 #: So that a phase has the same colour in every chart.
 _SERIES = ["data", "forward", "backward", "optimizer", "zero_grad", "compute", EPOCH_START, "other"]
+_FLAME_KINDS = {
+    "own": ("your line", "series1"),
+    "library": ("a library's", "series5"),
+    "module": ("layer", "series2"),
+    "operator": ("operator", "series0"),
+}
+_LETTERS_AN_INCH = 15.5
 Line = Sequence[tuple[float, float]]
 
 
@@ -123,6 +130,28 @@ def timeline(bars: Sequence[Bar]) -> Chart | None:
         axes.set_xlabel("ms from the start of the step")
 
     return Chart("A timeline of one step", draw, _height(len(lanes), legend=True)) if bars else None
+
+
+def flame(boxes: Sequence[Flame]) -> Chart:
+    depth, end = 1 + max(box.depth for box in boxes), max(b.start_ms + b.ms for b in boxes)
+
+    def draw(axes: Any) -> None:
+        letters_across = _LETTERS_AN_INCH * (axes.figure.get_figwidth() - 0.3)
+        for kind, (label, colour) in _FLAME_KINDS.items():
+            if own := [box for box in boxes if box.kind == kind]:
+                widths = [box.ms - end / 600 for box in own]
+                rows, starts = [box.depth for box in own], [box.start_ms for box in own]
+                axes.barh(rows, widths, 0.92, starts, color=_colour(colour), alpha=0.4, label=label)
+        for box in boxes:
+            name, room = " ".join(str(text(box.name)).split()), int(letters_across * box.ms / end)
+            if room > 4:
+                shown = name if len(name) < room else name[: room - 2] + "…"
+                place = box.start_ms + end / 300, box.depth
+                axes.text(*place, shown, va="center", size=7.5, family="monospace")
+        axes.set(xlim=(0, end), ylim=(depth - 0.4, -0.6), yticks=[], xlabel="ms in a step")
+        axes.spines["left"].set_visible(False)
+
+    return Chart("A flame graph of the step", draw, 1.3 + 0.24 * depth)
 
 
 def curves(lines: Mapping[str, Line], across: str, up: str, from_zero: bool) -> Chart | None:

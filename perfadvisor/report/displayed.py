@@ -7,15 +7,19 @@ from perfadvisor.report.terminal import console, show
 from perfadvisor.results import advice, races
 from perfadvisor.results.base import Result
 
+_NOT_YET = "No result yet: it is filled when its block has ended without an error."
+
 
 class _Displayed(Result):
     def __str__(self) -> str:
+        if "environment" not in vars(self):
+            return _NOT_YET
         with (plain := console()).capture() as captured:
             show(lines(self), plain)
         return captured.get()
 
     def _repr_html_(self) -> str:
-        return to_html(build_page(self), whole=False)
+        return to_html(build_page(self), whole=False) if "environment" in vars(self) else _NOT_YET
 
 
 class LadderResult(_Displayed, races.LadderResult):

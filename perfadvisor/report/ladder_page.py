@@ -32,6 +32,8 @@ def _answer(result: LadderResult) -> str:
     interval = f"{number(total.low)} to {number(total.high)}"
     others = ", ".join(rung.label for rung in result.bystanders())
     measured = f" That was measured with {others} on too." if others else ""
+    if (whole := result.whole_run_speedup) and number(whole.value) != number(total.value):
+        measured += f" Over the whole run, that is about {number(whole.value)}×."
     return f"{number(total.value)}× as fast (95% interval {interval}). Keep {labels}.{measured}"
 
 
@@ -75,7 +77,7 @@ def _raw_rounds(result: LadderResult) -> list[Section]:
 def _edits(result: LadderResult) -> list[Section]:
     blocks: list[Block] = []
     for edit in result.edits:
-        where = f", at {edit.file}:{edit.line}" if edit.file else ""
+        where = f", at {edit.where}" if edit.file else ""
         by_hand = f" {ladder_table.edit_remark(result, edit)}".rstrip()
         caution = f". Take care: {edit.caution}" if edit.caution else ""
         blocks += [

@@ -17,6 +17,7 @@ from perfadvisor.report.terminal import (
     unwrapped,
     verdict_text,
 )
+from perfadvisor.report.whole_run_rows import whole_run_rows
 from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
 
 ONLY_ADVICE = "Rough, and only advice: another batch is another training."
@@ -191,6 +192,10 @@ def conclusion(result: LadderResult) -> list[tuple[str, object]]:
         span = "an epoch" if result.steps_per_epoch else "in 1,000 steps"
         saved = number(before * share)
         rows.append(("Time saved", f"{saved} s of {number(before)} s {span}, by the total"))
+    rows += whole_run_rows(result.whole_run)
+    if result.whole_run_speedup:
+        spread = f"{ratio(result.whole_run_speedup)}, if only the training steps get faster"
+        rows.append(("Whole gain", spread))
     return rows
 
 
@@ -235,7 +240,7 @@ def _edit_lines(result: LadderResult) -> Lines:
             "bold",
         )
     for edit in result.edits:
-        where = f"{edit.file}:{edit.line}: " if edit.file else ""
+        where = f"{edit.where}: " if edit.file else ""
         line = text(f"  {edit.optimization}  ", "bold") + text(where) + text(edit.code, "cyan")
         remark = edit_remark(result, edit)
         yield unwrapped(line + text(remark and f"  {remark}", "yellow" if edit.withheld else ""))

@@ -1,7 +1,7 @@
 """From any result to its page."""
 
 from perfadvisor.report import advice_table, charts, tables, train_tables
-from perfadvisor.report.blocks import Code, Page, Prose, Section, section
+from perfadvisor.report.blocks import Block, Code, Page, Prose, Section, section
 from perfadvisor.report.ladder_page import ladder_page
 from perfadvisor.report.terminal import header_rows, labelled, number, ratio
 from perfadvisor.report.verify_table import verify_page
@@ -18,18 +18,26 @@ def _advice(result: AdviseResult) -> tuple[str, list[Section]]:
     answer = advice_table.NOTHING_FOUND if result.diagnosed else "This trace cannot be judged."
     if result.findings:
         first = result.findings[0]
-        answer = f"{first.title}: fixing it could gain {advice_table.gain(first)}."
+        at = f", at {first.where}" if first.where else ""
+        answer = f"{first.title}{at}: fixing it could gain {advice_table.gain(first)}."
     sections = []
     for place, finding in enumerate(result.findings, 1):
         rows = labelled([("Gain", advice_table.gain(finding)), *advice_table.finding_rows(finding)])
         proof = Code(finding.command) if finding.command else None
         sections += section(f"{place}. {finding.title}", rows, proof)
-    thin = Prose("The step of median length. A thin bar is a stretch that is mostly gaps.")
+    sections += section("", *map(Prose, advice_table.closing_lines(result)))
+    thin = Prose("The traced step of median length. A thin bar is a stretch that is mostly gaps.")
+    above = Prose(
+        "Each box is called by the one above it. Backward work is under its forward line."
+    )
+    flame: list[Block] = [charts.flame(result.flame), above] if result.flame else []
     timeline = [charts.timeline(own.one_step), thin] if own.one_step else []
     by_rank = [(f"rank {each.rank}", each.phases_ms) for each in result.ranks]
     return answer, [
         *sections,
         *section("Figures", labelled(advice_table.figure_rows(result))),
+        *section("Time by line", *advice_table.line_tables(result, most=12)),
+        *section("Flame graph", *flame),
         *section("One step", *timeline),
         *section("Time per phase", charts.phases(by_rank), *advice_table.figure_tables(result)),
     ]

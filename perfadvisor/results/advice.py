@@ -6,7 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from perfadvisor.findings import Where
 from perfadvisor.results.base import Result
+from perfadvisor.results.whole_run import WholeRun
 
 
 class Spread(BaseModel):
@@ -93,13 +95,50 @@ class Recommendation(BaseModel):
     id: str
     title: str
     evidence: str
-    #: The most that fixing it could gain.
+    #: The most that fixing it could gain: for each step, and of the whole run if that is known.
     saving_ms: float
     saving_percent: float
     max_speedup: float
     optimizations: list[str]
     edit: str | None
     command: str | None
+    where: Where | None = None
+    #: What findings are ranked by.
+    likely_speedup: float | None = None
+    #: Null for time outside the step.
+    max_step_speedup: float | None = None
+
+
+class Share(BaseModel):
+    """What a line, a module or a part of the loading takes, for each step."""
+
+    name: str
+    where: Where | None = None
+    #: The host's time, and how much of that is in the backward pass.
+    host_ms: float
+    backward_ms: float
+    gpu_ms: float
+    percent: float
+
+
+class Flame(BaseModel):
+    """One box of the flame graph."""
+
+    name: str
+    kind: Literal["own", "library", "module", "operator"]
+    depth: int
+    start_ms: float
+    ms: float
+
+
+class Memory(BaseModel):
+    """Bytes on the training's device, for one rank."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    #: The most that a forward pass adds.
+    activations: int | None
 
 
 class AdviseResult(Result):
@@ -116,6 +155,18 @@ class AdviseResult(Result):
     #: The entry of `ranks` that the findings and the step's figures are of.
     judged: Annotated[int, Field(ge=0)]
     ranks: list[RankFigures]
+    #: Findings worth under 2%, and those that would matter only on a GPU.
+    minor_findings: list[Recommendation] = []
+    gpu_findings: list[Recommendation] = []
+    #: The rest is only of a live training. The step under the profiler; `step_ms` is without it.
+    profiled_step_ms: float | None = None
+    lines: list[Share] = []
+    modules: list[Share] = []
+    #: Its percentages are of the time that a batch takes to make.
+    loading: list[Share] = []
+    flame: list[Flame] = []
+    memory: Memory | None = None
+    whole_run: WholeRun | None = None
 
     @model_validator(mode="after")
     def _has_the_judged_rank(self) -> Self:

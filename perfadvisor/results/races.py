@@ -4,7 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
+from perfadvisor.findings import Where
 from perfadvisor.results.base import Interval, Numerics, Positive, Result, Verdict
+from perfadvisor.results.whole_run import WholeRun
 
 
 class Round(BaseModel):
@@ -92,6 +94,8 @@ class Advice(BaseModel):
     code: str
     file: str | None = None
     line: int | None = None
+    #: Of a notebook. The line is then within it.
+    cell: int | None = None
     in_patch: bool = False
     #: It is an option of the script's own, and is in `own_command`.
     in_command: bool = False
@@ -99,6 +103,10 @@ class Advice(BaseModel):
     withheld: str | None = None
     #: When the optimization hurts.
     caution: str | None = None
+
+    @property
+    def where(self) -> str:
+        return str(Where(self.file, self.line or 0, self.cell)) if self.file else ""
 
 
 class Patch(BaseModel):
@@ -130,6 +138,9 @@ class LadderResult(Result):
     total_figures: tuple[Figures, Figures] | None = None
     steps_per_epoch: int | None = None
     seconds_saved_per_epoch: float | None = None
+    #: Of a script for which something is recommended; and the total, spread over that run.
+    whole_run: WholeRun | None = None
+    whole_run_speedup: Interval | None = None
     #: For each rank. The rates are FLOP/s, by precision.
     flops_per_step: int | None = None
     matmul_rates: dict[str, float] = {}

@@ -51,7 +51,7 @@ def run_script(
     """Returns the exit code, negative for a signal, and the figures if it took any step."""
     instruct(folder, launch := target.launch(folder, mode), cards, mode)
     variables = {**os.environ, **launch.variables, FOLDER_VARIABLE: str(folder)}
-    code = _run_passing_signals(target.command, variables)
+    code = _run_passing_signals(target.program, variables)
     ranks = [decode(file.read_bytes(), RunSummary) for file in sorted(folder.glob("summary-*"))]
     if not ranks and (fault := why_no_step(folder)):
         if fault.kind == "too_old":

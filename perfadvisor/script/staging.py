@@ -6,12 +6,14 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from perfadvisor.errors import BadInput
 from perfadvisor.registry.catalog import package_path
 from perfadvisor.results.cards import Card
+from perfadvisor.worker import notebook
 from perfadvisor.worker.probe import startup
 
 LOST_PROBE = (
@@ -55,7 +57,30 @@ def _require_new_enough(python: str) -> None:
                 raise BadInput(f"{refusal}.")
 
 
+def notebook_of(command: Sequence[str]) -> Path | None:
+    """For `train.ipynb`, or `python train.ipynb` to choose the environment."""
+    at = Path(command[0]).name.startswith("python") and not command[0].endswith(notebook.SUFFIX)
+    return next((Path(w) for w in command[at : at + 1] if w.endswith(notebook.SUFFIX)), None)
+
+
+def runnable(command: Sequence[str]) -> list[str]:
+    if notebook_of(command) is None:
+        return list(command)
+    python, *rest = [sys.executable, *command] if command[0].endswith(notebook.SUFFIX) else command
+    return [python, "-m", notebook.__name__, *rest]
+
+
 def validate_command(command: Sequence[str]) -> None:
+    if path := notebook_of(command):
+        try:
+            notebook.read_cells(path)
+        except OSError as error:
+            raise BadInput(f"cannot read {path}: {error.strerror}. Check its path.") from None
+        except ValueError as error:
+            raise BadInput(
+                f"cannot run {path}: {error}. Mend it in Jupyter, and save it."
+            ) from None
+        command = runnable(command)
     program = command[0]
     if not shutil.which(program):
         hint = f"Did you mean python {program}?" if program.endswith(".py") else "Check its path."

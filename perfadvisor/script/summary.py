@@ -1,20 +1,14 @@
 """Says in words what the probe saw in a script."""
 
-from pathlib import Path
-
 from perfadvisor.errors import plural
 from perfadvisor.protocol import Observation, ScriptFacts
-
-
-def shown_path(file: str) -> str:
-    path = Path(file)
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+from perfadvisor.results.places import place
 
 
 def _at(*observations: Observation) -> str:
     """Where the first of them is."""
     sites = observations[0].stack if observations else []
-    return f" ({shown_path(sites[0].file)}:{sites[0].line})" if sites else ""
+    return f" ({place(sites[0].file, sites[0].line)})" if sites else ""
 
 
 def _step(facts: ScriptFacts, steps_per_epoch: int | None) -> str:
@@ -31,7 +25,9 @@ def _step(facts: ScriptFacts, steps_per_epoch: int | None) -> str:
 
 
 def describe(facts: ScriptFacts, steps_per_epoch: int | None) -> dict[str, str]:
-    models = [f"{m.name}{_at(m)}, {m.parameters:,} parameters" for m in facts.of_kind("model")]
+    models = [
+        f"{m.name}{_at(m)}, {m.parameters:,} trained parameters" for m in facts.of_kind("model")
+    ]
     loaders = [
         f"{each.name}{_at(each)}, batch {each.batch or 'by its sampler'}, {each.workers} workers"
         for each in facts.of_kind("loader")

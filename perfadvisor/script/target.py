@@ -20,8 +20,9 @@ from perfadvisor.process.target import Launch
 from perfadvisor.protocol import ARGUMENTS_VARIABLE, NOTING_VARIABLE, Fault, Mode, Status
 from perfadvisor.script import summary
 from perfadvisor.script.protection import TRACKERS_OFF, Protection
-from perfadvisor.script.staging import LOST_PROBE
+from perfadvisor.script.staging import LOST_PROBE, notebook_of, runnable
 from perfadvisor.script.template import END_OF_NOTES
+from perfadvisor.worker.notebook import read_cells
 from perfadvisor.worker.probe.startup import SAW_PYTHON, SAW_TORCH, TOO_OLD
 
 #: For an interpreter to come as far as its `sitecustomize`.
@@ -68,17 +69,21 @@ class ScriptTarget:
     #: The interpreter's own command line, once it is known to be the command's.
     interpreter: list[str] | None = None
 
+    @property
+    def program(self) -> list[str]:
+        return runnable(self.command)
+
     def launch(self, folder: Path, mode: Mode) -> Launch:
         if self.protection is None:
-            return Launch(dict(self.staged), self.command)
-        command = self.protection.wrap(self.command, folder, self.scratch, self.replacements)
+            return Launch(dict(self.staged), self.program)
+        command = self.protection.wrap(self.program, folder, self.scratch, self.replacements)
         launch = Launch({**self.staged, **TRACKERS_OFF}, command, why_no_step=why_no_step)
         launch.copied_under = self.protection.copied_under(folder)
         launch.own_variables["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
         if mode.forked and self.interpreter:
             launch.program, launch.template = self.interpreter, [str(self._notes)]
             launch.may_fork = True
-            old, new = self.interpreter[1:], self.command[1:]
+            old, new = self.interpreter[1:], self.program[1:]
             if old != new:  # only the script's own arguments can have changed
                 same = len(list(takewhile(bool, map(operator.eq, old, new))))
                 launch.own_variables[ARGUMENTS_VARIABLE] = json.dumps([len(old) - same, new[same:]])
@@ -98,10 +103,10 @@ class ScriptTarget:
         if not (self.protection and self.protection.method == "overlay"):
             return False
         until = time.monotonic() + _FIRST_NOTE_SECONDS
-        while Path(self.command[0]).name.startswith("python") and time.monotonic() < until:
+        while Path(self.program[0]).name.startswith("python") and time.monotonic() < until:
             with contextlib.suppress(OSError, SyntaxError), self._notes.open() as notes:
                 words = ast.literal_eval(notes.readline())
-                self.interpreter = words if words[1:] == self.command[1:] else None
+                self.interpreter = words if words[1:] == self.program[1:] else None
                 break
             time.sleep(0.01)
         return self.interpreter is not None
@@ -123,6 +128,9 @@ class ScriptTarget:
 
     def header(self, status: Status, with_baseline: bool = False) -> dict[str, str]:
         rows = {"Script": shlex.join(self.command)}
+        path = notebook_of(self.command)
+        if skipped := path and sum(cell.skipped for cell in read_cells(path)):
+            rows["Not run"] = f"shell commands and magics: {skipped}"
         if self.protection and status.script:
             rows |= summary.describe(status.script, status.steps_per_epoch)
             if with_baseline:

@@ -23,6 +23,7 @@ from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import load
 from perfadvisor.worker.ranges import operator_ranges
 from perfadvisor.worker.status import forget_peak, status
+from perfadvisor.worker.study import answers
 from perfadvisor.worker.switching import Switchboard, can_switch
 from perfadvisor.worker.torch_compat import emptying_loader_queues, has_compiled
 from perfadvisor.worker.tracing import Tracer
@@ -95,8 +96,9 @@ class Agent:
         if isinstance(request, protocol.MeasureMatmul):
             synchronize = self._phases.clock.synchronize
             return limits.matmul_rate(self._training, request.precision, synchronize)
-        assert isinstance(request, protocol.AskPlugin)
-        return self._ask_plugin(request.plugin)
+        if isinstance(request, protocol.AskPlugin):
+            return self._ask_plugin(request.plugin)
+        return (yield from answers.answer(self._phases, request, process.own_folder()))
 
     def _turn(self, turn: TakeTurn) -> Generator[None, None, Reading]:
         clock, ranges = self._phases.clock, self._phases.ranges
@@ -141,7 +143,7 @@ class Agent:
         # Compiled code cannot be followed.
         with rounding if request.bits and not has_compiled() else contextlib.nullcontext():
             report = yield from self._check.steps(request)
-        answers = [plugin.call("in_effect", training=self._training) for plugin in stack.asked]
-        report.in_effect = [None if answer is None else bool(answer) for answer in answers]
+        said = [plugin.call("in_effect", training=self._training) for plugin in stack.asked]
+        report.in_effect = [None if answer is None else bool(answer) for answer in said]
         report.details = status(stack).details
         return report

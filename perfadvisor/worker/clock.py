@@ -5,12 +5,13 @@ from __future__ import annotations
 import resource
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from perfadvisor.hooks import Training
-from perfadvisor.protocol import Reading
+from perfadvisor.protocol import Lap, Reading
 
 OTHER = "other"
 _ASIDE = ""
@@ -29,6 +30,8 @@ class Clock:
         self._marks: list[tuple[str, Any]] | None = None
         self._aside: list[tuple[str, float]] | None = None
         self._aside_since: tuple[str, float] | None = None
+        #: At the end of each step: how many marks and stops there had been.
+        self._laps: list[tuple[int, int]] = []
         self._started = 0.0
         self._faults = 0
 
@@ -55,8 +58,16 @@ class Clock:
             self._mark(phase)
         return previous
 
+    @property
+    def aside(self) -> str:
+        """Why the clock is stopped, if it is."""
+        since = self._aside_since
+        return since[0] if since else ""
+
     def step_aside(self, kind: str) -> None:
         """Stop the clock for work that is no part of a steady step."""
+        if self.aside not in ("", kind):
+            self.step_back()
         if self._aside is not None and self._aside_since is None:
             self.synchronize()
             self._mark(_ASIDE)
@@ -72,23 +83,39 @@ class Clock:
 
     def start(self, by_phase: bool) -> None:
         self._marks = [] if by_phase else None
-        self._aside = []
+        self._aside, self._laps = [], []
         self._faults = _page_faults()
         self.synchronize()
         self._started = time.perf_counter()
         self._mark(self.phase)
+
+    def lap(self) -> None:
+        """At the end of a step, if the steps are to be told apart."""
+        self._mark(self.phase)
+        self._laps.append((len(self._marks or ()) - 1, len(self._aside or ())))
 
     def stop(self) -> Reading:
         self.step_back()
         self._mark(_ASIDE)
         self.synchronize()
         seconds = time.perf_counter() - self._started
-        phases: dict[str, float] = defaultdict(float)
-        marks = self._marks or []
-        for (phase, begin), (_, end) in zip(marks, marks[1:]):
-            if phase != _ASIDE:
-                on_host = isinstance(begin, float)
-                phases[phase] += end - begin if on_host else begin.elapsed_time(end) / 1000
-        reading = Reading(seconds, phases, self._aside or [], _page_faults() - self._faults)
+        marks, aside = self._marks or [], self._aside or []
+        reading = Reading(seconds, _sums(_stretches(marks)), aside, _page_faults() - self._faults)
+        for (first, earlier), (last, later) in zip([(0, 0), *self._laps], self._laps):
+            phases = _sums(_stretches(marks[first : last + 1]))
+            reading.laps.append(Lap(phases, _sums(aside[earlier:later])))
         self._marks = self._aside = None
         return reading
+
+
+def _stretches(marks: list[tuple[str, Any]]) -> Iterator[tuple[str, float]]:
+    for (phase, begin), (_, end) in zip(marks, marks[1:]):
+        if phase != _ASIDE:
+            yield phase, end - begin if isinstance(begin, float) else begin.elapsed_time(end) / 1000
+
+
+def _sums(parts: Iterable[tuple[str, float]]) -> dict[str, float]:
+    sums: dict[str, float] = defaultdict(float)
+    for name, seconds in parts:
+        sums[name] += seconds
+    return sums

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -63,6 +63,11 @@ class Phases:
         self.backward = Phase("backward", "backward", self)
         self.optimizer = Phase("optimizer", "optimizer.step", self)
         self._step_plugins: Entered = []
+        #: Between `advise` and a script's probe: it is told of each model call and its arguments;
+        #: it can have the loader end early; and it learns the devices of an `nn.DataParallel`.
+        self.on_forward: Callable[[Any, Any, Any], None] | None = None
+        self.ends_epoch = False
+        self.data_parallel: int | None = None
 
     @contextmanager
     def as_one(self) -> Iterator[None]:

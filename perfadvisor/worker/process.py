@@ -18,10 +18,10 @@ from perfadvisor.protocol import FOLDER_VARIABLE, INSTRUCTIONS_FILE, Instruction
 
 _PR_SET_PDEATHSIG = 1
 _PACKAGE = Path(__file__).resolve().parents[1]
-_LIBRARY_FOLDERS = tuple(
-    f"{folder}/"
-    for folder in (sysconfig.get_path("stdlib"), _PACKAGE, _PACKAGE.with_name("plugins"))
-)
+OUR_FOLDERS = f"{_PACKAGE}/", f"{_PACKAGE.with_name('plugins')}/", f"{_PACKAGE}_plugins/"
+_LIBRARY_FOLDERS = (f"{sysconfig.get_path('stdlib')}/", *OUR_FOLDERS)
+#: IPython's names for a cell, which is no file.
+_CELL = re.compile(r"/ipykernel_\d+/|ipython-input-")
 
 
 def own_folder() -> Path:
@@ -62,7 +62,7 @@ def peak_resident_bytes() -> int:
 
 @functools.cache
 def is_users_file(filename: str) -> bool:
-    return not (
+    return bool(_CELL.search(filename)) or not (
         filename.startswith("<")
         or "-packages/" in filename + os.path.realpath(filename)
         or not Path(filename).exists()  # generated code, or a compiled extension's source

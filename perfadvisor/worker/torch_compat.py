@@ -25,6 +25,7 @@ IndexFetcher, StreamFetcher = fetch._MapDatasetFetcher, fetch._IterableDatasetFe
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul_
 DispatchMode = _python_dispatch.TorchDispatchMode
+MODULE_CALL = nn.Module._call_impl.__code__
 CAST = torch.ops.aten._to_copy.default
 
 
@@ -255,6 +256,12 @@ def compile_figures() -> tuple[float, int, int]:
     spent = utils.calculate_time_spent()  # which has no total in torch 2.4
     seconds = spent.get("total_wall_time", spent.get("entire_frame_compile", 0.0))
     return seconds, recompiles, sum(utils.counters["graph_break"].values())
+
+
+def graph_breaks() -> list[tuple[str, list[Any]]]:
+    """The reason and the frames of each. Asking does not import dynamo."""
+    reasons = getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", ())
+    return [(str(each.reason), list(each.user_stack)) for each in reasons]
 
 
 def replays_cuda_graphs(device: torch.device) -> bool:

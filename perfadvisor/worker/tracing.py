@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import json
 import mmap
 import os
@@ -27,6 +28,7 @@ _HOST_READS += [f"__{name}__" for name in ("bool", "float", "int", "format", "re
 _PROBE_BYTES = 2**22
 
 
+@functools.cache
 def _seconds_per_fault() -> float:
     with mmap.mmap(-1, _PROBE_BYTES, flags=mmap.MAP_PRIVATE) as fresh:
         faults, began = _usage().ru_minflt, time.perf_counter()
@@ -39,17 +41,30 @@ def _usage() -> Any:
     return resource.getrusage(resource.RUSAGE_SELF)
 
 
+class PageFaults:
+    def __init__(self) -> None:
+        self._before = _usage()
+
+    def so_far(self) -> tuple[int, float]:
+        """How many, and their seconds."""
+        after = _usage()
+        faults = after.ru_minflt - self._before.ru_minflt
+        return faults, min(after.ru_stime - self._before.ru_stime, faults * _seconds_per_fault())
+
+
 class Tracer:
-    def __init__(self, phases: Phases, folder: str) -> None:
+    def __init__(self, phases: Phases, folder: str, for_lines: bool = False) -> None:
         self._phases, self._training = phases, phases.stack.training
-        self._file = Path(folder, f"rank{self._training.rank}.json")
-        self._reads: collections.Counter[str] = collections.Counter()
+        self.file = Path(folder, f"rank{self._training.rank}.json")
+        self._for_lines = for_lines
+        self._reads: collections.Counter[tuple[str, int, str]] = collections.Counter()
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         activities = [torch.profiler.ProfilerActivity.CPU]
         if self._training.device.type == "cuda":
             activities.append(torch.profiler.ProfilerActivity.CUDA)
-        self._profiler = torch.profiler.profile(activities=activities)
+        self._profiler = torch.profiler.profile(activities=activities, profile_memory=for_lines)
         self._profiler.prepare_trace()  # slow, so some steps should follow before `record`
+        self._faults, self._first_step = PageFaults(), phases.ranges.steps
 
     def _watching(self, owner: Any, name: str) -> Any:
         original = getattr(owner, name)
@@ -59,41 +74,47 @@ class Tracer:
                 caller = sys._getframe(1)
                 is_there = owner is not torch.Tensor or args[0].device == self._training.device
                 if is_there and process.is_users_file(caller.f_code.co_filename):
-                    where = f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
-                    self._reads[f"{where} ({name.strip('_')})"] += 1
+                    self._reads[caller.f_code.co_filename, caller.f_lineno, name.strip("_")] += 1
             return original(*args, **kwargs)
 
         return mock.patch.object(owner, name, watched)
 
+    def _faults_a_step(self) -> tuple[float, float]:
+        """Since the last call."""
+        steps, (faults, seconds) = self._phases.ranges.steps, self._faults.so_far()
+        taken, self._faults, self._first_step = steps - self._first_step, PageFaults(), steps
+        return (faults / taken, 1000 * seconds / taken) if taken else (0.0, 0.0)
+
     @contextlib.contextmanager
     def record(self) -> Iterator[None]:
-        ranges = self._phases.ranges
         with contextlib.ExitStack() as patches:
-            if not has_compiled():  # compiled code would notice the patches, and compile again
+            # Compiled code would notice the patches, and compile again.
+            if not (has_compiled() or self._for_lines):
                 for name in _HOST_READS:
                     patches.enter_context(self._watching(torch.Tensor, name))
                 patches.enter_context(self._watching(torch.cuda, "synchronize"))
             self._phases.clock.synchronize()
+            faults_before, first_step = self._faults_a_step(), self._first_step
             self._profiler.start_trace()
-            before, first_step = _usage(), ranges.steps
             try:
-                with ranges.shown_to_profiler():
+                with self._phases.ranges.shown_to_profiler():
                     yield
             finally:  # also when a script ends before the last step
                 self._phases.clock.synchronize()
-                self._save(before, max(1, ranges.steps - first_step))
+                # The steps before may still be warming up, and the profiler's own buffers fault.
+                faults = min(faults_before, self._faults_a_step())
+                self._save(faults, max(1, self._first_step - first_step))
 
-    def _save(self, before: Any, steps: int) -> None:
-        after = _usage()
-        faults = after.ru_minflt - before.ru_minflt
-        seconds = min(after.ru_stime - before.ru_stime, faults * _seconds_per_fault())
+    def _save(self, faults: tuple[float, float], steps: int) -> None:
+        reads = [(*place, count / steps) for place, count in self._reads.most_common(5)]
         facts = {
             "optimizations": [plugin.card().name for plugin in self._phases.stack.plugins],
-            "page_faults": faults / steps,
-            "page_fault_ms": 1000 * seconds / steps,
+            "page_faults": faults[0],
+            "page_fault_ms": faults[1],
             "allocator_is_tuned": "MALLOC_TRIM_THRESHOLD_" in os.environ,
-            "host_reads": {where: count / steps for where, count in self._reads.most_common(5)},
+            "host_reads": {f"{Path(f).name}:{line} ({how})": n for f, line, how, n in reads},
+            "host_read_places": reads,
         }
         self._profiler.add_metadata_json("perfadvisor", json.dumps(facts))
         self._profiler.stop_trace()
-        self._profiler.export_chrome_trace(str(self._file))
+        self._profiler.export_chrome_trace(str(self.file))

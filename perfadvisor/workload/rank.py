@@ -18,6 +18,7 @@ from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
+from perfadvisor.worker.study.loading import follow_loaders
 from perfadvisor.workload.peers import Peers
 from perfadvisor.workload.target import WorkloadTarget
 from perfadvisor.workload.trainer import Trainer
@@ -42,6 +43,8 @@ def start(instructions: Instructions, timeout: float | None = None) -> tuple[Tra
 
 
 def _obey(instructions: Instructions) -> None:
+    if instructions.mode.studying:
+        follow_loaders(process.own_folder())
     trainer, peers = start(instructions)
     losses: list[torch.Tensor] = []
 

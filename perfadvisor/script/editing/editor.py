@@ -10,10 +10,11 @@ from pathlib import Path
 from perfadvisor.hooks import Edit
 from perfadvisor.protocol import Observation, Site, Status
 from perfadvisor.results.cards import Card
+from perfadvisor.results.places import place
 from perfadvisor.results.races import Advice
 from perfadvisor.script.editing import forward
 from perfadvisor.script.editing.source import Source, called_name, is_fixed, last_name
-from perfadvisor.script.summary import shown_path
+from perfadvisor.worker import notebook
 
 #: Beyond these, an argument that an edit sets might already be given by position.
 _MOST_POSITIONAL = {"loader": 5, "optimizer": 6, "zero_grad": 0, "copy": 1}
@@ -24,10 +25,13 @@ _MODELS_METHOD = re.compile(r"\{model\}\.(\w+)\(")
 
 
 def _advice(card: Card, places: Iterator[Place]) -> list[Advice]:
-    return [
-        Advice(optimization=card.name, file=shown_path(f), line=line, code=code, in_patch=in_patch)
-        for f, line, code, in_patch in dict.fromkeys(places)
-    ]
+    found = []
+    for file, line, code, in_patch in dict.fromkeys(places):
+        where = place(file, line)
+        advice = Advice(optimization=card.name, code=code, in_patch=in_patch and not where.cell)
+        advice.file, advice.line, advice.cell = where.file, where.line, where.cell
+        found.append(advice)
+    return found
 
 
 class Editor:
@@ -39,7 +43,7 @@ class Editor:
         self.variables: list[str] = []
 
     def edit(self, card: Card, edits: Sequence[Edit]) -> list[Advice]:
-        return _advice(card, (place for edit in edits for place in self._places(card, edit)))
+        return _advice(card, (each for edit in edits for each in self._places(card, edit)))
 
     def set_trainers_options(self, card: Card, owner: str, values: dict[str, str]) -> list[Advice]:
         """In each call of `owner`, or of a class whose name ends in that."""
@@ -54,12 +58,17 @@ class Editor:
         return _advice(card, places)
 
     def changed_files(self) -> dict[str, bytes]:
-        sources = {file: source for file, source in self._sources.items() if source}
-        return {file: source.changed() for file, source in sources.items() if source.diff(file)}
+        return {file: source.changed() for file, source in self._patched() if source.diff(file)}
 
     def diff(self) -> bytes:
-        sources = [(file, source) for file, source in sorted(self._sources.items()) if source]
-        return b"".join(source.diff(os.path.relpath(file)) for file, source in sources)
+        return b"".join(source.diff(os.path.relpath(file)) for file, source in self._patched())
+
+    def _patched(self) -> list[tuple[str, Source]]:
+        """A notebook's edits are only named: a diff of its JSON would not survive a save."""
+        sources = sorted(self._sources.items())
+        return [
+            (file, each) for file, each in sources if each and not file.endswith(notebook.SUFFIX)
+        ]
 
     def _source(self, file: str) -> Source | None:
         if file not in self._sources:

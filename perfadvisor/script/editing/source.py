@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from perfadvisor.protocol import Site
+from perfadvisor.worker import notebook
 
 MAX_SOURCE_BYTES = 2 * 2**20
 _SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
@@ -38,9 +39,12 @@ class Source:
     """Raises OSError, SyntaxError or ValueError for a file that cannot be edited."""
 
     def __init__(self, path: Path) -> None:
-        if path.stat().st_size > MAX_SOURCE_BYTES:
+        if path.suffix == notebook.SUFFIX:
+            self._raw = notebook.as_script(notebook.read_cells(path)).encode()
+        elif path.stat().st_size > MAX_SOURCE_BYTES:
             raise ValueError("too large to edit")
-        self._raw = path.read_bytes()
+        else:
+            self._raw = path.read_bytes()
         self._encoding = tokenize.detect_encoding(io.BytesIO(self._raw).readline)[0]
         self._text = self._raw.decode(self._encoding)
         self._tree = ast.parse(self._text)

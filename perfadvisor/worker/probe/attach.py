@@ -15,6 +15,7 @@ from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.probe import patches
 from perfadvisor.worker.probe.ports import give_own_ports
 from perfadvisor.worker.probe.probe import Probe
+from perfadvisor.worker.study.loading import follow_loaders
 
 _installed: list[Probe] = []
 
@@ -44,6 +45,8 @@ def attach() -> None:
         repeatable.seed_fresh_generators()
     if proof:
         repeatable.seed_loaders(proof.rerun * proof.new_draws)
+    if instructions.mode.studying:
+        follow_loaders(folder)
     _install(Probe(instructions, folder))
 
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from perfadvisor.protocol import Observation, Option, Site
 from perfadvisor.worker.probe.options import Options
 from perfadvisor.worker.process import is_users_file
+from perfadvisor.worker.tensors import optimized
 
 _FRAMEWORKS = {
     "/lightning/": "lightning",
@@ -63,11 +64,15 @@ def _is_fp32(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype == torch.float32
 
 
-def _model_facts(model: torch.nn.Module) -> dict[str, Any]:
+def _model_facts(model: torch.nn.Module, optimizers: list[Any]) -> dict[str, Any]:
+    # Neither frozen weights nor a running average of the trained ones.
+    updated = {id(weight) for optimizer in optimizers for weight in optimized(optimizer)}
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    trained = [weight for weight in trained if id(weight) in updated] or trained
     weights = len(list(model.parameters()))
     holders = (n for n, child in model.named_children() if len(list(child.parameters())) == weights)
     return {
-        "parameters": sum(weight.numel() for weight in model.parameters()),
+        "parameters": sum(weight.numel() for weight in trained),
         "own_methods": [
             name
             for name in ("to", "compile")
@@ -85,14 +90,14 @@ def _data_of(loader: Any) -> list[int]:
 class Observations:
     """Does nothing unless `watching`, since reading the stack is slow."""
 
-    def __init__(self, watching: bool, copied_under: str) -> None:
-        self._watching = watching
+    def __init__(self, watching: bool, copied_under: str, reads_options: bool) -> None:
+        self.is_watching = watching
         self._copied_under = copied_under
         self._births: dict[int, list[Site]] = {}
         self._loaders: list[Any] = []
         self._calls: dict[str, Observation] = {}
         self.framework: str | None = None
-        self._options = Options() if watching else None
+        self._options = Options() if reads_options else None
         #: The ids of the loaders that a library made.
         self._rebuilt: set[int] = set()
         #: The frames that have called a model since the last backward pass.
@@ -102,7 +107,7 @@ class Observations:
         return self._options.report(_frames()) if self._options else []
 
     def saw_forward(self, args: Any, output: Any, device: torch.device) -> None:
-        if not self._watching:
+        if not self.is_watching:
             return
         kinds = {torch.Tensor: "tensor", Mapping: "mapping", (tuple, list): "sequence"}
         gives = next((name for kind, name in kinds.items() if isinstance(output, kind)), "other")  # type: ignore[arg-type]
@@ -146,7 +151,7 @@ class Observations:
         return [self._site(frame) for frame in frames if frame not in own][:_MOST_FRAMES]
 
     def born(self, thing: Any) -> None:
-        if self._watching:
+        if self.is_watching:
             self._births[id(thing)] = self._stack(skip_inside=thing)
             if isinstance(thing, DataLoader) and len(self._loaders) < _MOST_CALLS:
                 self._loaders.append(thing)
@@ -154,7 +159,7 @@ class Observations:
                     self._rebuilt.add(id(thing))
 
     def called(self, kind: str, **facts: Any) -> None:
-        if not self._watching or len(self._calls) >= _MOST_CALLS:
+        if not self.is_watching or len(self._calls) >= _MOST_CALLS:
             return
         if kind == "backward" and not self.framework:
             files = [frame.f_code.co_filename for frame in _frames()]
@@ -162,6 +167,11 @@ class Observations:
             self.framework = next(found, None)
         stack = self._stack(skip_inside=self)
         self._calls.setdefault(f"{kind} {stack[:1]}", Observation(kind, stack, **facts))
+
+    def take_back(self, kind: str) -> None:
+        """This call has turned out to be a part of every step."""
+        if self.is_watching:
+            self._calls.pop(f"{kind} {self._stack(skip_inside=self)[:1]}", None)
 
     def _describe(self, kind: str, thing: Any, **facts: Any) -> Observation:
         return Observation(kind, self._births.get(id(thing), []), type(thing).__name__, **facts)
@@ -184,7 +194,7 @@ class Observations:
         fused = [bool(optimizer.param_groups[0].get("fused")) for optimizer in optimizers]
         describe = self._describe
         return [
-            *(describe("model", each, **_model_facts(each)) for each in models),
+            *(describe("model", each, **_model_facts(each, optimizers)) for each in models),
             *(describe("optimizer", each, fused=flag) for each, flag in zip(optimizers, fused)),
             *(describe("loader", e, batch=e.batch_size, workers=e.num_workers) for e in loaders),
             *(describe("other_loader", each) for each in others),

@@ -23,6 +23,8 @@ class Optimizers:
         self.stepped: list[Optimizer] = []
         self._anchor: Callable[[], Optimizer | None] = lambda: None
         self._constructed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        #: Some are older than the probe. Whether they are still used shows only when they step.
+        self.were_made_earlier = False
         self._steps_without_anchor = 0
         self._prepared: weakref.WeakKeyDictionary[Optimizer, Optimizer | None]
         self._prepared = weakref.WeakKeyDictionary()
@@ -42,7 +44,7 @@ class Optimizers:
         return next((p for optimizer in self._constructed for p in optimized(optimizer)), None)
 
     def exist(self) -> bool:
-        return bool(self._constructed)
+        return bool(self._constructed) or self.were_made_earlier
 
     def is_one(self) -> bool:
         return len(self._constructed) == 1

@@ -7,7 +7,7 @@ instance break `torch.save(model)`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -61,8 +61,8 @@ def _noting_birth(probe: Probe, original: Any) -> Any:
     return construct
 
 
-def install(probe: Probe) -> list[Patch]:
-    """Returns what it patched. Optimizer classes are added as the script uses them."""
+def install(probe: Probe, optimizers: Sequence[Any] = ()) -> list[Patch]:
+    """Returns what it patched. Beyond those of `optimizers`, classes are added as they are used."""
     done: list[Patch] = []
 
     def put(owner: Any, name: str, replacement: Any) -> None:
@@ -72,13 +72,22 @@ def install(probe: Probe) -> list[Patch]:
     def route(owner: Any, name: str, handler: Callable[..., Any]) -> None:
         put(owner, name, _routed(probe, getattr(owner, name), handler))
 
+    def route_steps(optimizer: Any) -> None:
+        if not any(owner is type(optimizer) and name == "step" for owner, name, *_ in done):
+            route(type(optimizer), "step", probe.optimizer_step)
+
+    for optimizer in optimizers:
+        route_steps(optimizer)
+        if own := vars(optimizer).get("step"):  # a scheduler's, which has kept the old method
+            unbound = _routed(probe, lambda _, *a, own=own, **k: own(*a, **k), probe.optimizer_step)
+            put(optimizer, "step", functools.wraps(own)(functools.partial(unbound, optimizer)))
+
     construct_optimizer = torch.optim.Optimizer.__init__
 
     @functools.wraps(construct_optimizer)
     def construct_and_watch(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         construct_optimizer(optimizer, *args, **kwargs)
-        if not any(owner is type(optimizer) and name == "step" for owner, name, *_ in done):
-            route(type(optimizer), "step", probe.optimizer_step)
+        route_steps(optimizer)
         if not probe.busy:
             probe.optimizers.constructed(optimizer)
             probe.observations.born(optimizer)
@@ -94,12 +103,12 @@ def install(probe: Probe) -> list[Patch]:
     route(DistributedDataParallel, "__init__", probe.wrap_in_ddp)
     route(DataLoader, "__iter__", probe.open_loader)
     route(LoaderIterator, "__next__", probe.next_batch)
-    if probe.measuring:
+    if probe.measuring or probe.studying:
         route(torch.nn.Module, "state_dict", probe.saving)
         route(torch, "save", probe.saving)
     if probe.curve:
         route(torch.amp.GradScaler, "scale", probe.scaler_scale)
-    if probe.check:
+    if probe.observations.is_watching:
         for kind in (torch.nn.Module, DataLoader):
             put(kind, "__init__", _noting_birth(probe, kind.__init__))
     return done

@@ -70,6 +70,9 @@ class Probe(Tracker):
         if batches_given(iterator) >= (getattr(iterator, "perfadvisor_length", None) or 0):
             self._heartbeat()
             return self._quietly(original, iterator)  # not for training, or at its end
+        if self.phases.ends_epoch and batches_given(iterator):
+            self.phases.ends_epoch = False
+            raise StopIteration
         self._training_goes_on()
         return self._within(self.phases.data, self._fetch, original, iterator)
 
@@ -102,6 +105,8 @@ class Probe(Tracker):
             self._meet_model(module)
         self._training_goes_on()
         self._has_forward = True
+        if self.phases.on_forward:
+            self.phases.on_forward(module, args, kwargs)
         if self._counts_samples and not self._counters.batches:
             self._counts_samples = False
             self._count_samples((args, kwargs))

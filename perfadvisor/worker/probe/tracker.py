@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import replace
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -28,12 +28,18 @@ from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.phases import Phase, Phases
 from perfadvisor.worker.plugin import Plugin, Stack, load
 from perfadvisor.worker.probe import models
-from perfadvisor.worker.probe.counters import Counters
+from perfadvisor.worker.probe.counters import HABIT_STEPS, Counters
 from perfadvisor.worker.probe.observations import Observations
 from perfadvisor.worker.probe.optimizers import Optimizers
 from perfadvisor.worker.probe.real_run import RealRun
 from perfadvisor.worker.status import status, usable_cores
 from perfadvisor.worker.torch_compat import hide_from_compile
+
+
+class Follower(Protocol):
+    samples: int
+
+    def between_steps(self) -> None: ...
 
 
 class Tracker:
@@ -43,15 +49,17 @@ class Tracker:
         self.applied: list[PluginSpec] = []
         self._instructions, self._folder = instructions, folder
         self.asked, mode = instructions.plugins, instructions.mode
-        self.measuring = instructions.address is not None
+        self.measuring, self.studying = instructions.address is not None, mode.studying
         self.training = Training(torch.device("cpu"), "script", is_real_run=not self.measuring)
         self.curve = mode.proof and Curve(
-            mode.proof, self.training, lambda: self._complete(status(self.phases.stack))
+            mode.proof, self.training, lambda: self.complete(status(self.phases.stack))
         )
         self.check = (
             Check(self.training, mode.spare_bytes, mode.may_draw) if mode.checking else None
         )
-        self.observations = Observations(mode.checking, instructions.copied_under)
+        self.observations = Observations(
+            mode.checking or mode.studying, instructions.copied_under, reads_options=mode.checking
+        )
         if self.check:
             self.check.on_copy = lambda method: self.observations.called("copy", name=method)
         self.optimizers = Optimizers()
@@ -59,7 +67,9 @@ class Tracker:
         #: Our wrappers, which torch.compile must look through instead of compiling.
         self.transparent_code: set[CodeType] = set()
         self._known_modules: MutableMapping[int, torch.nn.Module] = weakref.WeakValueDictionary()
-        self._agent: Agent | RealRun | None = None
+        self._agent: Follower | None = None
+        #: Makes what is called between steps, if that is no agent and no real run.
+        self.make_follower: Callable[[], Follower] | None = None
         self._is_set_up = self._in_step = self._has_forward = self._awaits_update = False
         self._counts_samples = True
         self._counters = Counters(folder or Path())
@@ -132,14 +142,24 @@ class Tracker:
                 stops = self.phases.clock.stop().aside
                 starting = (protocol.EPOCH_START, protocol.FIRST_BATCH)
                 self._first_epoch_start = sum(s for kind, s in stops if kind in starting)
-                self._agent = Agent(self._instructions, self.phases, self._complete, self.check)
+                self._agent = Agent(self._instructions, self.phases, self.complete, self.check)
+            elif self.make_follower:
+                self._agent = self.make_follower()
             else:
-                self._agent = RealRun(self._instructions, self.phases, self._complete, self._folder)
+                self._agent = RealRun(self._instructions, self.phases, self.complete, self._folder)
+        if self.studying and self._counters.steps > HABIT_STEPS + 1:
+            self.observations.is_watching = False  # or its cost would be taken for the script's
         if self.curve:
             self._quietly(self.curve.step_ended)
             self.curve.reseed()
         self._heartbeat()
         self._quietly(self._agent.between_steps)
+
+    def leave(self) -> None:
+        """From now on, whatever still holds one of our patches goes straight to torch."""
+        self.busy = True
+        if self._in_step:
+            self.phases.end_step()
 
     def _heartbeat(self) -> None:
         if (self.measuring or self.curve) and self._agent is not None and self.training.rank == 0:
@@ -147,7 +167,9 @@ class Tracker:
 
     def _leave_out(self, kind: str, always: bool = False) -> None:
         """Stop the clock until training goes on."""
-        if always or not (self._counters.is_habit(kind) or self._has_forward):
+        if not always and self._counters.is_habit(kind):
+            self.observations.take_back(kind)
+        elif always or not self._has_forward:
             self.observations.called(kind)
             self.phases.clock.step_aside(kind)
 
@@ -155,7 +177,7 @@ class Tracker:
         if self._agent is not None and (found := tensors.batch_tensors(batch)):
             self._agent.samples += found[0].shape[0]
 
-    def _complete(self, status: Status) -> Status:
+    def complete(self, status: Status) -> Status:
         loaders = self.training.loaders
         stepped, anchor = self.optimizers.stepped, self.optimizers.anchor
         status.steps_per_epoch = self._counters.steps_per_epoch(loaders)
@@ -201,6 +223,8 @@ class Tracker:
 
     def _meet_model(self, module: torch.nn.Module) -> None:
         model = models.unwrap(module)
+        if isinstance(module, torch.nn.DataParallel):
+            self.phases.data_parallel = len(module.device_ids)
         if id(model) not in self._known_modules:
             for thing in (*model.modules(), *model.parameters()):
                 self._refuse(models.unsupported_by(thing))

@@ -1,0 +1,71 @@
+"""Sums the costs up for the reader: by line, by module, and as a flame graph."""
+
+import collections
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from perfadvisor.findings import Cost, Where
+from perfadvisor.results.advice import Flame, Share
+
+TOP = 12
+#: A narrower box could not be seen, and a deeper one would squeeze the rest.
+_NARROWEST_SHARE, _DEEPEST = 0.005, 20
+_Box = tuple[str, Any]  # its name and kind
+
+
+def shares(
+    costs: Sequence[Cost], by: Callable[[Cost], tuple[str, Where | None] | None]
+) -> list[Share]:
+    """`by` gives a cost's name and line, or None to leave it out."""
+    total, groups = sum(cost.ms for cost in costs), collections.defaultdict(list)
+    for cost in costs:
+        if key := by(cost):
+            groups[key].append(cost)
+    found = [
+        Share(
+            name=name,
+            where=where if where and where.line else None,
+            host_ms=sum(cost.host_ms for cost in own),
+            backward_ms=sum(cost.host_ms for cost in own if cost.phase in ("backward", "autograd")),
+            gpu_ms=sum(cost.device_ms for cost in own),
+            percent=100 * sum(cost.ms for cost in own) / (total or 1),
+        )
+        for (name, where), own in groups.items()
+    ]
+    return sorted((each for each in found if each.percent >= 1), key=lambda s: -s.percent)[:TOP]
+
+
+def _label(where: Where) -> str:
+    file = where.file.rpartition("/")[2] if where.cell is None else f"cell {where.cell}"
+    return f"{file}:{where.line} {where.text}"
+
+
+def _path(cost: Cost, own_files: Collection[str]) -> list[_Box]:
+    path = [(_label(each), "own" if each.file in own_files else "library") for each in cost.stack]
+    path += [(cost.module, "module")] if cost.layer else []
+    return path + ([(cost.operator, "operator")] if cost.operator else [])
+
+
+def _boxes(
+    paths: list[tuple[list[_Box], float]], depth: int, start: float, least: float
+) -> Iterator[Flame]:
+    groups, total = collections.defaultdict(list), sum(ms for _, ms in paths)
+    for path, ms in paths:
+        if path:
+            groups[path[0]].append((path[1:], ms))
+    widths = {box: sum(ms for _, ms in own) for box, own in groups.items()}
+    for (name, kind), ms in sorted(widths.items(), key=lambda each: -each[1]):
+        if ms < least or depth >= _DEEPEST:
+            return
+        below = groups[name, kind]
+        # A library's wrappers only pass the time on.
+        passes_on = kind == "library" and ms > 0.9 * total and any(len(p) > 2 for p, _ in below)
+        if not passes_on:
+            yield Flame(name=name, kind=kind, depth=depth, start_ms=start, ms=ms)
+        yield from _boxes(below, depth + (not passes_on), start, least)
+        start += ms
+
+
+def flame(costs: Sequence[Cost], own_files: Collection[str]) -> list[Flame]:
+    paths = [(_path(cost, own_files), cost.ms) for cost in costs]
+    return list(_boxes(paths, 0, 0.0, _NARROWEST_SHARE * sum(cost.ms for cost in costs)))

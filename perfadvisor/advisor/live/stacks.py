@@ -1,0 +1,85 @@
+"""From the line tracer's tree of calls to the lines and modules that time is charged to."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from perfadvisor.findings import Where
+from perfadvisor.measure.whole_run import Locate
+from perfadvisor.worker.study.messages import Node
+
+_TORCHS_OWN = Where("torch's loader", 0)
+
+
+@dataclass(frozen=True)
+class _Path:
+    frames: tuple[Where, ...] = ()
+    #: Which of them are the user's.
+    own: tuple[int, ...] = ()
+    module: str = ""
+    module_class: str = ""
+    #: How many of the frames are above that module, and above the module before it with any.
+    module_starts: tuple[int, ...] = (0,)
+    is_checkpointed: bool = False
+
+
+class Stacks:
+    def __init__(self, nodes: Sequence[Node], locate: Locate) -> None:
+        self._paths = [_Path()]
+        self.own_files: set[str] = set()
+        self._around = 0
+        for node in nodes[1:]:  # each comes after its parent
+            above = vars(self._paths[node.parent]).copy()
+            depth = len(above["frames"])
+            if node.frame:
+                above["frames"] += (locate(node.frame),)
+                if node.frame.is_own:
+                    above["own"] += (depth,)
+                    self.own_files.add(above["frames"][-1].file)
+            elif node.module:
+                above |= {"module": node.module, "module_class": node.module_class}
+                above["module_starts"] += (depth,)
+            else:
+                above["is_checkpointed"] = True
+            self._paths.append(_Path(**above))
+
+    def leave_out_common(self, used: Iterable[int]) -> None:
+        """Lines such as `main()` and `trainer.train()` are around everything, and say nothing."""
+        stacks = [frames for node in set(used) if (frames := self._paths[node].frames)]
+        levels = zip(*(stack[:-1] for stack in stacks), strict=False)
+        shortest = min(map(len, stacks), default=1) - 1
+        self._around = next((n for n, each in enumerate(levels) if len(set(each)) > 1), shortest)
+
+    def is_checkpointed(self, node: int) -> bool:
+        return self._paths[node].is_checkpointed
+
+    def fields(self, node: int) -> dict[str, Any]:
+        """Those of a `Cost` that say where it is."""
+        path = self._paths[node]
+        frames = path.frames or (_TORCHS_OWN,)
+        start = max(self._around, *(each for each in path.module_starts if each < len(frames)))
+        own = [depth for depth in path.own if depth >= self._around]
+        line = frames[own[-1]] if own and own[-1] >= start else frames[start]
+        is_layer = path.module and path.module_starts[-1] >= len(path.frames)
+        return {
+            "stack": frames[self._around :],
+            "line": line,
+            "where": frames[own[-1]] if own else line,
+            "module": path.module,
+            "layer": path.module_class if is_layer else "",
+            "is_checkpointed": path.is_checkpointed,
+        }
+
+    def loading_step(self, node: int) -> str:
+        """The transform or, outside any, the call by which the innermost library was entered."""
+        path = self._paths[node]
+        if path.module:
+            return path.module_class
+        if not path.frames or len(path.frames) - 1 in path.own:
+            return ""
+        packages = [re.sub(r".*-packages/|/.*|\.py$", "", frame.file) for frame in path.frames]
+        first = len(packages) - 1
+        while first and packages[first - 1] == packages[-1] and first - 1 not in path.own:
+            first -= 1
+        return f"{packages[-1]}: {path.frames[first].function}"

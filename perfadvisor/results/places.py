@@ -1,0 +1,43 @@
+"""From a file and a line, as Python knows them, to what the user is shown."""
+
+import bisect
+import functools
+import linecache
+import re
+import sys
+from pathlib import Path
+
+from perfadvisor.findings import Where
+from perfadvisor.worker import notebook
+
+_LONGEST_TEXT = 200
+
+
+def shown_path(file: str) -> str:
+    path = Path(file)
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+@functools.cache
+def _cells(file: str) -> list[notebook.Cell]:
+    try:
+        return notebook.read_cells(Path(file))
+    except (OSError, ValueError):
+        return []
+
+
+def _running_cell(file: str) -> int | None:
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    label = shell and shell.compile.format_code_name(file)
+    return int(found[1]) if label and (found := re.search(r"\[(\d+)\]", label[1])) else None
+
+
+def place(file: str, line: int, function: str = "") -> Where:
+    if file.endswith(notebook.SUFFIX) and (cells := _cells(file)):
+        cell = cells[max(0, bisect.bisect_left(cells, line, key=lambda each: each.offset) - 1)]
+        line -= cell.offset
+        text = "".join(cell.written[line - 1 : line]).strip()
+        return Where(shown_path(file), line, cell.number, function, text[:_LONGEST_TEXT])
+    text, number = linecache.getline(file, line).strip(), _running_cell(file)
+    name = shown_path(file) if number is None else "this notebook"
+    return Where(name, line, number, function, text[:_LONGEST_TEXT])

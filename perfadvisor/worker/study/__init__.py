@@ -1,0 +1,1 @@
+"""What `advise` learns inside a training, beyond a profiler's trace."""

@@ -1,0 +1,117 @@
+"""Answers what `advise` asks. As in the agent, each `yield` lets one step run."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from perfadvisor.protocol import Site
+from perfadvisor.worker import tensors
+from perfadvisor.worker.phases import Phases
+from perfadvisor.worker.process import is_users_file
+from perfadvisor.worker.study import messages
+from perfadvisor.worker.study.lines import LineTracer, is_followed
+from perfadvisor.worker.study.messages import Facts, Lines, Watched
+from perfadvisor.worker.study.watching import Watcher
+from perfadvisor.worker.torch_compat import graph_breaks, stored_values
+from perfadvisor.worker.tracing import Tracer
+
+_CLOCK_READINGS = 3
+
+
+def watch(phases: Phases, request: messages.Watch, folder: Path) -> Generator[None, None, Watched]:
+    watcher = Watcher(
+        phases, None if phases.stack.training.rank else folder / messages.OVERDUE_FILE
+    )
+    phases.ends_epoch = request.ends_epoch
+    for _ in range(request.steps):
+        yield
+        watcher.lap()
+    return watcher.stop()
+
+
+def _read_clocks() -> Iterator[float]:
+    for _ in range(_CLOCK_READINGS):
+        with torch.profiler.record_function(messages.CLOCK_RANGE):
+            now = time.perf_counter()
+        yield now
+
+
+def _module_names(models: list[torch.nn.Module]) -> dict[int, str]:
+    """Repeated blocks share a name, so that their times add up."""
+    return {
+        id(module): re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
+        for model in models
+        for name, module in model.named_modules(prefix=type(model).__name__ * (len(models) > 1))
+    }
+
+
+@contextlib.contextmanager
+def following_lines(phases: Phases, into: str, own_folder: Path) -> Iterator[Lines]:
+    """What it gives is whole once it has ended."""
+    training, wanted = phases.stack.training, own_folder / messages.LOADER_WANTED_FILE
+    follower = LineTracer(_module_names(training.models), lambda: phases.clock.phase == "data")
+    tracer = Tracer(phases, into, for_lines=True)
+    visits = tracer.file.with_suffix(".visits")
+    lines = Lines(follower.nodes, str(tracer.file), str(visits), [])
+    wanted.touch()
+    with tracer.record(), phases.ranges.around_steps("PROFILE"):
+        lines.clock_times += _read_clocks()
+        with follower.following():
+            yield lines
+        lines.clock_times += _read_clocks()
+    wanted.unlink(missing_ok=True)
+    visits.write_bytes(follower.visits.tobytes())
+
+
+def _bytes(values: Iterable[Any]) -> int:
+    held = (stored_values(each) for each in values if isinstance(each, torch.Tensor))
+    return sum(each.numel() * each.element_size() for each in held)
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.mem_get_info(device)[0])
+    found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+    return 1024 * int(found[1]) if found else 0
+
+
+def facts(phases: Phases) -> Facts:
+    training, breaks = phases.stack.training, {}
+    weights = [weight for _, weight in tensors.weights(training)]
+    states = (state for optimizer in training.optimizers for state in optimizer.state.values())
+    for reason, stack in graph_breaks():
+        lines = [each for each in stack if is_followed(each.filename)]
+        own = [each for each in lines if is_users_file(each.filename)]
+        # A compiled `optimizer.step` meets the probe, which the script alone would not.
+        is_ours = any("/perfadvisor/worker/" in text for text in (reason, *map(str, stack)))
+        for frame in [] if is_ours else (own or lines)[-1:]:
+            breaks[frame.filename, frame.lineno or 0] = reason.strip().partition("\n")[0]
+    return Facts(
+        weights=_bytes([*weights, *(buffer for _, buffer in tensors.buffers(training))]),
+        gradients=_bytes(weight for weight in weights if weight.requires_grad),
+        optimizer_state=_bytes(
+            value for state in states if isinstance(state, dict) for value in state.values()
+        ),
+        free_memory=_free_memory(training.device)
+        // (training.ranks if training.device.type == "cpu" else 1),
+        data_parallel=phases.data_parallel,
+        graph_breaks=[(Site(*place), reason) for place, reason in breaks.items()],
+    )
+
+
+def answer(phases: Phases, request: Any, folder: Path) -> Generator[None, None, object]:
+    if isinstance(request, messages.Watch):
+        return (yield from watch(phases, request, folder))
+    if isinstance(request, messages.FollowLines):
+        with following_lines(phases, request.folder, folder) as lines:
+            for _ in range(request.steps):
+                yield
+        return lines
+    return facts(phases)

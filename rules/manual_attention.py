@@ -1,0 +1,62 @@
+"""A product, a softmax and a second product, where one fused operator would do."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from perfadvisor import Finding, Profile, hookimpl
+
+from ._shared import PASSES, busiest_line, grouped, of_step, total
+
+_PRODUCT, _SOFTMAX = r"^aten::(bmm|baddbmm)$", r"^aten::_softmax$"
+#: What the fused operator saves of these lines. On a CPU, with dropout it runs the same operators.
+_FUSED, _NOT_FUSED = 0.5, 0.05
+
+
+def _attention(costs: Sequence[Any]) -> list[Any]:
+    """Those of one function's costs that are attention, if any are."""
+
+    def calls(pattern: str) -> list[Any]:
+        return [c for c in costs if c.phase != "backward" and re.search(pattern, c.operator)]
+
+    products, softmaxes = calls(_PRODUCT), calls(_SOFTMAX)
+    if not softmaxes or calls("scaled_dot_product"):
+        return []
+    at = softmaxes[0].line.line
+    before = [cost.line.line for cost in products if cost.line.line <= at]
+    after = [cost.line.line for cost in products if cost.line.line >= at]
+    if not (before and after) or sum(c.calls for c in products) < 1.9 * softmaxes[0].calls:
+        return []
+    first = max([line for line in before if line < at] or before)
+    last = min([line for line in after if line > at] or after)
+    # The projections may be on the same lines.
+    is_projection = re.compile(r"^aten::(addmm|mm)$").search
+    return [c for c in costs if first <= c.line.line <= last and not is_projection(c.operator)]
+
+
+@hookimpl
+def perfadvisor_advise(profile: Profile) -> Finding | None:
+    passes = (cost for cost in profile.costs if cost.phase in (*PASSES, "other"))
+    functions = grouped(passes, lambda cost: (cost.line.file, cost.line.cell, cost.line.function))
+    costs = [cost for _, own in functions for cost in _attention(own)]
+    if not costs:
+        return None
+    ms, softmax = total(costs), [cost for cost in costs if re.search(_SOFTMAX, cost.operator)]
+    evidence = f"From its first product to its second it takes {of_step(profile, ms)}."
+    edit = "call torch.nn.functional.scaled_dot_product_attention"
+    if softmax[0].layer == "MultiheadAttention":
+        edit = "give MultiheadAttention need_weights=False"
+    elif "transformers/" in softmax[0].line.file:
+        edit = 'load the model with attn_implementation="sdpa"'
+    stays = profile.device == "cpu" and any("bernoulli" in cost.operator for cost in costs)
+    if stays:
+        evidence += " On a CPU it is fused only without dropout, so most of the gain is a GPU's."
+    return Finding(
+        id="manual_attention",
+        title="Attention written by hand",
+        evidence=evidence,
+        saving_ms=ms,
+        likely_ms=ms * (_NOT_FUSED if stays else _FUSED),
+        edit=edit,
+        where=busiest_line(softmax),
+    )

@@ -1,0 +1,44 @@
+"""Validation, saving, a rollout or logging takes much of the run."""
+
+from typing import Any
+
+from perfadvisor import Finding, Profile, hookimpl
+
+_ADVICE = {
+    "validation": ("Validation", "validate less often, on fewer samples, or in larger batches"),
+    "saving": ("Saving", "save less often, or in the background"),
+    "periodic": (
+        "Time outside the step",
+        "do it less often or in the background; run a rollout's environments side by side",
+    ),
+    "epoch_start": ("Starting each epoch", "keep the loader's workers, or make the epochs longer"),
+}
+_LIKELY = 0.6
+#: Every training has to validate and save a little.
+_LEAST_SHARE = 0.01
+
+
+def _finding(work: Any, run_ms: float) -> Finding:
+    title, edit = _ADVICE[work.kind]
+    seconds = f"{'' if work.is_finished else 'over '}{work.seconds:,.2f} s"
+    evidence = f"It takes {seconds} every {work.every_steps:,.0f} steps, which is "
+    evidence += f"{work.ms_a_step / run_ms:.0%} of the run. No faster step shortens it."
+    if len(work.lines) > 1:
+        evidence += " Of that: " + ", ".join(f"{s:.0%} at {at}" for at, s in work.lines) + "."
+    return Finding(
+        id="outside_step",
+        title=title,
+        evidence=evidence,
+        saving_ms=work.ms_a_step,
+        likely_ms=_LIKELY * work.ms_a_step,
+        optimizations=["persistent_workers"] * (work.kind == "epoch_start"),
+        edit=edit,
+        where=work.where,
+        is_outside_step=True,
+    )
+
+
+@hookimpl
+def perfadvisor_advise(profile: Profile) -> list[Finding]:
+    run_ms = profile.step_ms + sum(work.ms_a_step for work in profile.outside)
+    return [_finding(w, run_ms) for w in profile.outside if w.ms_a_step > _LEAST_SHARE * run_ms]

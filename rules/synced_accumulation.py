@@ -1,0 +1,26 @@
+"""DDP all-reduces the gradients after every backward pass, where only the last needs it."""
+
+from perfadvisor import Finding, Profile, hookimpl
+
+from ._shared import of_step
+
+
+@hookimpl
+def perfadvisor_advise(profile: Profile) -> Finding | None:
+    times = profile.live.get("reductions", 0)
+    if times < 1.5:
+        return None
+    # Copying into the buckets and back is part of it; on a CPU the exchange also takes the cores.
+    ms = profile.communication_wait_ms + profile.ms("operator", "^(torch::distributed|c10d)::")
+    most = max(ms, profile.ms("communication") + profile.ms("range", "^gloo:all_reduce"))
+    needless = 1 - 1 / times
+    return Finding(
+        id="synced_accumulation",
+        title="An all-reduce in every accumulation step",
+        evidence=f"The gradients are exchanged {times:.0f} times for each update, which takes "
+        f"{of_step(profile, ms)} that nothing hides.",
+        saving_ms=most * needless,
+        likely_ms=ms * needless,
+        edit="run all but the last forward and backward pass under model.no_sync()",
+        where=profile.sites.get("forward"),
+    )
