@@ -34,6 +34,10 @@ class Where:
     function: str = ""
     text: str = ""
 
+    @property
+    def is_library(self) -> bool:
+        return "-packages/" in self.file
+
     def __str__(self) -> str:
         file = self.file.rpartition("-packages/")[2]
         if self.cell is None:

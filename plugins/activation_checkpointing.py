@@ -102,8 +102,10 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 @hookimpl
 def perfadvisor_model(model: nn.Module) -> None:
     # A Hugging Face block writes to a cache of keys, which only the model's own switch turns off.
+    # That switch is not for other models, since it lets batch norm's statistics move twice.
     for part in model.modules():
-        if getattr(part, "supports_gradient_checkpointing", False):
+        has_cache = hasattr(getattr(part, "config", None), "use_cache")
+        if has_cache and getattr(part, "supports_gradient_checkpointing", False):
             part.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
             return
     # On the instance, and not in a wrapper, so that the keys of a checkpoint stay as they are.

@@ -2,27 +2,24 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import PROMPT_LAG_US, is_launch_bound, is_worth, of_step, stalled_ms
+from ._shared import PROMPT_LAG_US, busiest_line, is_launch_bound, is_worth, of_step, stalled_ms
 
-MOSTLY, UNEXPLAINED_SHARE = 0.5, 0.15
+MOSTLY, UNEXPLAINED_SHARE = 0.5, 0.25
+#: The causes that other rules find are surer, and so come first where they are of like size.
+_LIKELY = 0.3
 
 
-def _cause(profile: Profile, ms: float) -> str:
-    if profile.launch_lag_us is None:
-        return "That is unexplained: the trace has no launches from the host."
-    kernels = profile.count("kernel")
-    if profile.short_gaps_ms < ms / 2 or not kernels:
-        return "That is unexplained: it is in pauses of over 2 ms, with no loading or waiting."
-    pace = 1000 * (profile.short_gaps_ms + profile.compute_ms) / kernels
-    cause = (
-        f"A kernel comes every {pace:,.0f} µs, and takes {1000 * profile.compute_ms / kernels:,.0f}"
-    )
-    if profile.launch_lag_us < PROMPT_LAG_US:
-        return f"{cause}: the host cannot keep up."
-    return (
-        f"{cause}. Yet each waits {profile.launch_lag_us:,.0f} µs to start, as when other "
-        "processes use the GPU."
-    )
+def _cause(profile: Profile) -> tuple[str, str]:
+    """And what to do."""
+    lag, kernels = profile.launch_lag_us, profile.count("kernel")
+    look = "profile it live, with advise -- COMMAND, for the lines that run meanwhile"
+    if lag is None or not kernels:
+        return "That is unexplained: the trace has no launches from the host.", look
+    if lag >= PROMPT_LAG_US:
+        waits = f"Yet a kernel waits {lag:,.0f} µs from its launch to its start, as when"
+        cause = f"{waits} other processes use the GPU, or the trace lacks some kernels."
+        return cause, "have the GPU to yourself; nvidia-smi lists who is on it"
+    return "That is unexplained: it is in pauses of over 2 ms, with no loading in them.", look
 
 
 @hookimpl
@@ -34,17 +31,14 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     if not is_worth(profile, ms, UNEXPLAINED_SHARE):
         return None
     phases = sorted(profile.idle_in_phase_ms.items(), key=lambda each: -each[1])
-    inside = ", ".join(f"{idle:,.1f} ms in {name}" for name, idle in phases[:3] if idle > ms / 10)
-    are_launches = profile.short_gaps_ms >= ms / 2 and profile.launch_lag_us is not None
-    has_graphs = profile.count("call", "GraphLaunch")
+    inside = " and ".join(name for name, idle in phases[:2] if name != "data" and idle > ms / 10)
+    cause, edit = _cause(profile)
     return Finding(
         id="gpu_idle",
         title="The GPU is mostly idle",
-        evidence=f"It idles for {of_step(profile, ms)}{inside and ': '}{inside}. "
-        + _cause(profile, ms),
+        evidence=f"It idles for {of_step(profile, ms)}{inside and ', most in '}{inside}. {cause}",
         saving_ms=ms,
-        optimizations=["compile_reduce_overhead"] * (are_launches and not has_graphs),
-        edit="have the GPU to yourself, and use a larger batch"
-        if are_launches
-        else "advise -- COMMAND shows the lines that run meanwhile",
+        likely_ms=_LIKELY * ms,
+        edit=edit,
+        where=busiest_line(cost for cost in profile.costs if not cost.device_ms),
     )

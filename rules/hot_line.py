@@ -30,7 +30,9 @@ def _own_costs(profile: Profile) -> list[Any]:
     """Loading, clearing and torch's own optimizers have rules of their own."""
     has_rule = profile.count("range", r"^Optimizer\.step#(SGD|AdamW?)\.")
     others = ("data", "zero_grad", "autograd", "compute", *["optimizer"] * bool(has_rule))
-    return [cost for cost in profile.costs if cost.phase not in others and cost.where.line]
+    costs = (cost for cost in profile.costs if cost.phase not in others and cost.where.line)
+    # A trainer's own bookkeeping is no line that the user could change.
+    return [cost for cost in costs if cost.module or not cost.where.is_library]
 
 
 def _loops(profile: Profile, costs: Sequence[Any]) -> Iterator[tuple[float, list[Any]]]:

@@ -18,11 +18,12 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     )
     evidence += " The loader has no workers." if has_none else ""
     for (what, line), own in grouped(profile.loading, lambda c: (c.operator, c.where))[:1]:
-        part = ", at ".join(filter(None, (what, str(line) if line.line else ""))) or "collating"
+        at = str(line) if line.line and not line.is_library else ""
+        part = ", at ".join(filter(None, (what, at))) or "collating"
         evidence += (
             f" {total(own) / (total(profile.loading) or 1):.0%} of a batch's time is {part}."
         )
-    own_lines = (cost for cost in profile.loading if "-packages/" not in cost.where.file)
+    own_lines = (cost for cost in profile.loading if not cost.where.is_library)
     return Finding(
         id="input_bound",
         title="Input-bound",

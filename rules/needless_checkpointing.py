@@ -16,7 +16,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     needed, free = profile.live.get("checkpointed_bytes", 0), profile.live.get("free_memory", 0)
     if not costs or not 0 < needed < ROOM * free:
         return None
-    lines = (each for cost in costs for each in cost.stack if "-packages/" not in each.file)
+    lines = (each for cost in costs for each in cost.stack if not each.is_library)
     calls = [each for each in lines if "checkpoint" in each.text]
     return Finding(
         id="needless_checkpointing",

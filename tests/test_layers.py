@@ -63,6 +63,7 @@ def test_every_private_name_of_torchs_is_in_one_module():
     # Python's, numpy's and safetensors', and words that are ours or that a trace has.
     not_torchs = {
         "_getframe",
+        "_current_frames",
         "_actions",
         "_target_",
         "_codecs",
@@ -74,6 +75,7 @@ def test_every_private_name_of_torchs_is_in_one_module():
     not_torchs |= {
         "_perfadvisor_plugin_",
         "_percent",
+        "_GLOBAL__N",
         "_sample",
         "_runtime",
         "_SingleProcessDataLoader",

@@ -66,7 +66,7 @@ def _marks(timeline: Timeline) -> Events:
             ]
             measured = spans(timeline.on_host("^PROFILE$")).contains(marks["start"])
             return np.asarray(marks[measured] if measured.any() else marks)
-    return _between_updates(timeline)
+    return marks
 
 
 def _between_updates(timeline: Timeline) -> Events:
@@ -129,16 +129,20 @@ def find_steps(timeline: Timeline) -> Steps:
         step = Spans(np.array([start]), np.array([end]))
         return (busy & step).length > START_UP_SHARE * step.length
 
-    if not len(marks):
+    if is_unmarked := not len(marks):
         work = timeline.on_device() if len(timeline.on_device()) else timeline.events
         start, end = work["start"].min(initial=np.inf), ends(work).max(initial=0)
         window = Spans.covering(np.array([start]), np.array([end]))
-        return Steps(0, np.empty(0), np.empty(0), window, is_start_up=is_start_up(start, end, True))
+        whole = Steps(
+            0, np.empty(0), np.empty(0), window, is_start_up=is_start_up(start, end, True)
+        )
+        if whole.is_start_up or not len(marks := _between_updates(timeline)):
+            return whole
     marked = len(marks)
-    if timeline.live:
+    if is_unmarked:
+        marks = marks[1:] if marked > 2 else marks  # where the first began is not known
+    elif timeline.live:
         marks = _with_their_gaps(timeline, marks)
-    elif marked > 2 and timeline.names[marks["name"][0]].startswith("Optimizer."):
-        marks = marks[1:]  # whose start is not known
     if marked > 1 and marks["length"][-1] < STUB_SHARE * median(marks["length"][:-1]):
         marks = marks[:-1]
     starts, finishes = _bounds(timeline, marks)

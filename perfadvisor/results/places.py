@@ -38,6 +38,8 @@ def place(file: str, line: int, function: str = "") -> Where:
         line -= cell.offset
         text = "".join(cell.written[line - 1 : line]).strip()
         return Where(shown_path(file), line, cell.number, function, text[:_LONGEST_TEXT])
+    linecache.checkcache(file)
     text, number = linecache.getline(file, line).strip(), _running_cell(file)
-    name = shown_path(file) if number is None else "this notebook"
+    name = shown_path(str(Path(file).resolve()) if Path(file).is_absolute() else file)
+    name = name if number is None else "this notebook"
     return Where(name, line, number, function, text[:_LONGEST_TEXT])

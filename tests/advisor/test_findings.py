@@ -9,6 +9,7 @@ from traces import Trace, advise, ids
 
 from perfadvisor.advisor.advice import Subject
 from perfadvisor.advisor.names import readable
+from perfadvisor.advisor.scaling import discounted
 from perfadvisor.advisor.spans import Spans
 
 ALL_REDUCE = "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
@@ -142,6 +143,57 @@ def test_kernel_names_are_shortened_to_what_they_do():
     assert readable(generic + "at::native::MulFunctor<float> > >(int)") == "elementwise MulFunctor"
     assert readable("void cudnn::detail::dgrad_engine<float, 512>(int, int)") == "dgrad_engine"
     assert readable("aten::conv2d") == "aten::conv2d"
+
+
+def test_kernels_that_differ_stay_apart_and_mangled_names_are_read():
+    kernels = [f"void cutlass::device_kernel<mine::{kind}::Gemm>(int)" for kind in ("fp8", "half")]
+    result = advise(Trace().steps(lambda t: [t.kernels(name) for name in kernels]).save())
+    assert {"fp8::Gemm", "half::Gemm"} <= {top.name for top in result.ranks[0].top_kernels}
+    assert readable("_ZN2at6native12_GLOBAL__N_114softmax_kernelIfLi128EEEvPT_") == "softmax_kernel"
+    assert readable("_ZN7cutlass6KernelINS_4conv12ImplicitGemmIfEEEEvv") == "ImplicitGemm"
+
+
+@pytest.mark.parametrize(
+    "kernel", ["void a::ep::internode::combine<8>(int)", "void vllm::cross_device_reduce_1stage()"]
+)
+def test_communication_need_not_be_nccls(kernel):
+    trace = Trace().steps(lambda t: t.launch(kernel, 4000, gap=4000))
+    assert ids(advise(trace.save())) == ["exposed_communication"]
+
+
+def test_steps_are_taken_from_the_optimizers_where_none_are_marked():
+    trace = Trace()
+    for _ in range(5):
+        trace.during("backward", trace.kernels)
+        for name in ("Dense", "Sparse"):
+            trace.host(f"Optimizer.step#{name}.step", 200)
+    result = advise(trace.save())
+    assert (result.steps, result.step_ms) == (5, pytest.approx(10, rel=0.01))
+    assert "ms per step" in perfadvisor("advise", "trace.json").stdout
+    trace.events = [each for each in trace.events if "Optimizer" not in each["name"]]
+    assert "ms in all" in perfadvisor("advise", trace.save()).stdout
+
+
+def test_a_mostly_idle_gpu_is_explained_or_called_unexplained():
+    trace = Trace().steps(backward=lambda t: t.kernels(count=200, length=5, gap=100))
+    for event in trace.events:
+        event["ts"] += 400 * (event["cat"] == "kernel")
+    [shared] = advise(trace.save()).findings
+    assert shared.id == "gpu_idle" and "other processes" in shared.evidence
+    trace.events = [each for each in trace.events if each["cat"] != "cuda_runtime"]
+    assert "unexplained" in advise(trace.save()).findings[0].evidence
+
+
+def test_tensorboards_folders_are_searched():
+    Path("logs/run/plugins/profile").mkdir(parents=True)
+    Path("logs/hparams.json").write_text("{}")
+    Trace().steps().save("logs/run/plugins/profile/host.1.pt.trace.json")
+    assert advise("logs").steps == 4
+
+
+def test_the_profilers_cost_comes_off_what_was_recorded_most_often():
+    scaled = discounted(np.array([10.0, 6.0]), np.array([0, 2000]), total=12)
+    assert scaled.tolist() == pytest.approx([10, 2])
 
 
 INTERVALS = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 8)), max_size=8)

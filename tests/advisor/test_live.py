@@ -34,7 +34,13 @@ def test_a_script_is_profiled_without_a_trace_of_it_left():
     assert findings["input_bound"]["command"].endswith(
         f"--opt workers -- {sys.executable} train.py"
     )
-    assert "train.py:13 (item)" in findings["host_sync"]["evidence"]
+    [read] = [
+        f
+        for f in result["findings"] + result["gpu_findings"] + result["minor_findings"]
+        if f["id"] == "host_sync"
+    ]
+    assert "train.py:13 (item)" in read["evidence"] and read["where"]["line"] == 13
+    assert findings["input_bound"]["where"]["line"] == 4
     assert not {"unfused_optimizer", "gradient_memsets"} & set(findings)
     assert "Input-bound" in done.stdout and not Path("written").exists()
 

@@ -1,5 +1,8 @@
 """Figures from Holistic Trace Analysis, Kineto and nsys-ai; the diagnoses are model-labelled."""
 
+import gzip
+from pathlib import Path
+
 import pytest
 from helpers import SHARED
 from traces import advise, ids
@@ -47,3 +50,11 @@ def test_the_nsight_sums():
     gpu = advise(TRACES / "nsys_mfu_2gpu.sqlite").gpu
     sums = gpu.kernels, round(gpu.kernel_ms, 2), round(gpu.exposed_communication_ms, 2)
     assert sums == (4010, 535.20, 25.40)
+
+
+def test_the_idle_h200_is_explained_and_graphs_are_not_advised_twice():
+    Path("h200.sqlite").write_bytes(
+        gzip.decompress((SHARED / "gpu/h200_amp_nhwc.sqlite.gz").read_bytes())
+    )
+    assert ids(advise("h200.sqlite"))[0] == "gpu_idle"
+    assert ids(advise(SHARED / "gpu/h200_cuda_graphs.json.gz")) == []

@@ -30,7 +30,6 @@ class ByLine:
     costs: list[Cost]
     loading: list[Cost]
     runs: dict[Where, float]
-    own_files: set[str]
     #: Bytes: the most that a forward pass adds, and all that checkpointed regions allocate.
     activations: int | None
     checkpointed: int
@@ -52,6 +51,8 @@ class _Joined:
         self._nodes = nodes.astype(np.intp)
         steps = find_steps(timeline)
         whole = steps.ends <= self._times[-1] + 1000  # the tracer may have had no more room
+        if whole.sum() > 3:  # a stall of the machine would be blamed on some line
+            whole[np.argmax((steps.ends - steps.starts) * whole)] = False
         self.steps = int(whole.sum())
         self.window = Spans.covering(steps.starts[whole], steps.ends[whole])
         self.phases = find_phases(timeline, steps)
@@ -172,7 +173,7 @@ def charge_to_lines(lines: Lines, profile: Profile, locate: Locate) -> ByLine | 
     share = joined.share_of_visits(len(lines.nodes))
     if not joined.steps or not (rows := _rows(joined, share * [n.events for n in lines.nodes])):
         return None
-    stacks.leave_out_common(node for node, _, _ in rows)
+    stacks.leave_out_common((key[0], row[0]) for key, row in rows.items())
     host, device, calls, events = np.array(list(rows.values())).T / joined.steps
     host, device = host / 1000, device / 1000
     phases = np.array(
@@ -200,7 +201,7 @@ def charge_to_lines(lines: Lines, profile: Profile, locate: Locate) -> ByLine | 
         if each.frame:
             runs[locate(each.frame)] += each.runs * inside / joined.steps
     memory = _memory(joined, stacks, profile.device == "cuda")
-    return ByLine(costs, loading, dict(runs), stacks.own_files, *memory)
+    return ByLine(costs, loading, dict(runs), *memory)
 
 
 def loading_in_workers(workers: Sequence[LoaderLines], locate: Locate) -> list[Cost]:

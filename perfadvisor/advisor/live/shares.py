@@ -1,7 +1,7 @@
 """Sums the costs up for the reader: by line, by module, and as a flame graph."""
 
 import collections
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from perfadvisor.findings import Cost, Where
@@ -40,8 +40,8 @@ def _label(where: Where) -> str:
     return f"{file}:{where.line} {where.text}"
 
 
-def _path(cost: Cost, own_files: Collection[str]) -> list[_Box]:
-    path = [(_label(each), "own" if each.file in own_files else "library") for each in cost.stack]
+def _path(cost: Cost) -> list[_Box]:
+    path = [(_label(each), "library" if each.is_library else "own") for each in cost.stack]
     path += [(cost.module, "module")] if cost.layer else []
     return path + ([(cost.operator, "operator")] if cost.operator else [])
 
@@ -66,6 +66,6 @@ def _boxes(
         start += ms
 
 
-def flame(costs: Sequence[Cost], own_files: Collection[str]) -> list[Flame]:
-    paths = [(_path(cost, own_files), cost.ms) for cost in costs]
+def flame(costs: Sequence[Cost]) -> list[Flame]:
+    paths = [(_path(cost), cost.ms) for cost in costs]
     return list(_boxes(paths, 0, 0.0, _NARROWEST_SHARE * sum(cost.ms for cost in costs)))

@@ -1,5 +1,6 @@
 """From the line tracer's tree of calls to the lines and modules that time is charged to."""
 
+import collections
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from perfadvisor.findings import Where
 from perfadvisor.measure.whole_run import Locate
 from perfadvisor.worker.study.messages import Node
 
+_AROUND_SHARE = 0.95
 _TORCHS_OWN = Where("torch's loader", 0)
 
 
@@ -27,7 +29,6 @@ class _Path:
 class Stacks:
     def __init__(self, nodes: Sequence[Node], locate: Locate) -> None:
         self._paths = [_Path()]
-        self.own_files: set[str] = set()
         self._around = 0
         for node in nodes[1:]:  # each comes after its parent
             above = vars(self._paths[node.parent]).copy()
@@ -36,7 +37,6 @@ class Stacks:
                 above["frames"] += (locate(node.frame),)
                 if node.frame.is_own:
                     above["own"] += (depth,)
-                    self.own_files.add(above["frames"][-1].file)
             elif node.module:
                 above |= {"module": node.module, "module_class": node.module_class}
                 above["module_starts"] += (depth,)
@@ -44,12 +44,18 @@ class Stacks:
                 above["is_checkpointed"] = True
             self._paths.append(_Path(**above))
 
-    def leave_out_common(self, used: Iterable[int]) -> None:
+    def leave_out_common(self, times: Iterable[tuple[int, float]]) -> None:
         """Lines such as `main()` and `trainer.train()` are around everything, and say nothing."""
-        stacks = [frames for node in set(used) if (frames := self._paths[node].frames)]
-        levels = zip(*(stack[:-1] for stack in stacks), strict=False)
-        shortest = min(map(len, stacks), default=1) - 1
-        self._around = next((n for n, each in enumerate(levels) if len(set(each)) > 1), shortest)
+        stacks = [(self._paths[node].frames, time) for node, time in times]
+        total = sum(time for _, time in stacks)
+        while True:
+            calling: dict[Where, float] = collections.defaultdict(float)
+            for frames, time in stacks:
+                if len(frames) > self._around + 1:
+                    calling[frames[self._around]] += time
+            if max(calling.values(), default=0) <= _AROUND_SHARE * total:
+                return
+            self._around += 1
 
     def is_checkpointed(self, node: int) -> bool:
         return self._paths[node].is_checkpointed
@@ -58,12 +64,15 @@ class Stacks:
         """Those of a `Cost` that say where it is."""
         path = self._paths[node]
         frames = path.frames or (_TORCHS_OWN,)
-        start = max(self._around, *(each for each in path.module_starts if each < len(frames)))
-        own = [depth for depth in path.own if depth >= self._around]
-        line = frames[own[-1]] if own and own[-1] >= start else frames[start]
+        around = min(self._around, len(frames) - 1)
+        start = max(around, *(each for each in path.module_starts if each < len(frames)))
+        own = [depth for depth in path.own if depth >= around]
+        # In a library's module, past its decorators.
+        forwards = [frame for frame in frames[start:] if frame.function == "forward"]
+        line = frames[own[-1]] if own and own[-1] >= start else (forwards or frames[start:])[0]
         is_layer = path.module and path.module_starts[-1] >= len(path.frames)
         return {
-            "stack": frames[self._around :],
+            "stack": frames[around:],
             "line": line,
             "where": frames[own[-1]] if own else line,
             "module": path.module,
@@ -76,10 +85,14 @@ class Stacks:
         path = self._paths[node]
         if path.module:
             return path.module_class
-        if not path.frames or len(path.frames) - 1 in path.own:
+        if len(path.frames) <= self._around or len(path.frames) - 1 in path.own:
             return ""
         packages = [re.sub(r".*-packages/|/.*|\.py$", "", frame.file) for frame in path.frames]
         first = len(packages) - 1
-        while first and packages[first - 1] == packages[-1] and first - 1 not in path.own:
+        while (
+            first > self._around
+            and packages[first - 1] == packages[-1]
+            and first - 1 not in path.own
+        ):
             first -= 1
         return f"{packages[-1]}: {path.frames[first].function}"

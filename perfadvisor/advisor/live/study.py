@@ -10,7 +10,7 @@ from perfadvisor.advisor.live import shares
 from perfadvisor.advisor.live.costs import charge_to_lines, loading_in_workers
 from perfadvisor.advisor.scaling import Plain
 from perfadvisor.advisor.timeline import Timeline
-from perfadvisor.findings import Profile, Where
+from perfadvisor.findings import Cost, Profile, Where
 from perfadvisor.measure.whole_run import Watching, locator, split_time
 from perfadvisor.protocol import Status, decode
 from perfadvisor.results.advice import Memory
@@ -18,6 +18,11 @@ from perfadvisor.results.places import place
 from perfadvisor.worker.study.messages import LOADER_FILES, Facts, Lines, LoaderLines, Padding
 
 _SITES = ("model", "optimizer", "loader", "forward", "zero_grad")
+
+
+def _loading_step(cost: Cost) -> tuple[str, Where | None]:
+    """Inside a library, the name of its transform or function says more than a line."""
+    return cost.operator, None if cost.where.is_library else cost.where
 
 
 @dataclass
@@ -116,8 +121,8 @@ class Study:
                 "modules": shares.shares(
                     costs, lambda c: (c.module, None) if c.module and c.phase != "data" else None
                 ),
-                "loading": shares.shares(profile.loading, lambda c: (c.operator, c.where)),
-                "flame": shares.flame(costs, by_line.own_files),
+                "loading": shares.shares(profile.loading, _loading_step),
+                "flame": shares.flame(costs),
             }
         for facts in self.facts[rank : rank + 1]:
             more["memory"] = Memory(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import contextlib
 import functools
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -125,11 +126,15 @@ class LineTracer:
         for frame in frames:
             frame.f_trace = self._on_call(frame, "running")
         del frames  # or their tensors would outlive them
+        collects = gc.isenabled()
+        gc.disable()  # a collection would be blamed on whichever line set it off
         sys.settrace(self._on_call)
         try:
             yield
         finally:
             sys.settrace(debugger)
             self._go_to(0)
+            if collects:
+                gc.enable()
             for frame in frames_of(sys._getframe()):
                 frame.f_trace, frame.f_trace_lines = earlier.get(id(frame), frame.f_trace), True
