@@ -64,7 +64,7 @@ def main(trace: str, hta_python: str) -> None:
         [*map(statistics.median, zip(*r, strict=True))] for r in zip(*rounds, strict=True)
     )
     print(f"HTA {hta[0]:.2f} s, {hta[1]:.0f} MiB; advise {ours[0]:.2f} s, {ours[1]:.0f} MiB")
-    print(f"{hta[0] / ours[0]:.1f}× as fast; target 4×")
+    print(f"{hta[0] / ours[0]:.1f}× as fast; target 5×")
     print(f"ten times as long: {long[0] / ours[0]:.1f}× the time; target 12×")
     print(f"  {long[1]:.0f} MiB for {size:.0f} MiB of JSON; target under twice that")
 
