@@ -11,7 +11,12 @@ _MOST_NAMED = 4
 
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
-    if not (breaks := profile.live.get("graph_breaks")):
+    # torch keeps those of all that the process ever compiled.
+    ran = {(line.file, line.cell) for line in profile.runs}
+    breaks = [
+        each for each in profile.live.get("graph_breaks", ()) if (each[0].file, each[0].cell) in ran
+    ]
+    if not (breaks and profile.count("operator", "Compiled")):
         return None
     costs = [cost for cost in profile.costs if cost.phase in (*PASSES, "other")]
     around = total(c for c in costs if "Compiled" in c.operator or not is_product(c))

@@ -10,7 +10,7 @@ from ._shared import PASSES, busiest_line, grouped, of_step, total
 
 _PRODUCT, _SOFTMAX = r"^aten::(bmm|baddbmm)$", r"^aten::_softmax$"
 #: What the fused operator saves of these lines. On a CPU, with dropout it runs the same operators.
-_FUSED, _NOT_FUSED = 0.5, 0.05
+_FUSED, _NOT_FUSED = 0.5, 0.1
 
 
 def _attention(costs: Sequence[Any]) -> list[Any]:

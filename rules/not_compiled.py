@@ -13,7 +13,7 @@ _LIKELY = 0.15
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
     ms = total(cost for cost in profile.costs if cost.phase in PASSES and not is_product(cost))
-    is_compiled = profile.count("operator", "Compiled") or profile.live.get("graph_breaks")
+    is_compiled = profile.count("operator", "Compiled")
     if profile.device != "cpu" or is_compiled or ms < LEAST_MS:
         return None
     if not is_worth(profile, ms, FUSABLE_SHARE):

@@ -13,16 +13,22 @@ _ADVICE = {
     ),
     "epoch_start": ("Starting each epoch", "keep the loader's workers, or make the epochs longer"),
 }
-_LIKELY = 0.6
+_LIKELY, _LIKELY_IF_ONCE = 0.6, 0.4
 #: Every training has to validate and save a little.
 _LEAST_SHARE = 0.01
 
 
 def _finding(work: Any, run_ms: float) -> Finding:
     title, edit = _ADVICE[work.kind]
-    seconds = f"{'' if work.is_finished else 'over '}{work.seconds:,.2f} s"
-    evidence = f"It takes {seconds} every {work.every_steps:,.0f} steps, which is "
-    evidence += f"{work.ms_a_step / run_ms:.0%} of the run. No faster step shortens it."
+    length = f"{work.seconds:,.2f} s" if work.seconds >= 1 else f"{1000 * work.seconds:,.1f} ms"
+    length, share = "over " * (not work.is_finished) + length, f"{work.ms_a_step / run_ms:.0%}"
+    every = f"every {work.every_steps:,.0f} steps" if work.every_steps >= 1.5 else "every step"
+    evidence = f"It takes {length} {every}, which is {share} of the run."
+    if is_once := work.times_seen == 1:
+        evidence = (
+            f"It was seen once, for {length}. If it comes {every}, that is {share} of the run."
+        )
+    evidence += " No faster step shortens it."
     if len(work.lines) > 1:
         evidence += " Of that: " + ", ".join(f"{s:.0%} at {at}" for at, s in work.lines) + "."
     return Finding(
@@ -30,7 +36,7 @@ def _finding(work: Any, run_ms: float) -> Finding:
         title=title,
         evidence=evidence,
         saving_ms=work.ms_a_step,
-        likely_ms=_LIKELY * work.ms_a_step,
+        likely_ms=(_LIKELY_IF_ONCE if is_once else _LIKELY) * work.ms_a_step,
         optimizations=["persistent_workers"] * (work.kind == "epoch_start"),
         edit=edit,
         where=work.where,

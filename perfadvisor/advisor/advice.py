@@ -20,7 +20,7 @@ STRAGGLER_SHARE = 0.02
 #: No fix removes a whole step.
 _MOST_OF_A_STEP = 0.99
 #: A ladder cannot show a smaller gain.
-LEAST_PERCENT = 2
+LEAST_SHARE = 0.02
 _EDITED = "THE EDITED COMMAND"
 _SCRIPT = ("--", "python", "YOUR_SCRIPT.py")
 
@@ -177,7 +177,11 @@ def advise_on(
     }
     for finding in apply_rules(rules, profile, warnings.append) if fit else []:
         if each := _recommend(finding, judged, subject):
-            kind = "findings" if each.saving_percent >= LEAST_PERCENT else "minor_findings"
+            kind = (
+                "findings"
+                if 1 - 1 / (each.likely_speedup or 1) >= LEAST_SHARE
+                else "minor_findings"
+            )
             found["gpu_findings" if finding.only_on_gpu else kind].append(each)
     more |= found
     figures, count = judged.figures, len(summaries)

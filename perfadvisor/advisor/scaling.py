@@ -57,7 +57,9 @@ def scale_to(plain: Plain, profile: Profile) -> None:
         idle = profile.short_gaps_ms + profile.long_gaps_ms
         profile.loader_wait_ms = max(profile.loader_wait_ms, plain.phases_ms.get("data", 0.0))
         waits = profile.loader_wait_ms + profile.copy_wait_ms + profile.communication_wait_ms
-        kept = max(0.0, step_ms - profile.compute_ms - waits) / (idle or 1)
+        kept = min(1.0, max(0.0, step_ms - profile.compute_ms - waits) / (idle or 1))
+        # Any other difference is one of the steps themselves, such as longer batches.
+        profile.compute_ms = max(0.0, step_ms - waits - kept * idle)
         profile.short_gaps_ms *= kept
         profile.long_gaps_ms *= kept
         profile.idle_in_phase_ms = {

@@ -1,6 +1,7 @@
 """`perfadvisor.profile`: advice on steps that run in the caller's own process."""
 
 import contextlib
+import os
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -13,34 +14,47 @@ from perfadvisor.advisor.rules import rule_locations
 from perfadvisor.errors import BadInput, plural
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.whole_run import Watching
+from perfadvisor.protocol import FOLDER_VARIABLE
 from perfadvisor.report.displayed import AdviseResult
+from perfadvisor.report.terminal import warn
 from perfadvisor.script import summary
 from perfadvisor.script.target import ScriptTarget
 
 _is_open = threading.Lock()
+_UNSEEN_WORKERS = (
+    "The loader's workers were not forked inside the block, so their lines are unseen."
+)
 
 
 @contextlib.contextmanager
 def profile_here() -> Iterator[AdviseResult]:
     from perfadvisor.worker.probe.block import FEWEST_STEPS, Block  # which imports torch
 
-    if _is_open.locked():
-        raise BadInput("perfadvisor.profile() is already on. Use one block at a time.")
+    if _is_open.locked() or threading.current_thread() is not threading.main_thread():
+        raise BadInput("use one perfadvisor.profile() at a time, and in the main thread.")
     result = AdviseResult.model_construct()
+    if FOLDER_VARIABLE in os.environ:  # a command is running this script, and has its own probe
+        yield result
+        return
     with tempfile.TemporaryDirectory(prefix="perfadvisor-", ignore_cleanup_errors=True) as name:
         with _is_open, Block(folder := Path(name)) as block:
             yield result
-        if block.found is None:
+        if block.fault:  # not raised, since the caller may be about to save its training
+            warn(f"perfadvisor.profile() has no result: {block.fault}.")
+            return
+        if block.found is None or block.steps < FEWEST_STEPS:
             raise BadInput(
                 f"perfadvisor.profile() saw {plural(block.steps, 'training step')}, and needs "
-                f"{FEWEST_STEPS}. Run more inside the block, each ending with optimizer.step()."
+                f"{FEWEST_STEPS}. Run more inside the block; 20 are enough."
             )
         status, facts, lines = block.found
-        before, watched = max(block.watched, key=lambda each: len(each[1].laps))
+        before, watched = max(block.watched, key=lambda each: (len(each[1].laps), each[0]))
         watching = Watching(before, status.steps_per_epoch, [watched])
+        watching.tail = block.watched[-1][1].tail
         study = Study(block.traces, [status], [watching], lines=[lines], facts=[facts])
         study.read_loaders(folder)
-        warnings: list[str] = []
+        is_unseen = status.loader_workers and not study.loaders
+        warnings = [_UNSEEN_WORKERS] if is_unseen else []
         timelines = read_timelines([block.traces], warnings.append)
         found = advise_on(timelines, rule_locations([]), Subject(), warnings, study)
     target = ScriptTarget([], {}, folder, None)

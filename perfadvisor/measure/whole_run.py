@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,8 @@ STRETCH_SECONDS = 0.5
 EPOCH_END_SHARE = 0.35
 #: A pause stands out from the usual time between phases by this much, and by this share of a step.
 LEAST_PAUSE_SECONDS, LEAST_PAUSE_SHARE = 0.005, 0.25
+#: A shorter pause may be a stall of the machine, and counts only if it keeps a rhythm.
+SURE_PAUSE_SECONDS = 0.05
 #: Work in eval mode with less of its time in modules and loaders is a rollout, or the like.
 VALIDATING_SHARE = 0.35
 Locate = Callable[[Frame], Where]
@@ -40,6 +43,8 @@ class Watching:
     has_cut_epoch: bool = False
     overdue: Sample | None = None
     has_ended: bool = False
+    #: What followed the last step.
+    tail: list[Sample] = field(default_factory=list)
 
     @property
     def laps(self) -> list[Lap]:
@@ -145,6 +150,19 @@ def _guilty_lines(samples: Sequence[Sample], locate: Locate) -> list[tuple[Where
     return [(where, share) for where, share in found if share >= 0.1] or found[:1]
 
 
+def _without_stalls(events: Sequence[_Event]) -> list[_Event]:
+    steps = {event.step for event in events}
+    gaps = collections.Counter(b.step - a.step for a, b in itertools.pairwise(events))
+    gap, count = gaps.most_common(1)[0] if gaps else (0, 0)
+    has_rhythm = gap > 1 and count >= max(2, len(events) / 3)
+    return [
+        event
+        for event in events
+        if event.seconds >= SURE_PAUSE_SECONDS
+        or (has_rhythm and steps & {event.step - gap, event.step + gap})
+    ]
+
+
 def _period(events: Sequence[_Event], watching: Watching) -> float | None:
     """None for what came once, early, and never again."""
     count, watched, last = len(events), len(watching.laps), events[-1]
@@ -195,11 +213,20 @@ def locator(copied_under: str = "") -> Locate:
 def split_time(watching: Watching, locate: Locate) -> WholeRun | None:
     if not (laps := watching.laps):
         return None
-    by_kind, first = collections.defaultdict(list), 0
+    by_kind: dict[str, list[_Event]] = collections.defaultdict(list)
+    first = 0
     for stretch in watching.stretches:
         for kind, event in _events(watching, stretch, first):
             by_kind[kind].append(event)
         first += len(stretch.laps)
+    by_kind[""] = _without_stalls(by_kind[""])
+    for kind in {sample.aside for sample in watching.tail}:
+        own = [sample for sample in watching.tail if sample.aside == kind]
+        if (seconds := sum(each.seconds for each in own)) >= SURE_PAUSE_SECONDS:
+            by_kind[EPOCH_START if kind == FIRST_BATCH else kind].append(
+                _Event(first, seconds, False, own)
+            )
+    by_kind = {kind: events for kind, events in by_kind.items() if events}
     outside = [
         _outside(kind, events, period, locate)
         for kind, events in by_kind.items()
@@ -209,7 +236,7 @@ def split_time(watching: Watching, locate: Locate) -> WholeRun | None:
     for kind, event in (
         _events(watching, watching.after_epoch, first) if watching.after_epoch else ()
     ):
-        if event.ends_epoch and kind not in by_kind:
+        if event.ends_epoch and kind not in by_kind and (kind or _without_stalls([event])):
             outside.append(_outside(kind, [event], epoch, locate))
     if (late := watching.overdue) and late.aside not in by_kind:
         event = _Event(first, late.seconds, watching.has_cut_epoch, [late])

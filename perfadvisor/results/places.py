@@ -28,8 +28,10 @@ def _cells(file: str) -> list[notebook.Cell]:
 
 def _running_cell(file: str) -> int | None:
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    label = shell and shell.compile.format_code_name(file)
-    return int(found[1]) if label and (found := re.search(r"\[(\d+)\]", label[1])) else None
+    # IPython 7 has the number in the name, if anywhere.
+    label = getattr(shell and shell.compile, "format_code_name", lambda _: None)(file)
+    found = re.search(r"(?:In ?\[|<ipython-input-)(\d+)", label[1] if label else file)
+    return int(found[1]) if found else None
 
 
 def place(file: str, line: int, function: str = "") -> Where:

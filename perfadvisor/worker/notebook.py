@@ -4,25 +4,36 @@ Its code cells count as one file, with their lines numbered straight through.
 """
 
 from __future__ import annotations
+import __future__
 
 import ast
 import builtins
+import functools
+import importlib
+import inspect
 import json
 import linecache
 import os
 import re
+import runpy
+import shlex
 import sys
+import textwrap
 import types
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 SUFFIX = ".ipynb"
 MAX_BYTES = 256 * 2**20
 _MOST_MAGICS = 200
 _MAGIC = re.compile(r"(\s*)(?:([\w, .]+)=\s*)?([%!].*|\?.*|[\w.]+\?\??)\s*")
+#: IPython takes these without their % too.
+_BARE_MAGIC = re.compile(r"(pip|conda|cd|ls|pwd|cat|cp|mv|rm|mkdir|env|run|time|matplotlib)( .*)?")
 #: These cell magics run their cell as Python.
 _PYTHON_CELL = re.compile(r"%%(time|capture|prun|memit)\b")
+_RUN_MAGICS = ("%cd", "%env", "%set_env", "%run")
 
 
 @dataclass
@@ -42,22 +53,24 @@ def _as_python(indent: str, target: str | None, magic: str) -> str | None:
     name, _, rest = magic.partition(" ")
     if name == "%time":
         return f"{indent}{target + '= ' if target else ''}{rest}"
-    if name == "%cd" and rest:
-        return f"{indent}__import__('os').chdir({rest.strip().strip(chr(34) + chr(39))!r})"
-    if (
-        name in ("%env", "%set_env")
-        and len(pair := re.split(r"\s*=\s*|\s+", rest.strip(), maxsplit=1)) == 2
-    ):
-        return f"{indent}__import__('os').environ[{pair[0]!r}] = {pair[1]!r}"
+    if name in _RUN_MAGICS and rest.strip() and not target:
+        return f"{indent}__magic__({name!r}, {rest!r})"
     return None
 
 
 def _translate(cell: Cell) -> None:
     """Only a line that Python refuses can be a magic: one in a string or a formula stays."""
     code = cell.code
-    first = next((line.strip() for line in code if line.strip()), "")
+    code[:] = textwrap.dedent("\n".join(code)).split("\n")
+    at, first = next(((n, line) for n, line in enumerate(code) if line), (0, ""))
     if first.startswith("%%") and not _PYTHON_CELL.match(first):
-        code[:], cell.skipped = [""] * len(code), 1
+        name, _, rest = first.partition(" ")
+        text, code[:] = "\n".join(cell.written[at + 1 :]), [""] * len(code)
+        if name == "%%writefile":
+            code[at] = f"__magic__({name!r}, {rest!r}, {text!r})"
+        cell.skipped = not code[at]
+    elif sum(map(bool, code)) == 1 and _BARE_MAGIC.fullmatch(first) and " = " not in first:
+        code[at] = f"%{first}"
     for _ in range(_MOST_MAGICS):
         try:
             with warnings.catch_warnings():
@@ -66,13 +79,19 @@ def _translate(cell: Cell) -> None:
             return
         except SyntaxError as error:
             at = min(error.lineno or 1, len(code)) - 1
-            if not (found := _MAGIC.fullmatch(code[at])):
-                raise ValueError(f"cell {cell.number}, line {at + 1}: {error.msg}") from None
+            if not (
+                found := _MAGIC.fullmatch("%" * bool(_BARE_MAGIC.fullmatch(code[at])) + code[at])
+            ):
+                # Only once it is reached, since a broken cell may come after the training.
+                fault = f"cell {cell.number}, line {at + 1}: {error.msg}"
+                code[:] = [f"raise SyntaxError({fault!r})", *[""] * (len(code) - 1)]
+                return
         python = _as_python(*found.groups())
         cell.skipped += not (python or _PYTHON_CELL.match(found[3]))
         code[at] = python or found[1] + (f"{found[2]}= []" if found[2] else "pass")
         while cell.written[at].endswith("\\") and at + 1 < len(code):
-            code[at := at + 1] = ""
+            at += 1
+            code[at] = ""
 
 
 def read_cells(path: Path) -> list[Cell]:
@@ -97,6 +116,33 @@ def as_script(cells: list[Cell]) -> str:
     return "".join(f"{line}\n" for cell in cells for line in cell.code)
 
 
+def _magic(variables: dict[str, Any], name: str, given: str, text: str = "") -> None:
+    def value(found: re.Match[str]) -> str:
+        try:
+            return str(eval(found[1] or found[2], variables))
+        except (NameError, SyntaxError):
+            return found[0]
+
+    given = re.sub(r"\{([^{}]+)\}|\$(\w+)", value, given).strip()
+    if name in ("%env", "%set_env"):
+        key, *values = re.split(r"\s*=\s*|\s+", given, maxsplit=1)
+        os.environ.update(dict(zip([key], values)))
+        return
+    words = shlex.split(given, comments=True)
+    at = next(n for n, word in enumerate(words) if not word.startswith("-"))
+    path = Path(" ".join(words[at:]) if name == "%cd" else words[at]).expanduser()
+    if name == "%cd":
+        os.chdir(path)
+    elif name == "%run":
+        own, sys.argv = sys.argv, words[at:]
+        variables.update(runpy.run_path(str(path.resolve()), variables, "__main__"))
+        sys.argv = own
+    else:
+        with path.open("a" if "-a" in words else "w", encoding="utf-8") as file:
+            file.write(text + "\n")
+        importlib.invalidate_caches()
+
+
 def run(path: Path) -> None:
     cells, name = read_cells(path), str(path)
     # With no time of change, tracebacks and `inspect` never read the JSON in its place.
@@ -107,9 +153,14 @@ def run(path: Path) -> None:
     vars(builtins).setdefault("display", print)
     vars(builtins).setdefault("get_ipython", lambda: None)
     main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(builtins)["__magic__"] = functools.partial(_magic, vars(main))
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     for cell in cells:
         source = "\n" * cell.offset + "\n".join(cell.code)
-        exec(compile(source, name, "exec", dont_inherit=True), vars(main))
+        code = compile(source, name, "exec", flags, dont_inherit=True)
+        flags |= code.co_flags & __future__.annotations.compiler_flag
+        if inspect.iscoroutine(waiting := eval(code, vars(main))):
+            importlib.import_module("asyncio").run(waiting)  # which is slow to import
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ IndexFetcher, StreamFetcher = fetch._MapDatasetFetcher, fetch._IterableDatasetFe
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul_
 DispatchMode = _python_dispatch.TorchDispatchMode
+#: Every profiler of torch's starts through these.
+PROFILER_STARTS = [(torch.autograd.profiler.profile, n) for n in ("_prepare_trace", "_start_trace")]
 MODULE_CALL = nn.Module._call_impl.__code__
 CAST = torch.ops.aten._to_copy.default
 
@@ -256,6 +258,15 @@ def compile_figures() -> tuple[float, int, int]:
     spent = utils.calculate_time_spent()  # which has no total in torch 2.4
     seconds = spent.get("total_wall_time", spent.get("entire_frame_compile", 0.0))
     return seconds, recompiles, sum(utils.counters["graph_break"].values())
+
+
+def record_operators(is_on: bool) -> None:
+    """Whether a running profiler is told of this thread's operators."""
+    torch.autograd._enable_record_function(is_on)  # type: ignore[attr-defined]
+
+
+def is_profiled() -> bool:
+    return bool(torch.autograd._profiler_enabled())  # type: ignore[attr-defined]
 
 
 def graph_breaks() -> list[tuple[str, list[Any]]]:

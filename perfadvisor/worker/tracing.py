@@ -20,7 +20,7 @@ import torch
 
 from perfadvisor.worker import process
 from perfadvisor.worker.phases import Phases
-from perfadvisor.worker.torch_compat import has_compiled
+from perfadvisor.worker.torch_compat import has_compiled, is_profiled, record_operators
 
 #: Each makes the host wait until the GPU has caught up.
 _HOST_READS = ["item", "tolist", "cpu", "nonzero"]
@@ -39,6 +39,15 @@ def _seconds_per_fault() -> float:
 
 def _usage() -> Any:
     return resource.getrusage(resource.RUSAGE_SELF)
+
+
+def _stop_recording_in_child() -> None:
+    if _recording and is_profiled():  # or a loader's worker would fill its memory for good
+        record_operators(False)
+
+
+_recording: set[Tracer] = set()
+os.register_at_fork(after_in_child=_stop_recording_in_child)
 
 
 class PageFaults:
@@ -96,10 +105,13 @@ class Tracer:
             self._phases.clock.synchronize()
             faults_before, first_step = self._faults_a_step(), self._first_step
             self._profiler.start_trace()
+            _recording.add(self)
             try:
                 with self._phases.ranges.shown_to_profiler():
                     yield
             finally:  # also when a script ends before the last step
+                _recording.remove(self)
+                record_operators(True)
                 self._phases.clock.synchronize()
                 # The steps before may still be warming up, and the profiler's own buffers fault.
                 faults = min(faults_before, self._faults_a_step())

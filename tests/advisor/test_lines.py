@@ -1,13 +1,15 @@
-"""Live advice. Each planted cost is a sleep, or many times the rest, so that noise cannot hide it."""
+"""Live advice. Each planted cost is a sleep, or many times the rest, so noise cannot hide it."""
 
+import gc
 import json
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import perfadvisor, result_of, squeezed
+from helpers import perfadvisor, python, result_of, squeezed
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -184,11 +186,56 @@ def test_a_block_trains_as_usual_and_leaves_no_patch():
         "optimizer",
         "other",
     ]
-    with pytest.raises(api.Failure, match="saw 4 training steps, and needs 9"):
-        profiled(nn.Linear(1, 1), lambda model: model(torch.ones(1)).sum(), steps=4)
+    with pytest.raises(api.Failure, match="saw 2 training steps, and needs 3"):
+        profiled(nn.Linear(1, 1), lambda model: model(torch.ones(1)).sum(), steps=2)
     with pytest.raises(ZeroDivisionError), api.profile() as unfinished:
         _ = 1 / 0
     assert patched() == before and "No result yet" in str(unfinished)
+
+
+@pytest.mark.parametrize("steps", [4, 5, 7, 8])
+def test_a_short_block_has_its_lines(steps):
+    result = profiled(nn.Linear(1, 1), lambda m: time.sleep(0.02) or m(torch.ones(1)).sum(), steps)
+    assert "time.sleep" in result.findings[0].where.text
+
+
+def test_a_block_gives_way_to_the_users_own_profiler(capsys):
+    schedule = torch.profiler.schedule(wait=3, warmup=1, active=3, repeat=1)
+    with torch.profiler.profile(schedule=schedule) as theirs:
+        result = profiled(nn.Linear(1, 1), lambda m: theirs.step() or m(torch.ones(1)).sum())
+    assert "another profiler" in squeezed(capsys.readouterr().err) and "No result" in str(result)
+    assert "aten::linear" in {each.key for each in theirs.key_averages()}
+
+
+def test_a_worker_that_is_forked_meanwhile_is_not_traced_and_a_last_validation_counts():
+    started = []
+
+    def note(_):
+        started.append(gc.isenabled() and sys.gettrace() is None)
+
+    class States(torch.utils.data.Dataset):
+        def __getitem__(self, _):
+            return started[0]
+
+    def loss_of(model):
+        with torch.no_grad():
+            if len(states) < 5:
+                forking = {
+                    "num_workers": 1,
+                    "multiprocessing_context": "fork",
+                    "worker_init_fn": note,
+                }
+                states.extend(torch.utils.data.DataLoader(States(), None, sampler=[0], **forking))
+        return model(torch.ones(1)).sum()
+
+    states, model = [], nn.Linear(1, 1)
+    with api.profile() as result:
+        for _ in range(15):
+            loss_of(model).backward()  # and no optimizer, though others are alive
+        model(torch.ones(1))
+        time.sleep(0.3)
+    assert states == [True] * 5
+    assert result.whole_run.outside[0].where.text == "time.sleep(0.3)"
 
 
 def test_a_rollout_in_eval_mode_comes_first_and_an_average_is_part_of_the_step():
@@ -257,7 +304,8 @@ def test_an_all_reduce_in_every_accumulation_step(syncs):
         + textwrap.dedent(f"""
         import contextlib, torch.distributed as distributed
         def train(rank):
-            distributed.init_process_group("gloo", "file://{Path.cwd()}/meet", rank=rank, world_size=2)
+            meeting = "file://{Path.cwd()}/meet"
+            distributed.init_process_group("gloo", meeting, rank=rank, world_size=2)
             model = nn.parallel.DistributedDataParallel(nn.Linear(500, 500))
             optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
             for _ in range(140):
@@ -290,6 +338,9 @@ IDS = torch.arange(40).view(4, 10) + 5
         ((IDS * REAL,), 0.5),
         ({"batch": {"ids": torch.where(REAL, IDS, 50256).flip(1)}}, 0.5),
         (((IDS * REAL).T,), 0.5),
+        ((IDS * REAL, 0 * IDS, REAL.long()), 0.5),
+        ((IDS, (~REAL).long(), torch.ones_like(IDS)), 0),
+        ((torch.ones(4, 10, dtype=torch.cfloat),), 0),
         ({"input_ids": IDS, "labels": torch.where(REAL, IDS, -100)}, 0),
         ({"input_ids": IDS, "token_type_ids": (~REAL).long()}, 0),
         ({"ids": IDS, "mask": torch.ones(10, 10).tril()}, 0),
@@ -319,6 +370,8 @@ def watching(pauses, steps, before=10, epoch=None):
         (watching({n: {"": 0.5} for n in (40, 90, 140)}, 150), [("periodic", 0.5, 50)]),
         (watching({490: {"saving": 5}}, 600), [("saving", 5, 500)]),
         (watching({3: {"": 5}}, 600), []),
+        (watching({n: {"": 0.02} for n in (7, 31, 38, 90)}, 100), []),  # stalls of the machine
+        (watching({n: {"": 0.04} for n in range(3, 100, 4)}, 100), [("periodic", 0.04, 4)]),
         (
             watching({20: {"validation": 3, "epoch_start": 1}}, 300, epoch=400),
             [("validation", 3, 400), ("epoch_start", 1, 400)],
@@ -386,9 +439,28 @@ def test_a_ladder_names_a_notebooks_edit_and_leaves_it_alone():
     assert "train.ipynb, cell 4, line 5" in done.stdout and Path(command[-1]).read_bytes() == before
 
 
-def test_a_broken_notebook_is_refused_by_its_cell():
-    done = perfadvisor("advise", *write_notebook([*CELLS, ("code", "\nif")]), code=2)
-    assert "cell 6, line 2: invalid syntax" in done.stderr
+def test_a_broken_notebook_is_refused():
+    done = perfadvisor(
+        "advise", *write_notebook([*CELLS[:2], ("code", "\nif"), *CELLS[2:]]), code=1
+    )
+    assert "cell 3, line 2: invalid syntax" in squeezed(done.stderr)
     assert (
         "not a whole notebook" in perfadvisor("ladder", *write_notebook(start="{"), code=2).stderr
     )
+
+
+def test_a_notebook_runs_as_people_write_them():
+    cells = [
+        "from __future__ import annotations\nimport asyncio, os",
+        "folder = 'in here'\nos.mkdir(folder)",
+        "pip install nothing",
+        "ls",
+        "%%writefile helper.py\nANSWER: int = 42",
+        "  import helper\n  def later(x: Unknown): pass",
+        "%run helper.py\n%env WHERE=$folder\n%cd {folder}  # a comment\nawait asyncio.sleep(0)",
+        "files = !ls\ntext = '''\n%kept\n'''\nprint(helper.ANSWER, ANSWER, files, text.strip())",
+        "print(os.environ['WHERE'] == os.path.basename(os.getcwd()))",
+    ]
+    notebook = write_notebook([("code", cell) for cell in cells])[-1]
+    done = python("-m", "perfadvisor.worker.notebook", notebook, cold=True)
+    assert done.stdout.split() == ["42", "42", "[]", "%kept", "True"]

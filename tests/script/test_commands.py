@@ -72,6 +72,8 @@ def test_the_patch_is_measured_and_the_source_is_left_alone():
     result, done = result_of("ladder", *flags, "--", sys.executable, "train.py", 40)
     assert (result["recommended"], result["patch"]["verdict"]) == (["anomaly_off"], "faster")
     assert "train.py:17: torch.autograd.set_detect_anomaly(False)" in done.stdout
+    assert result["whole_run_speedup"]["value"] <= result["total"]["value"] + 1e-9
+    assert "Whole gain" in done.stdout and result["whole_run"]["steps_watched"]
     assert "Time saved" in done.stdout and Path("train.py").read_text() == source
     subprocess.run(["patch", "-p1", "-i", "fix.patch"], check=True)
     assert Path("train.py").read_text() == source.replace("anomaly(True)", "anomaly(False)")

@@ -8,7 +8,7 @@ from typing import Any
 
 from perfadvisor.findings import Where
 from perfadvisor.measure.whole_run import Locate
-from perfadvisor.worker.study.messages import Node
+from perfadvisor.worker.study.messages import FETCHING, Node
 
 _AROUND_SHARE = 0.95
 _TORCHS_OWN = Where("torch's loader", 0)
@@ -24,6 +24,8 @@ class _Path:
     #: How many of the frames are above that module, and above the module before it with any.
     module_starts: tuple[int, ...] = (0,)
     is_checkpointed: bool = False
+    #: How many of the frames are above the loader, inside one.
+    fetching_from: int | None = None
 
 
 class Stacks:
@@ -40,6 +42,8 @@ class Stacks:
             elif node.module:
                 above |= {"module": node.module, "module_class": node.module_class}
                 above["module_starts"] += (depth,)
+            elif node.module_class == FETCHING:
+                above["fetching_from"] = depth
             else:
                 above["is_checkpointed"] = True
             self._paths.append(_Path(**above))
@@ -69,7 +73,8 @@ class Stacks:
         own = [depth for depth in path.own if depth >= around]
         # In a library's module, past its decorators.
         forwards = [frame for frame in frames[start:] if frame.function == "forward"]
-        line = frames[own[-1]] if own and own[-1] >= start else (forwards or frames[start:])[0]
+        inside = frames[start] if path.module else frames[-1]
+        line = frames[own[-1]] if own and own[-1] >= start else next(iter(forwards), inside)
         is_layer = path.module and path.module_starts[-1] >= len(path.frames)
         return {
             "stack": frames[around:],
@@ -85,14 +90,11 @@ class Stacks:
         path = self._paths[node]
         if path.module:
             return path.module_class
-        if len(path.frames) <= self._around or len(path.frames) - 1 in path.own:
+        above = len(path.frames) if path.fetching_from is None else path.fetching_from
+        if len(path.frames) <= above or len(path.frames) - 1 in path.own:
             return ""
         packages = [re.sub(r".*-packages/|/.*|\.py$", "", frame.file) for frame in path.frames]
         first = len(packages) - 1
-        while (
-            first > self._around
-            and packages[first - 1] == packages[-1]
-            and first - 1 not in path.own
-        ):
+        while first > above and packages[first - 1] == packages[-1] and first - 1 not in path.own:
             first -= 1
         return f"{packages[-1]}: {path.frames[first].function}"

@@ -23,8 +23,8 @@ class Optimizers:
         self.stepped: list[Optimizer] = []
         self._anchor: Callable[[], Optimizer | None] = lambda: None
         self._constructed: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        #: Some are older than the probe. Whether they are still used shows only when they step.
-        self.were_made_earlier = False
+        #: Those that are older than the probe. They may be left over from another training.
+        self.earlier: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._steps_without_anchor = 0
         self._prepared: weakref.WeakKeyDictionary[Optimizer, Optimizer | None]
         self._prepared = weakref.WeakKeyDictionary()
@@ -40,11 +40,15 @@ class Optimizers:
     def constructed(self, optimizer: Optimizer) -> None:
         self._constructed.add(optimizer)
 
+    def adopt_those_of(self, model: torch.nn.Module) -> None:
+        weights = set(map(id, model.parameters())) if self.earlier else set()
+        self._constructed.update(o for o in self.earlier if weights & set(map(id, optimized(o))))
+
     def any_parameter(self) -> torch.Tensor | None:
         return next((p for optimizer in self._constructed for p in optimized(optimizer)), None)
 
     def exist(self) -> bool:
-        return bool(self._constructed) or self.were_made_earlier
+        return bool(self._constructed)
 
     def is_one(self) -> bool:
         return len(self._constructed) == 1
@@ -59,6 +63,8 @@ class Optimizers:
         if optimizer not in self._prepared:
             if optimizer not in self.stepped:
                 self.stepped.append(optimizer)
+            if optimizer in self.earlier:
+                self._constructed.add(optimizer)
             flags = [
                 {name: group[name] for name in _IMPLEMENTATION_FLAGS if name in group}
                 for group in optimizer.param_groups

@@ -73,7 +73,8 @@ def install(probe: Probe, optimizers: Sequence[Any] = ()) -> list[Patch]:
         put(owner, name, _routed(probe, getattr(owner, name), handler))
 
     def route_steps(optimizer: Any) -> None:
-        if not any(owner is type(optimizer) and name == "step" for owner, name, *_ in done):
+        is_inherited = any(type(optimizer).step is ours for *_, ours in done)
+        if not (is_inherited or any(o is type(optimizer) and n == "step" for o, n, *_ in done)):
             route(type(optimizer), "step", probe.optimizer_step)
 
     for optimizer in optimizers:

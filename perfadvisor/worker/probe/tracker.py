@@ -33,7 +33,7 @@ from perfadvisor.worker.probe.observations import Observations
 from perfadvisor.worker.probe.optimizers import Optimizers
 from perfadvisor.worker.probe.real_run import RealRun
 from perfadvisor.worker.status import status, usable_cores
-from perfadvisor.worker.torch_compat import hide_from_compile
+from perfadvisor.worker.torch_compat import hide_from_compile, is_profiled, record_operators
 
 
 class Follower(Protocol):
@@ -71,7 +71,7 @@ class Tracker:
         #: Makes what is called between steps, if that is no agent and no real run.
         self.make_follower: Callable[[], Follower] | None = None
         self._is_set_up = self._in_step = self._has_forward = self._awaits_update = False
-        self._counts_samples = True
+        self._counts_samples, self._is_unrecorded = True, False
         self._counters = Counters(folder or Path())
         self._first_step_began = self._first_step_seconds = self._first_epoch_start = 0.0
 
@@ -124,6 +124,9 @@ class Tracker:
         if self._awaits_update:  # with no optimizer, the update is whatever follows backward
             self._end_step()
         self.phases.clock.step_back()
+        if self._is_unrecorded:
+            self._is_unrecorded = False
+            record_operators(True)
         if not self._in_step:
             self._in_step = True
             self._first_step_began = self._first_step_began or time.perf_counter()
@@ -158,7 +161,9 @@ class Tracker:
     def leave(self) -> None:
         """From now on, whatever still holds one of our patches goes straight to torch."""
         self.busy = True
+        record_operators(True)
         if self._in_step:
+            self._in_step = False
             self.phases.end_step()
 
     def _heartbeat(self) -> None:
@@ -171,6 +176,9 @@ class Tracker:
             self.observations.take_back(kind)
         elif always or not self._has_forward:
             self.observations.called(kind)
+            if self.studying and is_profiled():  # a whole validation would not fit in memory
+                self._is_unrecorded = True
+                record_operators(False)
             self.phases.clock.step_aside(kind)
 
     def _count_samples(self, batch: Any) -> None:
@@ -238,6 +246,7 @@ class Tracker:
             others = [each for each in self.training.models if id(each) not in parts]
             self.training.models[:] = [*others, model]
             self._known_modules.update(parts)
+            self.optimizers.adopt_those_of(model)
             if self.phases.stack.has("model"):
                 self.optimizers.layouts_changed(
                     self._quietly(models.apply_plugins, model, self.phases.stack)

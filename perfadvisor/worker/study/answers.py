@@ -19,7 +19,7 @@ from perfadvisor.worker.study import messages
 from perfadvisor.worker.study.lines import LineTracer, is_followed
 from perfadvisor.worker.study.messages import Facts, Lines, Watched
 from perfadvisor.worker.study.watching import Watcher
-from perfadvisor.worker.torch_compat import graph_breaks, stored_values
+from perfadvisor.worker.torch_compat import graph_breaks, record_operators, stored_values
 from perfadvisor.worker.tracing import Tracer
 
 _CLOCK_READINGS = 3
@@ -65,6 +65,7 @@ def following_lines(phases: Phases, into: str, own_folder: Path) -> Iterator[Lin
         lines.clock_times += _read_clocks()
         with follower.following():
             yield lines
+        record_operators(True)  # a validation may have been the last thing
         lines.clock_times += _read_clocks()
     wanted.unlink(missing_ok=True)
     visits.write_bytes(follower.visits.tobytes())

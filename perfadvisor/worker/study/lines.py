@@ -6,6 +6,7 @@ import array
 import contextlib
 import functools
 import gc
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,8 +19,8 @@ import torch
 from torch.utils import checkpoint
 
 from perfadvisor.worker import process
-from perfadvisor.worker.study.messages import Frame, Node
-from perfadvisor.worker.torch_compat import MODULE_CALL, hide_from_compile
+from perfadvisor.worker.study.messages import FETCHING, Frame, Node
+from perfadvisor.worker.torch_compat import MODULE_CALL, IndexFetcher, hide_from_compile
 
 #: Of 16 bytes each. A validation inside the followed steps would otherwise have no end.
 MOST_VISITS = 2_000_000
@@ -27,6 +28,20 @@ _PASSED_OVER = (
     *(f"{Path(package.__file__ or '').parent}/" for package in (torch, pluggy)),
     *process.OUR_FOLDERS,
 )
+_FETCHING_FILE = IndexFetcher.fetch.__code__.co_filename
+#: While lines are followed: the trace function of before, and whether garbage was collected.
+_before: list[tuple[Any, bool]] = []
+
+
+def stop_following() -> None:
+    while _before:
+        debugger, collects = _before.pop()
+        sys.settrace(debugger)
+        if collects:
+            gc.enable()
+
+
+os.register_at_fork(after_in_child=stop_following)  # a loader's worker may live for good
 
 
 @functools.cache
@@ -76,6 +91,8 @@ class LineTracer:
         if len(self.visits) < 2 * MOST_VISITS:
             self.visits.extend((time.perf_counter(), node))
             self.nodes[node].events += 1
+        else:
+            stop_following()
 
     def _on_call(self, frame: FrameType, event: str = "call", _: Any = None) -> Any:
         """Returns the frame's own trace function, if it has any use for one."""
@@ -88,6 +105,8 @@ class LineTracer:
             parent = self._region(caller, f"{name} ({kind})" if name else kind, kind)
         elif code.co_name == "checkpoint" and code.co_filename == checkpoint.__file__:
             parent = self._region(caller)
+        elif code.co_name == "fetch" and code.co_filename == _FETCHING_FILE:
+            parent = self._region(caller, kind=FETCHING)
         elif not has_lines:
             self.nodes[caller].events += 1
             return None
@@ -121,20 +140,18 @@ class LineTracer:
         while frames and not process.is_users_file(frames[0].f_code.co_filename):
             del frames[0]
         frames = [frame for frame in frames if is_followed(frame.f_code.co_filename)]
-        debugger, earlier = sys.gettrace(), {id(frame): frame.f_trace for frame in frames}
+        earlier = {id(frame): frame.f_trace for frame in frames}
         self._current = 0
         for frame in frames:
             frame.f_trace = self._on_call(frame, "running")
         del frames  # or their tensors would outlive them
-        collects = gc.isenabled()
+        _before.append((sys.gettrace(), gc.isenabled()))
         gc.disable()  # a collection would be blamed on whichever line set it off
         sys.settrace(self._on_call)
         try:
             yield
         finally:
-            sys.settrace(debugger)
+            stop_following()
             self._go_to(0)
-            if collects:
-                gc.enable()
             for frame in frames_of(sys._getframe()):
                 frame.f_trace, frame.f_trace_lines = earlier.get(id(frame), frame.f_trace), True

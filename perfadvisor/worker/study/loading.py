@@ -52,13 +52,14 @@ class _Follower:
             partial.replace(self._folder / LOADER_FILES.replace("*", str(os.getpid())))
 
 
-def follow_loaders(folder: Path) -> list[tuple[Any, str, Any]]:
-    """For the processes that are forked from now on. Returns each owner, name and original."""
-    follower, originals = _Follower(folder), []
+def follow_loaders(folder: Path) -> list[tuple[Any, str, Any, Any]]:
+    """For the processes that are forked from now on. Returns what it patched, as the probe does."""
+    follower, patched = _Follower(folder), []
     for kind in (IndexFetcher, StreamFetcher):
-        originals.append((kind, "fetch", kind.fetch))
-        kind.fetch = functools.partialmethod(_fetch, follower, kind.fetch)  # type: ignore[method-assign,assignment]
-    return originals
+        ours = functools.partialmethod(_fetch, follower, kind.fetch)
+        patched.append((kind, "fetch", kind.fetch, ours))
+        kind.fetch = ours  # type: ignore[method-assign,assignment]
+    return patched
 
 
 def _fetch(fetcher: Any, follower: _Follower, original: Any, indices: Any) -> Any:

@@ -12,6 +12,8 @@ LOADER_WANTED_FILE, LOADER_FILES = "follow-the-loader", "loader-*"
 OVERDUE_FILE = "overdue"
 #: A range in the trace, by which its clock is set against that of the lines.
 CLOCK_RANGE = "perfadvisor clock"
+#: The `module_class` of the node at which a loader begins to make a batch.
+FETCHING = "fetching"
 
 
 class Frame(Message):
@@ -86,6 +88,8 @@ class Watched(Message):
     padding: Padding
     #: Forward passes of a DDP model whose gradients will be all-reduced.
     synced_forwards: int
+    #: Those after the last step.
+    tail: list[Sample] = field(default_factory=list)
 
 
 class Facts(Message):

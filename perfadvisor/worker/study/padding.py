@@ -13,6 +13,8 @@ from perfadvisor.worker.study.messages import Padding
 
 Named = list[tuple[str, Tensor]]
 _NOT_PADDING = re.compile(r"label|loss|target|type|segment|special|position|causal|index|indices")
+_WHOLE = (torch.bool, torch.uint8, torch.int32, torch.int64)
+_REAL = (torch.float32, torch.float16, torch.bfloat16)
 _MOST_VALUES = 2**20
 _SHORTEST_ROW = 4
 
@@ -21,7 +23,7 @@ def candidates(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Ten
     """It reads no value, so it costs a step nothing."""
     if isinstance(value, Tensor):
         is_dense = value.layout == torch.strided and not value.is_nested
-        may_be = "mask" in name or not value.is_floating_point()
+        may_be = value.dtype in _WHOLE or ("mask" in name and value.dtype in _REAL)
         if is_dense and may_be and value.dim() >= 2 and not _NOT_PADDING.search(name):
             is_rows = 0 < value.numel() == value.shape[0] * value.shape[-1] <= _MOST_VALUES
             if is_rows and value.shape[-1] >= _SHORTEST_ROW:
@@ -70,13 +72,22 @@ def _by_ids(ids: Tensor) -> Tensor | None:
     return torch.full([len(ids)], ids.shape[1])
 
 
+def _readings(inputs: Named) -> Iterator[tuple[str, Tensor, Tensor | None]]:
+    """The surest first: its source, the tensor, and the lengths of its rows."""
+    flat = [(name, each.reshape(len(each), -1).cpu()) for name, each in inputs]
+    yield from (("its mask", each, _by_mask(name, each)) for name, each in flat if "mask" in name)
+    texts = [(each, lengths) for _, each in flat if (lengths := _by_ids(each)) is not None]
+    yield from (("its pad id", each, own) for each, own in texts if own.sum() < each.numel())
+    # Beside ids with no padding, zeros and ones without a name are segments, or the like.
+    for name, each in [] if texts else flat:
+        if each.dtype == torch.bool or not name:
+            yield "its mask", each, _by_mask(name, each)
+    yield from (("", each, lengths) for each, lengths in texts)
+
+
 def add_padding(total: Padding, inputs: Named) -> None:
     """`inputs` are the candidates of one forward pass."""
-    flat = [(name, each.reshape(len(each), -1).cpu()) for name, each in inputs]
-    masks = [(n, each) for n, each in flat if "mask" in n or each.dtype == torch.bool or not n]
-    found = [("its mask", each, _by_mask(name, each)) for name, each in masks]
-    found += [("its pad id", each, _by_ids(each)) for _, each in flat]
-    for source, each, lengths in found:
+    for source, each, lengths in _readings(inputs):
         if lengths is not None:
             width = each.numel() // len(lengths)
             total.source = source if lengths.min() < width else total.source

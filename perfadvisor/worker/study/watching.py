@@ -94,4 +94,5 @@ class Watcher:
         for inputs in self._inputs:
             padding.add_padding(found, inputs)
         samples = [each for each in self._samples.values() if each.lap < len(laps)]
-        return Watched(laps, samples, faults, fault_seconds, found, self._synced_forwards)
+        tail = [each for each in self._samples.values() if each.lap == len(laps)]
+        return Watched(laps, samples, faults, fault_seconds, found, self._synced_forwards, tail)
