@@ -1,6 +1,6 @@
 """The numerics check's answer for every correct optimization and every planted fault.
 
-    numerics.py [--compile] NAME...
+    numerics.py [--compile] [--only OPTIMIZATION] NAME...
 
 A NAME is a model of zoo.py, `fresh` or `pretrained` for all such, or `workload:MODEL[:DATA]`.
 Each fault is planted twice: alone, and beside bf16, whose wider tolerance may hide it.
@@ -42,7 +42,7 @@ def _target(name: str, catalog: Catalog, scratch: Scratch) -> Target:
     return ScriptTarget([sys.executable, zoo.__file__, name], staged, scratch.folder, protection)
 
 
-def check_model(name: str, with_compile: bool, counts: Counts) -> None:
+def check_model(name: str, with_compile: bool, only: str | None, counts: Counts) -> None:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [WRONG])
         runner = Runner(scratch, _target(name, catalog, scratch), wants_template=True)
@@ -54,7 +54,7 @@ def check_model(name: str, with_compile: bool, counts: Counts) -> None:
         cases = [("correct", [label]) for label in [*correct, "amp=fp16"]]
         for kind, beside in (("fault", []), ("fault under bf16", ["bf16"])):
             cases += [(kind, [*beside, f"wrong={fault}"]) for fault in FAULTS.split()]
-        for kind, labels in cases:
+        for kind, labels in [("correct", [only])] if only else cases:
             try:
                 checked = runner.check(select(catalog.cards, labels))
                 answer, reason = checked.judgement.answer, checked.judgement.reason
@@ -68,12 +68,13 @@ def check_model(name: str, with_compile: bool, counts: Counts) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--compile", action="store_true", help="which takes a minute a model")
+    parser.add_argument("--only", help="one correct optimization, and no faults")
     parser.add_argument("names", nargs="+")
     args = parser.parse_args()
     groups = {"fresh": zoo.FRESH, "pretrained": zoo.PRETRAINED}
     counts: Counts = collections.Counter()
     for name in (each for given in args.names for each in groups.get(given, [given])):
-        check_model(name, args.compile, counts)
+        check_model(name, args.compile, args.only, counts)
     for (kind, answer), count in sorted(counts.items()):
         print(f"{kind}: {count} {answer}")
 

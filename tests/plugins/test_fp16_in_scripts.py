@@ -1,8 +1,10 @@
 import copy
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import built_in
+from helpers import built_in, result_of
 from perfadvisor_plugins import _scaling
 from torch import nn
 
@@ -67,3 +69,19 @@ def test_a_real_run_never_shows_the_scale_to_a_gradient_hook(training):
     given = {"loss": model(torch.ones(8)).sum(), "retain_graph": False, "training": training}
     assert built_in("amp=fp16").call("backward", **given) is None
     assert "hooks" in training.stepped_aside["amp"]
+
+
+def test_fp16_passes_the_check_when_its_first_update_is_a_checked_step():
+    # The loss is so large that the scale needs the whole lead-up to come down.
+    Path("train.py").write_text("""import time, torch
+model = torch.nn.Linear(8, 8)
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+for step in range(12):
+    optimizer.zero_grad()
+    (8 * (model(torch.randn(4, 8) / 8) * torch.randn(4, 8).sign()).sum()).backward()
+    optimizer.step()
+    time.sleep(0.6)
+""")
+    flags = ["--opt", "amp=fp16", "--no-measure", "--allow-unprotected"]
+    result, _ = result_of("ladder", *flags, "--", sys.executable, "train.py")
+    assert result["rungs"][1]["numerics"] == "same"

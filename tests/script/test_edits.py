@@ -41,7 +41,9 @@ model = build().to("cpu")  # größe
 model.to(memory_format=torch.channels_last)
 größe = 1; loader = DataLoader(
     rows,
-    batch_size=(4), num_workers=3, persistent_workers=True,  # (four)
+    batch_size=(4),  # (four)
+    num_workers=3,
+    persistent_workers=True,
 )
 other = DataLoader(rows, num_workers=3, **{"persistent_workers": True, **options})
 sgd = optim.SGD(model.parameters(), lr=0.1, fused=True)

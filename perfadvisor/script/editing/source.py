@@ -207,7 +207,7 @@ class Source:
                 entries.insert(len(entries) * self._is_fixed_entry(name), f'"{name}": {value}')
             self.replace(unpacked[-1], f"{{{', '.join(entries)}}}")
         elif keywords:
-            added = ", ".join(f"{name}={value}" for name, value in keywords.items())
+            added = [f"{name}={value}" for name, value in keywords.items()]
             arguments = [*call.args, *call.keywords]
             close = self._span(call)[1] - 1
             last = max((self._span(each)[1] for each in arguments), default=close)
@@ -216,7 +216,18 @@ class Source:
                 r"#[^\r\n]*", lambda comment: " " * len(comment[0]), self._text[last:close]
             )
             last += tail.rfind(")") + 1
-            self._splices[last, last, f", {added}" if arguments else added] = None
+            line = max((each.end_lineno or 0 for each in arguments), default=0)
+            own = [each for each in arguments if each.end_lineno == line]
+            indent = self._text[self._offset(own[0].lineno) : self._span(own[0])[0]] if own else ""
+            rest = self._text[last : self._offset(line + 1)]
+            if len(own) == 1 and not indent.strip() and re.match(r",\s*(#|$)", rest):
+                # One argument to a line, as formatters write a long call.
+                at = self._offset(line + 1)
+                self._splices[
+                    at, at, "".join(f"{indent}{each},{self._newline}" for each in added)
+                ] = None
+            else:
+                self._splices[last, last, ", ".join([""] * bool(arguments) + added)] = None
 
     def _is_fixed_entry(self, name: str) -> bool:
         values = [k.value for call in self.calls() for k in call.keywords if k.arg == name]

@@ -220,6 +220,24 @@ class Check:
         tensors.copy_from_masters(self._training)
         return start
 
+    def _make_missing_state(self, recorded: State) -> None:
+        """After a loss scaler has skipped every update, there is none to copy the record into."""
+        weights = [weight for _, weight in tensors.weights(self._training)]
+        with_state = {
+            id(weights[i])
+            for group, i, _ in recorded
+            if group == "optimizer state" and i < len(weights)
+        }
+        for optimizer in self._training.optimizers if self._training.skipped_updates else ():
+            own = [each for each in tensors.optimized(optimizer) if id(each) in with_state]
+            if own and not any(optimizer.state.values()):
+                gradients = [weight.grad for weight in own]
+                for weight in own:
+                    weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+                optimizer.step()  # whatever it does to the weights, they are restored next
+                for weight, gradient in zip(own, gradients):
+                    weight.grad = gradient
+
     def _fill_unsampled(self, key: tuple[str, int, str], live: State, values: torch.Tensor) -> None:
         group, index, _ = key
         tensor = live[key]
@@ -298,6 +316,7 @@ class Check:
                 finite = finite and tensors.weights_are_finite(self._training)
                 continue
             before, after = map(_load, paths[number : number + 2])
+            self._make_missing_state(before["state"])
             start = self._restore(before["state"], request.noise)
             self._replay = after["batches"] if request.replay else []
             skipped = self._training.skipped_updates
