@@ -50,6 +50,7 @@ def test_a_flag_is_advised_only_if_it_works_and_the_patch_runs_to_the_end():
     ]
     assert sorted(found) == [("amp", False, True), ("nhwc", False, True), ("workers", True, False)]
     assert result["own_command"].endswith("train.py --jobs 1") and "Apply it" in done.stdout
+    assert any("--channels-last), but it does not turn nhwc on" in w for w in result["warnings"])
     assert result["patch"]["numerics"] == "same"
     assert shlex.split(done.stdout.splitlines()[-1])[1:4] == ["verify", "--patch", "p.patch"]
     subprocess.run(["patch", "-p1", "-i", "p.patch"], check=True)

@@ -1,5 +1,6 @@
 """A script's own environment may be older than ours."""
 
+import json
 import os
 import shutil
 import sys
@@ -68,6 +69,14 @@ def test_on_a_real_torch_2_4():
     assert all(rungs[name]["numerics"] == "same" and rungs[name]["rounds"] for name in working)
     for name in ("on_import", "in_hook"):
         assert rungs[name]["verdict"] == "unavailable" and "torch 2.4" in rungs[name]["reason"]
-    assert result_of("advise", *script)[0]["phases_ms"]["backward"] > 0
+    advice, _ = result_of("advise", *script)
+    assert advice["phases_ms"]["backward"] > 0 and advice["memory"]["activations"]
+    assert any(each["backward_ms"] for each in advice["modules"]) and advice["whole_run"]
+    cell = {
+        "cell_type": "code",
+        "source": "%matplotlib inline\n" + Path("classifier.py").read_text(),
+    }
+    Path("train.ipynb").write_text(json.dumps({"cells": [cell]}))
+    assert result_of("advise", *script[:-1], "train.ipynb")[0]["lines"][0]["where"]["cell"] == 1
     compiled, _ = result_of("run", "--opt", "compile", *script[1:], 1)
     assert not compiled["details"]["compile"].startswith("compiled in 0 s")

@@ -19,6 +19,8 @@ class Confirmation:
     status: Status
     #: Why, by optimization.
     withheld: dict[str, str] = field(default_factory=dict)
+    #: For each option of the script's own that was tried and not taken, why.
+    passed_over: list[str] = field(default_factory=list)
     #: Of the last ways that passed.
     numerics: Numerics | None = None
 
@@ -71,6 +73,10 @@ class Confirmation:
                     passed = tried
                     break
                 objections.append(found)
+                if way.settings:
+                    own = ", ".join(setting.advice for setting in way.settings)
+                    said = f"For {way.card.name}, the script's own option was tried ({own})"
+                    self.passed_over.append(f"{said}, but {found}.")
             else:
                 self.withheld[ways[0].card.name] = objections[-1]
         return passed

@@ -37,6 +37,7 @@ def hand_over(
         chosen = [ways[0] for ways in choices if ways[0].card.name not in confirmation.withheld]
         confirmation.numerics = None
         result.warnings.append("The edits were not run: no time was left.")
+    result.warnings += confirmation.passed_over
     plan = confirmation.plan(chosen)
     covered = {way.card.name for way in chosen}
     by_hand = [
