@@ -144,6 +144,8 @@ class Checker:
             seconds = self.timeouts.seconds(stack)
             answers = [worker.ask(AskPlugin(card.spec), seconds)[0] for card in ask]
             casts = self._watch_casts(worker) if self._adds_casts(stack, reports[0]) else []
+        # A script's own option may pad its samples otherwise. Other samples show in the gradients.
+        new_draws |= target is not None
         flawless = list(map(numerics.flawless_control, self.baseline, reports))
         # What passes at the tightest tolerance needs no control to widen it.
         if (judgement := self._judge(reports, flawless, new_draws)).answer != "same":

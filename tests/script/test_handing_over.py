@@ -57,6 +57,24 @@ def test_a_flag_is_advised_only_if_it_works_and_the_patch_runs_to_the_end():
     assert python("train.py", "--jobs", 1).stdout == "float32\n"
 
 
+@pytest.mark.parametrize(("change", "is_taken"), [("pad(rows, (0, 2))", True), ("-rows", False)])
+def test_an_own_option_may_pad_its_batches_but_not_change_them(change, is_taken):
+    source = f"""import argparse, torch
+from torch.nn.functional import pad
+parser = argparse.ArgumentParser()
+parser.add_argument("--workers", type=int, default=0)
+workers, rows = parser.parse_args().workers, torch.randn(160, 3)
+net = torch.nn.Linear(3, 3)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+for x in torch.utils.data.DataLoader({change} if workers else rows, 4, num_workers=workers):
+    optimizer.zero_grad()
+    net(x[:, :3]).sum().backward()
+    optimizer.step()
+"""
+    result, _ = hand_over(source, "--opt", "workers=1")
+    assert bool(result["own_command"]) == is_taken
+
+
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
