@@ -1,6 +1,6 @@
 """Whether the first finding's remedy gains most, and whether its "at most" holds that gain.
 
-    advice_ranking.py [--budget SECONDS] [--remedy ID "EDITED COMMAND"]... -- COMMAND...
+    advice_ranking.py [--budget S] [--skip ID]... [--remedy ID "EDITED COMMAND"]... -- COMMAND...
 
 A finding that names an optimization or variables is raced as it says. For any other, give a copy of
 the script with that edit made. All gains are of the whole run.
@@ -70,6 +70,7 @@ def gain(
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--budget", type=int, default=45, help="for each race")
+    parser.add_argument("--skip", action="append", default=[])
     parser.add_argument("--remedy", nargs=2, action="append", default=[])
     parser.add_argument("command", nargs="+")
     args = parser.parse_args()
@@ -78,7 +79,8 @@ def main() -> None:
     print(f"start-up {start_up:.1f} s; advise {time.monotonic() - began:.1f} s", flush=True)
     gains = []
     for finding in advice.findings:
-        found = gain(finding, advice, dict(args.remedy).get(finding.id), args)
+        remedy = dict(args.remedy).get(finding.id)
+        found = None if finding.id in args.skip else gain(finding, advice, remedy, args)
         gains.append(found[0] if found else 0.0)
         said = " ".join(f"{each:.2f}" for each in found) if found else "not measured"
         bounds = f"likely {finding.likely_speedup:.2f}, at most {finding.max_speedup:.2f}"

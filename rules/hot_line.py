@@ -16,6 +16,8 @@ LEAST_MS = 0.5
 LOOP_RUNS, LOOP_MS = 16, 0.6
 #: What an edit typically removes: of a loop, of other work, and of products.
 _OF_A_LOOP, _OF_OTHER_WORK, _OF_PRODUCTS = 0.8, 0.6, 0.05
+#: A line also slows those after it, through the caches and the allocator.
+_WITH_SIDE_EFFECTS = 1.06
 _MOST = 2
 _OPERATOR = "One operator dominates"
 _EDITS = {
@@ -79,7 +81,7 @@ def _finding(profile: Profile, title: str, said: str, costs: Sequence[Any], **mo
         id="hot_operator" if title == _OPERATOR else "hot_line",
         title=title,
         evidence=f"{said} takes {of_step(profile, ms)}{passes}{made_of}.{inside}",
-        saving_ms=ms,
+        saving_ms=_WITH_SIDE_EFFECTS * ms,
         where=where,
         **{"likely_ms": likely, "edit": _edit(costs), **more},
     )
@@ -104,12 +106,22 @@ def perfadvisor_advise(profile: Profile) -> list[Finding]:
     for name, own in grouped(costs, lambda cost: cost.operator):
         is_spread = total(grouped(own, lambda cost: cost.line)[0][1]) < 0.8 * total(own)
         if name and is_spread and not is_product(own[0]) and _is_hot(profile, own):
-            found.append(_finding(profile, _OPERATOR, name, own))
+            own = _with_its_lines(costs, name)
+            found.append(_finding(profile, _OPERATOR, f"{name}, with the rest of its lines,", own))
             costs = _without(costs, own)
     for (_, layer), own in grouped(costs, lambda cost: (cost.line, cost.layer))[:_MOST]:
         if _is_hot(profile, own):
             said = f"Its {layer}" if layer else "It"
             found.append(_finding(profile, "One line dominates", said, own))
+    return found
+
+
+def _with_its_lines(costs: Sequence[Any], operator: str) -> list[Any]:
+    """An edit removes all of a line that is mostly this operator."""
+    found = []
+    for _, own in grouped(costs, lambda cost: (cost.line, cost.layer)):
+        its = [cost for cost in own if cost.operator == operator]
+        found += own if total(its) > total(own) / 2 else its
     return found
 
 

@@ -6,6 +6,7 @@ from ._shared import busiest_line, grouped, is_worth, of_step, total
 
 #: Handing over a batch that is ready takes a few percent of a short step by itself.
 WAITING_SHARE = 0.05
+_WITH_NO_CORE = 0.7
 
 
 @hookimpl
@@ -23,6 +24,11 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         evidence += (
             f" {total(own) / (total(profile.loading) or 1):.0%} of a batch's time is {part}."
         )
+    likely, edit = None, "raise the loader's num_workers, or make each sample cheaper to load"
+    if profile.device == "cpu" and profile.live.get("spare_cores", 1) < 1:
+        evidence += " torch's threads have every core, so workers help only a loader that waits."
+        likely = _WITH_NO_CORE * profile.loader_wait_ms
+        edit = "make each sample cheaper: transform once and keep the result, or whole batches"
     own_lines = (cost for cost in profile.loading if not cost.where.is_library)
     return Finding(
         id="input_bound",
@@ -30,6 +36,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         evidence=evidence,
         saving_ms=profile.loader_wait_ms,
         optimizations=["workers", "batch_augment"] if profile.live else ["workers"],
-        edit="raise the loader's num_workers, or make each sample cheaper to load",
+        likely_ms=likely,
+        edit=edit,
         where=busiest_line(own_lines) or profile.sites.get("loader"),
     )

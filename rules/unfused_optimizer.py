@@ -6,8 +6,8 @@ from ._shared import is_worth, of_step, phase_cost
 
 _FUSED = r"_fused_|Fused(Sgd|Adam|Optimizer|SGD|LAMB)|(Adam|SGD|LAMB\w*)Functor|^triton_"
 _PLUGINS = {r"#SGD\.": "fused_sgd", r"#AdamW?\.": "fused_adam"}
-#: A fused update still reads and writes each value once, of about four times without it.
-SAVED_SHARE = 0.75
+#: A fused update still reads and writes each value once, of about three times without it.
+SAVED_SHARE = 0.65
 
 
 @hookimpl
@@ -29,7 +29,8 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         id="unfused_optimizer",
         title="Unfused optimizer",
         evidence=f"The update takes {of_step(profile, cost)}, in {count:,.0f} {unit}s.",
-        saving_ms=SAVED_SHARE * cost,
+        saving_ms=cost,
+        likely_ms=SAVED_SHARE * cost,
         optimizations=plugins,
         where=profile.sites.get("optimizer"),
     )

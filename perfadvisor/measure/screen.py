@@ -133,7 +133,10 @@ class Screen(Race):
                 began = time.monotonic()
                 self._warm_up()
                 if any(card.slow_start for card in self._stacks[1]):  # which is planned apart
-                    self._deadline += time.monotonic() - began
+                    compiling = time.monotonic() - began
+                    # Its check will compile again, and must still fit in the command's budget.
+                    latest = self.timeouts.deadline - 1.5 * compiling
+                    self._deadline = min(self._deadline + compiling, latest)
             return self._block()
         except WorkerFailed:  # if the script only came to its end, it is started again
             self._resident.close()

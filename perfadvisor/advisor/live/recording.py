@@ -23,12 +23,12 @@ from perfadvisor.worker.study.messages import FollowLines, GetFacts
 #: Beyond the training's own start-up, unless a budget is given.
 SECONDS = 20
 #: For reading the traces and writing the result.
-CLOSING_SECONDS = 3.5
+CLOSING_SECONDS = 2.5
 #: Enough steps for a spread, and few enough for the trace to stay small.
 FEWEST_STEPS, MOST_STEPS, TRACED_SECONDS = 3, 20, 1.0
 MOST_FOLLOWED_STEPS, FOLLOWED_SECONDS = 8, 0.7
 #: The watch is not left less, for a trial's sake.
-LEAST_WATCH_SECONDS = 4
+LEAST_WATCH_SECONDS = 2
 #: In a shorter script, the trials would take the steps that are left.
 FEWEST_STEPS_FOR_TRIALS = 150
 

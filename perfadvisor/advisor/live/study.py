@@ -1,5 +1,6 @@
 """All that a running training has shown, and what of it the rules and the result get."""
 
+import os
 import re
 import statistics
 from dataclasses import dataclass, field
@@ -88,6 +89,7 @@ class Study:
         reads = profile.live.get("host_read_places", ())
         live: dict[str, Any] = {
             "padding": padding,
+            "spare_cores": len(os.sched_getaffinity(0)) - sum(s.threads for s in self.statuses),
             "trials": {name: vars(trial) for name, trial in self.trials.items()},
             "reductions": min(synced_a_step, script.backwards_per_step)
             if script and is_accumulating

@@ -132,7 +132,7 @@ class Ladder:
             self._read_phases()
         if reason := self.schedule.why_left_out(card):
             return Rung(name=card.name, verdict="unavailable", reason=reason, left_out=True)
-        cost, later = self.schedule.cost(card), self.schedule.costs_ahead()
+        cost, later = self.schedule.cost(card), self.schedule.costs_ahead(after=card)
         is_first = not any(rung.speedup for rung in self.result.rungs)
         # The first is tried whatever the forecast says, since the deadline still holds.
         if self.budget.lacks(cost.fixed + cost.least) and not is_first:

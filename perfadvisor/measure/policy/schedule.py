@@ -46,13 +46,14 @@ class Schedule:
     def _will_race(self, card: Card) -> bool:
         return not (self.trials.survey.settles(card) or self.why_left_out(card))
 
-    def costs_ahead(self) -> list[Cost]:
-        """Of the waiting rungs, the total, and what follows that."""
-        racing = list(filter(self._will_race, self.waiting))
+    def costs_ahead(self, after: Card | None = None) -> list[Cost]:
+        """Of the waiting rungs, the total, and what follows that. `after` is about to race."""
+        waiting = list(filter(self._will_race, self.waiting))
+        racing = [*waiting, *filter(None, [after])]
         raced = [rung for rung in self.standing.result.rungs if rung.speedup]
         is_lone_race = len(racing) == 1 and not raced and not self.trials.survey.switches(racing[0])
         totals = self.later_races + bool((racing or raced) and not is_lone_race)
-        return [*map(self.cost, racing), *[self.forecast.fresh_race()] * totals]
+        return [*map(self.cost, waiting), *[self.forecast.fresh_race()] * totals]
 
     def seconds_left(self) -> float:
         expected = sum(cost.expected for cost in self.costs_ahead()) or LONE_BASELINE_SECONDS
@@ -84,7 +85,9 @@ class Schedule:
         return Budget(share_of(self.budget.left(), cost, later), strict=True)
 
     def no_time(self, card: Card) -> Rung:
-        reason = f"not measured: no time was left; every rung would need {as_flag(self.wanted)}"
+        # The plan may have been too hopeful, and a budget that has just failed is no advice.
+        wanted = self.wanted if self.wanted > self.budget.seconds else 2 * self.budget.seconds
+        reason = f"not measured: no time was left; every rung would need {as_flag(wanted)}"
         return Rung(name=card.name, verdict="unclear", choice=card.choice, reason=reason)
 
     def what_would_settle(self, outcome: Outcome) -> str:
