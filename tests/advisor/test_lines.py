@@ -297,6 +297,25 @@ def test_a_slow_transform_in_a_worker_and_the_end_of_a_long_epoch_are_seen():
     assert every["saving"] == 100_000
 
 
+def test_what_a_trace_cannot_show_is_tried():
+    result, _ = advise_script(
+        """
+        class Net(nn.Linear):
+            def forward(self, inputs):
+                time.sleep(0.02 * torch.is_anomaly_enabled())
+                return super().forward(inputs)
+        torch.autograd.set_detect_anomaly(True)
+        model = Net(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        for _ in range(300):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        """
+    )
+    found = {each["id"]: each for each in result["findings"]}
+    assert found["anomaly_detection"]["optimizations"] == ["anomaly_off"]
+
+
 @pytest.mark.parametrize("syncs", [True, False])
 def test_an_all_reduce_in_every_accumulation_step(syncs):
     Path("train.py").write_text(

@@ -3,6 +3,7 @@ from fake_worker import World
 from hypothesis import given
 from hypothesis import strategies as st
 
+from perfadvisor.measure.screen import Screen
 from perfadvisor.results.cards import Card
 
 FACTORS = {"fast": 0.5, "slow": 1.5, "flat": 1.0, "noisy": 0.97, "wrong": 0.2, "clash": 0.5}
@@ -118,6 +119,14 @@ def test_what_an_old_torch_cannot_run_is_unavailable_and_a_crash_is_a_failure():
 def test_without_room_for_two_workers_whole_runs_alternate():
     [rung] = climb(["fast"], most_workers=1)[0].rungs[1:]
     assert (rung.verdict, rung.speedup.value) == ("faster", pytest.approx(2))
+
+
+def test_a_lone_switched_rung_leaves_time_for_its_total(monkeypatch):
+    world, allowances = World({("lone",): 0.5}, switchable={"lone"}), []
+    run = Screen.run
+    monkeypatch.setattr(Screen, "run", lambda s, own: allowances.append(own.seconds) or run(s, own))
+    world.climb([Card(name="lone", location="lone", summary="fast")], seconds=200)
+    assert allowances[0] < 100
 
 
 def test_rungs_that_never_settle_use_the_budget_and_keep_to_it():

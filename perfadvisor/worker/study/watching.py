@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
 
@@ -45,6 +46,7 @@ class Watcher:
         phases.clock.start(by_phase=True)
 
     def _saw_forward(self, module: Any, args: Any, kwargs: Any) -> None:
+        self._phases.stack.training.detects_anomalies |= torch.is_anomaly_enabled()
         if len(self._inputs) < _MOST_INPUTS:
             self._inputs.append(list(itertools.islice(padding.candidates("", (args, kwargs)), 8)))
         replicas: list[DistributedDataParallel] = self._phases.stack.training.replicas
