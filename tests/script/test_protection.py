@@ -68,6 +68,7 @@ def test_a_script_sees_its_own_changes_and_nobody_else_does(tmp_path, monkeypatc
 
 def test_with_a_gap_it_says_what_is_unprotected_and_needs_a_flag(monkeypatch, capsys):
     monkeypatch.setattr(protection, "METHODS", protection.METHODS[2:])
+    monkeypatch.delenv("WANDB_MODE", raising=False)
     with Scratch() as scratch:
         with pytest.raises(BadInput, match=r"every file outside this folder.*--allow-unprotected"):
             protected_script(make_job(["true"]), [], scratch)
