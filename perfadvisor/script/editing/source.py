@@ -208,7 +208,7 @@ class Source:
             self.replace(unpacked[-1], f"{{{', '.join(entries)}}}")
         elif keywords:
             added = [f"{name}={value}" for name, value in keywords.items()]
-            arguments = [*call.args, *call.keywords]
+            arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
             close = self._span(call)[1] - 1
             last = max((self._span(each)[1] for each in arguments), default=close)
             # The last argument may stand in brackets of its own.
