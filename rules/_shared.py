@@ -3,9 +3,10 @@
 import collections
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from perfadvisor import Profile, Where
+from perfadvisor import Finding, Profile, Where
 
 #: A ladder cannot show a gain under 2%, so a finding must promise about that much.
 WORTH_SHARE = 0.02
@@ -101,9 +102,12 @@ def in_passes(profile: Profile) -> float:
     return sum(phase_cost(profile, phase) for phase in PASSES)
 
 
-def tried(profile: Profile, name: str) -> tuple[float, float, str] | None:
-    """If a few steps with that optimization gained: the likely ms, the most, and the evidence."""
+def tried(profile: Profile, finding: Finding) -> Finding | None:
+    """With the figures of a few steps with its optimization, if those gained."""
+    name, ms = finding.optimizations[0], in_passes(profile)
     if (trial := profile.live.get("trials", {}).get(name)) is None:
         return None
     said = f"In {trial['steps']} steps with {name}, the passes were {trial['likely']:.0%} shorter."
-    return trial["likely"] * in_passes(profile), trial["most"] * in_passes(profile), said
+    return replace(
+        finding, evidence=said, saving_ms=trial["most"] * ms, likely_ms=trial["likely"] * ms
+    )

@@ -7,8 +7,5 @@ from ._shared import tried
 
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
-    if (trial := tried(profile, "anomaly_off")) is None:
-        return None
-    likely, most, evidence = trial
     title = "Anomaly detection is on"
-    return Finding("anomaly_detection", title, evidence, most, ["anomaly_off"], likely_ms=likely)
+    return tried(profile, Finding("anomaly_detection", title, "", 0.0, ["anomaly_off"]))

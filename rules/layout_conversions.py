@@ -15,9 +15,8 @@ CONVERTING_SHARE = 0.03
 def perfadvisor_advise(profile: Profile) -> Finding | None:
     where = profile.sites.get("model")
     found = Finding("layout_conversions", "Layout conversions", "", 0.0, ["nhwc"], where=where)
-    if trial := tried(profile, "nhwc"):
-        likely, most, said = trial
-        return replace(found, evidence=said, saving_ms=most, likely_ms=likely)
+    if by_trial := tried(profile, found):
+        return by_trial
     ms = profile.ms("kernel", _CONVERSIONS)
     is_on = profile.count("kernel", "batch_norm.*channels_last|batchnorm.*nhwc|bn_.*_nhwc")
     if is_on or not ms or ms < CONVERTING_SHARE * profile.compute_ms:

@@ -28,9 +28,8 @@ SAVED_OF_TF32 = 0.75
 def perfadvisor_advise(profile: Profile) -> Finding | None:
     where = profile.sites.get("forward")
     found = Finding("no_mixed_precision", "No mixed precision", "", 0.0, ["amp"], where=where)
-    if trial := tried(profile, "amp"):
-        likely, most, said = trial
-        return replace(found, evidence=said, saving_ms=most, likely_ms=likely)
+    if by_trial := tried(profile, found):
+        return by_trial
     products = profile.find("kernel", _PRODUCTS)
     total = sum(each.ms for each in products)
     half = sum(each.ms for each in set(products) & set(profile.find("kernel", _HALF)))

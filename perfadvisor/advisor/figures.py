@@ -75,10 +75,11 @@ def _activities(timeline: Timeline, steps: Steps, phases: dict[str, Spans]) -> l
 
 def _top(activities: list[Activity], step_ms: float) -> list[Top]:
     merged: dict[str, Top] = {}
-    names = {each.name: (readable(each.name), readable(each.name, True)) for each in activities}
+    names = {own: (readable(own), readable(own, True)) for own in {a.name for a in activities}}
     namesakes = collections.Counter(short for short, _ in set(names.values()))
     for each in activities:
-        name = names[each.name][namesakes[names[each.name][0]] > 1]
+        short, qualified = names[each.name]
+        name = qualified if namesakes[short] > 1 else short
         top = merged.setdefault(name, Top.model_construct(name=name, count=0, ms=0, percent=0))
         top.count, top.ms = top.count + each.count, top.ms + each.ms
         top.percent = 100 * top.ms / (step_ms or 1)

@@ -16,7 +16,7 @@ _NAME = r"((?:\w+::)*)(\w+)"
 
 
 def _unmangled(name: str) -> str:
-    """Only its names, since no more is shown. The C++ library refuses one as long as CUTLASS's."""
+    """Only its names, since no more is shown."""
     parts, at, depth = ["void "], 2, 0
     while at < len(name):
         if length := re.match(r"[1-9]\d*", name[at : at + 4]):

@@ -115,8 +115,9 @@ class _Event:
     samples: list[Sample]
 
 
-def _events(watching: Watching, stretch: Watched, first: int) -> Iterator[tuple[str, _Event]]:
-    usual, limit = watching.usual_other()
+def _events(
+    stretch: Watched, first: int, usual: float, limit: float
+) -> Iterator[tuple[str, _Event]]:
     by_lap = collections.defaultdict(list)
     for sample in stretch.samples:
         by_lap[sample.lap, sample.aside].append(sample)
@@ -214,9 +215,9 @@ def split_time(watching: Watching, locate: Locate) -> WholeRun | None:
     if not (laps := watching.laps):
         return None
     by_kind: dict[str, list[_Event]] = collections.defaultdict(list)
-    first = 0
+    first, pausing = 0, watching.usual_other()
     for stretch in watching.stretches:
-        for kind, event in _events(watching, stretch, first):
+        for kind, event in _events(stretch, first, *pausing):
             by_kind[kind].append(event)
         first += len(stretch.laps)
     by_kind[""] = _without_stalls(by_kind[""])
@@ -234,7 +235,7 @@ def split_time(watching: Watching, locate: Locate) -> WholeRun | None:
     ]
     epoch = watching.steps_per_epoch or 1
     for kind, event in (
-        _events(watching, watching.after_epoch, first) if watching.after_epoch else ()
+        _events(watching.after_epoch, first, *pausing) if watching.after_epoch else ()
     ):
         if event.ends_epoch and kind not in by_kind and (kind or _without_stalls([event])):
             outside.append(_outside(kind, [event], epoch, locate))

@@ -37,7 +37,7 @@ class Trial:
 
 @dataclass
 class Study:
-    """The lists have an entry for each rank, or none where there was no time."""
+    """The lists have an entry for each rank, but for `loaders`."""
 
     traces: Path
     statuses: list[Status]
@@ -96,10 +96,10 @@ class Study:
             else 0,
             "reads": [(self._place(file, line), how, count) for file, line, how, count in reads],
         }
-        for facts in self.facts[rank : rank + 1]:
-            breaks = [(self._place(site.file, site.line), why) for site, why in facts.graph_breaks]
-            live |= {"graph_breaks": breaks, "data_parallel": facts.data_parallel}
-            live["free_memory"] = facts.free_memory
+        facts = self.facts[rank]
+        breaks = [(self._place(site.file, site.line), why) for site, why in facts.graph_breaks]
+        live |= {"graph_breaks": breaks, "data_parallel": facts.data_parallel}
+        live["free_memory"] = facts.free_memory
         return live
 
     def add_to(self, profile: Profile) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class Study:
         whole_run = split_time(self.watchings[0], locate) if is_script else None
         profile.outside = whole_run.outside if whole_run else []
         profile.sites, live = self._sites(self.statuses[rank]), self._live(profile, rank)
-        by_line = charge_to_lines(self.lines[rank], profile, locate) if self.lines else None
+        by_line = charge_to_lines(self.lines[rank], profile, locate)
         more: dict[str, Any] = {"whole_run": whole_run}
         if by_line:
             costs = profile.costs = by_line.costs
@@ -126,12 +126,12 @@ class Study:
                 "loading": shares.shares(profile.loading, _loading_step),
                 "flame": shares.flame(costs),
             }
-        for facts in self.facts[rank : rank + 1]:
-            more["memory"] = Memory(
-                weights=facts.weights,
-                gradients=facts.gradients,
-                optimizer=facts.optimizer_state,
-                activations=by_line.activations if by_line else None,
-            )
+        facts = self.facts[rank]
+        more["memory"] = Memory(
+            weights=facts.weights,
+            gradients=facts.gradients,
+            optimizer=facts.optimizer_state,
+            activations=by_line.activations if by_line else None,
+        )
         profile.live = {**profile.live, **live}
         return more

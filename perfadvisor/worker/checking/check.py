@@ -228,7 +228,7 @@ class Check:
             for group, i, _ in recorded
             if group == "optimizer state" and i < len(weights)
         }
-        for optimizer in self._training.optimizers if self._training.skipped_updates else ():
+        for optimizer in self._training.optimizers:
             own = [each for each in tensors.optimized(optimizer) if id(each) in with_state]
             if own and not any(optimizer.state.values()):
                 gradients = [weight.grad for weight in own]
@@ -316,7 +316,8 @@ class Check:
                 finite = finite and tensors.weights_are_finite(self._training)
                 continue
             before, after = map(_load, paths[number : number + 2])
-            self._make_missing_state(before["state"])
+            if self._training.skipped_updates:
+                self._make_missing_state(before["state"])
             start = self._restore(before["state"], request.noise)
             self._replay = after["batches"] if request.replay else []
             skipped = self._training.skipped_updates

@@ -56,7 +56,7 @@ class Block:
                 self._probe.optimizers.earlier.add(each)
             elif issubclass(type(each), LoaderIterator):
                 vars(each).setdefault("perfadvisor_length", sys.maxsize)
-        self._patches = patches.install(self._probe, list(self._probe.optimizers.earlier))
+        self._patches = patches.install(self._probe)
         self._patches += follow_loaders(self._folder)
         for owner, name in PROFILER_STARTS:
             original = getattr(owner, name)

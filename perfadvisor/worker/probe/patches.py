@@ -7,7 +7,7 @@ instance break `torch.save(model)`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,8 +61,8 @@ def _noting_birth(probe: Probe, original: Any) -> Any:
     return construct
 
 
-def install(probe: Probe, optimizers: Sequence[Any] = ()) -> list[Patch]:
-    """Returns what it patched. Beyond those of `optimizers`, classes are added as they are used."""
+def install(probe: Probe) -> list[Patch]:
+    """Returns what it patched. Optimizer classes are added as the script uses them."""
     done: list[Patch] = []
 
     def put(owner: Any, name: str, replacement: Any) -> None:
@@ -77,7 +77,7 @@ def install(probe: Probe, optimizers: Sequence[Any] = ()) -> list[Patch]:
         if not (is_inherited or any(o is type(optimizer) and n == "step" for o, n, *_ in done)):
             route(type(optimizer), "step", probe.optimizer_step)
 
-    for optimizer in optimizers:
+    for optimizer in list(probe.optimizers.earlier):
         route_steps(optimizer)
         if own := vars(optimizer).get("step"):  # a scheduler's, which has kept the old method
             unbound = _routed(probe, lambda _, *a, own=own, **k: own(*a, **k), probe.optimizer_step)

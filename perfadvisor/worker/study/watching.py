@@ -24,7 +24,7 @@ from perfadvisor.worker.study.messages import Padding, Sample, Watched
 from perfadvisor.worker.torch_compat import MODULE_CALL
 from perfadvisor.worker.tracing import PageFaults
 
-#: Each sample takes the interpreter from the script for about 50 µs.
+#: Seldom, since each sample takes the interpreter from the script.
 _SAMPLE_SECONDS = 0.01
 _OVERDUE_SECONDS = 0.5
 _MOST_INPUTS = 32
