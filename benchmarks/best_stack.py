@@ -24,7 +24,7 @@ FIVE = "amp,nhwc,fused_sgd,set_to_none,cudnn_benchmark"
 TARGETS = {
     "resnet50": (("resnet50", 8, "cpu"), "", f"{SHARED},matmul_conv,winograd", 1.2),
     "convnet": (("convnet", 256, "cpu"), "", f"{SHARED},pool_first", 3.5),
-    "gpu": (("resnet50", 256, "cuda"), FIVE, f"{FIVE},batch_augment,compile,cuda_graphs", 1.5),
+    "gpu": (("resnet50", 256, "cuda"), FIVE, f"{FIVE},batch_augment,compile,cuda_graphs", 2.0),
 }
 
 

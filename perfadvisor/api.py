@@ -26,7 +26,7 @@ def _as_list(given: Any) -> list[Any]:
 
 def _flags(options: Mapping[str, Any]) -> Iterator[str]:
     for name, given in options.items():
-        flag = "--" + name.replace("_", "-")
+        flag = "--" + name.rstrip("_").replace("_", "-")  # `try` is a word of Python's own
         if isinstance(given, Mapping):
             given = [
                 f"{key}={json.dumps(value, default=str) if isinstance(value, _NESTED) else value}"

@@ -24,8 +24,9 @@ if TYPE_CHECKING:
 hookimpl = pluggy.HookimplMarker("perfadvisor")
 _hookspec = pluggy.HookspecMarker("perfadvisor")
 
-Changes = Literal["nothing", "rounding", "random_draws", "gradients"]
+Changes = Literal["nothing", "rounding", "random_draws", "gradients", "batches"]
 HostName = Literal["workload", "script"]
+Goal = Literal["speed", "memory", "both"]
 Settings = Mapping[str, Any]
 
 
@@ -35,10 +36,13 @@ class Edit:
 
     At "loader", "optimizer", "zero_grad" and "copy" (a batch's `.to`), `code` is one keyword
     argument for that call. At "model" and "start" it is a statement, at "forward" a context
-    manager, and at "call" what replaces each call of the function `name`.
+    manager, and at "call" what replaces each call of the function `name`. At "keyword" it is an
+    argument for each call of `name` or, without a name, for each call that passes that keyword.
     """
 
-    at: Literal["start", "model", "forward", "loader", "optimizer", "zero_grad", "copy", "call"]
+    at: Literal[
+        "start", "model", "forward", "loader", "optimizer", "zero_grad", "copy", "call", "keyword"
+    ]
     code: str
     #: At "optimizer", the only class that it is for.
     name: str = ""
@@ -77,7 +81,8 @@ class Optimization:
     #: For a phase, the share of it that may be saved: a guess, which orders the attempts.
     saves: Mapping[str, float] = field(default_factory=dict)
     #: With "memory", it is kept if it saves memory, and is tried only when asked for by name.
-    goal: Literal["speed", "memory"] = "speed"
+    #: With "both", it is kept if it is faster, or saves memory at the same speed.
+    goal: Goal = "speed"
     #: Its own settings with their defaults, which also give their types. `--set NAME.KEY=VALUE`.
     settings: Mapping[str, bool | int | float | str] = field(default_factory=dict)
     #: The type of its matrix products. Unless named, a script's ladder skips it where that is slow.
@@ -85,6 +90,8 @@ class Optimization:
     #: What scripts commonly call an option that does the same, as "NAME=VALUE". A value may have
     #: other spellings after `|`. Further pairs, after spaces, are set too if the script has them.
     own_options: Sequence[str] = ()
+    #: The kinds of training in which it needs what it `requires`.
+    requires_in: Sequence[HostName] = ("workload", "script")
 
 
 @dataclass(eq=False)
@@ -118,6 +125,8 @@ class Training:
     scales_its_loss: bool = False
     #: Updates that a plugin left out, because its loss scale made the gradients overflow.
     skipped_updates: int = 0
+    #: While a script is surveyed or checked: its latest batches, as its loaders gave them.
+    batches: list[Any] = field(default_factory=list)
 
     def step_aside(self, name: str, why: str) -> None:
         """Tell the user, once, that the optimization `name` has stopped acting."""
@@ -140,6 +149,15 @@ class Hooks:
         self, training: Training, choice: str | None, settings: Settings
     ) -> str | None:
         """Return why it cannot work here, or None. The lists in `training` may be empty."""
+
+    @_hookspec
+    def perfadvisor_watch(
+        self, training: Training, choice: str | None, settings: Settings
+    ) -> AbstractContextManager[Any] | None:
+        """In a script: a context to enter once, uncompiled, from a model's call to `backward`.
+
+        That is before the plugin is asked about the baseline, and in its first step when it is on.
+        """
 
     @_hookspec
     def perfadvisor_in_effect(

@@ -27,6 +27,8 @@ EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
 WAITING = "all_reduce"
 # Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
 CHECKED_STEPS = 2
+#: Two of `CheckReport.settings`.
+WEIGHTS_SETTING, BATCHES_SETTING = "the number of weights", "the number of batches in an epoch"
 
 _TAG = "__message__"
 _TYPES: dict[str, type] = {}
@@ -184,6 +186,8 @@ class Reading(Message):
     page_faults: int = 0
     samples: int = 0
     laps: list[Lap] = field(default_factory=list)
+    #: Of a text, without its padding.
+    tokens: int = 0
 
 
 class Answer(Message):

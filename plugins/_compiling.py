@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.util
 import os
 import shutil
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -13,13 +15,26 @@ from perfadvisor.worker import torch_compat
 
 from ._guarding import Guard
 
+#: By optimization, the figures from before it first compiled. A rival may have run here too.
+_before: dict[str, tuple[float, int, int]] = {}
 
-def compile_model(
-    name: str, model: torch.nn.Module, training: Training, mode: str | None = None
-) -> None:
-    torch_compat.compile_in_place(model, mode)
+
+def compile_model(name: str, model: torch.nn.Module, training: Training, **how: Any) -> None:
+    if name not in _before:
+        _before[name] = torch_compat.compile_figures() if _before else (0.0, 0, 0)
+    torch_compat.compile_in_place(model, **how)
     if training.is_real_run:
         torch_compat.set_compiled_call(model, Guard(name, model, training))
+
+
+def undo(modules: list[torch.nn.Module]) -> Callable[[], None]:
+    calls = [(module, torch_compat.compiled_call(module)) for module in modules]
+
+    def put_back() -> None:
+        for module, call in calls:
+            torch_compat.set_compiled_call(module, call)
+
+    return put_back
 
 
 def why_no_compiler(training: Training) -> str | None:
@@ -40,5 +55,6 @@ def is_compiled(training: Training) -> bool:
 
 
 def describe() -> str:
-    seconds, recompiles, breaks = torch_compat.compile_figures()
+    before = [(0.0, 0, 0), *_before.values()][-1]
+    seconds, recompiles, breaks = (a - b for a, b in zip(torch_compat.compile_figures(), before))
     return f"compiled in {seconds:.0f} s, {recompiles} recompiles, {breaks} graph breaks"

@@ -154,11 +154,17 @@ def _glance(thing: Any) -> object:
     ]
 
 
-def watch(loader: DataLoader[Any]) -> Callable[[], str | None]:
-    """A function that names what has changed since. To be quick, it sees less than `state_of`."""
-    holders = ((name, thing) for name, thing in _walk(loader) if type(thing) not in _SCALARS)
+def watch(loader: DataLoader[Any], holders: list[Any] | None = None) -> Callable[[], str | None]:
+    """A function that names what has changed since. To be quick, it sees less than `state_of`.
+
+    `holders` keeps the objects that were found, from one call to the next.
+    """
+    holders = [] if holders is None else holders
+    if not holders:
+        found = ((name, thing) for name, thing in _walk(loader) if type(thing) not in _SCALARS)
+        holders += itertools.islice(found, MOST_WATCHED)
     seen = []
-    for name, thing in itertools.islice(holders, MOST_WATCHED):
+    for name, thing in holders:
         with contextlib.suppress(Exception):
             if not _is_of_the_training(thing):
                 seen.append((name, thing, _glance(thing)))
@@ -171,6 +177,15 @@ def _is_open(thing: Any) -> bool:
     # A database's connection has these, whichever driver made it.
     is_database = all(hasattr(type(thing), method) for method in ("cursor", "commit"))
     return is_database or (issubclass(type(thing), socket.socket) and thing.fileno() >= 0)
+
+
+def open_handle(loader: DataLoader[Any]) -> str | None:
+    return next((name for name, thing in _walk(loader) if _is_open(thing)), None)
+
+
+def holders_of(loader: DataLoader[Any]) -> Iterator[Any]:
+    """The objects that its data set and collator are made of."""
+    return (thing for _, thing in _walk(loader) if type(thing) not in _SCALARS)
 
 
 def _read_samples(loader: DataLoader[Any], answer: Any) -> None:
@@ -215,6 +230,6 @@ def why_workers_would_harm(loader: DataLoader[Any]) -> str | None:
     """For a loader that has none, before its first batch."""
     if loader.worker_init_fn and _is_the_users(loader.worker_init_fn):
         return None  # the script has prepared for them
-    if name := next((name for name, thing in _walk(loader) if _is_open(thing)), None):
+    if name := open_handle(loader):
         return f"{name} is open, and workers would read it at once; open it in __getitem__"
     return None if isinstance(loader.dataset, IterableDataset) else _harm_of_reading(loader)

@@ -32,7 +32,7 @@ def _replaced(value: Any, old: list[Tensor], new: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _buffers_kept(model: nn.Module) -> Iterator[None]:
+def buffers_kept(model: nn.Module) -> Iterator[None]:
     kept = [(buffer, buffer.clone()) for buffer in model.buffers()]
     yield
     for buffer, value in kept:
@@ -62,7 +62,7 @@ class _Pass:
             args, kwargs = _replaced(self.arguments, inputs, aliases)
             by_id = dict(zip(map(id, self.sources), aliases))
             weights = {name: by_id.get(id(each), each) for name, each in model.named_parameters()}
-            with _buffers_kept(model), self.autocast:
+            with buffers_kept(model), self.autocast:
                 output = torch.func.functional_call(model, weights, args, kwargs)
         pairs = [pair for pair in zip(_differentiable(output), arriving) if pair[1] is not None]
         if not pairs:

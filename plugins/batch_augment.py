@@ -1,7 +1,12 @@
-"""Hold the images on the device as uint8, and augment a whole batch with a single gather."""
+"""Augment a whole batch at once, on the device.
+
+Images that are in one array, as CIFAR's are, move there for good, and take a single gather. Any
+other data set is read as it was, but for the last of its transforms.
+"""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -18,15 +23,16 @@ _latest: list[Any] = []
 def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="batch_augment",
-        summary="the data set on the device, and augmentation by the batch",
+        summary="augmentation by the batch, on the device",
         aliases=("gpu_augment", "batched_augmentation"),
         changes="random_draws",
         conflicts=("workers", "persistent_workers", "pin_memory"),
-        hurts="the padded images take 4 bytes a pixel on the device: 305 MiB for CIFAR",
-        edit="keep the images in one uint8 tensor on the device; crop, flip and rotate by indexing",
+        hurts="its draws are other ones; CIFAR is held on the device whole, in 305 MiB",
+        edit="load the images as uint8, and augment each batch on the device, with a draw for "
+        "each image",
         saves={"data": 0.9, "epoch_start": 1.0},
         order=55,
-        default_for=(),
+        default_for=("script",),
     )
 
 
@@ -63,12 +69,25 @@ def _read_recipe(loader: DataLoader[Any]) -> Any:
     return recipe
 
 
-def _why_not(loader: DataLoader[Any]) -> str | None:
-    if (recipe := _read_recipe(loader)) is None:
-        return f"it needs torchvision's CIFAR with only these transforms: {', '.join(_ORDER)}"
+def _fits(loader: DataLoader[Any], recipe: Any) -> bool:
     count, height, width, _ = loader.dataset.data.shape  # type: ignore[attr-defined]
-    size = 4 * count * (height + 2 * recipe.padding) * (width + 2 * recipe.padding)
-    return f"the images would take over {MOST_BYTES >> 30} GiB" if size > MOST_BYTES else None
+    return bool(
+        4 * count * (height + 2 * recipe.padding) * (width + 2 * recipe.padding) <= MOST_BYTES
+    )
+
+
+def _split(loader: DataLoader[Any]) -> Any:
+    if "torchvision" not in sys.modules:
+        return None
+    from ._splitting import split
+
+    return split(loader)
+
+
+def _why_not(loader: DataLoader[Any]) -> str | None:
+    if ((recipe := _read_recipe(loader)) and _fits(loader, recipe)) or _split(loader):
+        return None
+    return "it needs samples of one image whose last transforms are torchvision's usual ones"
 
 
 @hookimpl
@@ -85,7 +104,7 @@ def _as_it_is(batch: Any) -> Any:
 
 @hookimpl
 def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
-    if (recipe := _read_recipe(loader)) and not _why_not(loader):
+    if (recipe := _read_recipe(loader)) and _fits(loader, recipe):
         from ._gathering import Batches
 
         # Some scripts build a new loader for every epoch.
@@ -101,6 +120,13 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
             pin_memory=False,
             timeout=0,
         )
+    elif training.host == "script" and (dataset := _split(loader)):
+        vars(loader).update(dataset=dataset, collate_fn=_as_it_is)
+
+
+@hookimpl(tryfirst=True)
+def perfadvisor_batch(batch: Any, training: Training) -> Any:
+    return batch.finished(training.device) if type(batch).__name__ == "Waiting" else None
 
 
 @hookimpl

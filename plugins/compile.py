@@ -7,7 +7,6 @@ from collections.abc import Callable
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
-from perfadvisor.worker import torch_compat
 
 from . import _compiling
 
@@ -18,7 +17,7 @@ def perfadvisor_describe() -> Optimization:
         name="compile",
         summary="torch.compile on the model",
         aliases=("torch_compile",),
-        after=("nhwc",),
+        after=("nhwc", "sdpa", "checkpointing_off"),
         hurts="in short runs, and when shapes keep changing, since each change compiles again",
         edit="model.compile()",
         patch=(Edit("model", "{model}.compile()"),),
@@ -41,13 +40,7 @@ def perfadvisor_model(model: torch.nn.Module, training: Training) -> None:
 
 @hookimpl
 def perfadvisor_switch(training: Training) -> Callable[[], None] | None:
-    calls = [(model, torch_compat.compiled_call(model)) for model in training.models]
-
-    def put_back() -> None:
-        for model, call in calls:
-            torch_compat.set_compiled_call(model, call)
-
-    return put_back
+    return _compiling.undo(training.models)
 
 
 perfadvisor_unavailable = hookimpl(_compiling.why_no_compiler)

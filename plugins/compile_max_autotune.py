@@ -40,7 +40,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module, training: Training) -> None:
-    _compiling.compile_model("compile_max_autotune", model, training, _MODE)
+    _compiling.compile_model("compile_max_autotune", model, training, mode=_MODE)
 
 
 @hookimpl

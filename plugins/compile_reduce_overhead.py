@@ -42,7 +42,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module, training: Training) -> None:
-    _compiling.compile_model("compile_reduce_overhead", model, training, "reduce-overhead")
+    _compiling.compile_model("compile_reduce_overhead", model, training, mode="reduce-overhead")
 
 
 @hookimpl

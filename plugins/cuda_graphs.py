@@ -1,5 +1,7 @@
 """Record the whole step once as a CUDA graph, and then launch it with a single call.
 
+A script keeps its step to itself, so there the two passes and the optimizer get a graph each.
+
 A replay runs no Python, so whatever changes from step to step must live in a tensor: the batch,
 the learning rate and the loss scale.
 """
@@ -13,6 +15,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor.worker import torch_compat
+
+from ._replaying import GraphedModel, GraphedOptimizer, capture
 
 #: DDP times its first 10 steps with CUDA events, which cannot be captured.
 EAGER_STEPS = 11
@@ -32,29 +37,37 @@ class _Recording:
 
 
 _recordings: WeakKeyDictionary[Training, _Recording] = WeakKeyDictionary()
+_optimizers: WeakKeyDictionary[torch.optim.Optimizer, GraphedOptimizer] = WeakKeyDictionary()
 
 
 @hookimpl
 def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="cuda_graphs",
-        summary="the whole step as one CUDA graph",
+        summary="CUDA graphs of the step, with no compiler",
         aliases=("cuda_graph", "cudagraphs"),
-        after=("amp", "bf16", "amp_o2", "compile", "compile_max_autotune"),
+        after=(
+            *("amp", "bf16", "amp_o2", "fused_sgd", "fused_adam", "sdpa"),
+            *("compile", "compile_blocks", "compile_max_autotune"),
+        ),
         # Only a fused optimizer can skip an overflowed step without asking the host.
         requires=("fused_sgd",),
+        requires_in=("workload",),
         conflicts=("compile_reduce_overhead", "ddp_compress", "activation_checkpointing"),
         hurts="Python code in the step, other plugins' too, runs only while it is recorded",
-        edit="with torch.cuda.graph(graph): one_step(); then copy each batch in and graph.replay()",
+        edit="model = torch.cuda.make_graphed_callables(model, sample_inputs); or the whole step "
+        "in torch.cuda.graph(graph), then copy each batch in and graph.replay()",
         saves={"zero_grad": 0.9, "forward": 0.4, "backward": 0.4, "optimizer": 0.5},
         order=70,
-        default_for=(),
+        default_for=("script",),
     )
 
 
 def _why_not(training: Training) -> str | None:
     if training.device.type != "cuda":
         return "needs CUDA"
+    if training.host == "script":  # whose all-reduce stays outside the graphs
+        return None
     if torch.distributed.is_initialized() and torch.distributed.get_backend() != "nccl":
         return "needs NCCL, with a GPU for each rank: gloo cannot be captured"
     return None
@@ -75,9 +88,34 @@ def perfadvisor_setup(training: Training) -> None:
 
 
 @hookimpl
+def perfadvisor_model(model: torch.nn.Module, training: Training) -> None:
+    if training.host == "script" and not _why_not(training):
+        torch_compat.set_compiled_call(model, GraphedModel(model, training))
+
+
+def _graphed(training: Training) -> list[GraphedModel]:
+    calls = map(torch_compat.compiled_call, training.models)
+    return [each for each in calls if isinstance(each, GraphedModel)]
+
+
+@hookimpl(tryfirst=True)
+def perfadvisor_backward(retain_graph: bool, training: Training) -> None:
+    if retain_graph and _graphed(training):
+        training.step_aside("cuda_graphs", "the script keeps its graph, with retain_graph=True")
+
+
+@hookimpl(trylast=True)
+def perfadvisor_optimizer_step(optimizer: torch.optim.Optimizer, training: Training) -> bool | None:
+    if not any(model.replays for model in _graphed(training)):
+        return None
+    return _optimizers.setdefault(optimizer, GraphedOptimizer()).step(optimizer) or None
+
+
+@hookimpl
 def perfadvisor_optimizer(
     optimizer: torch.optim.Optimizer, training: Training
 ) -> torch.optim.Optimizer | None:
+    _optimizers.pop(optimizer, None)  # its state may have been loaded anew
     if training not in _recordings:
         return None
     if not isinstance(optimizer, torch.optim.SGD):  # Apex's would bake the rate into the graph
@@ -89,16 +127,6 @@ def perfadvisor_optimizer(
         for weight in group["params"] if group["momentum"] else ():
             optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
     return optimizer
-
-
-def _capture(step: Callable[[], Pair]) -> tuple[Pair, Callable[[], None]]:
-    """Records the step without running it."""
-    graph = torch.cuda.CUDAGraph()
-    # thread_local: the loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
-    stream = torch.cuda.current_stream()
-    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-        results = step()
-    return results, graph.replay
 
 
 @hookimpl
@@ -117,7 +145,8 @@ def perfadvisor_step(
         return compute(inputs, labels)
     if recording.batch is None or recording.results is None:
         batch = recording.batch = inputs.clone(), labels.clone()
-        recording.results, recording.replay = _capture(lambda: compute(*batch))
+        recording.results, graph = capture(lambda: compute(*batch), torch.cuda.current_stream())
+        recording.replay = graph.replay
         weights = [*training.models[0].parameters(), *training.masters.values()]
         recording.gradients = {weight: weight.grad for weight in weights}
     elif recording.was_interrupted:  # an eager step has replaced the tensors that the graph fills
@@ -134,10 +163,22 @@ def perfadvisor_step(
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    return training in _recordings and _recordings[training].replays > 0
+    replays = [
+        each.replays for each in (_recordings.get(training, _Recording()), *_graphed(training))
+    ]
+    return any(replays) and "cuda_graphs" not in training.stepped_aside
 
 
 @hookimpl
 def perfadvisor_detail(training: Training) -> str:
-    recording = _recordings.get(training, _Recording())
-    return f"{recording.steps - recording.replays} steps ran without the graph"
+    if training.host == "workload":
+        recording = _recordings.get(training, _Recording())
+        return f"{recording.steps - recording.replays} steps ran without the graph"
+    eager = sum(model.calls - model.replays for model in _graphed(training))
+    has_optimizer = any(
+        each in _optimizers and _optimizers[each].replays for each in training.optimizers
+    )
+    parts = "both passes and the optimizer" if has_optimizer else "both passes"
+    return (
+        training.stepped_aside.get("cuda_graphs") or f"{parts}; {eager} calls ran without a graph"
+    )

@@ -52,11 +52,16 @@ def _without_blocking(copy: Any, *args: Any, **kwargs: Any) -> Any:
     return copy(*args, **kwargs | {"non_blocking": True})
 
 
+def _is_ahead(tensor: torch.Tensor) -> bool:
+    """`prefetch` has copied it already."""
+    return getattr(getattr(vars(tensor).get("to"), "func", None), "__name__", "") == "_from_ahead"
+
+
 @hookimpl
 def perfadvisor_batch(batch: Any, training: Training) -> None:
     """Whoever copies a tensor of this batch to the GPU now does so without waiting."""
     for tensor in tree_leaves(batch) if training.device.type == "cuda" else ():
-        if isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+        if isinstance(tensor, torch.Tensor) and tensor.is_cpu and not _is_ahead(tensor):
             # Through an alias: a reference to itself would keep pinned memory until a collection.
             alias = tensor.detach()
             for method in ("to", "cuda"):

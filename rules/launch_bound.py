@@ -18,7 +18,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         f"{profile.count('kernel'):,.0f} kernels, which start {profile.launch_lag_us:.0f} µs "
         "after their launch.",
         saving_ms=profile.short_gaps_ms,
-        optimizations=[] if has_graphs else ["compile_reduce_overhead"],
+        optimizations=[] if has_graphs else ["compile_reduce_overhead", "cuda_graphs"],
         edit="use a larger batch"
         + ("" if is_compiled else ", or compile the model into fewer kernels"),
     )

@@ -57,6 +57,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         evidence=evidence,
         saving_ms=ms,
         likely_ms=ms * (_NOT_FUSED if stays else _FUSED),
+        optimizations=["sdpa"],
         edit=edit,
         where=busiest_line(softmax),
     )

@@ -25,6 +25,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         f"it would take at most {needed / 2**20:,.0f} MiB, and {free / 2**20:,.0f} MiB are free.",
         saving_ms=_AT_MOST * total(costs),
         likely_ms=total(costs),
+        optimizations=["checkpointing_off"],
         edit="turn gradient checkpointing off",
         where=calls[0] if calls else busiest_line(costs),
     )

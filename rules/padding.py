@@ -27,6 +27,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         # Attention's work grows with the pairs of tokens.
         saving_ms=in_passes(profile) * (1 - seen["real_pairs"] / seen["pairs"]),
         likely_ms=in_passes(profile) * share * _LIKELY,
+        optimizations=["trim_padding"] * (in_every_row > share / 2) or ["bucket_by_length"],
         edit=edit,
         where=profile.sites.get("loader") or profile.sites.get("forward"),
     )

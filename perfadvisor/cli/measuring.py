@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from perfadvisor.commands._job import Job
 
 _CLIMBING = ("command", "opt", "plugins", "budget", "one_at_a_time", "patch", "allow_unprotected")
+_TRIES = ("tries", "try_env")
 
 
-@takes(*_CLIMBING, "timeout", *WORKLOAD)
+@takes(*_CLIMBING, *_TRIES, "timeout", *WORKLOAD)
 def ladder(
     job: "Job",
     keep_all: bool = switch(
@@ -36,7 +37,7 @@ def ladder(
     ladder(job, keep_all, each, resume, no_measure)
 
 
-@takes(*_CLIMBING, "timeout", *WORKLOAD)
+@takes(*_CLIMBING, *_TRIES, "timeout", *WORKLOAD)
 def search(
     job: "Job",
     out: Path | None = flag("FILE", "Write the winner's config here too."),

@@ -62,6 +62,7 @@ _OPT = "Optimizations, in order. `perfadvisor plugins` lists them."
 _SCRIPT = "Your own training, such as: -- python train.py, or -- train.ipynb"
 _BUDGET = "For the whole command. [default: enough for a verdict; for advise, start-up and 20 s]"
 _TIMEOUT = "How long a worker may be silent before it counts as hung."
+_TRY = "A rung that gives your script these arguments too. Repeatable."
 _UNPROTECTED = "Go on where this system cannot fully protect your files."
 #: The type and the flag, by the field of `Job` that each fills.
 _JOB: dict[str, tuple[Any, Any]] = {
@@ -71,6 +72,8 @@ _JOB: dict[str, tuple[Any, Any]] = {
     "budget": (float, flag("SECONDS", _BUDGET, positive=True)),
     "one_at_a_time": (bool, switch("--one-at-a-time", _ALTERNATE)),
     "patch": (Path, flag("FILE", "Write the edits to a script as a unified diff.")),
+    "tries": (list[str], flag('"ARGS"', _TRY, "--try")),
+    "try_env": (list[str], flag("NAME=VALUE", "A rung that sets this variable. Repeatable.")),
     "allow_unprotected": (bool, switch("--allow-unprotected", _UNPROTECTED)),
     "timeout": (float, flag("SECONDS", _TIMEOUT, positive=True)),
 }

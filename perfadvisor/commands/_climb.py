@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -22,11 +22,11 @@ from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.survey import Survey
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.registry import selection
-from perfadvisor.registry.catalog import read_catalog
+from perfadvisor.registry.tried import tried_cards
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
 from perfadvisor.results.base import Interval
-from perfadvisor.results.cards import Card, describe_stack
+from perfadvisor.results.cards import Card, describe_stack, with_tried
 from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
 from perfadvisor.script.editing import patching
 from perfadvisor.script.editing.ways import advise
@@ -48,6 +48,8 @@ class Asked(BaseModel):
     no_measure: bool = False
     command: list[str] = []
     patch: Path | None = None
+    tries: list[str] = []
+    try_env: list[str] = []
     folder: Path = Field(default_factory=Path.cwd)
 
     @classmethod
@@ -57,9 +59,12 @@ class Asked(BaseModel):
             raise BadInput(
                 f"--patch edits your own script. Name it: {kind} --patch FILE -- python train.py"
             )
-        if more.get("no_measure") and (not job.names or selection.asks_for_all(job.names)):
+        has_tries = tried_cards(job.tries, job.try_env, job.command)
+        is_open = selection.asks_for_all(job.names) if job.names else not has_tries
+        if more.get("no_measure") and is_open:
             raise BadInput("--no-measure cannot choose. Name the optimizations with --opt A,B.")
         shared = {"plugins": job.plugins, "command": job.command, "patch": job.patch}
+        shared |= {"tries": job.tries, "try_env": job.try_env}
         return cls.model_validate({"workload": job.request, "opt": job.names, **shared, **more})
 
 
@@ -89,8 +94,9 @@ class Climb:
         """Returns the stack that is recommended, with its choices."""
         job = self.job
         with Scratch() as scratch:
-            catalog = read_catalog(scratch, job.plugins, job.config.plugins)
-            self._cards = self._select(catalog.cards)
+            catalog = job.catalog(scratch)
+            tries = tried_cards(job.tries, job.try_env, job.command)
+            self._cards = [*tries, *self._select(catalog.cards)]
             # Not on the ladder, but named at its end if they could run.
             others = [c for c in catalog.cards if not (c in self._cards or c.error)]
             others = others if self.asked.opt is None else []
@@ -109,6 +115,8 @@ class Climb:
 
     def _select(self, cards: Sequence[Card]) -> list[Card]:
         names = self.asked.opt
+        if names is None and self.asked.no_measure:  # only the script's own switches
+            return []
         if names is None:
             return selection.select_defaults(cards, "script" if self.job.command else "workload")
         if selection.asks_for_all(names) and not selection.namesakes(cards, "all"):
@@ -132,6 +140,7 @@ class Climb:
             kept=True,
             step_ms=1000 * survey.step_seconds,
             samples_per_second=survey.samples_per_step / survey.step_seconds or None,
+            tokens_per_second=survey.tokens_per_step / survey.step_seconds or None,
         )
         result = (SearchResult if self.is_search else LadderResult)(
             environment=describe_environment(target, survey.statuses, pinned=True),
@@ -159,7 +168,7 @@ class Climb:
 
     def _named(self) -> set[str]:
         names = [name.partition("=")[0].strip() for name in self.asked.opt or ()]
-        return {card.name for card in self._cards if card.is_file or card.is_among(names)}
+        return {c.name for c in self._cards if c.is_file or c.is_tried or c.is_among(names)}
 
     def _climb(self, result: LadderResult, survey: Survey) -> list[Card]:
         budget, display = self.job.budget, self.display
@@ -233,12 +242,15 @@ class Climb:
             )
             if patched and not self.asked.no_measure:
                 self.display.activity("the patched script: measuring")
-                patching.race(result, runner, patched, Forecast(survey).fresh_race(), budget)
+                cost = Forecast(survey).fresh_race()
+                patching.race(result, runner, patched, winners, cost, budget)
             flags = ["--patch", result.patch.file] if result.patch else []
             flags += ["--candidate", result.own_command] if result.own_command else []
             if flags:
                 words = ["perfadvisor", "verify", *flags, "--", *self.job.command]
-                result.verify_commands.append(shlex.join(words))
+                result.verify_commands = list(
+                    dict.fromkeys([*result.verify_commands, shlex.join(words)])
+                )
         if self.job.command and result.share_saved():
             self._spread_over_the_run(result, survey)
         if survey.flops and not self.asked.no_measure:
@@ -267,6 +279,10 @@ class Climb:
     def _command(self, name: str, winners: list[Card]) -> str:
         # Every file, since a setting among the arguments may be for one that did not win.
         has_settings = any(card.settings for card in self._cards if card not in winners)
-        words = ["perfadvisor", name, "--opt", ",".join(card.label for card in winners)]
-        files = plugin_flags(self._cards if has_settings else winners)
-        return shlex.join([*words, *files, *self.job.same_training])
+        labels = ",".join(card.label for card in winners if not card.is_tried)
+        words = ["perfadvisor", name, *(["--opt", labels] if labels else [])]
+        words += plugin_flags(self._cards if has_settings else winners)
+        job = replace(self.job, command=with_tried(self.job.command, winners))
+        if name == "verify" and job.command != self.job.command:
+            words, job = [*words, "--candidate", shlex.join(job.command)], self.job
+        return shlex.join([*words, *job.same_training])

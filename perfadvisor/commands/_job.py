@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 
 from perfadvisor.measure.budget import Budget
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.registry.catalog import Catalog, read_catalog
 from perfadvisor.report.outputs import Outputs
 from perfadvisor.workload.config import Config
 from perfadvisor.workload.request import Request
@@ -23,10 +25,17 @@ class Job:
     one_at_a_time: bool = False
     allow_unprotected: bool = False
     patch: Path | None = None
+    tries: list[str] = field(default_factory=list)
+    try_env: list[str] = field(default_factory=list)
 
     @cached_property
     def config(self) -> Config:
         return self.request.read()
+
+    def catalog(self, scratch: Scratch) -> Catalog:
+        found = read_catalog(scratch, self.plugins, self.config.plugins)
+        found.cards = [c.within("script" if self.command else "workload") for c in found.cards]
+        return found
 
     @property
     def names(self) -> list[str] | None:

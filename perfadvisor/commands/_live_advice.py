@@ -10,7 +10,6 @@ from perfadvisor.commands._setup import explained, measured_target, plugin_flags
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import WorkerFailed
-from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.registry.selection import select_working
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.results.advice import AdviseResult
@@ -23,7 +22,7 @@ def advise_on_training(job: Job) -> AdviseResult:
     validate(job)
     rules = rule_locations(job.plugins)
     with ResultFolder.create("advise", job.outputs) as folder, Scratch() as scratch:
-        catalog = read_catalog(scratch, job.plugins, job.config.plugins)
+        catalog = job.catalog(scratch)
         stack = select_working(catalog.cards, job.names or [])
         usable = [card for card in catalog.cards if not card.error]
         target = measured_target(job, catalog, usable, scratch)

@@ -17,7 +17,7 @@ _applied: list[Card] = []
 
 def _read(card: Card) -> Card:
     """A failure matters only if this plugin was asked for."""
-    return completed(card, describe(card.location))
+    return completed(card, describe(card.location)).within("script")
 
 
 def _needed(names: list[str], known: list[Card]) -> list[Card]:

@@ -12,7 +12,6 @@ from perfadvisor.files import write_atomically
 from perfadvisor.measure.single_run import run_briefly
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.protocol import Mode, Profiling
-from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
 from perfadvisor.results.races import RunResult
@@ -50,7 +49,7 @@ def run(job: Job, asked: Profiling, warm_up: int | None, trace: Path | None) -> 
     code = 0
     result: RunResult | None
     with ResultFolder.create("run", job.outputs) as folder, Scratch() as scratch:
-        catalog = read_catalog(scratch, job.plugins, job.config.plugins)
+        catalog = job.catalog(scratch)
         chosen = choose_stack(job, catalog)
         traces = scratch.new_folder() if trace else None
         asked = replace(asked, trace_into=str(traces) if traces else None)

@@ -11,7 +11,7 @@ from perfadvisor.commands._job import Job
 from perfadvisor.commands._setup import plugin_flags, validate
 from perfadvisor.files import write_atomically
 from perfadvisor.report.folder import ResultFolder
-from perfadvisor.results.cards import Card
+from perfadvisor.results.cards import Card, with_tried
 from perfadvisor.results.races import SearchResult
 from perfadvisor.workload.config import SWITCHES
 from perfadvisor.workload.request import CONFIG_VERSION
@@ -24,7 +24,8 @@ def _write_winner(job: Job, winners: Sequence[Card], paths: Sequence[Path]) -> N
     for key in ("data", "data_path"):
         if given.get(key) and Path(given[key]).is_dir():
             given[key] = str(Path(given[key]).resolve())
-    stored = {"version": CONFIG_VERSION, **given, "opt": [card.label for card in winners]}
+    labels = [card.label for card in winners if not card.is_tried]
+    stored = {"version": CONFIG_VERSION, **given, "opt": labels}
     if own := {card.name: card.settings for card in winners if card.settings}:
         stored["plugins"] = own
     for path in paths:
@@ -45,5 +46,6 @@ def search(job: Job, out: Path | None) -> None:
         result.config_file = str(paths[-1])
         if winners:
             words = ["perfadvisor", "run", "--config-file", str(paths[-1]), *plugin_flags(winners)]
-            result.command = shlex.join([*words, "--", *job.command] if job.command else words)
+            command = with_tried(job.command, winners)
+            result.command = shlex.join([*words, "--", *command] if command else words)
         folder.save(result)

@@ -13,7 +13,6 @@ from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.protocol import Machine
-from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
 from perfadvisor.script.editing.patch_file import patched_copies
@@ -53,7 +52,7 @@ def verify(job: Job, steps: int | None, patch: Path | None, candidate: str | Non
         validate_command(command := parse_command("--candidate", candidate))
     with ResultFolder.create("verify", job.outputs) as folder, Scratch() as scratch:
         copies = patched_copies(patch, scratch.new_folder()) if patch else {}
-        catalog = read_catalog(scratch, job.plugins, job.config.plugins)
+        catalog = job.catalog(scratch)
         stack = choose_stack(job, catalog)
         sides: tuple[Callable[[], Target], Callable[[], Target]]
         if job.command:

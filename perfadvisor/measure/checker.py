@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from perfadvisor.measure import numerics
@@ -20,6 +21,8 @@ from perfadvisor.protocol import (
     WatchCasts,
 )
 from perfadvisor.results.cards import Card, stack_label
+
+Judge = Callable[[CheckReport, CheckReport, CheckReport], numerics.Judgement]
 
 
 @dataclass
@@ -84,10 +87,10 @@ class Checker:
         return self._controls[noise, bits]
 
     def _judge(
-        self, reports: list[CheckReport], controls: list[CheckReport], new_draws: bool
+        self, reports: list[CheckReport], controls: list[CheckReport], judge: Judge
     ) -> numerics.Judgement:
         ranks = zip(self.baseline, reports, controls, strict=True)
-        return numerics.worst_of([numerics.judge(*rank, new_draws) for rank in ranks])
+        return numerics.worst_of([judge(*rank) for rank in ranks])
 
     def _recorded_again(self, controls: list[CheckReport]) -> bool:
         """If the control began otherwise: it is a fork, or the script draws a seed of its own."""
@@ -145,14 +148,19 @@ class Checker:
             answers = [worker.ask(AskPlugin(card.spec), seconds)[0] for card in ask]
             casts = self._watch_casts(worker) if self._adds_casts(stack, reports[0]) else []
         # A script's own option may pad its samples otherwise. Other samples show in the gradients.
-        new_draws |= target is not None
+        judge: Judge = partial(numerics.judge, new_draws=new_draws or target is not None)
+        added = [card for card in stack if card not in self.reference]
+        if any(card.is_tried or card.changes == "batches" for card in added):
+            judge = numerics.judge_own_switch
+        if len(reports) != len(self.baseline):
+            return Checked(numerics.Judgement("differs", "it has another number of ranks"), None)
         flawless = list(map(numerics.flawless_control, self.baseline, reports))
         # What passes at the tightest tolerance needs no control to widen it.
-        if (judgement := self._judge(reports, flawless, new_draws)).answer != "same":
+        if (judgement := self._judge(reports, flawless, judge)).answer != "same":
             controls = self._control([self.baseline[0].precision, reports[0].precision], stack)
             if self._recorded_again(controls):
                 return self.check(stack, target, ask)
-            judgement = self._judge(reports, controls, new_draws)
+            judgement = self._judge(reports, controls, judge)
         if numerics.harmful_casts(casts):
             for worst in numerics.harmful_casts(casts, self._baselines_casts())[:1]:
                 judgement = numerics.judge_cast(worst)

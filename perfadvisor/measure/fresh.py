@@ -4,7 +4,7 @@ import contextlib
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from perfadvisor.measure import stats
@@ -36,6 +36,15 @@ class FreshRace(Race):
     #: The second worker starts when the first is ready, so that neither autotunes under load.
     staggered: bool = False
     on_pair: Callable[[int], None] = lambda number: None
+    #: The sides' batches differ, so it is tokens or samples a second that are compared.
+    by_work: bool = False
+
+    def _work(self, pair: Sequence[Side]) -> list[list[float | None]]:
+        for unit in ("tokens", "samples") if self.by_work else ():
+            counts = [[getattr(turn, unit) / turn.steps for turn in side.turns] for side in pair]
+            if all(map(all, counts)):
+                return counts
+        return super()._work(pair)
 
     def _next_pair(self) -> tuple[list[Side], list[bool]]:
         self.on_pair(len(self._pairs) + 1)

@@ -4,7 +4,6 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -12,6 +11,7 @@ import pynvml
 
 from perfadvisor.process.worker import Worker
 from perfadvisor.protocol import Status
+from perfadvisor.worker.process import free_host_bytes
 
 _SECONDS_BETWEEN_READINGS = 2
 BUSY_SHARE = 0.07  # of our cores; an idle desktop stays well under it
@@ -105,19 +105,6 @@ class Monitor:
                 "Let it cool, or lock its clocks with nvidia-smi -lgc."
             )
         return found
-
-
-def free_host_bytes() -> int:
-    free = int(psutil.virtual_memory().available)
-    # A container or a Slurm job has its own limit, at any level of its control group.
-    with contextlib.suppress(OSError, IndexError):
-        group = Path(Path("/proc/self/cgroup").read_text().partition("0::")[2].split()[0])
-        for level in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):
-                folder = Path("/sys/fs/cgroup", level.relative_to("/"))
-                used = int((folder / "memory.stat").read_text().partition("anon ")[2].split()[0])
-                free = min(free, int((folder / "memory.max").read_text()) - used)
-    return free
 
 
 def second_worker_fits(statuses: Sequence[Status]) -> bool:

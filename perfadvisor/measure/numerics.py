@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from perfadvisor.protocol import CastLoss, CheckReport, Distance
+from perfadvisor.protocol import BATCHES_SETTING, WEIGHTS_SETTING, CastLoss, CheckReport, Distance
 from perfadvisor.results.base import Numerics
 
 #: The control's relative disturbance of each weight: about one rounding error of that type, and
@@ -37,6 +37,9 @@ SMALL_BESIDE, NEIGHBOURS, CANCELLATION = 10, 3, 32
 MIN_VALUES_FOR_NORM = 16
 #: A cast may move values by this share of their spread. Rounding alone gives under 1%.
 MOST_LOST_TO_A_CAST = 0.1
+#: Identical samples occur by chance in small data, up to this share.
+MOST_REPEATS = 0.1
+ANOTHER_TRAINING = "its batches differ, so this is another training, which may learn otherwise"
 _GROUPS = ("gradient", "update", "buffer", "optimizer state")
 
 
@@ -44,6 +47,7 @@ _GROUPS = ("gradient", "update", "buffer", "optimizer state")
 class Judgement:
     answer: Numerics
     reason: str | None = None
+    has_other_batches: bool = False
 
 
 @dataclass(frozen=True)
@@ -190,9 +194,8 @@ def _sample_difference(baseline: CheckReport, rung: CheckReport) -> str | None:
     if len(used) != len(expected):
         how = "dropped" if len(used) < len(expected) else "added"
         return f"samples are {how}: {len(used)} were used where the baseline used {len(expected)}"
-    # Identical samples occur by chance in small data, so allow for some.
     repeats = len(set(expected)) - len(set(used))
-    if repeats > 0 and (rung.loaded == baseline.loaded or repeats > 0.1 * len(used)):
+    if repeats > 0 and (rung.loaded == baseline.loaded or repeats > MOST_REPEATS * len(used)):
         return f"samples are repeated: {repeats} of {len(used)} had been used already"
     return None
 
@@ -242,6 +245,24 @@ def judge(
     if difference := _tensor_difference(steps, control):
         return Judgement("differs", difference)
     return _blindness(control) or Judgement("same")
+
+
+def judge_own_switch(baseline: CheckReport, rung: CheckReport, control: CheckReport) -> Judgement:
+    """For a rung that may make its own batches: the same steps, another training, or a fault."""
+    # One batch of 64 is four of 16 that are accumulated.
+    settings = {name: value for name, value in rung.settings.items() if name != BATCHES_SETTING}
+    found = judge(baseline, replace(rung, settings=settings), control, new_draws=True)
+    is_split_alike = rung.settings.get(BATCHES_SETTING) == baseline.settings.get(BATCHES_SETTING)
+    is_same_model = rung.settings.get(WEIGHTS_SETTING) == baseline.settings.get(WEIGHTS_SETTING)
+    has_same_batches = is_split_alike and rung.loaded == baseline.loaded
+    if found.answer == "same" or has_same_batches or not (is_same_model and rung.finite):
+        return found
+    fresh, usual = (len(set(each.used)) / max(1, len(each.used)) for each in (rung, baseline))
+    if fresh < usual - MOST_REPEATS:  # as from a stream that each loader worker reads whole
+        return Judgement("differs", f"samples are repeated: {1 - fresh:.0%} had been used already")
+    if control.loaded != baseline.loaded:  # then nothing shows whose doing that is
+        return replace(found, has_other_batches=True)
+    return Judgement("unclear", ANOTHER_TRAINING, has_other_batches=True)
 
 
 def flawless_control(baseline: CheckReport, rung: CheckReport) -> CheckReport:

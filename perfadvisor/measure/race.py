@@ -46,6 +46,12 @@ class Outcome:
     phase_savings: list[dict[str, float]] = field(default_factory=list)
 
     @property
+    def work_ratio(self) -> float | None:
+        """Of a candidate's step to a reference's, if the race was by tokens or samples."""
+        before = sum(each.reference_work or 0 for each in self.rounds)
+        return sum(each.candidate_work or 0 for each in self.rounds) / before if before else None
+
+    @property
     def lacking_seconds(self) -> float:
         """How much longer it would have taken to settle an `unclear`."""
         return (stats.pairs_to_settle(self.estimate) / self.estimate.pairs - 1) * self.seconds
@@ -67,6 +73,7 @@ def _figures(sides: Sequence[Side], starts: Sequence[float]) -> Figures:
     return Figures(
         step_ms=1000 * step_seconds,
         samples_per_second=sum(turn.samples for turn in turns) / steps / step_seconds or None,
+        tokens_per_second=sum(turn.tokens for turn in turns) / steps / step_seconds or None,
         phases_ms=phases,
         peak_memory_bytes=max(s.memory_bytes for side in sides for s in side.statuses),
         page_faults_per_step=sum(turn.page_faults for turn in turns) / steps,
@@ -217,6 +224,8 @@ class Race(abc.ABC):
         """Once in a race, when the candidate looks faster. Its worker must still be there."""
         before = statistics.fmean(t.step_seconds for side in references for t in side.turns)
         speedup = before / statistics.fmean(turn.step_seconds for turn in candidate.turns)
+        for side, sign in ((candidate, 1), *((each, -1 / len(references)) for each in references)):
+            speedup *= statistics.fmean(work or 1 for work in self._work([side])[0]) ** sign
         if self._has_tried_loader or math.log(speedup) < stats.THRESHOLD:
             return
         if prefetching.flatters(candidate, speedup, self._epoch_starts([candidate] * 2)[0]):
@@ -229,8 +238,12 @@ class Race(abc.ABC):
         first = not all(side.epoch_start(first=False) for side in pair)
         return [side.epoch_start(first) or 0.0 for side in pair]
 
+    def _work(self, pair: Sequence[Side]) -> list[list[float | None]]:
+        """For each side and turn, what a step's time is to be divided by."""
+        return [[None] * len(side.turns) for side in pair]
+
     def _record(self, pair: list[Side], orders: list[bool], shares: list[float]) -> None:
-        turns = zip(orders, pair[0].turns, pair[1].turns, strict=False)
+        turns = zip(orders, pair[0].turns, pair[1].turns, *self._work(pair), strict=False)
         self._rounds += (
             Round(
                 pair=len(self._pairs),
@@ -239,8 +252,10 @@ class Race(abc.ABC):
                 candidate_ms=1000 * (candidate.step_seconds + shares[1]),
                 reference_steps=reference.steps,
                 candidate_steps=candidate.steps,
+                reference_work=before,
+                candidate_work=after,
             )
-            for candidate_first, reference, candidate in turns
+            for candidate_first, reference, candidate, before, after in turns
         )
         self._pairs.append(pair)
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from perfadvisor.errors import Failure
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.checker import Checked, Checker
 from perfadvisor.measure.fresh import FreshRace
-from perfadvisor.measure.interference import Monitor, free_host_bytes, second_worker_fits
+from perfadvisor.measure.interference import Monitor, second_worker_fits
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.screen import FEWEST_STEPS, Resident, Screen
 from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts
@@ -25,8 +25,9 @@ from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
 from perfadvisor.protocol import CHECKED_STEPS, AskPlugin, CheckReport, Mode
-from perfadvisor.results.cards import Card, stack_label
+from perfadvisor.results.cards import Card, changing_batches, stack_label, tried
 from perfadvisor.results.whole_run import WholeRun
+from perfadvisor.worker.process import free_host_bytes
 
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
 CHECK_LEAD_SECONDS = 0.5
@@ -70,7 +71,7 @@ class Runner:
         self._staggered = False
         self._rates: dict[str, float] = {}
         self._survey: Survey | None = None
-        self._forks = False
+        self._forks = self._is_cold = False
         #: None until a survey has tried to start one.
         self._has_template: bool | None = None
         self._resident = Resident(lambda stack: self.start(stack, Mode()), self.timeouts)
@@ -90,7 +91,8 @@ class Runner:
     def start(self, stack: Sequence[Card], mode: Mode, target: Target | None = None) -> Worker:
         if time.monotonic() > self.timeouts.deadline:
             raise OutOfTime
-        mode = replace(mode, forked=self._forks)
+        # A script's own switch may decide what it imports, or what a library reads once.
+        mode = replace(mode, forked=self._forks and not (self._is_cold or any(tried(stack))))
         return Worker(self.scratch, target or self.target, stack, mode, self.timeouts.deadline)
 
     def survey(
@@ -106,7 +108,7 @@ class Runner:
             if not self.timeouts.learn_length(failure):
                 raise
             found, unasked = self._run_baseline(cards, budget, record)
-        while unasked:  # a plugin took the worker down
+        while unasked:  # a plugin took the worker down, or the script came to its end
             with self.start([], self._checker.mode) as worker:
                 self._checker.lead_up(worker)
                 unasked = self._ask_plugins(worker, unasked, found)
@@ -161,12 +163,13 @@ class Runner:
                 side.statuses, turn.step_seconds, turn.samples / turn.steps, start_seconds
             )
             found.restart_seconds, found.lead_steps = start_seconds, 1 + more
+            found.tokens_per_step = turn.tokens / turn.steps
             found.phases = {name: seconds / turn.steps for name, seconds in turn.phases.items()}
             if steps := side.status.steps_per_epoch:
                 found.phases[protocol.EPOCH_START] = (side.epoch_start(first=True) or 0.0) / steps
             worker.deadline = math.inf  # the rest takes no step, or asks the budget itself
             unasked = self._ask_plugins(worker, cards, found)
-            if record and not found.failures:
+            if record and not (found.failures or unasked):
                 self._find_limits(worker, found, cards, budget)
             return found, unasked
 
@@ -227,6 +230,8 @@ class Runner:
                     AskPlugin(card.spec), self.timeouts.seconds([])
                 )
             except WorkerFailed as failure:
+                if index and failure.fault.kind == "finished":  # while a plugin watched a step
+                    return list(cards[index:])
                 found.failures[card.name] = failure
                 return list(cards[index + 1 :])
         return []
@@ -235,15 +240,31 @@ class Runner:
         """The `edited` script against the `stack` that it stands for; and that stack's report."""
         self.rest()
         self.timeouts.slow_start = any(card.slow_start for card in stack)
-        if (key := stack_label(stack)) not in self._by_reference:
+        checker = self._against(stack)
+        with self._cold_if_tried(stack):
+            return checker.check([], edited, ask=stack), checker.baseline[0]
+
+    def _against(self, stack: Sequence[Card]) -> Checker:
+        if stack and (key := stack_label(stack)) not in self._by_reference:
             self._by_reference[key] = self._checker.against(stack, str(self.scratch.new_folder()))
-        checker = self._by_reference[key]
-        return checker.check([], edited, ask=stack), checker.baseline[0]
+        return self._by_reference[key] if stack else self._checker
+
+    @contextlib.contextmanager
+    def _cold_if_tried(self, cards: Sequence[Card]) -> Iterator[None]:
+        """A fork is not raced against a process that starts by itself."""
+        self._is_cold = any(tried(cards))
+        try:
+            yield
+        finally:
+            self._is_cold = False
 
     def check(self, stack: Sequence[Card]) -> Checked:
         if self._one_at_a_time:
             self.rest()
-        checked = self._with_room(lambda: self._checker.check(stack))
+        # What changes the batches is another training, which the rest of the stack must keep to.
+        others = changing_batches(stack)
+        reference = [] if len(others) == len(stack) else others
+        checked = self._with_room(lambda: self._against(reference).check(stack))
         for card in stack[-1:]:
             self._precisions.setdefault(card.name, checked.precision)
         return checked
@@ -302,23 +323,26 @@ class Runner:
         candidate: Sequence[Card],
         budget: Budget,
         candidate_target: Target | None = None,
+        stands_for: Sequence[Card] = (),
     ) -> Outcome:
-        """In fresh processes. With `candidate_target`, the candidate is another training."""
+        """In fresh processes. A `candidate_target` is another command, or an edited script."""
         self.rest()
         self.timeouts.slow_start = bool(candidate_target and candidate_target.kind == "script")
         budget = replace(budget, seconds=budget.left())
-        return self._with_room(
-            lambda: FreshRace(
-                self.timeouts,
-                self.monitor,
-                self.on_estimate,
-                lambda: self.start(reference, Mode()),
-                lambda: self.start(candidate, Mode(), candidate_target),
-                bool(self._one_at_a_time),
-                self._staggered,
-                self.on_pair,
-            ).run(budget.afresh())  # a second attempt gets as long as the first
-        )
+        with self._cold_if_tried([*reference, *candidate, *stands_for]):
+            return self._with_room(
+                lambda: FreshRace(
+                    self.timeouts,
+                    self.monitor,
+                    self.on_estimate,
+                    lambda: self.start(reference, Mode()),
+                    lambda: self.start(candidate, Mode(), candidate_target),
+                    bool(self._one_at_a_time),
+                    self._staggered,
+                    self.on_pair,
+                    by_work=bool(changing_batches([*reference, *candidate, *stands_for])),
+                ).run(budget.afresh())  # a second attempt gets as long as the first
+            )
 
     def watch_whole_run(self, survey: Survey, seconds: float) -> WholeRun | None:
         """Of the baseline. None if it could not be watched."""

@@ -114,9 +114,16 @@ def _pair_estimate(rounds: Sequence[Round]) -> tuple[float, float]:
     """One pair's log speedup, and the variance that its rounds alone give it."""
     reference = statistics.fmean(each.reference_ms for each in rounds)
     candidate = statistics.fmean(each.candidate_ms for each in rounds)
-    gaps = [each.reference_ms / reference - each.candidate_ms / candidate for each in rounds]
+    before = statistics.fmean(each.reference_work or 1 for each in rounds)
+    after = statistics.fmean(each.candidate_work or 1 for each in rounds)
+    # A ratio of sums varies as its numerator does, less its denominator.
+    gaps = [
+        (each.reference_ms / reference - (each.reference_work or 1) / before)
+        - (each.candidate_ms / candidate - (each.candidate_work or 1) / after)
+        for each in rounds
+    ]
     variance = statistics.variance(gaps) / len(gaps) if len(gaps) > 1 else ASSUMED_LUCK**2
-    return math.log(reference / candidate), variance
+    return math.log(reference / before / (candidate / after)), variance
 
 
 def half_width(values: Sequence[float], floor: float = 0.0) -> float:
@@ -130,7 +137,10 @@ def half_width(values: Sequence[float], floor: float = 0.0) -> float:
 
 def _is_plain(rounds: Sequence[Round]) -> bool:
     """Beside a CPU hog a few rounds can stall a hundredfold, so a mean would not do."""
-    sides = [each.reference_ms for each in rounds], [each.candidate_ms for each in rounds]
+    sides = (
+        [each.reference_ms / (each.reference_work or 1) for each in rounds],
+        [each.candidate_ms / (each.candidate_work or 1) for each in rounds],
+    )
     fast, slow = sorted(sides, key=statistics.fmean)
     spent_ms = sum(each.reference_ms + each.candidate_ms for each in rounds)
     enough = spent_ms >= PLAIN_MS or len(rounds) >= PLAIN_ROUNDS

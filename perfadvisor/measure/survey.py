@@ -25,6 +25,7 @@ class Survey:
     restart_seconds: float = 0.0
     #: Those that come before the checked steps.
     lead_steps: int = 1
+    tokens_per_step: float = 0.0
 
     @property
     def precision(self) -> str:

@@ -30,6 +30,7 @@ class Turn:
     epoch_starts: int
     epoch_start_seconds: float
     phases_by_rank: Sequence[dict[str, float]] = ()
+    tokens: int = 0
 
     @property
     def step_seconds(self) -> float:
@@ -56,6 +57,7 @@ def _combine(steps: int, replies: list[Reading]) -> Turn:
         steps=steps,
         seconds=wall - sum(seconds for _, seconds in aside),
         samples=sum(reply.samples for reply in replies),
+        tokens=sum(reply.tokens for reply in replies),
         page_faults=max(reply.page_faults for reply in replies),
         phases=(most_aside if aside else max(replies, key=lambda r: r.seconds)).phases,
         phases_by_rank=[reply.phases for reply in replies],

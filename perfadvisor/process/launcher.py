@@ -15,7 +15,7 @@ from perfadvisor import protocol
 from perfadvisor.process.scratch import Kept, Scratch, entry_command
 from perfadvisor.process.target import Launch, Target
 from perfadvisor.protocol import Fault, Instructions, Mode
-from perfadvisor.results.cards import Card, stack_label
+from perfadvisor.results.cards import Card, stack_label, tried
 from perfadvisor.worker.faults import exit_fault, read_faults
 
 # Left alone, identical processes take 250 to 3,300 page faults a step by the luck of their heaps,
@@ -75,6 +75,10 @@ class Processes:
     ) -> None:
         self.folder = scratch.new_folder()
         self.launch = launch = target.launch(self.folder, mode)
+        arguments, variables = tried(stack)
+        launch.variables = variables | launch.variables
+        if isinstance(launch.program, list):
+            launch.program = [*launch.program, *arguments]
         instruct(self.folder, launch, stack, mode, address)
         shared = _variables(scratch, launch, mode)
         # Inductor keeps its precompiled header, seconds of work, under TMPDIR and nowhere else.

@@ -127,7 +127,8 @@ def asks_for_all(names: Sequence[str]) -> bool:
 def select_all(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:
     """For `--opt all`. Other names beside it give a choice, or add what `all` leaves out."""
     named = select(cards, [name for name in names if not asks_for_all([name])], allow_rivals=True)
-    others = [c for c in cards if c.goal == "speed" and all(c.name != n.name for n in named)]
+    cards_for_speed = (c for c in cards if c.goal != "memory" and c.changes != "batches")
+    others = [c for c in cards_for_speed if all(c.name != n.name for n in named)]
     return _select_many(cards, others, named)
 
 

@@ -45,7 +45,8 @@ def _bar(value: float, largest: float) -> str:
 def rung_table(result: LadderResult, with_bars: bool = True) -> Grid:
     # A search's rungs stand on different stacks, so their speedups do not multiply.
     stacked = not (isinstance(result, SearchResult) or result.settings.get("each"))
-    headings = ("samples\n/s", "step\nms", "speedup, 95%\ninterval")
+    is_text = bool(result.rungs[0].tokens_per_second)
+    headings = ("tokens\n/s" if is_text else "samples\n/s", "step\nms", "speedup, 95%\ninterval")
     made = Grid(
         ["rung"], [*headings, "cumulative" if stacked else "kept", "peak\nGiB"], ["verdict"], gap=0
     )
@@ -60,7 +61,7 @@ def rung_table(result: LadderResult, with_bars: bool = True) -> Grid:
             so_far = f"{number(value)}× {_bar(value, largest) if with_bars else ''}".strip()
         cells = (
             rung.label,
-            number(rung.samples_per_second),
+            number(rung.tokens_per_second if is_text else rung.samples_per_second),
             number(rung.step_ms),
             ratio(rung.speedup),
             so_far,
@@ -125,7 +126,9 @@ def phase_table(result: LadderResult) -> Grid:
 
 
 def _caveat(rung: Rung) -> str:
-    if rung.goal == "memory":
+    if rung.another_training:
+        return " (another training)"
+    if rung.goal == "memory" or (rung.goal == "both" and rung.verdict != "faster"):
         return " (for its memory)"
     return " (proven only together)" if rung.verdict == "unclear" else ""
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from perfadvisor.hooks import Changes, Edit, HostName
+from perfadvisor.hooks import Changes, Edit, Goal, HostName
 from perfadvisor.protocol import PluginSpec
 
 
@@ -33,10 +33,11 @@ class Card(BaseModel):
     framework_options: dict[str, str] = {}
     remedies: dict[str, str] = {}
     saves: dict[str, float] = {}
-    goal: Literal["speed", "memory"] = "speed"
+    goal: Goal = "speed"
     settings: dict[str, bool | int | float | str] = {}
     computes_in: Literal["bf16", "fp16"] | None = None
     own_options: list[str] = []
+    requires_in: list[HostName] = ["workload", "script"]
 
     location: str = ""
     source: str = ""
@@ -45,6 +46,13 @@ class Card(BaseModel):
     traceback: str = ""
     unavailable: str | None = None
     choice: str | None = None
+    #: Of `--try` and `--try-env`: what the script's command is given.
+    arguments: list[str] = []
+    variables: dict[str, str] = {}
+
+    @property
+    def is_tried(self) -> bool:
+        return bool(self.arguments or self.variables)
 
     @property
     def is_file(self) -> bool:
@@ -58,6 +66,9 @@ class Card(BaseModel):
     def spec(self) -> PluginSpec:
         return PluginSpec(self.location, self.choice, self.settings)
 
+    def within(self, host: HostName) -> "Card":
+        return self if host in self.requires_in else self.model_copy(update={"requires": []})
+
     def choosing(self, choice: str | None) -> "Card":
         return self.model_copy(update={"choice": choice})
 
@@ -67,6 +78,8 @@ class Card(BaseModel):
         return code
 
     def answers_to(self, name: str) -> bool:
+        if self.is_tried:  # where 0.1 is not 01
+            return name == self.name
         return spelling(name) in map(spelling, [self.name, *self.aliases])
 
     def is_among(self, names: Sequence[str]) -> bool:
@@ -74,6 +87,22 @@ class Card(BaseModel):
 
     def conflicts_with(self, other: "Card") -> bool:
         return other.is_among(self.conflicts) or self.is_among(other.conflicts)
+
+
+def tried(stack: Sequence[Card]) -> tuple[list[str], dict[str, str]]:
+    """The arguments and the variables that its cards give the script."""
+    variables = {name: value for card in stack for name, value in card.variables.items()}
+    return [word for card in stack for word in card.arguments], variables
+
+
+def with_tried(command: Sequence[str], stack: Sequence[Card]) -> list[str]:
+    arguments, variables = tried(stack)
+    settings = [f"{name}={value}" for name, value in variables.items()]
+    return [*(["env", *settings] if settings else []), *command, *arguments]
+
+
+def changing_batches(stack: Sequence[Card]) -> list[Card]:
+    return [card for card in stack if card.changes == "batches"]
 
 
 def stack_label(stack: Sequence[Card]) -> str:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from perfadvisor.findings import Where
+from perfadvisor.hooks import Goal
 from perfadvisor.results.base import Interval, Numerics, Positive, Result, Verdict
 from perfadvisor.results.whole_run import WholeRun
 
@@ -18,11 +19,17 @@ class Round(BaseModel):
     candidate_ms: Positive
     reference_steps: int
     candidate_steps: int
+    #: Where the sides' batches differ: the tokens or else the samples in a step, by which the
+    #: times are divided.
+    reference_work: Positive | None = None
+    candidate_work: Positive | None = None
 
 
 class Figures(BaseModel):
     step_ms: Positive | None = None
     samples_per_second: float | None = None
+    #: Of a text, without its padding.
+    tokens_per_second: float | None = None
     #: A phase that was not observed is absent.
     phases_ms: dict[str, float] | None = None
     peak_memory_bytes: int | None = None
@@ -65,7 +72,7 @@ class Rung(Figures, _Ruling):
     one_off_seconds: float | None = None
     pays_back_after_steps: int | None = None
     #: What it was judged by.
-    goal: Literal["speed", "memory"] = "speed"
+    goal: Goal = "speed"
     #: A share of the peak of the stack below.
     memory_saved: float | None = None
     #: The step's FLOP/s over this device's rate for matrix products at the rung's precision.
@@ -76,6 +83,8 @@ class Rung(Figures, _Ruling):
     phase_saving: PhaseSaving | None = None
     #: It is `unavailable` only because it could not gain enough here. Name it to have it measured.
     left_out: bool = False
+    #: Its batches are not the baseline's, so its speedup is in tokens or samples a second.
+    another_training: bool = False
     log: str | None = None
     rounds: list[Round] = []
 

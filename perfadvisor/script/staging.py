@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from perfadvisor.errors import BadInput
@@ -57,8 +58,16 @@ def _require_new_enough(python: str) -> None:
                 raise BadInput(f"{refusal}.")
 
 
+def _split_variables(command: Sequence[str]) -> tuple[list[str], list[str]]:
+    """`env NAME=VALUE`, if the command starts with that, and the rest."""
+    count = len(list(takewhile(lambda word: re.match(r"\w+=", word), command[1:-1])))
+    count = count + 1 if count and command[0] == "env" else 0
+    return list(command[:count]), list(command[count:])
+
+
 def notebook_of(command: Sequence[str]) -> Path | None:
     """For `train.ipynb`, or `python train.ipynb` to choose the environment."""
+    _, command = _split_variables(command)
     at = Path(command[0]).name.startswith("python") and not command[0].endswith(notebook.SUFFIX)
     return next((Path(w) for w in command[at : at + 1] if w.endswith(notebook.SUFFIX)), None)
 
@@ -66,8 +75,9 @@ def notebook_of(command: Sequence[str]) -> Path | None:
 def runnable(command: Sequence[str]) -> list[str]:
     if notebook_of(command) is None:
         return list(command)
+    variables, command = _split_variables(command)
     python, *rest = [sys.executable, *command] if command[0].endswith(notebook.SUFFIX) else command
-    return [python, "-m", notebook.__name__, *rest]
+    return [*variables, python, "-m", notebook.__name__, *rest]
 
 
 def validate_command(command: Sequence[str]) -> None:

@@ -24,6 +24,7 @@ from perfadvisor.worker.plugin import load
 from perfadvisor.worker.ranges import operator_ranges
 from perfadvisor.worker.status import forget_peak, status
 from perfadvisor.worker.study import answers
+from perfadvisor.worker.study.padding import Tokens
 from perfadvisor.worker.switching import Switchboard, can_switch
 from perfadvisor.worker.torch_compat import emptying_loader_queues, has_compiled
 from perfadvisor.worker.tracing import Tracer
@@ -39,7 +40,7 @@ class Agent:
         gather: Callable[[Any], list[Any]] | None = None,
     ) -> None:
         """`complete` adds to a status what only the training loop's owner knows."""
-        self.samples = 0
+        self.samples, self.tokens = 0, Tokens()
         self._instructions = instructions
         self._phases = phases
         self._training = phases.stack.training
@@ -97,7 +98,7 @@ class Agent:
             synchronize = self._phases.clock.synchronize
             return limits.matmul_rate(self._training, request.precision, synchronize)
         if isinstance(request, protocol.AskPlugin):
-            return self._ask_plugin(request.plugin)
+            return (yield from self._ask_plugin(request.plugin))
         return (yield from answers.answer(self._phases, request, process.own_folder()))
 
     def _turn(self, turn: TakeTurn) -> Generator[None, None, Reading]:
@@ -117,17 +118,23 @@ class Agent:
             if turn.measured and self._instructions.mode.profiling.op_ranges:
                 opened.enter_context(operator_ranges(clock.synchronize))
             self.samples = 0
+            self.tokens.start(self._training)
             clock.start(turn.by_phase)
             for _ in range(turn.steps):
                 yield
             self._has_stepped = True
-            return replace(clock.stop(), samples=self.samples)
+            return replace(clock.stop(), samples=self.samples, tokens=self.tokens.stop())
 
-    def _ask_plugin(self, spec: protocol.PluginSpec) -> Answer:
+    def _ask_plugin(self, spec: protocol.PluginSpec) -> Generator[None, None, Answer]:
         training = self._training
         if isinstance(plugin := load(spec), str):
             return Answer(unavailable=plugin)
-        if (reason := plugin.why_unavailable(training)) or not self._has_stepped:
+        reason = plugin.why_unavailable(training)
+        if plugin.has_to_watch and training.host == "script" and not reason:
+            self._phases.stack.watchers.append(plugin)
+            yield
+            reason = plugin.why_unavailable(training)
+        if reason or not self._has_stepped:
             return Answer(unavailable=reason)
         return Answer(
             in_effect=bool(plugin.call("in_effect", training=training)),

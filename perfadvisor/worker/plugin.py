@@ -54,6 +54,7 @@ class Plugin:
         found = {hook: getattr(manager.hook, _PREFIX + hook).get_hookimpls() for hook in HOOKS}
         self.hooks = {hook: impls[-1] for hook, impls in found.items() if impls}
         self._refuse_dead_hooks(manager)
+        self.has_to_watch = "watch" in self.hooks
         self._own: dict[str, Any] = {"choice": choice}
         if any("settings" in impl.argnames for impl in self.hooks.values()):
             self._own["settings"] = {**self.card().settings, **(settings or {})}
@@ -90,7 +91,7 @@ class Plugin:
     def why_unavailable(self, training: Training) -> str | None:
         if reason := self.call("unavailable", training=training):
             return str(reason)
-        if "step" in self.hooks and training.host == "script":
+        if "step" in self.hooks and "model" not in self.hooks and training.host == "script":
             return "it replaces the whole step, which a script keeps to itself"
         return None
 
@@ -138,6 +139,8 @@ class Stack:
         #: Plugins whose hook was never reached, with the plugin that took the job, and the hook.
         self.preempted: dict[Plugin, tuple[Plugin, str]] = {}
         self._having = {hook: _in_call_order(self.plugins, hook) for hook in HOOKS}
+        #: Those that are to watch the next forward pass.
+        self.watchers = [plugin for plugin in self.plugins if plugin.has_to_watch]
         self.phase_hooks = [plugin.phase_hook(self.training) for plugin in self._having["phase"]]
 
     def drop(self, plugin: Plugin) -> None:
@@ -168,7 +171,8 @@ class Stack:
                 continue
             if answer := plugin.call(hook, training=self.training, **arguments):
                 for later in self._having[hook][index + 1 :]:
-                    self.preempted[later] = plugin, hook
+                    if hook == "step" or "step" not in later.hooks:  # which is a job of its own
+                        self.preempted[later] = plugin, hook
                 return answer
         return None
 

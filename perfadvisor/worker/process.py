@@ -11,6 +11,7 @@ import re
 import signal
 import sys
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -58,6 +59,29 @@ def peak_resident_bytes() -> int:
     # Not getrusage: its peak is inherited from the process that started this one.
     match = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
     return int(match[1]) * 1024 if match else 0
+
+
+def free_host_bytes() -> int:
+    found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+    free = 1024 * int(found[1]) if found else 0
+    # A container or a Slurm job has its own limit, at any level of its control group.
+    for folder in control_groups("memory"):
+        for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                lines = (folder / "memory.stat").read_text().splitlines()
+                taken = int(dict(map(str.split, lines))[used])
+                free = min(free, int((folder / limit).read_text()) - taken)
+    return free
+
+
+def control_groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
+    """The folders of this process's group and of those above it, in cgroup v1 or v2."""
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                for level in (Path(group), *Path(group).parents):
+                    yield root / "sys/fs/cgroup" / controllers / level.relative_to("/")
 
 
 @functools.cache

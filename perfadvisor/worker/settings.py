@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from perfadvisor.hooks import Training
+from perfadvisor.protocol import BATCHES_SETTING, WEIGHTS_SETTING
 from perfadvisor.worker import tensors
 from perfadvisor.worker.torch_compat import Dropout
 
@@ -31,9 +32,9 @@ def decisive_settings(training: Training) -> dict[str, Any]:
     layers = [layer for model in training.models for layer in model.modules()]
     rates = [m.p for m in layers if isinstance(m, Dropout) and m.training]
     settings["the sum of the dropout rates"] = f"{sum(rates):.5g}"
-    settings["the number of weights"] = sum(w.numel() for _, w in tensors.weights(training))
+    settings[WEIGHTS_SETTING] = sum(w.numel() for _, w in tensors.weights(training))
     lengths = [loader_length(loader) for loader in training.loaders]
-    settings["the number of batches in an epoch"] = sum(length or 0 for length in lengths)
+    settings[BATCHES_SETTING] = sum(length or 0 for length in lengths)
     return settings
 
 

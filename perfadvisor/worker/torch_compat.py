@@ -8,22 +8,27 @@ import functools
 import gc
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, Optional
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
+
+from perfadvisor.worker.process import free_host_bytes, is_users_file
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
 LoaderIterator = dataloader._BaseDataLoaderIter
 IndexFetcher, StreamFetcher = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 copy_each, multiply_each = torch._foreach_copy_, torch._foreach_mul_
+multiplied = torch._foreach_mul
 DispatchMode = _python_dispatch.TorchDispatchMode
 #: Every profiler of torch's starts through these.
 PROFILER_STARTS = [(torch.autograd.profiler.profile, n) for n in ("_prepare_trace", "_start_trace")]
@@ -70,6 +75,21 @@ else:
 def gpu_uuid(device: torch.device) -> str:
     """As NVML spells it. Without one, as in torch 2.4, the index tells one process's GPUs apart."""
     return f"GPU-{getattr(torch.cuda.get_device_properties(device), 'uuid', device.index)}"
+
+
+def free_bytes(device: torch.device, ranks: int) -> int:
+    """For one rank. On a GPU, what torch's allocator holds unused is free too."""
+    if device.type != "cuda":
+        return free_host_bytes() // ranks
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + unused)
+
+
+def users_line() -> str:
+    """The innermost line of the user's own that is running, or else of a library's but torch's."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+    places = [each for each in frames if is_users_file(each[0]) or "/models/" in each[0]]
+    return f"{places[0][0].rpartition('/')[2]}:{places[0][1]}" if places else ""
 
 
 def batches_given(iterator: Any) -> int:
@@ -136,8 +156,70 @@ def allow_bypassing_workers(bypasses: Callable[[Any], bool]) -> None:
     kind._next_index, kind._next_data = note_index, take_or_read
 
 
+@functools.cache
+def allow_reading_ahead(on_read: Callable[[Any], None]) -> None:
+    """From now on, `give_next` works, and `on_read` is told of each iterator that gives a batch."""
+
+    def taking_what_was_read(next_data: Any) -> Any:
+        def take_or_read(iterator: Any) -> Any:
+            on_read(iterator)
+            given, take = vars(iterator).pop("perfadvisor_ahead", (None, None))
+            # A loader with persistent workers starts a new epoch on the same iterator.
+            return take() if given == iterator._num_yielded else next_data(iterator)
+
+        return take_or_read
+
+    kind: Any
+    for kind in dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter:
+        kind._next_data = taking_what_was_read(kind._next_data)
+
+
+def next_batch_of(iterator: Any) -> Callable[[], Any] | None:
+    """A function that reads it, unless it has been read ahead already."""
+    return None if "perfadvisor_ahead" in vars(iterator) else iterator._next_data
+
+
+def give_next(iterator: Any, take: Callable[[], Any]) -> None:
+    """`take` returns the batch that was read ahead, or raises what reading it raised."""
+    iterator.perfadvisor_ahead = iterator._num_yielded, take
+
+
+def around_checkpoints(around: Callable[[], Any], bypass: bool) -> Callable[[], None]:
+    """Enters the context `around()` for each checkpointed region. Returns what undoes that.
+
+    Scripts import `checkpoint` by name, so it is the two functions behind it that are replaced.
+    """
+    module: Any = checkpoint
+    name = "_checkpoint_without_reentrant_generator"
+    name += "_impl" * hasattr(module, f"{name}_impl")
+    region, reentrant = getattr(module, name), module.CheckpointFunction
+
+    def our_region(*args: Any, **kwargs: Any) -> Iterator[None]:
+        with around():
+            yield from [None] if bypass else region(*args, **kwargs)
+
+    class Ours(reentrant):  # type: ignore[valid-type,misc]
+        @staticmethod
+        def apply(function: Any, keeps_draws: bool, *args: Any) -> Any:
+            with around():
+                return function(*args) if bypass else reentrant.apply(function, keeps_draws, *args)
+
+    vars(module).update({name: our_region, "CheckpointFunction": Ours})
+    return lambda: vars(module).update({name: region, "CheckpointFunction": reentrant})
+
+
+def uncompiled() -> Any:
+    """A context in which compiled code runs as it was written. torch 2.4 and 2.5 have none."""
+    may_compile = "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance")
+    return torch.compiler.set_stance("force_eager") if may_compile else contextlib.nullcontext()
+
+
 def count_writes(tensor: Tensor) -> int:
     return int(tensor._version)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
 
 
 def writes_in_place(operator: Any) -> bool:
@@ -156,6 +238,16 @@ def unscales(optimizer: Any) -> bool:
 def let_unscale(optimizer: Any, itself: bool = True) -> None:
     """As the constructor does for fused=True: GradScaler then needs no host synchronisation."""
     optimizer._step_supports_amp_scaling = itself
+
+
+@contextlib.contextmanager
+def around_step(optimizer: Any) -> Iterator[None]:
+    """Calls its hooks, for a step that is taken without `optimizer.step`."""
+    for hook in optimizer._optimizer_step_pre_hooks.values():
+        hook(optimizer, (optimizer,), {})
+    yield
+    for hook in optimizer._optimizer_step_post_hooks.values():
+        hook(optimizer, (optimizer,), {})
 
 
 def communication_hooks(replica: Any) -> list[Callable[..., Any]]:
@@ -186,13 +278,21 @@ def set_compiled_call(module: nn.Module, call: Any) -> None:
     module._compiled_call_impl = call
 
 
-def compile_in_place(model: nn.Module, mode: str | None = None) -> None:
+def compile_in_place(model: nn.Module, **how: Any) -> None:
     """In place, so that the keys of a checkpoint stay as they are."""
     config = _dynamo("config")
     # Without this, torch 2.11 compiles nothing of a model that is a plain Sequential.
     is_torchs = type(model).forward.__module__.startswith("torch.nn")
     with config.patch({"wrap_top_frame": is_torchs} if hasattr(config, "wrap_top_frame") else {}):
-        nn.Module.compile(model, mode=mode)  # a subclass may have one that wraps its layers
+        nn.Module.compile(model, **how)  # a subclass may have one that wraps its layers
+
+
+def name_of(function: Any) -> str:
+    return str(function.__name__)
+
+
+# As `torch.compiler.assume_constant_result` would, which imports the whole compiler.
+name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_compilers_error(error: BaseException) -> bool:

@@ -1,17 +1,15 @@
-import contextlib
 import copy
 
+import fake_graphs
 import numpy as np
 import pytest
 import torch
 import torchvision
 from helpers import built_in, make_trainer
-from perfadvisor_plugins import _gathering, batch_augment, cuda_graphs
+from perfadvisor_plugins import _gathering, batch_augment
 from PIL import Image
 from scipy import stats
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.transforms import functional as pil
@@ -135,7 +133,7 @@ def test_batch_augment_gives_an_image_the_same_draw_in_any_batch():
     assert np.array_equal(_gathering._uniform(seeds, 4)[:, 7:], _gathering._uniform(seeds[7:], 4))
 
 
-def test_batch_augment_takes_torchvisions_cifar_only_with_transforms_that_it_knows():
+def test_batch_augment_gathers_torchvisions_cifar_only_with_transforms_that_it_knows():
     dataset = object.__new__(torchvision.datasets.CIFAR100)
     dataset.data = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 3), dtype=np.uint8)
     dataset.targets, dataset.target_transform = [*range(6)], None
@@ -146,50 +144,9 @@ def test_batch_augment_takes_torchvisions_cifar_only_with_transforms_that_it_kno
     torch.testing.assert_close(list(loader), expected)
     assert loader.dataset is not dataset and loader.dataset.targets == dataset.targets
     dataset.transform.transforms.insert(0, transforms.ColorJitter(0.1))
-    assert "only these transforms" in batch_augment._why_not(DataLoader(dataset))
-
-
-class OperatorGraph(TorchDispatchMode):
-    """Stands for CUDA's graph, with its rules. Recording changes no tensor and may read none. A
-    replay runs no Python: only the same operators on the same memory, their numbers baked in."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.before = [], []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        assert operator is not torch.ops.aten._local_scalar_dense.default, "it waits for the GPU"
-        tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
-        self.before += [(each, each.clone()) for each in tensors if 0 not in each.stride()]
-        results = operator(*args, **kwargs or {})
-        if operator.namespace == "aten":
-            self.calls.append((operator, args, kwargs or {}, results))
-        return results
-
-    @contextlib.contextmanager
-    def record(self, **_):
-        with self:
-            yield
-        for tensor, content in reversed(self.before):
-            tensor.data.copy_(content)
-
-    @torch.no_grad()
-    def replay(self):
-        for operator, args, kwargs, results in self.calls:
-            for old, new in zip(
-                *map(tree_leaves, (results, operator(*args, **kwargs))), strict=True
-            ):
-                if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
-                    old.data.copy_(new)
-
-
-@pytest.fixture
-def fake_graphs(monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "_why_not", lambda _: None)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", OperatorGraph)
-    monkeypatch.setattr(torch.cuda, "graph", OperatorGraph.record)
-    for name in ("Stream", "set_stream", "current_stream"):
-        monkeypatch.setattr(torch.cuda, name, lambda *_: None)
+    assert batch_augment._read_recipe(DataLoader(dataset)) is None
+    dataset.transform.transforms.append(transforms.Lambda(abs))
+    assert "torchvision's usual ones" in batch_augment._why_not(DataLoader(dataset))
 
 
 @pytest.mark.parametrize(
@@ -203,10 +160,10 @@ def fake_graphs(monkeypatch):
     ],
 )
 def test_cuda_graphs_follow_a_changing_rate_and_a_short_last_batch(
-    arrays, request, monkeypatch, device, below
+    arrays, monkeypatch, device, below
 ):
     if device == "cpu":
-        request.getfixturevalue("fake_graphs")
+        fake_graphs.install(monkeypatch.setattr)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     found = []
     for top in ([], ["cuda_graphs"]):

@@ -155,5 +155,5 @@ class Conclusion:
             return []
         winners = self.standing.winners(is_hopeful if verdict == "faster" else is_proven)
         if winners == stack and recommending.refutes(total, verdict):
-            return self.standing.winners(lambda rung: rung.goal == "memory" and is_proven(rung))
+            return self.standing.winners(recommending.wins_by_memory)
         return winners

@@ -14,7 +14,10 @@ _BATCH_FACTOR = "perfadvisor.worker.batch_factor"
 
 
 def add_flop_shares(result: LadderResult, runner: Runner, flops: int) -> None:
+    # The FLOPs are those of the baseline's batches.
+    others = {rung.name for rung in result.rungs if rung.another_training}
     timed = [rung for rung in result.rungs if rung.precision and rung.step_ms]
+    timed = [rung for rung in timed if not others & {rung.name, *rung.on_top_of}]
     rates = runner.matmul_rates({rung.precision for rung in timed if rung.precision})
     result.flops_per_step, result.matmul_rates = flops, rates
     for rung in timed:

@@ -10,7 +10,7 @@ from perfadvisor.measure.budget import Budget, as_flag
 from perfadvisor.measure.policy.conclusion import Conclusion
 from perfadvisor.measure.policy.forecast import Cost
 from perfadvisor.measure.policy.levels import Levels
-from perfadvisor.measure.policy.recommending import WORTH_OF_MEMORY, is_hopeful
+from perfadvisor.measure.policy.recommending import is_hopeful, wins_by_memory
 from perfadvisor.measure.policy.schedule import LONE_BASELINE_SECONDS, Schedule
 from perfadvisor.measure.policy.standing import Standing
 from perfadvisor.measure.policy.trials import Trials
@@ -47,6 +47,9 @@ class Ladder:
     ending: ClassVar[type[Conclusion]] = Conclusion
 
     def __post_init__(self) -> None:
+        others = {rung.name for rung in self.result.rungs if rung.another_training}
+        for card in (card for card in self.cards if card.name in others):  # before a resume
+            card.changes = "batches"
         self.trials.levels = Levels(self.result.rungs[1:], self.cards)
         self.standing = Standing(self.result, self.cards)
         self.schedule = Schedule(
@@ -139,6 +142,8 @@ class Ladder:
             raise OutOfTime
         self._wait = Budget(PATIENCE_SECONDS, strict=False) if is_first else None
         self.trials.runner.on_estimate = lambda found: self._tell_early(card, found)
+        if card.choice is None and len(choices := self.trials.survey.answer(card).choices) == 1:
+            card = card.choosing(choices[0])
         kept, below = self.standing.kept(), self.standing.clear_of([card])
         if self.each:
             kept = below = prerequisites(card, [*kept, card])
@@ -210,11 +215,12 @@ class Ladder:
         is_harmless = self.keep_all or not (rung.verdict == "slower" or is_suspect)
         rung.kept = rung.verdict == "faster" or (is_harmless and not has_rivals)
         if rung.goal == "memory":
-            saved = rung.memory_saved or 0.0
-            rung.kept = self.keep_all or saved >= WORTH_OF_MEMORY
-            rung.say_first(f"it saves {saved:.0%} of the peak memory" if saved > 0 else _NO_SAVING)
+            rung.kept = self.keep_all or wins_by_memory(rung)
         elif rung.verdict == "unclear":
             rung.say_first(self.schedule.what_would_settle(outcome))
+        if rung.goal != "speed":
+            saved = rung.memory_saved or 0.0
+            rung.say_first(f"it saves {saved:.0%} of the peak memory" if saved > 0 else _NO_SAVING)
 
     def _measure_lone_baseline(self) -> None:
         """With no rung to race, the baseline's row would be only the survey's first reading."""

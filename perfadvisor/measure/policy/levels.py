@@ -10,11 +10,18 @@ from perfadvisor.measure.race import Outcome
 from perfadvisor.results.cards import Card
 from perfadvisor.results.races import Figures, Rung
 
+_RATES = ("samples_per_second", "tokens_per_second")
 
-def _moved(known: Figures, read: Figures, other: Figures, speedup: float) -> Figures:
-    """`other`, which was `speedup` times as fast as `read`, if that is as it is `known`."""
+
+def _moved(
+    known: Figures, read: Figures, other: Figures, speedup: float, work: float | None
+) -> Figures:
+    """`other`, which was `speedup` times as fast as `read`, if that is as it is `known`.
+
+    With `work`, each of its steps does that many times as much.
+    """
     assert known.step_ms and read.step_ms and other.step_ms
-    step_ms, drift = known.step_ms / speedup, known.step_ms / read.step_ms
+    step_ms, drift = known.step_ms / speedup * (work or 1), known.step_ms / read.step_ms
     base, before, after = (each.phases_ms or {} for each in (known, read, other))
     # A phase that shrank keeps its ratio, so that it stays above zero; one that grew, its growth.
     phases = {
@@ -24,11 +31,17 @@ def _moved(known: Figures, read: Figures, other: Figures, speedup: float) -> Fig
         for name, ms in after.items()
     }
     scale = step_ms / (sum(phases.values()) or 1.0)
-    rate = known.samples_per_second
+    rates = {}
+    for name in _RATES:
+        rate, before_rate, after_rate = (getattr(each, name) for each in (known, read, other))
+        rates[name] = rate and rate * speedup
+        if work and rate and before_rate and after_rate:
+            in_a_step = after_rate * other.step_ms / (before_rate * read.step_ms)
+            rates[name] *= in_a_step / work
     return other.model_copy(
         update={
             "step_ms": step_ms,
-            "samples_per_second": rate and rate * speedup,
+            **rates,
             "phases_ms": {name: ms * scale for name, ms in phases.items()},
         }
     )
@@ -51,14 +64,13 @@ class Levels:
     def apply(self, old: Sequence[Card], new: Sequence[Card], outcome: Outcome) -> None:
         """Changes the outcome's figures, and remembers them."""
         speedup, read = outcome.estimate.interval.value, outcome.reference
-        known = self.of(old)
+        known, work = self.of(old), outcome.work_ratio
         if known is None:
             above = self.of(new)
-            known = _moved(above, outcome.candidate, read, 1 / speedup) if above else read
-        outcome.candidate = _moved(known, read, outcome.candidate, speedup)
-        times = {
-            name: getattr(known, name) for name in ("step_ms", "samples_per_second", "phases_ms")
-        }
+            back = 1 / speedup, work and 1 / work
+            known = _moved(above, outcome.candidate, read, *back) if above else read
+        outcome.candidate = _moved(known, read, outcome.candidate, speedup, work)
+        times = {name: getattr(known, name) for name in ("step_ms", *_RATES, "phases_ms")}
         outcome.reference = read.model_copy(update=times)
         self._known.setdefault(frozenset(card.name for card in old), outcome.reference)
         if new:

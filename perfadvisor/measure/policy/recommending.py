@@ -16,10 +16,14 @@ WORTH_CARRYING = 1.02
 NEAR_ONE = 0.97
 
 
+def wins_by_memory(rung: Rung) -> bool:
+    is_as_fast = bool(rung.speedup and rung.speedup.value > NEAR_ONE and rung.verdict != "slower")
+    counts = rung.goal == "memory" or (rung.goal == "both" and is_as_fast)
+    return counts and (rung.memory_saved or 0) >= WORTH_OF_MEMORY
+
+
 def is_proven(rung: Rung) -> bool:
-    if rung.goal == "memory":
-        return (rung.memory_saved or 0) >= WORTH_OF_MEMORY
-    return rung.verdict == "faster"
+    return wins_by_memory(rung) or (rung.goal != "memory" and rung.verdict == "faster")
 
 
 def looks_faster(rung: Rung) -> bool:

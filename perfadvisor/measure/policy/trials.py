@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.checker import Checked
+from perfadvisor.measure.numerics import ANOTHER_TRAINING
 from perfadvisor.measure.policy.levels import Levels
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.runner import Runner
@@ -67,6 +68,8 @@ class Trials:
         except WorkerFailed as failure:
             return self._lost(card, failure)
         judgement = checked.judgement
+        if judgement.has_other_batches and card.is_tried:
+            card.changes = "batches"  # in place, for every stack that it joins
         rung = Rung(
             name=card.name, verdict="unclear", choice=card.choice, numerics=judgement.answer
         )
@@ -146,14 +149,21 @@ class Trials:
         cold = checked if card.slow_start else None
         if cold and cold.detail and not rung.switched:
             rung.detail = f"the first run {cold.detail}; the last {rung.detail}"
-        _add_costs(rung, cold.one_off_seconds if cold else 0.0)
-        if checked and checked.judgement.answer == "unclear":
+        one_off = cold.one_off_seconds if cold else 0.0
+        if any(each.slow_start and each not in candidate for each in reference):
+            one_off = max(one_off, rung.warm_up_seconds or 0.0)  # its rival's is not paid as well
+        _add_costs(rung, one_off)
+        if card.changes == "batches":
+            unit = "tokens" if rung.tokens_per_second else "samples"
+            rung.another_training = True
+            rung.reason = f"{ANOTHER_TRAINING}; the speedup is in {unit} a second"
+        elif checked and checked.judgement.answer == "unclear":
             rung.reason = f"numerics unclear: {checked.judgement.reason}"
         if outcome.diverged:
             rung.verdict, rung.numerics = "changes_results", "differs"
             rung.reason = "its weights became NaN or infinite, and the baseline's did not"
             return rung, None
-        if rung.verdict == "slower":
+        if rung.verdict == "slower" and not rung.another_training:
             rung.say_first(f"a step takes {1 / rung.speedup.value:.3g}× as long")
         return rung, outcome
 

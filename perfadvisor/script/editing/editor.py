@@ -91,6 +91,8 @@ class Editor:
             return self._at_start(code)
         if edit.at == "call":
             return self._replace_calls(edit.name, code)
+        if edit.at == "keyword":
+            return self._set_keywords(edit.name, *code.split("=", 1))
         method = {"model": self._after_model, "forward": self._around_forward}.get(edit.at)
         observations = [s for s in self._facts.of_kind(edit.at) if edit.name in ("", s.name)]
         return (
@@ -161,7 +163,12 @@ class Editor:
             line = line.replace("{device}", self._device).replace(", )", ")")
             line = line.replace("{model}", source.text_of(target))
             source.insert_after(statement, line)
-            return file, statement.end_lineno or 0, f"after this line: {line}", True
+            return (
+                file,
+                statement.end_lineno or 0,
+                f"after this line: {' '.join(line.split())}",
+                True,
+            )
         return None
 
     def _around_forward(self, seen: Observation, code: str) -> Place | None:
@@ -176,6 +183,13 @@ class Editor:
             if shown := forward.put_in_context(source, call, seen, code, is_alone):
                 return file, call.lineno, shown, True
         return None
+
+    def _set_keywords(self, function: str, name: str, value: str) -> Iterator[Place]:
+        for file, source in self._editable():
+            for call in source.calls():
+                is_passed = any(keyword.arg == name for keyword in call.keywords)
+                if called_name(call) == function if function else is_passed:
+                    yield self._set_keyword(file, source, call, name, value)
 
     def _replace_calls(self, name: str, code: str) -> Iterator[Place]:
         for file, source in self._editable():

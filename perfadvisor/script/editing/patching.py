@@ -31,6 +31,8 @@ def hand_over(
     choices = [ways for ways, _ in every.values() if ways]
     # An option is only a guess until it has run. Code is run when it is to go into a patch.
     unrun = [ways[0] for ways in choices if ways[0].kind == "code" and not patch_file]
+    if not patch_file and all(ways[0] in unrun or ways[0].card.is_tried for ways in choices):
+        unrun = [ways[0] for ways in choices]  # what was tried has run as it is
     try:
         chosen = confirmation.choose([ways for ways in choices if ways[0] not in unrun]) + unrun
     except OutOfTime:
@@ -62,7 +64,12 @@ def hand_over(
 
 
 def race(
-    result: LadderResult, runner: Runner, patched: ScriptTarget, cost: Cost, budget: Budget
+    result: LadderResult,
+    runner: Runner,
+    patched: ScriptTarget,
+    cards: Sequence[Card],
+    cost: Cost,
+    budget: Budget,
 ) -> None:
     patch = result.patch
     assert patch is not None
@@ -70,7 +77,7 @@ def race(
         if budget.lacks(cost.least / 2):
             raise OutOfTime
         own = budget.portion() if budget.strict else Budget(cost.allowed, strict=False)
-        outcome = runner.race([], [], own, candidate_target=patched)
+        outcome = runner.race([], [], own, patched, stands_for=cards)
     except WorkerFailed as failure:
         patch.verdict, patch.reason = "failed", str(failure)
     except OutOfTime:

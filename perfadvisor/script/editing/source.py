@@ -139,9 +139,9 @@ class Source:
     def insert_after(self, statement: ast.stmt, code: str) -> None:
         position = self._offset((statement.end_lineno or 0) + 1)
         start = "" if self._text[:position].endswith(("\n", "\r")) else self._newline
-        self._splices[
-            position, position, start + self._indent(statement) + code + self._newline
-        ] = None
+        lines = (self._indent(statement) + line + self._newline for line in code.split("\n"))
+        text = "".join(lines).replace("\t", self.step(statement))
+        self._splices[position, position, start + text] = None
 
     def wrap(self, statement: ast.stmt, context: str) -> bool:
         if statement in self._wrapped:

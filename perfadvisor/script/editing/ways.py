@@ -2,12 +2,13 @@
 
 import ast
 import contextlib
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from perfadvisor.protocol import Status
-from perfadvisor.results.cards import Card
+from perfadvisor.results.cards import Card, with_tried
 from perfadvisor.results.races import Advice
 from perfadvisor.script.editing import own_options
 from perfadvisor.script.editing.editor import Editor, as_typed
@@ -82,6 +83,13 @@ class Plan:
 
     def _take(self, way: Way) -> list[Advice]:
         card = way.card
+        if card.is_tried:
+            self.command = with_tried(self.command, [card])
+            settings = map("=".join, card.variables.items())
+            what = (
+                f"{'pass' if card.arguments else 'set'} {shlex.join([*card.arguments, *settings])}"
+            )
+            return [Advice(optimization=card.name, code=what, in_command=True)]
         if way.kind == "code":
             return self.editor.edit(card, card.patch)
         found = []
@@ -97,6 +105,8 @@ class Plan:
 def ways_of(status: Status, command: Sequence[str], card: Card) -> tuple[list[Way], list[Advice]]:
     """The mechanical ones; and what to do by hand if there is none."""
     assert status.script is not None
+    if card.is_tried:
+        return [Way(card, "options")], []
     card = _as_measured(card)
     owner, values = _trainers_call(status, card)
     in_files = [*([Way(card, "trainer")] if owner else []), Way(card, "code")]

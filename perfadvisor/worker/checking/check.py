@@ -8,6 +8,7 @@ sample is recorded and compared.
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
 import math
@@ -26,6 +27,7 @@ from perfadvisor.worker.checking import samples
 _OVERALL = "overall"
 #: A sample with fewer values that are not zero is mostly chance.
 _FEWEST_TELLING = 16
+_KEPT_BATCHES, _MOST_KEPT_VALUES = 8, 2**22
 
 # Keyed by group and position, not by name: a plugin may wrap a layer, which renames its weights.
 State = dict[tuple[str, int, str], torch.Tensor]
@@ -119,6 +121,9 @@ class Check:
 
     def saw_loaded(self, batch: Any) -> None:
         self._loaded += _fingerprints(batch)
+        if sum(each.numel() for each in tensors.batch_tensors(batch)) <= _MOST_KEPT_VALUES:
+            # A copy of the container, from which the script may pop its labels.
+            self._training.batches[:] = [*self._training.batches[-_KEPT_BATCHES:], copy.copy(batch)]
         for tensor in tensors.batch_tensors(batch) if self._training.device.type != "cpu" else ():
             for method in ("to", "cuda"):
                 setattr(
@@ -126,11 +131,11 @@ class Check:
                 )
 
     def _copy_batch(self, tensor: torch.Tensor, method: str, *args: Any, **kwargs: Any) -> Any:
-        copy = getattr(tensor, method)(*args, **kwargs)
-        if copy.device != tensor.device and not (kwargs.get("non_blocking") or True in args):
+        moved = getattr(tensor, method)(*args, **kwargs)
+        if moved.device != tensor.device and not (kwargs.get("non_blocking") or True in args):
             self._training.copies_block = True
             self.on_copy(method)
-        return copy
+        return moved
 
     def saw_used(self, batch: Any) -> None:
         """The batch after the plugins' changes."""

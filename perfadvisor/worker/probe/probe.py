@@ -105,6 +105,8 @@ class Probe(Tracker):
             self._meet_model(module)
         self._training_goes_on()
         self._has_forward = True
+        if self.phases.stack.watchers:
+            self._quietly(self._let_plugins_watch)
         if self.phases.on_forward:
             self.phases.on_forward(module, args, kwargs)
         if self._counts_samples and not self._counters.batches:
@@ -145,6 +147,7 @@ class Probe(Tracker):
     def backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._training_goes_on()
         self._set_up()
+        self._quietly(self._watching.close)
         self.observations.called("backward")
         if self.curve and args:
             self.curve.saw_loss(getattr(args[0], "perfadvisor_unscaled", args[0]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -13,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import CodeType
 from typing import Any, Protocol
+from unittest import mock
 
 import torch
 
@@ -33,7 +35,12 @@ from perfadvisor.worker.probe.observations import Observations
 from perfadvisor.worker.probe.optimizers import Optimizers
 from perfadvisor.worker.probe.real_run import RealRun
 from perfadvisor.worker.status import status, usable_cores
-from perfadvisor.worker.torch_compat import hide_from_compile, is_profiled, record_operators
+from perfadvisor.worker.torch_compat import (
+    hide_from_compile,
+    is_profiled,
+    record_operators,
+    uncompiled,
+)
 
 
 class Follower(Protocol):
@@ -73,6 +80,7 @@ class Tracker:
         self._is_set_up = self._in_step = self._has_forward = self._awaits_update = False
         self._counts_samples, self._is_unrecorded = True, False
         self._counters = Counters(folder or Path())
+        self._watching = contextlib.ExitStack()
         self._first_step_began = self._first_step_seconds = self._first_epoch_start = 0.0
 
     @property
@@ -134,7 +142,24 @@ class Tracker:
                 self.phases.begin_step, max(0, self._counters.epoch), self._counters.iteration
             )
 
+    def _let_plugins_watch(self) -> None:
+        stack = self.phases.stack
+        self._watching.enter_context(uncompiled())
+        while stack.watchers:
+            plugin = stack.watchers.pop()
+            plugin.has_to_watch = False
+            if context := plugin.call("watch", training=self.training):
+                self._watching.enter_context(context)
+
+        # Already here, since a plugin's function mode cannot be left inside a call that it sees.
+        def backward(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            self._quietly(self._watching.close)
+            return tensor.backward(*args, **kwargs)
+
+        self._watching.enter_context(mock.patch.object(torch.Tensor, "backward", backward))
+
     def _end_step(self) -> None:
+        self._quietly(self._watching.close)
         self._quietly(self.phases.end_step)
         self._in_step = self._has_forward = self._awaits_update = False
         self._counters.step_ended()
@@ -184,6 +209,8 @@ class Tracker:
     def _count_samples(self, batch: Any) -> None:
         if self._agent is not None and (found := tensors.batch_tensors(batch)):
             self._agent.samples += found[0].shape[0]
+            if isinstance(self._agent, Agent):
+                self._agent.tokens.saw(batch)
 
     def complete(self, status: Status) -> Status:
         loaders = self.training.loaders

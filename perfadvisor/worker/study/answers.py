@@ -19,7 +19,12 @@ from perfadvisor.worker.study import messages
 from perfadvisor.worker.study.lines import LineTracer, is_followed
 from perfadvisor.worker.study.messages import Facts, Lines, Watched
 from perfadvisor.worker.study.watching import Watcher
-from perfadvisor.worker.torch_compat import graph_breaks, record_operators, stored_values
+from perfadvisor.worker.torch_compat import (
+    free_bytes,
+    graph_breaks,
+    record_operators,
+    stored_values,
+)
 from perfadvisor.worker.tracing import Tracer
 
 _CLOCK_READINGS = 3
@@ -76,13 +81,6 @@ def _bytes(values: Iterable[Any]) -> int:
     return sum(each.numel() * each.element_size() for each in held)
 
 
-def _free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.mem_get_info(device)[0])
-    found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
-    return 1024 * int(found[1]) if found else 0
-
-
 def facts(phases: Phases) -> Facts:
     training, breaks = phases.stack.training, {}
     weights = [weight for _, weight in tensors.weights(training)]
@@ -100,8 +98,7 @@ def facts(phases: Phases) -> Facts:
         optimizer_state=_bytes(
             value for state in states if isinstance(state, dict) for value in state.values()
         ),
-        free_memory=_free_memory(training.device)
-        // (training.ranks if training.device.type == "cpu" else 1),
+        free_memory=free_bytes(training.device, training.ranks),
         data_parallel=phases.data_parallel,
         graph_breaks=[(Site(*place), reason) for place, reason in breaks.items()],
     )

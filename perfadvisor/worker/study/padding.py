@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfadvisor.hooks import Training
 from perfadvisor.worker.study.messages import Padding
 
 Named = list[tuple[str, Tensor]]
@@ -97,3 +98,37 @@ def add_padding(total: Padding, inputs: Named) -> None:
             total.pairs += each.numel() * width
             total.real_pairs += int(lengths.square().sum())
             return
+
+
+class Tokens:
+    """Counts a turn's tokens without their padding, once its clock has stopped."""
+
+    def __init__(self) -> None:
+        self._batches: list[Named] | None = None
+        self._pad_id: int | None = None
+
+    def start(self, training: Training) -> None:
+        layers = (layer for model in training.models for layer in model.modules())
+        is_text = any(isinstance(layer, torch.nn.Embedding) for layer in layers)
+        self._batches = [] if is_text else None
+
+    def saw(self, batch: Any) -> None:
+        if self._batches is not None:
+            self._batches.append(list(candidates("", batch)))
+
+    def stop(self) -> int:
+        batches, self._batches = self._batches or [], None
+        return sum(map(self._count, batches))
+
+    def _count(self, inputs: Named) -> int:
+        for source, rows, lengths in _readings(inputs):
+            if source == "its pad id" and lengths is not None and len(lengths) == len(rows):
+                shortest = rows[lengths.argmin()]
+                if self._pad_id is None and (usual := shortest.mode().values) in shortest[[0, -1]]:
+                    self._pad_id = int(usual)
+            # Once it is known, since a batch with little padding does not show its pad id.
+            if source != "its mask" and self._pad_id is not None:
+                return int((rows != self._pad_id).sum())
+            if lengths is not None:
+                return int(lengths.sum())
+        return 0

@@ -1,0 +1,144 @@
+"""Keep the activations that a script computes twice, where there is memory for them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.worker import torch_compat
+
+#: Of the free memory. A longer batch may come.
+ROOM = 0.7
+
+
+@dataclass
+class _Found:
+    #: What the checkpointed regions of one pass allocate. None until one has been watched.
+    needed: int | None = None
+    free: int = 0
+    is_on: bool = False
+    undo: list[Callable[[], object]] = field(default_factory=list)
+
+
+_found: WeakKeyDictionary[Training, _Found] = WeakKeyDictionary()
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="checkpointing_off",
+        summary="no gradient checkpointing, where the memory is there",
+        aliases=("no_checkpointing", "gradient_checkpointing_off"),
+        conflicts=("activation_checkpointing",),
+        hurts="a longer batch than the first, or a smaller device, may run out of memory",
+        edit="call each block itself, in place of checkpoint(block, ...)",
+        patch=(Edit("keyword", "gradient_checkpointing=False"),),
+        saves={"backward": 0.33},
+        own_options=tuple(
+            f"{name}=false"
+            for name in ("gradient_checkpointing", "grad_checkpointing", "activation_checkpointing")
+        ),
+        order=3,
+        default_for=("script",),
+    )
+
+
+class _Counting(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.allocated = self._depth = 0
+
+    @contextlib.contextmanager
+    def region(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        for each in torch_compat.tree_leaves(result) if self._depth else ():
+            if type(each) is torch.Tensor and not torch_compat.is_view(each):
+                self.allocated += each.numel() * each.element_size()
+        if self._depth and function.__name__ == "scaled_dot_product_attention" and result.is_cpu:
+            # With dropout it keeps its weights, their mask and their product.
+            self.allocated += 3 * 4 * result.shape[:-1].numel() * result.shape[-2]
+        return result
+
+
+def _of(training: Training) -> _Found:
+    return _found.setdefault(training, _Found())
+
+
+@hookimpl
+@contextlib.contextmanager
+def perfadvisor_watch(training: Training) -> Iterator[None]:
+    found, counting = _of(training), _Counting()
+    if found.needed is not None:
+        yield
+        return
+    put_back = torch_compat.around_checkpoints(counting.region, bypass=False)
+    try:
+        with counting:
+            yield
+    finally:
+        put_back()
+    found.needed = counting.allocated
+    found.free = torch_compat.free_bytes(training.device, training.ranks)
+    if found.is_on:
+        perfadvisor_setup(training)
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    found = _of(training)
+    if training.host != "script" or found.needed == 0:
+        return "nothing is checkpointed"
+    if found.needed is not None and found.needed > ROOM * found.free:
+        return f"it may take {found.needed >> 20:,} MiB, and {found.free >> 20:,} MiB are free"
+    return None
+
+
+@hookimpl
+def perfadvisor_setup(training: Training) -> None:
+    found = _of(training)
+    found.is_on = True
+    if found.needed and not perfadvisor_unavailable(training):
+        found.undo.append(torch_compat.around_checkpoints(contextlib.nullcontext, bypass=True))
+        # Compiled code has checkpoints of its own, so a Hugging Face model is told as well.
+        for part in (part for model in training.models for part in model.modules()):
+            if getattr(part, "gradient_checkpointing", None) is True:
+                found.undo.append(partial(setattr, part, "gradient_checkpointing", True))
+                part.gradient_checkpointing = False  # type: ignore[assignment]
+
+
+@hookimpl
+def perfadvisor_switch(training: Training) -> Callable[[], None]:
+    found = _of(training)
+
+    def put_back() -> None:
+        found.is_on = False
+        while found.undo:
+            found.undo.pop()()
+
+    return put_back
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    return bool(_of(training).undo)
+
+
+@hookimpl
+def perfadvisor_detail(training: Training) -> str:
+    kept = f"it keeps up to {(_of(training).needed or 0) >> 20:,} MiB more"
+    return perfadvisor_unavailable(training) or kept

@@ -1,0 +1,102 @@
+"""torch.compile on each copy of a repeated block. They share their code, so it compiles once."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.worker import torch_compat
+
+from . import _compiling
+
+FEWEST_COPIES = 2
+_LOOP = """\
+for repeated_block in {model}.modules():
+\tif type(repeated_block).__name__ in "{choice}".split("+"):
+\t\trepeated_block.compile(options={"fallback_random": "{device}" == "cpu"})"""
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="compile_blocks",
+        summary="torch.compile on the repeated block, which compiles once for all its copies",
+        aliases=("regional_compile", "regional_compilation"),
+        after=("nhwc", "sdpa", "checkpointing_off"),
+        conflicts=(
+            *("compile", "compile_max_autotune", "compile_reduce_overhead"),
+            *("activation_checkpointing", "pool_first", "winograd"),
+        ),
+        hurts="nothing is fused across blocks, and each call of a block has its own overhead",
+        edit="for block in model.layers: block.compile()",
+        patch=(Edit("model", _LOOP),),
+        saves={"forward": 0.26, "backward": 0.26},
+        order=59,
+        default_for=("script",),
+        slow_start=True,
+    )
+
+
+def _repeated(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost children that have layers of their own, and twins."""
+    twins = collections.defaultdict(list)
+    for child in module.children():
+        shapes = tuple(weight.shape for weight in child.parameters())
+        twins[type(child), shapes].append(child)
+    for (kind, weights), children in twins.items():
+        # torch's own containers have no name to tell them by, and no code to share.
+        is_block = kind not in (nn.Sequential, nn.ModuleList, nn.ModuleDict) and weights
+        if is_block and len(children) >= FEWEST_COPIES and any(children[0].children()):
+            yield from children
+        else:
+            yield from (each for child in children for each in _repeated(child))
+
+
+def _names(models: list[nn.Module]) -> str:
+    blocks = [block for model in models for block in _repeated(model)]
+    return "+".join(dict.fromkeys(type(block).__name__ for block in blocks))
+
+
+def _blocks(models: list[nn.Module], choice: str | None) -> list[nn.Module]:
+    names = (choice or _names(models)).split("+")
+    return [each for model in models for each in model.modules() if type(each).__name__ in names]
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training, choice: str | None) -> str | None:
+    if training.models and not _blocks(training.models, choice):
+        return f"the model has no {choice or 'block that is repeated'}"
+    return _compiling.why_no_compiler(training)
+
+
+@hookimpl
+def perfadvisor_choices(training: Training) -> list[str]:
+    """So that the result and the edit name the block."""
+    return [_names(training.models)]
+
+
+@hookimpl
+def perfadvisor_model(model: nn.Module, training: Training, choice: str | None) -> None:
+    # On a CPU, the compiler's own random numbers make dropout several times as slow as torch's.
+    options = {"fallback_random": True} if training.device.type == "cpu" else None
+    for block in _blocks([model], choice):
+        _compiling.compile_model("compile_blocks", block, training, options=options)
+
+
+@hookimpl
+def perfadvisor_switch(training: Training, choice: str | None) -> Callable[[], None]:
+    return _compiling.undo(_blocks(training.models, choice))
+
+
+@hookimpl
+def perfadvisor_detail(training: Training, choice: str | None) -> str:
+    blocks = _blocks(training.models, choice)
+    return (
+        f"{sum(bool(torch_compat.compiled_call(b)) for b in blocks)} blocks {_compiling.describe()}"
+    )
+
+
+perfadvisor_in_effect = hookimpl(_compiling.is_compiled)
