@@ -129,6 +129,10 @@ class Profile:
     outside: Sequence[Outside] = ()
     #: Where the script has its "model", "optimizer", "loader", "forward" and "zero_grad".
     sites: Mapping[str, Where] = field(default_factory=dict)
+    #: By collective, such as "all-gather": its time, and the part of that which no compute hides.
+    collectives: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    #: The machine of this rank, where there are several.
+    node: str = ""
 
     def find(self, kind: ActivityKind, pattern: str = "", phase: str = "") -> list[Activity]:
         """Those whose name has the regular expression `pattern` in it, in any letter case."""

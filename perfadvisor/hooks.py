@@ -127,6 +127,8 @@ class Training:
     skipped_updates: int = 0
     #: While a script is surveyed or checked: its latest batches, as its loaders gave them.
     batches: list[Any] = field(default_factory=list)
+    #: Of a script's latest step.
+    backward_passes: int = 0
 
     def step_aside(self, name: str, why: str) -> None:
         """Tell the user, once, that the optimization `name` has stopped acting."""
@@ -202,6 +204,20 @@ class Hooks:
         self, options: dict[str, Any], training: Training, choice: str | None, settings: Settings
     ) -> None:
         """Change the keyword arguments of `DistributedDataParallel` in place."""
+
+    @_hookspec
+    def perfadvisor_shard(
+        self,
+        module: torch.nn.Module,
+        options: dict[str, Any],
+        training: Training,
+        choice: str | None,
+        settings: Settings,
+    ) -> None:
+        """Just before `fully_shard(module, **options)`: change either in place.
+
+        It is the last moment at which the module's weights are whole. `model` comes after it.
+        """
 
     @_hookspec
     def perfadvisor_replica(

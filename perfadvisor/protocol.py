@@ -128,6 +128,9 @@ class Instructions(Message):
     copied_under: str = ""
     #: What only this kind of target needs.
     setup: Message | None = None
+    #: On several nodes: this one's name, and the first one's port for this worker's ranks.
+    node: str = ""
+    port: int = 0
 
 
 # How a worker ends badly
@@ -155,6 +158,8 @@ class Fault(Message):
     is_fatal: bool = True
     #: Those that a finished script took.
     steps: int = 0
+    #: If it happened on another than the first.
+    node: str = ""
 
 
 # What a worker says
@@ -261,6 +266,8 @@ class ScriptFacts(Message):
     observations: list[Observation]
     framework: str | None = None
     backend: str | None = None
+    #: "FSDP2", "FSDP1" or "DTensor".
+    sharding: str | None = None
     #: The place, among the optimizers, of the one that ends a step.
     anchor: int | None = None
     backwards_per_step: int = 1
@@ -294,6 +301,9 @@ class Status(Message):
     steps_per_epoch: int | None = None
     losses: list[float] = field(default_factory=list)
     script: ScriptFacts | None = None
+    #: On several nodes, this rank's; and the memory that is free there.
+    node: str = ""
+    free_bytes: int = 2**62
 
 
 class Distance(Message):
@@ -329,6 +339,8 @@ class CheckReport(Message):
     drew: bool = True
     #: Of the tensors that the script holds where it calls its model, by their variables.
     types: dict[str, str] = field(default_factory=dict)
+    #: Of the first tensor that a script gave its model, in each checked call.
+    shapes: list[list[int]] = field(default_factory=list)
     #: For each plugin.
     in_effect: list[bool | None] = field(default_factory=list)
     details: list[str | None] = field(default_factory=list)

@@ -162,9 +162,15 @@ class Attention(Plan):
             return None
         return lambda: _arranged(self._attend(_arranged(value, theirs, wanted)), got, out)
 
+    def _has_one_mask_for_all(self) -> bool:
+        masks = [each for each in (self.hidden, self.bias) if each is not None]
+        return len(masks) == 1 and masks[0].numel() == self.shape[-1] ** 2
+
     def is_causal(self) -> bool:
         """It reads the masks, and so waits for a GPU."""
-        if self.shape[-2] != self.shape[-1] or (self.hidden is None) == (self.bias is None):
+        if self.shape[-2] != self.shape[-1] or not self._has_one_mask_for_all():
+            return False
+        if len(self.shape) < 4 or self.shape[0] == 1:  # one row's padding may yet show in it
             return False
         later = torch.ones(self.shape[-2:], dtype=torch.bool, device=self.device).triu(1)
         if self.bias is None:
@@ -174,7 +180,7 @@ class Attention(Plan):
 
     def _attend(self, value: Tensor) -> Tensor:
         query, key, mask = self.query, self.key, self.bias
-        if is_causal := self.site.causal_size == self.shape[-2:]:
+        if is_causal := self.site.causal_size == self.shape[-2:] and self._has_one_mask_for_all():
             mask = None
         elif (hidden := self.hidden) is not None:
             if self.fill > -math.inf:

@@ -8,6 +8,8 @@ written as soon as anything is asked of it that its plan does not know.
 from __future__ import annotations
 
 import contextlib
+import functools
+import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,6 +69,11 @@ def unpacked(name: str, args: Any) -> Any:
     """An einsum may be given its operands in a list."""
     is_packed = name == "einsum" and len(args) == 2 and isinstance(args[1], (tuple, list))
     return [args[0], *args[1]] if is_packed else args
+
+
+def given_one_tensor(args: Any, kwargs: Any) -> bool:
+    given = [each for each in (*args, *kwargs.values()) if each is not None]
+    return bool(given) and isinstance(given[0], Tensor) and all(e is given[0] for e in given)
 
 
 def result_type(tensor: Tensor) -> torch.dtype:
@@ -194,7 +201,7 @@ class Shadows(TorchFunctionMode):
         self._results.clear()
 
     def _enter(self, module: nn.Module, args: Any) -> None:
-        self._modules.append((module, len({id(e) for e in args if isinstance(e, Tensor)}) == 1))
+        self._modules.append((module, given_one_tensor(args, {})))
 
     def _leave(self, module: nn.Module, _: Any, output: Any) -> None:
         del self._modules[-1:]
@@ -239,8 +246,21 @@ class Shadows(TorchFunctionMode):
             self._plans[id(begun[1])] = begun[0], self.trails[-1], begun[1]
 
 
-def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> Callable[[], object]:
-    """On the instance, so that a checkpoint's keys stay. Returns what puts the old one back."""
+class _Forward(functools.partial):  # type: ignore[type-arg]
+    """A copy of its module, or a saved one, gets the forward pass as it was written."""
+
+    def __reduce__(self) -> Any:
+        usual = self.args[-1]
+        if isinstance(usual, types.MethodType):  # which would be looked up on the instance
+            return functools.partial, (usual.__func__, usual.__self__)
+        return functools.partial, (usual,)
+
+
+def replace_forward(module: nn.Module, run: functools.partial[Any]) -> Callable[[], object]:
+    """`run` is given the old one first. Returns what puts that back.
+
+    On the instance, so that a checkpoint's keys stay as they are.
+    """
     before = vars(module).get("forward")
-    module.forward = forward
+    module.forward = _Forward(run.func, *run.args, module.forward)
     return lambda: vars(module).update(forward=before) if before else vars(module).pop("forward")

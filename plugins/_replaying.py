@@ -9,12 +9,14 @@ import collections
 import contextlib
 import inspect
 import random
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from perfadvisor import Training
 from perfadvisor.worker import torch_compat
@@ -26,6 +28,7 @@ from ._guarding import buffers_kept
 EAGER_CALLS, WARM_UP_PASSES = 4, 2
 #: Beyond this many, shapes that never repeat are forgotten.
 _MOST_SHAPES = 100
+_PLAIN = (bool, int, float, str, Tensor)
 _FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 Result = TypeVar("Result")
 
@@ -33,14 +36,31 @@ Result = TypeVar("Result")
 def capture(work: Callable[[], Result], stream: Any, pool: Any = None) -> tuple[Result, Any]:
     """Records `work` without running it. Returns what it gives, and the graph."""
     graph = torch.cuda.CUDAGraph()
-    # thread_local: the loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
-    with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-        result = work()
-    return result, graph
+    before = torch.cuda.current_stream()
+    try:
+        # thread_local: the loader's pinning thread and NCCL's watchdog go on calling CUDA.
+        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            return work(), graph
+    finally:  # torch leaves it on `stream` if the recording fails
+        torch.cuda.set_stream(before)
 
 
 def _host_draws() -> object:
-    return random.getstate(), torch.get_rng_state().tolist()
+    numpy = sys.modules.get("numpy")
+    of_numpy = numpy and numpy.random.get_state()
+    return (
+        random.getstate(),
+        torch.get_rng_state().tolist(),
+        of_numpy and (*of_numpy[1], of_numpy[2]),
+    )
+
+
+def _python_state(layers: list[nn.Module]) -> tuple[Any, ...]:
+    """What the layers' code may read or write, and a replay would not: numbers, and tensors."""
+    values = (each for layer in layers for each in vars(layer).values())
+    plain = [id(e) if isinstance(e, Tensor) else e for e in values if isinstance(e, _PLAIN)]
+    buffers = (each for layer in layers for each in torch_compat.own_buffers(layer).values())
+    return *plain, *(each is not None and each.data_ptr() for each in buffers)
 
 
 def _is_differentiable(value: Any) -> bool:
@@ -65,9 +85,12 @@ class _Recording:
         is_cast, half = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
 
         def forward() -> tuple[list[Any], Any]:
-            # A cached cast of a weight would be made once, and never again.
+            # A cached cast of a weight would be made once, and never again. The model may have
+            # an autocast of its own, which turns the cache back on.
+            torch.clear_autocast_cache()
             with torch.autocast(kind, half, is_cast, cache_enabled=False):
                 output = torch.func.functional_call(model, twins, args, kwargs)
+            torch.clear_autocast_cache()
             return torch_compat.tree_flatten(output)
 
         def backward(outputs: list[Any], arriving: list[Tensor]) -> tuple[Tensor | None, ...]:
@@ -78,7 +101,10 @@ class _Recording:
         def zeros_for(outputs: list[Any]) -> list[Tensor]:
             return [torch.zeros_like(each) for each in filter(_is_differentiable, outputs)]
 
-        stream, draws = torch.cuda.Stream(), _host_draws()
+        if torch_compat.count_hooks(model):
+            raise RuntimeError("its layers have hooks, which a replay would not call")
+        layers = list(model.modules())
+        stream, draws, state = torch.cuda.Stream(), _host_draws(), _python_state(layers)
         torch.cuda.synchronize()
         with buffers_kept(model), torch.cuda.stream(stream):
             for _ in range(WARM_UP_PASSES):
@@ -89,10 +115,17 @@ class _Recording:
                 backward(outputs, zeros_for(outputs))
             del outputs, reached
         torch.cuda.synchronize()
+        if state != _python_state(layers):
+            raise RuntimeError("its forward pass changes an attribute, which a replay would not")
         if kind == "cuda" and draws != _host_draws():
             raise RuntimeError("it draws random numbers on the CPU, which a replay would repeat")
         (self.outputs, self.layout), self.forward = capture(forward, stream)
         self.arriving = zeros_for(self.outputs)
+        #: For each source, the outputs that it has a part in.
+        behind = [
+            {*map(id, leaves_behind([e])), id(e)} for e in filter(_is_differentiable, self.outputs)
+        ]
+        self.reaches = [{n for n, ids in enumerate(behind) if id(e) in ids} for e in sources]
         self.gradients, self.backward = capture(
             lambda: backward(self.outputs, self.arriving), stream, self.forward.pool()
         )
@@ -126,10 +159,15 @@ class _Replay(torch.autograd.Function):
         for static, given in zip(recording.arriving, arriving):
             static.zero_() if given is None else static.copy_(given)
         recording.backward.replay()
+        # As without a graph, what leads only to outputs that the loss ignores gets no gradient.
+        used = {number for number, given in enumerate(arriving) if given is not None}
+        found = [
+            g if ends & used else None for g, ends in zip(recording.gradients, recording.reaches)
+        ]
         # Copies again: autograd would make the graph's own memory a weight's gradient.
-        there = [each for each in recording.gradients if each is not None]
+        there = [each for each in found if each is not None]
         copies = iter(torch_compat.multiplied(there, 1) if there else ())
-        return None, *(None if each is None else next(copies) for each in recording.gradients)
+        return None, *(None if each is None else next(copies) for each in found)
 
 
 class GraphedModel:
@@ -142,7 +180,8 @@ class GraphedModel:
         self._seen: collections.Counter[Any] = collections.Counter()
         self._recorded: tuple[Any, _Recording] | None = None
         self._is_recording = False
-        self.replays = self.calls = 0
+        self.replays = self.calls = self._hooks = 0
+        self._latest_handle = -1
 
     def _kind_of_call(self, leaves: list[Any], layout: Any) -> Any:
         """All that a replay takes for granted. None if that cannot be told."""
@@ -156,9 +195,10 @@ class GraphedModel:
                 return None
         casts = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
         state = [(each.data_ptr(), each.requires_grad) for each in self._weights]
-        modes = [layer.training for layer in self._layers]
-        rates = [layer.p for layer in self._layers if isinstance(layer, torch_compat.Dropout)]
-        return str(layout), *facts, casts, *state, *modes, *rates
+        if self._latest_handle != RemovableHandle.next_id:  # someone has added a hook somewhere
+            self._latest_handle = RemovableHandle.next_id
+            self._hooks = torch_compat.count_hooks(self._model)
+        return str(layout), *facts, casts, self._hooks, *state, *_python_state(self._layers)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_training = self._model.training and torch.is_grad_enabled()
@@ -211,6 +251,7 @@ class GraphedOptimizer:
         self.replays = self._steady = 0
         self._settings: Any = None
         self._graph: Any = None
+        self._has_failed = False
 
     def step(self, optimizer: torch.optim.Optimizer) -> bool:
         """Returns whether it has taken the step."""
@@ -227,11 +268,15 @@ class GraphedOptimizer:
         # A schedule that moves the momentum too never holds still for long enough.
         self._steady = self._steady + 1 if settings == self._settings else 0
         self._settings = settings
-        if self._steady < EAGER_CALLS or not trained:
+        if self._steady < EAGER_CALLS or not trained or self._has_failed:
             self._graph = None
             return False
         if self._graph is None:
-            self._record(optimizer, trained)
+            try:
+                self._record(optimizer, trained)
+            except RuntimeError:  # as in a torch whose fused update takes no tensor for its rate
+                self._has_failed = True
+                return False
         with torch_compat.around_step(optimizer), torch.no_grad():
             for rate, group in zip(self._rates, groups):
                 rate.fill_(group["lr"])

@@ -13,11 +13,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from perfadvisor import Training
 from perfadvisor.worker import torch_compat
 
 from ._augmenting import TO_TENSOR, Step, for_batches
 from ._datasets import holders_of
-from ._deferring import Deferred, Plan
+from ._deferring import Deferred, Plan, computed
+
+#: Enough to meet a later transform that acts on few of them.
+TRIED_SAMPLES = 24
+#: A script's device is known only after its first batch.
+_devices: list[Callable[[], torch.device]] = []
 
 
 class _Pixels(Deferred):
@@ -60,9 +66,13 @@ def _makes_a_tensor(transforms: list[Any]) -> bool:
     return any(type(each).__name__ in TO_TENSOR for each in transforms)
 
 
-def _swaps(loader: DataLoader[Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
+def _may_transform(holder: Any) -> bool:
+    return type(holder).__name__ == "Compose" or isinstance(holder, Dataset)
+
+
+def _swaps(holders: list[Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
     """Where there are transforms that have a form for batches, and what is to stand there."""
-    for holder in holders_of(loader):
+    for holder in holders:
         own = getattr(holder, "__dict__", {})
         if type(holder).__name__ == "Compose" and isinstance(own.get("transforms"), list):
             first, rest = list(own["transforms"]), list[Any]()
@@ -129,8 +139,11 @@ class SplitDataset(Dataset[Any]):
     """Its batches are `Waiting`. Single samples, and other loaders' batches, are as they were."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.source, self._collate = loader.dataset, loader.collate_fn
-        self._swaps = list(_swaps(loader))
+        own = {"source": loader.dataset, "_collate": loader.collate_fn}
+        vars(self).update(own, _holders=[e for e in holders_of(loader) if _may_transform(e)])
+
+    def __setattr__(self, name: str, value: Any) -> None:  # such as another `transform`
+        setattr(self.source, name, value)
 
     def __len__(self) -> int:
         return len(self.source)  # type: ignore[arg-type]
@@ -145,25 +158,47 @@ class SplitDataset(Dataset[Any]):
         several = getattr(self.source, "__getitems__", None)
         return several(indices) if several else [self.source[index] for index in indices]
 
-    def __getitems__(self, indices: Sequence[Any]) -> Any:
+    def put_off(self, indices: Sequence[Any]) -> list[Any]:
         with contextlib.ExitStack() as swapped:
-            for own, name, replacement in self._swaps:
+            # Looked for each time, since a script may change its transforms as it goes.
+            for own, name, replacement in list(_swaps(self._holders)):
                 swapped.callback(own.__setitem__, name, own[name])
                 own[name] = replacement
-            samples = self._read(indices)
-        return _split(samples, self._collate) or self._collate(self._read(indices))
+            return self._read(indices)
+
+    def __getitems__(self, indices: Sequence[Any]) -> Any:
+        waiting = _split(self.put_off(indices), self._collate)
+        return waiting or self._collate(self._read(indices))
+
+    def gives_the_same(self, index: int) -> bool:
+        """A later transform of v2's would pass over an image that is put off, and say nothing."""
+        found = []
+        for read in (self.put_off, self._read):
+            torch.default_generator.manual_seed(index)
+            random.seed(index)
+            np.random.seed(index)
+            leaves = computed(torch_compat.tree_leaves(read([index])))
+            found.append([each for each in leaves if isinstance(each, Tensor)])
+        return len(found[0]) == len(found[1]) and all(map(torch.equal, *found))
 
 
-def split(loader: DataLoader[Any]) -> SplitDataset | None:
-    """If a first sample shows that it can be. The script's random numbers stay as they are."""
+def finish(batch: Any) -> Any:
+    return batch.finished(_devices[-1]()) if isinstance(batch, Waiting) else batch
+
+
+def split(loader: DataLoader[Any], training: Training) -> SplitDataset | None:
+    """If some samples show that it can be. The script's random numbers stay as they are."""
     is_plain = loader.collate_fn is torch.utils.data.default_collate
     if not is_plain or isinstance(loader.dataset, IterableDataset):
         return None
     states = random.getstate(), np.random.get_state()
-    with contextlib.suppress(Exception), torch.random.fork_rng([]):  # 0 may be no index of its
+    with contextlib.suppress(Exception), torch.random.fork_rng([]):  # its indices may be no numbers
         try:
             dataset = SplitDataset(loader)
-            return dataset if isinstance(dataset.__getitems__([0]), Waiting) else None
+            can_wait = isinstance(dataset.__getitems__([0]), Waiting)
+            tried = range(0, len(dataset), max(1, len(dataset) // TRIED_SAMPLES))
+            _devices[:] = [lambda: training.device]
+            return dataset if can_wait and all(map(dataset.gives_the_same, tried)) else None
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])

@@ -11,6 +11,7 @@ import torch
 from perfadvisor import Edit, Optimization, Training, hookimpl
 
 from . import _scaling
+from ._sharding import has_shards
 
 
 @hookimpl
@@ -36,7 +37,15 @@ def perfadvisor_describe() -> Optimization:
 @hookimpl
 def perfadvisor_unavailable(training: Training, choice: str | None) -> str | None:
     is_bf16 = _scaling.half_type(training, choice) == torch.bfloat16
+    if not is_bf16 and has_shards(training):
+        return "fp16's loss scale cannot reach sharded gradients; use bf16"
     return _scaling.why_no_bf16(training) if is_bf16 else None
+
+
+@hookimpl
+def perfadvisor_model(training: Training, choice: str | None) -> None:
+    if has_shards(training) and (why := perfadvisor_unavailable(training, choice)):
+        training.step_aside("amp", why)
 
 
 @hookimpl

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor.worker import torch_compat
 
 MOST_BYTES = 4 * 2**30  # a pixel's index then fits in 32 bits
 _ORDER = ("RandomCrop", "RandomHorizontalFlip", "RandomRotation", "ToTensor", "Normalize")
@@ -76,16 +77,16 @@ def _fits(loader: DataLoader[Any], recipe: Any) -> bool:
     )
 
 
-def _split(loader: DataLoader[Any]) -> Any:
+def _split(loader: DataLoader[Any], training: Training) -> Any:
     if "torchvision" not in sys.modules:
         return None
     from ._splitting import split
 
-    return split(loader)
+    return split(loader, training)
 
 
-def _why_not(loader: DataLoader[Any]) -> str | None:
-    if ((recipe := _read_recipe(loader)) and _fits(loader, recipe)) or _split(loader):
+def _why_not(loader: DataLoader[Any], training: Training) -> str | None:
+    if ((recipe := _read_recipe(loader)) and _fits(loader, recipe)) or _split(loader, training):
         return None
     return "it needs samples of one image whose last transforms are torchvision's usual ones"
 
@@ -95,7 +96,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not training.loaders:
         return "the script uses no DataLoader"
     untouched = (each for each in training.loaders if each.collate_fn is not _as_it_is)
-    return next(filter(None, map(_why_not, untouched)), None)
+    return next(filter(None, (_why_not(each, training) for each in untouched)), None)
 
 
 def _as_it_is(batch: Any) -> Any:
@@ -120,13 +121,12 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
             pin_memory=False,
             timeout=0,
         )
-    elif training.host == "script" and (dataset := _split(loader)):
+    elif training.host == "script" and (dataset := _split(loader, training)):
+        from ._splitting import finish
+
+        # Not in `perfadvisor_batch`: the script may also validate on this loader.
+        torch_compat.finish_batches(finish)
         vars(loader).update(dataset=dataset, collate_fn=_as_it_is)
-
-
-@hookimpl(tryfirst=True)
-def perfadvisor_batch(batch: Any, training: Training) -> Any:
-    return batch.finished(training.device) if type(batch).__name__ == "Waiting" else None
 
 
 @hookimpl

@@ -24,7 +24,7 @@ class _Found:
     #: What the checkpointed regions of one pass allocate. None until one has been watched.
     needed: int | None = None
     free: int = 0
-    is_on: bool = False
+    is_due: bool = False
     undo: list[Callable[[], object]] = field(default_factory=list)
 
 
@@ -94,8 +94,7 @@ def perfadvisor_watch(training: Training) -> Iterator[None]:
         put_back()
     found.needed = counting.allocated
     found.free = torch_compat.free_bytes(training.device, training.ranks)
-    if found.is_on:
-        perfadvisor_setup(training)
+    found.is_due = True  # not yet: other plugins may still be watching the same calls
 
 
 @hookimpl
@@ -111,8 +110,8 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 @hookimpl
 def perfadvisor_setup(training: Training) -> None:
     found = _of(training)
-    found.is_on = True
-    if found.needed and not perfadvisor_unavailable(training):
+    found.is_due = False
+    if found.needed and not found.undo and not perfadvisor_unavailable(training):
         found.undo.append(torch_compat.around_checkpoints(contextlib.nullcontext, bypass=True))
         # Compiled code has checkpoints of its own, so a Hugging Face model is told as well.
         for part in (part for model in training.models for part in model.modules()):
@@ -122,11 +121,16 @@ def perfadvisor_setup(training: Training) -> None:
 
 
 @hookimpl
+def perfadvisor_phase(name: str, training: Training) -> None:
+    if name == "step" and _of(training).is_due:
+        perfadvisor_setup(training)
+
+
+@hookimpl
 def perfadvisor_switch(training: Training) -> Callable[[], None]:
     found = _of(training)
 
     def put_back() -> None:
-        found.is_on = False
         while found.undo:
             found.undo.pop()()
 

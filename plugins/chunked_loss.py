@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from perfadvisor import Optimization, Training, hookimpl
 
 from ._deferring import Deferred, Ending, Plan, Shadows, argument, replace_forward, result_type
+from ._sharding import has_shards
 
 #: Logits with fewer values are no large part of any memory; and a chunk has about this many.
 FEWEST_VALUES, CHUNK_VALUES = 2**21, {"cpu": 2**20, "cuda": 2**26}
@@ -101,6 +102,8 @@ class Logits(Plan):
     weight: Tensor
     bias: Tensor | None
     found: _Found
+    #: The type that the layer would have computed in, where the script called it.
+    kind: torch.dtype
     #: The classes have been moved to the second place, as cross-entropy wants them.
     is_turned: bool = False
 
@@ -122,6 +125,10 @@ class Logits(Plan):
         if hidden is None:
             return None
         return replace(self, hidden=hidden, shape=(*hidden.shape[:-1], self.shape[-1]))
+
+    def as_cast(self) -> torch.autocast:
+        is_half = self.kind in (torch.float16, torch.bfloat16)
+        return torch.autocast(self.device.type, self.kind if is_half else None, is_half)
 
     def _rearranged(self, name: str, rest: Any) -> Tensor | None:
         hidden, dims = self.hidden, len(self.shape)
@@ -166,17 +173,20 @@ def _loss(logits: Logits, labels: Tensor, reduction: str, options: dict[str, Any
         fused = importlib.import_module(
             "liger_kernel.transformers"
         ).LigerFusedLinearCrossEntropyLoss
-        return fused(reduction=reduction, **options)(weight, rows, labels, logits.bias)
+        with logits.as_cast():
+            return fused(reduction=reduction, **options)(weight, rows, labels, logits.bias)
     chunks = min(MOST_CHUNKS, len(rows) * len(weight) / CHUNK_VALUES.get(rows.device.type, 2**26))
     size = math.ceil(len(rows) / max(2, chunks)) or 1
     logits.found.how = f"in chunks of {size:,} tokens"
-    total = _InChunks.apply(rows, weight, logits.bias, labels, options, size)
+    with logits.as_cast():
+        total = _InChunks.apply(rows, weight, logits.bias, labels, options, size)
     return total / (labels != options["ignore_index"]).sum() if reduction == "mean" else total
 
 
 def _plan(found: _Found, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Logits:
     shape = (*hidden.shape[:-1], len(weight))
-    return Logits(shape, result_type(hidden), hidden.device, hidden, weight, bias, found)
+    kind = result_type(hidden)
+    return Logits(shape, kind, hidden.device, hidden, weight, bias, found, kind)
 
 
 def _put_off(training: Training, head: nn.Linear, usual: Any, hidden: Tensor) -> Any:
@@ -184,10 +194,12 @@ def _put_off(training: Training, head: nn.Linear, usual: Any, hidden: Tensor) ->
         return usual(hidden)
 
     def as_written() -> Any:
-        training.step_aside("chunked_loss", "the script reads the logits")
-        return usual(hidden)
+        training.step_aside("chunked_loss", "the script reads the logits, which are computed now")
+        with plan.as_cast():
+            return usual(hidden)
 
-    return Deferred(_plan(_found[training], hidden, head.weight, head.bias), as_written)
+    plan = _plan(_found[training], hidden, head.weight, head.bias)
+    return Deferred(plan, as_written)
 
 
 @hookimpl
@@ -209,13 +221,15 @@ def perfadvisor_watch(training: Training) -> Iterator[None]:
         found.why_not = "no output layer of many classes leads straight to a cross-entropy"
         found.why_not = "the script reads the logits too" if ended else found.why_not
     for head in heads if found.is_on and not perfadvisor_unavailable(training) else ():
-        replace_forward(head, partial(_put_off, training, head, head.forward))
+        replace_forward(head, partial(_put_off, training, head))
 
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script":
         return "the built-in models have few classes"
+    if has_shards(training):
+        return "the output layer's weight is sharded again before the loss would use it"
     if any(each.find_unused_parameters or each.static_graph for each in training.replicas):
         return "DDP would look for the output layer's weight behind logits that do not exist"
     return _found.get(training, _Found()).why_not

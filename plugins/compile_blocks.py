@@ -40,12 +40,16 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
+def _name(module: nn.Module) -> str:
+    return torch_compat.unsharded_class(module).__name__
+
+
 def _repeated(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost children that have layers of their own, and twins."""
     twins = collections.defaultdict(list)
     for child in module.children():
         shapes = tuple(weight.shape for weight in child.parameters())
-        twins[type(child), shapes].append(child)
+        twins[torch_compat.unsharded_class(child), shapes].append(child)
     for (kind, weights), children in twins.items():
         # torch's own containers have no name to tell them by, and no code to share.
         is_block = kind not in (nn.Sequential, nn.ModuleList, nn.ModuleDict) and weights
@@ -57,12 +61,12 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
 
 def _names(models: list[nn.Module]) -> str:
     blocks = [block for model in models for block in _repeated(model)]
-    return "+".join(dict.fromkeys(type(block).__name__ for block in blocks))
+    return "+".join(dict.fromkeys(_name(block) for block in blocks))
 
 
 def _blocks(models: list[nn.Module], choice: str | None) -> list[nn.Module]:
     names = (choice or _names(models)).split("+")
-    return [each for model in models for each in model.modules() if type(each).__name__ in names]
+    return [each for model in models for each in model.modules() if _name(each) in names]
 
 
 @hookimpl

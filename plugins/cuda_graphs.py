@@ -18,6 +18,7 @@ from perfadvisor import Optimization, Training, hookimpl
 from perfadvisor.worker import torch_compat
 
 from ._replaying import GraphedModel, GraphedOptimizer, capture
+from ._sharding import has_shards
 
 #: DDP times its first 10 steps with CUDA events, which cannot be captured.
 EAGER_STEPS = 11
@@ -67,7 +68,7 @@ def _why_not(training: Training) -> str | None:
     if training.device.type != "cuda":
         return "needs CUDA"
     if training.host == "script":  # whose all-reduce stays outside the graphs
-        return None
+        return "a sharded model communicates inside its passes" if has_shards(training) else None
     if torch.distributed.is_initialized() and torch.distributed.get_backend() != "nccl":
         return "needs NCCL, with a GPU for each rank: gloo cannot be captured"
     return None

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.worker.torch_compat import sharding_of
 
 from ._compiling import is_compiled
+from ._sharding import has_shards
 from ._viewing import catch_failing_views
 
 
@@ -40,7 +42,11 @@ def _kernels(models: list[torch.nn.Module]) -> list[torch.nn.Parameter]:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not _kernels(training.models):
         return "the model has no 2-D convolutions"
-    return None
+    return (
+        "sharded weights are cut into rows, which needs their plain layout"
+        if has_shards(training)
+        else None
+    )
 
 
 @hookimpl
@@ -62,6 +68,8 @@ def _flatten_contiguous(flatten: Any, tensors: dict[str, torch.Tensor], *args: A
 
 @hookimpl
 def perfadvisor_model(model: torch.nn.Module) -> None:
+    if sharding_of([model]):
+        return
     # Not model.to(), which raises if the model also has 3-D convolutions.
     for kernel in _kernels([model]):
         kernel.data = kernel.data.to(memory_format=torch.channels_last)

@@ -65,7 +65,7 @@ def _of(training: Training) -> _Reader:
 @contextlib.contextmanager
 def perfadvisor_watch(training: Training) -> Iterator[None]:
     def note() -> Any:
-        if training.device.type == "cpu":
+        if not all(loader.num_workers for loader in training.loaders):
             _of(training).why_not = _CHECKPOINTS
         return contextlib.nullcontext()
 
@@ -97,13 +97,13 @@ def _note_iterator(iterator: Any) -> None:
 
 
 def _from_ahead(
-    tensor: Tensor, ahead: Tensor, writes: int, method: str, *args: Any, **kwargs: Any
+    tensor: Tensor, ahead: list[Tensor], writes: int, method: str, *args: Any, **kwargs: Any
 ) -> Any:
-    """In place of a batch's `.to` and `.cuda`."""
+    """In place of a batch's `.to` and `.cuda`. The copy is given out once, as each would be."""
     # An empty tensor shows where the script wants it.
     place = getattr(tensor.new_empty([0] * tensor.dim()), method)(*args, **kwargs).device
-    is_ready = place == ahead.device and torch_compat.count_writes(tensor) == writes
-    return getattr(ahead if is_ready else tensor, method)(*args, **kwargs)
+    is_ready = ahead and place == ahead[0].device and torch_compat.count_writes(tensor) == writes
+    return getattr(ahead.pop() if is_ready else tensor, method)(*args, **kwargs)
 
 
 def _read(
@@ -119,7 +119,7 @@ def _read(
             if type(each) is Tensor and each.is_cpu and each.layout == torch.strided:
                 copies.append(each.pin_memory().to(device, non_blocking=True))
                 # Through an alias: a reference to itself would keep it until a collection.
-                known = each.detach(), copies[-1], torch_compat.count_writes(each)
+                known = each.detach(), copies[-1:], torch_compat.count_writes(each)
                 vars(each).update({m: partial(_from_ahead, *known, m) for m in ("to", "cuda")})
     return batch, copies
 

@@ -20,7 +20,16 @@ from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.worker import torch_compat
 
 from ._attending import Attention, scores_of
-from ._deferring import Deferred, Plan, Shadows, Trail, computed, plain_name, replace_forward
+from ._deferring import (
+    Deferred,
+    Plan,
+    Shadows,
+    Trail,
+    computed,
+    given_one_tensor,
+    plain_name,
+    replace_forward,
+)
 
 _ANY_LAYOUT = {"transpose", "permute", "reshape", "contiguous"}
 
@@ -149,8 +158,7 @@ class _Deferring(TorchFunctionMode):
 def _fused(module: nn.Module, site: Site, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not module.training:  # not by the grad mode, in which a checkpoint's two passes differ
         return usual(*args, **kwargs)
-    is_alone = len({id(e) for e in (*args, *kwargs.values()) if isinstance(e, Tensor)}) == 1
-    if site.causal_size and not is_alone:
+    if site.causal_size and not given_one_tensor(args, kwargs):  # the rest may shape its mask
         site.causal_size = None
     with _Deferring(site):
         output = usual(*args, **kwargs)

@@ -38,7 +38,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         evidence += f" Only {len(profile.ranks)} of {profile.world_size} ranks were traced."
     return Finding(
         id="straggler",
-        title=f"Rank {profile.rank} is a straggler",
+        title=f"Rank {profile.rank}{profile.node and f', on {profile.node},'} is a straggler",
         evidence=evidence,
         saving_ms=saving,
         edit=edit,

@@ -21,6 +21,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         f"{of_step(profile, ms)} that nothing hides.",
         saving_ms=most * needless,
         likely_ms=ms * needless,
+        optimizations=["accumulate_no_sync"],
         edit="run all but the last forward and backward pass under model.no_sync()",
         where=profile.sites.get("forward"),
     )

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+import two_hosts
 import warm
 from helpers import CHILD_MARK, IS_WARM, ROOT, write_images
 from hypothesis import HealthCheck, settings
@@ -73,3 +74,9 @@ def undo_check_patches(monkeypatch):
         (repeatable.RandomSampler, "__iter__"),
     ):
         monkeypatch.setattr(owner, name, getattr(owner, name))
+
+
+@pytest.fixture
+def hosts(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    yield from two_hosts.make_hosts()

@@ -141,12 +141,8 @@ def _start_site():
     sys.path[:0] = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     if "PERFADVISOR_WORKER" in os.environ:
         del sys.modules["sitecustomize"]
-        finders = list(sys.meta_path)
-        importlib.import_module("sitecustomize")
-        if sys.meta_path != finders:  # it waits for torch to be imported
-            sys.meta_path[:] = finders
-            Path(os.environ["PERFADVISOR_WORKER"], SAW_TORCH).touch()
-            importlib.import_module("perfadvisor.worker.probe.attach").attach()
+        Path(os.environ["PERFADVISOR_WORKER"], SAW_TORCH).touch()
+        importlib.import_module("sitecustomize")  # which finds torch there, and attaches
 
 
 def _execute(program, command):

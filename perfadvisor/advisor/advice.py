@@ -42,6 +42,8 @@ class Live(Protocol):
 
     def plain(self, timeline: Timeline) -> Plain | None: ...
 
+    def node_of(self, rank: int) -> str: ...
+
     def add_to(self, profile: Profile) -> dict[str, Any]:
         """Returns more fields for the result."""
 
@@ -163,6 +165,9 @@ def advise_on(
     """Readers add to `warnings` as they go."""
     summaries = [summarise(each, live.plain(each) if live else None) for each in timelines]
     is_one_run = _number_ranks(summaries, warnings.append)
+    for each in summaries if live else ():
+        each.profile.node = live.node_of(each.profile.rank) if live else ""
+        each.figures.node = each.profile.node or None
     fit = [each for each in summaries if each.is_fit]
     # The others wait for the rank with the most work of its own, so that is the one to speed up.
     judged = max(fit or summaries, key=lambda each: _own_ms(each.profile))

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from perfadvisor.advisor.collectives import by_collective
 from perfadvisor.advisor.names import readable
 from perfadvisor.advisor.scaling import Plain, scale_to
 from perfadvisor.advisor.spans import NOTHING, Spans
 from perfadvisor.advisor.steps import COMPILING, Steps, find_phases, find_steps, launch_times
 from perfadvisor.advisor.timeline import Kind, Timeline, median, self_times, spans
 from perfadvisor.findings import Activity, Profile
-from perfadvisor.results.advice import Bar, GpuFigures, RankFigures, Spread, Top
+from perfadvisor.results.advice import Bar, Collective, GpuFigures, RankFigures, Spread, Top
 
 #: Between two launches the host runs a few operators. A longer gap is something else.
 LONG_GAP_US = 2000
@@ -173,6 +174,11 @@ def _profile(
         activities=_activities(timeline, steps, phases),
         world_size=timeline.world_size or 1,
         live=timeline.live,
+        collectives={
+            name: (ms(own), ms(own - compute))
+            for name, own in by_collective(timeline).items()
+            if ms(own)
+        },
     )
 
 
@@ -184,7 +190,13 @@ def summarise(timeline: Timeline, plain: Plain | None = None) -> Summary:
     profile = _profile(timeline, steps, phases, lanes)
     lengths, profiled_ms = (steps.ends - steps.starts) / 1000, profile.step_ms
     if plain and profiled_ms:
+        waiting = profile.communication_wait_ms
         scale_to(plain, profile)
+        factor = profile.communication_wait_ms / waiting if waiting else 1.0
+        profile.collectives = {
+            name: (total + (factor - 1) * exposed, factor * exposed)
+            for name, (total, exposed) in profile.collectives.items()
+        }
     work = [each for each in profile.activities if each.kind in ("kernel", "communication")]
     device_ms: dict[str, float] = collections.defaultdict(float)
     for each in work:
@@ -206,6 +218,10 @@ def summarise(timeline: Timeline, plain: Plain | None = None) -> Summary:
         top_kernels=_top(work, profile.step_ms),
         top_operators=_top(operators, profile.step_ms),
         one_step=_one_step(steps, phases, lanes),
+        collectives=[
+            Collective(name=name, ms=total, exposed_ms=exposed)
+            for name, (total, exposed) in profile.collectives.items()
+        ],
     )
     events = len(timeline.on_device()) or len(timeline.events)
     return Summary(

@@ -91,7 +91,7 @@ def scale(
         "1,2,4", "Counts of ranks. [default: 1, 2, 4... up to the GPUs here]"
     ),
 ) -> None:
-    """Measure weak and strong scaling on this machine."""
+    """Measure weak and strong scaling, on this machine or on several."""
     counts = options.split_names(gpus)
     if not all(count.isdecimal() and int(count) for count in counts):
         raise BadInput("--gpus takes counts of ranks from 1 up, such as 1,2,4.")

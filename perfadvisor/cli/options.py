@@ -140,7 +140,8 @@ def takes(*names: str, needs_linux: bool = True) -> Callable[[Command], Command]
             if needs_linux:
                 require_linux()
             values = {name: value for name in shared if (value := given.pop(name)) is not None}
-            command(_job(values), **given)
+            with (job := _job(values)).closing:
+                command(job, **given)
 
         added = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=kind)

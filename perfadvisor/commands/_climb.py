@@ -30,7 +30,6 @@ from perfadvisor.results.cards import Card, describe_stack, with_tried
 from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
 from perfadvisor.script.editing import patching
 from perfadvisor.script.editing.ways import advise
-from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.request import Request
 
 #: For the work between a script's steps, once something is recommended.
@@ -54,7 +53,6 @@ class Asked(BaseModel):
 
     @classmethod
     def of(cls, job: Job, kind: str, **more: bool) -> Self:
-        require_no_launcher(kind)
         if job.patch and not job.command:
             raise BadInput(
                 f"--patch edits your own script. Name it: {kind} --patch FILE -- python train.py"
@@ -93,7 +91,7 @@ class Climb:
     def run(self, earlier: LadderResult | None = None) -> list[Card]:
         """Returns the stack that is recommended, with its choices."""
         job = self.job
-        with Scratch() as scratch:
+        with Scratch(job.nodes) as scratch:
             catalog = job.catalog(scratch)
             tries = tried_cards(job.tries, job.try_env, job.command)
             self._cards = [*tries, *self._select(catalog.cards)]
@@ -101,7 +99,8 @@ class Climb:
             others = [c for c in catalog.cards if not (c in self._cards or c.error)]
             others = others if self.asked.opt is None else []
             target = measured_target(job, catalog, [*self._cards, *others], scratch)
-            runner = Runner(scratch, target, job.timeout, job.one_at_a_time, wants_template=True)
+            forks = not (job.nodes and job.command)
+            runner = Runner(scratch, target, job.timeout, job.one_at_a_time, wants_template=forks)
             self._runner = runner
             runner.on_pair, runner.on_notice = self.display.pair, self.display.notice
             with self.display:

@@ -1,10 +1,12 @@
 """What the commands are told alike."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from perfadvisor.measure.budget import Budget
+from perfadvisor.process.nodes import Nodes
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.registry.catalog import Catalog, read_catalog
 from perfadvisor.report.outputs import Outputs
@@ -27,6 +29,11 @@ class Job:
     patch: Path | None = None
     tries: list[str] = field(default_factory=list)
     try_env: list[str] = field(default_factory=list)
+    is_on_several_nodes: bool = False
+    #: On the first of them, the others.
+    nodes: Nodes | None = None
+    #: Closed when the command ends, however it does.
+    closing: ExitStack = field(default_factory=ExitStack)
 
     @cached_property
     def config(self) -> Config:

@@ -5,6 +5,7 @@ from perfadvisor.advisor.live.recording import study_training
 from perfadvisor.advisor.reading import read_timelines
 from perfadvisor.advisor.rules import rule_locations
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import explained, measured_target, plugin_flags, validate
 from perfadvisor.measure.environment import describe_environment
@@ -14,14 +15,13 @@ from perfadvisor.registry.selection import select_working
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.cards import describe_stack
-from perfadvisor.workload.cluster import require_no_launcher
 
 
 def advise_on_training(job: Job) -> AdviseResult:
-    require_no_launcher("advise")
     validate(job)
+    join(job, "advise")
     rules = rule_locations(job.plugins)
-    with ResultFolder.create("advise", job.outputs) as folder, Scratch() as scratch:
+    with ResultFolder.create("advise", job.outputs) as folder, Scratch(job.nodes) as scratch:
         catalog = job.catalog(scratch)
         stack = select_working(catalog.cards, job.names or [])
         usable = [card for card in catalog.cards if not card.error]

@@ -76,7 +76,9 @@ def protected_script(job: Job, cards: Sequence[Card], scratch: Scratch) -> Scrip
 def measured_target(job: Job, catalog: Catalog, cards: Sequence[Card], scratch: Scratch) -> Target:
     if job.command:
         return protected_script(job, cards, scratch)
-    return WorkloadTarget.prepare(job.config, catalog.machine, scratch.folder)
+    return WorkloadTarget.prepare(
+        job.config, catalog.machine, scratch.folder, is_shared=job.is_on_several_nodes
+    )
 
 
 def survey_or_explain(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import explained, protected_script, survey_or_explain
 from perfadvisor.errors import Failure
@@ -40,7 +41,8 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
     commands = [parse_command("--baseline", baseline), parse_command("--candidate", candidate)]
     for command in commands:
         validate_command(command)
-    with ResultFolder.create("compare", Outputs()) as folder, Scratch() as scratch:
+    join(job, "compare", *commands)
+    with ResultFolder.create("compare", Outputs()) as folder, Scratch(job.nodes) as scratch:
         script = protected_script(job, [], scratch)
         targets = [dataclasses.replace(script, command=command) for command in commands]
         runners = [Runner(scratch, target, job.timeout) for target in targets]

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from perfadvisor.commands._climb import Asked, Climb
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._setup import validate
 from perfadvisor.errors import BadInput
 from perfadvisor.files import state_folder
@@ -45,6 +46,7 @@ def ladder(job: Job, keep_all: bool, each: bool, resume: bool, no_measure: bool)
     validate(job)
     if resume and no_measure:
         raise BadInput("--no-measure has nothing to resume. Leave --resume out.")
+    join(job, "ladder")
     if resume:
         path, earlier, asked = _find_interrupted(asked)
         job = dataclasses.replace(job, request=asked.workload)  # which forgets the config

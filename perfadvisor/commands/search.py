@@ -8,6 +8,7 @@ import yaml
 
 from perfadvisor.commands._climb import Asked, Climb
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._setup import plugin_flags, validate
 from perfadvisor.files import write_atomically
 from perfadvisor.report.folder import ResultFolder
@@ -36,6 +37,7 @@ def search(job: Job, out: Path | None) -> None:
     job.opt = ["all"] if job.opt is None else job.opt
     asked = Asked.of(job, "search")
     validate(job, out)
+    join(job, "search")
     folder = ResultFolder.create("search", job.outputs)
     with Climb(job, asked, folder, is_search=True) as climb:
         winners = climb.run()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import choose_stack, explained, protected_script, validate
 from perfadvisor.errors import BadInput
@@ -40,7 +41,8 @@ def _trainings(
 
 
 def verify(job: Job, steps: int | None, patch: Path | None, candidate: str | None) -> None:
-    require_no_launcher("verify")
+    if not job.command:
+        require_no_launcher("verify, on the built-in workload,")
     validate(job)
     if (patch or candidate) and not job.command:
         raise BadInput("--patch and --candidate are for your own script. Name it after --.")
@@ -50,7 +52,8 @@ def verify(job: Job, steps: int | None, patch: Path | None, candidate: str | Non
     command = job.command
     if candidate is not None:
         validate_command(command := parse_command("--candidate", candidate))
-    with ResultFolder.create("verify", job.outputs) as folder, Scratch() as scratch:
+    join(job, "verify", job.command, command)
+    with ResultFolder.create("verify", job.outputs) as folder, Scratch(job.nodes) as scratch:
         copies = patched_copies(patch, scratch.new_folder()) if patch else {}
         catalog = job.catalog(scratch)
         stack = choose_stack(job, catalog)

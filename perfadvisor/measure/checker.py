@@ -20,7 +20,7 @@ from perfadvisor.protocol import (
     Mode,
     WatchCasts,
 )
-from perfadvisor.results.cards import Card, stack_label
+from perfadvisor.results.cards import Card, changing_batches, stack_label
 
 Judge = Callable[[CheckReport, CheckReport, CheckReport], numerics.Judgement]
 
@@ -150,8 +150,10 @@ class Checker:
         # A script's own option may pad its samples otherwise. Other samples show in the gradients.
         judge: Judge = partial(numerics.judge, new_draws=new_draws or target is not None)
         added = [card for card in stack if card not in self.reference]
-        if any(card.is_tried or card.changes == "batches" for card in added):
+        if changing_batches(added) or (len(added) == 1 and added[0].is_tried):
             judge = numerics.judge_own_switch
+        elif any(card.is_tried for card in added):  # each of which has had that check alone
+            judge = numerics.judge_same_steps
         if len(reports) != len(self.baseline):
             return Checked(numerics.Judgement("differs", "it has another number of ranks"), None)
         flawless = list(map(numerics.flawless_control, self.baseline, reports))

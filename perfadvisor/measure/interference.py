@@ -1,5 +1,6 @@
 """Notices what else is using the machine, and whether two workers fit in it."""
 
+import collections
 import contextlib
 import os
 import time
@@ -11,7 +12,6 @@ import pynvml
 
 from perfadvisor.process.worker import Worker
 from perfadvisor.protocol import Status
-from perfadvisor.worker.process import free_host_bytes
 
 _SECONDS_BETWEEN_READINGS = 2
 BUSY_SHARE = 0.07  # of our cores; an idle desktop stays well under it
@@ -110,11 +110,14 @@ class Monitor:
 def second_worker_fits(statuses: Sequence[Status]) -> bool:
     """Asked while one worker is alive, with its ranks' statuses."""
     margin = 2 * MEMORY_MARGIN - 1
-    if margin * sum(status.resident_bytes for status in statuses) > free_host_bytes():
-        return False
-    gpus = [status.gpu for status in statuses if status.gpu]
-    for gpu in gpus:
-        sharing = [other.reserved_bytes for other in gpus if other.uuid == gpu.uuid]
-        if margin * sum(sharing) + CUDA_CONTEXT_BYTES * len(sharing) > gpu.free_bytes:
-            return False
-    return True
+    resident: collections.Counter[str] = collections.Counter()
+    reserved: collections.Counter[str] = collections.Counter()
+    for each in statuses:
+        resident[each.node] += round(margin * each.resident_bytes)
+        if each.gpu:
+            reserved[each.gpu.uuid] += round(margin * each.gpu.reserved_bytes) + CUDA_CONTEXT_BYTES
+    return all(
+        resident[each.node] <= each.free_bytes
+        and (each.gpu is None or reserved[each.gpu.uuid] <= each.gpu.free_bytes)
+        for each in statuses
+    )

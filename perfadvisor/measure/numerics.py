@@ -247,14 +247,19 @@ def judge(
     return _blindness(control) or Judgement("same")
 
 
+def judge_same_steps(baseline: CheckReport, rung: CheckReport, control: CheckReport) -> Judgement:
+    """However their samples are padded and split: one batch of 64 is four of 16, accumulated."""
+    settings = {name: value for name, value in rung.settings.items() if name != BATCHES_SETTING}
+    return judge(baseline, replace(rung, settings=settings), control, new_draws=True)
+
+
 def judge_own_switch(baseline: CheckReport, rung: CheckReport, control: CheckReport) -> Judgement:
     """For a rung that may make its own batches: the same steps, another training, or a fault."""
-    # One batch of 64 is four of 16 that are accumulated.
-    settings = {name: value for name, value in rung.settings.items() if name != BATCHES_SETTING}
-    found = judge(baseline, replace(rung, settings=settings), control, new_draws=True)
+    found = judge_same_steps(baseline, rung, control)
     is_split_alike = rung.settings.get(BATCHES_SETTING) == baseline.settings.get(BATCHES_SETTING)
     is_same_model = rung.settings.get(WEIGHTS_SETTING) == baseline.settings.get(WEIGHTS_SETTING)
     has_same_batches = is_split_alike and rung.loaded == baseline.loaded
+    has_same_batches &= bool(rung.loaded) or rung.shapes == baseline.shapes  # with no DataLoader
     if found.answer == "same" or has_same_batches or not (is_same_model and rung.finite):
         return found
     fresh, usual = (len(set(each.used)) / max(1, len(each.used)) for each in (rung, baseline))
@@ -306,4 +311,8 @@ def judge_cast(loss: CastLoss) -> Judgement:
 
 
 def worst_of(judgements: Sequence[Judgement]) -> Judgement:
-    return min(judgements, key=lambda each: ("differs", "unclear", "same").index(each.answer))
+    """Of the ranks'. It names the rank, if others passed."""
+    worst = min(judgements, key=lambda each: ("differs", "unclear", "same").index(each.answer))
+    if worst.answer == "differs" and any(each.answer == "same" for each in judgements):
+        return replace(worst, reason=f"on rank {judgements.index(worst)}, {worst.reason}")
+    return worst

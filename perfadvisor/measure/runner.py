@@ -112,7 +112,8 @@ class Runner:
             with self.start([], self._checker.mode) as worker:
                 self._checker.lead_up(worker)
                 unasked = self._ask_plugins(worker, unasked, found)
-        self.monitor.gpu_uuids = {status.gpu.uuid for status in found.statuses if status.gpu}
+        here = (each for each in found.statuses if each.node == found.statuses[0].node)
+        self.monitor.gpu_uuids = {each.gpu.uuid for each in here if each.gpu}
         self.monitor.before_pair()
         self._staggered = bool(self.monitor.gpu_uuids) and self.target.steps_before_ready > 0
         self._survey = found

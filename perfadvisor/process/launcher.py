@@ -7,11 +7,13 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from perfadvisor import protocol
+from perfadvisor.process.nodes import Parts, free_port
 from perfadvisor.process.scratch import Kept, Scratch, entry_command
 from perfadvisor.process.target import Launch, Target
 from perfadvisor.protocol import Fault, Instructions, Mode
@@ -30,11 +32,26 @@ _PEERS_END_SECONDS = 1
 _LOG_TAIL_BYTES = 1 << 20
 
 
+@dataclass(frozen=True)
+class Part:
+    """Of a worker that spans several nodes: this node's name, and the port where they meet."""
+
+    node: str = ""
+    port: int = 0
+
+
 def instruct(
-    folder: Path, launch: Launch, stack: Sequence[Card], mode: Mode, address: str | None = None
+    folder: Path,
+    launch: Launch,
+    stack: Sequence[Card],
+    mode: Mode,
+    address: str | None = None,
+    part: Part | None = None,
 ) -> None:
-    specs, label = [card.spec for card in stack], stack_label(stack)
-    instructions = Instructions(label, specs, mode, address, launch.copied_under, launch.setup)
+    specs, label, part = [card.spec for card in stack], stack_label(stack), part or Part()
+    instructions = Instructions(
+        label, specs, mode, address, launch.copied_under, launch.setup, part.node, part.port
+    )
     (folder / protocol.INSTRUCTIONS_FILE).write_bytes(protocol.encode(instructions))
 
 
@@ -45,6 +62,8 @@ def _variables(scratch: Scratch, launch: Launch, mode: Mode) -> dict[str, str]:
         **os.environ,
         **(PINNED_ALLOCATOR if mode.pin_allocator else {}),
         "PYTHONUNBUFFERED": "1",
+        # It would take a frozen rank for one whose watchdog hangs. We notice hangs ourselves.
+        "TORCH_NCCL_ENABLE_MONITORING": "0",
         **launch.variables,
     }
     if shared.get("OMP_WAIT_POLICY", "").upper() == "ACTIVE":
@@ -72,15 +91,29 @@ class Processes:
         stack: Sequence[Card],
         mode: Mode,
         address: str | None = None,
+        part: Part | None = None,
     ) -> None:
         self.folder = scratch.new_folder()
+        self.parts: Parts | None = None
+        if scratch.nodes:
+            part = Part(scratch.nodes.own_name, free_port())
+            self.parts = scratch.nodes.start(
+                self.folder,
+                **target.for_other_nodes(),
+                stack=[card.model_dump(mode="json") for card in stack],
+                mode=protocol.encode(mode).decode(),
+                is_asked=address is not None,
+                port=part.port,
+            )
         self.launch = launch = target.launch(self.folder, mode)
         arguments, variables = tried(stack)
         launch.variables = variables | launch.variables
         if isinstance(launch.program, list):
             launch.program = [*launch.program, *arguments]
-        instruct(self.folder, launch, stack, mode, address)
+        instruct(self.folder, launch, stack, mode, address, part)
         shared = _variables(scratch, launch, mode)
+        if part:  # each worker has a store of its own, and not that of a torchrun around us
+            shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)
         # Inductor keeps its precompiled header, seconds of work, under TMPDIR and nowhere else.
         with contextlib.suppress(KeyError, OSError):
             (cache := scratch.folder / "inductor").mkdir(exist_ok=True)
@@ -101,7 +134,11 @@ class Processes:
                 self.trees[rank] = tree
 
     def exit_codes(self) -> list[int | None]:
-        return [tree.exit_code() for tree in self.trees.values()]
+        """Those here, and then one for each other node."""
+        if self.parts:
+            self.parts.nodes.listen()
+        elsewhere = self.parts.exit_codes.values() if self.parts else ()
+        return [*(tree.exit_code() for tree in self.trees.values()), *elsewhere]
 
     def has_ended(self, how_many: Callable[..., bool] = any, wait_seconds: float = 0) -> bool:
         """Whether `any` or `all` of the trees have."""
@@ -115,11 +152,15 @@ class Processes:
     def fault(self) -> Fault:
         """A rank that died without a word is the cause; the others only lost their peer."""
         self.has_ended(all, _PEERS_END_SECONDS)
-        codes = dict(zip(self.trees, self.exit_codes(), strict=True))
+        codes = dict(zip(self.trees, self.exit_codes(), strict=False))
         faults = read_faults(self.folder)
         for rank, code in codes.items() if len(codes) > 1 else ():
             if code and all(fault.rank != rank for fault in faults):
                 return exit_fault(f"rank {rank}", code)
+        for node, code in self.parts.exit_codes.items() if self.parts else ():
+            has_cause = any(each.node == node or each.kind != "lost_peer" for each in faults)
+            if code and not has_cause:
+                return exit_fault(f"the process on {node}", code)
         ended = [exit_fault("the process", code) for code in codes.values() if code is not None]
         return [*faults, *ended, Fault("exited", "the process lost one of its ranks")][0]
 
@@ -133,13 +174,21 @@ class Processes:
                         total += sum(process.cpu_times()[:4])
         return total
 
+    def where_it_hangs(self) -> Fault | None:
+        return None
+
     def output(self) -> str:
-        with contextlib.suppress(OSError), (self.folder / "log").open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-            return log.read().decode(errors="replace")
-        return ""
+        tails = []
+        for path in [*sorted(self.folder.glob("log of *")), self.folder / "log"]:
+            with contextlib.suppress(OSError), path.open("rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+                tails += [f"--- the {path.name} ---"] * bool(self.parts)
+                tails.append(log.read().decode(errors="replace"))
+        return "\n".join(tails)
 
     def close(self) -> None:
         for tree in self.trees.values():
             tree.kill()
+        if self.parts:
+            self.parts.close()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from perfadvisor.errors import Failure
+from perfadvisor.process.nodes import Nodes
 from perfadvisor.protocol import TEMPLATE_VARIABLE
 
 _LONGEST_TMPDIR = 45
@@ -57,6 +58,10 @@ class Kept:
 class Scratch:
     #: How long a template may take over its imports.
     template_seconds: float | None = None
+
+    def __init__(self, nodes: Nodes | None = None) -> None:
+        #: The other nodes of the job, on which every worker has a part too.
+        self.nodes = nodes
 
     def __enter__(self) -> Self:
         # Loader workers put sockets in here, and a socket's path is limited to 107 bytes.

@@ -44,6 +44,9 @@ class Target(Protocol):
     def finish_template(self) -> None:
         """Its template is to import no more."""
 
+    def for_other_nodes(self) -> dict[str, Any]:
+        """What tells it from the target that each of them has made of its own command line."""
+
     def settings(self) -> dict[str, Any]: ...
 
     def describe_placement(self, statuses: list[Status]) -> tuple[str, str | None]:

@@ -2,20 +2,15 @@
 
 import contextlib
 import math
-import os
-import secrets
-import select
+import selectors
 import signal
-import socket
-import struct
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 from perfadvisor import protocol
 from perfadvisor.process.launcher import Processes
+from perfadvisor.process.ranks import Ranks
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.protocol import Fault, Gathered, Mode, Ready, Reply, Request
@@ -30,20 +25,13 @@ _LAST_WORDS_SECONDS = 5
 class WorkerFailed(Exception):
     def __init__(self, fault: Fault, stack: Sequence[Card], output: str) -> None:
         remedies = [fix for c in stack for sign, fix in c.remedies.items() if sign in fault.text]
-        super().__init__("; ".join([fault.text, *remedies]))
+        where = f"on {fault.node}: " if fault.node else ""
+        super().__init__("; ".join([where + fault.text, *remedies]))
         self.fault, self.stack, self.output = fault, stack, output
 
 
 class OutOfTime(Exception):
     """The command's budget is spent. The worker that was being waited for is of no more use."""
-
-
-@dataclass
-class _Rank:
-    connection: socket.socket
-    pid: int
-    received: bytes = b""
-    reply: Any = None
 
 
 class Worker:
@@ -58,13 +46,18 @@ class Worker:
         #: What is on now, with any that were switched on.
         self.stack = list(stack)
         self.steps_taken, self.deadline = target.steps_before_ready, deadline
-        self._ranks: list[_Rank] = []
-        # An abstract socket has no file to leave behind, and no port.
-        address = f"perfadvisor-{secrets.token_hex(16)}"
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind("\0" + address)
-        self._listener.listen(socket.SOMAXCONN)
-        self.processes = Processes(scratch, target, stack, mode, address)
+        #: The connections in the order of their ranks, and what each has replied.
+        self._order: list[Hashable] = []
+        self._replies: dict[Hashable, Any] = {}
+        self._has_lost_a_rank = False
+        self._selector = selectors.DefaultSelector()
+        self._ranks = Ranks(scratch.new_folder(), self._selector, self._take)
+        self.processes = Processes(scratch, target, stack, mode, self._ranks.address)
+        self._parts = self.processes.parts
+        if self._parts:
+            self._parts.on_line = self._take
+            nodes = self._parts.nodes
+            self._selector.register(nodes.fileno(), selectors.EVENT_READ, nodes.listen)
 
     def __enter__(self) -> Self:
         return self
@@ -73,84 +66,83 @@ class Worker:
         self.close(at_once=kind is not None)
 
     def wait_until_ready(self, seconds: float) -> None:
-        self._collect(seconds, accepting=True)
-        self._ranks.sort(key=lambda rank: rank.reply.rank if isinstance(rank.reply, Ready) else 0)
+        self._collect(seconds)
+        ranks = {
+            key: each.rank if isinstance(each, Ready) else 0 for key, each in self._replies.items()
+        }
+        self._order = sorted(ranks, key=ranks.__getitem__)
 
     def ask(self, request: Request[Reply], seconds: float) -> list[Reply]:
         """Thaw the ranks, and return each one's reply. They freeze again as they answer."""
-        for rank in self._ranks:
-            rank.reply = None
-            with contextlib.suppress(OSError):  # a dead rank is noticed while collecting
-                rank.connection.sendall(protocol.encode(request))
-        self._signal(signal.SIGCONT, self._ranks)
-        return self._collect(seconds, accepting=False)
+        self._replies.clear()
+        if self._parts:
+            self._parts.tell("ask", request=protocol.encode(request).decode())
+        self._ranks.send(protocol.encode(request))
+        self._collect(seconds)
+        if isinstance(first := next(iter(self._replies.values())), Gathered):
+            return first.replies
+        return [self._replies[key] for key in self._order]
 
     def close(self, at_once: bool = False) -> None:
-        self._listener.close()
-        for rank in self._ranks:
-            rank.connection.close()
+        self._ranks.close()
         if not at_once and profiler_attached():
             # A profiler saves a process's last events only if it exits by itself.
-            self._signal(signal.SIGCONT, self._ranks)
+            self._ranks.signal(signal.SIGCONT)
             self.processes.has_ended(all, wait_seconds=60)
-        self._ranks = []
+        self._selector.close()
         self.processes.close()
 
-    def _signal(self, number: signal.Signals, ranks: Sequence[_Rank]) -> None:
-        for rank in ranks:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(rank.pid, number)
+    def _take(self, connection: Hashable, line: bytes) -> None:
+        if line:
+            self._replies[connection] = protocol.decode(line, object)
+        self._has_lost_a_rank |= not line
 
-    def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        pid, uid, _ = struct.unpack(
-            "3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )
-        if uid == os.geteuid():
-            self._ranks.append(_Rank(connection, pid))
-        else:
-            connection.close()
+    def _all_have_replied(self) -> bool:
+        first = next(iter(self._replies.values()), None)
+        expected = first.ranks if isinstance(first, Ready) else len(self._order)
+        return isinstance(first, Gathered) or len(self._replies) >= max(1, expected)
 
-    def _collect(self, seconds: float, accepting: bool) -> list[Any]:
-        waited, heartbeat = 0.0, b""
-        while True:
-            replies = [rank.reply for rank in self._ranks if rank.reply is not None]
-            if replies and isinstance(replies[0], Gathered):
-                return replies[0].replies
-            expected = replies[0].ranks if accepting and replies else len(self._ranks)
-            if replies and len(replies) >= expected:
-                # Not sooner: a rank that is done may still be serving its peers' all-reduce.
-                self._signal(signal.SIGSTOP, self._ranks)
-                return replies
-            if time.monotonic() > self.deadline:
-                raise OutOfTime
-            sockets = [rank.connection for rank in self._ranks]
-            sockets += [self._listener] if accepting else []
+    def _collect(self, seconds: float) -> None:
+        waited, heartbeat, next_look = 0.0, b"", time.monotonic() + _POLL_SECONDS
+        while not self._all_have_replied():
+            if self._has_lost_a_rank:
+                raise self._failure()
             began = time.monotonic()
-            ready = select.select(sockets, [], [], _POLL_SECONDS)[0]
+            if began > self.deadline:
+                raise OutOfTime
+            for key, _ in self._selector.select(_POLL_SECONDS):
+                key.data()
             # Capped, so that time spent suspended (Ctrl-Z) is not taken for a hang.
             waited += min(time.monotonic() - began, 4 * _POLL_SECONDS)
-            if self._listener in ready:
-                self._accept()
-            for rank in self._ranks:
-                if rank.connection in ready:
-                    self._receive(rank)
-            if not ready and (self.processes.has_ended() or self._a_rank_is_gone()):
-                raise self._failure()
-            if not ready and heartbeat != (latest := self._heartbeat()):
+            if time.monotonic() < next_look or self._all_have_replied():
+                continue
+            next_look = time.monotonic() + _POLL_SECONDS
+            self._look_for_faults()
+            if heartbeat != (latest := self._heartbeat()):
                 waited, heartbeat = 0.0, latest
-            if fault := self._why_no_step(has_given_up=False):
-                raise self._failed(fault)
             if waited > seconds:
-                fault = self._why_no_step(has_given_up=True) or Fault("hung", "hung")
-                fault.text += f" (waited {seconds:.0f} s; --timeout raises this limit)"
-                raise self._failed([*read_faults(self.processes.folder), fault][0])
+                raise self._hung(seconds)
+        if not isinstance(next(iter(self._replies.values())), Gathered):
+            # Not sooner: a rank that is done may still be serving its peers' all-reduce.
+            self._ranks.signal(signal.SIGSTOP)
+            if self._parts:
+                self._parts.tell("freeze")
 
-    def _why_no_step(self, has_given_up: bool) -> Fault | None:
+    def _look_for_faults(self) -> None:
+        if self.processes.has_ended() or self._ranks.one_is_gone():
+            raise self._failure()
         explain, trees = self.processes.launch.why_no_step, self.processes.trees
-        if explain is None or self._ranks:
-            return None
-        return explain(self.processes.folder, None if has_given_up else trees[None].pid)
+        is_starting = explain and not (self._order or self._replies)
+        if fault := explain and is_starting and explain(self.processes.folder, trees[None].pid):
+            raise self._failed(fault)
+
+    def _hung(self, seconds: float) -> WorkerFailed:
+        processes, explain = self.processes, self.processes.launch.why_no_step
+        fault = processes.where_it_hangs() or Fault("hung", "hung")
+        if explain and not (self._order or self._replies):
+            fault = explain(processes.folder, None) or fault
+        fault.text += f" (waited {seconds:.0f} s; --timeout raises this limit)"
+        return self._failed([*read_faults(processes.folder), fault][0])
 
     def _heartbeat(self) -> bytes:
         """A script's count of its steps, then a number that changes while it is alive."""
@@ -158,33 +150,20 @@ class Worker:
             return (self.processes.folder / protocol.HEARTBEAT_FILE).read_bytes()
         return b""
 
-    def _a_rank_is_gone(self) -> bool:
-        # Its socket can stay open in the loader workers that it forked.
-        return any(not Path(f"/proc/{rank.pid}").exists() for rank in self._ranks)
-
-    def _receive(self, rank: _Rank) -> None:
-        try:
-            data = rank.connection.recv(1 << 20)
-        except OSError:
-            data = b""
-        if not data:
-            raise self._failure()
-        rank.received += data
-        if rank.received.endswith(b"\n"):
-            rank.reply, rank.received = protocol.decode(rank.received, object), b""
-
     def _failed(self, fault: Fault) -> WorkerFailed:
         return WorkerFailed(fault, self.stack, self.processes.output())
 
     def _failure(self) -> WorkerFailed:
         processes, explain = self.processes, self.processes.launch.why_no_step
         # A script's launcher takes a while to end.
-        processes.has_ended(wait_seconds=_LAST_WORDS_SECONDS * (5 if explain else 1))
+        patience = _LAST_WORDS_SECONDS * (5 if explain else 1)
+        if processes.has_ended(wait_seconds=patience) and not any(processes.exit_codes()):
+            processes.has_ended(all, patience if self._parts else 0)
         if explain and (certain := explain(processes.folder, processes.trees[None].pid)):
             return self._failed(certain)
         # A wrapper such as `python train.py | tee log` exits with 0 after a crash.
         has_crashed = any(fault.is_fatal for fault in read_faults(processes.folder))
-        if not explain or has_crashed or processes.exit_codes() != [0]:
+        if not explain or has_crashed or set(processes.exit_codes()) != {0}:
             return self._failed(processes.fault())
         steps = int((self._heartbeat().split() or [b"0"])[0])
         finished = Fault("finished", f"it ended after {steps} steps", steps=steps)

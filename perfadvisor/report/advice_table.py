@@ -58,7 +58,12 @@ def figure_rows(result: AdviseResult) -> list[tuple[str, str]]:
         wait = f"{own.loader_wait_percent:.1f}% of the time, nothing hides its wait"
         rows.append(("Loading" if "Loader" in result.header else "Loader", wait))
     if result.straggler is not None:
-        rows.append(("Straggler", f"rank {result.straggler}; the others wait for it"))
+        node = result.ranks[result.judged].node
+        where = f", on {node}" if node else ""
+        rows.append(("Straggler", f"rank {result.straggler}{where}; the others wait for it"))
+    if collectives := result.ranks[result.judged].collectives:
+        parts = (f"{c.name} {number(c.ms)} ms, {number(c.exposed_ms)} exposed" for c in collectives)
+        rows.append(("Collectives", "; ".join(parts)))
     if result.memory and result.memory.weights:
         rows.append(("Memory", _memory(result.memory)))
     return rows + whole_run_rows(result.whole_run)

@@ -68,6 +68,13 @@ class Bar(BaseModel):
     busy_share: float = 1
 
 
+class Collective(BaseModel):
+    name: str
+    ms: float
+    #: The part that no compute hides.
+    exposed_ms: float
+
+
 class RankFigures(BaseModel):
     """Times are per step or, with no steps, of the whole trace."""
 
@@ -89,6 +96,9 @@ class RankFigures(BaseModel):
     top_kernels: list[Top]
     top_operators: list[Top]
     one_step: list[Bar]
+    collectives: list[Collective] = []
+    #: Where a live training ran on several.
+    node: str | None = None
 
 
 class Recommendation(BaseModel):

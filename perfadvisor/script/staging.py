@@ -95,9 +95,10 @@ def validate_command(command: Sequence[str]) -> None:
     if not shutil.which(program):
         hint = f"Did you mean python {program}?" if program.endswith(".py") else "Check its path."
         raise BadInput(f"cannot run {program!r}: it is not an executable program. {hint}")
-    if Path(program).name.startswith("deepspeed"):
+    flags = {word.partition("=")[0] for word in command}
+    if Path(program).name.startswith("deepspeed") or flags & {"--deepspeed", "--use_deepspeed"}:
         raise BadInput(
-            "DeepSpeed is not supported: every rank must hold the whole model, as in DDP."
+            "DeepSpeed is not supported. perfadvisor works with DDP, and with torch's own FSDP."
         )
     if Path(program).name.startswith("python"):
         for word in command[1:]:

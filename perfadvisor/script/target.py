@@ -1,6 +1,7 @@
 """A user's script, as the coordinator sees it."""
 
 import ast
+import base64
 import contextlib
 import json
 import operator
@@ -115,6 +116,11 @@ class ScriptTarget:
         with self._notes.open("ab") as notes:
             notes.write(END_OF_NOTES)
 
+    def for_other_nodes(self) -> dict[str, Any]:
+        contents = {path: Path(copy).read_bytes() for path, copy in self.replacements.items()}
+        files = {path: base64.b64encode(content).decode() for path, content in contents.items()}
+        return {"command": self.command, "files": files}
+
     def settings(self) -> dict[str, Any]:
         return {"command": shlex.join(self.command)}
 
@@ -124,7 +130,11 @@ class ScriptTarget:
         where = plural(gpus, "GPU") if gpus else "the CPU"
         if backend is None:
             return f"one process on {where}", None
-        return f"{plural(len(statuses), 'rank')} on {where} over {backend}", backend
+        if (nodes := len({status.node for status in statuses})) > 1:
+            where += f" of {nodes} nodes"
+        sharding = statuses[0].script and statuses[0].script.sharding
+        ranks = plural(len(statuses), f"{sharding} rank" if sharding else "rank")
+        return f"{ranks} on {where} over {backend}", backend
 
     def header(self, status: Status, with_baseline: bool = False) -> dict[str, str]:
         rows = {"Script": shlex.join(self.command)}

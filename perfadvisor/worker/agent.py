@@ -57,7 +57,7 @@ class Agent:
     def _serve(self) -> Iterator[None]:
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(None)
-        connection.connect(f"\0{self._instructions.address}")
+        connection.connect(str(self._instructions.address))
         lines = connection.makefile("rb")
         reply: object = protocol.Ready(self._training.rank, self._training.ranks)
         while True:
@@ -84,7 +84,8 @@ class Agent:
                 forget_peak(self._training.device)
             return True
         if isinstance(request, protocol.GetStatus):
-            return self._complete(status(self._phases.stack, self._has_stepped))
+            found = self._complete(status(self._phases.stack, self._has_stepped))
+            return replace(found, node=self._instructions.node)
         process.signal_children(signal.SIGCONT)
         if isinstance(request, TakeTurn):
             return (yield from self._turn(request))

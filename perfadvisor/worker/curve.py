@@ -13,6 +13,7 @@ import torch
 from perfadvisor.hooks import Training
 from perfadvisor.protocol import CURVE_FILE, CurvePart, Proof, Status, encode
 from perfadvisor.worker import process, repeatable, tensors
+from perfadvisor.worker.torch_compat import local
 
 #: A rerun's relative disturbance of each weight: one rounding to bf16. With less, a chaotic
 #: training could leave its path sooner under a correct optimization than in any rerun.
@@ -33,7 +34,7 @@ class Curve:
     def saw_loss(self, loss: object) -> None:
         if isinstance(loss, torch.Tensor) and loss.numel() == 1:
             # A copy, since a CUDA graph's next replay overwrites it.
-            self._of_this_step.append(loss.detach().clone())
+            self._of_this_step.append(local(loss.detach()).clone())
 
     def _seed_for(self, *words: object) -> int:
         # From the script's own seed, so that ranks draw alike only where it made them.
@@ -75,8 +76,9 @@ class Curve:
         generator = torch.Generator().manual_seed(self._proof.rerun)
         for _, weight in tensors.weights(training):
             if weight.requires_grad and weight.is_floating_point():
-                noise = torch.randn(weight.shape, generator=generator, device="cpu")
-                weight.data.mul_((1 + NOISE * noise).to(weight))
+                own = local(weight)
+                noise = torch.randn(own.shape, generator=generator, device="cpu")
+                own.data.mul_((1 + NOISE * noise).to(own))
 
     def write(self) -> None:
         losses = [sum(map(float, step)) if step else None for step in self._unwritten]

@@ -24,7 +24,7 @@ from perfadvisor.worker.plugin import Plugin
 def _machine() -> tuple[Machine, Training]:
     import torch  # a plugin's file alone may not need it
 
-    from perfadvisor.worker.status import usable_cores
+    from perfadvisor.worker.process import usable_cores
 
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()

@@ -79,9 +79,10 @@ def exit_fault(subject: str, code: int) -> Fault:
     return Fault("out_of_memory" if -code == signal.SIGKILL else "exited", text)
 
 
-def leave_fault(fault: Fault) -> None:
+def leave_fault(fault: Fault, folder: Path | None = None) -> None:
     with contextlib.suppress(OSError, KeyError):
-        folder, name = Path(os.environ[FOLDER_VARIABLE]), f"{time.monotonic_ns():020}-{os.getpid()}"
+        folder = folder or Path(os.environ[FOLDER_VARIABLE])
+        name = f"{time.time_ns():020}-{os.getpid()}"  # by a clock that nodes have in common
         (folder / name).write_bytes(encode(fault))
         (folder / name).replace(folder / f"fault-{name}")
 

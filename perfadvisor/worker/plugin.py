@@ -21,6 +21,11 @@ from perfadvisor.worker.faults import why_too_new
 _PREFIX = "perfadvisor_"
 HOOKS = [name.removeprefix(_PREFIX) for name in vars(Hooks) if name.startswith(_PREFIX)]
 
+ONLY_FSDP2 = (
+    "the script uses FSDP1, whose flat weights no plugin can change. advise, compare and --try "
+    "work on it; for the rest, move to fully_shard"
+)
+
 
 class PluginError(Exception):
     """A plugin does not keep to the contract."""
@@ -88,7 +93,16 @@ class Plugin:
         impl = self.hooks[hook]
         return impl.function(*[arguments[name] for name in impl.argnames])
 
+    @property
+    def acts(self) -> bool:
+        return bool(set(self.hooks) - {"describe", "advise"})
+
     def why_unavailable(self, training: Training) -> str | None:
+        if training.models and self.acts:
+            from perfadvisor.worker.torch_compat import sharding_of  # the coordinator has no torch
+
+            if sharding_of(training.models) == "FSDP1":
+                return ONLY_FSDP2
         if reason := self.call("unavailable", training=training):
             return str(reason)
         if "step" in self.hooks and "model" not in self.hooks and training.host == "script":

@@ -61,6 +61,16 @@ def peak_resident_bytes() -> int:
     return int(match[1]) * 1024 if match else 0
 
 
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    for folder in control_groups("cpu"):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # "max" is no limit, nor is -1
+                quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+                cores = min(cores, quota // period) if quota > 0 else cores
+    return max(1, cores)
+
+
 def free_host_bytes() -> int:
     found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
     free = 1024 * int(found[1]) if found else 0

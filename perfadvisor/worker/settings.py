@@ -10,7 +10,7 @@ import torch
 from perfadvisor.hooks import Training
 from perfadvisor.protocol import BATCHES_SETTING, WEIGHTS_SETTING
 from perfadvisor.worker import tensors
-from perfadvisor.worker.torch_compat import Dropout
+from perfadvisor.worker.torch_compat import Dropout, shard_groups
 
 _HYPERPARAMETERS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")
 
@@ -43,6 +43,11 @@ def precision(training: Training) -> str:
         training.autocast_dtype,
         *(w.dtype for _, w in tensors.weights(training)),
         *(weight.dtype for weight in training.masters),
+        *(
+            group.mp_policy.param_dtype
+            for m in training.models
+            for group in shard_groups(m.modules())
+        ),
     }
     if torch.bfloat16 in dtypes:
         return "bf16"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import platform
 from pathlib import Path
 
@@ -12,20 +11,10 @@ import torch
 
 from perfadvisor.protocol import Gpu, Status
 from perfadvisor.worker.plugin import Stack
-from perfadvisor.worker.process import peak_resident_bytes
+from perfadvisor.worker.process import free_host_bytes, peak_resident_bytes
 from perfadvisor.worker.settings import precision
 from perfadvisor.worker.tensors import weights_are_finite
 from perfadvisor.worker.torch_compat import gpu_uuid
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    if limit.exists():
-        quota, period = limit.read_text().split()
-        if quota != "max":
-            cores = min(cores, int(quota) // int(period))
-    return max(1, cores)
 
 
 def _gpu(device: torch.device) -> Gpu:
@@ -64,6 +53,7 @@ def status(stack: Stack, has_stepped: bool = True) -> Status:
         setup_seconds=stack.setup_seconds,
         threads=torch.get_num_threads(),
         resident_bytes=resident,
+        free_bytes=free_host_bytes(),
         memory_bytes=torch.cuda.max_memory_allocated(training.device) if on_gpu else resident,
         finite=weights_are_finite(training),
         parameters=sum(p.numel() for model in training.models for p in model.parameters()),

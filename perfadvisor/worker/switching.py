@@ -9,7 +9,7 @@ from perfadvisor.worker.plugin import Plugin, PluginError, Stack
 from perfadvisor.worker.tensors import align_state
 
 #: These act on what is made before the first step, and cannot be called again.
-_ONLY_AT_THE_START = {"ddp", "replica", "loader", "epoch", "step"}
+_ONLY_AT_THE_START = {"ddp", "replica", "shard", "loader", "epoch", "step"}
 
 
 def can_switch(plugin: Plugin, stack: Stack) -> bool:

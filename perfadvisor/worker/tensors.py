@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from perfadvisor.hooks import Training
-from perfadvisor.worker.torch_compat import tree_leaves
+from perfadvisor.worker.torch_compat import local, tree_leaves
 
 Named = list[tuple[str, torch.Tensor]]
 
@@ -35,7 +35,12 @@ def align_state(optimizer: torch.optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         for name, value in state.items() if isinstance(state, dict) else ():
             alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
-            if alike and not value.is_sparse and value.stride() != parameter.stride():
+            if (
+                alike
+                and local(value) is value
+                and not value.is_sparse
+                and value.stride() != parameter.stride()
+            ):
                 state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
@@ -58,7 +63,7 @@ def buffers(training: Training) -> Named:
 
 
 def weights_are_finite(training: Training) -> bool:
-    return all(bool(weight.detach().sum().isfinite()) for _, weight in weights(training))
+    return all(bool(local(weight).detach().sum().isfinite()) for _, weight in weights(training))
 
 
 def batch_tensors(batch: Any) -> list[torch.Tensor]:

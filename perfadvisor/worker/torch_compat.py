@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import datetime
 import functools
 import gc
 import importlib
@@ -174,6 +175,14 @@ def allow_reading_ahead(on_read: Callable[[Any], None]) -> None:
         kind._next_data = taking_what_was_read(kind._next_data)
 
 
+@functools.cache
+def finish_batches(finish: Callable[[Any], Any]) -> None:
+    """From now on, every loader passes each batch through `finish`, in the script's own process."""
+    kind: Any
+    for kind in dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter:
+        kind._next_data = lambda iterator, read=kind._next_data: finish(read(iterator))
+
+
 def next_batch_of(iterator: Any) -> Callable[[], Any] | None:
     """A function that reads it, unless it has been read ahead already."""
     return None if "perfadvisor_ahead" in vars(iterator) else iterator._next_data
@@ -248,6 +257,72 @@ def around_step(optimizer: Any) -> Iterator[None]:
     yield
     for hook in optimizer._optimizer_step_post_hooks.values():
         hook(optimizer, (optimizer,), {})
+
+
+def never_time_out() -> None:
+    """For a worker that is frozen, or waits, while its rival compiles.
+
+    NCCL's watchdog looks at the host's clock before it asks whether a collective has finished.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+    make_group = c10d._new_process_group_helper
+
+    @functools.wraps(make_group)
+    def make_patient_group(*args: Any, **kwargs: Any) -> Any:
+        return make_group(*args, **kwargs | {"timeout": datetime.timedelta(days=7)})
+
+    c10d._new_process_group_helper = make_patient_group
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's own part of a DTensor, without a copy. Any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_distributed_type(kind: type) -> bool:
+    return any(each.__name__ == "DTensor" for each in kind.__mro__)
+
+
+def sharding_of(models: Iterable[nn.Module]) -> str | None:
+    layers = [layer for model in models for layer in model.modules()]
+    if any(map(is_sharded, layers)):
+        return "FSDP2"
+    if any(hasattr(type(layer), "summon_full_params") for layer in layers):
+        return "FSDP1"
+    weights = (weight for layer in layers for weight in layer.parameters(recurse=False))
+    return "DTensor" if any(local(each) is not each for each in weights) else None
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """By FSDP2's `fully_shard`."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def unsharded_class(module: nn.Module) -> type:
+    """FSDP2 gives a module a class of its own."""
+    return type(module).__mro__[2 if is_sharded(module) else 0]
+
+
+def shard_groups(modules: Iterable[Any]) -> list[Any]:
+    """FSDP2's. Each has `mp_policy`, `reduce_grads` and `post_forward_mesh_info`."""
+    states = [module._get_fsdp_state() for module in modules if is_sharded(module)]
+    groups = (getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states)
+    return [group for each in groups for group in each if group is not None]
+
+
+def prefetches_by_hand(module: Any) -> bool:
+    return bool(module._get_fsdp_state()._states_to_forward_prefetch)
+
+
+def reduce_held_gradients(module: Any) -> None:
+    """Of an FSDP2 root whose last backward pass was told not to."""
+    module.set_requires_gradient_sync(True)
+    if (state := module._get_fsdp_state())._is_root:
+        state._root_post_backward_final_callback()
+
+
+#: Where `fully_shard` is defined.
+SHARDING_MODULE = "torch.distributed.fsdp._fully_shard._fully_shard"
 
 
 def communication_hooks(replica: Any) -> list[Callable[..., Any]]:
@@ -328,8 +403,8 @@ def call_uncompiled(module: nn.Module) -> Callable[..., Any]:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """Without a copy, also of a sparse tensor that is not coalesced."""
-    return tensor._values() if tensor.is_sparse else tensor
+    """Without a copy, also of a sparse tensor that is not coalesced, or of a DTensor."""
+    return tensor._values() if tensor.is_sparse else local(tensor)
 
 
 def unscale_and_check(gradients: list[Tensor], found: Tensor, factor: Tensor) -> None:

@@ -66,11 +66,25 @@ def first_node(node_list: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
+def _has_own_gpu(found: Mapping[str, str]) -> bool:
+    """Slurm then shows each task only its own, which looks like one GPU for all."""
+    binding = found.get("SLURM_GPU_BIND", "") + found.get("SLURM_TRES_BIND", "")
+    if sharing := re.search(r"single:(\d+)", binding):
+        return sharing[1] == "1"
+    if "SLURM_NTASKS_PER_GPU" in found:
+        return found["SLURM_NTASKS_PER_GPU"] == "1"
+    if listed := re.search(r"(?:map|mask)_gpu:([\w,*]+)", binding):
+        return "*" not in listed[1] and len(set(gpus := listed[1].split(","))) == len(gpus) > 1
+    per_task = "SLURM_GPUS_PER_TASK" in found or "gpu" in found.get("SLURM_TRES_PER_TASK", "")
+    return per_task or "per_task" in binding
+
+
 def _from_slurm(found: Mapping[str, str]) -> dict[str, object] | None:
     # A batch script has SLURM_PROCID and SLURM_NTASKS too, without being one of the tasks.
     in_step = any(name in found for name in ("SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"))
     was_told_where = "MASTER_ADDR" in found and found.get("ENVIRONMENT") != "BATCH"
-    if "SLURM_PROCID" not in found or not (in_step or was_told_where):
+    is_a_shell = "SLURM_PTY_PORT" in found  # srun --pty: only its first task has the terminal
+    if "SLURM_PROCID" not in found or is_a_shell or not (in_step or was_told_where):
         return None
     ranks = found.get("SLURM_STEP_NUM_TASKS") or found.get("SLURM_NTASKS", "1")
     per_node = found.get("SLURM_STEP_TASKS_PER_NODE") or found.get("SLURM_TASKS_PER_NODE")
@@ -88,8 +102,7 @@ def _from_slurm(found: Mapping[str, str]) -> dict[str, object] | None:
         "address": found.get("MASTER_ADDR") or (nodes and first_node(nodes)),
         "port": found.get("MASTER_PORT") or _FIRST_PORT + int(job or 0) % _PORTS,
         "cores": found.get("SLURM_CPUS_PER_TASK"),
-        "has_own_gpu": "SLURM_GPUS_PER_TASK" in found
-        or "gpu" in found.get("SLURM_TRES_PER_TASK", ""),
+        "has_own_gpu": _has_own_gpu(found),
     }
 
 
@@ -125,5 +138,5 @@ def require_no_launcher(command: str) -> None:
     if outside := find_cluster_rank():
         raise BadInput(
             f"{command} starts its own ranks, on one machine, so it cannot run under "
-            f"{outside.launcher}. Start it alone, with --gpus N; or use run or train."
+            f"{outside.launcher}. Start it alone."
         )

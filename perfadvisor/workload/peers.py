@@ -17,13 +17,15 @@ Value = TypeVar("Value")
 class Peers:
     def __init__(self, placement: Placement, rank: int, timeout: float | None = None) -> None:
         self.rank, self.ranks = rank, placement.ranks
-        #: Under torchrun or srun, every rank has one.
-        self.has_own_coordinator = placement.cluster is not None
+        #: In `run` and `train` under torchrun or srun, every rank has one.
+        self.has_own_coordinator = placement.cluster is not None and not placement.per_member
         self.device = torch.device("cpu")
         self._group: Any = None
         self._vote: tuple[torch.Tensor, Any] | None = None
         if placement.device == "cuda":
-            local_rank = placement.cluster.local_rank if placement.cluster else rank
+            own = placement.own_ranks
+            before = placement.cluster.local_rank * len(own) if placement.cluster else 0
+            local_rank = before + own.index(rank)
             self.device = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         if placement.backend is None:

@@ -20,6 +20,16 @@ class Placement(BaseModel, Sendable):
     cores_per_rank: int
     #: Set when an outside launcher started this command as one of the ranks.
     cluster: ClusterRank | None = None
+    #: Above 0, the first of those commands coordinates them all, and each runs this many ranks.
+    per_member: int = 0
+
+    @property
+    def own_ranks(self) -> range:
+        """Those that this command starts."""
+        if self.cluster is None:
+            return range(self.ranks)
+        count = self.per_member or 1
+        return range(self.ranks)[self.cluster.rank * count :][:count]
 
     @property
     def loader_cores(self) -> int:
@@ -45,8 +55,21 @@ class Placement(BaseModel, Sendable):
         return f"{ranks} on the CPU over gloo, {cores} each; no GPU is used"
 
 
+def _ranks_each(ranks: int | None, gpus: int, cluster: ClusterRank) -> int:
+    if ranks and ranks % cluster.ranks:
+        raise BadInput(
+            f"--gpus counts all nodes' ranks, and {ranks} do not divide among {cluster.ranks}."
+        )
+    return ranks // cluster.ranks if ranks else (gpus or 1) if cluster.local_ranks == 1 else 1
+
+
 def place(
-    device: str, ranks: int | None, gpus: int, cores: int, cluster: ClusterRank | None = None
+    device: str,
+    ranks: int | None,
+    gpus: int,
+    cores: int,
+    cluster: ClusterRank | None = None,
+    is_shared: bool = False,
 ) -> Placement:
     """`ranks` is what --gpus asked for; `gpus` and `cores` are what this machine has."""
     if device == "cuda" and not gpus:
@@ -54,21 +77,24 @@ def place(
             "--device cuda was given, but torch finds no CUDA GPU. Check nvidia-smi and "
             "CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
-    if cluster and ranks not in (None, cluster.ranks):
+    each = _ranks_each(ranks, gpus * (device != "cpu"), cluster) if cluster and is_shared else 1
+    if cluster and not is_shared and ranks not in (None, cluster.ranks):
         raise BadInput(
             f"--gpus is {ranks}, but {cluster.launcher} started {cluster.ranks} ranks. "
             "Leave --gpus out."
         )
     here = (cluster.local_ranks or min(cluster.ranks, gpus or 1)) if cluster else ranks or 1
+    here = each * (cluster.local_ranks or 1) if cluster and each > 1 else here
     used = 0 if device == "cpu" else min(gpus, here)
     # NCCL refuses two ranks on one GPU.
-    own_gpu = used == here or bool(used and cluster and cluster.has_own_gpu)
-    share = min(cores, cluster.cores) if cluster and cluster.cores else cores // here
+    own_gpu = used == here or bool(used >= each and cluster and cluster.has_own_gpu)
+    share = min(cores, cluster.cores) // each if cluster and cluster.cores else cores // here
     return Placement(
         device="cuda" if used else "cpu",
-        ranks=cluster.ranks if cluster else here,
+        ranks=cluster.ranks * each if cluster else here,
         backend=None if ranks is None and not cluster else "nccl" if own_gpu else "gloo",
         gpus=used,
         cores_per_rank=max(1, share),
         cluster=cluster,
+        per_member=each * bool(cluster and is_shared),
     )

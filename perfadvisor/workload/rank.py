@@ -19,6 +19,7 @@ from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
 from perfadvisor.worker.study.loading import follow_loaders
+from perfadvisor.worker.torch_compat import never_time_out
 from perfadvisor.workload.peers import Peers
 from perfadvisor.workload.target import WorkloadTarget
 from perfadvisor.workload.trainer import Trainer
@@ -30,6 +31,10 @@ def start(instructions: Instructions, timeout: float | None = None) -> tuple[Tra
     placement, data = target.placement, target.data
     if placement.cluster is None:
         os.environ["LOCAL_RANK"] = str(rank)  # as under torchrun, for plugins
+    if instructions.port:
+        os.environ["MASTER_PORT"] = str(instructions.port)
+    if instructions.address and (placement.cluster is None or placement.per_member):
+        never_time_out()
     peers = Peers(placement, rank, timeout)
     training = Training(peers.device, "workload", rank, placement.ranks, placement.cores_per_rank)
     mode = instructions.mode

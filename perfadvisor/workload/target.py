@@ -1,5 +1,6 @@
 """The reference workload, as the coordinator sees it."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -58,11 +59,20 @@ class WorkloadTarget(Message):
     steps_before_ready: ClassVar[int] = 0
 
     @classmethod
-    def prepare(cls, asked: Config, machine: Machine, folder: Path, test: bool = False) -> Self:
-        """Reads the data into `folder`; with `test`, the validation images too."""
-        placement = place(
-            asked.device, asked.gpus, len(machine.gpus), machine.cores, find_cluster_rank()
-        )
+    def prepare(
+        cls,
+        asked: Config,
+        machine: Machine,
+        folder: Path,
+        test: bool = False,
+        is_shared: bool = False,
+    ) -> Self:
+        """Reads the data into `folder`; with `test`, the validation images too.
+
+        With `is_shared`, the first of a launcher's commands coordinates the ranks of all.
+        """
+        gpus, cluster = len(machine.gpus), find_cluster_rank()
+        placement = place(asked.device, asked.gpus, gpus, machine.cores, cluster, is_shared)
         config = asked.placed(placement)
         _require_model(config.model)
         images = sources.load(config.data, config.data_path, test)
@@ -94,11 +104,21 @@ class WorkloadTarget(Message):
         return Launch(
             variables | {"WORLD_SIZE": str(placement.ranks)},
             "perfadvisor.workload.rank",
-            [placement.cluster.rank] if placement.cluster else range(placement.ranks),
+            placement.own_ranks,
             # A profiler does not survive a fork, nor does CUDA if an import has started it.
             may_fork=(mode.forked or placement.device == "cpu") and not profiler_attached(),
             setup=self,
         )
+
+    def spread(self, ranks: int) -> Self:
+        """On so many ranks, which fill the nodes in their order."""
+        return dataclasses.replace(
+            self, placement=self.placement.model_copy(update={"ranks": ranks})
+        )
+
+    def for_other_nodes(self) -> dict[str, Any]:
+        config = self.config.model_dump(mode="json")
+        return {"config": config, "ranks": self.placement.ranks, "time_waiting": self.time_waiting}
 
     def plan_template(self) -> bool:
         return not profiler_attached()

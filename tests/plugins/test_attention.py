@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -217,6 +218,8 @@ def test_a_loss_in_chunks_is_the_same_and_keeps_no_logits(form):
     ask = turned_on("chunked_loss", chunked := copy.deepcopy(plain), run)
     torch.testing.assert_close(outcome(chunked, run), outcome(plain, run))
     assert ask("in_effect") and "in chunks of" in ask("detail")
+    torch.testing.assert_close(outcome(copy.deepcopy(chunked), run), outcome(plain, run))
+    assert form not in LOSSES or b"perfadvisor" not in pickle.dumps(chunked)
     shapes = []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: shapes.append(t.shape) or t, lambda t: t

@@ -104,7 +104,8 @@ class Pictures(Dataset):
 def by_the_batch(dataset, size):
     plugin, loader = built_in("batch_augment"), DataLoader(dataset, size)
     plugin.call("loader", loader=loader, training=script())
-    return plugin.call("batch", batch=next(iter(loader)), training=script())
+    assert loader.dataset is not dataset
+    return next(iter(loader))
 
 
 def tensor(kind):
@@ -164,8 +165,9 @@ def test_each_change_is_torchvisions_own(kind):
         lambda image, _: (image.flatten(), 0),
         lambda image, _: (image, torch.zeros(12, 12)),
         lambda image, _: (2 * image, image),
+        lambda image, _: (v2.RandomInvert(0.5)(image), 0),
     ],
-    ids=["changed afterwards", "with a mask", "used twice"],
+    ids=["changed afterwards", "with a mask", "used twice", "passed over by v2"],
 )
 def test_a_data_set_that_does_more_with_its_image_is_left_alone(then):
     loader = DataLoader(Pictures(v1.Compose([v1.RandomHorizontalFlip(), v1.ToTensor()]), then=then))
@@ -173,3 +175,14 @@ def test_a_data_set_that_does_more_with_its_image_is_left_alone(then):
     assert "samples of one image" in built_in("batch_augment").call(
         "unavailable", training=training
     )
+
+
+def test_transforms_that_are_changed_later_are_followed():
+    dataset = Pictures(v1.Compose([v1.Resize(8), v1.ToTensor()]))
+    built_in("batch_augment").call(
+        "loader", loader=(loader := DataLoader(dataset, 2)), training=script()
+    )
+    dataset.change.transforms[0] = v1.Resize(6)
+    assert next(iter(loader))[0].shape == (2, 3, 6, 6)
+    loader.dataset.change = v1.Compose([v1.Resize(4), v1.ToTensor()])
+    assert next(iter(loader))[0].shape == (2, 3, 4, 4)

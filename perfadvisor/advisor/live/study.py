@@ -1,6 +1,5 @@
 """All that a running training has shown, and what of it the rules and the result get."""
 
-import os
 import re
 import statistics
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from perfadvisor.measure.whole_run import Watching, locator, split_time
 from perfadvisor.protocol import Status, decode
 from perfadvisor.results.advice import Memory
 from perfadvisor.results.places import place
+from perfadvisor.worker.process import usable_cores
 from perfadvisor.worker.study.messages import LOADER_FILES, Facts, Lines, LoaderLines, Padding
 
 _SITES = ("model", "optimizer", "loader", "forward", "zero_grad")
@@ -68,6 +68,9 @@ class Study:
             statistics.median_low(1000 * e.page_fault_seconds / len(e.laps) for e in stretches),
         )
 
+    def node_of(self, rank: int) -> str:
+        return self.statuses[min(rank, len(self.statuses) - 1)].node
+
     def _place(self, file: str, line: int) -> Where:
         return place(file.removeprefix(self.copied_under), line)
 
@@ -87,9 +90,10 @@ class Study:
         synced_a_step = synced / max(1, len(self.watchings[rank].laps))
         is_accumulating = script and len(script.of_kind("optimizer")) == 1
         reads = profile.live.get("host_read_places", ())
+        here = [each for each in self.statuses if each.node == self.statuses[0].node]
         live: dict[str, Any] = {
             "padding": padding,
-            "spare_cores": len(os.sched_getaffinity(0)) - sum(s.threads for s in self.statuses),
+            "spare_cores": usable_cores() - sum(s.threads for s in here),
             "trials": {name: vars(trial) for name, trial in self.trials.items()},
             "reductions": min(synced_a_step, script.backwards_per_step)
             if script and is_accumulating

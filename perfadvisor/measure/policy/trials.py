@@ -10,6 +10,7 @@ from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.checker import Checked
 from perfadvisor.measure.numerics import ANOTHER_TRAINING
 from perfadvisor.measure.policy.levels import Levels
+from perfadvisor.measure.policy.recommending import WORTH_OF_MEMORY
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.survey import Survey
@@ -159,6 +160,8 @@ class Trials:
             rung.reason = f"{ANOTHER_TRAINING}; the speedup is in {unit} a second"
         elif checked and checked.judgement.answer == "unclear":
             rung.reason = f"numerics unclear: {checked.judgement.reason}"
+        if card.goal == "speed" and -(rung.memory_saved or 0) > WORTH_OF_MEMORY:
+            rung.say_first(f"it takes {-(rung.memory_saved or 0):.0%} more memory")
         if outcome.diverged:
             rung.verdict, rung.numerics = "changes_results", "differs"
             rung.reason = "its weights became NaN or infinite, and the baseline's did not"

@@ -59,6 +59,8 @@ class _Watch(torch_compat.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(map(torch_compat.is_distributed_type, types)):
+            return NotImplemented  # and it comes again, on this rank's own parts
         given = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         shadowed = [each for each in given if each in self._shadows]
         is_learned = any(self._is_learned(each) for each in given)

@@ -23,6 +23,7 @@ from perfadvisor.hooks import Training
 from perfadvisor.protocol import CHECKED_STEPS, CheckReport, CheckSteps, Distance
 from perfadvisor.worker import repeatable, settings, tensors, torch_compat
 from perfadvisor.worker.checking import samples
+from perfadvisor.worker.torch_compat import local
 
 _OVERALL = "overall"
 #: A sample with fewer values that are not zero is mostly chance.
@@ -86,6 +87,7 @@ class Check:
         self._start = self._most = 0
         self._loaded: list[int] = []
         self._used: list[int] = []
+        self._shapes: list[list[int]] = []
         self._gradients: dict[int, dict[str, torch.Tensor]] = {}
         self._batches: list[list[torch.Tensor]] | None = None
         self._replay: list[list[torch.Tensor]] = []
@@ -105,11 +107,11 @@ class Check:
 
     def keep_start(self) -> None:
         """Just before an optimizer's first step."""
-        weights = [weight for _, weight in tensors.weights(self._training)]
+        weights = [local(weight) for _, weight in tensors.weights(self._training)]
         for weight in weights:
             some = samples.sample(weight, samples.FEWEST).reshape(-1).view(torch.uint8)
             self._start = zlib.crc32(_raw_bytes(some), self._start)
-        every = [*weights, *(buffer for _, buffer in tensors.buffers(self._training))]
+        every = [*weights, *(local(buffer) for _, buffer in tensors.buffers(self._training))]
         if sum(each.numel() * each.element_size() for each in every if not each.is_sparse) > (
             self._spare_bytes / self._training.ranks
         ):
@@ -148,6 +150,10 @@ class Check:
                 if mine.shape == recorded.shape:
                     mine.copy_(recorded)
 
+    def saw_inputs(self, inputs: Any) -> None:
+        found = tensors.batch_tensors(inputs) if self._capturing else []
+        self._shapes += [list(each.shape) for each in found[:1]]
+
     def saw_forward(self, *_: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
@@ -170,9 +176,10 @@ class Check:
         for parameter in tensors.optimized(optimizer) if self._capturing else ():
             self._gradients.pop(id(parameter), None)
             if parameter.grad is not None:
-                parts = {"": samples.sample(parameter.grad, self._most)}
-                if parameter.numel() > self._most:  # a sample may miss an embedding's few rows
-                    parts[_OVERALL] = samples.root_mean_square(parameter.grad)
+                gradient = local(parameter.grad)
+                parts = {"": samples.sample(gradient, self._most)}
+                if gradient.numel() > self._most:  # a sample may miss an embedding's few rows
+                    parts[_OVERALL] = samples.root_mean_square(gradient)
                 divisor = 1 if scale is None else float(scale)
                 self._gradients[id(parameter)] = {
                     part: each / divisor for part, each in parts.items()
@@ -195,7 +202,7 @@ class Check:
                         state["optimizer state", index, name] = value
         for index, (_, buffer) in enumerate(self._buffers()):
             state["buffer", index, ""] = buffer
-        return state
+        return {key: local(tensor) for key, tensor in state.items()}  # nothing is ever gathered
 
     def _snapshot(self) -> State:
         state = {key: samples.sample(each, self._most) for key, each in self._live_state().items()}
@@ -330,7 +337,7 @@ class Check:
             steps.append(self._distances(start, before["state"], after["state"]))
             finite = finite and tensors.weights_are_finite(self._training)
             gradients = (w.grad for _, w in tensors.weights(self._training) if w.grad is not None)
-            is_finite = all(bool(gradient.sum().isfinite()) for gradient in gradients)
+            is_finite = all(bool(local(gradient).sum().isfinite()) for gradient in gradients)
             overflowed.append(not is_finite or self._training.skipped_updates > skipped)
         self._batches, self._capturing = None, False
         return CheckReport(
@@ -345,6 +352,7 @@ class Check:
             self._start,
             drew,
             self.types,
+            self._shapes,
         )
 
 

@@ -43,6 +43,8 @@ class Rounding(torch_compat.DispatchMode):
         self._bits, self._is_in_a_pass = bits, is_in_a_pass
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(torch_compat.is_distributed_type, types)):
+            return NotImplemented  # and it comes again, on this rank's own parts
         result = op(*args, **(kwargs or {}))
         name = op.name()
         is_layer_norms = name == "aten::native_layer_norm_backward" and args[_WEIGHT] is not None

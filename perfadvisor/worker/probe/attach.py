@@ -16,6 +16,7 @@ from perfadvisor.worker.probe import patches
 from perfadvisor.worker.probe.ports import give_own_ports
 from perfadvisor.worker.probe.probe import Probe
 from perfadvisor.worker.study.loading import follow_loaders
+from perfadvisor.worker.torch_compat import never_time_out
 
 _installed: list[Probe] = []
 
@@ -40,7 +41,8 @@ def attach() -> None:
         _note_uncaught_errors()
         repeatable.seed_everything(int(os.environ.get("RANK", 0)))
         if torch.distributed.is_available():
-            give_own_ports(folder)
+            give_own_ports(folder, instructions.port)
+            never_time_out()
     if instructions.mode.checking or proof:
         repeatable.seed_fresh_generators()
     if proof:

@@ -13,8 +13,6 @@ from perfadvisor.worker.plugin import Stack
 from perfadvisor.worker.torch_compat import compiled_original, tree_map_only
 
 _UNSUPPORTED = {
-    "torch.distributed.fsdp": "FSDP",
-    "torch.distributed.tensor": "DTensor (FSDP2 or tensor parallelism)",
     "torch.distributed.pipelining": "pipeline parallelism",
     "deepspeed": "DeepSpeed",
     "fairscale": "FairScale",
@@ -31,8 +29,8 @@ def unsupported_by(thing: Any) -> str | None:
         for package, name in _UNSUPPORTED.items():
             if f"{kind.__module__}.".startswith(package + "."):
                 return (
-                    f"the script uses {name}, which perfadvisor does not support: it needs every "
-                    "rank to hold the whole model, as on one device or with DDP"
+                    f"the script uses {name}, which perfadvisor does not support. It works on "
+                    "one device, with DDP, and with torch's own FSDP and DTensor"
                 )
     return None
 

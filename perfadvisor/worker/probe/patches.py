@@ -7,7 +7,9 @@ instance break `torch.save(model)`.
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from perfadvisor.worker.probe.probe import Probe
-from perfadvisor.worker.torch_compat import LoaderIterator, call_directly
+from perfadvisor.worker.probe.startup import AfterImport
+from perfadvisor.worker.torch_compat import SHARDING_MODULE, LoaderIterator, call_directly
 
 Patch = tuple[Any, str, Any, Any]  # owner, name, original, replacement
 
@@ -102,6 +105,17 @@ def install(probe: Probe) -> list[Patch]:
     route(torch.optim.Optimizer, "load_state_dict", probe.optimizers.load)
     route(torch.amp.GradScaler, "step", probe.scaler_step)
     route(DistributedDataParallel, "__init__", probe.wrap_in_ddp)
+
+    def route_sharding(module: Any) -> None:
+        original = module.fully_shard
+        ours = _routed(probe, original, probe.shard)
+        # Others may have imported it by name already.
+        for each in [each for each in sys.modules.values() if type(each) is ModuleType]:
+            if vars(each).get("fully_shard") is original:
+                put(each, "fully_shard", ours)
+
+    if probe.make_follower is None:  # a profiled block has no plugins, and leaves nothing behind
+        AfterImport(SHARDING_MODULE, route_sharding)
     route(DataLoader, "__iter__", probe.open_loader)
     route(LoaderIterator, "__next__", probe.next_batch)
     if probe.measuring or probe.studying:

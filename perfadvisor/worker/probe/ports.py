@@ -25,11 +25,15 @@ def _free_port() -> int:
         return int(trial.getsockname()[1])
 
 
-def give_own_ports(folder: Path) -> None:
+def give_own_ports(folder: Path, of_all_nodes: int = 0) -> None:
+    """Nodes cannot agree through a folder, so there the first port asked for is `of_all_nodes`."""
     open_store = torch.distributed.TCPStore.__init__
 
     def open_on_own_port(store: Any, host_name: str, port: int, *args: Any, **kwargs: Any) -> None:
-        own = _agreed_port(folder, port, _free_port()) if port else 0
+        if of_all_nodes:
+            own = of_all_nodes if port and _agreed_port(folder, 0, port) == port else port
+        else:
+            own = _agreed_port(folder, port, _free_port()) if port else 0
         open_store(store, host_name, own, *args, **kwargs)
         # The script may read the real port from the store and pass that on.
         _agreed_port(folder, store.port, store.port)

@@ -38,6 +38,12 @@ class Probe(Tracker):
         replicas[:] = [*(each for each in replicas if each.module in self.training.models), ddp]
         self._quietly(self.phases.stack.each, "replica", replica=ddp)
 
+    def shard(self, original: Any, /, module: Any, **options: Any) -> Any:
+        self.observations.called("shard")
+        for each in module if isinstance(module, list) else [module]:
+            self._quietly(self.phases.stack.each, "shard", module=each, options=options)
+        return self._quietly(original, module, **options)
+
     def open_loader(self, original: Any, loader: Any) -> Any:
         is_known = any(loader is each for each in self.training.loaders)
         is_validating = not torch.is_grad_enabled() or (not is_known and self._is_evaluating())
@@ -107,6 +113,8 @@ class Probe(Tracker):
         self._has_forward = True
         if self.phases.stack.watchers:
             self._quietly(self._let_plugins_watch)
+        if self.check:
+            self.check.saw_inputs((args, kwargs))
         if self.phases.on_forward:
             self.phases.on_forward(module, args, kwargs)
         if self._counts_samples and not self._counters.batches:
@@ -152,6 +160,7 @@ class Probe(Tracker):
         if self.curve and args:
             self.curve.saw_loss(getattr(args[0], "perfadvisor_unscaled", args[0]))
         self._counters.backwards += 1
+        self._backwards_in_step += 1
         self._counts_samples = True
         self._within(self.phases.backward, self._backward, original, args, kwargs)
         self._awaits_update = not self.optimizers.exist()

@@ -43,16 +43,20 @@ def _require(name: str, version: str) -> None:
         os._exit(2)
 
 
-class _AfterTorch:
-    """Finds nothing itself: it adds a step to the end of torch's own import."""
+class AfterImport:
+    """Finds nothing itself: it adds a step to the end of one module's import."""
 
-    _searching = False
+    def __init__(self, name: str, then: Any, first: Any = None) -> None:
+        self._name, self._then, self._first = name, then, first
+        self._searching = False
+        if name in sys.modules:
+            then(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self._searching:
+        if name != self._name or self._searching:
             return None
-        # Not sooner: a wrapper such as `conda run` may have an old Python of its own.
-        _require("Python", platform.python_version())
         self._searching = True
         try:
             spec: Any = importlib.util.find_spec(name)
@@ -60,17 +64,30 @@ class _AfterTorch:
             self._searching = False
         if spec is None or spec.loader is None:
             return spec
-        import_torch = spec.loader.exec_module
+        run_module = spec.loader.exec_module
 
-        def import_and_attach(module: Any) -> None:
-            _mark(SAW_TORCH)
-            import_torch(module)
-            sys.meta_path.remove(self)
-            _require("torch", module.__version__)
-            importlib.import_module("perfadvisor.worker.probe.attach").attach()
+        def run_and_go_on(module: Any) -> None:
+            is_ours = module.__name__ == name  # an archive has one loader for all its modules
+            if is_ours and self._first:
+                self._first()
+            run_module(module)
+            if is_ours and self in sys.meta_path:
+                sys.meta_path.remove(self)
+                self._then(module)
 
-        spec.loader.exec_module = import_and_attach
+        spec.loader.exec_module = run_and_go_on
         return spec
+
+
+def _before_torch() -> None:
+    # Not sooner: a wrapper such as `conda run` may have an old Python of its own.
+    _require("Python", platform.python_version())
+    _mark(SAW_TORCH)
+
+
+def _after_torch(torch: Any) -> None:
+    _require("torch", torch.__version__)
+    importlib.import_module("perfadvisor.worker.probe.attach").attach()
 
 
 def module_file(name: str) -> str:
@@ -142,7 +159,7 @@ if __name__ == "sitecustomize":
         sys.path.append(str(Path(__file__).parent.with_name("last")))
     if not _template and "PERFADVISOR_WORKER" in os.environ:
         _mark(SAW_PYTHON)
-        sys.meta_path.insert(0, _AfterTorch())
+        AfterImport("torch", _after_torch, _before_torch)
         if "PERFADVISOR_NOTE_IMPORTS" in os.environ:
             sys.meta_path.insert(0, _Notes(os.environ.pop("PERFADVISOR_NOTE_IMPORTS")))
     _become_template(_template) if _template else _run_shadowed()

@@ -28,17 +28,19 @@ from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.curve import Curve
 from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.phases import Phase, Phases
-from perfadvisor.worker.plugin import Plugin, Stack, load
+from perfadvisor.worker.plugin import ONLY_FSDP2, Plugin, Stack, load
 from perfadvisor.worker.probe import models
 from perfadvisor.worker.probe.counters import HABIT_STEPS, Counters
 from perfadvisor.worker.probe.observations import Observations
 from perfadvisor.worker.probe.optimizers import Optimizers
 from perfadvisor.worker.probe.real_run import RealRun
-from perfadvisor.worker.status import status, usable_cores
+from perfadvisor.worker.process import usable_cores
+from perfadvisor.worker.status import status
 from perfadvisor.worker.torch_compat import (
     hide_from_compile,
     is_profiled,
     record_operators,
+    sharding_of,
     uncompiled,
 )
 
@@ -80,6 +82,7 @@ class Tracker:
         self._is_set_up = self._in_step = self._has_forward = self._awaits_update = False
         self._counts_samples, self._is_unrecorded = True, False
         self._counters = Counters(folder or Path())
+        self._backwards_in_step = 0
         self._watching = contextlib.ExitStack()
         self._first_step_began = self._first_step_seconds = self._first_epoch_start = 0.0
 
@@ -163,6 +166,7 @@ class Tracker:
         self._quietly(self.phases.end_step)
         self._in_step = self._has_forward = self._awaits_update = False
         self._counters.step_ended()
+        self.training.backward_passes, self._backwards_in_step = self._backwards_in_step, 0
         if self._agent is None:
             self._first_step_seconds = time.perf_counter() - self._first_step_began
             self._locate()
@@ -220,6 +224,7 @@ class Tracker:
             self.observations.report(self.training.models, stepped, loaders),
             self.observations.framework,
             backend=str(torch.distributed.get_backend()) if _is_distributed() else None,
+            sharding=sharding_of(self.training.models),
             anchor=stepped.index(anchor) if anchor in stepped else None,
             backwards_per_step=self._counters.backwards_per_step(),
             first_step_seconds=self._first_step_seconds,
@@ -237,10 +242,14 @@ class Tracker:
         if _is_distributed():
             training.rank = torch.distributed.get_rank()
             training.ranks = torch.distributed.get_world_size()
-        training.cores = max(1, usable_cores() // training.ranks)
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", training.ranks))
-        if (self.measuring or self.curve) and ranks_here < training.ranks:
-            self._refuse("the script runs on several machines; measure it on one")
+        training.cores = max(1, usable_cores() // ranks_here)
+        is_alone = (self.measuring or self.curve) and not self._instructions.node
+        if is_alone and ranks_here < training.ranks:
+            self._refuse(
+                "the script runs on several nodes, and its command does not say so. Give "
+                "torchrun's --nnodes, --node-rank and --master-addr in the command itself"
+            )
 
     def _refuse(self, reason: str | None) -> None:
         if reason and self._folder is None:
@@ -263,6 +272,8 @@ class Tracker:
         if id(model) not in self._known_modules:
             for thing in (*model.modules(), *model.parameters()):
                 self._refuse(models.unsupported_by(thing))
+            if sharding_of([model]) == "FSDP1" and any(p.acts for p in self.phases.stack.plugins):
+                self._refuse(ONLY_FSDP2)
             self._locate(next(model.parameters(), None))
             self._set_up()
             if not self.check:

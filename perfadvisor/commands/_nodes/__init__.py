@@ -1,0 +1,1 @@
+"""One command that is started on each of several nodes."""

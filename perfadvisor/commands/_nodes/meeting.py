@@ -1,0 +1,130 @@
+"""How the nodes of one job find each other, at the job's own address."""
+
+import contextlib
+import errno
+import hmac
+import ipaddress
+import os
+import secrets
+import socket
+import sys
+import time
+from pathlib import Path
+
+from perfadvisor import __version__
+from perfadvisor.commands._nodes.membership import Membership
+from perfadvisor.errors import BadInput, Failure
+from perfadvisor.process.link import Link, Message, Stranger
+from perfadvisor.process.nodes import Nodes
+
+KEY_VARIABLE = "PERFADVISOR_JOB_KEY"
+#: For all nodes to come; and for one that has gone silent, which is less than a hung worker gets.
+MEETING_SECONDS, SILENCE_SECONDS = 600, 30
+_OTHER_JOB = (
+    "Each node needs the same perfadvisor, command and script, and the same key: a shared home "
+    f"folder, or one secret in {KEY_VARIABLE}"
+)
+
+
+def _secret() -> str:
+    if given := os.environ.get(KEY_VARIABLE):
+        return given
+    path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "perfadvisor/job-key")
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            own = path.with_name(secrets.token_hex(8))
+            own.touch(0o600)
+            own.write_text(secrets.token_hex(32))
+            with contextlib.suppress(FileExistsError):  # the first node to link one decides
+                path.hardlink_to(own)
+            own.unlink()
+        return path.read_text().strip()
+    except OSError as error:
+        raise BadInput(f"cannot use {path}: {error.strerror}. {_OTHER_JOB}.") from None
+
+
+def _name(index: int, host: str) -> str:
+    return f"node {index} ({host})"
+
+
+class Meeting:
+    def __init__(self, member: Membership, kind: str, timeout: float | None) -> None:
+        self._member, self._where = member, f"{member.address}:{member.port}"
+        job = f"{__version__} {kind} {member.nodes} {member.job}"
+        self._key = hmac.digest(os.fsencode(_secret()), os.fsencode(job), "sha256")
+        self._until = time.monotonic() + max(timeout or MEETING_SECONDS, 60)
+        self._silence = max(2, min(SILENCE_SECONDS, (timeout or 2 * SILENCE_SECONDS) / 2))
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text()
+        self._about = {"index": member.index, "host": socket.gethostname(), "machine": machine}
+
+    def listener(self) -> socket.socket | None:
+        """On the first node."""
+        member = self._member
+        if member.index:
+            return None
+        try:
+            family, *_, address = socket.getaddrinfo(member.address, member.port)[0]
+            is_named = member.address not in ("localhost", address[0])
+            # A machine often knows its own name only as loopback, which no other node can reach.
+            if is_named and ipaddress.ip_address(address[0]).is_loopback:
+                family, address = socket.AF_INET, ("", member.port)
+            return socket.create_server(address, family=family, backlog=member.nodes + 16)
+        except OSError as error:
+            if member.index is None and error.errno in (errno.EADDRNOTAVAIL, errno.EADDRINUSE):
+                return None
+            cause = str(error.strerror).partition(" (")[0]
+            raise BadInput(
+                f"the first node cannot listen at {self._where}: {cause}. "
+                "Give its own address and a free port, and every other node a rank above 0."
+            ) from None
+
+    def gather(self, listener: socket.socket, welcome: Message) -> Nodes:
+        count, links, machines = self._member.nodes, dict[int, Link](), {self._about["machine"]}
+        print(f"Waiting at {self._where} for the job's other nodes.", file=sys.stderr)
+        while len(links) < count - 1:
+            missing = [index for index in range(1, count) if index not in links]
+            listener.settimeout(max(0.01, self._until - time.monotonic()))
+            try:
+                connection, (peer, *_) = listener.accept()
+            except TimeoutError:
+                raise Failure(
+                    f"node {', '.join(map(str, missing))} never came to {self._where}. Start the "
+                    "same command on every node; --timeout raises this limit."
+                ) from None
+            link = Link(connection, "")
+            try:
+                about = link.greet(self._key, True, self._about)
+                if (index := about["index"] or missing[0]) not in missing:
+                    raise Stranger
+            except Stranger:
+                print(f"Turned away {peer}, which is no node of this job.", file=sys.stderr)
+                connection.close()
+                continue
+            link.name, links[index] = _name(index, about["host"]), link
+            link.give_up_after(self._silence)
+            link.send("welcome", name=link.name, **welcome)
+            machines.add(about["machine"])
+        others = [links[index] for index in sorted(links)]
+        return Nodes(_name(0, socket.gethostname()), others, len(machines) == count)
+
+    def join(self) -> Link:
+        while True:
+            try:
+                connection = socket.create_connection((self._member.address, self._member.port), 10)
+                break
+            except OSError as error:
+                if time.monotonic() > self._until:
+                    raise Failure(
+                        f"the first node never answered at {self._where} ({error}). Start the same "
+                        "command there; --timeout raises this limit."
+                    ) from None
+                time.sleep(0.5)
+        link = Link(connection, "")
+        try:
+            link.name = _name(0, link.greet(self._key, False, self._about)["host"])
+        except Stranger:
+            connection.close()
+            raise BadInput(f"{self._where} is no node of this job. {_OTHER_JOB}.") from None
+        link.give_up_after(self._silence)
+        return link

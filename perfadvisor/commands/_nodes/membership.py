@@ -1,0 +1,79 @@
+"""Finds out whether this command is one of several, from its launcher's flags or from srun."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from perfadvisor.errors import BadInput
+from perfadvisor.workload.cluster import find_cluster_rank
+
+#: As torchrun and `accelerate launch` spell each.
+_FLAGS = {
+    "nnodes": "nnodes|num.machines",
+    "node_rank": "node.rank|machine.rank",
+    "master_addr": "master.addr|main.process.ip",
+    "master_port": "master.port|main.process.port",
+    "rdzv_endpoint": "rdzv.endpoint",
+    "rdzv_id": "rdzv.id",
+    "rdzv_backend": "rdzv.backend",
+}
+_STATIC_PORT, _RENDEZVOUS_PORT = 29500, 29400
+
+
+@dataclass(frozen=True)
+class Membership:
+    nodes: int
+    #: None where the first node is whichever has the address, as in torch's rendezvous.
+    index: int | None
+    #: The job's own. No worker uses that port, since each gets one of its own.
+    address: str
+    port: int
+    #: What the nodes of one job have in common, and another job of the same user has not.
+    job: str
+
+
+def _flags(command: Sequence[str], found: Mapping[str, str]) -> dict[str, str]:
+    text = " ".join(command)
+    if "-c" in command[1:2]:  # a shell's, which has yet to expand its variables
+        text = " ".join(shlex.split(re.sub(r"\$\{?(\w+)\}?", lambda m: found.get(m[1], ""), text)))
+    given = {name: found.get(f"PET_{name.upper()}", "") for name in _FLAGS}
+    for name, spellings in _FLAGS.items():
+        if value := re.search(rf"\s--(?:{spellings})[= ](\S+)", text):
+            given[name] = value[1]
+    return given
+
+
+def _number(text: str, flag: str) -> int:
+    if not text.isdecimal():
+        raise BadInput(f"{flag} is {text!r}. To measure on several nodes, give it one number.")
+    return int(text)
+
+
+def find_membership(
+    command: Sequence[str], found: Mapping[str, str] = os.environ
+) -> Membership | None:
+    scripts = re.findall(r"([^/\s]+\.(?:py|ipynb))\b", " ".join(command))
+    given = _flags(command, found)
+    job = " ".join([found.get("SLURM_JOB_ID", ""), given["rdzv_id"], *scripts])
+    # Of an elastic range, the most: both sides of a race must have the same nodes.
+    nodes = _number(given["nnodes"].rpartition(":")[2] or "1", "--nnodes")
+    if nodes > 1:
+        is_static = given["rdzv_backend"] in ("", "static")
+        index = given["node_rank"] or "0" if is_static else ""
+        endpoint = re.fullmatch(r"\[?(.*?)\]?(?::(\d+))?", given["rdzv_endpoint"])
+        address, port = endpoint.groups() if endpoint and endpoint[1] else (None, None)
+        usual = _STATIC_PORT if is_static else _RENDEZVOUS_PORT
+        return Membership(
+            nodes,
+            _number(index, "--node-rank") if index else None,
+            address or given["master_addr"] or "127.0.0.1",
+            _number(port or (given["master_port"] if is_static else "") or str(usual), "the port"),
+            job,
+        )
+    if (outside := find_cluster_rank(found)) is None:
+        return None
+    # A torchrun around this command has its own store on that port.
+    port = outside.port + (outside.launcher == "torchrun")
+    return Membership(outside.ranks, outside.rank, outside.address, port, job)

@@ -1,0 +1,160 @@
+"""What each node but the first does: it starts its ranks when told, and passes their words on."""
+
+import base64
+import contextlib
+import dataclasses
+import json
+import selectors
+import signal
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from perfadvisor import protocol
+from perfadvisor.process.launcher import Part, Processes
+from perfadvisor.process.link import Link, Message
+from perfadvisor.process.ranks import Ranks
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.target import Target
+from perfadvisor.results.cards import Card
+from perfadvisor.worker.faults import leave_fault
+
+_LOOKING_SECONDS = 0.2
+
+
+@dataclasses.dataclass
+class _Worker:
+    number: int
+    processes: Processes
+    ranks: Ranks
+    #: Where its ranks are writing traces, for the first node to read.
+    traces: Path | None = None
+    #: The size and the time of each file, as it was last sent.
+    sent: dict[Path, tuple[int, int]] = dataclasses.field(default_factory=dict)
+    has_ended: bool = False
+
+
+class Relay:
+    def __init__(
+        self,
+        link: Link,
+        scratch: Scratch,
+        own_name: str,
+        first_folder: str,
+        make_target: Callable[[Message], Target | None],
+    ) -> None:
+        """`first_folder` is where the first node's command was started."""
+        self._link, self._scratch, self._name = link, scratch, own_name
+        self._make_target, self._workers = make_target, dict[int, _Worker]()
+        # It stands for the first node's scratch space, whose paths the requests name.
+        self._mirror = scratch.new_folder()
+        self._theirs = {"folder": first_folder, "scratch": ""}
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(link.connection, selectors.EVENT_READ, self._obey)
+        self._ending: Message | None = None
+
+    def serve(self) -> Message:
+        """Until the first node says how the command ended."""
+        next_look = 0.0
+        with self._selector:
+            while self._ending is None:
+                for key, _ in self._selector.select(_LOOKING_SECONDS):
+                    if key.fd in self._selector.get_map():  # its worker may just have been closed
+                        key.data()
+                if self._ending is None and time.monotonic() > next_look:
+                    next_look = time.monotonic() + _LOOKING_SECONDS
+                    for worker in self._workers.values():
+                        self._report(worker)
+        return self._ending
+
+    def _translated(self, text: str, to_first: bool = False) -> str:
+        pairs = (self._theirs["scratch"], self._mirror), (self._theirs["folder"], Path.cwd())
+        for pair in pairs:
+            old, new = (json.dumps(f"{each}/")[:-1] for each in (pair[::-1] if to_first else pair))
+            text = text.replace(old, new)
+        return text
+
+    def _obey(self) -> None:
+        for message in self._link.receive():
+            kind, worker = message["kind"], self._workers.get(message.get("worker", -1))
+            if kind == "end":
+                self._ending = message
+            elif kind == "start":
+                self._theirs["scratch"] = message["scratch"]
+                self._start(json.loads(self._translated(json.dumps(message))))
+            elif kind == "close":
+                self._close(message["worker"])
+            elif worker and kind == "ask":
+                self._ask(worker, self._translated(message["request"]))
+            elif worker and kind == "freeze":
+                worker.ranks.signal(signal.SIGSTOP)
+            elif worker and kind == "explain" and (fault := worker.processes.where_it_hangs()):
+                leave_fault(fault, worker.processes.folder)
+
+    def _start(self, message: Message) -> None:
+        if (target := self._make_target(message)) is None:
+            return
+        number, folder = message["worker"], self._scratch.new_folder()
+        ranks = Ranks(folder, self._selector, partial(self._pass_on, number))
+        stack = [Card.model_validate(card | {"name": "-"}) for card in message["stack"]]
+        for card, sent in zip(stack, message["stack"], strict=True):
+            card.name = sent["name"]  # which, of a `--try`, is no name that a plugin may have
+        mode = protocol.decode(message["mode"].encode(), protocol.Mode)
+        address = ranks.address if message["is_asked"] else None
+        part = Part(self._name, message["port"])
+        processes = Processes(self._scratch, target, stack, mode, address, part)
+        self._workers[number] = _Worker(number, processes, ranks)
+
+    def _ask(self, worker: _Worker, text: str) -> None:
+        request = json.loads(text)
+        folder = request.get("trace_into") or request.get("folder")
+        if folder:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        # What the numerics check records stays with its rank.
+        worker.traces = Path(folder) if folder and "record" not in request else None
+        worker.ranks.send(text.encode())
+
+    def _pass_on(self, number: int, rank: int, line: bytes) -> None:
+        worker = self._workers[number]
+        for file in worker.traces.iterdir() if worker.traces else ():
+            self._send_if_new(worker, file, f"../{file.relative_to(self._mirror)}")
+        text = self._translated(line.decode(), to_first=True)
+        self._link.send("line", worker=number, rank=rank, line=text)
+
+    def _send(self, worker: _Worker, path: str, content: bytes, appends: bool = False) -> None:
+        text = base64.b64encode(content).decode()
+        self._link.send("file", worker=worker.number, path=path, content=text, appends=appends)
+
+    def _send_if_new(self, worker: _Worker, file: Path, path: str) -> None:
+        size, written = worker.sent.get(file, (0, 0))
+        if (now := file.stat()).st_mtime_ns == written and now.st_size == size:
+            return
+        appends = file.name.startswith(protocol.CURVE_FILE)
+        with file.open("rb") as opened:
+            start = opened.seek(size * appends)
+            content = opened.read()
+        worker.sent[file] = start + len(content), now.st_mtime_ns
+        if file.name.startswith("fault-"):
+            fault = protocol.decode(content, protocol.Fault)
+            content = protocol.encode(dataclasses.replace(fault, node=self._name))
+        self._send(worker, path, content, appends)
+
+    def _report(self, worker: _Worker) -> None:
+        processes = worker.processes
+        codes: list[Any] = processes.exit_codes()
+        for pattern in (protocol.HEARTBEAT_FILE, "fault-*", f"{protocol.CURVE_FILE}-*"):
+            for file in processes.folder.glob(pattern):
+                with contextlib.suppress(FileNotFoundError):
+                    self._send_if_new(worker, file, file.name)
+        if not worker.has_ended and (any(codes) or None not in codes):
+            worker.has_ended = True
+            self._send(worker, f"log of {self._name}", processes.output().encode())
+            self._link.send("exit", worker=worker.number, code=next(filter(None, codes), 0))
+
+    def _close(self, number: int) -> None:
+        if worker := self._workers.pop(number, None):
+            worker.ranks.close()
+            worker.processes.close()
+        self._link.send("closed", worker=number)
