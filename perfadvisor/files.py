@@ -1,9 +1,11 @@
 """Where perfadvisor keeps its own files, and how any file is written."""
 
+import contextlib
 import os
+import re
 import secrets
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from perfadvisor.errors import BadInput, Failure
@@ -23,8 +25,37 @@ def expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111, since pathlib's raises on ~nobody
 
 
+def _is_our_output(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return path.suffix in (".html", ".md") or file.read(16).split()[:2] == [b"{", b'"schema":']
+    return False
+
+
+def _is_read_with(path: Path, given: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if given.is_dir():
+            return (
+                given.resolve() in path.resolve().parents
+                and path.is_file()
+                and not _is_our_output(path)
+            )
+        return path.resolve() == given.resolve() or path.samefile(given)
+    return False
+
+
+def refuse_named_in(path: Path, command: Sequence[str]) -> None:
+    """Such as the script itself, or the file in its `--config=FILE`."""
+    names = {*command, *(part for word in command for part in re.split(r"[\s=;'\"@]", word))}
+    for name in filter(os.path.isfile, map(os.path.expanduser, names)):
+        if _is_read_with(path, Path(name)):
+            raise BadInput(
+                f"writing {path} could overwrite your script's {name}. Give another name."
+            )
+
+
 def refuse_overwriting(path: Path, inputs: Iterable[Path]) -> None:
-    if path.resolve() in map(Path.resolve, inputs):
+    """An input that is a folder stands for the files in it, but for earlier outputs."""
+    if any(_is_read_with(path, given) for given in inputs):
         raise BadInput(
             f"writing {path} would overwrite a file that this command needs. Give another name."
         )
@@ -55,7 +86,9 @@ def write_atomically(path: Path, content: str | bytes, durable: bool = False) ->
     partial = target.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(4)}")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(
+                content.encode(errors="backslashreplace") if isinstance(content, str) else content
+            )
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

@@ -21,6 +21,8 @@ NOTING_VARIABLE, TEMPLATE_VARIABLE = "PERFADVISOR_NOTE_IMPORTS", "PERFADVISOR_TE
 #: For a fork of that template: how many of the script's last arguments to replace, and with what.
 ARGUMENTS_VARIABLE = "PERFADVISOR_ARGUMENTS"
 INSTRUCTIONS_FILE, HEARTBEAT_FILE, CURVE_FILE = "instructions", "heartbeat", "curve"
+#: On this signal, a worker's processes add their stacks to that file.
+STACKS_SIGNAL, STACKS_FILE = 61, "stacks"
 #: Why the clock was stopped. A script may do other work between the two halves of an epoch's start.
 EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
 #: The phase in which a rank waits for the others.
@@ -131,13 +133,14 @@ class Instructions(Message):
     #: On several nodes: this one's name, and the first one's port for this worker's ranks.
     node: str = ""
     port: int = 0
+    write_limit: int = 2**62
 
 
 # How a worker ends badly
 
 FaultKind = Literal[
     "error",
-    "out_of_memory",  # it might have run, had it been the only worker
+    "out_of_memory",  # it might have run, had it been the only worker; also of a port in use
     "lost_peer",  # only the effect of another rank's fault
     "unsupported",  # perfadvisor cannot work on this training
     "too_old",  # the script's Python or torch, for perfadvisor itself

@@ -80,7 +80,7 @@ class Attention(Plan):
             args = [self, args[0], *args[2:]]
         elif name == "where" and len(args) == 3 and args[2] is self:
             name, args = "masked_fill", [self, args[0], args[1]]
-        if not args or args[0] is not self:
+        if not self.is_first_of(args):
             return None
         if (kind := self.cast(name, args, kwargs)) is not None:
             return replace(self, dtype=kind)
@@ -174,7 +174,7 @@ class Attention(Plan):
             return False
         later = torch.ones(self.shape[-2:], dtype=torch.bool, device=self.device).triu(1)
         if self.bias is None:
-            return bool((self.hidden == later).all())
+            return self.hidden is not None and bool((self.hidden == later).all())
         is_right = torch.where(later, self.bias <= _HIDDEN, self.bias == 0)
         return not self.bias.requires_grad and bool(is_right.all())
 
@@ -196,9 +196,9 @@ class Attention(Plan):
                 mask = torch.where(mask.isinf(), mask, mask.clamp(min=lowest)).to(kind)
             mask = mask[(None,) * (max(4, len(self.shape)) - mask.dim())]
         # The fused kernels take four dimensions.
-        tensors = [each.to(kind)[extra] for each in (query, key, value)]
+        query, key, value = (each.to(kind)[extra] for each in (query, key, value))
         mixed = nn.functional.scaled_dot_product_attention(
-            *tensors, mask, self.dropout, is_causal, scale=self.scale
+            query, key, value, mask, self.dropout, is_causal, scale=self.scale
         )
         self.site.has_fused = True
         mixed = mixed[0] if extra else mixed

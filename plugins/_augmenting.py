@@ -81,8 +81,8 @@ def adjust(kind: str, images: Tensor, factors: Tensor) -> Tensor:
     """Of images from 0 to 1."""
     if kind == "hue":
         return _turn_hue(images, factors)
-    other = 0 if kind == "brightness" else _grey(images)
-    other = other.mean((1, 2, 3), keepdim=True) if kind == "contrast" else other  # type: ignore[attr-defined]
+    other = images.new_zeros(()) if kind == "brightness" else _grey(images)
+    other = other.mean((1, 2, 3), keepdim=True) if kind == "contrast" else other
     return (factors * images + (1 - factors) * other).clamp(0, 1)
 
 

@@ -39,6 +39,9 @@ class Plan:
         """Of a call whose `args` hold this plan: the next, a way to the result, or neither."""
         return None
 
+    def is_first_of(self, args: Any) -> bool:
+        return bool(args) and args[0] is self
+
     def cast(self, name: str, args: Any, kwargs: Any) -> torch.dtype | None:
         """The type that it has after the call, if that changes no more than its type."""
         if name in ("clone", "contiguous"):

@@ -52,6 +52,10 @@ def scaler(training: Training, choice: str | None) -> torch.amp.GradScaler | Non
     return _scalers[training]
 
 
+def has_scaler(training: Training) -> bool:
+    return training in _scalers
+
+
 def _hidden_scaler(training: Training, choice: str | None) -> HiddenScaler | None:
     if training.host != "script" or half_type(training, choice) != torch.float16:
         return None

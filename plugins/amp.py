@@ -44,6 +44,7 @@ def perfadvisor_unavailable(training: Training, choice: str | None) -> str | Non
 
 @hookimpl
 def perfadvisor_model(training: Training, choice: str | None) -> None:
+    _scaling.scaler(training, choice)  # now, so that the optimizer's plugins know of it
     if has_shards(training) and (why := perfadvisor_unavailable(training, choice)):
         training.step_aside("amp", why)
 

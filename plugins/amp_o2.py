@@ -41,6 +41,7 @@ def perfadvisor_model(model: torch.nn.Module, training: Training, choice: str | 
     if training.host == "script":
         return
     half = _scaling.half_type(training, choice)
+    _scaling.scaler(training, choice)  # now, so that the optimizer's plugins know of it
     for layer in (layer for layer in model.modules() if not isinstance(layer, BatchNorm)):
         for buffer in layer.buffers(recurse=False):
             buffer.data = buffer.data.to(half) if buffer.is_floating_point() else buffer.data

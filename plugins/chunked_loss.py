@@ -77,7 +77,7 @@ class _InChunks(torch.autograd.Function):
                 logits = nn.functional.linear(chunk, *own)  # type: ignore[arg-type]
                 wide = logits.to(torch.promote_types(kind, torch.float32))
                 loss = nn.functional.cross_entropy(wide, labels[part], reduction="sum", **options)
-                of_rows[part], *others = torch.autograd.grad(loss, [chunk, *trained])  # type: ignore[list-item]
+                of_rows[part], *others = torch.autograd.grad(loss, [chunk, *trained])  # type: ignore[arg-type]
             for so_far, other in zip(sums, others):
                 so_far += other
             total += loss.detach()
@@ -108,7 +108,7 @@ class Logits(Plan):
     is_turned: bool = False
 
     def after(self, name: str, args: Any, kwargs: Any) -> Plan | Ending | None:
-        if not args or args[0] is not self:
+        if not self.is_first_of(args):
             return None
         if (kind := self.cast(name, args, kwargs)) is not None:
             return replace(self, dtype=kind)

@@ -164,9 +164,8 @@ def perfadvisor_step(
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    replays = [
-        each.replays for each in (_recordings.get(training, _Recording()), *_graphed(training))
-    ]
+    replays = [_recordings.get(training, _Recording()).replays]
+    replays += [each.replays for each in _graphed(training)]
     return any(replays) and "cuda_graphs" not in training.stepped_aside
 
 

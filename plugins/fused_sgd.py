@@ -11,6 +11,7 @@ from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.worker.torch_compat import let_unscale
 
 from ._fused import follow, undo, why_not_fusable
+from ._scaling import has_scaler
 
 
 @hookimpl
@@ -20,7 +21,7 @@ def perfadvisor_describe() -> Optimization:
         summary="fused SGD update: NVIDIA Apex's where installed, else torch's",
         after=("amp_o2",),  # which hands it fp32 weights
         hurts="sparse gradients crash it; its state must have the layout of its parameters",
-        edit="torch.optim.SGD(..., fused=True)",
+        edit="torch.optim.SGD(..., fused=True), or apex.optimizers.FusedSGD if the table names it",
         patch=(Edit("optimizer", "fused=True", "SGD"),),
         saves={"optimizer": 0.7},
         own_options=("fused=true",),
@@ -40,7 +41,9 @@ def _apex_class() -> Any:
 
 def _apex_for(training: Training) -> Any:
     # A script keeps its own optimizer object, which its scheduler and checkpoints refer to.
-    return _apex_class() if training.device.type == "cuda" and training.host == "workload" else None
+    # Apex's cannot unscale, so a GradScaler would wait for the GPU in every step.
+    is_suited = training.host == "workload" and not has_scaler(training)
+    return _apex_class() if training.device.type == "cuda" and is_suited else None
 
 
 def _is_apex(optimizer: torch.optim.Optimizer) -> bool:

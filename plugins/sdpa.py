@@ -94,7 +94,7 @@ def _begin(name: str, args: Any, kwargs: Any, result: Any) -> tuple[Plan, Tensor
     if name == "multi_head_attention_forward" and result[1] is not None:
         return Plan(), result[1]
     plan = scores_of(name, args, kwargs)
-    return plan and (plan, result)
+    return (plan, result) if plan else None
 
 
 def _glance(module: nn.Module) -> object:
@@ -201,9 +201,7 @@ def perfadvisor_model(model: nn.Module, training: Training) -> None:
     for module in model.modules():
         if (site := found.sites.get(module)) and id(module) not in found.undo:
             run = _without_weights if type(module) is nn.MultiheadAttention else _fused
-            found.undo[id(module)] = replace_forward(
-                module, partial(run, module, site, module.forward)
-            )
+            found.undo[id(module)] = replace_forward(module, partial(run, module, site))
 
 
 @hookimpl

@@ -165,9 +165,9 @@ def advise_on(
     """Readers add to `warnings` as they go."""
     summaries = [summarise(each, live.plain(each) if live else None) for each in timelines]
     is_one_run = _number_ranks(summaries, warnings.append)
-    for each in summaries if live else ():
-        each.profile.node = live.node_of(each.profile.rank) if live else ""
-        each.figures.node = each.profile.node or None
+    for summary in summaries:
+        summary.profile.node = live.node_of(summary.profile.rank) if live else ""
+        summary.figures.node = summary.profile.node or None
     fit = [each for each in summaries if each.is_fit]
     # The others wait for the rank with the most work of its own, so that is the one to speed up.
     judged = max(fit or summaries, key=lambda each: _own_ms(each.profile))

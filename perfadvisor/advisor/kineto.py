@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import json
 import re
 import zlib
 from collections.abc import Callable
@@ -215,7 +216,10 @@ def read_kineto(path: Path, is_packed: bool, for_lines: bool = False) -> Timelin
     """`for_lines` adds the allocations, and joins each operator to its backward."""
     try:
         with (gzip.open if is_packed else open)(path, "rb") as file:
-            return _Reader(path, file, for_lines).read()  # type: ignore[arg-type]
+            encoding, text = json.detect_encoding(file.peek(4)[:4]), file  # type: ignore[attr-defined]
+            if not encoding.startswith("utf-8"):  # as PowerShell redirects
+                text = codecs.EncodedFile(file, "utf-8", encoding, "replace")  # type: ignore[assignment,arg-type]
+            return _Reader(path, text, for_lines).read()  # type: ignore[arg-type]
     except EOFError:
         raise _cut_off(path) from None
     except (gzip.BadGzipFile, zlib.error) as error:

@@ -13,6 +13,7 @@ from perfadvisor.errors import BadInput
 SUFFIXES = (".json", ".json.gz", ".sqlite", ".nsys-rep")
 #: How far below a folder traces are looked for, and among how many files on each level.
 MAX_DEPTH, MAX_ENTRIES = 4, 20_000
+MOST_NAMED = 20
 _GZIP, _SQLITE = b"\x1f\x8b", b"SQLite format 3"
 #: Deflate cannot do better, so a larger size in the last bytes of a file means it is cut off.
 _BEST_RATIO = 1032
@@ -32,7 +33,7 @@ def _read_file(path: Path) -> Iterator[Timeline]:
                 raise too_large(path, "is cut off, or unpacks to")
     if start == _SQLITE:
         yield from read_nsight(path, path.name)
-    elif size and path.suffix in (".nsys-rep", ".qdrep"):
+    elif size and path.suffix.lower() in (".nsys-rep", ".qdrep"):
         yield from read_report(path)
     else:
         yield read_kineto(path, start.startswith(_GZIP))
@@ -41,7 +42,7 @@ def _read_file(path: Path) -> Iterator[Timeline]:
 def _read_all(files: list[Path], warn: Callable[[str], None]) -> Iterator[Timeline]:
     for file in files:
         if file.suffix == ".nsys-rep" and file.with_suffix(".sqlite") in files:
-            continue
+            continue  # which is its export
         try:
             yield from _read_file(file)
         except NotATrace:
@@ -50,17 +51,25 @@ def _read_all(files: list[Path], warn: Callable[[str], None]) -> Iterator[Timeli
 
 def _read_folder(folder: Path, warn: Callable[[str], None]) -> Iterator[Timeline]:
     """The nearest level that has any: TensorBoard keeps each run's in a folder of its own."""
-    level, found = [folder], False
+    level, found, others = [folder], False, list[str]()
     for _ in range(MAX_DEPTH + 1):
         inside = (path for each in level for path in each.iterdir() if path.name[0] != ".")
         entries = sorted(itertools.islice(inside, MAX_ENTRIES + 1))
         if len(entries) > MAX_ENTRIES:
             raise BadInput(f"{folder} has over {MAX_ENTRIES:,} files. Give the traces' own folder.")
         level = [path for path in entries if path.is_dir()]
-        files = [path for path in entries if path.name.endswith(SUFFIXES) and not path.is_dir()]
+        files = [p for p in entries if p.name.lower().endswith(SUFFIXES) and not p.is_dir()]
         for timeline in _read_all(files, warn):
             found = True
             yield timeline
+        read = {*files, *([] if found else level)}
+        others += (str(path.relative_to(folder)) for path in entries if path not in read)
+        if found and others:
+            more = f" and {len(others) - MOST_NAMED:,} more" * (len(others) > MOST_NAMED)
+            warn(
+                f"Not read: {', '.join(others[:MOST_NAMED])}{more}. In a folder, only the nearest "
+                f"files that end in {', '.join(SUFFIXES)} are."
+            )
         if found:
             return
     raise BadInput(

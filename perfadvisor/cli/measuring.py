@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from typer import Argument
 
 from perfadvisor.cli import options
-from perfadvisor.cli.options import WORKLOAD, flag, switch, takes
+from perfadvisor.cli.options import SANDBOX, WORKLOAD, flag, switch, takes
 from perfadvisor.errors import BadInput
 
 if TYPE_CHECKING:
     from perfadvisor.commands._job import Job
 
-_CLIMBING = ("command", "opt", "plugins", "budget", "one_at_a_time", "patch", "allow_unprotected")
+_CLIMBING = ("command", "opt", "plugins", "budget", "one_at_a_time", "patch", *SANDBOX)
 _TRIES = ("tries", "try_env")
 
 
@@ -48,7 +48,7 @@ def search(
     search(job, out)
 
 
-@takes("command", "opt", "plugins", "allow_unprotected", "timeout", *WORKLOAD)
+@takes("command", "opt", "plugins", *SANDBOX, "timeout", *WORKLOAD)
 def verify(
     job: "Job",
     steps: int | None = flag(
@@ -63,7 +63,7 @@ def verify(
     verify(job, steps, patch, candidate)
 
 
-@takes("opt", "plugins", "budget", "allow_unprotected", "timeout", *WORKLOAD, needs_linux=False)
+@takes("opt", "plugins", "budget", *SANDBOX, "timeout", *WORKLOAD, needs_linux=False)
 def advise(
     job: "Job",
     given: list[str] | None = Argument(
@@ -107,7 +107,7 @@ def _percent(given: str) -> float:
     raise BadInput(f"--fail-if-slower takes a percentage such as 5, not {given!r}.")
 
 
-@takes("budget", "allow_unprotected", "timeout", needs_linux=False)
+@takes("budget", *SANDBOX, "timeout", needs_linux=False)
 def compare(
     job: "Job",
     files: list[Path] | None = Argument(None, metavar="BASELINE.json CANDIDATE.json"),

@@ -63,6 +63,7 @@ _SCRIPT = "Your own training, such as: -- python train.py, or -- train.ipynb"
 _BUDGET = "For the whole command. [default: enough for a verdict; for advise, start-up and 20 s]"
 _TIMEOUT = "How long a worker may be silent before it counts as hung."
 _TRY = "A rung that gives your script these arguments too. Repeatable."
+_WRITES = "What one run of your script may write. [default: 16, or a quarter of the free disk]"
 _UNPROTECTED = "Go on where this system cannot fully protect your files."
 #: The type and the flag, by the field of `Job` that each fills.
 _JOB: dict[str, tuple[Any, Any]] = {
@@ -75,6 +76,9 @@ _JOB: dict[str, tuple[Any, Any]] = {
     "tries": (list[str], flag('"ARGS"', _TRY, "--try")),
     "try_env": (list[str], flag("NAME=VALUE", "A rung that sets this variable. Repeatable.")),
     "allow_unprotected": (bool, switch("--allow-unprotected", _UNPROTECTED)),
+    "allow_network": (bool, switch("--allow-network", "Give your script the network at once.")),
+    "no_network": (bool, switch("--no-network", "Never open the network for your script.")),
+    "write_limit": (float, flag("GIB", _WRITES, positive=True)),
     "timeout": (float, flag("SECONDS", _TIMEOUT, positive=True)),
 }
 _CONFIG = "A named config, or a section of --config-file."
@@ -106,6 +110,7 @@ _WORKLOAD: dict[str, tuple[Any, Any]] = {
 }
 _OUTPUTS = {"json": (Path, JSON), "html": (Path, HTML), "markdown": (Path, MARKDOWN)}
 WORKLOAD = tuple(_WORKLOAD)
+SANDBOX = ("allow_unprotected", "allow_network", "no_network", "write_limit")
 Command = Callable[..., None]
 
 

@@ -26,6 +26,9 @@ class Job:
     timeout: float | None = None
     one_at_a_time: bool = False
     allow_unprotected: bool = False
+    allow_network: bool = False
+    no_network: bool = False
+    write_limit: float | None = None
     patch: Path | None = None
     tries: list[str] = field(default_factory=list)
     try_env: list[str] = field(default_factory=list)

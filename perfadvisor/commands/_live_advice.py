@@ -7,7 +7,13 @@ from perfadvisor.advisor.rules import rule_locations
 from perfadvisor.commands._job import Job
 from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display
-from perfadvisor.commands._setup import explained, measured_target, plugin_flags, validate
+from perfadvisor.commands._setup import (
+    explained,
+    measured_target,
+    plugin_flags,
+    validate,
+    with_network_if_needed,
+)
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import WorkerFailed
@@ -29,7 +35,8 @@ def advise_on_training(job: Job) -> AdviseResult:
         with Display() as display:
             display.activity("tracing a few steps, and watching the run")
             try:
-                study = study_training(scratch, target, stack, usable, job.budget, job.timeout)
+                studying = scratch, target, stack, usable, job.budget, job.timeout
+                study = with_network_if_needed(target, lambda: study_training(*studying))
             except WorkerFailed as failure:
                 subject = target.settings().get("command", "the workload")
                 raise explained(failure, subject, folder) from None

@@ -1,14 +1,16 @@
 """What the commands that start workers share."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import typer
 
 from perfadvisor.commands._job import Job
 from perfadvisor.errors import BadInput, Failure
-from perfadvisor.files import require_writable
+from perfadvisor.files import refuse_named_in, require_writable
 from perfadvisor.measure.budget import as_flag
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.side import HANG_SECONDS, MIN_SCRIPT_STEPS
@@ -20,13 +22,15 @@ from perfadvisor.registry.catalog import Catalog
 from perfadvisor.registry.selection import select_working
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.results.cards import Card
-from perfadvisor.script.protection import strongest_protection
+from perfadvisor.script.outside import Network
+from perfadvisor.script.protection import Protection, strongest_protection
 from perfadvisor.script.staging import stage, validate_command
 from perfadvisor.script.target import ScriptTarget
 from perfadvisor.workload.config import SCRIPT_KEYS
 from perfadvisor.workload.target import WorkloadTarget
 
 LAST_LINES = 12
+Found = TypeVar("Found")
 
 
 def validate(job: Job, *more_outputs: Path | None) -> None:
@@ -41,8 +45,7 @@ def validate(job: Job, *more_outputs: Path | None) -> None:
     paths = list(filter(None, [*job.outputs.paths, job.patch, *more_outputs]))
     for number, path in enumerate(paths):
         require_writable(path, [*job.request.files, *paths[:number]])
-        if path.exists() and str(path) in job.command:
-            raise BadInput(f"writing {path} could overwrite your script. Give another name.")
+        refuse_named_in(path, job.command)
 
 
 def choose_stack(job: Job, catalog: Catalog) -> list[Card]:
@@ -58,19 +61,45 @@ def plugin_flags(cards: Sequence[Card]) -> list[str]:
     return [word for card in cards if card.is_file for word in ("--plugin", card.source)]
 
 
+def _network(job: Job, protection: Protection) -> Network:
+    why_open = "--allow-network was given" * job.allow_network
+    if not why_open and job.is_on_several_nodes:
+        why_open = "the job's nodes need it"
+    if not why_open and protection.why_no_closing:
+        why_open = f"this system cannot close it ({protection.why_no_closing})"
+    if job.no_network and why_open:
+        raise BadInput(f"--no-network cannot be kept to: {why_open}. Leave it out.")
+    return Network(why_open, not job.no_network, lambda notice: print(notice, file=sys.stderr))
+
+
 def protected_script(job: Job, cards: Sequence[Card], scratch: Scratch) -> ScriptTarget:
-    protection = strongest_protection(scratch)
+    protection = strongest_protection(scratch, int((job.write_limit or 0) * 2**30))
+    network = _network(job, protection)
     if protection.gap:
         notice = (
-            "Measuring runs the script many times, and this system allows no overlay in a user "
-            f"namespace. Instead, {protection.description}. Unprotected: {protection.gap}."
+            f"Measuring runs the script many times, and no overlay works here: {protection.cause}. "
+            f"Instead, {protection.description}. Unprotected: {protection.gap}."
         )
         if not (job.allow_unprotected or (sys.stdin.isatty() and sys.stderr.isatty())):
             raise BadInput(f"{notice} To go on, add --allow-unprotected.")
         print(notice, file=sys.stderr)
         if not job.allow_unprotected:
             typer.confirm("Go on?", abort=True, err=True)
-    return ScriptTarget(job.command, stage(scratch.new_folder(), cards), scratch.folder, protection)
+    staged = stage(scratch.new_folder(), cards)
+    return ScriptTarget(job.command, staged, scratch.folder, protection, network=network)
+
+
+def with_network_if_needed(
+    target: Target, attempt: Callable[[], Found], start_over: Callable[[], None] = lambda: None
+) -> Found:
+    """`attempt` raises `WorkerFailed` only for the script as it stands."""
+    try:
+        return attempt()
+    except WorkerFailed as failure:
+        if not (isinstance(target, ScriptTarget) and target.network.opens_for(failure)):
+            raise
+    start_over()
+    return attempt()
 
 
 def measured_target(job: Job, catalog: Catalog, cards: Sequence[Card], scratch: Scratch) -> Target:
@@ -87,7 +116,8 @@ def survey_or_explain(
     if job.budget.strict and runner.target.kind == "script":
         runner.timeouts.first_start_seconds = max(HANG_SECONDS / 2, job.budget.seconds)
     try:
-        return runner.survey([card for card in cards if not card.error], job.budget, record)
+        survey = partial(runner.survey, [c for c in cards if not c.error], job.budget, record)
+        return with_network_if_needed(runner.target, survey, runner.start_over)
     except OutOfTime:
         raise Failure(
             f"a budget of {job.budget.seconds:g} s cannot buy one verdict: the first few steps "

@@ -30,7 +30,7 @@ COMPARE_FACTOR = 2
 
 
 def compare_files(job: Job, files: Sequence[Path], limit: float | None) -> None:
-    job.outputs.require_writable(inputs=files)
+    job.outputs.require_writable(inputs=[*files, *(file / "result.json" for file in files)])
     old, new = map(read_result, files)
     # The interval of a single process is only an assumption, so there the value decides.
     _conclude(job, compare_saved(old, new), limit, by_value=not isinstance(old, LadderResult))
@@ -41,6 +41,7 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
     commands = [parse_command("--baseline", baseline), parse_command("--candidate", candidate)]
     for command in commands:
         validate_command(command)
+        job.outputs.refuse_named_in(command)
     join(job, "compare", *commands)
     with ResultFolder.create("compare", Outputs()) as folder, Scratch(job.nodes) as scratch:
         script = protected_script(job, [], scratch)
@@ -74,6 +75,7 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
                 ) from None
             except WorkerFailed as failure:
                 raise explained(failure, "the commands", folder) from None
+        result.header["Network"] = script.network.describe()
         folder.save(result)
         folder.say_where()
     _conclude(job, result, limit, by_value=False)

@@ -8,7 +8,13 @@ from pathlib import Path
 from perfadvisor.commands._job import Job
 from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display
-from perfadvisor.commands._setup import choose_stack, explained, protected_script, validate
+from perfadvisor.commands._setup import (
+    choose_stack,
+    explained,
+    protected_script,
+    validate,
+    with_network_if_needed,
+)
 from perfadvisor.errors import BadInput
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
@@ -52,6 +58,7 @@ def verify(job: Job, steps: int | None, patch: Path | None, candidate: str | Non
     command = job.command
     if candidate is not None:
         validate_command(command := parse_command("--candidate", candidate))
+        job.outputs.refuse_named_in(command)
     join(job, "verify", job.command, command)
     with ResultFolder.create("verify", job.outputs) as folder, Scratch(job.nodes) as scratch:
         copies = patched_copies(patch, scratch.new_folder()) if patch else {}
@@ -72,12 +79,13 @@ def verify(job: Job, steps: int | None, patch: Path | None, candidate: str | Non
         with Display() as display:
             display.notice(_HOW_LONG.format(length=length))
             try:
-                result = Proving(
+                proving = Proving(
                     scratch, *sides, stack, steps, job.timeout, display.activity, folder.save_log
-                ).result()
+                )
+                result = with_network_if_needed(sides[0](), proving.result)
             except WorkerFailed as failure:
                 raise explained(failure, header.get("Script", "the baseline"), folder) from None
-        result.header = header
+        result.header = header | ({"Network": script.network.describe()} if job.command else {})
         folder.save(result)
         print_result(result)
         folder.say_where()

@@ -19,6 +19,7 @@ from perfadvisor.report.train_tables import describe_divergence
 from perfadvisor.results.cards import Card
 from perfadvisor.results.doctor import Clause
 from perfadvisor.results.races import Rung
+from perfadvisor.script.outside import Network
 from perfadvisor.script.protection import strongest_protection
 from perfadvisor.script.staging import stage
 from perfadvisor.script.target import ScriptTarget
@@ -71,9 +72,9 @@ class Contract:
         needed = [each for card in cards for each in self._stack(card)]
         staged = stage(self.scratch.new_folder(), needed)
         command = [sys.executable, "-P", str(_SCRIPT), self.device]
-        return ScriptTarget(
-            command, staged, self.scratch.folder, strongest_protection(self.scratch)
-        )
+        protection = strongest_protection(self.scratch)
+        network = Network(protection.why_no_closing)
+        return ScriptTarget(command, staged, self.scratch.folder, protection, network=network)
 
     def _run(self, target: Target, cards: Sequence[Card], clause: str) -> list[Clause]:
         runner = Runner(self.scratch, target)

@@ -33,6 +33,14 @@ def _others_cpu_seconds(workers: Sequence[Worker]) -> float:
     return _machine_cpu_seconds() - ours
 
 
+def _handle(uuid: str) -> Any:
+    """torch gives a bare UUID, and NVML wants to be told whether that is a slice's."""
+    try:
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    except pynvml.NVMLError:
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid.replace("GPU-", "MIG-", 1))
+
+
 class Monitor:
     def __init__(self) -> None:
         self.gpu_uuids: set[str] = set()
@@ -50,7 +58,7 @@ class Monitor:
                 if self.gpu_uuids:
                     pynvml.nvmlInit()
                     opened.callback(pynvml.nvmlShutdown)
-                    handles = [pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in self.gpu_uuids]
+                    handles = [_handle(uuid) for uuid in self.gpu_uuids]
             yield handles
 
     def before_pair(self) -> None:

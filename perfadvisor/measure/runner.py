@@ -211,6 +211,11 @@ class Runner:
             self._resident.close()
             self.scratch.end_templates()
 
+    def start_over(self) -> None:
+        """Before another survey, of a script that is now run in another way."""
+        self.scratch.end_templates()
+        self._wants_template = self._has_template = False
+
     def rest(self) -> None:
         """End the worker that is kept between races."""
         self._resident.close()

@@ -9,14 +9,19 @@ notices nothing. As a subreaper, the keeper inherits every orphan. Standard libr
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import resource
 import select
 import shutil
 import signal
+import struct
 import sys
+import termios
 from pathlib import Path
 
+#: The rows and columns of the terminal that the command is to have, if any.
+TERMINAL_VARIABLE = "PERFADVISOR_TERMINAL"
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -56,6 +61,18 @@ def _watch(child: int) -> int:
         _kill_descendants()
 
 
+def _terminal(size: str) -> int:
+    """One of its own, that can be asked for its size, and is at the end of its input."""
+    other_end, terminal = os.openpty()
+    os.set_inheritable(other_end, True)
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", *map(int, size.split()), 0, 0))
+    modes = termios.tcgetattr(terminal)
+    modes[3] &= ~termios.ICANON
+    modes[6][termios.VMIN] = modes[6][termios.VTIME] = 0
+    termios.tcsetattr(terminal, termios.TCSANOW, modes)
+    return terminal
+
+
 def keep() -> None:
     """Returns in a child, and keeps that until it ends or the socket on standard input closes."""
     prctl = ctypes.CDLL(None).prctl
@@ -72,7 +89,8 @@ def keep() -> None:
     prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     with contextlib.suppress(OSError):  # when memory runs out, a worker goes first
         Path("/proc/self/oom_score_adj").write_text("500")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    size = os.environ.get(TERMINAL_VARIABLE)
+    os.dup2(_terminal(size) if size else os.open(os.devnull, os.O_RDONLY), 0)
 
 
 def _execute(command: list[str]) -> None:
@@ -85,11 +103,22 @@ def _execute(command: list[str]) -> None:
         sys.exit(127)
 
 
+def remove_tree(folder: str) -> None:
+    """Also the folders that an overlay, or a script, has left without permissions."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for inside, folders, _ in os.walk(folder):
+        for path in (Path(inside, name) for name in folders):
+            with contextlib.suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def _remove(folder: str) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     sys.stdin.buffer.read()
-    shutil.rmtree(folder, ignore_errors=True)
+    remove_tree(folder)
 
 
 if __name__ == "__main__":

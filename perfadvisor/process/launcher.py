@@ -6,13 +6,15 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from perfadvisor import protocol
+from perfadvisor.process import hanging
+from perfadvisor.process.keeper import remove_tree
 from perfadvisor.process.nodes import Parts, free_port
 from perfadvisor.process.scratch import Kept, Scratch, entry_command
 from perfadvisor.process.target import Launch, Target
@@ -28,7 +30,7 @@ PINNED_ALLOCATOR = {
     "MALLOC_TOP_PAD_": "67108864",
 }
 #: A rank that lost its peer may end a moment before the peer's own end is seen.
-_PEERS_END_SECONDS = 1
+_PEERS_END_SECONDS, _EXPLAINING_SECONDS = 1, 2
 _LOG_TAIL_BYTES = 1 << 20
 
 
@@ -52,6 +54,7 @@ def instruct(
     instructions = Instructions(
         label, specs, mode, address, launch.copied_under, launch.setup, part.node, part.port
     )
+    instructions.write_limit = launch.write_limit
     (folder / protocol.INSTRUCTIONS_FILE).write_bytes(protocol.encode(instructions))
 
 
@@ -81,6 +84,22 @@ def start_template(scratch: Scratch, target: Target, mode: Mode) -> None:
     scratch.template(_command(launch), _variables(scratch, launch, mode), launch.template)
 
 
+def too_much_written(limit: int) -> str:
+    return (
+        f"it wrote over {limit / 2**30:.3g} GiB, which is the limit for one measuring run. Have it "
+        "save less often while it is measured, or raise --write-limit"
+    )
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for inside, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += 512 * Path(inside, name).lstat().st_blocks
+    return total
+
+
 class Processes:
     """One tree of processes for each rank that we start, or one for a script."""
 
@@ -95,6 +114,7 @@ class Processes:
     ) -> None:
         self.folder = scratch.new_folder()
         self.parts: Parts | None = None
+        self._most_free = shutil.disk_usage(self.folder).free
         if scratch.nodes:
             part = Part(scratch.nodes.own_name, free_port())
             self.parts = scratch.nodes.start(
@@ -164,18 +184,39 @@ class Processes:
         ended = [exit_fault("the process", code) for code in codes.values() if code is not None]
         return [*faults, *ended, Fault("exited", "the process lost one of its ranks")][0]
 
-    def cpu_seconds(self) -> float:
-        total = 0.0
+    def _all(self) -> Iterator[psutil.Process]:
         for tree in self.trees.values():
             with contextlib.suppress(psutil.Error):
                 keeper = psutil.Process(tree.pid)
-                for process in [keeper, *keeper.children(recursive=True)]:
-                    with contextlib.suppress(psutil.Error):
-                        total += sum(process.cpu_times()[:4])
+                yield from [keeper, *keeper.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        total = 0.0
+        for process in self._all():
+            with contextlib.suppress(psutil.Error):
+                total += sum(process.cpu_times()[:4])
         return total
 
     def where_it_hangs(self) -> Fault | None:
-        return None
+        if self.parts:
+            self.parts.tell("explain")
+        found = hanging.where_it_hangs(self._all(), self.folder)
+        if self.parts:
+            self.has_ended(wait_seconds=_EXPLAINING_SECONDS)
+        return found
+
+    def written_too_much(self) -> Fault | None:
+        """Adding its files up is slow, so that waits until the disk has lost as much."""
+        limit, free = self.launch.write_limit, shutil.disk_usage(self.folder).free
+        self._most_free = max(self._most_free, free)
+        if self._most_free - free <= limit / 2 or _bytes_in(self.folder) <= limit:
+            return None
+        self._most_free = free
+        return Fault("error", too_much_written(limit))
+
+    def kill(self) -> None:
+        for tree in self.trees.values():
+            tree.kill()
 
     def output(self) -> str:
         tails = []
@@ -187,8 +228,7 @@ class Processes:
         return "\n".join(tails)
 
     def close(self) -> None:
-        for tree in self.trees.values():
-            tree.kill()
+        self.kill()
         if self.parts:
             self.parts.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        remove_tree(str(self.folder))

@@ -90,8 +90,10 @@ class Relay:
                 self._ask(worker, self._translated(message["request"]))
             elif worker and kind == "freeze":
                 worker.ranks.signal(signal.SIGSTOP)
-            elif worker and kind == "explain" and (fault := worker.processes.where_it_hangs()):
-                leave_fault(fault, worker.processes.folder)
+            elif worker and kind == "explain":
+                fault = worker.processes.where_it_hangs()
+                if fault and fault.is_fatal:
+                    leave_fault(fault, worker.processes.folder)
 
     def _start(self, message: Message) -> None:
         if (target := self._make_target(message)) is None:
@@ -143,6 +145,9 @@ class Relay:
 
     def _report(self, worker: _Worker) -> None:
         processes = worker.processes
+        if fault := processes.written_too_much():
+            leave_fault(fault, processes.folder)
+            processes.kill()
         codes: list[Any] = processes.exit_codes()
         for pattern in (protocol.HEARTBEAT_FILE, "fault-*", f"{protocol.CURVE_FILE}-*"):
             for file in processes.folder.glob(pattern):

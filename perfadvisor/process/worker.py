@@ -20,14 +20,27 @@ from perfadvisor.worker.process import profiler_attached
 
 _POLL_SECONDS = 0.25
 _LAST_WORDS_SECONDS = 5
+_STILL_STARTING = (
+    "it was still starting{at}, or it trains where no step is seen: outside the main thread, or "
+    "inside torch.compile"
+)
 
 
 class WorkerFailed(Exception):
-    def __init__(self, fault: Fault, stack: Sequence[Card], output: str) -> None:
+    def __init__(
+        self, fault: Fault, stack: Sequence[Card], output: str, remedy: str | None = None
+    ) -> None:
         remedies = [fix for c in stack for sign, fix in c.remedies.items() if sign in fault.text]
+        remedies += [remedy] if remedy else []
         where = f"on {fault.node}: " if fault.node else ""
         super().__init__("; ".join([where + fault.text, *remedies]))
         self.fault, self.stack, self.output = fault, stack, output
+
+
+def failure_of(processes: Processes, fault: Fault, stack: Sequence[Card]) -> WorkerFailed:
+    output = processes.output()
+    remedy = None if fault.kind == "finished" else processes.launch.remedy(fault.text, output)
+    return WorkerFailed(fault, stack, output, remedy)
 
 
 class OutOfTime(Exception):
@@ -49,7 +62,7 @@ class Worker:
         #: The connections in the order of their ranks, and what each has replied.
         self._order: list[Hashable] = []
         self._replies: dict[Hashable, Any] = {}
-        self._has_lost_a_rank = False
+        self._has_lost_a_rank, self._next_look = False, time.monotonic() + _POLL_SECONDS
         self._selector = selectors.DefaultSelector()
         self._ranks = Ranks(scratch.new_folder(), self._selector, self._take)
         self.processes = Processes(scratch, target, stack, mode, self._ranks.address)
@@ -103,7 +116,7 @@ class Worker:
         return isinstance(first, Gathered) or len(self._replies) >= max(1, expected)
 
     def _collect(self, seconds: float) -> None:
-        waited, heartbeat, next_look = 0.0, b"", time.monotonic() + _POLL_SECONDS
+        waited, heartbeat = 0.0, b""
         while not self._all_have_replied():
             if self._has_lost_a_rank:
                 raise self._failure()
@@ -114,9 +127,13 @@ class Worker:
                 key.data()
             # Capped, so that time spent suspended (Ctrl-Z) is not taken for a hang.
             waited += min(time.monotonic() - began, 4 * _POLL_SECONDS)
-            if time.monotonic() < next_look or self._all_have_replied():
+            if time.monotonic() < self._next_look:
                 continue
-            next_look = time.monotonic() + _POLL_SECONDS
+            self._next_look = time.monotonic() + _POLL_SECONDS
+            if fault := self.processes.written_too_much():
+                raise self._failed(fault)
+            if self._all_have_replied():
+                continue
             self._look_for_faults()
             if heartbeat != (latest := self._heartbeat()):
                 waited, heartbeat = 0.0, latest
@@ -137,10 +154,13 @@ class Worker:
             raise self._failed(fault)
 
     def _hung(self, seconds: float) -> WorkerFailed:
-        processes, explain = self.processes, self.processes.launch.why_no_step
-        fault = processes.where_it_hangs() or Fault("hung", "hung")
-        if explain and not (self._order or self._replies):
-            fault = explain(processes.folder, None) or fault
+        processes, found = self.processes, self.processes.where_it_hangs()
+        at = f" at {found.text}" if found else ""
+        fault = Fault("hung", f"hung{at}")
+        if found and found.is_fatal:
+            fault = found
+        elif processes.launch.why_no_step and not (self._order or self._replies):
+            fault = Fault("no_step", _STILL_STARTING.format(at=at))
         fault.text += f" (waited {seconds:.0f} s; --timeout raises this limit)"
         return self._failed([*read_faults(processes.folder), fault][0])
 
@@ -151,7 +171,7 @@ class Worker:
         return b""
 
     def _failed(self, fault: Fault) -> WorkerFailed:
-        return WorkerFailed(fault, self.stack, self.processes.output())
+        return failure_of(self.processes, fault, self.stack)
 
     def _failure(self) -> WorkerFailed:
         processes, explain = self.processes, self.processes.launch.why_no_step

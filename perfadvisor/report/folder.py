@@ -59,13 +59,14 @@ class ResultFolder:
             self._outputs.write_pages(self._latest)
 
     def save(self, result: Result) -> None:
-        self._latest = result
         result.invocation = result.invocation or invocation()
         write_atomically(self.result_file, result.to_json())
+        self._latest = result
         self._outputs.write_json(result)
 
     def say_where(self) -> None:
-        print(f"Saved to {self.result_file}", file=sys.stderr)
+        if self.result_file.exists():
+            print(f"Saved to {self.result_file}", file=sys.stderr)
 
     def save_log(self, name: str, output: str) -> str:
         number = len(list(self.path.glob("*.log"))) + 1

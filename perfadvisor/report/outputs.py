@@ -2,12 +2,17 @@
 
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from perfadvisor.errors import BadInput
-from perfadvisor.files import refuse_overwriting, require_writable, write_atomically
+from perfadvisor.files import (
+    refuse_named_in,
+    refuse_overwriting,
+    require_writable,
+    write_atomically,
+)
 from perfadvisor.results.base import Result
 
 _FLAGS = ("--json", "--html", "--markdown")
@@ -41,6 +46,10 @@ class Outputs:
             raise BadInput("--json, --html and --markdown each need a file of their own.")
         for path in self.paths:
             refuse_overwriting(path, list(inputs))
+
+    def refuse_named_in(self, command: Sequence[str]) -> None:
+        for path in self.paths:
+            refuse_named_in(path, command)
 
     def require_writable(self, inputs: Iterable[Path] = ()) -> None:
         for path in self.paths:

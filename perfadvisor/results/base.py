@@ -1,5 +1,7 @@
 """What all results share. Keys are only ever added; anything else needs a new SCHEMA."""
 
+import json
+import math
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -48,12 +50,20 @@ class Environment(BaseModel):
     perfadvisor: str = ""
 
 
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 class Result(BaseModel):
-    model_config = ConfigDict(populate_by_name=True, ser_json_inf_nan="null")
+    model_config = ConfigDict(populate_by_name=True)
 
     schema_version: int = Field(default=SCHEMA, alias="schema")
     created: str = Field(default_factory=_now)
@@ -65,4 +75,6 @@ class Result(BaseModel):
     warnings: list[str] = []
 
     def to_json(self) -> str:
-        return self.model_dump_json(by_alias=True, indent=1) + "\n"
+        """A name that is not UTF-8 is escaped, which pydantic's own writer would refuse."""
+        fields = _finite(self.model_dump(by_alias=True))
+        return json.dumps(fields, indent=1, ensure_ascii=False, default=str) + "\n"

@@ -1,32 +1,24 @@
-"""Chooses the strongest way that this system allows to keep a script from the user's files."""
+"""Chooses the strongest way that this system allows to keep a script from doing harm."""
 
 import json
 import os
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import psutil
 
 from perfadvisor.errors import Failure
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.script import sandbox
+from perfadvisor.script.sandbox.copying import MOST_FILES
+from perfadvisor.script.sandbox.plan import PLAN_FILE, Plan
 
-_SANDBOX = (sys.executable, "-I", "-S", sandbox.__file__)
+_SANDBOX = (sys.executable, "-I", "-S", str(Path(__file__).with_name("sandbox") / "__main__.py"))
 _TRIAL_SECONDS = 300
-
-#: Measuring runs would fill a dashboard with dozens of stubs.
-TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "COMET_MODE": "DISABLED",
-    "COMET_START_ONLINE": "0",
-    "COMET_AUTO_LOG_DISABLE": "1",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "SWANLAB_MODE": "disabled",
-    "DVC_STUDIO_OFFLINE": "true",
-    "DISABLE_MLFLOW_INTEGRATION": "TRUE",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
+#: What one worker may write: at most this, and this share of the free disk or of the memory.
+WRITE_LIMIT, DISK_SHARE, MEMORY_SHARE = 16 * 2**30, 1 / 4, 1 / 8
 
 
 @dataclass(frozen=True)
@@ -35,20 +27,36 @@ class Protection:
     description: str
     #: What a script could still change.
     gap: str | None
+    #: Why no stronger method works here; and why the network cannot be closed, if it cannot.
+    cause: str = ""
+    why_no_closing: str = ""
+    #: What one worker may write: to disk, and where only memory can hold it.
+    disk_bytes: int = WRITE_LIMIT
+    memory_bytes: int = 2**30
+
+    def plan(self, scratch: Path, replacements: Mapping[str, str], closes_network: bool) -> Plan:
+        return Plan(
+            self.method, str(scratch), dict(replacements), closes_network, self.memory_bytes
+        )
 
     def wrap(
-        self, command: Sequence[str], folder: Path, scratch: Path, replacements: Mapping[str, str]
+        self,
+        command: Sequence[str],
+        folder: Path,
+        scratch: Path,
+        replacements: Mapping[str, str],
+        closes_network: bool = False,
     ) -> list[str]:
-        plan = sandbox.Plan(self.method, str(scratch), dict(replacements))
-        (folder / sandbox.PLAN_FILE).write_text(json.dumps(plan))
-        return [*_SANDBOX, str(folder / sandbox.PLAN_FILE), *command]
+        plan = self.plan(scratch, replacements, closes_network)
+        (folder / PLAN_FILE).write_text(json.dumps(plan))
+        return [*_SANDBOX, str(folder / PLAN_FILE), *command]
 
     def copied_under(self, folder: Path) -> str:
         return "" if self.method == "overlay" else str(folder.resolve() / "copy")
 
 
 METHODS = (
-    Protection("overlay", "whatever the script writes goes to memory and is thrown away", None),
+    Protection("overlay", "whatever the script writes is thrown away", None),
     Protection(
         "landlock",
         "the script runs in a copy of this folder, and writing elsewhere is refused",
@@ -57,24 +65,32 @@ METHODS = (
     Protection(
         "copy",
         "the script runs in a copy of this folder; files elsewhere are NOT protected",
-        "every file outside this folder, and any that the script reaches by an absolute path or "
-        "a link",
+        f"every file outside this folder, those past its nearest {MOST_FILES:,}, and any that the "
+        "script reaches by an absolute path or a link",
     ),
 )
 
 
-def strongest_protection(scratch: Scratch) -> Protection:
-    for protection in METHODS:
-        folder = scratch.new_folder()
-        command = protection.wrap(
-            [sys.executable, "-I", "-S", "-c", ""], folder, scratch.folder, {}
-        )
-        with (folder / "log").open("wb") as log:
-            trial = scratch.start(command, os.environ, log)
-        code = trial.exit_code(_TRIAL_SECONDS)
-        trial.kill()
-        if code == 0:
-            return protection
-    raise Failure(
-        (folder / "log").read_text(errors="replace").strip() or "cannot copy this folder."
-    )
+def _refusal(protection: Protection, scratch: Scratch, closes_network: bool) -> str:
+    """Empty if it works."""
+    folder, nothing = scratch.new_folder(), [sys.executable, "-I", "-S", "-c", ""]
+    command = protection.wrap(nothing, folder, scratch.folder, {}, closes_network)
+    with (folder / "log").open("wb") as log:
+        trial = scratch.start(command, os.environ, log)
+    code = trial.exit_code(_TRIAL_SECONDS)
+    trial.kill()
+    said = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
+    return "" if code == 0 else said.removeprefix("cannot protect your files: ") or "it failed"
+
+
+def strongest_protection(scratch: Scratch, write_limit: int | None = None) -> Protection:
+    disk = write_limit or min(WRITE_LIMIT, int(DISK_SHARE * shutil.disk_usage(scratch.folder).free))
+    memory = write_limit or min(disk, int(MEMORY_SHARE * psutil.virtual_memory().total))
+    causes: list[str] = []
+    for method in METHODS:
+        protection = replace(method, disk_bytes=disk, memory_bytes=max(memory, 2**20))
+        closing = _refusal(protection, scratch, closes_network=True)
+        if not (cause := closing and _refusal(protection, scratch, closes_network=False)):
+            return replace(protection, cause="; ".join(causes), why_no_closing=closing)
+        causes.append(cause)
+    raise Failure(f"cannot protect your files: {causes[-1]}")

@@ -1,9 +1,11 @@
 """`perfadvisor run -- COMMAND`: the real run, which keeps its files, terminal and exit code."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,30 +19,49 @@ from perfadvisor.script.target import ScriptTarget, why_no_step
 from perfadvisor.worker.process import die_with_parent
 
 _PASSED_ON = {signal.Signals[f"SIG{n}"] for n in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2")}
+_WITNESS_SECONDS = 0.1
+
+
+class _Witness:
+    """A process beside the script that takes no signal, and so shows which were sent to all."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(["sleep", "infinity"], preexec_fn=self._prepare)
+
+    @staticmethod
+    def _prepare() -> None:
+        die_with_parent()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+
+    def has_had(self, number: int) -> bool:
+        """Slurm and systemd signal the processes one after another, so it waits a moment."""
+        time.sleep(_WITNESS_SECONDS)
+        status = Path(f"/proc/{self._process.pid}/status").read_bytes()
+        return bool(int(status.partition(b"ShdPnd:")[2].split()[0], 16) >> (number - 1) & 1)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
 
 
 def _run_passing_signals(command: Sequence[str], variables: dict[str, str]) -> int:
     # An ignored signal, as under nohup, must stay ignored in the script.
     passed_on = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
-    watched = {*passed_on, signal.SIGCHLD}
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-
-    def in_child() -> None:
-        die_with_parent()
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    # Threads that libraries started do not have this mask; a signal that lands there comes here.
-    handlers = {n: signal.signal(n, lambda number, _: child.send_signal(number)) for n in passed_on}
+    arrived: list[int] = []
+    handlers = {n: signal.signal(n, lambda number, _: arrived.append(number)) for n in passed_on}
+    witness = _Witness()
     try:
-        child = subprocess.Popen(command, env=variables, preexec_fn=in_child)
-        while child.poll() is None:
-            arrived = signal.sigtimedwait(watched, 0.5)
-            # The terminal, which has no pid, sends its signals to the script as well.
-            if arrived and arrived.si_signo != signal.SIGCHLD and arrived.si_pid:
-                child.send_signal(arrived.si_signo)
-        return child.returncode
+        child = subprocess.Popen(command, env=variables, preexec_fn=die_with_parent)
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return child.wait(_WITNESS_SECONDS)
+            if numbers := [arrived.pop(0) for _ in list(arrived)]:
+                for number in (number for number in numbers if not witness.has_had(number)):
+                    child.send_signal(number)
+                witness.close()
+                witness = _Witness()
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        witness.close()
         for number, handler in handlers.items():
             signal.signal(number, handler)
 

@@ -3,8 +3,11 @@
 import ast
 import base64
 import contextlib
+import functools
 import json
 import operator
+import os
+import re
 import shlex
 import time
 from collections.abc import Mapping
@@ -17,10 +20,15 @@ import psutil
 
 from perfadvisor.errors import plural
 from perfadvisor.hooks import HostName
+from perfadvisor.process.keeper import TERMINAL_VARIABLE
+from perfadvisor.process.launcher import too_much_written
 from perfadvisor.process.target import Launch
 from perfadvisor.protocol import ARGUMENTS_VARIABLE, NOTING_VARIABLE, Fault, Mode, Status
 from perfadvisor.script import summary
-from perfadvisor.script.protection import TRACKERS_OFF, Protection
+from perfadvisor.script.outside import Network, tracking_variables
+from perfadvisor.script.protection import Protection
+from perfadvisor.script.sandbox.copying import MAX_COPY_BYTES
+from perfadvisor.script.sandbox.plan import IN_MEMORY_FILE
 from perfadvisor.script.staging import LOST_PROBE, notebook_of, runnable
 from perfadvisor.script.template import END_OF_NOTES
 from perfadvisor.worker.notebook import read_cells
@@ -28,6 +36,23 @@ from perfadvisor.worker.probe.startup import SAW_PYTHON, SAW_TORCH, TOO_OLD
 
 #: For an interpreter to come as far as its `sitecustomize`.
 _FIRST_NOTE_SECONDS = 5
+_FULL = "No space left|disk is full|file write failed|unexpected pos"
+_REMEDIES = {
+    "Value too large for defined data type": "that file has another owner or group, and without "
+    "root a measuring run can change only the newest of those, in this folder. Give the script an "
+    "output folder of its own",
+    "Read-only file system": "a measuring run cannot write there. Give the script an output folder "
+    "inside this one",
+}
+
+
+@functools.cache
+def _terminal_variables() -> dict[str, str]:
+    for stream in (0, 1, 2):
+        with contextlib.suppress(OSError):
+            columns, rows = os.get_terminal_size(stream)
+            return {TERMINAL_VARIABLE: f"{rows} {columns}"}
+    return {}
 
 
 def _runs_torch(keeper: int) -> bool:
@@ -69,6 +94,7 @@ class ScriptTarget:
     steps_before_ready: ClassVar[int] = 1
     #: The interpreter's own command line, once it is known to be the command's.
     interpreter: list[str] | None = None
+    network: Network = field(default_factory=Network)
 
     @property
     def program(self) -> list[str]:
@@ -77,12 +103,17 @@ class ScriptTarget:
     def launch(self, folder: Path, mode: Mode) -> Launch:
         if self.protection is None:
             return Launch(dict(self.staged), self.program)
-        command = self.protection.wrap(self.program, folder, self.scratch, self.replacements)
-        launch = Launch({**self.staged, **TRACKERS_OFF}, command, why_no_step=why_no_step)
-        launch.copied_under = self.protection.copied_under(folder)
-        launch.own_variables["MLFLOW_TRACKING_URI"] = f"sqlite:///{folder}/mlflow.db"
+        protection, is_closed = self.protection, not self.network.why_open
+        command = protection.wrap(self.program, folder, self.scratch, self.replacements, is_closed)
+        variables = {**self.staged, **self.network.variables(), **_terminal_variables()}
+        launch = Launch(variables, command, why_no_step=why_no_step)
+        launch.copied_under = protection.copied_under(folder)
+        launch.write_limit = protection.disk_bytes + MAX_COPY_BYTES * bool(launch.copied_under)
+        launch.remedy = functools.partial(self._remedy, folder)
+        launch.own_variables |= tracking_variables(folder)
         if mode.forked and self.interpreter:
             launch.program, launch.template = self.interpreter, [str(self._notes)]
+            launch.template.append(json.dumps(protection.plan(self.scratch, {}, is_closed)))
             launch.may_fork = True
             old, new = self.interpreter[1:], self.program[1:]
             if old != new:  # only the script's own arguments can have changed
@@ -93,6 +124,14 @@ class ScriptTarget:
         if mode.checking or launch.may_fork:
             launch.variables["PYTHONHASHSEED"] = "0"
         return launch
+
+    def _remedy(self, folder: Path, fault: str, output: str) -> str | None:
+        said = fault + output[-2000:]
+        if self.protection and (folder / IN_MEMORY_FILE).exists() and re.search(_FULL, said):
+            return too_much_written(self.protection.memory_bytes)
+        if self.network.is_missed_in(fault, output):
+            return "its network is closed, and --allow-network opens it"
+        return next((remedy for sign, remedy in _REMEDIES.items() if sign in fault), None)
 
     @property
     def _notes(self) -> Path:
@@ -145,5 +184,6 @@ class ScriptTarget:
             rows |= summary.describe(status.script, status.steps_per_epoch)
             if with_baseline:
                 rows["Baseline"] = "the script as it stands"
-            rows["Your files"] = f"{self.protection.description}; experiment trackers are off"
+            rows["Your files"] = self.protection.description
+            rows["Network"] = self.network.describe()
         return rows

@@ -10,6 +10,7 @@ import importlib
 import json
 import os
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,11 +20,18 @@ from typing import Any
 
 from perfadvisor.process.template import fork_on_request, importing
 from perfadvisor.protocol import ARGUMENTS_VARIABLE, FOLDER_VARIABLE, NOTING_VARIABLE
-from perfadvisor.script.sandbox import Overlays
+from perfadvisor.script.sandbox.plan import IN_MEMORY_VARIABLE, Plan
+from perfadvisor.script.sandbox.running import Overlays
 from perfadvisor.worker.probe.startup import module_file
 from perfadvisor.worker.process import is_users_file, own_folder
 
-_OF_ONE_WORKER = (FOLDER_VARIABLE, NOTING_VARIABLE, "TMPDIR", "MLFLOW_TRACKING_URI")
+_OF_ONE_WORKER = (
+    FOLDER_VARIABLE,
+    NOTING_VARIABLE,
+    "TMPDIR",
+    "MLFLOW_TRACKING_URI",
+    IN_MEMORY_VARIABLE,
+)
 END_OF_NOTES = b"None\n"
 
 
@@ -91,11 +99,9 @@ def _require_faithful(files: dict[str, str]) -> None:
 
 def serve(arguments: str, run_own_sitecustomize: Callable[[], None]) -> None:
     """Returns in each fork."""
-    file, requests = json.loads(arguments)
-    folder, overlays = Path(file).parent, Overlays()
-    with contextlib.suppress(FileNotFoundError):  # from an earlier template
-        (folder / "layers").rmdir()
-    overlays.cover_afresh(folder.parent, folder)
+    file, plan, requests = json.loads(arguments)
+    own = Path(tempfile.mkdtemp(dir=Path(file).parent))
+    (overlays := Overlays()).cover_afresh(Plan(*json.loads(plan)), own)
     run_own_sitecustomize()
     with importing():
         files = _import_as_the_script_does(Path(file))

@@ -11,7 +11,7 @@ from perfadvisor.measure.side import SLOW_START_SECONDS
 from perfadvisor.process.launcher import Processes
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
-from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.process.worker import WorkerFailed, failure_of
 from perfadvisor.protocol import (
     CURVE_FILE,
     HEARTBEAT_FILE,
@@ -98,6 +98,7 @@ def run_whole(
                 fault = _fault_at_the_end(processes, run.steps)
                 break
             time.sleep(_POLL_SECONDS)
+            fault = processes.written_too_much()
             latest = run.steps, _heartbeat(processes.folder)
             # Counted in polls, so that time spent suspended (Ctrl-Z) is not taken for a hang.
             silence, sign_of_life = (silence + _POLL_SECONDS) * (latest == sign_of_life), latest
@@ -105,5 +106,5 @@ def run_whole(
                 fault = Fault("hung", f"hung (waited {silence:.0f} s; --timeout raises this limit)")
         run.steps = max(run.steps, int((_heartbeat(processes.folder).split() or [b"0"])[0]))
         run.losses += [None] * (run.steps - len(run.losses))  # it ended with os._exit
-        run.failure = WorkerFailed(fault, stack, processes.output()) if fault else None
+        run.failure = failure_of(processes, fault, stack) if fault else None
     return run

@@ -8,7 +8,9 @@ tell which plugin crashed or hung.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import importlib
 import os
 import sys
 import traceback
@@ -19,6 +21,13 @@ from perfadvisor.hooks import Training
 from perfadvisor.protocol import Description, Machine, encode
 from perfadvisor.worker.faults import describe_error
 from perfadvisor.worker.plugin import Plugin
+
+
+def _has_apex() -> bool:
+    """PyPI's `apex` is another project, and a build for another torch does not load."""
+    with contextlib.suppress(Exception):
+        return bool(importlib.import_module("amp_C"))
+    return False
 
 
 def _machine() -> tuple[Machine, Training]:
@@ -33,7 +42,7 @@ def _machine() -> tuple[Machine, Training]:
         cores=usable_cores(),
         cuda=torch.version.cuda,
         nccl=".".join(map(str, torch.cuda.nccl.version())) if has_nccl else None,
-        has_apex=bool(find_spec("amp_C")),  # PyPI's `apex` is another project, and lacks this
+        has_apex=_has_apex(),
         has_triton=bool(find_spec("triton")),
     )
     device = torch.device("cuda" if gpus else "cpu")

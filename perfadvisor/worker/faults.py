@@ -20,8 +20,10 @@ from perfadvisor.worker.process import is_users_file
 
 #: What perfadvisor itself needs, and so what a plugin may take for granted.
 OUR_PYTHON, OUR_TORCH = (3, 11), (2, 11)
-# The last is a GPU in exclusive-process mode.
-_NO_ROOM = r"out of memory|memoryerror|allocate memory|alloc_failed|busy or unavailable"
+# The last two are a GPU in exclusive-process mode, and a port.
+_NO_ROOM = (
+    "out of memory|memoryerror|allocate memory|alloc_failed|busy or unavailable|already in use"
+)
 _NOT_IN_TORCH = r"^(AttributeError: module|ImportError: .* from|ModuleNotFoundError: .*) 'torch"
 _SIGNALS: dict[int, str] = {
     signal.SIGKILL: "SIGKILL, which is how the system ends a process when memory runs out",

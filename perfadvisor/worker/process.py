@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
 import functools
 import multiprocessing
 import os
 import re
+import shutil
 import signal
 import sys
 import sysconfig
@@ -15,7 +17,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from perfadvisor.protocol import FOLDER_VARIABLE, INSTRUCTIONS_FILE, Instructions, decode
+from perfadvisor.protocol import (
+    FOLDER_VARIABLE,
+    INSTRUCTIONS_FILE,
+    STACKS_FILE,
+    STACKS_SIGNAL,
+    Instructions,
+    decode,
+)
 
 _PR_SET_PDEATHSIG = 1
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -41,6 +50,12 @@ def die_with_parent(*_: object) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def show_stacks_when_asked() -> None:
+    """So that a hang can be blamed on the line that it is at."""
+    file = os.open(own_folder() / STACKS_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    faulthandler.register(STACKS_SIGNAL, file, all_threads=False)
+
+
 def signal_children(number: signal.Signals) -> None:
     for child in multiprocessing.active_children():
         with contextlib.suppress(ProcessLookupError):
@@ -59,6 +74,18 @@ def peak_resident_bytes() -> int:
     # Not getrusage: its peak is inherited from the process that started this one.
     match = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
     return int(match[1]) * 1024 if match else 0
+
+
+def held_elsewhere_bytes() -> int:
+    """The memory that this process is the cause of: its loader's workers', and what it wrote."""
+    held = 0
+    for child in multiprocessing.active_children():
+        with contextlib.suppress(OSError):
+            sizes = Path(f"/proc/{child.pid}/smaps_rollup").read_bytes()
+            held += 1024 * sum(map(int, re.findall(rb"Private_Dirty:\s*(\d+)", sizes)))
+    with contextlib.suppress(KeyError, OSError):
+        held += shutil.disk_usage(os.environ["PERFADVISOR_WRITES_TO_MEMORY"]).used
+    return held
 
 
 def usable_cores() -> int:

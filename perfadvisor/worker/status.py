@@ -11,7 +11,7 @@ import torch
 
 from perfadvisor.protocol import Gpu, Status
 from perfadvisor.worker.plugin import Stack
-from perfadvisor.worker.process import free_host_bytes, peak_resident_bytes
+from perfadvisor.worker.process import free_host_bytes, held_elsewhere_bytes, peak_resident_bytes
 from perfadvisor.worker.settings import precision
 from perfadvisor.worker.tensors import weights_are_finite
 from perfadvisor.worker.torch_compat import gpu_uuid
@@ -39,7 +39,7 @@ def forget_peak(device: torch.device) -> None:
 
 
 def status(stack: Stack, has_stepped: bool = True) -> Status:
-    training, resident = stack.training, peak_resident_bytes()
+    training, resident = stack.training, peak_resident_bytes() + held_elsewhere_bytes()
     on_gpu = training.device.type == "cuda"
     details = [p.call("detail", training=training) if has_stepped else None for p in stack.asked]
     preempted = map(stack.preempted.get, stack.asked)

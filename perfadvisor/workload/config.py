@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -53,8 +54,15 @@ def _rising(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
     return points
 
 
-Count = Annotated[int, Field(ge=0, lt=2**31)]
-Positive = Annotated[int, Field(ge=1, lt=2**31)]
+def _without_exponent(value: Any) -> Any:
+    """1e4 is a whole number."""
+    has_one = isinstance(value, str) and re.fullmatch(r"[\d.]{1,20}[eE]\+?\d{1,2}", value)
+    return float(value) if has_one else value
+
+
+Whole = BeforeValidator(_without_exponent)
+Count = Annotated[int, Field(ge=0, lt=2**31), Whole]
+Positive = Annotated[int, Field(ge=1, lt=2**31), Whole]
 Amount = Annotated[float, Field(ge=0)]
 Spread = Annotated[float, Field(gt=0)]
 Listed = BeforeValidator(_as_list)

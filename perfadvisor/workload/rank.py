@@ -70,6 +70,7 @@ def _obey(instructions: Instructions) -> None:
 def main(job: Callable[[Instructions], None] = _obey) -> None:
     process.die_with_parent()
     faulthandler.enable()
+    process.show_stacks_when_asked()
     # Loader workers are forked on every Python, so that an epoch starts at the same cost.
     multiprocessing.set_start_method("fork", force=True)
     try:

@@ -1,6 +1,7 @@
 """From the command line to a `Config`: a named config or file, then `--set`, then the flags."""
 
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -43,7 +44,7 @@ class Request(BaseModel):
 
     @property
     def files(self) -> list[Path]:
-        return [expanded(self.config_file)] if self.config_file else []
+        return [expanded(name) for name in (self.config_file, self.data) if name]
 
     def read(self, **more_flags: Any) -> Config:
         """Refuses all that can be refused without asking torch."""
@@ -77,7 +78,7 @@ class Request(BaseModel):
         if _has_sections(stored):
             return _pick(stored, self.config, self.config_file)
         if self.config:
-            loose = next(key for key, value in stored.items() if not _has_sections({key: value}))
+            loose = next((k for k, v in stored.items() if not _has_sections({k: v})), "version")
             raise BadInput(
                 f"{self.config_file} has the setting {loose} outside any section. "
                 "Indent it under a section's name, or leave --config out."
@@ -93,17 +94,21 @@ def _document(content: bytes, where: str) -> dict[str, Any]:
     stored = yaml_text.load(content, where)
     if not isinstance(stored, dict) or not stored:
         raise BadInput(f"{where} has no settings. Write one on each line, like `lr: 0.1`.")
-    version = stored.pop("version", str(CONFIG_VERSION))
-    if version != str(CONFIG_VERSION):
-        raise BadInput(
-            f"{where} has version {version}; this perfadvisor reads version {CONFIG_VERSION}. "
-            "Upgrade perfadvisor."
-        )
+    versions = [stored.pop(key) for key in list(stored) if _key(key) == "version"]
+    for version in map(str, versions):
+        number = re.fullmatch(r"[vV]?0*(\d{1,9})(\.0*)?", version)
+        if not number or int(number[1]) != CONFIG_VERSION:
+            is_newer = number and int(number[1]) > CONFIG_VERSION
+            fix = "Upgrade perfadvisor" if is_newer else f"Write version: {CONFIG_VERSION}"
+            raise BadInput(
+                f"{where} has version {version[:40]}; this perfadvisor reads version "
+                f"{CONFIG_VERSION}. {fix}."
+            )
     return {str(key): value for key, value in stored.items()}
 
 
 def _has_sections(stored: dict[str, Any]) -> bool:
-    return all(
+    return bool(stored) and all(
         isinstance(value, dict | None) and _key(k) not in _KEYS for k, value in stored.items()
     )
 
@@ -187,7 +192,10 @@ def _validate(layers: list[Layer]) -> Config:
             key = OTHER_NAMES.get(_key(given), _key(given))
             if names.setdefault(key, given) != given:
                 raise BadInput(f"{where}: {names[key]} and {given} are one setting. Keep one.")
-            values[key], origins[key] = value, (where, given)
+            if key in ("opt", "plugins") and value in (None, ""):  # a list with nothing in it yet
+                value = [] if key == "opt" else {}
+            if value or key != "plugins":
+                values[key], origins[key] = value, (where, given)
     try:
         return Config.model_validate(({"plugins": plugins} if plugins else {}) | values)
     except ValidationError as error:

@@ -20,6 +20,10 @@ from perfadvisor.workload.placement import Placement, place
 
 OWN_MODELS = ("resnet50", "convnet", "fastresnet", "cifar10_convnet")
 SAMPLE_MODEL = "_sample"
+_SHARE_GPUS = (
+    "NCCL cannot reach the GPUs that Slurm hides from a task: ask for --gpus-per-node, or add "
+    "--gres-flags=allow-task-sharing"
+)
 BASELINE = (
     "fp32, NCHW, no cuDNN autotuning, and torch's newer defaults pinned off: SGD as a plain loop, "
     "gradients filled with zeros. Your own script likely has set_to_none already"
@@ -108,6 +112,9 @@ class WorkloadTarget(Message):
             # A profiler does not survive a fork, nor does CUDA if an import has started it.
             may_fork=(mode.forked or placement.device == "cpu") and not profiler_attached(),
             setup=self,
+            remedy=lambda fault, output: (
+                _SHARE_GPUS if "device ordinal" in fault + output else None
+            ),
         )
 
     def spread(self, ranks: int) -> Self:

@@ -3,6 +3,7 @@
 The typed model then reads the text. YAML 1.1's own guesses would make 010 eight and 1:30 ninety.
 """
 
+import re
 from typing import Any, NoReturn
 
 import yaml
@@ -27,6 +28,17 @@ class _Loader(yaml.SafeLoader):
         _TAG + kind: yaml.SafeLoader.construct_yaml_str for kind in _AS_TEXT
     }
     depth = values = 0
+
+    def __init__(self, content: bytes) -> None:
+        super().__init__(content)
+        indenting = re.finditer(r"^\ufeff? *(\t)[ \t]*[^\s#\0]", self.buffer, re.MULTILINE)
+        self._indenting_tabs = {found.start(1) for found in indenting}
+
+    def peek(self, index: int = 0) -> Any:
+        """YAML allows a tab wherever it does not indent. PyYAML does not."""
+        character = super().peek(index)
+        is_space = character == "\t" and self.index + index not in self._indenting_tabs
+        return " " if is_space else character
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Counts what the document would expand to, without expanding it."""

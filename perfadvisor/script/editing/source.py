@@ -3,6 +3,7 @@
 import ast
 import difflib
 import io
+import os
 import re
 import tokenize
 from collections.abc import Iterator
@@ -190,7 +191,7 @@ class Source:
     def diff(self, name: str) -> bytes:
         before, after = (io.BytesIO(each).readlines() for each in (self._raw, self.changed()))
         # `patch` needs a tab after a name with spaces.
-        old, new = (f"{side}/{name}".encode() + (b"\t" if " " in name else b"") for side in "ab")
+        old, new = (os.fsencode(f"{side}/{name}") + b"\t" * (" " in name) for side in "ab")
         lines = difflib.diff_bytes(difflib.unified_diff, before, after, old, new)
         unended = b"\n\\ No newline at end of file\n"
         return b"".join(line if line.endswith(b"\n") else line + unended for line in lines)

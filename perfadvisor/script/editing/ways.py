@@ -94,7 +94,14 @@ class Plan:
             return self.editor.edit(card, card.patch)
         found = []
         if way.kind == "trainer":
-            found = self.editor.set_trainers_options(card, *_trainers_call(self.status, card))
+            owner, values = _trainers_call(self.status, card)
+            had_tf32 = self.status.precision == "tf32" or any(
+                w.card.name == "tf32" for w in self.ways
+            )
+            compiles = any(name.startswith("torch_compile") for name in values)
+            if compiles and self.status.device == "cuda" and not had_tf32:
+                values["tf32"] = "False"  # or that option would turn it on too
+            found = self.editor.set_trainers_options(card, owner, values)
         for setting in way.settings:
             self.command = setting.put_into(self.command)
             found.append(Advice(optimization=card.name, code=setting.advice, in_command=True))

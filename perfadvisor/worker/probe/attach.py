@@ -12,7 +12,7 @@ import torch
 from perfadvisor.protocol import INSTRUCTIONS_FILE, Instructions
 from perfadvisor.worker import process, repeatable
 from perfadvisor.worker.faults import fault_of, leave_fault
-from perfadvisor.worker.probe import patches
+from perfadvisor.worker.probe import harmless, patches
 from perfadvisor.worker.probe.ports import give_own_ports
 from perfadvisor.worker.probe.probe import Probe
 from perfadvisor.worker.study.loading import follow_loaders
@@ -39,6 +39,8 @@ def attach() -> None:
     proof = instructions.mode.proof
     if instructions.address or proof:
         _note_uncaught_errors()
+        process.show_stacks_when_asked()
+        harmless.install(instructions.write_limit)
         repeatable.seed_everything(int(os.environ.get("RANK", 0)))
         if torch.distributed.is_available():
             give_own_ports(folder, instructions.port)

@@ -7,9 +7,7 @@ instance break `torch.save(model)`.
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from perfadvisor.worker.probe.importing import holders_of
 from perfadvisor.worker.probe.probe import Probe
 from perfadvisor.worker.probe.startup import AfterImport
 from perfadvisor.worker.torch_compat import SHARDING_MODULE, LoaderIterator, call_directly
@@ -109,10 +108,8 @@ def install(probe: Probe) -> list[Patch]:
     def route_sharding(module: Any) -> None:
         original = module.fully_shard
         ours = _routed(probe, original, probe.shard)
-        # Others may have imported it by name already.
-        for each in [each for each in sys.modules.values() if type(each) is ModuleType]:
-            if vars(each).get("fully_shard") is original:
-                put(each, "fully_shard", ours)
+        for each, _ in holders_of("fully_shard", original):
+            put(each, "fully_shard", ours)
 
     if probe.make_follower is None:  # a profiled block has no plugins, and leaves nothing behind
         AfterImport(SHARDING_MODULE, route_sharding)

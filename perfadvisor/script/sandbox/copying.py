@@ -1,0 +1,121 @@
+"""Copies of the project, or of parts of it, for where a layer will not do."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import shutil
+import stat
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+#: What is larger than this, or comes after so many files, is linked instead.
+LINK_BYTES, MOST_FILES = 16 * 2**20, 5000
+MAX_COPY_BYTES, _MOST_STAND_IN_BYTES = 2 * 2**30, 2**29
+
+
+def _is_a_tool(folder: Path, scratch: Path) -> bool:
+    return folder.name == ".git" or folder == scratch or os.path.lexists(folder / "pyvenv.cfg")
+
+
+def copy_project(project: Path, root: Path, scratch: Path, link_large: bool) -> None:
+    """Copy it to the same path under `root`, with links to its neighbours, so that `../x` works."""
+
+    def mirror(path: Path) -> Path:
+        return root / path.relative_to("/")
+
+    mirror(project).mkdir(parents=True)
+    for parent in project.parents:
+        with contextlib.suppress(OSError):
+            for neighbour in parent.iterdir():
+                if not project.is_relative_to(neighbour):
+                    mirror(neighbour).symlink_to(neighbour)
+    # The nearest first: that is where code and checkpoints are, and a data set is further down.
+    waiting, files, copied = collections.deque([project]), 0, 0
+    while waiting:
+        entries = list((folder := waiting.popleft()).iterdir())
+        if folder != project:
+            if files + len(entries) > MOST_FILES:
+                mirror(folder).symlink_to(folder)
+                continue
+            mirror(folder).mkdir()
+        for entry in entries:
+            target, files = mirror(entry), files + 1
+            if entry.is_symlink():
+                real = entry.resolve()
+                target.symlink_to(mirror(real) if real.is_relative_to(project) else real)
+            elif entry.is_dir() and not _is_a_tool(entry, scratch):
+                waiting.append(entry)
+            elif (
+                not entry.is_file()
+                or (files > MOST_FILES and entry.suffix != ".py")
+                or (link_large and entry.stat().st_size > LINK_BYTES)
+            ):
+                target.symlink_to(entry)
+            elif (copied := copied + entry.stat().st_size) > MAX_COPY_BYTES:
+                raise OSError(0, f"{project} has over 2 GiB to copy; start from a smaller folder")
+            else:
+                shutil.copy2(entry, target)
+
+
+def make_front(
+    folder: Path, front: Path, behind: Path, holding: Collection[Path], mounted: Collection[Path]
+) -> None:
+    """Like `folder`, with room for what will be `mounted`. Links lead to where it is `behind`."""
+    front.mkdir()
+    for count, entry in enumerate(folder.iterdir()):
+        target = front / entry.name
+        if entry.is_symlink():
+            target.symlink_to(entry.readlink())
+        elif entry in holding and entry not in mounted:
+            make_front(entry, target, behind / entry.name, holding, mounted)
+        elif entry in mounted:
+            target.mkdir() if entry.is_dir() else target.touch()
+        elif entry.is_file() and count < MOST_FILES and entry.stat().st_size <= LINK_BYTES:
+            with contextlib.suppress(PermissionError):
+                shutil.copy2(entry, target)
+        else:
+            target.symlink_to(behind / entry.name)
+
+
+def _foreign(folder: Path, scratch: Path, device: int) -> Iterator[tuple[Path, os.stat_result]]:
+    """What we may write to, though its owner or its group is not ours."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            about = entry.stat(follow_symlinks=False)
+            is_folder = stat.S_ISDIR(about.st_mode)
+            if about.st_dev != device or (is_folder and _is_a_tool(Path(entry), scratch)):
+                continue
+            is_ours = (about.st_uid, about.st_gid) == (os.geteuid(), os.getegid())
+            if not is_ours and (is_folder or stat.S_ISREG(about.st_mode)):
+                yield Path(entry), about
+            if is_folder:
+                yield from _foreign(Path(entry), scratch, device)
+
+
+def stand_ins(project: Path, scratch: Path) -> Path:
+    """A folder of our own copies, made once for a command, to go between the project and a layer.
+
+    Without root, only our own user and group are known in the namespace, and the kernel cannot
+    bring what has another into a layer. So the folders and the newest files get stand-ins.
+    """
+    made = scratch / "stand-ins"
+    if made.exists():
+        return made
+    made.mkdir()
+    found = sorted(_foreign(project, scratch, project.stat().st_dev), key=lambda e: -e[1].st_mtime)
+    files = room = 0
+    for path, about in found:
+        target = made / path.relative_to(project)
+        is_folder = stat.S_ISDIR(about.st_mode)
+        fits = files < MOST_FILES and room + about.st_size <= _MOST_STAND_IN_BYTES
+        if (is_folder or fits) and os.access(path, os.W_OK):
+            with contextlib.suppress(OSError):
+                (target if is_folder else target.parent).mkdir(parents=True, exist_ok=True)
+                if not is_folder:
+                    files, room = files + 1, room + about.st_size
+                    shutil.copyfile(path, target)
+                    os.utime(target, ns=(about.st_atime_ns, about.st_mtime_ns))
+                    target.chmod(about.st_mode & 0o777 | 0o600)
+    return made
