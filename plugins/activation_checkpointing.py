@@ -106,7 +106,9 @@ def perfadvisor_model(model: nn.Module) -> None:
     for part in model.modules():
         has_cache = hasattr(getattr(part, "config", None), "use_cache")
         if has_cache and getattr(part, "supports_gradient_checkpointing", False):
-            part.gradient_checkpointing_enable({"use_reentrant": False})  # type: ignore[operator]
+            newer = getattr(part, "activation_checkpointing_enable", None)
+            enable: Any = newer or part.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
             return
     # On the instance, and not in a wrapper, so that the keys of a checkpoint stay as they are.
     blocks = list(_blocks(model))

@@ -56,11 +56,13 @@ class Contract:
                 self._run(target, cards, "workload")
             return [self._resume(target, card) for card in cards]
         if clause == "script":
+            cards = [card.within("script") for card in cards]
             return self._run(self._script(cards), cards, clause)
         return self._run(self._workload(2 if clause == "two ranks" else 1), cards, clause)
 
     def _stack(self, card: Card) -> list[Card]:
-        return selection.select(self.catalog.cards, [card.label])
+        known = [card if each.name == card.name else each for each in self.catalog.cards]
+        return selection.select(known, [card.label])
 
     def _workload(self, ranks: int, test: bool = False) -> WorkloadTarget:
         # With DDP even for one rank, and with a loader worker, so that their options can act.

@@ -28,6 +28,8 @@ def read(content, name="trace.json"):
     [
         b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n"),
         gzip.compress(CLEAN),
+        CLEAN.decode().encode("utf-16"),
+        gzip.compress(CLEAN.decode().encode("utf-16-be")),
         json.dumps(TRACE.events[::-1], separators=(",", ":")).encode(),
         CLEAN.replace(b'"kernel"', b'"Kernel"').replace(b'"cuda_runtime"', b'"Runtime"'),
         CLEAN.replace(NAME, NAME + b'},{\\"ph\\": [1]'),
@@ -45,7 +47,7 @@ def read(content, name="trace.json"):
         CLEAN.replace(b'"correlation"', b'"in": [' + b'{"a": 1}, ' * 30 + b'{}], "correlation"'),
         CLEAN.replace(b"}\n ],", b"},\n ],", 1),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_every_spelling_gives_the_same_figures(monkeypatch, content, block):
     expected = read(CLEAN)
@@ -136,3 +138,12 @@ def test_reading_a_file_imports_neither_torch_nor_scipy():
         assert not {{"torch", "scipy"}} & set(sys.modules)
     """
     assert b"top kernels" in subprocess.check_output([sys.executable, "-c", code])
+
+
+def test_a_folders_files_are_read_in_any_case_or_named():
+    Path("traces").mkdir()
+    for rank, name in enumerate(["r0.json", "R1.JSON.GZ", "r2.json.bak"]):
+        content = TRACE.text(distributedInfo={"rank": rank}).encode()
+        Path("traces", name).write_bytes(gzip.compress(content) if rank == 1 else content)
+    result = advise("traces")
+    assert len(result.ranks) == 2 and any("Not read: r2.json.bak" in w for w in result.warnings)

@@ -1,8 +1,11 @@
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import perfadvisor, write_images
+from helpers import ROOT, perfadvisor, squeezed, write_images
+from traces import Trace
 
 from perfadvisor.cli import options
 from perfadvisor.errors import Failure
@@ -64,3 +67,27 @@ def test_another_system_is_told_what_it_needs(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     with pytest.raises(Failure, match="needs Linux"):
         options.require_linux()
+
+
+def test_an_output_never_replaces_an_input():
+    stored = ROOT / "tests/released/8ec4526/results/run.json"
+    for folder in ("traces", "a", "b"):
+        Path(folder).mkdir()
+    inputs = [Path(Trace().steps().save("traces/rank1.json")), Path("train.py"), Path("c.json")]
+    inputs += [Path(shutil.copy(stored, f"{folder}/result.json")) for folder in "ab"]
+    for path in inputs:
+        path.touch()
+    Path("link.json").symlink_to("traces/rank1.json")
+    before = [path.read_bytes() for path in inputs]
+    for command in (
+        "advise traces --json traces/rank1.json",
+        "advise traces/rank1.json --html link.json",
+        "compare a b --json a/result.json",
+        "report a --markdown a/result.json",
+        "ladder --patch train.py -- python train.py",
+        "advise --json c.json -- python train.py --config=c.json",
+    ):
+        assert "Give another name" in squeezed(perfadvisor(*command.split(), code=2).stderr)
+    assert [path.read_bytes() for path in inputs] == before
+    for _ in range(2):  # an earlier output is no input
+        perfadvisor("advise", "traces", "--json", "traces/advice.json")

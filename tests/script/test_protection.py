@@ -1,6 +1,8 @@
 import ctypes
 import os
+import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -76,3 +78,43 @@ def test_with_a_gap_it_says_what_is_unprotected_and_needs_a_flag(monkeypatch, ca
         assert target.launch(scratch.new_folder(), Mode()).variables["WANDB_MODE"] == "disabled"
     assert "Unprotected:" in capsys.readouterr().err
     assert "WANDB_MODE" not in os.environ and not list(Path().iterdir())
+
+
+#: As root, in mounts of its own, it lays a project out. Then it is another user, in that group.
+SHARED_MACHINE = """
+set -e
+mount -t tmpfs none /mnt && cp -r "$1" /mnt/sandbox && mkdir -m 777 /mnt/scratch /mnt/scratch/own
+mkdir -p /mnt/project/logs /mnt/project/volume && cd /mnt/project
+test "$2" = group || mount -t tmpfs none volume
+echo one > kept; echo one > logs/kept; echo one > volume/kept
+chown -R 1234:5678 . && chmod -R g+ws .
+echo '["overlay", "/mnt/scratch", {}, true, 10000000]' > /mnt/scratch/own/sandbox.json
+test "$3" = root || user="setpriv --reuid 4321 --regid 4321 --groups 5678 env HOME=/mnt/none"
+$user /usr/bin/python3 -I -S /mnt/sandbox/__main__.py /mnt/scratch/own/sandbox.json sh -ec '
+for folder in . logs volume; do echo two >> $folder/kept; echo new > $folder/made; done
+cat kept logs/kept volume/kept volume/made'
+cat kept logs/kept volume/kept; find . -name made
+"""
+
+
+@pytest.mark.parametrize("user", ["root", "member"])
+@pytest.mark.parametrize("layout", ["group", "volume"])
+def test_in_a_groups_folder_and_over_a_volume(layout, user):
+    if os.geteuid() or not system_allows("overlay") or not Path("/usr/bin/python3").exists():
+        pytest.skip("needs root, an overlay, and a Python that any user can run")
+    sandbox = Path(protection.__file__).with_name("sandbox")
+    command = ["unshare", "-m", "sh", "-c", SHARED_MACHINE, "sh", sandbox, layout, user]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.split() == ["one", "two"] * 3 + ["new"] + ["one"] * 3, done.stderr
+
+
+def test_with_an_open_network_a_socket_in_the_project_answers():
+    if not system_allows("overlay"):
+        pytest.skip("this system does not allow overlay")
+    code = "import socket; socket.socket(socket.AF_UNIX).connect('database')"
+    address = str(Path("database").resolve())
+    with Scratch() as scratch, socket.create_server(address, family=socket.AF_UNIX):
+        for closes in (False, True):
+            wrap, command = protection.METHODS[0].wrap, [sys.executable, "-S", "-c", code]
+            command = wrap(command, scratch.new_folder(), scratch.folder, {}, closes)
+            assert subprocess.run(command, capture_output=True).returncode == closes

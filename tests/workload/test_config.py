@@ -47,6 +47,12 @@ def test_values_as_people_type_them(encoding):
     assert (config.optimizations(), config.target_accuracy) == (["nhwc", "compile", "amp"], 0.35)
 
 
+@pytest.mark.parametrize("version", ["version: 1.0", "Version: 1", "version: '1'"])
+def test_a_version_an_exponent_an_empty_list_and_a_tab(version):
+    config = read(f"{version}\ncheckpoint_every: 1e4\t# often\nopt:\nlr:\t0.5\n")
+    assert (config.checkpoint_every, config.optimizations(), config.lr) == (10_000, [], 0.5)
+
+
 def test_flags_win_over_set_and_set_over_the_file():
     sets = ["seed=2", "num_data_workers=2", "mean=[0, 0, 1]", "enable_amp=no"]
     config = read("seed: 1\nworkers: 1\nlr: 1\nopt: [amp, nhwc]", set=sets, seed=3)
