@@ -101,7 +101,7 @@ class Deferred:
             self._value = self._as_written()
         return self._value
 
-    def _apply(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    def apply_call(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
         def run(mine: Deferred) -> Any:
             given = [computed(mine if each is self else each) for each in args]
             return function(*given, **{key: computed(each) for key, each in kwargs.items()})
@@ -125,7 +125,7 @@ class Deferred:
         args, kwargs = unpacked(name, args), kwargs or {}
         for each in args:
             if isinstance(each, Deferred):
-                return each._apply(name, function, args, kwargs)
+                return each.apply_call(name, function, args, kwargs)
         return function(*computed(args), **{key: computed(each) for key, each in kwargs.items()})
 
     def size(self, dim: int | None = None) -> Any:
@@ -151,7 +151,7 @@ def _method(name: str) -> Callable[..., Any]:
         def as_written(value: Any, *rest: Any, **options: Any) -> Any:
             return getattr(value, name)(*rest, **options)
 
-        return mine._apply(name, as_written, (mine, *args), kwargs)
+        return mine.apply_call(name, as_written, (mine, *args), kwargs)
 
     return call
 

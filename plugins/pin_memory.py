@@ -54,7 +54,7 @@ def _without_blocking(copy: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _is_ahead(tensor: torch.Tensor) -> bool:
     """`prefetch` has copied it already."""
-    return getattr(getattr(vars(tensor).get("to"), "func", None), "__name__", "") == "_from_ahead"
+    return getattr(getattr(vars(tensor).get("to"), "func", None), "__name__", "") == "copied_ahead"
 
 
 @hookimpl

@@ -96,7 +96,7 @@ def _note_iterator(iterator: Any) -> None:
             reader.iterator = weakref.ref(iterator)
 
 
-def _from_ahead(
+def copied_ahead(
     tensor: Tensor, ahead: list[Tensor], writes: int, method: str, *args: Any, **kwargs: Any
 ) -> Any:
     """In place of a batch's `.to` and `.cuda`. The copy is given out once, as each would be."""
@@ -120,7 +120,7 @@ def _read(
                 copies.append(each.pin_memory().to(device, non_blocking=True))
                 # Through an alias: a reference to itself would keep it until a collection.
                 known = each.detach(), copies[-1:], torch_compat.count_writes(each)
-                vars(each).update({m: partial(_from_ahead, *known, m) for m in ("to", "cuda")})
+                vars(each).update({m: partial(copied_ahead, *known, m) for m in ("to", "cuda")})
     return batch, copies
 
 

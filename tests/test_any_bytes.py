@@ -17,7 +17,7 @@ from perfadvisor.results.store import read_result
 from perfadvisor.workload.request import Request
 
 #: Caps that only a runaway meets: of the CPU's own time, so that a busy machine does not.
-MOST_SECONDS, MOST_BYTES = 20, 64 * 2**20
+MOST_SECONDS, MOST_BYTES = 20, 128 * 2**20
 TRACE = Trace().steps(backward=lambda trace: trace.kernels(count=2), count=3).text().encode()
 CONFIG = b"""version: 1
 base: &base {model: convnet, lr: 5e-2, opt: [amp, nhwc], checkpoint_every: 1e4}

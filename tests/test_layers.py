@@ -60,7 +60,7 @@ def private_names(path):
 
 
 def test_every_private_name_of_torchs_is_in_one_module():
-    # Python's, numpy's and safetensors', and words that are ours or that a trace has.
+    # Of Python, numpy, safetensors and transformers, and words that are ours or that a trace has.
     not_torchs = {
         "_getframe",
         "_current_frames",
@@ -70,11 +70,14 @@ def test_every_private_name_of_torchs_is_in_one_module():
         "_reconstruct",
         "_frombuffer",
         "_flatten",
+        "_attn_implementation",
+        "_supports_sdpa",
         "_flatten_as_ptr",
     }
     not_torchs |= {
         "_perfadvisor_plugin_",
         "_percent",
+        "_import",
         "_GLOBAL__N",
         "_sample",
         "_runtime",

@@ -39,12 +39,12 @@ class FreshRace(Race):
     #: The sides' batches differ, so it is tokens or samples a second that are compared.
     by_work: bool = False
 
-    def _work(self, pair: Sequence[Side]) -> list[list[float | None]]:
+    def work_of(self, pair: Sequence[Side]) -> list[list[float | None]]:
         for unit in ("tokens", "samples") if self.by_work else ():
             counts = [[getattr(turn, unit) / turn.steps for turn in side.turns] for side in pair]
             if all(map(all, counts)):
                 return counts
-        return super()._work(pair)
+        return super().work_of(pair)
 
     def _next_pair(self) -> tuple[list[Side], list[bool]]:
         self.on_pair(len(self._pairs) + 1)

@@ -225,7 +225,7 @@ class Race(abc.ABC):
         before = statistics.fmean(t.step_seconds for side in references for t in side.turns)
         speedup = before / statistics.fmean(turn.step_seconds for turn in candidate.turns)
         for side, sign in ((candidate, 1), *((each, -1 / len(references)) for each in references)):
-            speedup *= statistics.fmean(work or 1 for work in self._work([side])[0]) ** sign
+            speedup *= statistics.fmean(work or 1 for work in self.work_of([side])[0]) ** sign
         if self._has_tried_loader or math.log(speedup) < stats.THRESHOLD:
             return
         if prefetching.flatters(candidate, speedup, self._epoch_starts([candidate] * 2)[0]):
@@ -238,12 +238,12 @@ class Race(abc.ABC):
         first = not all(side.epoch_start(first=False) for side in pair)
         return [side.epoch_start(first) or 0.0 for side in pair]
 
-    def _work(self, pair: Sequence[Side]) -> list[list[float | None]]:
+    def work_of(self, pair: Sequence[Side]) -> list[list[float | None]]:
         """For each side and turn, what a step's time is to be divided by."""
         return [[None] * len(side.turns) for side in pair]
 
     def _record(self, pair: list[Side], orders: list[bool], shares: list[float]) -> None:
-        turns = zip(orders, pair[0].turns, pair[1].turns, *self._work(pair), strict=False)
+        turns = zip(orders, pair[0].turns, pair[1].turns, *self.work_of(pair), strict=False)
         self._rounds += (
             Round(
                 pair=len(self._pairs),

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import termios
 import threading
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +15,6 @@ import pytest
 from helpers import PERFADVISOR, perfadvisor, result_of, squeezed, write_plugin
 
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.script import target
 from perfadvisor.script.protection import strongest_protection
 
 LOOP = """\
@@ -117,12 +117,15 @@ def test_a_large_file_is_mapped_with_no_copy_and_other_writing_to_it_is_refused(
     assert "its 20.0 GiB. Open it read-only" in squeezed(done.stderr)
 
 
-def test_a_script_can_ask_its_terminal_for_its_size(monkeypatch):
+def test_a_script_can_ask_its_terminal_for_its_size():
     asking = """import subprocess
 assert subprocess.check_output(["stty", "size"]).split() == [b"31", b"97"]
 assert os.get_terminal_size().columns == 97 and sys.stdin.read() == ''"""
-    monkeypatch.setenv(target.TERMINAL_VARIABLE, "31 97")
-    assert result_of(*CHECK, *on(asking))[0]["rungs"][1]["numerics"] == "same"
+    ours, terminal = os.openpty()
+    termios.tcsetwinsize(terminal, (31, 97))
+    with os.fdopen(ours), os.fdopen(terminal):
+        result, _ = result_of(*CHECK, *on(asking), cold=True, stdin=terminal)
+    assert result["rungs"][1]["numerics"] == "same"
 
 
 def test_a_hung_plugin_and_a_slow_start_are_told_apart():

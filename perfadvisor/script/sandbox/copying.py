@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import os
 import shutil
 import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 #: What is larger than this, or comes after so many files, is linked instead.
 LINK_BYTES, MOST_FILES = 16 * 2**20, 5000
 MAX_COPY_BYTES, _MOST_STAND_IN_BYTES = 2 * 2**30, 2**29
+_MOST_LOOKED_AT = 200_000
 
 
 def _is_a_tool(folder: Path, scratch: Path) -> bool:
@@ -79,22 +82,24 @@ def make_front(
             target.symlink_to(behind / entry.name)
 
 
-def _foreign(folder: Path, scratch: Path, device: int) -> Iterator[tuple[Path, os.stat_result]]:
-    """What we may write to, though its owner or its group is not ours."""
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            about = entry.stat(follow_symlinks=False)
-            is_folder = stat.S_ISDIR(about.st_mode)
-            if about.st_dev != device or (is_folder and _is_a_tool(Path(entry), scratch)):
-                continue
-            is_ours = (about.st_uid, about.st_gid) == (os.geteuid(), os.getegid())
-            if not is_ours and (is_folder or stat.S_ISREG(about.st_mode)):
-                yield Path(entry), about
-            if is_folder:
-                yield from _foreign(Path(entry), scratch, device)
+def _foreign(project: Path, scratch: Path, unseen: Collection[Path]) -> Iterator[tuple[Path, Any]]:
+    """What has an owner or a group that is not ours, the nearest first."""
+    waiting, room = collections.deque([project]), _MOST_LOOKED_AT
+    while waiting:
+        with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as entries:
+            for entry in itertools.islice(entries, room):
+                room, is_folder = room - 1, entry.is_dir(follow_symlinks=False)
+                if is_folder and (Path(entry) in unseen or _is_a_tool(Path(entry), scratch)):
+                    continue
+                about = entry.stat(follow_symlinks=False)
+                is_ours = (about.st_uid, about.st_gid) == (os.geteuid(), os.getegid())
+                if not is_ours and (is_folder or stat.S_ISREG(about.st_mode)):
+                    yield Path(entry), about
+                if is_folder:
+                    waiting.append(Path(entry))
 
 
-def stand_ins(project: Path, scratch: Path) -> Path:
+def stand_ins(project: Path, scratch: Path, unseen: Collection[Path]) -> Path:
     """A folder of our own copies, made once for a command, to go between the project and a layer.
 
     Without root, only our own user and group are known in the namespace, and the kernel cannot
@@ -104,7 +109,7 @@ def stand_ins(project: Path, scratch: Path) -> Path:
     if made.exists():
         return made
     made.mkdir()
-    found = sorted(_foreign(project, scratch, project.stat().st_dev), key=lambda e: -e[1].st_mtime)
+    found = sorted(_foreign(project, scratch, unseen), key=lambda e: -e[1].st_mtime)
     files = room = 0
     for path, about in found:
         target = made / path.relative_to(project)

@@ -128,18 +128,17 @@ class Layers:
     def lay(self) -> None:
         project = self._project
         self._lowers = self._lower_layers()
-        first, self._to_attach = (
-            system.clone(self._scratch),
-            [(system.clone(self._scratch), self._scratch)],
-        )
+        if self._unprivileged:  # now, while it still shows what we may write to
+            automounted = [point for point, kind in self._mounts.items() if kind == "autofs"]
+            self._stand_ins = self._open(copying.stand_ins(project, self._scratch, automounted))
+        first = system.clone(self._scratch)
+        self._to_attach = [(system.clone(self._scratch), self._scratch)]
         system.set_read_only("/", True)
         with contextlib.suppress(OSError):
             system.set_read_only("/proc", False)
         whole = system.clone(project, whole=True) if project in self._holding else None
         system.attach(first, self._scratch)
         self._prepare_places()
-        if self._unprivileged:
-            self._stand_ins = self._open(copying.stand_ins(project, self._scratch))
         refusal = None
         for folder, lower in self._lowers.items():
             is_below = project in folder.parents
