@@ -304,8 +304,10 @@ class Status(Message):
     steps_per_epoch: int | None = None
     losses: list[float] = field(default_factory=list)
     script: ScriptFacts | None = None
-    #: On several nodes, this rank's; and the memory that is free there.
+    #: On several nodes, this rank's.
     node: str = ""
+    #: Several nodes may be one machine, and share the memory that is free there.
+    machine: str = ""
     free_bytes: int = 2**62
 
 

@@ -35,6 +35,8 @@ class _Count:
     is_holding: bool = False
     skipped: int = 0
     script_skips: bool = False
+    #: Whether this step skips exchanges, once the ranks have agreed on that.
+    step_skips: bool | None = None
 
 
 _counts: WeakKeyDictionary[Training, _Count] = WeakKeyDictionary()
@@ -110,11 +112,23 @@ def perfadvisor_batch(training: Training) -> None:
 
 def _may_skip(training: Training) -> bool:
     count, usual = _of(training), training.backward_passes
-    if not count.is_steady or count.script_skips or _NAME in training.stepped_aside:
+    if count.script_skips or _NAME in training.stepped_aside or not torch.is_grad_enabled():
         return False
-    # A trainer may take a whole step's batches, and one more, before it uses the first.
-    is_inside = usual + 1 < count.batches < count.batches_in_epoch - 1 or not training.loaders
-    return is_inside and count.passes + 1 < usual and len(training.optimizers) == 1
+    if count.step_skips is None:
+        # A trainer may take a whole step's batches, and one more, before it uses the first.
+        is_inside = usual + 1 < count.batches < count.batches_in_epoch - usual + 1
+        may = count.is_steady and (is_inside or not training.loaders)
+        count.step_skips = _all_ranks_agree(may and len(training.optimizers) == 1, training)
+    return count.step_skips and count.passes + 1 < usual
+
+
+def _all_ranks_agree(answer: bool, training: Training) -> bool:
+    """Their loaders may be of other lengths, or only one of them may be read."""
+    if training.backward_passes < 2 or not (training.replicas or sharded(training)):
+        return False
+    answers = torch.tensor(int(answer), device=training.device)
+    torch.distributed.all_reduce(answers, torch.distributed.ReduceOp.MIN)
+    return bool(answers)
 
 
 @contextlib.contextmanager
@@ -126,6 +140,8 @@ def _backward(training: Training) -> Iterator[None]:
 
 @torch.no_grad()
 def _catch_up(training: Training) -> None:
+    if not (_of(training).is_holding and _of(training).passes):
+        return
     training.step_aside(_NAME, "an update came early, and its gradients were exchanged only then")
     _hold(training, False)
     for module in sharded(training):
@@ -137,14 +153,21 @@ def _catch_up(training: Training) -> None:
 
 
 @hookimpl
+def perfadvisor_setup(training: Training) -> None:
+    torch_compat.before_gradients_are_read(lambda: _catch_up(training))
+
+
+@hookimpl
 def perfadvisor_phase(name: str, training: Training) -> Any:
     count = _of(training)
     if name == "step":
         count.is_steady = count.earlier == training.backward_passes
-        count.earlier, count.passes = training.backward_passes, 0
+        count.earlier, count.passes, count.step_skips = training.backward_passes, 0, None
     elif name == "forward" and ((skips := _may_skip(training)) or count.is_holding):
         _hold(training, skips)
-    elif name == "optimizer" and count.is_holding and count.passes:
+    elif name == "zero_grad" and count.is_holding:
+        torch_compat.drop_held_gradients(sharded(training))
+    elif name == "optimizer":
         _catch_up(training)
     return _backward(training) if name == "backward" else None
 

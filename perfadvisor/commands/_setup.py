@@ -44,8 +44,8 @@ def validate(job: Job, *more_outputs: Path | None) -> None:
         validate_command(job.command)
     paths = list(filter(None, [*job.outputs.paths, job.patch, *more_outputs]))
     for number, path in enumerate(paths):
-        require_writable(path, [*job.request.files, *paths[:number]])
-        refuse_named_in(path, job.command)
+        require_writable(path, [*job.request.files, *job.plugins, *paths[:number]])
+        refuse_named_in(path, [*job.command, *job.tries, *job.try_env])
 
 
 def choose_stack(job: Job, catalog: Catalog) -> list[Card]:
@@ -69,7 +69,8 @@ def _network(job: Job, protection: Protection) -> Network:
         why_open = f"this system cannot close it ({protection.why_no_closing})"
     if job.no_network and why_open:
         raise BadInput(f"--no-network cannot be kept to: {why_open}. Leave it out.")
-    return Network(why_open, not job.no_network, lambda notice: print(notice, file=sys.stderr))
+    say = partial(print, file=sys.stderr)
+    return Network(why_open, not job.no_network, say, is_wanted=job.allow_network)
 
 
 def protected_script(job: Job, cards: Sequence[Card], scratch: Scratch) -> ScriptTarget:

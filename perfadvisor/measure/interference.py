@@ -72,7 +72,9 @@ class Monitor:
     def during(self, workers: Sequence[Worker]) -> Iterator[None]:
         began, others = time.monotonic(), _others_cpu_seconds(workers)
         yield
-        if not any(worker.processes.has_ended() for worker in workers):
+        # Other nodes on this machine are ours too, and their time is not known here.
+        is_shared = any((parts := w.processes.parts) and not parts.nodes.are_apart for w in workers)
+        if not (is_shared or any(worker.processes.has_ended() for worker in workers)):
             self._seconds += time.monotonic() - began
             self._others_seconds += _others_cpu_seconds(workers) - others
         self.after_turn()
@@ -121,11 +123,11 @@ def second_worker_fits(statuses: Sequence[Status]) -> bool:
     resident: collections.Counter[str] = collections.Counter()
     reserved: collections.Counter[str] = collections.Counter()
     for each in statuses:
-        resident[each.node] += round(margin * each.resident_bytes)
+        resident[each.machine] += round(margin * each.resident_bytes)
         if each.gpu:
             reserved[each.gpu.uuid] += round(margin * each.gpu.reserved_bytes) + CUDA_CONTEXT_BYTES
     return all(
-        resident[each.node] <= each.free_bytes
+        resident[each.machine] <= each.free_bytes
         and (each.gpu is None or reserved[each.gpu.uuid] <= each.gpu.free_bytes)
         for each in statuses
     )

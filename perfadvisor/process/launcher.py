@@ -91,12 +91,13 @@ def too_much_written(limit: int) -> str:
     )
 
 
-def _bytes_in(folder: Path) -> int:
+def _bytes_in(folder: Path, changed_since: float) -> int:
     total = 0
     for inside, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(OSError):
-                total += 512 * Path(inside, name).lstat().st_blocks
+                about = Path(inside, name).lstat()
+                total += 512 * about.st_blocks * (about.st_mtime >= changed_since)
     return total
 
 
@@ -114,7 +115,7 @@ class Processes:
     ) -> None:
         self.folder = scratch.new_folder()
         self.parts: Parts | None = None
-        self._most_free = shutil.disk_usage(self.folder).free
+        self._most_free, self._began = shutil.disk_usage(self.folder).free, time.time()
         if scratch.nodes:
             part = Part(scratch.nodes.own_name, free_port())
             self.parts = scratch.nodes.start(
@@ -197,6 +198,13 @@ class Processes:
                 total += sum(process.cpu_times()[:4])
         return total
 
+    def _bytes_written(self) -> int:
+        total = 0
+        for process in self._all():
+            with contextlib.suppress(psutil.Error, AttributeError):  # a kernel that does not count
+                total += process.io_counters().write_bytes
+        return total
+
     def where_it_hangs(self) -> Fault | None:
         if self.parts:
             self.parts.tell("explain")
@@ -209,7 +217,13 @@ class Processes:
         """Adding its files up is slow, so that waits until the disk has lost as much."""
         limit, free = self.launch.write_limit, shutil.disk_usage(self.folder).free
         self._most_free = max(self._most_free, free)
-        if self._most_free - free <= limit / 2 or _bytes_in(self.folder) <= limit:
+        if (lost := self._most_free - free) <= limit / 2:
+            return None
+        if self.launch.copied_under:  # the copies keep their times
+            written = _bytes_in(self.folder, self._began)
+        else:  # a file has no name while it is copied into the layer, or if it is a temporary one
+            written = max(_bytes_in(self.folder, 0), min(lost, self._bytes_written()))
+        if written <= limit:
             return None
         self._most_free = free
         return Fault("error", too_much_written(limit))

@@ -83,7 +83,8 @@ class Relay:
                 self._ending = message
             elif kind == "start":
                 self._theirs["scratch"] = message["scratch"]
-                self._start(json.loads(self._translated(json.dumps(message))))
+                as_typed = {key: message[key] for key in message.keys() & {"command"}}
+                self._start(json.loads(self._translated(json.dumps(message))) | as_typed)
             elif kind == "close":
                 self._close(message["worker"])
             elif worker and kind == "ask":
@@ -121,7 +122,8 @@ class Relay:
     def _pass_on(self, number: int, rank: int, line: bytes) -> None:
         worker = self._workers[number]
         for file in worker.traces.iterdir() if worker.traces else ():
-            self._send_if_new(worker, file, f"../{file.relative_to(self._mirror)}")
+            if file.suffix != ".tmp":  # another rank's, which the profiler has yet to rename
+                self._send_if_new(worker, file, f"../{file.relative_to(self._mirror)}")
         text = self._translated(line.decode(), to_first=True)
         self._link.send("line", worker=number, rank=rank, line=text)
 

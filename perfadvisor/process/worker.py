@@ -20,6 +20,7 @@ from perfadvisor.worker.process import profiler_attached
 
 _POLL_SECONDS = 0.25
 _LAST_WORDS_SECONDS = 5
+_NOT_ONE_JOB = "its copies on the nodes do not form one process group. Start it as a single task"
 _STILL_STARTING = (
     "it was still starting{at}, or it trains where no step is seen: outside the main thread, or "
     "inside torch.compile"
@@ -84,6 +85,9 @@ class Worker:
             key: each.rank if isinstance(each, Ready) else 0 for key, each in self._replies.items()
         }
         self._order = sorted(ranks, key=ranks.__getitem__)
+        is_script = self.processes.launch.why_no_step is not None
+        if is_script and self._parts and len({*ranks.values()}) <= len(self._parts.nodes.links):
+            raise self._failed(Fault("error", _NOT_ONE_JOB))
 
     def ask(self, request: Request[Reply], seconds: float) -> list[Reply]:
         """Thaw the ranks, and return each one's reply. They freeze again as they answer."""

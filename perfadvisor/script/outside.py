@@ -21,17 +21,18 @@ _TRACKERS_OFF = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-#: So that what is cached loads at once, and ranks look for each other on loopback.
-_WHILE_CLOSED = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_DATASETS_OFFLINE": "1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-}
+#: So that what is cached loads at once.
+_HUB_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _OF_THE_NETWORK = re.compile(
     r"(?i)unreachable|connection ?(refused|error|timed)|name resolution|gaierror|not known"
-    r"|(n't|not|failed to|unable to) (connect|reach|resolve)|urlerror|offline|connecterror"
+    r"|(n't|not|failed to|unable to) (connect|reach|resolve)|urlerror|connecterror"
+    r"|offline.?mode|hub.offline|LocalEntryNotFound|\b(curl|wget|gsutil|rclone|aws s3)\b"
     r"|no route to host|unable to find address|no socket interface|assign requested address"
+)
+#: Not a warning, which a script may well have outlived, nor a line of a traceback's code.
+_ERROR_LINE = re.compile(
+    r"(?m)^(?:\[rank\d+\]: )?(?:[\w.]*(?:[Ee]rror|Exception|Enabled)\b|(?:curl|wget|fatal):).*"
 )
 
 
@@ -43,23 +44,29 @@ class Network:
     why_open: str = ""
     may_open: bool = True
     on_opening: Callable[[str], None] = lambda notice: None
+    #: Hugging Face's libraries are offline until the script shows that it needs more.
+    is_wanted: bool = False
 
     def variables(self) -> dict[str, str]:
-        return _TRACKERS_OFF | ({} if self.why_open else _WHILE_CLOSED)
+        offline = {} if self.is_wanted else _HUB_OFFLINE
+        return _TRACKERS_OFF | offline | ({} if self.why_open else _ON_LOOPBACK)
 
     def is_missed_in(self, fault: str, output: str) -> bool:
-        return not self.why_open and bool(_OF_THE_NETWORK.search(fault + output[-4000:]))
+        errors = "\n".join([fault, *_ERROR_LINE.findall(output[-8000:])])
+        return not self.is_wanted and bool(_OF_THE_NETWORK.search(errors))
 
     def opens_for(self, failure: WorkerFailed) -> bool:
         """Whether the script, as it stands, failed for want of it. Then it is open from now on."""
         is_missed = self.is_missed_in(failure.fault.text, failure.output)
         if not (self.may_open and is_missed) or failure.fault.kind == "finished":
             return False
-        self.why_open = "the script does not train without it"
-        self.on_opening(
-            f"With no network the script failed: {failure.fault.text}. It gets the network from "
-            "now on, in each of its many runs; --no-network forbids that."
-        )
+        if not self.why_open:
+            self.why_open = "the script does not train without it"
+            self.on_opening(
+                f"With no network the script failed: {failure.fault.text}. It gets the network "
+                "from now on, in each of its many runs; --no-network forbids that."
+            )
+        self.is_wanted = True
         return True
 
     def describe(self) -> str:

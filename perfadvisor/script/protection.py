@@ -64,8 +64,9 @@ METHODS = (
     ),
     Protection(
         "copy",
-        "the script runs in a copy of this folder; files elsewhere are NOT protected",
-        f"every file outside this folder, those past its nearest {MOST_FILES:,}, and any that the "
+        "the script runs in a copy of this folder; large data sets and files elsewhere are NOT "
+        "protected",
+        f"every file outside this folder, data sets of over {MOST_FILES:,} files, and any that the "
         "script reaches by an absolute path or a link",
     ),
 )

@@ -56,7 +56,8 @@ def _run_passing_signals(command: Sequence[str], variables: dict[str, str]) -> i
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return child.wait(_WITNESS_SECONDS)
             if numbers := [arrived.pop(0) for _ in list(arrived)]:
-                for number in (number for number in numbers if not witness.has_had(number)):
+                has_left = os.getpgid(child.pid) != os.getpgrp()  # as `timeout` does
+                for number in (n for n in numbers if has_left or not witness.has_had(n)):
                     child.send_signal(number)
                 witness.close()
                 witness = _Witness()

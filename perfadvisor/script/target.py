@@ -27,7 +27,6 @@ from perfadvisor.protocol import ARGUMENTS_VARIABLE, NOTING_VARIABLE, Fault, Mod
 from perfadvisor.script import summary
 from perfadvisor.script.outside import Network, tracking_variables
 from perfadvisor.script.protection import Protection
-from perfadvisor.script.sandbox.copying import MAX_COPY_BYTES
 from perfadvisor.script.sandbox.plan import IN_MEMORY_FILE
 from perfadvisor.script.staging import LOST_PROBE, notebook_of, runnable
 from perfadvisor.script.template import END_OF_NOTES
@@ -108,7 +107,7 @@ class ScriptTarget:
         variables = {**self.staged, **self.network.variables(), **_terminal_variables()}
         launch = Launch(variables, command, why_no_step=why_no_step)
         launch.copied_under = protection.copied_under(folder)
-        launch.write_limit = protection.disk_bytes + MAX_COPY_BYTES * bool(launch.copied_under)
+        launch.write_limit = protection.disk_bytes
         launch.remedy = functools.partial(self._remedy, folder)
         launch.own_variables |= tracking_variables(folder)
         if mode.forked and self.interpreter:
@@ -129,7 +128,7 @@ class ScriptTarget:
         said = fault + output[-2000:]
         if self.protection and (folder / IN_MEMORY_FILE).exists() and re.search(_FULL, said):
             return too_much_written(self.protection.memory_bytes)
-        if self.network.is_missed_in(fault, output):
+        if not self.network.why_open and self.network.is_missed_in(fault, output):
             return "its network is closed, and --allow-network opens it"
         return next((remedy for sign, remedy in _REMEDIES.items() if sign in fault), None)
 
@@ -158,7 +157,7 @@ class ScriptTarget:
     def for_other_nodes(self) -> dict[str, Any]:
         contents = {path: Path(copy).read_bytes() for path, copy in self.replacements.items()}
         files = {path: base64.b64encode(content).decode() for path, content in contents.items()}
-        return {"command": self.command, "files": files}
+        return {"command": self.command, "files": files, "wants_network": self.network.is_wanted}
 
     def settings(self) -> dict[str, Any]:
         return {"command": shlex.join(self.command)}

@@ -54,6 +54,7 @@ def status(stack: Stack, has_stepped: bool = True) -> Status:
         threads=torch.get_num_threads(),
         resident_bytes=resident,
         free_bytes=free_host_bytes(),
+        machine=Path("/proc/sys/kernel/random/boot_id").read_text(),
         memory_bytes=torch.cuda.max_memory_allocated(training.device) if on_gpu else resident,
         finite=weights_are_finite(training),
         parameters=sum(p.numel() for model in training.models for p in model.parameters()),

@@ -20,6 +20,7 @@ from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
+from perfadvisor.worker.probe.importing import holders_of
 from perfadvisor.worker.process import free_host_bytes, is_users_file
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -265,13 +266,14 @@ def never_time_out() -> None:
     NCCL's watchdog looks at the host's clock before it asks whether a collective has finished.
     """
     c10d: Any = torch.distributed.distributed_c10d
-    make_group = c10d._new_process_group_helper
+    make_group, week = c10d._new_process_group_helper, datetime.timedelta(days=7)
 
     @functools.wraps(make_group)
     def make_patient_group(*args: Any, **kwargs: Any) -> Any:
-        return make_group(*args, **kwargs | {"timeout": datetime.timedelta(days=7)})
+        return make_group(*args, **kwargs | {"timeout": week})
 
     c10d._new_process_group_helper = make_patient_group
+    c10d._get_default_timeout = lambda backend: week  # for a mesh's groups, which are split off
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -319,6 +321,34 @@ def reduce_held_gradients(module: Any) -> None:
     module.set_requires_gradient_sync(True)
     if (state := module._get_fsdp_state())._is_root:
         state._root_post_backward_final_callback()
+
+
+def drop_held_gradients(modules: Iterable[Any]) -> None:
+    """They are on FSDP2's whole weights, which `zero_grad` does not know."""
+    for weight in (each for group in shard_groups(modules) for each in group.fsdp_params):
+        weight.unsharded_accumulated_grad = None
+        if hasattr(weight, "_unsharded_param"):
+            weight._unsharded_param.grad = None
+
+
+def every_sharded_module() -> list[Any]:
+    known = getattr(
+        sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ()
+    )
+    return list(filter(is_sharded, known))
+
+
+def before_gradients_are_read(first: Callable[[], object]) -> None:
+    """By torch's own clipping and unscaling."""
+
+    def wrapped(function: Any) -> Any:
+        return functools.wraps(function)(lambda *a, **k: (first(), function(*a, **k))[1])
+
+    for name in ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_"):
+        if function := getattr(nn.utils, name, None):
+            for module, _ in holders_of(name, function):
+                setattr(module, name, wrapped(function))
+    torch.amp.GradScaler.unscale_ = wrapped(torch.amp.GradScaler.unscale_)  # type: ignore[method-assign]
 
 
 #: Where `fully_shard` is defined.

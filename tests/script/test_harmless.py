@@ -15,6 +15,7 @@ import pytest
 from helpers import PERFADVISOR, perfadvisor, result_of, squeezed, write_plugin
 
 from perfadvisor.process.scratch import Scratch
+from perfadvisor.script.outside import Network
 from perfadvisor.script.protection import strongest_protection
 
 LOOP = """\
@@ -27,6 +28,11 @@ for step in range(10**6):
     model(torch.randn(4, 8)).square().mean().backward()
     optimizer.step()
     {inside}
+"""
+#: Its argument wins over its variable, as the real one's does.
+TRACKER = """import urllib.request
+def init(project=None, mode=None):
+    mode == "disabled" or urllib.request.urlopen("{}/new-run")
 """
 CHECK = ["ladder", "--no-measure", "--opt", "fused_adam"]
 
@@ -80,11 +86,7 @@ with contextlib.suppress(OSError): socket.socket(socket.AF_UNIX).connect("tracke
 
 def test_a_script_that_streams_gets_the_network_but_no_tracker_or_upload(server):
     address, asked = server
-    # A tracker whose argument wins over its variable, as the real one's does.
-    Path("wandb.py").write_text(
-        "import urllib.request\ndef init(project=None, mode=None):\n"
-        f"    mode == 'disabled' or urllib.request.urlopen('{address}/new-run')\n"
-    )
+    Path("wandb.py").write_text(TRACKER.format(address))
     before = f"""import urllib.request, wandb
 urllib.request.urlopen("{address}/data")
 wandb.init("mine", "online")
@@ -111,7 +113,11 @@ def test_a_large_file_is_mapped_with_no_copy_and_other_writing_to_it_is_refused(
     with Path("data.bin").open("wb") as file:
         file.truncate(20 * 2**30)
     flags = [*CHECK, "--write-limit", 0.1]
-    mapping = "import numpy; assert numpy.memmap('data.bin')[-1] == 0"
+    os.utime("data.bin", (0, 0))
+    mapping = """import numpy; assert numpy.memmap('data.bin')[-1] == 0
+numpy.memmap('own', mode='w+', shape=2**25)
+numpy.memmap('own')[0] = 7
+assert numpy.memmap('own')[0] == 7"""
     assert result_of(*flags, *on(mapping))[0]["rungs"][1]["numerics"] == "same"
     done = perfadvisor(*flags, *on("open('data.bin', 'r+b')"), code=1)
     assert "its 20.0 GiB. Open it read-only" in squeezed(done.stderr)
@@ -120,7 +126,8 @@ def test_a_large_file_is_mapped_with_no_copy_and_other_writing_to_it_is_refused(
 def test_a_script_can_ask_its_terminal_for_its_size():
     asking = """import subprocess
 assert subprocess.check_output(["stty", "size"]).split() == [b"31", b"97"]
-assert os.get_terminal_size().columns == 97 and sys.stdin.read() == ''"""
+assert os.get_terminal_size().columns == 97 and not sys.stdin.isatty()
+assert sys.stdin.read() == ''"""
     ours, terminal = os.openpty()
     termios.tcsetwinsize(terminal, (31, 97))
     with os.fdopen(ours), os.fdopen(terminal):
@@ -137,11 +144,12 @@ def test_a_hung_plugin_and_a_slow_start_are_told_apart():
     assert "still starting at train.py:2" in squeezed(done.stderr)
 
 
-def test_a_signal_to_the_whole_group_reaches_the_script_once():
-    code = """import os, signal
+@pytest.mark.parametrize("first", ["", "os.setpgrp()"])
+def test_a_signal_to_the_whole_group_reaches_the_script_once(first):
+    code = f"""import os, signal; {first}
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 print("ready", flush=True)
-signal.sigwait([signal.SIGUSR1])
+assert signal.sigtimedwait([signal.SIGUSR1], 30)
 print("twice" if signal.sigtimedwait([signal.SIGUSR1], 1) else "once")"""
     command = [*PERFADVISOR, "run", "--", sys.executable, "-c", code]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as run:
@@ -156,3 +164,25 @@ def test_a_name_that_is_not_utf8_is_saved_and_read_back():
     result, done = result_of(*CHECK, "--html", f"{name}.html", *command)
     assert name in result["settings"]["command"] and Path(f"{name}.html").exists()
     assert "Traceback" not in done.stderr + perfadvisor("report", "result.json").stderr
+
+
+def test_a_process_that_never_imports_torch_sends_nothing_either(server):
+    address, asked = server
+    Path("wandb.py").write_text(TRACKER.format(address))
+    early = "import wandb; wandb.init(mode='online')"
+    before = f"import subprocess; subprocess.run([sys.executable, '-c', {early!r}], check=True)"
+    result, _ = result_of(*CHECK, "--allow-network", *on(before))
+    assert result["rungs"][1]["numerics"] == "same" and not asked
+
+
+@pytest.mark.parametrize(
+    ("output", "is_missed"),
+    [
+        ("OSError: (['curl', '-s', 'x.tar'],): exit 6 (read)", True),
+        ("[rank1]: requests.exceptions.ConnectionError: too many tries", True),
+        ('  File "offline_rl/train.py", line 3\nKeyError: 1', False),
+        ("Using the cached version (offline mode is enabled).\nRuntimeError: out of memory", False),
+    ],
+)
+def test_only_an_error_of_the_network_opens_it(output, is_missed):
+    assert Network().is_missed_in("the process exited with 1", output) == is_missed

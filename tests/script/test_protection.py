@@ -13,6 +13,7 @@ from perfadvisor.errors import BadInput
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.protocol import Mode
 from perfadvisor.script import protection
+from perfadvisor.script.sandbox import copying
 
 # Through the shell and its tools, none of which Python's own hooks would see.
 CARELESS = """
@@ -118,3 +119,13 @@ def test_with_an_open_network_a_socket_in_the_project_answers():
             wrap, command = protection.METHODS[0].wrap, [sys.executable, "-S", "-c", code]
             command = wrap(command, scratch.new_folder(), scratch.folder, {}, closes)
             assert subprocess.run(command, capture_output=True).returncode == closes
+
+
+def test_a_copy_links_a_data_set_but_never_a_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(copying, "MOST_FILES", 5)
+    names = [f"{folder}/{number}.png" for folder in ("data/cat", "runs") for number in range(6)]
+    for path in (tmp_path / "project" / name for name in [*names, "runs/a.log", "runs/ck/0.pt"]):
+        path.parent.mkdir(parents=True, exist_ok=True), path.touch()
+    copying.copy_project(tmp_path / "project", tmp_path / "root", tmp_path, link_large=False)
+    copy = Path(f"{tmp_path}/root{tmp_path}/project")
+    assert (copy / "data").is_symlink() and (copy / "runs/ck/0.pt").resolve().is_relative_to(copy)

@@ -63,6 +63,7 @@ class _Targets:
             copies[path] = str(folder / str(number))
             Path(copies[path]).write_bytes(base64.b64decode(content))
         command = own_command(sent["command"], *self._commands)
+        self._script.network.is_wanted = sent["wants_network"]
         return dataclasses.replace(self._script, command=command, replacements=copies)
 
 

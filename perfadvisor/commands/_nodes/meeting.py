@@ -88,10 +88,12 @@ class Meeting:
             try:
                 connection, (peer, *_) = listener.accept()
             except TimeoutError:
-                raise Failure(
+                text = (
                     f"node {', '.join(map(str, missing))} never came to {self._where}. Start the "
                     "same command on every node; --timeout raises this limit."
-                ) from None
+                )
+                Nodes("", list(links.values()), are_apart=False).end(1, text)
+                raise Failure(text) from None
             link = Link(connection, "")
             try:
                 about = link.greet(self._key, True, self._about)

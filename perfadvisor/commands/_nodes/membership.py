@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +18,7 @@ _FLAGS = {
     "rdzv_id": "rdzv.id",
     "rdzv_backend": "rdzv.backend",
 }
+_UP_TO_THE_SCRIPT = r"(torchrun|torch\.distributed\.\w+|accelerate launch) .*?\.py\b"
 _STATIC_PORT, _RENDEZVOUS_PORT = 29500, 29400
 
 
@@ -35,13 +35,21 @@ class Membership:
 
 
 def _flags(command: Sequence[str], found: Mapping[str, str]) -> dict[str, str]:
-    text = " ".join(command)
-    if "-c" in command[1:2]:  # a shell's, which has yet to expand its variables
-        text = " ".join(shlex.split(re.sub(r"\$\{?(\w+)\}?", lambda m: found.get(m[1], ""), text)))
+    text = " " + " ".join(command)
+    if re.search(r"[ /](ba|z|da|k)?sh -\w*c ", text):  # which has yet to expand its variables
+        text = re.sub(r"\$\{?(\w+)\}?", lambda m: found.get(m[1], m[0]), text)
+        text = re.sub(r"[\"';]", "", text)
+    if launcher := re.search(_UP_TO_THE_SCRIPT, text):  # what follows is the script's own
+        text = launcher[0]
     given = {name: found.get(f"PET_{name.upper()}", "") for name in _FLAGS}
     for name, spellings in _FLAGS.items():
         if value := re.search(rf"\s--(?:{spellings})[= ](\S+)", text):
             given[name] = value[1]
+    if "accelerate" not in text and re.search(r"--num.machines", text):
+        given["nnodes"] = ""
+    elif "accelerate" in text and not given["rdzv_endpoint"]:
+        port = given["master_port"] or _STATIC_PORT
+        given["rdzv_endpoint"] = f"{given['master_addr']}:{port}"
     return given
 
 
@@ -58,8 +66,11 @@ def find_membership(
     given = _flags(command, found)
     job = " ".join([found.get("SLURM_JOB_ID", ""), given["rdzv_id"], *scripts])
     # Of an elastic range, the most: both sides of a race must have the same nodes.
-    nodes = _number(given["nnodes"].rpartition(":")[2] or "1", "--nnodes")
+    count = given["nnodes"].rpartition(":")[2] or "1"
+    nodes = 1 if "$" in count and "SLURM_PROCID" not in found else _number(count, "--nnodes")
     if nodes > 1:
+        if unknown := next((value for value in given.values() if "$" in value), None):
+            raise BadInput(f"the nodes cannot meet by {unknown}. Export it, or write its value.")
         is_static = given["rdzv_backend"] in ("", "static")
         index = given["node_rank"] or "0" if is_static else ""
         endpoint = re.fullmatch(r"\[?(.*?)\]?(?::(\d+))?", given["rdzv_endpoint"])

@@ -6,20 +6,36 @@ import collections
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import stat
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-#: What is larger than this, or comes after so many files, is linked instead.
+#: A file of more bytes, or a data set of more files, is linked instead.
 LINK_BYTES, MOST_FILES = 16 * 2**20, 5000
 MAX_COPY_BYTES, _MOST_STAND_IN_BYTES = 2 * 2**30, 2**29
 _MOST_LOOKED_AT = 200_000
+_OF_A_RUN = re.compile(r"\.(py|pth?|ckpt|safetensors|bin|tar|log|out)$|tfevents")
 
 
 def _is_a_tool(folder: Path, scratch: Path) -> bool:
     return folder.name == ".git" or folder == scratch or os.path.lexists(folder / "pyvenv.cfg")
+
+
+def _is_a_data_set(folder: Path) -> bool:
+    """Very many files, with no code, checkpoint or log among the nearest."""
+    waiting, count = collections.deque([str(folder)]), 0
+    while waiting and count <= MOST_FILES:
+        with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as entries:
+            for entry in itertools.islice(entries, MOST_FILES + 1):
+                count += 1
+                if _OF_A_RUN.search(entry.name):
+                    return False
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(entry.path)
+    return count > MOST_FILES
 
 
 def copy_project(project: Path, root: Path, scratch: Path, link_large: bool) -> None:
@@ -34,27 +50,17 @@ def copy_project(project: Path, root: Path, scratch: Path, link_large: bool) -> 
             for neighbour in parent.iterdir():
                 if not project.is_relative_to(neighbour):
                     mirror(neighbour).symlink_to(neighbour)
-    # The nearest first: that is where code and checkpoints are, and a data set is further down.
-    waiting, files, copied = collections.deque([project]), 0, 0
+    waiting, copied = [project], 0
     while waiting:
-        entries = list((folder := waiting.popleft()).iterdir())
-        if folder != project:
-            if files + len(entries) > MOST_FILES:
-                mirror(folder).symlink_to(folder)
-                continue
-            mirror(folder).mkdir()
-        for entry in entries:
-            target, files = mirror(entry), files + 1
+        for entry in waiting.pop().iterdir():
+            target = mirror(entry)
             if entry.is_symlink():
                 real = entry.resolve()
                 target.symlink_to(mirror(real) if real.is_relative_to(project) else real)
-            elif entry.is_dir() and not _is_a_tool(entry, scratch):
+            elif entry.is_dir() and not (_is_a_tool(entry, scratch) or _is_a_data_set(entry)):
+                target.mkdir()
                 waiting.append(entry)
-            elif (
-                not entry.is_file()
-                or (files > MOST_FILES and entry.suffix != ".py")
-                or (link_large and entry.stat().st_size > LINK_BYTES)
-            ):
+            elif not entry.is_file() or (link_large and entry.stat().st_size > LINK_BYTES):
                 target.symlink_to(entry)
             elif (copied := copied + entry.stat().st_size) > MAX_COPY_BYTES:
                 raise OSError(0, f"{project} has over 2 GiB to copy; start from a smaller folder")

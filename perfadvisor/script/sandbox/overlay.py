@@ -102,7 +102,7 @@ class Layers:
     def _prepare_places(self) -> None:
         """Where layers go: on the disk of the scratch space, if that can hold one."""
         places = {}
-        for name, size in (("layers", 0), ("memory", self._plan.memory_bytes), ("shared", "90%")):
+        for name, size in (("layers", 0), ("memory", self._plan.memory_bytes), ("shared", "50%")):
             (self._own / name).mkdir()
             if size:
                 system.mount("tmpfs", self._own / name, f"size={size}")

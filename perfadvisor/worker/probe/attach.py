@@ -40,7 +40,7 @@ def attach() -> None:
     if instructions.address or proof:
         _note_uncaught_errors()
         process.show_stacks_when_asked()
-        harmless.install(instructions.write_limit)
+        harmless.install()
         repeatable.seed_everything(int(os.environ.get("RANK", 0)))
         if torch.distributed.is_available():
             give_own_ports(folder, instructions.port)

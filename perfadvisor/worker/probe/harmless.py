@@ -7,20 +7,25 @@ import errno
 import functools
 import inspect
 import os
+import re
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
+from perfadvisor.protocol import INSTRUCTIONS_FILE
+from perfadvisor.worker import process
 from perfadvisor.worker.probe.importing import holders_of
 from perfadvisor.worker.probe.startup import AfterImport
 
 #: A larger file is not copied for the sake of being mapped.
 MOST_MAPPED_BYTES = 2**24
-_HUB_WRITES = """create_repo create_commit create_branch create_tag upload_file upload_folder
-    upload_large_folder preupload_lfs_files delete_repo delete_file delete_files delete_folder
-    delete_branch delete_tag super_squash_history update_repo_settings move_repo"""
+_HUB_WRITES = re.compile(
+    "(create|delete|upload|preupload|update|move|copy|duplicate|sync|batch|super|permanently|add"
+    "|merge|comment)_"
+)
 #: Variables turn these off, but an argument in the script wins over those. None: it is not called.
 _FORCED: dict[str, dict[str, dict[str, Any] | None]] = {
     "wandb": {"init": {"mode": "disabled"}, "login": None},
@@ -29,7 +34,7 @@ _FORCED: dict[str, dict[str, dict[str, Any] | None]] = {
     "neptune_scale": {"Run.__init__": {"mode": "offline"}},
     "comet_ml": {"start": {"online": False}},
     "swanlab": {"init": {"mode": "disabled"}},
-    "huggingface_hub.hf_api": {f"HfApi.{name}": None for name in _HUB_WRITES.split()},
+    "trackio": {"init": {"space_id": None, "dataset_id": None}, "sync": None, "freeze": None},
 }
 
 
@@ -68,9 +73,16 @@ def _turn_off(calls: dict[str, dict[str, Any] | None], library: Any) -> None:
                 setattr(module, name, ours if bound_to is None else MethodType(ours, bound_to))
 
 
-def _size(path: Any) -> int:
+def _stop_uploads(api: Any) -> None:
+    _turn_off({f"HfApi.{name}": None for name in filter(_HUB_WRITES.match, vars(api.HfApi))}, api)
+
+
+def _size_of_users(path: Any) -> int:
+    """Of a file that this run has not written, and so would have to copy."""
     with contextlib.suppress(OSError, TypeError, ValueError):
-        return Path(os.fsdecode(path)).stat().st_size
+        about = Path(os.fsdecode(path)).stat()
+        began = (process.own_folder() / INSTRUCTIONS_FILE).stat().st_mtime
+        return about.st_size if about.st_mtime < began else 0
     return 0
 
 
@@ -78,44 +90,70 @@ def _map_privately(numpy: Any) -> None:
     """numpy maps a file for writing unless it is told otherwise, and most scripts only read."""
     make = numpy.memmap.__new__
 
-    def mapped(
-        kind: Any, filename: Any, dtype: Any = "u1", mode: str = "r+", *args: Any, **more: Any
-    ) -> Any:
-        if mode not in ("r+", "readwrite") or _size(filename) <= MOST_MAPPED_BYTES:
-            return make(kind, filename, dtype, mode, *args, **more)
+    def mapped(kind: Any, filename: Any, dtype: Any = "u1", *args: Any, **more: Any) -> Any:
+        if args or "mode" in more or _size_of_users(filename) <= MOST_MAPPED_BYTES:
+            return make(kind, filename, dtype, *args, **more)
         try:
-            return make(kind, filename, dtype, "c", *args, **more)
+            return make(kind, filename, dtype, "c", **more)
         except OSError:  # it is larger than the memory, which a private mapping may not be
-            return make(kind, filename, dtype, "r", *args, **more)
+            return make(kind, filename, dtype, "r", **more)
+        except ValueError:  # it is to grow
+            return make(kind, filename, dtype, **more)
 
     numpy.memmap.__new__ = staticmethod(mapped)
 
 
 def _refuse_large_copies(limit: int) -> None:
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open":
-            return
-        path, _, flags = arguments
-        is_in_place = flags & (os.O_WRONLY | os.O_RDWR) and not flags & (os.O_TRUNC | os.O_EXCL)
-        if is_in_place and (size := _size(path)) > limit:
+    def refuse(path: Any) -> None:
+        if (size := _size_of_users(path)) > limit:
             raise OSError(
                 errno.EFBIG,
                 f"{os.fsdecode(path)} is opened for writing, so a measuring run would have to copy "
                 f"its {size / 2**30:.1f} GiB. Open it read-only, or raise --write-limit",
             )
 
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            flags = arguments[2]
+            if flags & (os.O_WRONLY | os.O_RDWR) and not flags & (os.O_TRUNC | os.O_EXCL):
+                refuse(arguments[0])
+        elif event == "sqlite3.connect":
+            refuse(arguments[0])
+
+    def guard_hdf5(h5py: Any) -> None:
+        def opening(file: Any, name: Any, mode: str = "r", *args: Any, **more: Any) -> None:
+            if mode in ("r+", "a"):
+                refuse(name)
+            usual(file, name, mode, *args, **more)
+
+        usual, h5py.File.__init__ = h5py.File.__init__, opening
+
+    def guard_lmdb(lmdb: Any) -> None:
+        def opening(path: Any, *args: Any, **more: Any) -> Any:
+            if not more.get("readonly") and len(args) < 3:
+                refuse(Path(os.fsdecode(path), "data.mdb") if more.get("subdir", True) else path)
+            return usual(path, *args, **more)
+
+        usual, lmdb.open = lmdb.open, opening
+
     sys.addaudithook(audit)
+    AfterImport("h5py", guard_hdf5)
+    AfterImport("lmdb", guard_lmdb)
 
 
-def _keep_terminal_size() -> None:
-    """Its output goes to a log, but its input is a terminal of the user's size."""
-    ask = os.get_terminal_size
-    os.get_terminal_size = lambda fd=1, /: ask(fd if os.isatty(fd) or not os.isatty(0) else 0)  # type: ignore[assignment]
-
-
-def install(write_limit: int) -> None:
+@functools.cache
+def install() -> None:
+    """Unless this is a real run. `startup.GUARDED` has the libraries whose import calls it."""
+    try:
+        instructions = process.read_instructions()
+    except OSError:
+        return  # a process that outlived the command
+    if not (instructions.address or instructions.mode.proof):
+        return
     for name, calls in _FORCED.items():
         AfterImport(name, functools.partial(_turn_off, calls))
+    AfterImport("huggingface_hub.hf_api", _stop_uploads)
     AfterImport("numpy", _map_privately)
-    _refuse_large_copies(write_limit)
-    _keep_terminal_size()
+    in_memory = os.environ.get("PERFADVISOR_WRITES_TO_MEMORY")
+    room = shutil.disk_usage(in_memory).total if in_memory else instructions.write_limit
+    _refuse_large_copies(min(room, instructions.write_limit))

@@ -1,8 +1,8 @@
 """Staged as `sitecustomize`, so that it runs in every Python process that the command starts.
 
 That reaches each rank under torchrun and mp.spawn, which running the script ourselves would not.
-It imports nothing of perfadvisor until the script imports torch, and is written for Python 3.6, so
-that it can refuse an old one.
+It imports nothing of perfadvisor until the script imports torch or a library that needs a guard. It
+is written for Python 3.6, so that it can refuse an old one.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from typing import Any
 OLDEST = {"Python": (3, 9), "torch": (2, 4)}
 #: The files that it leaves in the worker's folder. The last holds the refusal.
 SAW_PYTHON, SAW_TORCH, TOO_OLD = "saw-python", "saw-torch", "too-old"
+GUARDED = "numpy huggingface_hub wandb mlflow neptune neptune_scale comet_ml swanlab trackio lmdb"
 
 
 def why_too_old(name: str, version: str) -> str:
@@ -90,6 +91,20 @@ def _after_torch(torch: Any) -> None:
     importlib.import_module("perfadvisor.worker.probe.attach").attach()
 
 
+def _guard(library: Any) -> None:
+    """A script may send something, or open a large file, before it imports torch or without it."""
+    if sys.version_info >= OLDEST["Python"] and "torch" not in sys.modules:
+        importlib.import_module("perfadvisor.worker.probe.harmless").install()
+
+
+def _keep_terminal_size() -> None:
+    """Its output goes to a log. Its input is a terminal of the user's size, with nobody at it."""
+    ask, is_terminal = os.get_terminal_size, os.isatty
+    os.get_terminal_size = lambda fd=1: ask(fd if is_terminal(fd) or not is_terminal(0) else 0)  # type: ignore[assignment]
+    os.isatty = lambda fd: fd != 0 and is_terminal(fd)  # type: ignore[assignment]
+    sys.stdin.isatty = lambda: False  # type: ignore[method-assign]
+
+
 def module_file(name: str) -> str:
     """Of an imported module, or empty. Not by `getattr`, which wakes a lazy one."""
     with contextlib.suppress(KeyError, AttributeError):
@@ -157,8 +172,12 @@ if __name__ == "sitecustomize":
     if _template or "PERFADVISOR_WORKER" in os.environ:
         # Last, so that the script's own pluggy and plugin packages win.
         sys.path.append(str(Path(__file__).parent.with_name("last")))
+    if "PERFADVISOR_TERMINAL" in os.environ and sys.stdin:
+        _keep_terminal_size()
     if not _template and "PERFADVISOR_WORKER" in os.environ:
         _mark(SAW_PYTHON)
+        for _name in GUARDED.split():
+            AfterImport(_name, _guard)
         AfterImport("torch", _after_torch, _before_torch)
         if "PERFADVISOR_NOTE_IMPORTS" in os.environ:
             sys.meta_path.insert(0, _Notes(os.environ.pop("PERFADVISOR_NOTE_IMPORTS")))
