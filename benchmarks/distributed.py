@@ -60,7 +60,7 @@ def verdicts(scenario: str, repeats: str = "10") -> None:
             for kind, choice in (("planted", "=0.1"), ("nothing", "")):
                 source = (HERE / f"{kind}.py").read_text()
                 own = f"{kind}{number}"
-                (folder / f"{own}.py").write_text(source.replace(f'"{kind}"', f'"{own}"'))
+                (folder / f"{own}.py").write_text(source.replace(f'name="{kind}', f'name="{own}'))
                 labels.append(own + choice)
         flags = [f"--plugin={path}" for path in folder.glob("*.py")]
         fault, *rungs = ladder(scenario, folder, [*flags, "--opt", ",".join(labels)])

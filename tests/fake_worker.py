@@ -124,7 +124,7 @@ def _names(stack):
 
 
 class Worker:
-    processes = types.SimpleNamespace(cpu_seconds=float, has_ended=bool)
+    processes = types.SimpleNamespace(parts=None, cpu_seconds=float, has_ended=bool)
 
     def __init__(self, world, target, stack, mode, deadline):
         self.world, self.target, self.stack = world, target, list(stack)

@@ -76,7 +76,7 @@ def test_a_cpu_hog_is_reported(monkeypatch):
 def test_two_workers_must_fit_in_host_and_gpu_memory():
     def status(resident, reserved=None):
         gpu = reserved and Gpu("", "a", None, free_bytes=10 * 2**30, reserved_bytes=reserved)
-        return Status("cuda", "", "", gpu=gpu, resident_bytes=resident)
+        return Status("cuda", "", "", gpu=gpu, resident_bytes=resident, free_bytes=2**34)
 
     assert interference.second_worker_fits([status(2**20, 4 * 2**30)])
     assert not interference.second_worker_fits([status(2**20, 4 * 2**30)] * 2)
