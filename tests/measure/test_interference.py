@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pynvml
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from perfadvisor.measure import interference
 from perfadvisor.measure.turns import Pace, pace_for
 from perfadvisor.protocol import Gpu, Status
+from perfadvisor.worker import process
 
 
 @pytest.fixture
@@ -42,6 +44,35 @@ def test_a_shared_and_hot_gpu_is_reported_with_remedies(gpu):
     shared, hot = gpu_warnings()
     assert "1 other process" in shared and "CUDA_VISIBLE_DEVICES" in shared
     assert "heat" in hot and "-lgc" in hot
+
+
+def test_a_slice_of_a_gpu_is_found_too(gpu, monkeypatch):
+    def only_a_slice(uuid):
+        if not uuid.startswith("MIG-"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+
+    gpu(["other"], 0)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", only_a_slice)
+    assert len(gpu_warnings()) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/job/step", {"job/cpu.max": "100000 100000", "job/step/cpu.max": "max 100000"}),
+        (
+            "4:cpu,cpuacct:/job",
+            {"cpu,cpuacct/job/cpu.cfs_quota_us": "50", "cpu,cpuacct/job/cpu.cfs_period_us": "50"},
+        ),
+    ],
+)
+def test_a_control_groups_limit_is_seen_in_both_versions(tmp_path, monkeypatch, line, files):
+    for name, text in {"../../../proc/self/cgroup": line, **files}.items():
+        path = (tmp_path / "sys/fs/cgroup" / name).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True), path.write_text(text)
+    monkeypatch.setattr(process, "control_groups", partial(process.control_groups, root=tmp_path))
+    monkeypatch.setattr(process.os, "sched_getaffinity", lambda _: range(8))
+    assert process.usable_cores() == 1
 
 
 def test_the_usual_power_cap_is_no_warning(gpu):

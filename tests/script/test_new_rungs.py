@@ -55,14 +55,14 @@ def test_the_scripts_own_switches_are_checked_like_any_rung():
         "NAP=0",
         UNPROTECTED,
         "--",
-        "python",
+        sys.executable,
         "own.py",
     )
     _, split, rate, unknown, nap = result["rungs"]
     assert (split["numerics"], nap["numerics"], result["total_numerics"]) == ("same",) * 3
     assert rate["verdict"] == "changes_results" and "lr is 0.2" in rate["reason"]
     assert unknown["verdict"] == "failed"
-    assert result["own_command"] == "env NAP=0 python own.py --batch 8 --accumulate 1"
+    assert result["own_command"] == f"env NAP=0 {sys.executable} own.py --batch 8 --accumulate 1"
     [proof] = result["verify_commands"]
     assert shlex.split(proof)[2:5] == ["--candidate", result["own_command"], "--"]
     assert "set NAP=0" in done.stdout
@@ -71,7 +71,7 @@ def test_the_scripts_own_switches_are_checked_like_any_rung():
 def test_another_batch_is_compared_by_samples_a_second_and_called_another_training():
     Path("own.py").write_text(OWN)
     flags = ["--opt", "none", "--try", "--batch 1", UNPROTECTED]
-    result, done = result_of("ladder", *flags, "--", "python", "own.py")
+    result, done = result_of("ladder", *flags, "--", sys.executable, "own.py")
     baseline, rung = result["rungs"]
     assert rung["another_training"] and "another training" in squeezed(done.stdout)
     assert {(each["reference_work"], each["candidate_work"]) for each in rung["rounds"]} == {(8, 2)}
@@ -176,7 +176,16 @@ while True:
 
 def test_ddp_stops_looking_only_where_nothing_is_unused():
     Path("ddp.py").write_text(UNUSED)
-    words = ["--no-measure", "--opt", "ddp_no_unused", "--patch", "p", UNPROTECTED, "--", "python"]
+    words = [
+        "--no-measure",
+        "--opt",
+        "ddp_no_unused",
+        "--patch",
+        "p",
+        UNPROTECTED,
+        "--",
+        sys.executable,
+    ]
     result, _ = result_of("ladder", *words, "ddp.py")
     assert result["patch"]["numerics"] == "same"
     assert (

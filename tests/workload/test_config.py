@@ -117,3 +117,19 @@ def test_a_slurm_task_finds_its_rank_and_a_batch_script_has_none():
         place("auto", 4, 4, 8, task)
     with pytest.raises(BadInput, match="Set MASTER_ADDR"):
         find_cluster_rank({"RANK": "0", "WORLD_SIZE": "2"})
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_own"),
+    [
+        ({"SLURM_NTASKS_PER_GPU": "1"}, True),
+        ({"SLURM_NTASKS_PER_GPU": "2"}, False),
+        ({"SLURM_GPU_BIND": "single:1"}, True),
+        ({"SLURM_GPU_BIND": "map_gpu:0,1,2,3"}, True),
+        ({"SLURM_GPU_BIND": "map_gpu:0*4"}, False),
+        ({}, False),
+    ],
+)
+def test_a_task_that_slurm_binds_to_a_gpu_has_it_alone(variables, has_own):
+    task = {"SLURM_PROCID": "1", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "4", "MASTER_ADDR": "a"}
+    assert find_cluster_rank(task | variables).has_own_gpu == has_own
