@@ -30,7 +30,7 @@ for step in range(10**6):
     {inside}
 """
 #: Its argument wins over its variable, as the real one's does.
-TRACKER = """import urllib.request
+TRACKER = """import numpy, urllib.request
 def init(project=None, mode=None):
     mode == "disabled" or urllib.request.urlopen("{}/new-run")
 """

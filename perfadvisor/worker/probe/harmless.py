@@ -142,14 +142,14 @@ def _refuse_large_copies(limit: int) -> None:
 
 
 @functools.cache
-def install() -> None:
-    """Unless this is a real run. `startup.GUARDED` has the libraries whose import calls it."""
+def install() -> bool:
+    """Returns whether it did: a real run is left as it is."""
     try:
         instructions = process.read_instructions()
     except OSError:
-        return  # a process that outlived the command
+        return False  # a process that outlived the command
     if not (instructions.address or instructions.mode.proof):
-        return
+        return False
     for name, calls in _FORCED.items():
         AfterImport(name, functools.partial(_turn_off, calls))
     AfterImport("huggingface_hub.hf_api", _stop_uploads)
@@ -157,3 +157,10 @@ def install() -> None:
     in_memory = os.environ.get("PERFADVISOR_WRITES_TO_MEMORY")
     room = shutil.disk_usage(in_memory).total if in_memory else instructions.write_limit
     _refuse_large_copies(min(room, instructions.write_limit))
+    return True
+
+
+def guard(library: Any) -> None:
+    """After its import. If that imported numpy or torch, `install` found it only half made."""
+    if install():
+        _turn_off(_FORCED.get(library.__name__, {}), library)

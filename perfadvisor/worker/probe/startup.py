@@ -93,8 +93,8 @@ def _after_torch(torch: Any) -> None:
 
 def _guard(library: Any) -> None:
     """A script may send something, or open a large file, before it imports torch or without it."""
-    if sys.version_info >= OLDEST["Python"] and "torch" not in sys.modules:
-        importlib.import_module("perfadvisor.worker.probe.harmless").install()
+    if sys.version_info >= OLDEST["Python"]:
+        importlib.import_module("perfadvisor.worker.probe.harmless").guard(library)
 
 
 def _keep_terminal_size() -> None:
