@@ -169,8 +169,11 @@ def test_a_name_that_is_not_utf8_is_saved_and_read_back():
 def test_a_process_that_never_imports_torch_sends_nothing_either(server):
     address, asked = server
     Path("wandb.py").write_text(TRACKER.format(address))
-    early = "import wandb; wandb.init(mode='online')"
-    before = f"import subprocess; subprocess.run([sys.executable, '-c', {early!r}], check=True)"
+    Path("h5py.py").write_text("import numpy\nclass File: pass\n")
+    before = """import subprocess
+for first in ("wandb", "h5py"):
+    code = f"import {first}, wandb; wandb.init(mode='online')"
+    subprocess.run([sys.executable, "-c", code], check=True)"""
     result, _ = result_of(*CHECK, "--allow-network", *on(before))
     assert result["rungs"][1]["numerics"] == "same" and not asked
 

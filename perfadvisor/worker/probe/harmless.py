@@ -103,64 +103,76 @@ def _map_privately(numpy: Any) -> None:
     numpy.memmap.__new__ = staticmethod(mapped)
 
 
-def _refuse_large_copies(limit: int) -> None:
-    def refuse(path: Any) -> None:
-        if (size := _size_of_users(path)) > limit:
-            raise OSError(
-                errno.EFBIG,
-                f"{os.fsdecode(path)} is opened for writing, so a measuring run would have to copy "
-                f"its {size / 2**30:.1f} GiB. Open it read-only, or raise --write-limit",
-            )
+def _refuse_if_large(path: Any) -> None:
+    if (size := _size_of_users(path)) > (_write_limit() or size):
+        raise OSError(
+            errno.EFBIG,
+            f"{os.fsdecode(path)} is opened for writing, so a measuring run would have to copy "
+            f"its {size / 2**30:.1f} GiB. Open it read-only, or raise --write-limit",
+        )
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":
-            flags = arguments[2]
-            if flags & (os.O_WRONLY | os.O_RDWR) and not flags & (os.O_TRUNC | os.O_EXCL):
-                refuse(arguments[0])
-        elif event == "sqlite3.connect":
-            refuse(arguments[0])
 
-    def guard_hdf5(h5py: Any) -> None:
-        def opening(file: Any, name: Any, mode: str = "r", *args: Any, **more: Any) -> None:
-            if mode in ("r+", "a"):
-                refuse(name)
-            usual(file, name, mode, *args, **more)
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open":
+        flags = arguments[2]
+        if flags & (os.O_WRONLY | os.O_RDWR) and not flags & (os.O_TRUNC | os.O_EXCL):
+            _refuse_if_large(arguments[0])
+    elif event == "sqlite3.connect":
+        _refuse_if_large(arguments[0])
 
-        usual, h5py.File.__init__ = h5py.File.__init__, opening
 
-    def guard_lmdb(lmdb: Any) -> None:
-        def opening(path: Any, *args: Any, **more: Any) -> Any:
-            if not more.get("readonly") and len(args) < 3:
-                refuse(Path(os.fsdecode(path), "data.mdb") if more.get("subdir", True) else path)
-            return usual(path, *args, **more)
+def _guard_hdf5(h5py: Any) -> None:
+    def opening(file: Any, name: Any, mode: str = "r", *args: Any, **more: Any) -> None:
+        if mode in ("r+", "a"):
+            _refuse_if_large(name)
+        usual(file, name, mode, *args, **more)
 
-        usual, lmdb.open = lmdb.open, opening
+    usual, h5py.File.__init__ = h5py.File.__init__, opening
 
-    sys.addaudithook(audit)
-    AfterImport("h5py", guard_hdf5)
-    AfterImport("lmdb", guard_lmdb)
+
+def _guard_lmdb(lmdb: Any) -> None:
+    def opening(path: Any, *args: Any, **more: Any) -> Any:
+        if not more.get("readonly") and len(args) < 3:
+            is_folder = more.get("subdir", True)
+            _refuse_if_large(Path(os.fsdecode(path), "data.mdb") if is_folder else path)
+        return usual(path, *args, **more)
+
+    usual, lmdb.open = lmdb.open, opening
+
+
+_GUARDS: dict[str, Callable[[Any], None]] = {
+    **{name: functools.partial(_turn_off, calls) for name, calls in _FORCED.items()},
+    "huggingface_hub.hf_api": _stop_uploads,
+    "numpy": _map_privately,
+    "h5py": _guard_hdf5,
+    "lmdb": _guard_lmdb,
+}
 
 
 @functools.cache
-def install() -> bool:
-    """Returns whether it did: a real run is left as it is."""
+def _write_limit() -> int | None:
+    """None in a real run, which is left as it is."""
     try:
         instructions = process.read_instructions()
     except OSError:
-        return False  # a process that outlived the command
+        return None  # a process that outlived the command
     if not (instructions.address or instructions.mode.proof):
-        return False
-    for name, calls in _FORCED.items():
-        AfterImport(name, functools.partial(_turn_off, calls))
-    AfterImport("huggingface_hub.hf_api", _stop_uploads)
-    AfterImport("numpy", _map_privately)
+        return None
     in_memory = os.environ.get("PERFADVISOR_WRITES_TO_MEMORY")
     room = shutil.disk_usage(in_memory).total if in_memory else instructions.write_limit
-    _refuse_large_copies(min(room, instructions.write_limit))
-    return True
+    return min(room, instructions.write_limit)
+
+
+@functools.cache
+def install() -> None:
+    if _write_limit():
+        sys.addaudithook(_audit)
+        for name in _GUARDS:
+            AfterImport(name, guard)
 
 
 def guard(library: Any) -> None:
-    """After its import. If that imported numpy or torch, `install` found it only half made."""
-    if install():
-        _turn_off(_FORCED.get(library.__name__, {}), library)
+    """One that is still importing numpy or torch is only half made, and comes here again."""
+    if _write_limit() and library.__name__ in _GUARDS:
+        with contextlib.suppress(AttributeError):
+            _GUARDS[library.__name__](library)

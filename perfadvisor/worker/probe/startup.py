@@ -18,7 +18,8 @@ from typing import Any
 OLDEST = {"Python": (3, 9), "torch": (2, 4)}
 #: The files that it leaves in the worker's folder. The last holds the refusal.
 SAW_PYTHON, SAW_TORCH, TOO_OLD = "saw-python", "saw-torch", "too-old"
-GUARDED = "numpy huggingface_hub wandb mlflow neptune neptune_scale comet_ml swanlab trackio lmdb"
+GUARDED = """numpy h5py lmdb huggingface_hub wandb mlflow neptune neptune_scale comet_ml swanlab
+    trackio"""
 
 
 def why_too_old(name: str, version: str) -> str:
@@ -94,7 +95,9 @@ def _after_torch(torch: Any) -> None:
 def _guard(library: Any) -> None:
     """A script may send something, or open a large file, before it imports torch or without it."""
     if sys.version_info >= OLDEST["Python"]:
-        importlib.import_module("perfadvisor.worker.probe.harmless").guard(library)
+        harmless = importlib.import_module("perfadvisor.worker.probe.harmless")
+        harmless.install()
+        harmless.guard(library)
 
 
 def _keep_terminal_size() -> None:
