@@ -1,7 +1,7 @@
 """Verdicts on two FSDP2 ranks and on two nodes, and the coordinator's cost for many ranks.
 
-python benchmarks/distributed.py fsdp|nodes [REPEATS]   a planted 10%, identical code, a fault
-python benchmarks/distributed.py ranks                  32 to 256 workers that only answer
+python benchmarks/distributed.py fsdp|nodes [REPEATS [FLAG...]]   a planted 10%, none, a fault
+python benchmarks/distributed.py ranks                            32 to 256 workers that only answer
 
 The two nodes are two commands on this machine, which meet over loopback.
 """
@@ -51,7 +51,7 @@ def ladder(scenario: str, folder: Path, flags: list[str]) -> list[dict]:
     return json.loads((folder / "result.json").read_text())["rungs"][1:]
 
 
-def verdicts(scenario: str, repeats: str = "10") -> None:
+def verdicts(scenario: str, repeats: str = "10", *more_flags: str) -> None:
     """Each repeat is a rung of its own, under another name."""
     with tempfile.TemporaryDirectory() as name:
         folder, flags, labels = Path(name), [], ["fault"]
@@ -63,7 +63,7 @@ def verdicts(scenario: str, repeats: str = "10") -> None:
                 (folder / f"{own}.py").write_text(source.replace(f'name="{kind}', f'name="{own}'))
                 labels.append(own + choice)
         flags = [f"--plugin={path}" for path in folder.glob("*.py")]
-        fault, *rungs = ladder(scenario, folder, [*flags, "--opt", ",".join(labels)])
+        fault, *rungs = ladder(scenario, folder, [*flags, *more_flags, "--opt", ",".join(labels)])
     for kind in ("planted", "nothing"):
         print(kind, dict(Counter(r["verdict"] for r in rungs if r["name"].startswith(kind))))
     print(f"a fault on rank 1: {fault['verdict']}, {fault['reason']}")
