@@ -22,6 +22,7 @@ import tempfile
 from collections.abc import Iterator
 
 from perfadvisor.process.keeper import keep
+from perfadvisor.worker.process import library_bytes
 
 
 def _scramble_heap() -> None:
@@ -45,6 +46,7 @@ def _become_worker(control: int, output: int, variables: dict[str, str]) -> None
 
 def fork_on_request(descriptor: int) -> None:
     """Returns in each fork, which has a keeper of its own."""
+    library_bytes()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=descriptor) as requests:
         while True:

@@ -70,10 +70,20 @@ def move_to_core(number: int) -> None:
     os.sched_setaffinity(0, cores)
 
 
+def _own_bytes(field: bytes) -> int:
+    match = re.search(field + rb":\s*(\d+) kB", Path("/proc/self/status").read_bytes())
+    return int(match[1]) * 1024 if match else 0
+
+
+@functools.cache
+def library_bytes() -> int:
+    """A template asks first: its forks do not inherit the pages that its imports touched."""
+    return _own_bytes(b"RssFile")
+
+
 def peak_resident_bytes() -> int:
     # Not getrusage: its peak is inherited from the process that started this one.
-    match = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
-    return int(match[1]) * 1024 if match else 0
+    return _own_bytes(b"VmHWM") + max(0, library_bytes() - _own_bytes(b"RssFile"))
 
 
 def held_elsewhere_bytes() -> int:

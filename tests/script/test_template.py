@@ -1,6 +1,7 @@
 """Forks of the script's own interpreter. These start cold, since that start is what is replaced."""
 
 import contextlib
+import subprocess
 import sys
 from pathlib import Path
 
@@ -89,3 +90,14 @@ def test_where_a_fork_would_not_be_the_same_each_worker_starts_cold(wrapper, mon
         with runner.start([], Mode()) as worker:
             assert not worker.processes.launch.may_fork
     assert not Path("output").exists()
+
+
+def test_a_forks_peak_memory_includes_the_libraries_that_its_template_loaded():
+    code = """import os, numpy.linalg
+from perfadvisor.worker.process import library_bytes, peak_resident_bytes
+library_bytes()
+print(peak_resident_bytes(), flush=True)
+os.fork() or (print(peak_resident_bytes(), flush=True), os._exit(0))
+os.wait()"""
+    alone, fork = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert fork == pytest.approx(alone, rel=0.1)

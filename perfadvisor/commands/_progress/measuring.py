@@ -97,6 +97,8 @@ class Display:
             self.rung_done(rung)
 
     def rung_done(self, rung: Rung) -> None:
+        if rung.verdict in ("unavailable", "already_on") and self.shows_header:
+            return  # the table, on the same screen, has them in one row
         line = progress_line(rung)
         if rung.verdict == "baseline" and rung.step_ms:
             figures = f"about {terminal.number(rung.step_ms)} ms a step"
