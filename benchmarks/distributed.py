@@ -18,10 +18,10 @@ from pathlib import Path
 
 from perfadvisor import protocol
 from perfadvisor.measure.turns import take_turn
-from perfadvisor.process.nodes import free_port
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Launch
 from perfadvisor.process.worker import Worker
+from perfadvisor.worker.process import free_port
 
 HERE = Path(__file__).resolve().parent
 FAULT = """

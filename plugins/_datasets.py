@@ -161,8 +161,7 @@ def watch(loader: DataLoader[Any], holders: list[Any] | None = None) -> Callable
     """
     holders = [] if holders is None else holders
     if not holders:
-        found = ((name, thing) for name, thing in _walk(loader) if type(thing) not in _SCALARS)
-        holders += itertools.islice(found, MOST_WATCHED)
+        holders += itertools.islice(holders_of(loader), MOST_WATCHED)
     seen = []
     for name, thing in holders:
         with contextlib.suppress(Exception):
@@ -183,9 +182,9 @@ def open_handle(loader: DataLoader[Any]) -> str | None:
     return next((name for name, thing in _walk(loader) if _is_open(thing)), None)
 
 
-def holders_of(loader: DataLoader[Any]) -> Iterator[Any]:
-    """The objects that its data set and collator are made of."""
-    return (thing for _, thing in _walk(loader) if type(thing) not in _SCALARS)
+def holders_of(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
+    """The objects that its data set and collator are made of, with their names."""
+    return ((name, thing) for name, thing in _walk(loader) if type(thing) not in _SCALARS)
 
 
 def _read_samples(loader: DataLoader[Any], answer: Any) -> None:

@@ -140,7 +140,7 @@ class SplitDataset(Dataset[Any]):
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         own = {"source": loader.dataset, "_collate": loader.collate_fn}
-        vars(self).update(own, _holders=[e for e in holders_of(loader) if _may_transform(e)])
+        vars(self).update(own, _holders=[e for _, e in holders_of(loader) if _may_transform(e)])
 
     def __setattr__(self, name: str, value: Any) -> None:  # such as another `transform`
         setattr(self.source, name, value)

@@ -64,10 +64,11 @@ def perfadvisor_in_effect(training: Training) -> bool:
     def keep(modules: list[Any]) -> bool:
         return all(group.post_forward_mesh_info is None for group in shard_groups(modules))
 
-    trained = list(filter(_is_trained, sharded(training)))
-    others = [each for each in every_sharded_module() if each not in sharded(training)]
     if any(usual is not None for usual in _as_written.values()):
         return True
+    own = sharded(training)
+    trained = list(filter(_is_trained, own))
+    others = [each for each in every_sharded_module() if each not in own]
     # An edit that reaches a teacher too is not what was measured.
     return keep(trained) and not (len(others) > 1 and keep(others))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from perfadvisor.protocol import STACKS_FILE, STACKS_SIGNAL, Fault
-from perfadvisor.worker.process import is_users_file
+from perfadvisor.worker.process import has_signal, is_users_file
 
 _MOST_ASKED, _ANSWER_SECONDS = 32, 0.5
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -22,8 +22,7 @@ def _stacks(processes: Iterable[psutil.Process], file: Path) -> list[list[Frame]
     stacks: list[list[Frame]] = []
     for process in processes:
         with contextlib.suppress(psutil.Error, OSError):
-            caught = Path(f"/proc/{process.pid}/status").read_bytes().partition(b"SigCgt:")[2]
-            listens = int(caught.split()[0], 16) >> (STACKS_SIGNAL - 1) & 1
+            listens = has_signal(process.pid, b"SigCgt", STACKS_SIGNAL)
             if listens and process.status() != "stopped" and len(stacks) < _MOST_ASKED:
                 before, until = file.stat().st_size, time.monotonic() + _ANSWER_SECONDS
                 process.send_signal(STACKS_SIGNAL)

@@ -15,12 +15,13 @@ import psutil
 from perfadvisor import protocol
 from perfadvisor.process import hanging
 from perfadvisor.process.keeper import remove_tree
-from perfadvisor.process.nodes import Parts, free_port
+from perfadvisor.process.nodes import Parts
 from perfadvisor.process.scratch import Kept, Scratch, entry_command
 from perfadvisor.process.target import Launch, Target
 from perfadvisor.protocol import Fault, Instructions, Mode
 from perfadvisor.results.cards import Card, stack_label, tried
 from perfadvisor.worker.faults import exit_fault, read_faults
+from perfadvisor.worker.process import free_port
 
 # Left alone, identical processes take 250 to 3,300 page faults a step by the luck of their heaps,
 # and differ by up to 18%.

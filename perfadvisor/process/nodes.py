@@ -4,7 +4,6 @@ import base64
 import contextlib
 import itertools
 import selectors
-import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,12 +15,6 @@ from perfadvisor.process.link import Link, Message, NodeLost
 
 #: For a node to end its part of a worker.
 _CLOSING_SECONDS = 30
-
-
-def free_port() -> int:
-    with socket.socket() as trial:
-        trial.bind(("", 0))
-        return int(trial.getsockname()[1])
 
 
 @dataclass

@@ -92,9 +92,10 @@ class Worker:
     def ask(self, request: Request[Reply], seconds: float) -> list[Reply]:
         """Thaw the ranks, and return each one's reply. They freeze again as they answer."""
         self._replies.clear()
+        line = protocol.encode(request)
         if self._parts:
-            self._parts.tell("ask", request=protocol.encode(request).decode())
-        self._ranks.send(protocol.encode(request))
+            self._parts.tell("ask", request=line.decode())
+        self._ranks.send(line)
         self._collect(seconds)
         if isinstance(first := next(iter(self._replies.values())), Gathered):
             return first.replies
@@ -113,6 +114,10 @@ class Worker:
         if line:
             self._replies[connection] = protocol.decode(line, object)
         self._has_lost_a_rank |= not line
+
+    @property
+    def _has_answered(self) -> bool:
+        return bool(self._order or self._replies)
 
     def _all_have_replied(self) -> bool:
         first = next(iter(self._replies.values()), None)
@@ -153,8 +158,9 @@ class Worker:
         if self.processes.has_ended() or self._ranks.one_is_gone():
             raise self._failure()
         explain, trees = self.processes.launch.why_no_step, self.processes.trees
-        is_starting = explain and not (self._order or self._replies)
-        if fault := explain and is_starting and explain(self.processes.folder, trees[None].pid):
+        if not explain or self._has_answered:
+            return
+        if fault := explain(self.processes.folder, trees[None].pid):
             raise self._failed(fault)
 
     def _hung(self, seconds: float) -> WorkerFailed:
@@ -163,7 +169,7 @@ class Worker:
         fault = Fault("hung", f"hung{at}")
         if found and found.is_fatal:
             fault = found
-        elif processes.launch.why_no_step and not (self._order or self._replies):
+        elif processes.launch.why_no_step and not self._has_answered:
             fault = Fault("no_step", _STILL_STARTING.format(at=at))
         fault.text += f" (waited {seconds:.0f} s; --timeout raises this limit)"
         return self._failed([*read_faults(processes.folder), fault][0])

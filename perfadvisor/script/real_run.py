@@ -16,7 +16,7 @@ from perfadvisor.protocol import FOLDER_VARIABLE, Mode, RunSummary, decode
 from perfadvisor.results.cards import Card
 from perfadvisor.results.races import RunResult
 from perfadvisor.script.target import ScriptTarget, why_no_step
-from perfadvisor.worker.process import die_with_parent
+from perfadvisor.worker.process import die_with_parent, has_signal
 
 _PASSED_ON = {signal.Signals[f"SIG{n}"] for n in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2")}
 _WITNESS_SECONDS = 0.1
@@ -36,8 +36,7 @@ class _Witness:
     def has_had(self, number: int) -> bool:
         """Slurm and systemd signal the processes one after another, so it waits a moment."""
         time.sleep(_WITNESS_SECONDS)
-        status = Path(f"/proc/{self._process.pid}/status").read_bytes()
-        return bool(int(status.partition(b"ShdPnd:")[2].split()[0], 16) >> (number - 1) & 1)
+        return has_signal(self._process.pid, b"ShdPnd", number)
 
     def close(self) -> None:
         self._process.kill()

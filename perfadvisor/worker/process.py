@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import signal
+import socket
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -26,6 +27,8 @@ from perfadvisor.protocol import (
     decode,
 )
 
+#: As in `sandbox/plan.py`, which can neither import this nor be imported here.
+IN_MEMORY_VARIABLE = "PERFADVISOR_WRITES_TO_MEMORY"
 _PR_SET_PDEATHSIG = 1
 _PACKAGE = Path(__file__).resolve().parents[1]
 OUR_FOLDERS = f"{_PACKAGE}/", f"{_PACKAGE.with_name('plugins')}/", f"{_PACKAGE}_plugins/"
@@ -56,6 +59,12 @@ def show_stacks_when_asked() -> None:
     faulthandler.register(STACKS_SIGNAL, file, all_threads=False)
 
 
+def free_port(address: str = "") -> int:
+    with socket.socket() as trial:
+        trial.bind((address, 0))
+        return int(trial.getsockname()[1])
+
+
 def signal_children(number: signal.Signals) -> None:
     for child in multiprocessing.active_children():
         with contextlib.suppress(ProcessLookupError):
@@ -70,20 +79,32 @@ def move_to_core(number: int) -> None:
     os.sched_setaffinity(0, cores)
 
 
-def _own_bytes(field: bytes) -> int:
-    match = re.search(field + rb":\s*(\d+) kB", Path("/proc/self/status").read_bytes())
+def _proc_bytes(file: str, field: bytes) -> int:
+    match = re.search(field + rb":\s*(\d+) kB", Path("/proc", file).read_bytes())
     return int(match[1]) * 1024 if match else 0
+
+
+def has_signal(pid: int, mask: bytes, number: int) -> bool:
+    """In one of the masks of its status, such as `SigCgt` for those that it catches."""
+    bits = Path(f"/proc/{pid}/status").read_bytes().partition(mask + b":")[2].split()[0]
+    return bool(int(bits, 16) >> (number - 1) & 1)
+
+
+@functools.cache
+def machine_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
 @functools.cache
 def library_bytes() -> int:
     """A template asks first: its forks do not inherit the pages that its imports touched."""
-    return _own_bytes(b"RssFile")
+    return _proc_bytes("self/status", b"RssFile")
 
 
 def peak_resident_bytes() -> int:
     # Not getrusage: its peak is inherited from the process that started this one.
-    return _own_bytes(b"VmHWM") + max(0, library_bytes() - _own_bytes(b"RssFile"))
+    peak, touched = (_proc_bytes("self/status", field) for field in (b"VmHWM", b"RssFile"))
+    return peak + max(0, library_bytes() - touched)
 
 
 def held_elsewhere_bytes() -> int:
@@ -91,10 +112,9 @@ def held_elsewhere_bytes() -> int:
     held = 0
     for child in multiprocessing.active_children():
         with contextlib.suppress(OSError):
-            sizes = Path(f"/proc/{child.pid}/smaps_rollup").read_bytes()
-            held += 1024 * sum(map(int, re.findall(rb"Private_Dirty:\s*(\d+)", sizes)))
+            held += _proc_bytes(f"{child.pid}/smaps_rollup", b"Private_Dirty")
     with contextlib.suppress(KeyError, OSError):
-        held += shutil.disk_usage(os.environ["PERFADVISOR_WRITES_TO_MEMORY"]).used
+        held += shutil.disk_usage(os.environ[IN_MEMORY_VARIABLE]).used
     return held
 
 
@@ -109,8 +129,7 @@ def usable_cores() -> int:
 
 
 def free_host_bytes() -> int:
-    found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
-    free = 1024 * int(found[1]) if found else 0
+    free = _proc_bytes("meminfo", b"MemAvailable")
     # A container or a Slurm job has its own limit, at any level of its control group.
     for folder in control_groups("memory"):
         for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):

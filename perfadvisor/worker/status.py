@@ -11,7 +11,12 @@ import torch
 
 from perfadvisor.protocol import Gpu, Status
 from perfadvisor.worker.plugin import Stack
-from perfadvisor.worker.process import free_host_bytes, held_elsewhere_bytes, peak_resident_bytes
+from perfadvisor.worker.process import (
+    free_host_bytes,
+    held_elsewhere_bytes,
+    machine_id,
+    peak_resident_bytes,
+)
 from perfadvisor.worker.settings import precision
 from perfadvisor.worker.tensors import weights_are_finite
 from perfadvisor.worker.torch_compat import gpu_uuid
@@ -54,7 +59,7 @@ def status(stack: Stack, has_stepped: bool = True) -> Status:
         threads=torch.get_num_threads(),
         resident_bytes=resident,
         free_bytes=free_host_bytes(),
-        machine=Path("/proc/sys/kernel/random/boot_id").read_text(),
+        machine=machine_id(),
         memory_bytes=torch.cuda.max_memory_allocated(training.device) if on_gpu else resident,
         finite=weights_are_finite(training),
         parameters=sum(p.numel() for model in training.models for p in model.parameters()),

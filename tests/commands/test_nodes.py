@@ -15,7 +15,7 @@ from perfadvisor.commands._nodes.joining import own_command
 from perfadvisor.commands._nodes.meeting import KEY_VARIABLE, Meeting
 from perfadvisor.commands._nodes.membership import Membership, find_membership
 from perfadvisor.errors import BadInput
-from perfadvisor.process.nodes import free_port
+from perfadvisor.worker.process import free_port
 
 #: It takes torchrun's flags itself, which spares each worker a second import of torch.
 SCRIPT = """\

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import python, result_of, rungs_of, write_plugin
 
-from perfadvisor.process.nodes import free_port
+from perfadvisor.worker.process import free_port
 
 UNPROTECTED = "--allow-unprotected"
 #: Its ranks are forks, since two more imports of torch would take most of each test's time.

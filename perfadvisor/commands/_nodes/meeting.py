@@ -16,6 +16,7 @@ from perfadvisor.commands._nodes.membership import Membership
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.process.link import Link, Message, Stranger
 from perfadvisor.process.nodes import Nodes
+from perfadvisor.worker.process import machine_id
 
 KEY_VARIABLE = "PERFADVISOR_JOB_KEY"
 #: For all nodes to come; and for one that has gone silent, which is less than a hung worker gets.
@@ -55,8 +56,7 @@ class Meeting:
         self._key = hmac.digest(os.fsencode(_secret()), os.fsencode(job), "sha256")
         self._until = time.monotonic() + max(timeout or MEETING_SECONDS, 60)
         self._silence = max(2, min(SILENCE_SECONDS, (timeout or 2 * SILENCE_SECONDS) / 2))
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text()
-        self._about = {"index": member.index, "host": socket.gethostname(), "machine": machine}
+        self._about = {"index": member.index, "host": socket.gethostname(), "machine": machine_id()}
 
     def listener(self) -> socket.socket | None:
         """On the first node."""

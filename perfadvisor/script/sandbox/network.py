@@ -17,7 +17,7 @@ _SET_FLAGS, _SET_ADDRESS, _SET_MASK, _UP = 0x8914, 0x8916, 0x891C, 0x41
 _OF_THE_SYSTEM = re.compile(r"nscd|/sss|userdb|winbind|nslcd|nvidia|munge")
 
 
-def close() -> None:
+def close(folder: Path) -> None:
     """This machine's own addresses go on loopback, since ranks may meet at them."""
     routes = Path("/proc/net/fib_trie").read_text()
     own = set(re.findall(r"([\d.]+)\n\s+/32 host LOCAL", routes)) - {"127.0.0.1"}
@@ -29,9 +29,10 @@ def close() -> None:
                 fields = b"lo:%d" % number, socket.AF_INET, socket.inet_aton(value)
                 with contextlib.suppress(OSError):
                     fcntl.ioctl(control, request, struct.pack("16sH2x4s16x", *fields))
+    _name_this_machine(folder)
 
 
-def name_this_machine(own: Path) -> None:
+def _name_this_machine(own: Path) -> None:
     """No name server can be asked for that any more."""
     with contextlib.suppress(OSError):
         line = f"\n127.0.0.1 {socket.gethostname()}\n".encode()
@@ -43,7 +44,7 @@ def socket_files() -> list[Path]:
     """Those that servers listen on: in this network, or mounted into a container."""
     listening = rb" 00010000 \w+ \w+ +\d+ (/.*)$"
     names = re.findall(listening, Path("/proc/net/unix").read_bytes(), re.MULTILINE)
-    mounted = (path for path, kind in system.mounts().items() if "sock" in path.name)
+    mounted = (path for path in system.mounts() if "sock" in path.name)
     found = {*(Path(os.fsdecode(name)) for name in names), *mounted}
     return [path for path in found if not re.search(r"/perfadvisor-\w{8}/", str(path))]
 

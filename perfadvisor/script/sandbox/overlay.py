@@ -149,7 +149,8 @@ class Layers:
             elif folder == project and (self._unprivileged or not has_one):
                 refusal = None if project == Path("/") else self._cover(folder, lower)
                 if refusal and whole is not None:
-                    refusal = self._put_up_a_front(whole)  # type: ignore[func-returns-value]
+                    self._put_up_a_front(whole)
+                    refusal = None
             elif not has_one or (
                 self._unprivileged and (project not in self._place_of or not is_below)
             ):

@@ -36,8 +36,7 @@ class Overlays:
         (layers := Layers(self._project, plan, own, self._unprivileged)).lay()
         network.settle(held, plan.closes_network)
         if plan.closes_network:
-            network.close()
-            network.name_this_machine(own)
+            network.close(own)
         return layers
 
     def hand_to_script(self, own: Path) -> None:
@@ -56,8 +55,7 @@ def _enter_a_copy(plan: Plan, own: Path, command: list[str]) -> None:
         held = network.socket_files()
         system.enter_own_mounts()
         network.settle(network.hold(held), is_closed=True)
-        network.close()
-        network.name_this_machine(own)
+        network.close(own)
     copying.copy_project(project, root, scratch, link_large=plan.method == "landlock")
     if plan.method == "landlock":
         system.write_only_in([scratch])

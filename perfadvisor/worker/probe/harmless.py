@@ -158,7 +158,7 @@ def _write_limit() -> int | None:
         return None  # a process that outlived the command
     if not (instructions.address or instructions.mode.proof):
         return None
-    in_memory = os.environ.get("PERFADVISOR_WRITES_TO_MEMORY")
+    in_memory = os.environ.get(process.IN_MEMORY_VARIABLE)
     room = shutil.disk_usage(in_memory).total if in_memory else instructions.write_limit
     return min(room, instructions.write_limit)
 

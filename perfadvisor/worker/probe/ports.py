@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 from pathlib import Path
 from typing import Any
 
 import torch.distributed
+
+from perfadvisor.worker.process import free_port
 
 
 def _agreed_port(folder: Path, asked: int, proposal: int) -> int:
@@ -19,12 +20,6 @@ def _agreed_port(folder: Path, asked: int, proposal: int) -> int:
     return int(os.fspath(link.readlink()))
 
 
-def _free_port() -> int:
-    with socket.socket() as trial:
-        trial.bind(("127.0.0.1", 0))
-        return int(trial.getsockname()[1])
-
-
 def give_own_ports(folder: Path, of_all_nodes: int = 0) -> None:
     """Nodes cannot agree through a folder, so there the first port asked for is `of_all_nodes`."""
     open_store = torch.distributed.TCPStore.__init__
@@ -33,7 +28,7 @@ def give_own_ports(folder: Path, of_all_nodes: int = 0) -> None:
         if of_all_nodes:
             own = of_all_nodes if port and _agreed_port(folder, 0, port) == port else port
         else:
-            own = _agreed_port(folder, port, _free_port()) if port else 0
+            own = _agreed_port(folder, port, free_port("127.0.0.1")) if port else 0
         open_store(store, host_name, own, *args, **kwargs)
         # The script may read the real port from the store and pass that on.
         _agreed_port(folder, store.port, store.port)

@@ -14,7 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 from types import CodeType
 from typing import Any, Protocol
-from unittest import mock
 
 import torch
 
@@ -159,7 +158,8 @@ class Tracker:
             self._quietly(self._watching.close)
             return tensor.backward(*args, **kwargs)
 
-        self._watching.enter_context(mock.patch.object(torch.Tensor, "backward", backward))
+        self._watching.callback(setattr, torch.Tensor, "backward", torch.Tensor.backward)
+        torch.Tensor.backward = backward  # type: ignore[method-assign,assignment]
 
     def _end_step(self) -> None:
         self._quietly(self._watching.close)
