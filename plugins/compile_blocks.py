@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import json
+import keyword
 from collections.abc import Callable, Iterator
 
 from torch import nn
@@ -13,10 +15,9 @@ from perfadvisor.worker import torch_compat
 from . import _compiling
 
 FEWEST_COPIES = 2
-_LOOP = """\
-for repeated_block in {model}.modules():
-\tif type(repeated_block).__name__ in "{choice}".split("+"):
-\t\trepeated_block.compile(options={"fallback_random": "{device}" == "cpu"})"""
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+#: An edit lists no more containers than this. Beyond it, it finds the blocks by their class.
+_MOST_LISTED = 4
 
 
 @hookimpl
@@ -32,7 +33,6 @@ def perfadvisor_describe() -> Optimization:
         ),
         hurts="nothing is fused across blocks, and each call of a block has its own overhead",
         edit="for block in model.layers: block.compile()",
-        patch=(Edit("model", _LOOP),),
         saves={"forward": 0.26, "backward": 0.26},
         order=59,
         default_for=("script",),
@@ -52,7 +52,7 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
         twins[torch_compat.unsharded_class(child), shapes].append(child)
     for (kind, weights), children in twins.items():
         # torch's own containers have no name to tell them by, and no code to share.
-        is_block = kind not in (nn.Sequential, nn.ModuleList, nn.ModuleDict) and weights
+        is_block = kind not in _CONTAINERS and weights
         if is_block and len(children) >= FEWEST_COPIES and any(children[0].children()):
             yield from children
         else:
@@ -67,6 +67,48 @@ def _names(models: list[nn.Module]) -> str:
 def _blocks(models: list[nn.Module], choice: str | None) -> list[nn.Module]:
     names = (choice or _names(models)).split("+")
     return [each for model in models for each in model.modules() if _name(each) in names]
+
+
+def _options(training: Training) -> dict[str, bool] | None:
+    # On a CPU, the compiler's own random numbers make dropout several times as slow as torch's.
+    return {"fallback_random": True} if training.device.type == "cpu" else None
+
+
+def _containers(
+    module: nn.Module, blocks: list[nn.Module], path: str
+) -> dict[str, list[nn.Module]]:
+    """Those that hold nothing but blocks, by the code that iterates over each."""
+    children = list(module.children())
+    if isinstance(module, _CONTAINERS) and children and all(each in blocks for each in children):
+        return {f"{path}.values()" if isinstance(module, nn.ModuleDict) else path: children}
+    found = {}
+    for name, child in module.named_children():
+        if name.isidentifier() and not keyword.iskeyword(name):
+            # A private child is a wrapper's, which is not there yet when the model is made.
+            step = "" if name.startswith("_") else f".{name}"
+        elif isinstance(module, nn.ModuleDict):
+            step = f"[{json.dumps(name)}]"
+        else:
+            step = f"[{list(module).index(child)}]" if isinstance(module, _CONTAINERS) else ""
+        if step:
+            found.update(_containers(child, blocks, path + step))
+    return found
+
+
+def _loop(model: nn.Module, blocks: list[nn.Module], options: dict[str, bool] | None) -> str:
+    arguments = ['options={"fallback_random": True}'] if options else []
+    call = f"block.compile({', '.join(arguments)})"
+    if any(type(each).compile is not nn.Module.compile for each in blocks):
+        call = f"torch.nn.Module.compile({', '.join(['block', *arguments])})"
+    containers = _containers(model, blocks, "{model}")
+    has_all = {each for held in containers.values() for each in held} == set(blocks)
+    if has_all and len(containers) == 1:
+        return f"for block in {next(iter(containers))}:\n\t{call}"
+    if has_all and len(containers) <= _MOST_LISTED:
+        return f"for stage in ({', '.join(containers)}):\n\tfor block in stage:\n\t\t{call}"
+    names = [json.dumps(name) for name in dict.fromkeys(map(_name, blocks))]
+    test = f"== {names[0]}" if len(names) == 1 else f"in ({', '.join(names)})"
+    return f"for block in {{model}}.modules():\n\tif type(block).__name__ {test}:\n\t\t{call}"
 
 
 @hookimpl
@@ -84,10 +126,18 @@ def perfadvisor_choices(training: Training) -> list[str]:
 
 @hookimpl
 def perfadvisor_model(model: nn.Module, training: Training, choice: str | None) -> None:
-    # On a CPU, the compiler's own random numbers make dropout several times as slow as torch's.
-    options = {"fallback_random": True} if training.device.type == "cpu" else None
     for block in _blocks([model], choice):
-        _compiling.compile_model("compile_blocks", block, training, options=options)
+        _compiling.compile_model("compile_blocks", block, training, options=_options(training))
+
+
+@hookimpl
+def perfadvisor_edits(training: Training, choice: str | None) -> list[Edit]:
+    edits = []
+    for model in training.models:
+        if blocks := _blocks([model], choice):
+            name = _name(model) if len(training.models) > 1 else ""
+            edits.append(Edit("model", _loop(model, blocks, _options(training)), name))
+    return list(dict.fromkeys(edits))
 
 
 @hookimpl

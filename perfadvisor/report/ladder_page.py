@@ -74,6 +74,13 @@ def _raw_rounds(result: LadderResult) -> list[Section]:
     return drawn + section("Every round", grid, is_folded=True)
 
 
+def _steps(steps: list[tuple[str, list[str]]]) -> list[Block]:
+    blocks: list[Block] = []
+    for title, commands in steps:
+        blocks += [Prose(title), *map(Code, commands)]
+    return blocks
+
+
 def _edits(result: LadderResult) -> list[Section]:
     blocks: list[Block] = []
     for edit in result.edits:
@@ -84,11 +91,8 @@ def _edits(result: LadderResult) -> list[Section]:
             Prose(f"{edit.optimization}{where}{by_hand}{caution}"),
             Code(edit.code, "python"),
         ]
-    closing: list[Block] = []
-    for title, commands in ladder_table.closing_commands(result):
-        closing += [Prose(title), *map(Code, commands)]
     rows = labelled(ladder_table.patch_rows(result))
-    return section("The edits to make", *blocks, rows, *closing)
+    return section("The edits to make", *blocks, rows, *_steps(ladder_table.verify_steps(result)))
 
 
 def _trials(result: LadderResult) -> list[Section]:
@@ -119,7 +123,7 @@ def ladder_page(result: LadderResult) -> Page:
         *section(
             "",
             labelled(ladder_table.conclusion(result)),
-            Code(result.command) if result.command else None,
+            Code(command) if (command := ladder_table.run_command(result)) else None,
         ),
         *section(
             "The rungs",
@@ -140,5 +144,6 @@ def ladder_page(result: LadderResult) -> Page:
         *(section("Other batch sizes", batches, advice) if batches else ()),
         *_raw_rounds(result),
         *_trials(result),
+        *section("What to do", *_steps(ladder_table.next_steps(result))),
     ]
     return Page(f"perfadvisor {result.kind}", _answer(result), sections)

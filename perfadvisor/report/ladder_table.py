@@ -217,11 +217,13 @@ def patch_rows(result: LadderResult) -> list[tuple[str, object]]:
     outcome += text(said if patch.reason else " against the script as it stands")
     if patch.numerics:
         outcome += text(f"; numerics against the measured stack: {patch.numerics}")
-    if patch.verdict in ("failed", "changes_results", "slower"):
-        return [("Patched copy", outcome), ("Do not apply", patch.file)]
-    if not (patch.verdict or patch.numerics):
-        return [("Patched copy", outcome), ("Verify it first", patch.file)]
-    return [("Patched copy", outcome), ("Apply it", f"patch -p1 < {shlex.quote(patch.file)}")]
+    files = ", ".join(filter(None, (patch.diff, patch.notebook)))
+    if patch.is_usable:
+        return [("Patched copy", outcome)]
+    return [
+        ("Patched copy", outcome),
+        ("Do not apply" if patch.is_rejected else "Verify it first", files),
+    ]
 
 
 def edit_remark(result: LadderResult, edit: Advice) -> str:
@@ -230,10 +232,31 @@ def edit_remark(result: LadderResult, edit: Advice) -> str:
     return "(not in the patch)" if result.patch and not (edit.in_patch or edit.in_command) else ""
 
 
-def closing_commands(result: LadderResult) -> list[tuple[str, list[str]]]:
-    own = [("Run it with its own options:", [result.own_command])] if result.own_command else []
+def run_command(result: LadderResult) -> str | None:
+    """The command that needs no edit, unless the result ends with that very one."""
+    is_last = result.command == shlex.join(result.optimized_command or ())
+    return None if is_last else result.command
+
+
+def verify_steps(result: LadderResult) -> list[tuple[str, list[str]]]:
     proof = "Before you merge, check whole runs, or add --steps N:"
-    return own + ([(proof, result.verify_commands)] if result.verify_commands else [])
+    return [(proof, result.verify_commands)] if result.verify_commands else []
+
+
+def next_steps(result: LadderResult) -> list[tuple[str, list[str]]]:
+    """What to do to get the gain: each step in words, with its command."""
+    if not result.optimized_command:
+        own = result.own_command
+        return [("Run it with its own options:", [own])] if own else []
+    patch = result.patch if result.patch and result.patch.is_usable else None
+    steps = []
+    if patch and patch.diff:
+        steps.append(("Apply the patch:", [f"patch -p1 < {shlex.quote(patch.diff)}"]))
+    title = "Then run" if steps else "Run"
+    title += " the edited copy of the notebook" if patch and patch.notebook else " your training"
+    if result.left_to_run:
+        title += f", with perfadvisor turning on {', '.join(result.left_to_run)}"
+    return [*steps, (f"{title}:", [shlex.join(result.optimized_command)])]
 
 
 def _edit_lines(result: LadderResult) -> Lines:
@@ -244,9 +267,11 @@ def _edit_lines(result: LadderResult) -> Lines:
         )
     for edit in result.edits:
         where = f"{edit.where}: " if edit.file else ""
-        line = text(f"  {edit.optimization}  ", "bold") + text(where) + text(edit.code, "cyan")
+        code, *more = edit.code.split("\n")
+        line = text(f"  {edit.optimization}  ", "bold") + text(where) + text(code, "cyan")
         remark = edit_remark(result, edit)
         yield unwrapped(line + text(remark and f"  {remark}", "yellow" if edit.withheld else ""))
+        yield from (unwrapped(text(f"      {each}", "cyan")) for each in more)
         if edit.caution and not edit.withheld:
             yield Padding.indent(text(f"Take care: {edit.caution}", "dim"), 4)
     yield from spaced(labelled(patch_rows(result)))
@@ -283,11 +308,11 @@ def ladder_lines(result: LadderResult) -> Lines:
     if batches:
         yield text(ONLY_ADVICE, "dim")
     yield from spaced(labelled(conclusion(result)))
-    if result.command:
-        yield unwrapped(text(f"\n  {result.command}", "bold"))
+    if command := run_command(result):
+        yield unwrapped(text(f"\n  {command}", "bold"))
     yield from _edit_lines(result)
     if result.untried and result.complete:
         yield text(f"\n{untried_line(result)}")
-    for title, commands in closing_commands(result):
+    for title, commands in (*verify_steps(result), *next_steps(result)):
         yield text(f"\n{title}")
         yield from (unwrapped(text(f"  {command}", "bold")) for command in commands)

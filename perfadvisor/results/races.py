@@ -121,13 +121,28 @@ class Advice(BaseModel):
 class Patch(BaseModel):
     """The patched script, raced against the script as it stands."""
 
+    #: The diff or, if only a notebook is edited, its copy.
     file: str
+    #: The edited copy of a notebook.
+    notebook: str | None = None
     verdict: Verdict | None = None
     speedup: Interval | None = None
     reason: str | None = None
     #: Of the patched script, against the stack that was measured.
     numerics: Numerics | None = None
     rounds: list[Round] = []
+
+    @property
+    def diff(self) -> str | None:
+        return None if self.file == self.notebook else self.file
+
+    @property
+    def is_rejected(self) -> bool:
+        return self.verdict in ("failed", "changes_results", "slower")
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.verdict or self.numerics) and not self.is_rejected
 
 
 class LadderResult(Result):
@@ -146,6 +161,8 @@ class LadderResult(Result):
     #: The baseline's figures and the final stack's, when the total had a race of its own.
     total_figures: tuple[Figures, Figures] | None = None
     steps_per_epoch: int | None = None
+    #: A script's optimizer steps in its whole run, if they are known.
+    total_steps: int | None = None
     seconds_saved_per_epoch: float | None = None
     #: Of a script for which something is recommended; and the total, spread over that run.
     whole_run: WholeRun | None = None
@@ -159,6 +176,10 @@ class LadderResult(Result):
     patch: Patch | None = None
     #: The script's command, with those of its own options that the edits set.
     own_command: str | None = None
+    #: What to run once the patch, if it is usable, is applied. None if nothing is handed over.
+    optimized_command: list[str] | None = None
+    #: The optimizations that this command turns on with `perfadvisor run`, and not by an edit.
+    left_to_run: list[str] = []
     #: The longer proof: of what is recommended and, if there are any, of its patch and options.
     verify_commands: list[str] = []
     #: The first is named `baseline`.

@@ -1,13 +1,13 @@
-import dataclasses
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import built_in
+from edit_helpers import arguments, card, edited, seen_at, site, status_of, write
+from helpers import built_in, python
 
-from perfadvisor import Training
-from perfadvisor.protocol import Observation, Option, ScriptFacts, Site, Status
+from perfadvisor import Edit, Training
+from perfadvisor.protocol import Observation, Option, Site
 from perfadvisor.results.cards import Card
 from perfadvisor.script.editing.ways import Plan, advise, ways_of
 from perfadvisor.worker.checking.check import Check
@@ -30,9 +30,9 @@ for batch in loader:
 \tloss = judge(
 \t\tmodel(batch))"""
 AFTER = """\
+import torch
 from torch import nn, optim
 from torch.backends import cudnn
-import torch
 
 cudnn.benchmark = True
 def build():
@@ -53,13 +53,9 @@ for batch in loader:
 \t\t\tmodel(batch).float())"""
 
 
-def card(name, choice=None):
-    return Card(**dataclasses.asdict(built_in(name).card()), choice=choice)
-
-
 def status(path):
     def at(*places):
-        return [Site(str(path), line, line, end) for line, end in places]
+        return [Site(str(path), line, line, end, ["model"]) for line, end in places]
 
     observations = [
         Observation("model", at((6, 16), (7, 15)), "Net"),
@@ -68,7 +64,7 @@ def status(path):
         Observation("optimizer", at((13, 43)), "SGD"),
         Observation("forward", at((16, 14)), gives="tensor", floats=[0], tensor_arguments=[0]),
     ]
-    return Status("cpu", "3.11", "2.14", script=ScriptFacts(observations))
+    return status_of(*observations)
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
@@ -111,21 +107,6 @@ def test_no_patch_changes_the_layout_under_a_fused_optimizer_that_resumes():
     seen.script.observations[3].fused = True
     [edit], editor = advise(seen, [card("nhwc")])
     assert "only for a new run" in edit.code and not edit.in_patch and editor.diff() == b""
-
-
-def seen_at(source, kind, call, options=(), framework=None, **facts):
-    """The status of a script in which `call` was observed."""
-    path = Path("train.py").resolve()
-    path.write_text(source := f"import torch\n{source}\n")
-    before = source[: source.index(call) + len(call)].split("\n")
-    site = Site(str(path), len(before), len(before), len(before[-1]))
-    script = ScriptFacts([Observation(kind, [site], **facts)], framework, options=list(options))
-    return Status("cpu", "3.11", "2.14", script=script)
-
-
-def edited(seen, *cards):
-    changed = advise(seen, cards)[1].changed_files()
-    return b"".join(changed.values()).decode().removeprefix("import torch\n").strip()
 
 
 AUTOCAST = "with torch.autocast(next(net.parameters()).device.type, dtype=torch.bfloat16):\n    "
@@ -203,13 +184,11 @@ def test_a_constant_is_changed_where_it_is_defined_unless_it_has_another_use():
             "--amp --amp-dtype float16",
         ),
         (None, [Option("--precision", "value", "precision", ["32", "bf16"])], "--precision bf16"),
-        (None, [Option("trainer.", "open", "Trainer")], "+trainer.precision=bf16-mixed"),
     ],
 )
 def test_a_projects_own_switch_comes_first(choice, options, expected):
-    seen = seen_at("trainer.fit(net)", "forward", "fit(net)", options, "lightning", is_direct=False)
-    [way], _ = ways_of(seen, ["python", "train.py"], card("amp", choice))
-    assert " ".join(Plan(seen, ["python", "train.py"], [way]).command[2:]) == expected
+    seen = seen_at("trainer.fit(net)", "forward", "fit(net)", options, is_direct=False)
+    assert arguments(seen, "", card("amp", choice)) == expected
 
 
 def test_a_flag_for_debugging_is_left_out_and_not_killed():
@@ -221,7 +200,9 @@ def test_a_flag_for_debugging_is_left_out_and_not_killed():
 
 @pytest.mark.parametrize(("inner", "call"), [("body", "net.body.to("), ("", "Module.to(net, ")])
 def test_a_models_own_method_is_passed_by(inner, call):
-    seen = seen_at("net = Task()", "model", "Task()", own_methods=["to"], inner=inner)
+    seen = seen_at(
+        "net = Task()", "model", "Task()", holders=["net"], own_methods=["to"], inner=inner
+    )
     assert f"{call}memory_format=" in edited(seen, card("nhwc"))
 
 
@@ -233,7 +214,7 @@ def test_a_line_that_validation_shares_casts_only_the_kind_that_was_seen():
     )
 
 
-def test_an_edit_inside_a_call_that_is_moved_leaves_valid_code():
+def test_an_edit_inside_a_call_that_is_moved_moves_with_it():
     call = "net(x.to(device))"
     seen = seen_at(
         f"loss = {call}.loss", "forward", call, gives="mapping", floats=["loss"], length=1
@@ -241,4 +222,195 @@ def test_an_edit_inside_a_call_that_is_moved_leaves_valid_code():
     seen.script.observations.append(
         Observation("copy", [Site(str(Path("train.py").resolve()), 2, 2, 23)], "to")
     )
-    assert edited(seen, card("amp"), card("pin_memory")).endswith("\nloss = output.loss")
+    code = edited(seen, card("amp"), card("pin_memory"))
+    assert "output = net(x.to(device, non_blocking=True))" in code
+    assert code.endswith("\nloss = output.loss")
+
+
+LOADER = "DataLoader(rows, num_workers=jobs)"
+
+
+@pytest.mark.parametrize(
+    ("source", "calls", "change"),
+    [
+        ("def report():\n jobs = 0\ndef f(jobs):\n @\nf(0)", ["f(0)"], ("f(0)", "f(4)")),
+        ("def f(a, jobs):\n @\nf(1, 0)\nf(2, jobs=0)", ["f(2, jobs=0)"], ("s=0", "s=4")),
+        ("def f(jobs=0):\n @\nf()", ["f()"], ("jobs=0", "jobs=4")),
+        ("def f(a, jobs=0):\n @\nf(1)\nf(2)", ["f(2)"], ("f(2)", "f(2, jobs=4)")),
+        ("N = 0\ndef f(jobs=N):\n @\nf()", ["f()"], ("N = 0", "N = 4")),
+        ("jobs = 1\ndef f():\n jobs: int = 0\n @\nf()", ["f()"], ("= 0", "= 4")),
+        ("N = 0\ndef f(jobs):\n @\ndef g(n):\n f(n)\ng(N)", ["f(n)", "g(N)"], ("= 0", "= 4")),
+        ("class A:\n def __init__(self, a, jobs):\n  @\nA(1, 0)", ["A(1, 0)"], ("0)", "4)")),
+        ("class A:\n def f(self, jobs):\n  @\nA().f(0)", ["A().f(0)"], ("f(0)", "f(4)")),
+        ("def f(jobs):\n print(jobs)\n @\nf(0)", ["f(0)"], None),
+        ("N = 0\ndef f(jobs):\n @\nseed(N)\nf(N)", ["f(N)"], None),
+        ("jobs = 0\ndef g():\n global jobs\n jobs = 2\n@", [], None),
+        ("def f(a, jobs=0):\n @\nf(*given)", ["f(*given)"], None),
+        ("def f(jobs=0):\n @\nlaunch(f)", ["launch(f)"], None),
+    ],
+)
+def test_a_value_is_followed_by_scope_to_where_it_is_set(source, calls, change):
+    write(source := source.replace("@", LOADER))
+    seen = status_of(Observation("loader", list(map(site, [LOADER, *calls])), "DataLoader"))
+    assert edited(seen, card("workers", "4")) == (source.replace(*change) if change else "")
+
+
+def test_a_value_that_is_passed_on_from_an_option_is_set_by_that_option():
+    write(f"def f(jobs):\n    {LOADER}\nf(args.readers)")
+    loader = Observation("loader", [site(LOADER), site("f(args.readers)")], "DataLoader")
+    seen = status_of(loader, options=[Option("--readers", "value", "readers")])
+    assert arguments(seen, "", card("workers", "4")) == "--readers 4"
+
+
+def test_a_constant_that_another_file_imports_is_left_alone():
+    Path("data.py").write_text(f"jobs = 0\ndef load():\n    return {LOADER}\n")
+    for use, is_changed in (("", True), ("print(data.jobs)", False)):
+        write(f"import data\ndata.load()\n{use}")
+        stack = [site(LOADER, file="data.py"), site("data.load()")]
+        code = edited(status_of(Observation("loader", stack)), card("workers", "4"))
+        assert code.startswith("jobs = 4") == is_changed
+
+
+@pytest.mark.parametrize(
+    ("source", "call", "facts", "expected"),
+    [
+        ("@", "kind(ps)", {}, "kind(ps, num_workers=4)"),
+        ("@", "Loader(x for x in y)", {}, "Loader((x for x in y), num_workers=4)"),
+        ("é = 'é'; @", "Loader(ä)", {}, "é = 'é'; Loader(ä, num_workers=4)"),
+        ("@", "Loader(a,\n       b)", {}, "Loader(a,\n       b,\n       num_workers=4)"),
+        ("@", "Loader(\n    a, b\n)", {}, "Loader(\n    a, b, num_workers=4\n)"),
+        ("@", "L(\n  a,\n  b  # b\n)", {}, "L(\n  a,\n  b,  # b\n  num_workers=4\n)"),
+        ("o = dict(a=1)\n@", "L(**o)", {}, "o = dict(a=1)\nL(**o, num_workers=4)"),
+        ("o = {'num_workers': 0}\n@", "L(**o)", {}, "o = {'num_workers': 4}\nL(**o)"),
+        ("f = partial(L, num_workers=0)\n@", "f(a)", {}, "f = partial(L, num_workers=4)\nf(a)"),
+        ("f = partial(L, num_workers=args.n)\n@", "f(a)", {}, ""),
+        ("@", "DataLoader(rows)", {"is_direct": False}, ""),
+        ("@", "DataLoader(rows)", {"accepts": ["dataset"]}, ""),
+    ],
+)
+def test_a_keyword_goes_only_into_a_call_that_takes_it(source, call, facts, expected):
+    seen = seen_at(source.replace("@", call), "loader", call, name="DataLoader", **facts)
+    assert edited(seen, card("workers", "4")) == expected
+
+
+def test_a_python_that_reports_no_columns_gets_its_edits():
+    write("net = Net(width()).to(device)\nsgd = SGD(net.parameters())")
+    path = str(Path("train.py").resolve())
+    model = Observation("model", [Site(path, 2, holders=["net"])], "Net")
+    seen = status_of(model, Observation("optimizer", [Site(path, 3)], "SGD"))
+    code = edited(seen, card("compile"), card("fused_sgd"))
+    assert code.endswith("\nnet.compile()\nsgd = SGD(net.parameters(), fused=True)")
+
+
+def test_odd_whitespace_and_another_encoding_survive():
+    source = "# coding: latin-1\nimport torch\n\f\ntry:\n  é = 1\nexcept A :\n  pass\nSGD(p)\n"
+    (path := Path("train.py").resolve()).write_text(source, "latin-1")
+    seen = status_of(Observation("optimizer", [Site(str(path), 8, 8, 6)], "SGD"))
+    expected = source.replace("(p)", "(p, fused=True)").encode("latin-1")
+    assert advise(seen, [card("fused_sgd")])[1].changed_files() == {str(path): expected}
+
+
+@pytest.mark.parametrize(
+    ("source", "holders", "expected"),
+    [
+        ("trainer = make()", ["trainer.model", "trainer.state.model"], "trainer.model"),
+        ("net, sgd = make()", ["net"], "net"),
+        ("nets['a'] = make()", ['nets["a"]'], "nets['a']"),
+        ("nets = make()", ['nets["a"]'], 'nets["a"]'),
+        ("train = make()", ["trainer.model", "model"], None),
+    ],
+)
+def test_a_model_is_edited_under_a_name_that_was_seen_to_hold_it(source, holders, expected):
+    seen = seen_at(source, "model", "make()", holders=holders)
+    assert edited(seen, card("compile")) == (f"{source}\n{expected}.compile()" if expected else "")
+
+
+def test_a_model_without_a_name_where_it_is_made_is_edited_in_the_caller():
+    write("def f():\n    parts = [Net()]\n    return parts.pop()\nnet = f()")
+    seen = status_of(Observation("model", [site("Net()"), site("= f()", "net")]))
+    assert edited(seen, card("compile")).endswith("pop()\nnet = f()\nnet.compile()")
+
+
+def test_frozen_models_are_edited_too_and_an_edit_may_name_a_class():
+    write("a = A()\nb = B()\nc = C()")
+    kinds = {"A": "model", "B": "frozen", "C": "teacher"}
+    seen = status_of(*(Observation(k, [site(f"{n}()", n.lower())], n) for n, k in kinds.items()))
+    mine = Card(name="mine", patch=[Edit("model", "{model}.eval()", "B")])
+    expected = "a = A()\na.compile()\nb = B()\nb.compile()\nb.eval()\nc = C()"
+    assert edited(seen, card("compile"), mine) == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "name"), [("block = 128", "block_2"), ("def f():\n    block = 1", "block")]
+)
+def test_inserted_code_overwrites_no_variable(before, name):
+    seen = seen_at(f"{before}\nnet = Net()", "model", "Net()", holders=["net"])
+    mine = Card(name="mine", patch=[Edit("model", "for block in {model}.block:\n\tblock.block()")])
+    assert edited(seen, mine).endswith(f"for {name} in net.block:\n    {name}.block()")
+
+
+def test_autocast_takes_no_device_from_a_comprehensions_variable():
+    facts = {"gives": "tensor", "floats": [0], "tensor_arguments": [0]}
+    seen = seen_at("ys = [net(x) for x in xs]", "forward", "net(x)", **facts)
+    assert edited(seen, card("amp")) == AUTOCAST + "ys = [net(x).float() for x in xs]"
+
+
+def test_a_setting_for_the_whole_process_comes_after_torch_is_imported():
+    Path("train.py").write_text("import os\nos.environ['A'] = '1'\nimport torch\n\nnet = Net()\n")
+    seen = status_of(Observation("model", [site("Net()")]))
+    expected = "import torch\n\ntorch.backends.cudnn.benchmark = True\n\nnet = Net()"
+    assert edited(seen, card("cudnn_benchmark")).endswith(expected)
+
+
+def test_a_plugins_invalid_code_is_withheld():
+    seen = seen_at("net = Net()", "model", "Net()", holders=["net"])
+    [advice], editor = advise(seen, [Card(name="mine", patch=[Edit("model", "{model}.(")])])
+    assert (advice.withheld, editor.diff()) == ("its code is not valid Python", b"")
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(2, 2)
+
+
+def blocks():
+    return torch.nn.ModuleList([Block(), Block()])
+
+
+@pytest.mark.parametrize(
+    ("parts", "device", "expected"),
+    [
+        (
+            {"transformer": torch.nn.ModuleDict({"h": blocks()})},
+            "cpu",
+            'for block in net.transformer.h:\n    block.compile(options={"fallback_random": True})',
+        ),
+        (
+            {"body": torch.nn.Sequential(torch.nn.ReLU(), blocks())},
+            "cuda",
+            "for block in net.body[1]:\n    block.compile()",
+        ),
+        (
+            {"a": blocks(), "b": blocks()},
+            "cuda",
+            "for stage in (net.a, net.b):\n    for block in stage:\n        block.compile()",
+        ),
+        (
+            {"a": Block(), "b": Block(), "head": torch.nn.ReLU()},
+            "cuda",
+            'for block in net.modules():\n    if type(block).__name__ == "Block":\n'
+            "        block.compile()",
+        ),
+    ],
+)
+def test_blocks_are_compiled_in_a_loop_over_their_container(parts, device, expected):
+    training = Training(torch.device(device), "script", models=[torch.nn.ModuleDict(parts)])
+    edits = built_in("compile_blocks").call("edits", training=training)
+    seen = seen_at("net = Net()", "model", "Net()", holders=["net"])
+    assert edited(seen, Card(name="blocks", patch=edits)) == f"net = Net()\n{expected}"
+
+
+def test_libcst_is_imported_only_once_a_script_is_edited():
+    code = "import sys, perfadvisor.commands.ladder; assert 'libcst' not in sys.modules"
+    python("-P", "-c", code, cold=True)

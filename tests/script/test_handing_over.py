@@ -1,13 +1,13 @@
 """Edits and options are run before they are handed over."""
 
-import shlex
+import json
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import python, result_of, write_plugin
+from helpers import python, result_of, squeezed, write_plugin
 
 SOURCE = """\
 import argparse
@@ -35,11 +35,12 @@ for x in torch.utils.data.DataLoader(torch.randn(160, 2, 5, 5), 4, num_workers=a
     optimizer.step()
 print(out["maps"].detach().numpy().dtype)
 """
+SCRIPT = [sys.executable, "train.py"]
 
 
 def hand_over(source, *flags):
     Path("train.py").write_text(source)
-    script = ["--allow-unprotected", "--", sys.executable, "train.py"]
+    script = ["--allow-unprotected", "--", *SCRIPT]
     return result_of("ladder", "--no-measure", "--patch", "p.patch", *flags, *script)
 
 
@@ -49,10 +50,13 @@ def test_a_flag_is_advised_only_if_it_works_and_the_patch_runs_to_the_end():
         (each["optimization"], each["in_command"], each["in_patch"]) for each in result["edits"]
     ]
     assert sorted(found) == [("amp", False, True), ("nhwc", False, True), ("workers", True, False)]
-    assert result["own_command"].endswith("train.py --jobs 1") and "Apply it" in done.stdout
+    assert result["own_command"].endswith("train.py --jobs 1")
     assert any("--channels-last), but it does not turn nhwc on" in w for w in result["warnings"])
     assert result["patch"]["numerics"] == "same"
-    assert shlex.split(done.stdout.splitlines()[-1])[1:4] == ["verify", "--patch", "p.patch"]
+    assert "perfadvisor verify --patch p.patch" in done.stdout
+    assert result["optimized_command"] == [*SCRIPT, "--jobs", "1"]
+    ending = f"Apply the patch: patch -p1 < p.patch Then run your training: {result['own_command']}"
+    assert squeezed(done.stdout).endswith(ending)
     subprocess.run(["patch", "-p1", "-i", "p.patch"], check=True)
     assert python("train.py", "--jobs", 1).stdout == "float32\n"
 
@@ -88,13 +92,16 @@ def test_an_edit_that_is_not_what_was_measured_is_withheld(edit, reason):
     edits = {each["optimization"]: each for each in result["edits"]}
     assert reason in edits["mine"]["withheld"] and edits["fused_sgd"]["in_patch"]
     assert Path("p.patch").read_text().count("\n+") == 2  # with its heading
+    run = ["perfadvisor", "run", "--opt", "mine", "--plugin", str(plugin), "--"]
+    assert result["optimized_command"] == [*run, *SCRIPT]
 
 
 def test_an_output_that_stays_in_16_bits_withholds_the_whole_patch():
     source = SOURCE.replace("self.conv(x), ", "[self.conv(x)], ").replace('["maps"]', '["maps"][0]')
     result, done = hand_over(source, "--opt", "amp")
     assert "out['maps'][0] is then torch.bfloat16" in result["edits"][0]["withheld"]
-    assert "Apply it" not in done.stdout and not Path("p.patch").exists()
+    assert "Apply the patch" not in done.stdout and not Path("p.patch").exists()
+    assert result["optimized_command"] == ["perfadvisor", "run", "--opt", "amp", "--", *SCRIPT]
 
 
 @pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
@@ -108,3 +115,18 @@ def test_a_loader_that_a_library_rebuilds_is_edited_where_it_is_written():
     prepared += "for x in accelerate.Accelerator(cpu=True).prepare(own)"
     result, _ = hand_over(SOURCE.replace(loop, prepared), "--opt", "workers=1")
     assert [(each["line"], each["in_patch"]) for each in result["edits"]] == [(20, True)]
+
+
+def test_a_notebooks_edited_copy_is_checked_and_runs_to_its_end():
+    first, second = SOURCE.replace("args.jobs", "0").split("net = Net()")
+    sources = ["%matplotlib inline", first, f"net = Net(){second}"]
+    cells = [{"cell_type": "code", "source": each} for each in sources]
+    Path("train.ipynb").write_text(before := json.dumps({"cells": cells, "nbformat": 4}))
+    flags = ["--no-measure", "--opt", "fused_sgd,amp", "--patch", "p.patch", "--allow-unprotected"]
+    result, done = result_of("ladder", *flags, "--", "train.ipynb")
+    assert result["optimized_command"] == ["train.optimized.ipynb"]
+    assert result["patch"]["numerics"] == "same" and not Path("p.patch").exists()
+    assert squeezed(done.stdout).endswith("copy of the notebook: train.optimized.ipynb")
+    assert Path("train.ipynb").read_text() == before
+    ran = python("-m", "perfadvisor.worker.notebook", "train.optimized.ipynb")
+    assert ran.stdout == "float32\n" and "fused=True" in Path("train.optimized.ipynb").read_text()

@@ -27,9 +27,10 @@ class Confirmation:
     def __post_init__(self) -> None:
         assert isinstance(self.runner.target, ScriptTarget)
         self._script = self.runner.target
+        self.command = list(self._script.command)
 
     def plan(self, ways: Sequence[Way]) -> Plan:
-        return Plan(self.status, list(self._script.command), list(ways))
+        return Plan(self.status, list(self.command), list(ways))
 
     def edited(self, plan: Plan) -> ScriptTarget:
         folder = self.runner.scratch.new_folder()
@@ -51,7 +52,7 @@ class Confirmation:
         if checked.precision != measured.precision:
             return f"it computes in {checked.precision}, and {measured.precision} was measured"
         # A project that has its own option is written for the types which that gives.
-        if all(way.adds_a_context for way in ways if way.card.computes_in):
+        if all(way.edits_at("forward") for way in ways if way.card.computes_in):
             for name, kind in checked.report.types.items():
                 if measured.types.get(name, kind) != kind:
                     return f"{name} is then {kind}, and was {measured.types[name]} when measured"

@@ -1,38 +1,62 @@
 """Puts one call of a model in a context, with its outputs back in fp32, as the probe does."""
 
-import ast
 import json
 import re
 
+import libcst as cst
+
 from perfadvisor.protocol import Observation
-from perfadvisor.script.editing.source import Source, called_name
+from perfadvisor.script.editing.source import Source
+from perfadvisor.script.editing.syntax import Syntax, called_name, code_of, positional
 
 #: Inside these, a call runs once and always, so it can be given a line of its own.
-_ALWAYS_RUN = (ast.Call, ast.Attribute, ast.Subscript, ast.BinOp, ast.UnaryOp, ast.keyword)
+_ALWAYS_RUN = (
+    *(cst.Call, cst.Arg, cst.Attribute, cst.BinaryOperation, cst.UnaryOperation),
+    *(cst.Subscript, cst.SubscriptElement, cst.Index),
+)
 #: The probe looks at no more parts of an output.
 _MOST_PARTS = 20
+_OUTPUT_NAMES = ("output", "model_output", "prediction")
 
 
-def own_autocast(source: Source, call: ast.Call) -> ast.expr | None:
+def own_autocast(syntax: Syntax, call: cst.Call) -> cst.BaseExpression | None:
     """One around the call, also if it is switched off or goes by another name."""
-    blocks = (node for node in source.ancestors(call) if isinstance(node, ast.With))
-    for context in (item.context_expr for block in blocks for item in block.items):
-        names = (node.id for node in ast.walk(context) if isinstance(node, ast.Name))
-        meanings = [context, *(value for name in names for value in source.values_of(name))]
-        if any("autocast" in ast.unparse(each) for each in meanings):
+    contexts: list[cst.BaseExpression] = []
+    for node in syntax.ancestors(call):
+        if isinstance(node, cst.With):
+            contexts += (each.item for each in node.items)
+        elif isinstance(node, cst.FunctionDef):
+            contexts += (each.decorator for each in node.decorators)
+    for context in contexts:
+        name = context.func if isinstance(context, cst.Call) else context
+        meanings = [context, *(syntax.values_of(name) if isinstance(name, cst.Name) else ())]
+        if any("autocast" in code_of(each) for each in meanings):
             return context
     return None
 
 
-def _device(source: Source, call: ast.Call, seen: Observation) -> str | None:
+def _device(
+    syntax: Syntax, call: cst.Call, statement: cst.CSTNode, seen: Observation
+) -> str | None:
     """An expression for its type, so that the edit is right wherever the script runs."""
-    is_unpacked = any(isinstance(each, ast.Starred) for each in call.args)
-    for place in () if is_unpacked else seen.tensor_arguments:
-        if place < len(call.args) and isinstance(call.args[place], ast.Name):
-            return f"{source.text_of(call.args[place])}.device.type"
-    if isinstance(call.func, ast.Name | ast.Attribute):
-        return f"next({source.text_of(call.func)}.parameters()).device.type"
-    return None
+
+    def is_at_hand(value: cst.BaseExpression) -> bool:
+        """Before the statement, where a comprehension's variable is not."""
+        while isinstance(value, cst.Attribute):
+            value = value.value
+        if not isinstance(value, cst.Name):
+            return False
+        return syntax.scope(value)[value.value] == syntax.scope(statement)[value.value]
+
+    given = positional(call)
+    for place in () if any(each.star for each in given) else seen.tensor_arguments:
+        value = given[place].value if place < len(given) else None
+        if isinstance(value, cst.Name) and is_at_hand(value):
+            return f"{value.value}.device.type"
+    model = call.func
+    if isinstance(model, cst.Attribute) and model.attr.value == "forward":
+        model = model.value
+    return f"next({code_of(model)}.parameters()).device.type" if is_at_hand(model) else None
 
 
 def _casts(name: str, seen: Observation) -> list[str]:
@@ -45,72 +69,71 @@ def _casts(name: str, seen: Observation) -> list[str]:
     return []
 
 
-def _casts_of_targets(
-    source: Source, statement: ast.stmt, call: ast.Call, seen: Observation
-) -> list[str] | None:
+def _guarded_casts(syntax: Syntax, call: cst.Call, name: str, seen: Observation) -> list[str]:
+    """A line that may serve validation too can get another kind of output there."""
+    casts, function = _casts(name, seen), syntax.enclosing(call, cst.FunctionDef)
+    text = code_of(function) if function else "backward"
+    is_shared = "backward" not in text or re.search(r"\.train\([^)]|set_grad_enabled|phase", text)
+    if not (casts and is_shared):
+        return casts
+    kinds = "dict" if seen.gives == "mapping" else "(tuple, list)"
+    return ["\n\t".join([f"if isinstance({name}, {kinds}):", *casts])]
+
+
+def _casts_of_targets(syntax: Syntax, call: cst.Call, seen: Observation) -> list[str] | None:
     """None unless the statement only gives names to what the call returns."""
-    if not (isinstance(statement, ast.Assign) and statement.value is call):
+    assign = syntax.parent(call)
+    if not (isinstance(assign, cst.Assign) and len(assign.targets) == 1):
         return None
-    target = statement.targets[0]
-    if isinstance(target, ast.Name):
-        return _guarded(_casts(target.id, seen), target.id, seen, source, statement)
-    names = [getattr(each, "id", "") for each in getattr(target, "elts", ())]
-    if seen.gives != "sequence" or len(names) != seen.length or not all(names):
+    target = assign.targets[0].target
+    if isinstance(target, cst.Name):
+        return _guarded_casts(syntax, call, target.value, seen)
+    elements = target.elements if isinstance(target, cst.Tuple | cst.List) else ()
+    names = [code_of(each.value) for each in elements if isinstance(each, cst.Element)]
+    is_plain = len(names) == len(elements) == seen.length and all(map(str.isidentifier, names))
+    if seen.gives != "sequence" or not is_plain:
         return None
     cast = [name for place, name in enumerate(names) if place in seen.floats and name != "_"]
     return [f"{name} = {name}.float()" for name in cast]
 
 
-def _guarded(
-    casts: list[str], name: str, seen: Observation, source: Source, statement: ast.stmt
-) -> list[str]:
-    """A line that may serve validation too can get another kind of output there."""
-    functions = (node for node in source.ancestors(statement) if isinstance(node, ast.FunctionDef))
-    text = source.text_of(function) if (function := next(functions, None)) else "backward"
-    is_shared = "backward" not in text or re.search(r"\.train\([^)]|set_grad_enabled|phase", text)
-    if not (casts and is_shared):
-        return casts
-    kinds = "dict" if seen.gives == "mapping" else "(tuple, list)"
-    return [f"if isinstance({name}, {kinds}):", *(source.step(statement) + each for each in casts)]
-
-
-def _can_go_first(source: Source, statement: ast.stmt, call: ast.Call) -> bool:
-    around = list(source.ancestors(call))
-    around = around[: around.index(statement)]
-    others = {n for n in ast.walk(statement) if isinstance(n, ast.Call)} - {
-        *around,
-        *ast.walk(call),
-    }
-    start = call.lineno, call.col_offset
+def _can_go_first(syntax: Syntax, statement: cst.SimpleStatementLine, call: cst.Call) -> bool:
+    around = list(syntax.ancestors(call))
+    around = around[: around.index(statement.body[0])]
+    others = {*syntax.all(cst.Call, statement)} - {*around, *syntax.all(cst.Call, call)}
     return all(isinstance(node, _ALWAYS_RUN) for node in around) and all(
-        (other.lineno, other.col_offset) > start for other in others
+        syntax.start(other) > syntax.start(call) for other in others
     )
 
 
 def put_in_context(
-    source: Source, call: ast.Call, seen: Observation, context: str, is_alone: bool
+    source: Source, call: cst.Call, seen: Observation, context: str, is_alone: bool
 ) -> str | None:
     """Returns the code to show. `is_alone` if its statement calls no other model."""
-    statement, device = source.statement_of(call), _device(source, call, seen)
-    if statement is None or device is None or seen.length >= _MOST_PARTS:
+    syntax = source.syntax
+    if (statement := syntax.statement_of(call)) is None or seen.length >= _MOST_PARTS:
         return None
-    context, text = context.replace('"{device}"', device), source.text_of(call)
-    cast = ".float()" if seen.gives == "tensor" and seen.floats else ""
-    calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
-    has_backward = any(called_name(each) == "backward" for each in calls)
-    after = _casts_of_targets(source, statement, call, seen) if _casts("_", seen) else []
-    if after is not None and not has_backward:
-        if not (source.import_torch() and source.wrap(statement, context)):
+    if (device := _device(syntax, call, statement, seen)) is None:
+        return None
+    context = context.replace('"{device}"', device)
+    has_backward = any(called_name(each) == "backward" for each in syntax.all(cst.Call, statement))
+    casts = _casts_of_targets(syntax, call, seen) if _casts("_", seen) else []
+    if casts is not None and not has_backward:
+        if not source.provide_torch(context, statement):
             return None
-        source.append(call, cast)
-        for line in after:
-            source.insert_after(statement, line)
+        source.wrap(statement, context)
+        for code in casts:
+            source.insert_after(statement, code)
     else:
-        name = source.unused_name("output", "model_output", "prediction")
-        can_move = is_alone and _can_go_first(source, statement, call)
-        if not (name and can_move and source.import_torch()):
+        name = next((each for each in _OUTPUT_NAMES if syntax.is_free(each, statement)), None)
+        can_move = is_alone and _can_go_first(syntax, statement, call)
+        if not (name and can_move and source.provide_torch(context, statement)):
             return None
-        after = _guarded(_casts(name, seen), name, seen, source, statement)
-        source.insert_block(statement, f"with {context}:", f"{name} = {text}{cast}", after)
-        source.replace(call, name)
-    return "; then ".join([f"with {context}: {text}{cast}", *map(str.strip, after)])
+        source.move_out(call, statement, context, name)
+        for code in (casts := _guarded_casts(syntax, call, name, seen)):
+            source.insert_before(statement, code)
+    shown = f"with {context}: {code_of(call)}"
+    if seen.gives == "tensor" and seen.floats:
+        source.cast_to_float(call)
+        shown += ".float()"
+    return "; then ".join([shown, *(c.replace(":\n\t", ": ").replace("\n\t", "; ") for c in casts)])

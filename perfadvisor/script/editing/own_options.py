@@ -1,13 +1,16 @@
 """The script's own way to turn an optimization on: a flag, or a key of its config."""
 
+import ast
+import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from perfadvisor.protocol import Option
 from perfadvisor.results.cards import spelling
 
 _GIVEN_KEY = re.compile(r"((?:--?|\+*)([A-Za-z][\w.-]*))=")
+_FLAG = re.compile(r"--?[A-Za-z]")
 _FOR_EVALUATION = re.compile(r"(^|[._-])(val|valid|validation|test|eval)[._-]")
 
 
@@ -27,15 +30,40 @@ class Setting:
     def advice(self) -> str:
         return f"pass {' '.join(self.words)}" if self.words else f"leave out {self.option.word}"
 
-    def put_into(self, command: Sequence[str]) -> list[str]:
-        """In the place of the last value that it has there."""
+    def _find(self, command: Sequence[str]) -> tuple[slice, str] | None:
+        """The words that last set this option, and their value."""
         spellings = {self.option.word, *self.option.aliases}
         for place, word in reversed(list(enumerate(command))):
-            name, joined, _ = word.partition("=")
-            if name in spellings and place:
-                count = 2 if self.option.kind == "value" and not joined else 1
-                return [*command[:place], *self.words, *command[place + count :]]
-        return [*command, *self.words]
+            name, joined, value = word.partition("=")
+            if name not in spellings or not place:
+                continue
+            # An option for a boolean may also stand alone.
+            has_next = place + 1 < len(command) and not _FLAG.match(command[place + 1])
+            if self.option.kind == "value" and not joined and has_next:
+                return slice(place, place + 2), command[place + 1]
+            return slice(place, place + 1), value if joined else "true"
+        return None
+
+    def is_given_in(self, command: Sequence[str]) -> bool:
+        """With any value."""
+        return self._find(command) is not None
+
+    def put_into(self, command: Sequence[str]) -> list[str]:
+        """In the place of the last value that it has there."""
+        words = list(command)
+        place, value = self._find(command) or (slice(len(words), None), "")
+        if self.value != (value.lower() if self.value in ("true", "false") else value):
+            words[place] = self.words
+        return words
+
+
+def as_typed(code: str) -> str | None:
+    """A Python literal, as on a command line. None for any other code."""
+    try:
+        value = ast.literal_eval(code)
+        return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    except (SyntaxError, ValueError, TypeError):
+        return None
 
 
 def known_options(declared: Sequence[Option], command: Sequence[str]) -> list[Option]:
@@ -53,8 +81,7 @@ def _plain(name: str) -> str:
     return re.sub("^(use|enable)", "", spelling(name))
 
 
-def _settings(pair: str, options: Sequence[Option]) -> Iterator[Setting]:
-    name, _, values = pair.partition("=")
+def _settings(name: str, values: str, options: Sequence[Option]) -> Iterator[Setting]:
     for option in (each for each in options if each.kind != "open"):
         allowed = ["true", "false"] if option.kind == "switch" else option.choices
         fitting = [value for value in values.split("|") if value in allowed or not allowed]
@@ -62,17 +89,24 @@ def _settings(pair: str, options: Sequence[Option]) -> Iterator[Setting]:
             yield Setting(option, fitting[0])
 
 
-def settings_for(wanted: str, options: Sequence[Option]) -> list[Setting]:
-    """`wanted` is one of a card's `own_options`. Empty if the script lacks its first."""
-    found = [next(_settings(pair, options), None) for pair in wanted.split()]
+def settings_for(wanted: Iterable[tuple[str, str]], options: Sequence[Option]) -> list[Setting]:
+    """For each name and its value, which may have other spellings after `|`.
+
+    Empty if the script has no option for the first.
+    """
+    found = [next(_settings(name, values, options), None) for name, values in wanted]
     return list(filter(None, found)) if found and found[0] else []
 
 
-def added_keys(owner: str, values: dict[str, str], options: Sequence[Option]) -> list[Setting]:
-    """For a part of a Hydra config that is passed whole to the class `owner`."""
-    parts = [each.word for each in options if each.kind == "open" and each.name == owner]
+def keys_for(
+    classes: Sequence[str], names: Iterable[str], options: Sequence[Option]
+) -> list[Option]:
+    """The keys for these keywords, in the part of a config that is passed to one of `classes`."""
+    parts = [each.word for each in options if each.kind == "open" and each.name in classes]
+    # A key that the config has already is set as it is, and not added.
+    known = {each.word.lstrip("+"): each for each in options if each.kind == "key"}
     return [
-        Setting(Option(f"+{part}{name}", "key", name), value)
+        known.get(f"{part.lstrip('+')}{name}", Option(f"{part}{name}", "key", name))
         for part in parts[:1]
-        for name, value in values.items()
+        for name in names
     ]

@@ -1,20 +1,94 @@
-"""How a ladder on a script ends: the edits, their check, the patch, and a race to time it."""
+"""How a ladder on a script ends: the edits, their check, the patch, and the command to run."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from perfadvisor.files import write_atomically
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.policy.forecast import Cost
 from perfadvisor.measure.runner import Runner
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Status
-from perfadvisor.results.cards import Card
-from perfadvisor.results.races import LadderResult, Patch
+from perfadvisor.results.cards import Card, with_tried
+from perfadvisor.results.races import LadderResult
 from perfadvisor.script.editing.confirming import Confirmation
-from perfadvisor.script.editing.ways import ways_of, with_cautions
+from perfadvisor.script.editing.ways import Way, ways_of, with_cautions
+from perfadvisor.script.editing.writing import on_the_copy, write_edits
 from perfadvisor.script.target import ScriptTarget
+
+
+def _standing_alone(ways: Sequence[Way], cards: Sequence[Card]) -> list[Way]:
+    """Without the ways that depend on an optimization which only `perfadvisor run` can give."""
+
+    def depends(way: Way, plugin: Card) -> bool:
+        # A line that changes the model runs before any plugin does, which may be the wrong order.
+        must_follow = way.edits_at("model") and plugin.is_among(way.card.after)
+        return must_follow or plugin.is_among(way.card.requires)
+
+    plugins = [card for card in cards if all(way.card.name != card.name for way in ways)]
+    kept = [way for way in ways if not any(depends(way, plugin) for plugin in plugins)]
+    return kept if len(kept) == len(ways) else _standing_alone(kept, cards)
+
+
+def _confirmed(
+    confirmation: Confirmation, choices: Sequence[Sequence[Way]], cards: Sequence[Card]
+) -> list[Way]:
+    possible = _standing_alone([ways[0] for ways in choices], cards)
+    chosen = confirmation.choose([ways for ways in choices if ways[0] in possible])
+    if len(kept := _standing_alone(chosen, cards)) == len(chosen):
+        return chosen
+    return _confirmed(confirmation, [[way] for way in kept], cards)
+
+
+def _with_requirements(plugins: Sequence[Card], cards: Sequence[Card]) -> list[Card]:
+    """`run` would add these by itself, but without the choices that were measured."""
+    needed = [c for c in cards if c in plugins or any(c.is_among(p.requires) for p in plugins)]
+    return needed if len(needed) == len(plugins) else _with_requirements(needed, cards)
+
+
+def _set_command(
+    result: LadderResult,
+    command: Sequence[str],
+    cards: Sequence[Card],
+    reached: set[str],
+    run_words: Callable[[Sequence[Card]], list[str]],
+) -> None:
+    """`command` has the optimizations that are `reached`. The others are added to it."""
+    others = [card for card in cards if card.name not in reached]
+    plugins = _with_requirements([card for card in others if not card.is_tried], cards)
+    result.optimized_command = [
+        *(run_words(plugins) if plugins else ()),
+        *with_tried(command, others),
+    ]
+    result.left_to_run = [card.name for card in plugins]
+
+
+def _choose(
+    confirmation: Confirmation,
+    choices: Sequence[Sequence[Way]],
+    cards: Sequence[Card],
+    has_patch: bool,
+    warnings: list[str],
+) -> tuple[list[Way], list[Way]]:
+    """The ways that have run as they are handed over, and those that are only advice."""
+    # An option is only a guess until it has run. Code is run when it is to go into a patch.
+    to_run = [[way for way in ways if has_patch or way.kind == "options"] for ways in choices]
+    to_run = list(filter(None, to_run))
+    try:
+        if not has_patch and all(ways[0].card.is_tried for ways in to_run):
+            confirmed = [ways[0] for ways in to_run]  # what was tried has run as it is
+        else:
+            confirmed = _confirmed(confirmation, to_run, cards)
+    except OutOfTime:
+        confirmation.numerics = None
+        warnings.append("The edits were not run: no time was left.")
+        left = [ways[0] for ways in choices if ways[0].card.name not in confirmation.withheld]
+        return [], _standing_alone(left, cards)
+    names, unrun = {way.card.name for way in confirmed}, []
+    for ways in () if has_patch else choices:
+        if ways[0].card.name not in names:
+            unrun += [way for way in ways if way.kind != "options"][:1]
+    return confirmed, unrun
 
 
 def hand_over(
@@ -23,44 +97,47 @@ def hand_over(
     status: Status,
     runner: Runner,
     patch_file: Path | None,
+    run_words: Callable[[Sequence[Card]], list[str]],
 ) -> ScriptTarget | None:
-    """Gives `result` its edits. Returns the script as they leave it, if it has a patch to time."""
+    """Gives `result` its edits and its command. Returns the edited script, if it can be timed.
+
+    `run_words` gives the start of the `perfadvisor run` command for some cards, up to its `--`.
+    """
     confirmation = Confirmation(runner, status)
-    command = confirmation.plan([]).command
+    command = confirmation.command
     every = {card.name: ways_of(status, command, card) for card in cards}
     choices = [ways for ways, _ in every.values() if ways]
-    # An option is only a guess until it has run. Code is run when it is to go into a patch.
-    unrun = [ways[0] for ways in choices if ways[0].kind == "code" and not patch_file]
-    if not patch_file and all(ways[0] in unrun or ways[0].card.is_tried for ways in choices):
-        unrun = [ways[0] for ways in choices]  # what was tried has run as it is
-    try:
-        chosen = confirmation.choose([ways for ways in choices if ways[0] not in unrun]) + unrun
-    except OutOfTime:
-        chosen = [ways[0] for ways in choices if ways[0].card.name not in confirmation.withheld]
-        confirmation.numerics = None
-        result.warnings.append("The edits were not run: no time was left.")
+    confirmed, unrun = _choose(confirmation, choices, cards, bool(patch_file), result.warnings)
     result.warnings += confirmation.passed_over
-    plan = confirmation.plan(chosen)
-    covered = {way.card.name for way in chosen}
-    by_hand = [
-        each for name, (_, advice) in every.items() if name not in covered for each in advice
-    ]
+
+    plan = confirmation.plan([*confirmed, *unrun])
+    planned = {way.card.name for way in plan.ways}
+    by_hand = [each for name, (_, own) in every.items() if name not in planned for each in own]
     for each in by_hand:
-        each.withheld = confirmation.withheld.get(each.optimization)
+        each.withheld = confirmation.withheld.get(each.optimization, each.withheld)
     result.edits = with_cautions([*plan.advice, *by_hand], cards)
-    result.own_command = shlex.join(plan.command) if plan.command != command else None
-    if patch_file is None:
-        return None
-    if diff := plan.editor.diff():
-        write_atomically(patch_file, diff)
-        result.patch = Patch(file=str(patch_file), numerics=confirmation.numerics)
-        result.patch.reason = "not timed" if confirmation.numerics else "not run: no time was left"
-        return confirmation.edited(plan) if confirmation.numerics else None
-    why = "none of the edits is mechanical" if cards else "there is no optimization to keep"
-    if confirmation.withheld or result.own_command:
-        why = "its edits were withheld" if confirmation.withheld else "no file needs a change"
-    result.warnings.append(f"{patch_file} was not written: {why}.")
-    return None
+
+    patch = result.patch = write_edits(plan, patch_file, result.warnings) if patch_file else None
+    own_command = on_the_copy(plan.command, patch)
+    result.own_command = shlex.join(own_command) if own_command != command else None
+    if patch:
+        patch.numerics = confirmation.numerics
+        patch.reason = "not timed" if patch.numerics else "not run: no time was left"
+    elif patch_file:
+        why = "none of the edits is mechanical" if cards else "there is no optimization to keep"
+        if confirmation.withheld or result.own_command:
+            why = "its edits were withheld" if confirmation.withheld else "no file needs a change"
+        elif choices:
+            why = "its edits depend on an optimization that has none"
+        result.warnings.append(f"{patch_file} was not written: {why}.")
+
+    if cards:
+        in_part = {
+            e.optimization for e in plan.advice if not (e.in_command or (patch and e.in_patch))
+        }
+        reached = {way.card.name for way in confirmed} - in_part
+        _set_command(result, own_command if confirmed else command, cards, reached, run_words)
+    return confirmation.edited(plan) if patch and patch.numerics else None
 
 
 def race(
@@ -89,3 +166,6 @@ def race(
             patch.verdict, patch.reason = "changes_results", "its weights became NaN"
         elif patch.verdict == "unclear":
             patch.reason = outcome.estimate.lack
+    if patch.is_rejected and result.command:  # which has every optimization, and needs no edit
+        result.optimized_command = shlex.split(result.command)
+        result.left_to_run = [card.name for card in cards if not card.is_tried]

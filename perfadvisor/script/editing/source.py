@@ -1,254 +1,244 @@
 """Small changes to a Python file that leave the rest of it, byte for byte, as it was."""
 
-import ast
 import difflib
 import io
+import itertools
 import os
-import re
-import tokenize
-from collections.abc import Iterator
-from pathlib import Path
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
-from perfadvisor.protocol import Site
-from perfadvisor.worker import notebook
+import libcst as cst
+from libcst import metadata
 
-MAX_SOURCE_BYTES = 2 * 2**20
-_SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
-
-
-def called_name(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+from perfadvisor.script.editing import arguments, notebook_copy, snippets
+from perfadvisor.script.editing.snippets import BLANK_LINE, Statement
+from perfadvisor.script.editing.syntax import Syntax, code_of, split_lines
 
 
-def is_fixed(value: ast.expr) -> bool:
-    """Whether replacing it takes nothing away from the script's user."""
-    # A bare word that turns something on still gives what it promises, once that is always on.
-    is_a_word = isinstance(value, ast.Compare) and ast.unparse(value).endswith(" in sys.argv")
-    is_on_if_given = is_a_word and " not in " not in ast.unparse(value)
-    return isinstance(value, ast.Constant) or is_on_if_given
+@dataclass
+class _CallChange:
+    keywords: dict[str, cst.BaseExpression] = field(default_factory=dict)
+    #: Entries for the dictionary that it unpacks, before and after the dictionary's own.
+    defaults: dict[str, cst.BaseExpression] = field(default_factory=dict)
+    overrides: dict[str, cst.BaseExpression] = field(default_factory=dict)
+    casts_to_float: bool = False
+    #: The variable that takes its result, in a statement of its own.
+    moved_to: str = ""
 
 
-def last_name(value: ast.expr) -> str:
-    """`workers`, for `args.workers` or `config["workers"]`."""
-    if isinstance(value, ast.Subscript) and isinstance(value.slice, ast.Constant):
-        return str(value.slice.value)
-    return getattr(value, "attr", None) or getattr(value, "id", "")
+@dataclass
+class _StatementChange:
+    #: By their code, so that the same code goes in once.
+    before: dict[str, list[Statement]] = field(default_factory=dict)
+    after: dict[str, list[Statement]] = field(default_factory=dict)
+    #: The comments above the statement are about what goes before it too.
+    shares_comments: bool = False
+    context: cst.BaseExpression | None = None
+    #: If set, only this call goes into the context, ahead of the statement.
+    moved_call: cst.Call | None = None
+
+
+def _is_import(statement: cst.CSTNode) -> bool:
+    lines = statement.body if isinstance(statement, cst.SimpleStatementLine) else ()
+    return any(isinstance(each, cst.Import | cst.ImportFrom) for each in lines)
+
+
+def _is_torchs(statement: cst.CSTNode) -> bool:
+    code = code_of(statement.with_changes(leading_lines=[]))
+    return code.split()[1].partition(".")[0].rstrip(",") == "torch"
 
 
 class Source:
-    """Raises OSError, SyntaxError or ValueError for a file that cannot be edited."""
+    """Collects changes to one file. Code that is not valid raises `cst.ParserSyntaxError`."""
 
-    def __init__(self, path: Path) -> None:
-        if path.suffix == notebook.SUFFIX:
-            self._raw = notebook.as_script(notebook.read_cells(path)).encode()
-        elif path.stat().st_size > MAX_SOURCE_BYTES:
-            raise ValueError("too large to edit")
-        else:
-            self._raw = path.read_bytes()
-        self._encoding = tokenize.detect_encoding(io.BytesIO(self._raw).readline)[0]
-        self._text = self._raw.decode(self._encoding)
-        self._tree = ast.parse(self._text)
-        self._lines = re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", self._text)
-        self._newline = "\r\n" if "\r\n" in self._text else "\n"
-        self._parents = {
-            c: node for node in ast.walk(self._tree) for c in ast.iter_child_nodes(node)
-        }
-        self._splices: dict[tuple[int, int, str], None] = {}
-        self._keywords: dict[ast.Call, dict[str, str]] = {}
-        self._wrapped: set[ast.stmt] = set()
-
-    # Finding
-
-    def calls(self) -> Iterator[ast.Call]:
-        return (node for node in ast.walk(self._tree) if isinstance(node, ast.Call))
-
-    def call_at(self, site: Site) -> ast.Call | None:
-        end = (site.end_line, site.end_column)
-        exact = [call for call in self.calls() if (call.end_lineno, call.end_col_offset) == end]
-        found = exact or [call for call in self.calls() if call.lineno == site.line]
-        return found[0] if len(found) == 1 else None
-
-    def statement_of(self, node: ast.AST) -> ast.stmt | None:
-        """The simple statement around a node, if it has its lines to itself."""
-        while not isinstance(node, ast.stmt):
-            if isinstance(node, ast.Lambda):
-                return None
-            node = self._parents[node]
-        start, end = self._span(node)
-        before = self._text[self._offset(node.lineno) : start]
-        after = self._text[end : self._offset((node.end_lineno or 0) + 1)].strip()
-        alone = not before.strip() and (not after or after.startswith("#"))
-        return node if isinstance(node, _SIMPLE) and alone else None
-
-    def assignments_to(self, target: str) -> list[ast.Assign]:
-        """Also through an import such as `cudnn` for `torch.backends.cudnn`."""
-        assignments = (node for node in ast.walk(self._tree) if isinstance(node, ast.Assign))
-        named = ((node, ast.unparse(node.targets[0])) for node in assignments)
-        return [node for node, name in named if "." in name and f".{target}".endswith(f".{name}")]
-
-    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
-        """From the inside out."""
-        while node in self._parents:
-            yield (node := self._parents[node])
-
-    def _names(self, name: str) -> list[ast.Name]:
-        return [n for n in ast.walk(self._tree) if isinstance(n, ast.Name) and n.id == name]
-
-    def values_of(self, name: str) -> list[ast.expr]:
-        """All that is assigned to a variable of this name."""
-        stores = (self._parents[n] for n in self._names(name) if isinstance(n.ctx, ast.Store))
-        return [each.value for each in stores if isinstance(each, ast.Assign)]
-
-    def constant_behind(self, keyword: ast.keyword) -> ast.expr | None:
-        """The `4` of `WORKERS = 4`, if that variable is good for nothing but this keyword."""
-        if not isinstance(keyword.value, ast.Name):
-            return None
-        values, uses = self.values_of(keyword.value.id), self._names(keyword.value.id)
-        others = [use for use in uses if getattr(self._parents[use], "arg", None) != keyword.arg]
-        return values[0] if len(values) == len(others) == 1 and is_fixed(values[0]) else None
-
-    def unused_name(self, *choices: str) -> str | None:
-        return next((name for name in choices if not re.search(rf"\b{name}\b", self._text)), None)
-
-    def last_import(self) -> ast.stmt | None:
-        """The last of the imports at the top."""
-        last = None
-        for node in self._tree.body:
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                last = node
-            elif last:
-                break
-        return last
-
-    def starts_with(self, assignment: ast.Assign | ast.AnnAssign, call: ast.Call) -> bool:
-        """True for `Net().to(device)`, and not for `DDP(Net())`."""
-        return self._span(assignment.value)[0] == self._span(call)[0]
-
-    def text_of(self, node: Any) -> str:
-        return self._text[slice(*self._span(node))]
+    def __init__(self, syntax: Syntax) -> None:
+        self.syntax = syntax
+        self.replacements: dict[cst.CSTNode, cst.BaseExpression] = {}
+        self.calls: dict[cst.CSTNode, _CallChange] = defaultdict(_CallChange)
+        self.statements: dict[cst.CSTNode, _StatementChange] = defaultdict(_StatementChange)
 
     # Changing
 
-    def replace(self, node: Any, text: str) -> None:
-        self._splices[(*self._span(node), text)] = None
+    def replace(self, node: cst.CSTNode, code: str) -> None:
+        self.replacements[node] = cst.parse_expression(code)
 
-    def append(self, node: Any, text: str) -> None:
-        end = self._span(node)[1]
-        self._splices[end, end, text] = None
+    def add_keyword(self, call: cst.Call, name: str, code: str) -> None:
+        self.calls[call].keywords[name] = cst.parse_expression(code)
 
-    def insert_after(self, statement: ast.stmt, code: str) -> None:
-        position = self._offset((statement.end_lineno or 0) + 1)
-        start = "" if self._text[:position].endswith(("\n", "\r")) else self._newline
-        lines = (self._indent(statement) + line + self._newline for line in code.split("\n"))
-        text = "".join(lines).replace("\t", self.step(statement))
-        self._splices[position, position, start + text] = None
+    def add_entry(self, call: cst.Call, name: str, code: str, overrides: bool) -> None:
+        """To the last dictionary that the call unpacks."""
+        change = self.calls[call]
+        (change.overrides if overrides else change.defaults)[name] = cst.parse_expression(code)
 
-    def wrap(self, statement: ast.stmt, context: str) -> bool:
-        if statement in self._wrapped:
+    def cast_to_float(self, call: cst.Call) -> None:
+        self.calls[call].casts_to_float = True
+
+    def insert_after(self, statement: cst.CSTNode, code: str) -> None:
+        self.statements[statement].after.setdefault(code, self._parsed(code, statement))
+
+    def insert_before(self, statement: cst.CSTNode, code: str) -> None:
+        self.statements[statement].before.setdefault(code, self._parsed(code, statement))
+
+    def wrap(self, statement: cst.CSTNode, context: str) -> None:
+        self.statements[statement].context = cst.parse_expression(context)
+
+    def move_out(self, call: cst.Call, statement: cst.CSTNode, context: str, name: str) -> None:
+        """Into `with context: name = call`, which comes before all else that is put there."""
+        self.wrap(statement, context)
+        self.calls[call].moved_to = name
+        self.statements[statement].moved_call = call
+        self.statements[statement].shares_comments = True
+
+    def _parsed(self, code: str, at: cst.CSTNode) -> list[Statement]:
+        is_top_level = self.syntax.parent(at) is self.syntax.module
+        return snippets.statements(code, self.syntax.indent_step(at), is_top_level)
+
+    # Imports
+
+    def _import_blocks(self) -> list[list[Statement]]:
+        groups = itertools.groupby(self.syntax.module.body, _is_import)
+        return [list(block) for is_import, block in groups if is_import]
+
+    def last_import(self) -> Statement | None:
+        """The end of the imports that bring in torch, or else of the first ones."""
+        blocks = self._import_blocks()
+        lines = [self.syntax.line(each.node) for each in self._torch_imports(self.syntax.module)]
+        own = [b for b in blocks if lines and self.syntax.line(b[-1]) >= min(lines)]
+        own = own or [block for block in blocks if any(map(_is_torchs, block))] or blocks
+        return own[0][-1] if own else None
+
+    def _torch_imports(self, at: cst.CSTNode) -> list[metadata.Assignment]:
+        bindings = self.syntax.bindings("torch", at)
+        return [each for each in bindings if isinstance(each, metadata.ImportAssignment)]
+
+    def provide_torch(self, code: str, at: cst.CSTNode) -> bool:
+        """Imports torch if `code` needs it at that node. False if that cannot be done."""
+        syntax = self.syntax
+        if not snippets.uses_torch(cst.parse_module(code)):
             return True
-        lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
-        if len(lines) > 1 and re.search("'''|\"\"\"", self.text_of(statement)):
-            return False  # indenting would change the string
-        self._wrapped.add(statement)
-        indent, step = self._indent(statement), self.step(statement)
-        for number in lines:
-            opening = f"{indent}with {context}:{self._newline}" if number == lines[0] else ""
-            self._splices[self._offset(number), self._offset(number), opening + step] = None
-        return True
-
-    def insert_block(self, statement: ast.stmt, opening: str, body: str, after: list[str]) -> None:
-        """Just before `statement`."""
-        lines, start = [opening, self.step(statement) + body, *after], self._span(statement)[0]
-        text = "".join(line + self._newline + self._indent(statement) for line in lines)
-        self._splices[start, start, text] = None
-
-    def set_keyword(self, call: ast.Call, name: str, value: str) -> None:
-        self._keywords.setdefault(call, {})[name] = value
-
-    def import_torch(self) -> bool:
-        imported = (a for n in self._tree.body if isinstance(n, ast.Import) for a in n.names)
-        if any((each.asname or each.name.partition(".")[0]) == "torch" for each in imported):
+        imports, line = self._torch_imports(at), syntax.line(at)
+        if len(imports) < len(syntax.bindings("torch", at)):
+            return False
+        if any(e.scope is not syntax.scope(at) or syntax.line(e.node) <= line for e in imports):
             return True
-        if last := self.last_import():
-            self.insert_after(last, "import torch")
-        return last is not None
+        blocks = [block for block in self._import_blocks() if syntax.line(block[0]) <= line]
+        if first := next((each for block in blocks for each in block if _is_torchs(each)), None):
+            self.insert_before(first, "import torch")
+            self.statements[first].shares_comments = True
+        elif blocks:
+            self.insert_after(blocks[0][-1], "import torch")
+        return bool(blocks)
 
     # The result
 
-    def changed(self) -> bytes:
-        for call, keywords in self._keywords.items():
-            self._splice_keywords(call, dict(keywords))
-        # At one place, whole new lines go before the indent of the line that was there.
-        splices = sorted(self._splices, key=lambda s: (s[0], s[1], not s[2].endswith("\n")))
-        pieces, position = [], 0
-        for start, end, text in splices:
-            if start >= position:  # else it is within a call that has been moved
-                pieces += [self._text[position:start], text]
-                position = end
-        return "".join([*pieces, self._text[position:]]).encode(self._encoding)
+    def changed(self) -> bytes | None:
+        """The new content of the file, or None if it is the same."""
+        syntax = self.syntax
+        if not (self.replacements or self.calls or self.statements):
+            return None
+        text = _with_own_lines(syntax, syntax.module.visit(_Applier(self)).code)
+        if text == syntax.text:
+            return None
+        if syntax.cells is not None:
+            return notebook_copy.edited_notebook(syntax.path, syntax.raw, syntax.cells, text)
+        return text.encode(syntax.encoding, "backslashreplace")
 
     def diff(self, name: str) -> bytes:
-        before, after = (io.BytesIO(each).readlines() for each in (self._raw, self.changed()))
+        raw = self.syntax.raw
+        before, after = (io.BytesIO(each).readlines() for each in (raw, self.changed() or raw))
         # `patch` needs a tab after a name with spaces.
         old, new = (os.fsencode(f"{side}/{name}") + b"\t" * (" " in name) for side in "ab")
         lines = difflib.diff_bytes(difflib.unified_diff, before, after, old, new)
         unended = b"\n\\ No newline at end of file\n"
         return b"".join(line if line.endswith(b"\n") else line + unended for line in lines)
 
-    def _splice_keywords(self, call: ast.Call, keywords: dict[str, str]) -> None:
-        for keyword in call.keywords:
-            if keyword.arg in keywords:
-                self.replace(keyword.value, keywords.pop(keyword.arg))
-        unpacked = [keyword.value for keyword in call.keywords if keyword.arg is None]
-        if keywords and unpacked:  # the dictionary may hold the same keyword
-            entries = [f"**{self.text_of(unpacked[-1])}"]
-            for name, value in keywords.items():
-                # What the dictionary has from elsewhere must still win.
-                entries.insert(len(entries) * self._is_fixed_entry(name), f'"{name}": {value}')
-            self.replace(unpacked[-1], f"{{{', '.join(entries)}}}")
-        elif keywords:
-            added = [f"{name}={value}" for name, value in keywords.items()]
-            arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-            close = self._span(call)[1] - 1
-            last = max((self._span(each)[1] for each in arguments), default=close)
-            # The last argument may stand in brackets of its own.
-            tail = re.sub(
-                r"#[^\r\n]*", lambda comment: " " * len(comment[0]), self._text[last:close]
+
+def _with_own_lines(syntax: Syntax, edited: str) -> str:
+    """LibCST drops a few rare kinds of whitespace, so lines without an edit come from the file."""
+    printed, lines = split_lines(syntax.printed), split_lines(edited)
+    if printed != syntax.lines and len(printed) == len(syntax.lines):
+        for old, new, count in difflib.SequenceMatcher(None, printed, lines).get_matching_blocks():
+            lines[new : new + count] = syntax.lines[old : old + count]
+    return "".join(lines)
+
+
+def _is_definition(statement: cst.CSTNode) -> bool:
+    return isinstance(statement, cst.FunctionDef | cst.ClassDef)
+
+
+class _Applier(cst.CSTTransformer):
+    def __init__(self, source: Source) -> None:
+        self._source, self._syntax = source, source.syntax
+        changed = [*source.replacements, *source.calls, *source.statements]
+        self._to_visit = {each for node in changed for each in self._syntax.ancestors(node)}
+        self._moved: dict[cst.CSTNode, cst.Assign] = {}
+
+    def on_visit(self, node: cst.CSTNode) -> bool:
+        return node in self._to_visit
+
+    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
+        if original_node in self._source.replacements:
+            return self._source.replacements[original_node]
+        if original_node in self._source.calls:
+            return self._call(original_node, updated_node)
+        if original_node in self._source.statements:
+            return cst.FlattenSentinel(self._statements(original_node, updated_node))
+        return updated_node
+
+    def _call(self, original: cst.Call, call: cst.Call) -> cst.BaseExpression:
+        change = self._source.calls[original]
+        if change.defaults or change.overrides:
+            last = [each for each in call.args if each.star == "**"][-1]
+            merged = arguments.with_entries(last.value, change.defaults, change.overrides)
+            given = [
+                each.with_changes(value=merged) if each is last else each for each in call.args
+            ]
+            call = call.with_changes(args=given)
+        call = arguments.with_keywords(call, change.keywords)
+        if change.casts_to_float:
+            call = cst.Call(cst.Attribute(call, cst.Name("float")))
+        if not change.moved_to:
+            return call
+        self._moved[original] = cst.Assign([cst.AssignTarget(cst.Name(change.moved_to))], call)
+        return cst.Name(change.moved_to)
+
+    def _statements(self, original: Statement, statement: Statement) -> list[Statement]:
+        change, above = self._source.statements[original], list(statement.leading_lines)
+        statement = statement.with_changes(leading_lines=[])
+        before = [each for block in change.before.values() for each in block]
+        after = [each for block in change.after.values() for each in block]
+        if change.context:
+            moved = change.moved_call and cst.SimpleStatementLine([self._moved[change.moved_call]])
+            block = cst.IndentedBlock(
+                [moved or statement], indent=self._syntax.indent_step(original)
             )
-            last += tail.rfind(")") + 1
-            line = max((each.end_lineno or 0 for each in arguments), default=0)
-            own = [each for each in arguments if each.end_lineno == line]
-            indent = self._text[self._offset(own[0].lineno) : self._span(own[0])[0]] if own else ""
-            rest = self._text[last : self._offset(line + 1)]
-            if len(own) == 1 and not indent.strip() and re.match(r",\s*(#|$)", rest):
-                # One argument to a line, as formatters write a long call.
-                at = self._offset(line + 1)
-                self._splices[
-                    at, at, "".join(f"{indent}{each},{self._newline}" for each in added)
-                ] = None
-            else:
-                self._splices[last, last, ", ".join([""] * bool(arguments) + added)] = None
+            wrapped = cst.With([cst.WithItem(change.context)], block)
+            before, statement = ([wrapped, *before], statement) if moved else (before, wrapped)
+        if not before:
+            return self._spaced(original, [statement.with_changes(leading_lines=above), *after])
+        # New code belongs to the cell of the statement that it is for.
+        marks = (n for n, e in enumerate(above, 1) if notebook_copy.CELL_MARK in code_of(e))
+        count = len(above) if change.shares_comments else max(marks, default=0)
+        first = before[0].with_changes(leading_lines=[*above[:count], *before[0].leading_lines])
+        statement = statement.with_changes(leading_lines=above[count:])
+        return self._spaced(original, [first, *before[1:], statement, *after])
 
-    def _is_fixed_entry(self, name: str) -> bool:
-        values = [k.value for call in self.calls() for k in call.keywords if k.arg == name]
-        for node in (node for node in ast.walk(self._tree) if isinstance(node, ast.Dict)):
-            pairs = zip(node.keys, node.values, strict=True)
-            values += (value for key, value in pairs if getattr(key, "value", None) == name)
-        return bool(values) and all(map(is_fixed, values))
-
-    def step(self, statement: ast.stmt) -> str:
-        return "\t" if "\t" in self._indent(statement) else "    "
-
-    def _offset(self, line: int, column: int = 0) -> int:
-        """Python counts columns in bytes of UTF-8."""
-        before = sum(map(len, self._lines[: line - 1]))
-        return before + (len(self._lines[line - 1].encode()[:column].decode()) if column else 0)
-
-    def _span(self, node: Any) -> tuple[int, int]:
-        return self._offset(node.lineno, node.col_offset), self._offset(
-            node.end_lineno, node.end_col_offset
-        )
-
-    def _indent(self, statement: ast.stmt) -> str:
-        return self._text[self._offset(statement.lineno) : self._span(statement)[0]]
+    def _spaced(self, original: Statement, statements: list[Statement]) -> list[Statement]:
+        """With the usual blank lines around a new definition, and after the imports."""
+        block: Any = self._syntax.parent(original)
+        gap = [BLANK_LINE] * (2 if block is self._syntax.module else 1)
+        earlier = block.body[: block.body.index(original)][-1:]
+        spaced = []
+        for previous, each in zip([*(earlier or [None]), *statements], statements, strict=False):
+            lines, is_first = list(each.leading_lines), each is statements[0]
+            starts_a_cell = any(notebook_copy.CELL_MARK in code_of(line) for line in lines)
+            comments = list(itertools.dropwhile(lambda line: not line.comment, lines))
+            if previous is None or starts_a_cell:
+                pass
+            elif _is_definition(each) or (_is_definition(previous) and not is_first):
+                lines = [*gap, *comments]
+            elif not is_first and _is_import(previous) and not _is_import(each):
+                lines = [BLANK_LINE, *comments]
+            spaced.append(each.with_changes(leading_lines=lines))
+        return spaced

@@ -1,0 +1,51 @@
+"""Hand-made observations of a script, for tests of its edits."""
+
+import dataclasses
+from pathlib import Path
+
+from helpers import built_in
+
+from perfadvisor.protocol import Observation, ScriptFacts, Site, Status
+from perfadvisor.results.cards import Card
+from perfadvisor.script.editing.ways import Plan, advise, ways_of
+from perfadvisor.worker import notebook
+
+
+def card(name, choice=None):
+    return Card(**dataclasses.asdict(built_in(name).card()), choice=choice)
+
+
+def write(source):
+    Path("train.py").write_text(f"import torch\n{source}\n")
+
+
+def site(call, *holders, file="train.py"):
+    """Where the last `call` in the file ends."""
+    path = Path(file).resolve()
+    is_notebook = path.suffix == notebook.SUFFIX
+    source = notebook.as_script(notebook.read_cells(path)) if is_notebook else path.read_text()
+    before = source[: source.rindex(call) + len(call)].split("\n")
+    line = len(before) - call.count("\n")
+    return Site(str(path), line, len(before), len(before[-1].encode()), list(holders))
+
+
+def status_of(*observations, **facts):
+    return Status("cpu", "3.11", "2.14", script=ScriptFacts(list(observations), **facts))
+
+
+def seen_at(source, kind, call, options=(), holders=(), **facts):
+    """The status of a script in which `call` was observed."""
+    write(source)
+    return status_of(Observation(kind, [site(call, *holders)], **facts), options=list(options))
+
+
+def edited(seen, *cards):
+    changed = advise(seen, cards)[1].changed_files()
+    return b"".join(changed.values()).decode().removeprefix("import torch\n").strip()
+
+
+def arguments(seen, given, *cards):
+    """The script's arguments after each card's first way."""
+    command = ["python", "train.py", *given.split()]
+    ways = [way for each in cards for way in ways_of(seen, command, each)[0][:1]]
+    return " ".join(Plan(seen, command, ways).command[2:])

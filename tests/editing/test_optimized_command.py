@@ -1,0 +1,110 @@
+"""Every gain ends in one command. The runs that check the edits are stood in for."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from edit_helpers import card, site, status_of, write
+from helpers import ENVIRONMENT
+
+from perfadvisor import Edit
+from perfadvisor.measure.budget import Budget
+from perfadvisor.process.worker import OutOfTime
+from perfadvisor.protocol import Observation, Option
+from perfadvisor.report.ladder_page import ladder_page
+from perfadvisor.results.cards import Card
+from perfadvisor.results.races import LadderResult, Rung
+from perfadvisor.script.editing import patching
+from perfadvisor.script.editing.confirming import Confirmation
+from perfadvisor.script.target import ScriptTarget
+
+WORKERS, FUSED, WORDS = card("workers", "2"), card("fused_sgd"), Card(name="words", choice="7")
+
+
+def model_edit(**more):
+    return Card(name="mine", patch=[Edit("model", "{model}.eval()")], **more)
+
+
+@pytest.fixture
+def hand_over(monkeypatch, tmp_path):
+    def call(*cards, patch="p.patch", failing=(), is_late=False):
+        def objection(self, ways):
+            if is_late:
+                raise OutOfTime
+            if any(way.card.name in failing for way in ways):
+                return "it fails"
+            self.numerics = "same"
+
+        monkeypatch.setattr(Confirmation, "_objection", objection)
+        write("net = Net()\nSGD(p)\nDataLoader(rows, num_workers=args.jobs)")
+        status = status_of(
+            Observation("model", [site("Net()", "net")]),
+            Observation("optimizer", [site("SGD(p)")], "SGD"),
+            Observation("loader", [site("jobs)")]),
+            options=[Option("--jobs", "value", "jobs")],
+        )
+        target = ScriptTarget(["python", "train.py"], {}, tmp_path, None)
+        runner = SimpleNamespace(target=target, scratch=SimpleNamespace(new_folder=Path.cwd))
+        rungs = [Rung(name="baseline", verdict="baseline")]
+        result = LadderResult(environment=ENVIRONMENT, settings={}, rungs=rungs)
+
+        def run_words(cards):
+            return ["perfadvisor", "run", "--opt", ",".join(each.label for each in cards), "--"]
+
+        patching.hand_over(result, cards, status, runner, patch and Path(patch), run_words)
+        return result
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("cards", "how", "plugins", "options"),
+    [
+        ([WORKERS, FUSED], {}, "", " --jobs 2"),
+        ([WORKERS, FUSED, WORDS], {}, "words=7", " --jobs 2"),
+        ([WORKERS, FUSED], {"patch": None}, "fused_sgd", " --jobs 2"),
+        ([WORKERS, FUSED], {"failing": ["workers"]}, "workers=2", ""),
+        ([WORKERS, FUSED], {"is_late": True}, "workers=2,fused_sgd", ""),
+        ([WORDS, FUSED, model_edit(after=["words"])], {}, "words=7,mine", ""),
+        (
+            [FUSED, model_edit(requires=["fused_sgd"])],
+            {"failing": ["fused_sgd"]},
+            "fused_sgd,mine",
+            "",
+        ),
+        ([WORKERS, Card(name="w", requires=["workers"])], {}, "workers=2,w", " --jobs 2"),
+    ],
+)
+def test_what_no_edit_reaches_is_turned_on_by_run(hand_over, cards, how, plugins, options):
+    run = f"perfadvisor run --opt {plugins} -- " if plugins else ""
+    assert " ".join(hand_over(*cards, **how).optimized_command) == f"{run}python train.py{options}"
+    assert not Path("p.patch").exists() or "eval" not in Path("p.patch").read_text()
+
+
+def test_with_nothing_to_keep_there_is_no_command(hand_over):
+    assert hand_over().optimized_command is None
+
+
+def ending(result):
+    return [block.text for block in ladder_page(result).sections[-1].blocks]
+
+
+def test_a_page_ends_with_the_patch_and_then_the_command(hand_over):
+    assert ending(hand_over(FUSED, WORDS)) == [
+        "Apply the patch:",
+        "patch -p1 < p.patch",
+        "Then run your training, with perfadvisor turning on words:",
+        "perfadvisor run --opt words=7 -- python train.py",
+    ]
+
+
+def test_a_patch_that_loses_its_race_is_not_handed_over(hand_over):
+    result = hand_over(FUSED)
+    result.command = "perfadvisor run --opt fused_sgd -- python train.py"
+    estimate = SimpleNamespace(interval=None, verdict="slower")
+    outcome = SimpleNamespace(estimate=estimate, rounds=[], diverged=False)
+    runner = SimpleNamespace(race=lambda *_, **__: outcome)
+    cost = SimpleNamespace(least=0, allowed=10)
+    patching.race(result, runner, None, [FUSED], cost, Budget(100, strict=False))
+    title = "Run your training, with perfadvisor turning on fused_sgd:"
+    assert ending(result) == [title, result.command]
