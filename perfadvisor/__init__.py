@@ -7,6 +7,17 @@ from perfadvisor.api import advise, apply, ladder, profile
 from perfadvisor.errors import Failure
 from perfadvisor.findings import Finding, Profile, Where
 from perfadvisor.hooks import Edit, Optimization, Training, hookimpl
+from perfadvisor.integration import (
+    FrameworkRun,
+    Integration,
+    enclosing,
+    integrations,
+    integrations_in_use,
+    is_instance,
+    model_switches,
+)
+from perfadvisor.patching import turn_off
+from perfadvisor.protocol import Option
 
 if TYPE_CHECKING:
     from perfadvisor.report.displayed import AdviseResult, LadderResult
@@ -17,16 +28,25 @@ __all__ = [
     "Edit",
     "Failure",
     "Finding",
+    "FrameworkRun",
+    "Integration",
     "LadderResult",
     "Optimization",
+    "Option",
     "Profile",
     "Training",
     "Where",
     "advise",
     "apply",
+    "enclosing",
     "hookimpl",
+    "integrations",
+    "integrations_in_use",
+    "is_instance",
     "ladder",
+    "model_switches",
     "profile",
+    "turn_off",
 ]
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
     from perfadvisor.findings import Finding, Profile
+    from perfadvisor.integration import Integration
 
 hookimpl = pluggy.HookimplMarker("perfadvisor")
 _hookspec = pluggy.HookspecMarker("perfadvisor")
@@ -44,7 +45,7 @@ class Edit:
         "start", "model", "forward", "loader", "optimizer", "zero_grad", "copy", "call", "keyword"
     ]
     code: str
-    #: At "optimizer", the only class that it is for.
+    #: At "optimizer" and "model", the only class that it is for.
     name: str = ""
 
 
@@ -74,7 +75,7 @@ class Optimization:
     slow_start: bool = False
     #: What `--patch` writes.
     patch: Sequence[Edit] = ()
-    #: The option that does the same under "lightning" or "transformers".
+    #: By the name of an integration: that framework's option for it, as `Class(keyword=value)`.
     framework_options: Mapping[str, str] = field(default_factory=dict)
     #: For a part of an error message, what the user can do about that error.
     remedies: Mapping[str, str] = field(default_factory=dict)
@@ -147,6 +148,10 @@ class Hooks:
         """A rule of `advise`. It runs in the coordinator, and takes only `profile`."""
 
     @_hookspec
+    def perfadvisor_integration(self) -> Integration | None:
+        """In a module of the group `perfadvisor.integrations`: return the integration."""
+
+    @_hookspec
     def perfadvisor_unavailable(
         self, training: Training, choice: str | None, settings: Settings
     ) -> str | None:
@@ -172,6 +177,12 @@ class Hooks:
         self, training: Training, choice: str | None, settings: Settings
     ) -> Sequence[str] | None:
         """Values of `choice` for a ladder to try, in order, for as long as they get faster."""
+
+    @_hookspec
+    def perfadvisor_edits(
+        self, training: Training, choice: str | None, settings: Settings
+    ) -> Sequence[Edit] | None:
+        """In a script: the edits for this very training, in place of its card's `patch`."""
 
     @_hookspec
     def perfadvisor_detail(

@@ -29,6 +29,8 @@ EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
 WAITING = "all_reduce"
 # Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
 CHECKED_STEPS = 2
+#: A first step, a lead-up, two checked steps and a turn.
+MIN_SCRIPT_STEPS = 8
 #: Two of `CheckReport.settings`.
 WEIGHTS_SETTING, BATCHES_SETTING = "the number of weights", "the number of batches in an epoch"
 
@@ -134,6 +136,8 @@ class Instructions(Message):
     node: str = ""
     port: int = 0
     write_limit: int = 2**62
+    #: Which of a script's trainings is measured, from 1.
+    training: int = 1
 
 
 # How a worker ends badly
@@ -159,10 +163,15 @@ class Fault(Message):
     rank: int | None = None
     #: False for an error that a script may yet catch.
     is_fatal: bool = True
-    #: Those that a finished script took.
+    #: Those that a script took before it finished or failed.
     steps: int = 0
     #: If it happened on another than the first.
     node: str = ""
+
+    def is_like(self, other: Fault) -> bool:
+        """The same error after as many steps. Its line may differ, since an edit moves lines."""
+        texts = {each.text.rpartition(" (")[0] or each.text for each in (self, other)}
+        return self.steps == other.steps and len(texts) == 1
 
 
 # What a worker says
@@ -208,6 +217,8 @@ class Answer(Message):
     switches: bool = False
     #: It has a hook that may freeze the step or the optimizer, so that others' switches miss them.
     takes_over: bool = False
+    #: The fields of each `Edit` that it wrote for this very training, in place of its own `patch`.
+    edits: list[dict[str, str]] = field(default_factory=list)
 
 
 class Gpu(Message):
@@ -223,6 +234,9 @@ class Site(Message):
     line: int
     end_line: int | None = None
     end_column: int | None = None
+    #: Where a model was made: the expressions that were that very object in this frame afterwards,
+    #: such as "model" or "trainer.model". A wrapper of torch's around it counts as the model.
+    holders: list[str] = field(default_factory=list)
 
 
 class Observation(Message):
@@ -238,8 +252,10 @@ class Observation(Message):
     fused: bool = False
     batch: int | None = None
     workers: int = 0
-    #: It was called from the user's own line, and not by a library on its behalf.
+    #: It was called or constructed by the user's own line, and not by a library on its behalf.
     is_direct: bool = True
+    #: The keywords that its constructor takes. None if it takes any.
+    accepts: list[str] | None = None
     #: Of a forward pass: what it returns, and the keys or places in that of fp32 tensors.
     gives: Literal["tensor", "mapping", "sequence", "other"] = "other"
     floats: list[str | int] = field(default_factory=list)
@@ -249,14 +265,18 @@ class Observation(Message):
     #: Of a model: the methods of `nn.Module` that it overrides, and a child with all its weights.
     own_methods: list[str] = field(default_factory=list)
     inner: str = ""
+    #: Of a model that only wraps a network: the class of that.
+    network: str = ""
+    #: Of a model that the steps call only in parts: the names of those.
+    parts: list[str] = field(default_factory=list)
 
 
 class Option(Message):
     """One that the script's command line takes."""
 
-    #: Such as `--num-workers`, or `data.num_workers` for a key of Hydra's.
+    #: Such as `--num-workers`, or `data.num_workers` for a key that is set as `KEY=VALUE`.
     word: str
-    #: "open" is a part of a Hydra config that takes further keys.
+    #: "open" is a part of a config that takes further keys, each set as `WORD` + `KEY=VALUE`.
     kind: Literal["switch", "value", "key", "open"]
     #: The variable that it sets or, if it is "open", the class that it is passed to.
     name: str
@@ -265,9 +285,41 @@ class Option(Message):
     aliases: list[str] = field(default_factory=list)
 
 
+class Framework(Message):
+    """One that takes part in the training. The last three are as in `FrameworkRun`."""
+
+    name: str
+    title: str
+    #: The call that takes its options. Its name is the class of the object that was configured.
+    call: Observation | None = None
+    #: The names of that class and of those that it inherits from.
+    classes: list[str] = field(default_factory=list)
+    options: dict[str, dict[str, str]] = field(default_factory=dict)
+    companions: dict[str, dict[str, str]] = field(default_factory=dict)
+    statements: dict[str, str] = field(default_factory=dict)
+
+
+class Schedule(Message):
+    """How long the training is, in optimizer steps. None is unknown."""
+
+    steps: int | None = None
+    #: False if something that cannot be foreseen may end it sooner, or skip steps.
+    is_exact: bool = False
+    #: Where that number comes from, in words.
+    source: str = ""
+    #: 0 is never, or only after the last step.
+    validates_every: int | None = None
+    saves_every: int | None = None
+    #: The optimizer steps that were taken before the probe counted the first.
+    uncounted: int = 0
+    #: Which of the script's trainings this is, from 1, and where others seem to follow.
+    training: int = 1
+    later_trainings: list[Site] = field(default_factory=list)
+
+
 class ScriptFacts(Message):
     observations: list[Observation]
-    framework: str | None = None
+    frameworks: list[Framework] = field(default_factory=list)
     backend: str | None = None
     #: "FSDP2", "FSDP1" or "DTensor".
     sharding: str | None = None
@@ -277,6 +329,9 @@ class ScriptFacts(Message):
     first_step_seconds: float = 0.0
     first_epoch_start: float = 0.0
     options: list[Option] = field(default_factory=list)
+    schedule: Schedule = field(default_factory=Schedule)
+    #: Of the integrations that could not read their framework.
+    errors: list[str] = field(default_factory=list)
 
     def of_kind(self, *kinds: str) -> list[Observation]:
         return [each for kind in kinds for each in self.observations if each.kind == kind]

@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from perfadvisor import integrations_in_use
 from perfadvisor.worker import torch_compat
 
 #: The walk is breadth first, and ends after this many objects.
@@ -58,7 +59,8 @@ def _is_of_the_training(thing: Any) -> bool:
     """A collator may refer to the model or the trainer, which change all the time."""
     if issubclass(type(thing), torch.nn.Module):
         return any(weight.requires_grad for weight in thing.parameters())
-    return type(thing).__name__.endswith("Trainer")
+    is_own_trainer = type(thing).__name__.endswith("Trainer")
+    return is_own_trainer or any(each.is_trainer(thing) for each in integrations_in_use())
 
 
 def _parts(name: str, thing: Any) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor import Optimization, Training, hookimpl, model_switches
 from perfadvisor.worker.torch_compat import own_buffers
 
 
@@ -26,7 +26,6 @@ def perfadvisor_describe() -> Optimization:
         conflicts=("compile", "compile_reduce_overhead", "compile_max_autotune"),
         hurts="each step runs most of the forward pass twice",
         edit="torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False) for each block",
-        framework_options={"transformers": "TrainingArguments(gradient_checkpointing=True)"},
         order=90,
         default_for=(),
     )
@@ -101,15 +100,9 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_model(model: nn.Module) -> None:
-    # A Hugging Face block writes to a cache of keys, which only the model's own switch turns off.
-    # That switch is not for other models, since it lets batch norm's statistics move twice.
-    for part in model.modules():
-        has_cache = hasattr(getattr(part, "config", None), "use_cache")
-        if has_cache and getattr(part, "supports_gradient_checkpointing", False):
-            newer = getattr(part, "activation_checkpointing_enable", None)
-            enable: Any = newer or part.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
-            return
+    for _, turn_on in model_switches([model], "checkpointing"):
+        turn_on()
+        return
     # On the instance, and not in a wrapper, so that the keys of a checkpoint stay as they are.
     blocks = list(_blocks(model))
     for part in blocks or _chains(model):
@@ -123,5 +116,4 @@ def _count(training: Training) -> int:
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    parts = (part for model in training.models for part in model.modules())
-    return bool(_count(training)) or any(getattr(p, "gradient_checkpointing", 0) for p in parts)
+    return bool(_count(training) or model_switches(training.models, "no_checkpointing"))

@@ -20,7 +20,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="a NaN in the backward pass no longer raises an error",
         edit=_OFF,
         patch=(Edit("call", _OFF, "set_detect_anomaly"), Edit("call", _OFF, "detect_anomaly")),
-        framework_options={"lightning": "Trainer(detect_anomaly=False)"},
         saves={"forward": 0.5, "backward": 0.5},
         own_options=("detect_anomaly=false",),
         order=2,

@@ -23,10 +23,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="without bf16 instructions it is many times slower; it keeps 3 bits fewer than fp16",
         edit="with torch.autocast(device.type, dtype=torch.bfloat16): output = model(inputs)",
         patch=(Edit("forward", 'torch.autocast("{device}", dtype=torch.bfloat16)'),),
-        framework_options={
-            "lightning": 'Trainer(precision="bf16-mixed")',
-            "transformers": "TrainingArguments(bf16=True)",
-        },
         saves={"forward": 0.5, "backward": 0.5},
         computes_in="bf16",
         own_options=OWN_OPTIONS,

@@ -26,7 +26,7 @@ def perfadvisor_describe() -> Optimization:
         changes="batches",
         hurts="a batch is no random sample any more, and a mean over tokens favours short texts",
         edit="sort each 16 batches' samples by length and cut them into batches again, in a "
-        "batch_sampler; in the Hugging Face Trainer, group by length",
+        "batch_sampler",
         saves={"forward": 0.4, "backward": 0.4},
         settings={"pool": 16},
         order=7,

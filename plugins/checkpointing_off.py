@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl, model_switches
 from perfadvisor.worker import torch_compat
 
 #: Of the free memory. A longer batch may come.
@@ -113,11 +112,10 @@ def perfadvisor_setup(training: Training) -> None:
     found.is_due = False
     if found.needed and not found.undo and not perfadvisor_unavailable(training):
         found.undo.append(torch_compat.around_checkpoints(contextlib.nullcontext, bypass=True))
-        # Compiled code has checkpoints of its own, so a Hugging Face model is told as well.
-        for part in (part for model in training.models for part in model.modules()):
-            if getattr(part, "gradient_checkpointing", None) is True:
-                found.undo.append(partial(setattr, part, "gradient_checkpointing", True))
-                part.gradient_checkpointing = False  # type: ignore[assignment]
+        # Compiled code has checkpoints of its own, so a model with a switch is told as well.
+        found.undo += [
+            turn_on() for _, turn_on in model_switches(training.models, "no_checkpointing")
+        ]
 
 
 @hookimpl

@@ -21,10 +21,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="in short runs, and when shapes keep changing, since each change compiles again",
         edit="model.compile()",
         patch=(Edit("model", "{model}.compile()"),),
-        framework_options={
-            "lightning": "trainer.fit(torch.compile(model))",
-            "transformers": "TrainingArguments(torch_compile=True)",
-        },
         saves={"forward": 0.25, "backward": 0.25},
         own_options=("compile=true", "torch_compile=true", "torchcompile=inductor"),
         order=60,

@@ -23,7 +23,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="it compiles for several times as long as compile",
         edit=f'model.compile(mode="{_MODE}")',
         patch=(Edit("model", f'{{model}}.compile(mode="{_MODE}")'),),
-        framework_options={"transformers": f'TrainingArguments(torch_compile_mode="{_MODE}")'},
         saves={"forward": 0.05, "backward": 0.05},
         order=62,
         default_for=(),

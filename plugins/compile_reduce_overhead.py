@@ -23,9 +23,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="when shapes change; and an output that is kept past its step must be cloned",
         edit='model.compile(mode="reduce-overhead")',
         patch=(Edit("model", '{model}.compile(mode="reduce-overhead")'),),
-        framework_options={
-            "transformers": 'TrainingArguments(torch_compile_mode="reduce-overhead")'
-        },
         saves={"forward": 0.4, "backward": 0.4},
         order=64,
         default_for=(),

@@ -16,7 +16,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="when input shapes keep changing, since each new shape is tuned again",
         edit="torch.backends.cudnn.benchmark = True",
         patch=(Edit("start", "torch.backends.cudnn.benchmark = True"),),
-        framework_options={"lightning": "Trainer(benchmark=True)"},
         saves={"forward": 0.1, "backward": 0.1},
         own_options=("cudnn_benchmark=true",),
         order=50,

@@ -28,10 +28,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="DDP raises in any later step that leaves a parameter out",
         edit="DistributedDataParallel(..., find_unused_parameters=False)",
         patch=(Edit("keyword", "find_unused_parameters=False"),),
-        framework_options={
-            "transformers": "TrainingArguments(ddp_find_unused_parameters=False)",
-            "lightning": 'Trainer(strategy="ddp")',
-        },
         remedies={"Expected to have finished reduction": "some steps leave a parameter unused"},
         saves={"forward": 0.05, "backward": 0.05},
         own_options=("find_unused_parameters=false", "ddp_find_unused_parameters=false"),

@@ -29,7 +29,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="unlike autocast it keeps no layer in fp32, and the model's outputs are bf16",
         edit=f"fully_shard(..., {_POLICY})",
         patch=(Edit("keyword", _POLICY, "fully_shard"),),
-        framework_options={"transformers": "TrainingArguments(bf16=True)"},
         saves={"forward": 0.5, "backward": 0.5},
         computes_in="bf16",
         own_options=("mixed_precision=bf16", "bf16=true"),

@@ -19,7 +19,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="its state must have the layout of its parameters",
         edit="torch.optim.AdamW(..., fused=True)",
         patch=(Edit("optimizer", "fused=True", "Adam"), Edit("optimizer", "fused=True", "AdamW")),
-        framework_options={"transformers": 'TrainingArguments(optim="adamw_torch_fused")'},
         saves={"optimizer": 0.7},
         own_options=("fused=true",),
         order=35,

@@ -26,7 +26,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="workers no longer see changes made to the data set between epochs",
         edit="DataLoader(..., persistent_workers=True)",
         patch=(Edit("loader", "persistent_workers=True"),),
-        framework_options={"transformers": "TrainingArguments(dataloader_persistent_workers=True)"},
         saves={"epoch_start": 0.9},
         own_options=("persistent_workers=true", "dataloader_persistent_workers=true"),
         order=6,

@@ -22,10 +22,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="when the host is short of memory, since pinned pages cannot be swapped",
         edit="DataLoader(..., pin_memory=True), and batch.to(device, non_blocking=True)",
         patch=(Edit("loader", "pin_memory=True"), Edit("copy", "non_blocking=True")),
-        framework_options={
-            "transformers": "TrainingArguments(dataloader_pin_memory=True, "
-            'accelerator_config={"non_blocking": True})'
-        },
         saves={"data": 0.3, "other": 0.3},
         own_options=("pin_memory=true", "pin_mem=true"),
         order=8,

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl, model_switches
 from perfadvisor.worker import torch_compat
 
 from ._attending import Attention, scores_of
@@ -68,7 +68,7 @@ def perfadvisor_describe() -> Optimization:
         aliases=("fused_attention", "flash_attention", "scaled_dot_product_attention"),
         hurts="on a CPU it is fused only without dropout; its dropout masks are other ones",
         edit="F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p), in place of the "
-        'lines that the table names; for a Hugging Face model, attn_implementation="sdpa"',
+        'lines that the table names; or the model\'s own attn_implementation="sdpa"',
         patch=(Edit("keyword", 'attn_implementation="sdpa"'),),
         saves={"forward": 0.2, "backward": 0.2},
         own_options=("attn_implementation=sdpa", "attn_impl=sdpa", "sdpa=true"),
@@ -79,15 +79,6 @@ def perfadvisor_describe() -> Optimization:
 
 def _of(training: Training) -> _Found:
     return _found.setdefault(training, _Found())
-
-
-def _with_own_switch(model: nn.Module) -> list[Any]:
-    """The outermost Hugging Face models in it that attend by hand, and need not."""
-    config: Any = getattr(model, "config", None)
-    if not hasattr(model, "set_attn_implementation"):
-        return [each for child in model.children() for each in _with_own_switch(child)]
-    is_eager = config._attn_implementation == "eager" and not config.output_attentions
-    return [model] if is_eager and model._supports_sdpa else []
 
 
 def _begin(name: str, args: Any, kwargs: Any, result: Any) -> tuple[Plan, Tensor] | None:
@@ -181,7 +172,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
     found = _of(training)
     if training.host != "script":
         return "the built-in models have no attention"
-    has_switch = any(map(_with_own_switch, training.models))
+    has_switch = model_switches(training.models, "sdpa")
     if not found.has_watched or found.sites or found.was_fused or found.undo or has_switch:
         return None
     if found.has_look_alike:
@@ -193,9 +184,8 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 def perfadvisor_model(model: nn.Module, training: Training) -> None:
     found = _of(training)
     found.is_on = True
-    for each in _with_own_switch(model):
-        each.set_attn_implementation("sdpa")
-        found.undo[id(each)] = partial(each.set_attn_implementation, "eager")
+    for each, turn_on in model_switches([model], "sdpa"):
+        found.undo[id(each)] = turn_on()
         for part in each.modules():
             found.sites.pop(part, None)
     for module in model.modules():
@@ -233,7 +223,7 @@ def perfadvisor_in_effect(training: Training) -> bool:
     found = _of(training)
     if found.sites:
         return found.is_on and any(site.has_fused for site in found.sites.values())
-    return bool(found.undo) or (found.was_fused and not any(map(_with_own_switch, training.models)))
+    return bool(found.undo) or (found.was_fused and not model_switches(training.models, "sdpa"))
 
 
 @hookimpl

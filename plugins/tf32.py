@@ -20,7 +20,6 @@ def perfadvisor_describe() -> Optimization:
         hurts="where products need all of fp32's precision",
         edit=_ON,
         patch=(Edit("start", _ON),),
-        framework_options={"transformers": "TrainingArguments(tf32=True)"},
         saves={"forward": 0.3, "backward": 0.3},
         own_options=("tf32=true", "allow_tf32=true"),
         order=9,

@@ -31,7 +31,6 @@ def perfadvisor_describe() -> Optimization:
         changes="nothing",
         edit="DataLoader(..., num_workers=N)",
         patch=(Edit("loader", "num_workers={choice}"),),
-        framework_options={"transformers": "TrainingArguments(dataloader_num_workers={choice})"},
         saves={"data": 0.8},
         own_options=("num_workers={choice}", "workers={choice}", "dataloader_num_workers={choice}"),
         order=4,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from perfadvisor import Finding, Profile, hookimpl
+from perfadvisor import Finding, Profile, hookimpl, integrations
 
 from ._shared import PASSES, busiest_line, grouped, of_step, total
 
@@ -46,8 +46,9 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     edit = "call torch.nn.functional.scaled_dot_product_attention"
     if softmax[0].layer == "MultiheadAttention":
         edit = "give MultiheadAttention need_weights=False"
-    elif "transformers/" in softmax[0].line.file:
-        edit = 'load the model with attn_implementation="sdpa"'
+    for framework in integrations():
+        if any(f"{package}/" in softmax[0].line.file for package in framework.packages):
+            edit = framework.remedies.get("sdpa", edit)
     stays = profile.device == "cpu" and any("bernoulli" in cost.operator for cost in costs)
     if stays:
         evidence += " On a CPU it is fused only without dropout, so most of the gain is a GPU's."

@@ -16,7 +16,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     if not seen.get("tokens") or (share := 1 - seen["real"] / seen["tokens"]) < PADDED_SHARE:
         return None
     evidence = f"{share:.0%} of the tokens that the model gets are padding, by {seen['source']}."
-    edit = "batch by length (in the Hugging Face Trainer, group by length), or pack short rows"
+    edit = "batch by length, or pack short rows"
     if (in_every_row := 1 - seen["trimmed"] / seen["tokens"]) > share / 2:
         evidence += f" {in_every_row:.0%} are in columns that no row uses."
         edit = f"pad each batch only to its longest row; then {edit}"

@@ -11,7 +11,7 @@ import perfadvisor
 LAYERS = [
     *("__main__", "testing", "__init__", "api", "cli", "commands", "kit", "report", "advisor"),
     *("verify", "script", "trainer", "workload", "measure", "registry", "process", "results"),
-    *("worker", "protocol", "files", "errors", "hooks", "findings"),
+    *("worker", "integration", "patching", "protocol", "files", "errors", "hooks", "findings"),
 ]
 #: The modules that run in a worker, and so may import torch.
 WITH_TORCH = (
@@ -23,7 +23,11 @@ WITH_TORCH = (
     ),
 )
 COMPAT = ROOT / "perfadvisor/worker/torch_compat.py"
-SOURCE = [p for top in ("perfadvisor", "plugins", "rules") for p in (ROOT / top).rglob("*.py")]
+SOURCE = [
+    p
+    for top in ("perfadvisor", "integrations", "plugins", "rules")
+    for p in (ROOT / top).rglob("*.py")
+]
 
 
 def imports(path, at_top_only=False):
@@ -66,6 +70,10 @@ def test_every_private_name_of_torchs_is_in_one_module():
         "_current_frames",
         "_actions",
         "_target_",
+        "_initializing",
+        "_do_train",
+        "_every_n_train_steps",
+        "_exit",
         "_codecs",
         "_reconstruct",
         "_frombuffer",
@@ -104,7 +112,9 @@ def test_the_coordinator_imports_no_torch_and_help_nothing_heavy():
     python("-P", "-c", code, cold=True)
 
 
-@pytest.mark.parametrize("folder", ["plugins", "rules", "examples/perfadvisor-flush-denormal"])
+@pytest.mark.parametrize(
+    "folder", ["integrations", "plugins", "rules", "examples/perfadvisor-flush-denormal"]
+)
 def test_plugins_import_only_the_public_api_and_torch_compat(folder):
     used = {name for path in (ROOT / folder).glob("*.py") for name in imports(path)}
     ours = {name for name in used if name.startswith("perfadvisor") and "torch_compat" not in name}
@@ -134,3 +144,15 @@ def test_what_runs_in_a_scripts_environment_imports_with_only_pluggy_and_torch()
             importlib.import_module(name)
     """
     python("-P", "-c", code, cold=True)
+
+
+def test_only_an_integration_names_its_framework():
+    names = re.compile(
+        r"transformers|hugging ?face|TrainingArguments|\baccelerate\b|lightning|hydra|omegaconf"
+        r"|ultralytics|\byolo|\bHF_|\btrl\b|\bpeft\b",
+        re.IGNORECASE,
+    )
+    # Liger keeps its loss in a module of that name.
+    texts = {p: p.read_text().replace("liger_kernel.transformers", "") for p in SOURCE}
+    naming = {path for path, text in texts.items() if names.search(text)}
+    assert {path.parent for path in naming} == {ROOT / "integrations"}

@@ -12,6 +12,7 @@ from perfadvisor.advisor.rules import apply_rules, likely_ms
 from perfadvisor.advisor.scaling import Plain
 from perfadvisor.advisor.timeline import Timeline
 from perfadvisor.findings import Finding, Profile
+from perfadvisor.integration import integrations
 from perfadvisor.results.advice import AdviseResult, GpuFigures, Recommendation
 from perfadvisor.results.base import Environment
 
@@ -35,6 +36,8 @@ class Subject:
     ruled_out: Collection[str] = ()
     #: What the proof must stand on.
     stack: Sequence[str] = ()
+    #: The names of the integrations that took part in it.
+    frameworks: Sequence[str] = ()
 
 
 class Live(Protocol):
@@ -103,6 +106,13 @@ def _proof(finding: Finding, names: Sequence[str], subject: Subject) -> str | No
     return f"{run} a.json; {' '.join(given)} {run} b.json; perfadvisor compare a.json b.json"
 
 
+def _remedies(finding: Finding, subject: Subject) -> list[str]:
+    """What the training's frameworks offer for it."""
+    own = (each.remedies for each in integrations() if each.name in subject.frameworks)
+    found = (remedies.get(name, "") for remedies in own for name in finding.optimizations)
+    return [each for each in found if each not in str(finding.edit)]
+
+
 def _recommend(finding: Finding, judged: Summary, subject: Subject) -> Recommendation | None:
     ruled_out = {*subject.ruled_out, *judged.already_on}
     names = [name for name in finding.optimizations if name not in ruled_out]
@@ -123,7 +133,7 @@ def _recommend(finding: Finding, judged: Summary, subject: Subject) -> Recommend
         likely_speedup=run_ms / (run_ms - min(saving, max(0.0, likely_ms(finding)))),
         max_step_speedup=None if finding.is_outside_step else step_ms / (step_ms - saving),
         optimizations=names,
-        edit=str(finding.edit) or None,
+        edit="; ".join(filter(None, [str(finding.edit), *_remedies(finding, subject)])) or None,
         command=_proof(finding, names, subject) if judged.is_training else None,
     )
 

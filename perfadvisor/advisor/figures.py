@@ -213,7 +213,9 @@ def summarise(timeline: Timeline, plain: Plain | None = None) -> Summary:
         gpu=_gpu_figures(timeline, lanes),
         compute_ms=profile.compute_ms,
         waiting_ms=profile.communication_wait_ms,
-        loader_wait_percent=100 * profile.loader_wait_ms / (profile.step_ms or 1),
+        loader_wait_percent=100 * profile.loader_wait_ms / (profile.step_ms or 1)
+        if profile.phases_ms.get("data")
+        else None,
         launch_lag_us=profile.launch_lag_us,
         top_kernels=_top(work, profile.step_ms),
         top_operators=_top(operators, profile.step_ms),

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from typer import Argument
 
 from perfadvisor.cli import options
-from perfadvisor.cli.options import SANDBOX, WORKLOAD, flag, switch, takes
+from perfadvisor.cli.options import RUN, SANDBOX, WORKLOAD, flag, switch, takes
 from perfadvisor.errors import BadInput
 
 if TYPE_CHECKING:
     from perfadvisor.commands._job import Job
 
-_CLIMBING = ("command", "opt", "plugins", "budget", "one_at_a_time", "patch", *SANDBOX)
+_CLIMBING = ("command", "opt", "plugins", "budget", "one_at_a_time", "patch", *RUN, *SANDBOX)
 _TRIES = ("tries", "try_env")
 
 
@@ -63,7 +63,7 @@ def verify(
     verify(job, steps, patch, candidate)
 
 
-@takes("opt", "plugins", "budget", *SANDBOX, "timeout", *WORKLOAD, needs_linux=False)
+@takes("opt", "plugins", "budget", *RUN, *SANDBOX, "timeout", *WORKLOAD, needs_linux=False)
 def advise(
     job: "Job",
     given: list[str] | None = Argument(

@@ -63,6 +63,8 @@ _SCRIPT = "Your own training, such as: -- python train.py, or -- train.ipynb"
 _BUDGET = "For the whole command. [default: enough for a verdict; for advise, start-up and 20 s]"
 _TIMEOUT = "How long a worker may be silent before it counts as hung."
 _TRY = "A rung that gives your script these arguments too. Repeatable."
+_TRAINING = "Measure the Nth training of a script or notebook that has several. [default: 1]"
+_TOTAL_STEPS = "The optimizer steps in your script's whole run. [default: as it shows them]"
 _WRITES = "What one run of your script may write. [default: 16, or a quarter of the free disk]"
 _UNPROTECTED = "Go on where this system cannot fully protect your files."
 #: The type and the flag, by the field of `Job` that each fills.
@@ -72,9 +74,11 @@ _JOB: dict[str, tuple[Any, Any]] = {
     "plugins": (list[Path], PLUGINS),
     "budget": (float, flag("SECONDS", _BUDGET, positive=True)),
     "one_at_a_time": (bool, switch("--one-at-a-time", _ALTERNATE)),
-    "patch": (Path, flag("FILE", "Write the edits to a script as a unified diff.")),
+    "patch": (Path, flag("FILE", "Write a script's edits as a diff, or a notebook's as a copy.")),
     "tries": (list[str], flag('"ARGS"', _TRY, "--try")),
     "try_env": (list[str], flag("NAME=VALUE", "A rung that sets this variable. Repeatable.")),
+    "training": (int, flag("N", _TRAINING, positive=True)),
+    "total_steps": (int, flag("N", _TOTAL_STEPS, positive=True)),
     "allow_unprotected": (bool, switch("--allow-unprotected", _UNPROTECTED)),
     "allow_network": (bool, switch("--allow-network", "Give your script the network at once.")),
     "no_network": (bool, switch("--no-network", "Never open the network for your script.")),
@@ -110,6 +114,7 @@ _WORKLOAD: dict[str, tuple[Any, Any]] = {
 }
 _OUTPUTS = {"json": (Path, JSON), "html": (Path, HTML), "markdown": (Path, MARKDOWN)}
 WORKLOAD = tuple(_WORKLOAD)
+RUN = ("training", "total_steps")
 SANDBOX = ("allow_unprotected", "allow_network", "no_network", "write_limit")
 Command = Callable[..., None]
 

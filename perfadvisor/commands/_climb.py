@@ -30,6 +30,7 @@ from perfadvisor.results.cards import Card, describe_stack, with_tried
 from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
 from perfadvisor.script.editing import patching
 from perfadvisor.script.editing.ways import advise
+from perfadvisor.script.target import ScriptTarget
 from perfadvisor.workload.request import Request
 
 #: For the work between a script's steps, once something is recommended.
@@ -49,6 +50,8 @@ class Asked(BaseModel):
     patch: Path | None = None
     tries: list[str] = []
     try_env: list[str] = []
+    training: int | None = None
+    total_steps: int | None = None
     folder: Path = Field(default_factory=Path.cwd)
 
     @classmethod
@@ -63,6 +66,7 @@ class Asked(BaseModel):
             raise BadInput("--no-measure cannot choose. Name the optimizations with --opt A,B.")
         shared = {"plugins": job.plugins, "command": job.command, "patch": job.patch}
         shared |= {"tries": job.tries, "try_env": job.try_env}
+        shared |= {"training": job.training, "total_steps": job.total_steps}
         return cls.model_validate({"workload": job.request, "opt": job.names, **shared, **more})
 
 
@@ -155,6 +159,8 @@ class Climb:
             steps_per_epoch=survey.statuses[0].steps_per_epoch,
             rungs=[baseline],
         )
+        if isinstance(target, ScriptTarget):
+            result.total_steps = target.steps_in_the_run(survey.statuses[0])
         if earlier:
             names = {card.name for card in self._cards}
             result.rungs = [earlier.rungs[0], *(r for r in earlier.rungs[1:] if r.name in names)]
@@ -223,7 +229,9 @@ class Climb:
         if (share := result.share_saved()) and result.steps_per_epoch and step_ms:
             result.seconds_saved_per_epoch = result.steps_per_epoch * step_ms * share / 1000
         if self.job.command:
-            result.edits, _ = advise(survey.statuses[0], winners, self.job.command)
+            result.edits, _ = advise(
+                survey.statuses[0], survey.with_edits(winners), self.job.command
+            )
         else:
             result.edits = [
                 Advice(optimization=card.name, code=card.edit, caution=card.hurts or None)
@@ -236,14 +244,15 @@ class Climb:
         self._advise(result, survey, winners)
         if self.job.command:
             self.display.activity("running the edits")
+            cards = survey.with_edits(winners)
             patched = patching.hand_over(
-                result, winners, survey.statuses[0], runner, self.job.patch
+                result, cards, survey.statuses[0], runner, self.job.patch, self._run_words
             )
             if patched and not self.asked.no_measure:
                 self.display.activity("the patched script: measuring")
                 cost = Forecast(survey).fresh_race()
                 patching.race(result, runner, patched, winners, cost, budget)
-            flags = ["--patch", result.patch.file] if result.patch else []
+            flags = ["--patch", result.patch.diff] if result.patch and result.patch.diff else []
             flags += ["--candidate", result.own_command] if result.own_command else []
             if flags:
                 words = ["perfadvisor", "verify", *flags, "--", *self.job.command]
@@ -275,12 +284,19 @@ class Climb:
         result.warnings = list(dict.fromkeys(others + self._race_warnings))
         self.folder.save(result)
 
-    def _command(self, name: str, winners: list[Card]) -> str:
+    def _flags(self, winners: Sequence[Card]) -> list[str]:
         # Every file, since a setting among the arguments may be for one that did not win.
         has_settings = any(card.settings for card in self._cards if card not in winners)
         labels = ",".join(card.label for card in winners if not card.is_tried)
-        words = ["perfadvisor", name, *(["--opt", labels] if labels else [])]
-        words += plugin_flags(self._cards if has_settings else winners)
+        return ["--opt", labels] * bool(labels) + plugin_flags(
+            self._cards if has_settings else winners
+        )
+
+    def _run_words(self, cards: Sequence[Card]) -> list[str]:
+        return ["perfadvisor", "run", *self._flags(cards), *self.job.request.flags(), "--"]
+
+    def _command(self, name: str, winners: list[Card]) -> str:
+        words = ["perfadvisor", name, *self._flags(winners)]
         job = replace(self.job, command=with_tried(self.job.command, winners))
         if name == "verify" and job.command != self.job.command:
             words, job = [*words, "--candidate", shlex.join(job.command)], self.job

@@ -32,6 +32,9 @@ class Job:
     patch: Path | None = None
     tries: list[str] = field(default_factory=list)
     try_env: list[str] = field(default_factory=list)
+    #: Which of the script's trainings to measure, and the user's word on the length of its run.
+    training: int | None = None
+    total_steps: int | None = None
     is_on_several_nodes: bool = False
     #: On the first of them, the others.
     nodes: Nodes | None = None
@@ -51,6 +54,11 @@ class Job:
     def names(self) -> list[str] | None:
         """--opt wins over the config. None if neither names any."""
         return (self.config.optimizations() or None) if self.opt is None else self.opt
+
+    @property
+    def picking_flags(self) -> list[str]:
+        """For another command that measures one training."""
+        return ["--training", str(self.training)] if self.training else []
 
     @property
     def same_training(self) -> list[str]:

@@ -21,6 +21,7 @@ from perfadvisor.registry.selection import select_working
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.cards import describe_stack
+from perfadvisor.script.target import ScriptTarget
 
 
 def advise_on_training(job: Job) -> AdviseResult:
@@ -41,15 +42,19 @@ def advise_on_training(job: Job) -> AdviseResult:
                 subject = target.settings().get("command", "the workload")
                 raise explained(failure, subject, folder) from None
         rivals = {card.name for card in usable if any(map(card.conflicts_with, stack))}
-        arguments = [*plugin_flags(usable), *job.same_training]
-        warnings: list[str] = []
+        arguments = [*plugin_flags(usable), *job.picking_flags, *job.same_training]
+        warnings = study.warnings
         timelines = read_timelines([study.traces], warnings.append)
         labels = [card.label for card in stack]
-        traced, statuses = Subject(arguments, study.ruled_out | rivals, labels), study.statuses
+        statuses, script = study.statuses, study.statuses[0].script
+        frameworks = [each.name for each in script.frameworks] if script else []
+        traced = Subject(arguments, study.ruled_out | rivals, labels, frameworks)
         result = advise_on(timelines, rules, traced, warnings, study)
         result.environment = describe_environment(target, statuses, pinned=False)
         result.settings = {**target.settings(), **describe_stack(stack)}
         result.header = target.header(statuses[0])
+        if isinstance(target, ScriptTarget):
+            result.total_steps = target.steps_in_the_run(statuses[0])
         folder.save(result)
         folder.say_where()
     return result

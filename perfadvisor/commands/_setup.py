@@ -13,11 +13,12 @@ from perfadvisor.errors import BadInput, Failure
 from perfadvisor.files import refuse_named_in, require_writable
 from perfadvisor.measure.budget import as_flag
 from perfadvisor.measure.runner import Runner
-from perfadvisor.measure.side import HANG_SECONDS, MIN_SCRIPT_STEPS
+from perfadvisor.measure.side import HANG_SECONDS
 from perfadvisor.measure.survey import Survey
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
+from perfadvisor.protocol import MIN_SCRIPT_STEPS
 from perfadvisor.registry.catalog import Catalog
 from perfadvisor.registry.selection import select_working
 from perfadvisor.report.folder import ResultFolder
@@ -42,6 +43,9 @@ def validate(job: Job, *more_outputs: Path | None) -> None:
                 "built-in workload. Give your script's flags after --."
             )
         validate_command(job.command)
+    elif job.training or job.total_steps:
+        flag = "--training" if job.training else "--total-steps"
+        raise BadInput(f"{flag} is for your own script. Name it after --, or leave {flag} out.")
     paths = list(filter(None, [*job.outputs.paths, job.patch, *more_outputs]))
     for number, path in enumerate(paths):
         require_writable(path, [*job.request.files, *job.plugins, *paths[:number]])
@@ -87,7 +91,9 @@ def protected_script(job: Job, cards: Sequence[Card], scratch: Scratch) -> Scrip
         if not job.allow_unprotected:
             typer.confirm("Go on?", abort=True, err=True)
     staged = stage(scratch.new_folder(), cards)
-    return ScriptTarget(job.command, staged, scratch.folder, protection, network=network)
+    target = ScriptTarget(job.command, staged, scratch.folder, protection, network=network)
+    target.training, target.total_steps = job.training, job.total_steps
+    return target
 
 
 def with_network_if_needed(
@@ -133,7 +139,7 @@ def explained(failure: WorkerFailed, subject: str, folder: ResultFolder) -> Fail
     message = f"cannot measure {subject}: {failure}"
     if failure.fault.kind == "too_old":
         return BadInput(f"{message}.")
-    if failure.fault.steps:
+    if failure.fault.kind == "finished":
         message += f", and at least {MIN_SCRIPT_STEPS} are needed. Give it more steps or epochs"
     if lines := [line for line in failure.output.splitlines() if line.strip()]:
         last = "".join(f"\n  | {line[:300]}" for line in lines[-LAST_LINES:])

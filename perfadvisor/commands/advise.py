@@ -16,6 +16,7 @@ from perfadvisor.results.advice import AdviseResult
 
 def _advise_on_files(job: Job, traces: Sequence[Path]) -> AdviseResult:
     live_flags = [*(["--opt"] if job.opt else []), *(["--budget"] if job.budget.strict else [])]
+    live_flags += ["--training"] * bool(job.training) + ["--total-steps"] * bool(job.total_steps)
     for word in [*job.request.flags(), *live_flags, *job.command]:
         raise BadInput(f"{word} is for a live profile. Give either that, or traces.")
     if traces[0].suffix == ".ipynb":

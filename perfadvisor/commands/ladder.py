@@ -52,6 +52,7 @@ def ladder(job: Job, keep_all: bool, each: bool, resume: bool, no_measure: bool)
         job = dataclasses.replace(job, request=asked.workload)  # which forgets the config
         job.plugins, job.command, job.patch = asked.plugins, asked.command, asked.patch
         job.tries, job.try_env = asked.tries, asked.try_env
+        job.training, job.total_steps = asked.training, asked.total_steps
         folder = ResultFolder(path, job.outputs)
     else:
         folder = ResultFolder.create("ladder", job.outputs)

@@ -15,7 +15,7 @@ from perfadvisor.measure.fresh import FreshRace
 from perfadvisor.measure.interference import Monitor, second_worker_fits
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.screen import FEWEST_STEPS, Resident, Screen
-from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts
+from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts, own_error_warnings
 from perfadvisor.measure.stats import Estimate
 from perfadvisor.measure.survey import Survey
 from perfadvisor.measure.turns import Pace
@@ -24,7 +24,7 @@ from perfadvisor.process.launcher import start_template
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
-from perfadvisor.protocol import CHECKED_STEPS, AskPlugin, CheckReport, Mode
+from perfadvisor.protocol import CHECKED_STEPS, AskPlugin, CheckReport, Fault, Mode
 from perfadvisor.results.cards import Card, changing_batches, stack_label, tried
 from perfadvisor.results.whole_run import WholeRun
 from perfadvisor.worker.process import free_host_bytes
@@ -86,7 +86,7 @@ class Runner:
 
     def warnings(self) -> list[str]:
         alternating = [ONE_AT_A_TIME.format(why=self._one_at_a_time)] if self._one_at_a_time else []
-        return alternating + self.monitor.warnings()
+        return alternating + self.monitor.warnings() + own_error_warnings(self.timeouts.own_error)
 
     def start(self, stack: Sequence[Card], mode: Mode, target: Target | None = None) -> Worker:
         if time.monotonic() > self.timeouts.deadline:
@@ -117,9 +117,23 @@ class Runner:
         self.monitor.before_pair()
         self._staggered = bool(self.monitor.gpu_uuids) and self.target.steps_before_ready > 0
         self._survey = found
+        self.timeouts.fails_by_itself = self._fails_by_itself
         if budget:
             self.timeouts.deadline = budget.deadline(found.start_seconds)
         return found
+
+    def _fails_by_itself(self, fault: Fault) -> bool:
+        """Or else an optimization is to blame for an error that comes after many steps."""
+        self.rest()
+        try:
+            with self.start([], Mode()) as worker:
+                (side := Side(worker, self.timeouts)).wait_until_ready()
+                side.turn(Pace(fault.steps))
+        except WorkerFailed as failure:
+            return fault.is_like(failure.fault)
+        except OutOfTime:
+            pass
+        return False
 
     def _run_baseline(
         self, cards: Sequence[Card], budget: Budget | None, record: bool

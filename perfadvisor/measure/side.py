@@ -4,12 +4,12 @@ import math
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from perfadvisor.measure.turns import LOADER_MATTERS, Pace, Turn, pace_for, take_turn
 from perfadvisor.process.worker import Worker, WorkerFailed
-from perfadvisor.protocol import GetStatus, Status, Switch, TakeTurn
+from perfadvisor.protocol import MIN_SCRIPT_STEPS, Fault, GetStatus, Status, Switch, TakeTurn
 from perfadvisor.results.cards import Card
 
 HANG_SECONDS = 60
@@ -30,9 +30,13 @@ MAX_DRAINING_SECONDS = 0.5
 #: A turn this many times as slow as the warm ones is a late compilation, if the stack compiles.
 ONE_OFF = 10
 MAX_ONE_OFFS = 2
-#: A first step, a lead-up, two checked steps and a turn.
-MIN_SCRIPT_STEPS = 8
 ROUGH_SECONDS = 0.8
+
+
+def own_error_warnings(error: Fault | None) -> list[str]:
+    if error is None:
+        return []
+    return [f"The script itself fails after {error.steps:,} steps, which were used: {error.text}."]
 
 
 @dataclass
@@ -51,13 +55,21 @@ class Timeouts:
     deadline: float = math.inf
     #: A loader has been seen to set the pace, so every turn first empties its queue.
     empties_queues: bool = False
+    #: Whether the script, as it stands, fails in the same way after as many steps.
+    fails_by_itself: Callable[[Fault], bool] = lambda fault: True
+    #: The error that the script comes to by itself, after enough steps to be measured.
+    own_error: Fault | None = None
 
     def learn_length(self, failure: WorkerFailed) -> bool:
-        """Whether a script simply came to its end, so that it can be started again."""
-        steps = failure.fault.steps
-        if not MIN_SCRIPT_STEPS <= steps < self.step_limit:
+        """Whether a script came to its end or its own error, so that it can be started again."""
+        fault = failure.fault
+        if not MIN_SCRIPT_STEPS <= fault.steps < self.step_limit:
             return False
-        self.step_limit = steps
+        if fault.kind != "finished":
+            if not self.fails_by_itself(fault):
+                return False
+            self.own_error = fault
+        self.step_limit = fault.steps
         return True
 
     def may_compile(self, stack: Sequence[Card]) -> bool:
@@ -107,6 +119,11 @@ class Side:
     def refresh_status(self) -> None:
         self.switch()
         self.statuses = self.worker.ask(GetStatus(), self.timeouts.seconds(self.worker.stack))
+        if script := self.status.script:
+            # So that no turn runs into the training's end, and into whatever follows that.
+            steps = (script.schedule.steps or 0) - script.schedule.uncounted
+            if MIN_SCRIPT_STEPS <= steps < self.timeouts.step_limit and steps > self.steps_taken:
+                self.timeouts.step_limit = steps
 
     @property
     def status(self) -> Status:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from perfadvisor.hooks import Edit
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.protocol import Answer, Status
 from perfadvisor.results.cards import Card
@@ -44,6 +45,14 @@ class Survey:
 
     def answer(self, card: Card) -> Answer:
         return self.answers.get(card.name, Answer())
+
+    def with_edits(self, cards: list[Card]) -> list[Card]:
+        """With the edits that their plugins wrote for this very training, where they did."""
+        edits = [[Edit(**each) for each in self.answer(card).edits] for card in cards]  # type: ignore[arg-type]
+        return [
+            card.model_copy(update={"patch": own}) if own else card
+            for card, own in zip(cards, edits, strict=True)
+        ]
 
     def computes_in(self, card: Card) -> str | None:
         choices = [card.choice, *self.answer(card).choices[:1]]

@@ -104,6 +104,8 @@ def watch(side: Side, step_seconds: float, seconds: float, most_steps: int) -> l
             own.overdue = decode((worker.processes.folder / OVERDUE_FILE).read_bytes(), Sample)
     except WorkerFailed as failure:
         own.has_ended = failure.fault.kind == "finished" and not own.has_cut_epoch
+        if not (own.has_cut_epoch or worker.stack):
+            side.timeouts.learn_length(failure)
     return ranks
 
 

@@ -55,7 +55,7 @@ def instruct(
     instructions = Instructions(
         label, specs, mode, address, launch.copied_under, launch.setup, part.node, part.port
     )
-    instructions.write_limit = launch.write_limit
+    instructions.write_limit, instructions.training = launch.write_limit, launch.training
     (folder / protocol.INSTRUCTIONS_FILE).write_bytes(protocol.encode(instructions))
 
 

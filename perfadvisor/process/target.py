@@ -25,6 +25,7 @@ class Launch:
     setup: Message | None = None
     copied_under: str = ""
     write_limit: int = 2**62
+    training: int = 1
     #: From a fault's text and the output: what to do about it, if it is the sandbox's doing.
     remedy: Callable[[str, str], str | None] = lambda fault, output: None
     #: For a command that may end, or never step: see `script.target.why_no_step`.

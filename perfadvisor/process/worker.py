@@ -193,8 +193,10 @@ class Worker:
             return self._failed(certain)
         # A wrapper such as `python train.py | tee log` exits with 0 after a crash.
         has_crashed = any(fault.is_fatal for fault in read_faults(processes.folder))
-        if not explain or has_crashed or set(processes.exit_codes()) != {0}:
-            return self._failed(processes.fault())
         steps = int((self._heartbeat().split() or [b"0"])[0])
+        if not explain or has_crashed or set(processes.exit_codes()) != {0}:
+            fault = processes.fault()
+            fault.steps = steps if fault.kind in ("error", "exited") else 0
+            return self._failed(fault)
         finished = Fault("finished", f"it ended after {steps} steps", steps=steps)
         return self._failed((not steps and explain(processes.folder, None)) or finished)

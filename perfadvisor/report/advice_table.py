@@ -54,9 +54,10 @@ def figure_rows(result: AdviseResult) -> list[tuple[str, str]]:
         if gpu.exposed_communication_ms:
             totals += f"; {gpu.exposed_communication_ms:,.2f} ms of exposed communication"
         rows += [("GPU", shares), ("Kernels", totals)]
-    if "data" in own.phases_ms:
+    wait = "unknown: no loading was observed"
+    if own.phases_ms.get("data") and own.loader_wait_percent is not None:
         wait = f"{own.loader_wait_percent:.1f}% of the time, nothing hides its wait"
-        rows.append(("Loading" if "Loader" in result.header else "Loader", wait))
+    rows.append(("Loading" if "Loader" in result.header else "Loader", wait))
     if result.straggler is not None:
         node = result.ranks[result.judged].node
         where = f", on {node}" if node else ""
@@ -75,10 +76,11 @@ def _per(result: AdviseResult) -> str:
 
 def _phases(result: AdviseResult) -> Grid:
     own = result.ranks[result.judged]
-    made = Grid([f"ms {_per(result)}"], [*own.phases_ms])
+    observed = [name for name, ms in own.phases_ms.items() if ms]
+    made = Grid([f"ms {_per(result)}"], observed)
     for label, phases in (("host", own.phases_ms), ("GPU", own.gpu_phases_ms)):
         if phases:
-            made.add(label, *(number(phases.get(name, 0)) for name in own.phases_ms))
+            made.add(label, *(number(phases.get(name, 0)) for name in observed))
     return made
 
 
@@ -92,7 +94,7 @@ def _ranks(result: AdviseResult) -> Grid:
             number(each.step_ms.mean if each.step_ms else each.traced_ms),
             number(each.compute_ms),
             number(each.waiting_ms),
-            f"{each.loader_wait_percent:.1f}%",
+            "unknown" if each.loader_wait_percent is None else f"{each.loader_wait_percent:.1f}%",
             f"{each.gpu.idle_percent:.1f}%" if each.gpu else "",
         )
         made.add(*cells)

@@ -91,7 +91,8 @@ class RankFigures(BaseModel):
     compute_ms: float
     #: For other ranks, with nothing to compute meanwhile.
     waiting_ms: float
-    loader_wait_percent: float
+    #: None where no loading was observed.
+    loader_wait_percent: float | None
     launch_lag_us: float | None
     top_kernels: list[Top]
     top_operators: list[Top]
@@ -158,7 +159,8 @@ class AdviseResult(Result):
     steps: int
     step_ms: float | None
     phases_ms: dict[str, float]
-    loader_wait_percent: float
+    #: None where no loading was observed.
+    loader_wait_percent: float | None
     gpu: GpuFigures | None
     straggler: int | None
     findings: list[Recommendation]
@@ -177,6 +179,8 @@ class AdviseResult(Result):
     flame: list[Flame] = []
     memory: Memory | None = None
     whole_run: WholeRun | None = None
+    #: A script's optimizer steps in its whole run, if they are known.
+    total_steps: int | None = None
 
     @model_validator(mode="after")
     def _has_the_judged_rank(self) -> Self:

@@ -1,6 +1,5 @@
 """From a file and a line, as Python knows them, to what the user is shown."""
 
-import bisect
 import functools
 import linecache
 import re
@@ -36,7 +35,7 @@ def _running_cell(file: str) -> int | None:
 
 def place(file: str, line: int, function: str = "") -> Where:
     if file.endswith(notebook.SUFFIX) and (cells := _cells(file)):
-        cell = cells[max(0, bisect.bisect_left(cells, line, key=lambda each: each.offset) - 1)]
+        cell = notebook.cell_at(cells, line)
         line -= cell.offset
         text = "".join(cell.written[line - 1 : line]).strip()
         return Where(shown_path(file), line, cell.number, function, text[:_LONGEST_TEXT])

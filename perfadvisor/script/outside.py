@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from perfadvisor.integration import integrations
 from perfadvisor.process.worker import WorkerFailed
 
 #: Measuring runs would fill a dashboard with dozens of stubs.
@@ -19,10 +20,7 @@ _TRACKERS_OFF = {
     "DVC_STUDIO_OFFLINE": "true",
     "MLFLOW_ALLOW_FILE_STORE": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-#: So that what is cached loads at once.
-_HUB_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _OF_THE_NETWORK = re.compile(
     r"(?i)unreachable|connection ?(refused|error|timed)|name resolution|gaierror|not known"
@@ -44,12 +42,14 @@ class Network:
     why_open: str = ""
     may_open: bool = True
     on_opening: Callable[[str], None] = lambda notice: None
-    #: Hugging Face's libraries are offline until the script shows that it needs more.
+    #: Frameworks are told that they are offline until the script shows that it needs more.
     is_wanted: bool = False
 
     def variables(self) -> dict[str, str]:
-        offline = {} if self.is_wanted else _HUB_OFFLINE
-        return _TRACKERS_OFF | offline | ({} if self.why_open else _ON_LOOPBACK)
+        found = _TRACKERS_OFF | ({} if self.why_open else _ON_LOOPBACK)
+        for each in integrations():
+            found |= {**each.variables, **({} if self.is_wanted else each.offline_variables)}
+        return found
 
     def is_missed_in(self, fault: str, output: str) -> bool:
         errors = "\n".join([fault, *_ERROR_LINE.findall(output[-8000:])])

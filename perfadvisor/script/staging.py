@@ -1,6 +1,7 @@
 """Puts the probe on a script's path, also where its environment has no perfadvisor."""
 
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -12,6 +13,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from perfadvisor.errors import BadInput
+from perfadvisor.integration import MODULES_VARIABLE, installed_modules, integrations
 from perfadvisor.registry.catalog import package_path
 from perfadvisor.results.cards import Card
 from perfadvisor.worker import notebook
@@ -117,9 +119,17 @@ def stage(folder: Path, cards: Sequence[Card]) -> dict[str, str]:
     first.mkdir()
     last.mkdir()
     shutil.copy(startup.__file__, first / "sitecustomize.py")
-    ours = ("perfadvisor", "perfadvisor_plugins")
-    others = {"pluggy", *(card.location.partition(".")[0] for card in cards if not card.is_file)}
-    for name in {*ours, *others}:
+    ours, modules = (
+        ("perfadvisor", "perfadvisor_integrations", "perfadvisor_plugins"),
+        installed_modules(),
+    )
+    locations = [*modules, *(card.location for card in cards if not card.is_file)]
+    for name in {*ours, "pluggy", *(each.partition(".")[0] for each in locations)}:
         if path := package_path(name):
             ((first if name in ours else last) / (name + path.suffix)).symlink_to(path)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(first), os.environ.get("PYTHONPATH"))))}
+    guarded = {name.partition(".")[0] for each in integrations() for name in each.guards}
+    return {
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(first), os.environ.get("PYTHONPATH")))),
+        MODULES_VARIABLE: json.dumps(modules),
+        startup.GUARDED_VARIABLE: " ".join(sorted(guarded)),
+    }

@@ -1,7 +1,7 @@
 """Says in words what the probe saw in a script."""
 
 from perfadvisor.errors import plural
-from perfadvisor.protocol import Observation, ScriptFacts
+from perfadvisor.protocol import Observation, Schedule, ScriptFacts, Status
 from perfadvisor.results.places import place
 
 
@@ -24,21 +24,84 @@ def _step(facts: ScriptFacts, steps_per_epoch: int | None) -> str:
     return f"{text}; {steps_per_epoch:,} steps in an epoch" if steps_per_epoch else text
 
 
-def describe(facts: ScriptFacts, steps_per_epoch: int | None) -> dict[str, str]:
-    models = [
-        f"{m.name}{_at(m)}, {m.parameters:,} trained parameters" for m in facts.of_kind("model")
+def total_steps(status: Status, is_picked: bool = False) -> int | None:
+    """Of the whole run. With several trainings that is unknown, unless the user has picked one."""
+    found = status.script.schedule if status.script else Schedule()
+    is_whole = is_picked or not (found.later_trainings or found.training > 1)
+    return found.steps if found.is_exact and is_whole else None
+
+
+def _models(facts: ScriptFacts) -> str:
+    found = [
+        f"{m.network} in " * bool(m.network and not m.parts)
+        + f"{m.name}{_at(m)}, {m.parameters:,} trained parameters"
+        + (f", called through {', '.join(m.parts)}" if m.parts else "")
+        for m in facts.of_kind("owner") or facts.of_kind("model")
     ]
-    loaders = [
+    return "; ".join(found) or "no nn.Module was seen"
+
+
+def _other_models(facts: ScriptFacts) -> str:
+    frozen = [f"{each.name}{_at(each)}, frozen" for each in facts.of_kind("frozen")]
+    teachers = [f"{each.name}{_at(each)}, without gradients" for each in facts.of_kind("teacher")]
+    return "; ".join(frozen + teachers)
+
+
+def _loaders(facts: ScriptFacts) -> str:
+    found = [
         f"{each.name}{_at(each)}, batch {each.batch or 'by its sampler'}, {each.workers} workers"
         for each in facts.of_kind("loader")
     ]
-    validation, saving = facts.of_kind("other_loader", "validation"), facts.of_kind("saving")
-    framework = {"lightning": "Lightning", "transformers": "the Hugging Face Trainer"}
+    found += (f"{each.name}{_at(each)}" for each in facts.of_kind("feed"))
+    return "; ".join(found) or "none was found, so the time for data is not observed"
+
+
+def _length(schedule: Schedule, given: int | None) -> str:
+    if given:
+        text = f"{plural(given, 'step')}, by --total-steps"
+    elif schedule.steps and schedule.is_exact:
+        text = f"{plural(schedule.steps, 'step')}, from {schedule.source}"
+    elif schedule.steps:
+        text = f"at most {plural(schedule.steps, 'step')}, from {schedule.source}"
+    else:
+        text = "length unknown (--total-steps gives it)"
+    for what, period in (
+        ("validation", schedule.validates_every),
+        ("saving", schedule.saves_every),
+    ):
+        if period is None:
+            text += f"; {what} unknown"
+        elif not period or period > (given or schedule.steps or period):
+            text += f"; no {what} before the end"
+        else:
+            text += f"; {what} every {plural(period, 'step').removeprefix('1 ')}"
+    return text
+
+
+def _trainings(schedule: Schedule) -> str:
+    if not schedule.later_trainings:
+        return f"this is training {schedule.training}" * (schedule.training > 1)
+    places = ", ".join(str(place(each.file, each.line)) for each in schedule.later_trainings[:3])
+    return (
+        f"this is training {schedule.training}, and more seems to follow ({places}). "
+        f"--training {schedule.training + 1} measures the next one"
+    )
+
+
+def describe(
+    facts: ScriptFacts, steps_per_epoch: int | None, given_steps: int | None = None
+) -> dict[str, str]:
+    validation, saving = facts.of_kind("validation", "other_loader"), facts.of_kind("saving")
+    errors = [f"could not read {each}" for each in facts.errors]
     rows = {
         "Step": _step(facts, steps_per_epoch),
-        "Model": "; ".join(models) or "no nn.Module was seen",
+        "Model": _models(facts),
+        "Also runs": _other_models(facts),
         "Optimizer": "; ".join(o.name + _at(o) for o in facts.of_kind("optimizer")) or "none",
-        "Loader": "; ".join(loaders) or "no DataLoader, so the time for data is not observed",
+        "Loader": _loaders(facts),
+        "Framework": ", ".join([*(each.title for each in facts.frameworks), *errors]),
+        "Run": _length(facts.schedule, given_steps),
+        "Trainings": _trainings(facts.schedule),
         "Left out": f"start-up, validation{_at(*validation)} and saving{_at(*saving)}",
     }
-    return rows | ({"Trainer": framework[facts.framework]} if facts.framework else {})
+    return {label: text for label, text in rows.items() if text}

@@ -23,7 +23,14 @@ from perfadvisor.hooks import HostName
 from perfadvisor.process.keeper import TERMINAL_VARIABLE
 from perfadvisor.process.launcher import too_much_written
 from perfadvisor.process.target import Launch
-from perfadvisor.protocol import ARGUMENTS_VARIABLE, NOTING_VARIABLE, Fault, Mode, Status
+from perfadvisor.protocol import (
+    ARGUMENTS_VARIABLE,
+    HEARTBEAT_FILE,
+    NOTING_VARIABLE,
+    Fault,
+    Mode,
+    Status,
+)
 from perfadvisor.script import summary
 from perfadvisor.script.outside import Network, tracking_variables
 from perfadvisor.script.protection import Protection
@@ -68,6 +75,9 @@ def why_no_step(folder: Path, keeper: int | None = None) -> Fault | None:
         return Fault("too_old", refusal)
     if keeper is not None and (not _runs_torch(keeper) or (folder / SAW_TORCH).exists()):
         return None
+    with contextlib.suppress(OSError, IndexError):
+        trainings = plural(int((folder / HEARTBEAT_FILE).read_bytes().split()[2]), "training")
+        return Fault("no_step", f"it has only {trainings}. Give --training a lower number")
     if keeper is not None or not (folder / SAW_PYTHON).exists():
         return Fault("no_step", f"perfadvisor could not attach to it: {LOST_PROBE}")
     if not (folder / SAW_TORCH).exists():
@@ -94,6 +104,9 @@ class ScriptTarget:
     #: The interpreter's own command line, once it is known to be the command's.
     interpreter: list[str] | None = None
     network: Network = field(default_factory=Network)
+    #: As the user gave them.
+    training: int | None = None
+    total_steps: int | None = None
 
     @property
     def program(self) -> list[str]:
@@ -107,6 +120,7 @@ class ScriptTarget:
         variables = {**self.staged, **self.network.variables(), **_terminal_variables()}
         launch = Launch(variables, command, why_no_step=why_no_step)
         launch.copied_under = protection.copied_under(folder)
+        launch.training = self.training or 1
         launch.write_limit = protection.disk_bytes
         launch.remedy = functools.partial(self._remedy, folder)
         launch.own_variables |= tracking_variables(folder)
@@ -174,13 +188,16 @@ class ScriptTarget:
         ranks = plural(len(statuses), f"{sharding} rank" if sharding else "rank")
         return f"{ranks} on {where} over {backend}", backend
 
+    def steps_in_the_run(self, status: Status) -> int | None:
+        return self.total_steps or summary.total_steps(status, is_picked=bool(self.training))
+
     def header(self, status: Status, with_baseline: bool = False) -> dict[str, str]:
         rows = {"Script": shlex.join(self.command)}
         path = notebook_of(self.command)
         if skipped := path and sum(cell.skipped for cell in read_cells(path)):
             rows["Not run"] = f"shell commands and magics: {skipped}"
         if self.protection and status.script:
-            rows |= summary.describe(status.script, status.steps_per_epoch)
+            rows |= summary.describe(status.script, status.steps_per_epoch, self.total_steps)
             if with_baseline:
                 rows["Baseline"] = "the script as it stands"
             rows["Your files"] = self.protection.description

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from perfadvisor.measure import stats
 from perfadvisor.measure.environment import describe_environment
+from perfadvisor.measure.side import own_error_warnings
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
-from perfadvisor.protocol import Proof
+from perfadvisor.protocol import MIN_SCRIPT_STEPS, Fault, Proof
 from perfadvisor.results.cards import Card, describe_stack
 from perfadvisor.results.verify import VerifyResult
 from perfadvisor.verify import curves
@@ -39,10 +40,12 @@ class Proving:
     timeout: float | None
     on_activity: Callable[[str], None]
     save_log: Callable[[str, str], str]
+    #: The error at which the script ends by itself, after enough steps to be compared.
+    _own_error: Fault | None = None
 
     def _run(self, name: str, target: Target, stack: list[Card], rerun: int = 0) -> WholeRun:
         new_draws = any(card.changes == "random_draws" for card in self.stack)
-        return run_whole(
+        run = run_whole(
             self.scratch,
             target,
             stack,
@@ -50,6 +53,13 @@ class Proving:
             self.timeout,
             lambda step: self.on_activity(f"{name}: step {step:,}"),
         )
+        fault = run.failure and run.failure.fault
+        is_first = not (rerun or self._own_error) and name == "the baseline"
+        if fault and is_first and target.kind == "script" and fault.steps >= MIN_SCRIPT_STEPS:
+            self._own_error = fault
+        if fault and self._own_error and fault.is_like(self._own_error):
+            run.failure = None
+        return run
 
     def _baseline(self, rerun: int) -> WholeRun:
         name = f"rerun {rerun} of the baseline" if rerun else "the baseline"
@@ -71,6 +81,7 @@ class Proving:
             candidate_seconds=candidate.seconds,
             baseline_seconds=[baseline.seconds],
         )
+        result.warnings += own_error_warnings(self._own_error)
         if candidate.aside:
             result.first_step, name, why = min(candidate.aside)
             result.reason = (

@@ -106,5 +106,7 @@ def run_whole(
                 fault = Fault("hung", f"hung (waited {silence:.0f} s; --timeout raises this limit)")
         run.steps = max(run.steps, int((_heartbeat(processes.folder).split() or [b"0"])[0]))
         run.losses += [None] * (run.steps - len(run.losses))  # it ended with os._exit
+        if fault and fault.kind in ("error", "exited"):
+            fault.steps = run.steps
         run.failure = failure_of(processes, fault, stack) if fault else None
     return run

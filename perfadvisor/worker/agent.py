@@ -141,6 +141,7 @@ class Agent:
             in_effect=bool(plugin.call("in_effect", training=training)),
             choices=[str(each) for each in plugin.call("choices", training=training) or ()],
             switches=can_switch(plugin, self._phases.stack),
+            edits=[vars(each) for each in plugin.call("edits", training=training) or ()],
             takes_over=bool({"step", "optimizer"} & set(plugin.hooks)),
         )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import resource
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -80,6 +80,18 @@ class Clock:
             self._aside.append((kind, time.perf_counter() - since))
             self._aside_since = None
             self._mark(self.phase)
+
+    def bookmark(self, kind: str) -> Callable[[], None]:
+        """While the clock is stopped. Returns what keeps it stopped from then on, for `kind`."""
+        marks, aside, since = self._marks, self._aside, self._aside_since
+        counts = len(marks or ()), len(aside or ())
+
+        def go_back() -> None:
+            if aside is not None and since and aside is self._aside:
+                del (marks or [])[counts[0] :], aside[counts[1] :]
+                self._aside_since = kind, since[1]
+
+        return go_back
 
     def start(self, by_phase: bool) -> None:
         self._marks = [] if by_phase else None

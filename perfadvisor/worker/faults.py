@@ -16,6 +16,7 @@ import traceback
 from pathlib import Path
 
 from perfadvisor.protocol import FOLDER_VARIABLE, Fault, decode, encode
+from perfadvisor.worker import notebook
 from perfadvisor.worker.process import is_users_file
 
 #: What perfadvisor itself needs, and so what a plugin may take for granted.
@@ -42,7 +43,15 @@ def describe_error(error: BaseException) -> str:
     text = f"{type(error).__name__}: {message[:400]}".rstrip(": ")
     stack = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
     frames = [frame for frame in stack if is_users_file(frame.filename)]
-    return f"{text} ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else text
+    return f"{text} ({_place(frames[-1].filename, frames[-1].lineno or 0)})" if frames else text
+
+
+def _place(filename: str, line: int) -> str:
+    if filename.endswith(notebook.SUFFIX):
+        with contextlib.suppress(OSError, ValueError):
+            cell = notebook.cell_at(notebook.read_cells(Path(filename)), line)
+            return f"{Path(filename).name}, cell {cell.number}, line {line - cell.offset}"
+    return f"{Path(filename).name}:{line}"
 
 
 def why_too_new(error: BaseException) -> str | None:

@@ -112,6 +112,11 @@ def read_cells(path: Path) -> list[Cell]:
     return cells
 
 
+def cell_at(cells: list[Cell], line: int) -> Cell:
+    """`line` is numbered straight through."""
+    return next((cell for cell in reversed(cells) if cell.offset < line), cells[0])
+
+
 def as_script(cells: list[Cell]) -> str:
     return "".join(f"{line}\n" for cell in cells for line in cell.code)
 

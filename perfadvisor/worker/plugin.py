@@ -95,7 +95,7 @@ class Plugin:
 
     @property
     def acts(self) -> bool:
-        return bool(set(self.hooks) - {"describe", "advise"})
+        return bool(set(self.hooks) - {"describe", "advise", "integration", "edits"})
 
     def why_unavailable(self, training: Training) -> str | None:
         if training.models and self.acts:

@@ -31,7 +31,12 @@ from perfadvisor.protocol import (
 IN_MEMORY_VARIABLE = "PERFADVISOR_WRITES_TO_MEMORY"
 _PR_SET_PDEATHSIG = 1
 _PACKAGE = Path(__file__).resolve().parents[1]
-OUR_FOLDERS = f"{_PACKAGE}/", f"{_PACKAGE.with_name('plugins')}/", f"{_PACKAGE}_plugins/"
+#: In a checkout, and as installed.
+OUR_FOLDERS = (
+    f"{_PACKAGE}/",
+    *(f"{_PACKAGE.with_name(name)}/" for name in ("plugins", "integrations")),
+    *(f"{_PACKAGE}_{name}/" for name in ("plugins", "integrations")),
+)
 _LIBRARY_FOLDERS = (f"{sysconfig.get_path('stdlib')}/", *OUR_FOLDERS)
 #: IPython's names for a cell, which is no file.
 _CELL = re.compile(r"/ipykernel_\d+/|ipython-input-")

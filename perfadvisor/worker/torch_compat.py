@@ -20,12 +20,13 @@ from torch.utils import _python_dispatch, _pytree, checkpoint
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
-from perfadvisor.worker.probe.importing import holders_of
+from perfadvisor.patching import holders_of
 from perfadvisor.worker.process import free_host_bytes, is_users_file
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
 LoaderIterator = dataloader._BaseDataLoaderIter
+MAKE_ITERATOR = "_get_iterator"
 IndexFetcher, StreamFetcher = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten

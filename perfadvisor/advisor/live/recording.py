@@ -10,7 +10,7 @@ from perfadvisor.advisor.live.study import Study
 from perfadvisor.advisor.live.trials import TRIAL_SECONDS, is_worth_a_trial, try_briefly
 from perfadvisor.measure import whole_run
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.side import Side, Timeouts
+from perfadvisor.measure.side import Side, Timeouts, own_error_warnings
 from perfadvisor.measure.turns import Pace, take_turn
 from perfadvisor.measure.whole_run import Watching, watch_steps
 from perfadvisor.process.scratch import Scratch
@@ -133,4 +133,5 @@ def study_training(
             with contextlib.suppress(WorkerFailed, OutOfTime):
                 recording.go_on(study, cards)
             study.read_loaders(worker.processes.folder)
+            study.warnings = own_error_warnings(timeouts.own_error)
             return study

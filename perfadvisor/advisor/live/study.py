@@ -49,6 +49,7 @@ class Study:
     trials: dict[str, Trial] = field(default_factory=dict)
     #: The optimizations not to advise.
     ruled_out: set[str] = field(default_factory=set)
+    warnings: list[str] = field(default_factory=list)
 
     def read_loaders(self, folder: Path) -> None:
         self.loaders = [decode(f.read_bytes(), LoaderLines) for f in folder.glob(LOADER_FILES)]

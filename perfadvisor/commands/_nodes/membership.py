@@ -6,19 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from perfadvisor.errors import BadInput
+from perfadvisor.integration import integrations
 from perfadvisor.workload.cluster import find_cluster_rank
 
-#: As torchrun and `accelerate launch` spell each.
-_FLAGS = {
-    "nnodes": "nnodes|num.machines",
-    "node_rank": "node.rank|machine.rank",
-    "master_addr": "master.addr|main.process.ip",
-    "master_port": "master.port|main.process.port",
-    "rdzv_endpoint": "rdzv.endpoint",
-    "rdzv_id": "rdzv.id",
-    "rdzv_backend": "rdzv.backend",
-}
-_UP_TO_THE_SCRIPT = r"(torchrun|torch\.distributed\.\w+|accelerate launch) .*?\.py\b"
+_FLAGS = (
+    "nnodes",
+    "node_rank",
+    "master_addr",
+    "master_port",
+    "rdzv_endpoint",
+    "rdzv_id",
+    "rdzv_backend",
+)
+_UP_TO_THE_SCRIPT = r"(torchrun|torch\.distributed\.\w+) .*?\.py\b"
 _STATIC_PORT, _RENDEZVOUS_PORT = 29500, 29400
 
 
@@ -39,17 +39,13 @@ def _flags(command: Sequence[str], found: Mapping[str, str]) -> dict[str, str]:
     if re.search(r"[ /](ba|z|da|k)?sh -\w*c ", text):  # which has yet to expand its variables
         text = re.sub(r"\$\{?(\w+)\}?", lambda m: found.get(m[1], m[0]), text)
         text = re.sub(r"[\"';]", "", text)
+    text = next(filter(None, (each.as_torchrun(text) for each in integrations())), text)
     if launcher := re.search(_UP_TO_THE_SCRIPT, text):  # what follows is the script's own
         text = launcher[0]
     given = {name: found.get(f"PET_{name.upper()}", "") for name in _FLAGS}
-    for name, spellings in _FLAGS.items():
-        if value := re.search(rf"\s--(?:{spellings})[= ](\S+)", text):
+    for name in _FLAGS:
+        if value := re.search(rf"\s--{name.replace('_', '.')}[= ](\S+)", text):
             given[name] = value[1]
-    if "accelerate" not in text and re.search(r"--num.machines", text):
-        given["nnodes"] = ""
-    elif "accelerate" in text and not given["rdzv_endpoint"]:
-        port = given["master_port"] or _STATIC_PORT
-        given["rdzv_endpoint"] = f"{given['master_addr']}:{port}"
     return given
 
 

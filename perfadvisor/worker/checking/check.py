@@ -111,6 +111,11 @@ class Check:
         for weight in weights:
             some = samples.sample(weight, samples.FEWEST).reshape(-1).view(torch.uint8)
             self._start = zlib.crc32(_raw_bytes(some), self._start)
+        self.keep_first_values()
+
+    def keep_first_values(self) -> None:
+        """Of the tensors that are new since the last call, such as those of a frozen model."""
+        weights = [local(weight) for _, weight in tensors.weights(self._training)]
         every = [*weights, *(local(buffer) for _, buffer in tensors.buffers(self._training))]
         if sum(each.numel() * each.element_size() for each in every if not each.is_sparse) > (
             self._spare_bytes / self._training.ranks
@@ -120,6 +125,11 @@ class Check:
             self._first |= {
                 each: samples.on_host(each) for each in every if each not in self._first
             }
+
+    def forget_batches(self) -> None:
+        """Those of an earlier training."""
+        self._loaded, self._used, self._training.batches[:] = [], [], []
+        self._first, self._start, self.types = {}, 0, {}
 
     def saw_loaded(self, batch: Any) -> None:
         self._loaded += _fingerprints(batch)

@@ -15,6 +15,7 @@ from perfadvisor.protocol import Instructions, Mode, Status
 from perfadvisor.worker.faults import describe_error
 from perfadvisor.worker.probe import patches
 from perfadvisor.worker.probe.probe import Probe
+from perfadvisor.worker.recognition.loaders import Pass
 from perfadvisor.worker.status import status
 from perfadvisor.worker.study import answers
 from perfadvisor.worker.study.loading import follow_loaders
@@ -55,7 +56,7 @@ class Block:
             if issubclass(type(each), torch.optim.Optimizer):
                 self._probe.optimizers.earlier.add(each)
             elif issubclass(type(each), LoaderIterator):
-                vars(each).setdefault("perfadvisor_length", sys.maxsize)
+                vars(each).setdefault("perfadvisor_pass", Pass(lambda: None, sys.maxsize))
         self._patches = patches.install(self._probe)
         self._patches += follow_loaders(self._folder)
         for owner, name in PROFILER_STARTS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,14 @@ HABIT_STEPS = 3
 
 class Counters:
     def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._heartbeats = 0
+        self.begin_again()
+
+    def begin_again(self) -> None:
         self.steps = 0
         self.epoch, self.iteration = -1, 0
         self.batches = self.backwards = 0
-        self._folder = folder
-        self._heartbeats = 0
         self._first_step = (0, 0)
         self._epochs_begun_late = 0
         self._latest_epoch_began = 0
@@ -39,6 +43,11 @@ class Counters:
             self._epochs_begun_late += 1
             self._latest_epoch_began = self.steps
 
+    def bookmark(self) -> Callable[[], None]:
+        """Returns what forgets the epochs and the batches that are counted from now on."""
+        names = ("epoch", "iteration", "batches", "_epochs_begun_late", "_latest_epoch_began")
+        return functools.partial(vars(self).update, {name: vars(self)[name] for name in names})
+
     def is_habit(self, kind: str) -> bool:
         """Notes that `kind` happens in this step."""
         last_step, running = self._habits.get(kind, (-2, 0))
@@ -50,12 +59,12 @@ class Counters:
     def _heartbeat_file(self) -> int:
         return os.open(self._folder / HEARTBEAT_FILE, os.O_WRONLY | os.O_CREAT)
 
-    def heartbeat(self) -> None:
+    def heartbeat(self, steps: int, training: int) -> None:
         """Tells the coordinator how long the script is, and that a long validation is no hang."""
         self._heartbeats += 1
-        os.pwrite(self._heartbeat_file, b"%12d %12d" % (self.steps, self._heartbeats), 0)
+        os.pwrite(self._heartbeat_file, b"%12d %12d %6d" % (steps, self._heartbeats, training), 0)
 
-    # Both without the first step, before which a script may read all its data for statistics.
+    # All without the first step, before which a script may read all its data for statistics.
 
     def backwards_per_step(self) -> int:
         later = (self.backwards - self._first_step[1]) / max(1, self.steps - 1)
@@ -64,7 +73,13 @@ class Counters:
     def steps_per_epoch(self, loaders: list[Any]) -> int | None:
         if self._epochs_begun_late:  # a script may leave its loader early, even after one batch
             return max(1, round(self._latest_epoch_began / self._epochs_begun_late))
-        later = max(1, self.steps - 1)
-        batches = (self.batches - self._first_step[0]) / later / max(1, len(loaders))
         length = loader_length(loaders[0]) if loaders else None
-        return length and max(1, round(length / max(1, round(batches))))
+        return length and max(1, round(length / self._batches_per_step(loaders)))
+
+    def _batches_per_step(self, loaders: list[Any]) -> int:
+        later = max(1, self.steps - 1)
+        return max(1, round((self.batches - self._first_step[0]) / later / len(loaders)))
+
+    def passes_in_a_step(self, loaders: list[Any]) -> list[int]:
+        """How often the innermost loop may go round for one step, the likeliest first."""
+        return [self._batches_per_step(loaders)] if loaders else [1, self.backwards_per_step()]

@@ -5,27 +5,21 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import inspect
 import os
-import re
 import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
+from perfadvisor.integration import integrations
+from perfadvisor.patching import turn_off
 from perfadvisor.protocol import INSTRUCTIONS_FILE
 from perfadvisor.worker import process
-from perfadvisor.worker.probe.importing import holders_of
 from perfadvisor.worker.probe.startup import AfterImport
 
 #: A larger file is not copied for the sake of being mapped.
 MOST_MAPPED_BYTES = 2**24
-_HUB_WRITES = re.compile(
-    "(create|delete|upload|preupload|update|move|copy|duplicate|sync|batch|super|permanently|add"
-    "|merge|comment)_"
-)
 #: Variables turn these off, but an argument in the script wins over those. None: it is not called.
 _FORCED: dict[str, dict[str, dict[str, Any] | None]] = {
     "wandb": {"init": {"mode": "disabled"}, "login": None},
@@ -36,45 +30,6 @@ _FORCED: dict[str, dict[str, dict[str, Any] | None]] = {
     "swanlab": {"init": {"mode": "disabled"}},
     "trackio": {"init": {"space_id": None, "dataset_id": None}, "sync": None, "freeze": None},
 }
-
-
-class _NotSent(str):
-    """Stands for what the Hub would have answered: a repository, a commit, or a future of one."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self
-
-    def __call__(self, *_: object, **__: object) -> _NotSent:
-        return self
-
-
-def _forcing(function: Any, forced: dict[str, Any] | None) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def harmless(*args: Any, **kwargs: Any) -> Any:
-        if forced is None:
-            names = [kwargs.get("repo_id"), *args, "not-sent"]
-            return _NotSent(next(each for each in names if isinstance(each, str)))
-        given = inspect.signature(function).bind_partial(*args, **kwargs)
-        given.arguments.update(forced)
-        return function(*given.args, **given.kwargs)
-
-    return harmless
-
-
-def _turn_off(calls: dict[str, dict[str, Any] | None], library: Any) -> None:
-    for path, forced in calls.items():
-        *classes, name = path.split(".")
-        with contextlib.suppress(AttributeError):  # another release of it
-            owner = functools.reduce(getattr, classes, library)
-            setattr(owner, name, ours := _forcing(original := getattr(owner, name), forced))
-            for module, bound_to in holders_of(name, original):
-                setattr(module, name, ours if bound_to is None else MethodType(ours, bound_to))
-
-
-def _stop_uploads(api: Any) -> None:
-    _turn_off({f"HfApi.{name}": None for name in filter(_HUB_WRITES.match, vars(api.HfApi))}, api)
 
 
 def _size_of_users(path: Any) -> int:
@@ -140,13 +95,15 @@ def _guard_lmdb(lmdb: Any) -> None:
     usual, lmdb.open = lmdb.open, opening
 
 
-_GUARDS: dict[str, Callable[[Any], None]] = {
-    **{name: functools.partial(_turn_off, calls) for name, calls in _FORCED.items()},
-    "huggingface_hub.hf_api": _stop_uploads,
-    "numpy": _map_privately,
-    "h5py": _guard_hdf5,
-    "lmdb": _guard_lmdb,
-}
+@functools.cache
+def _guards() -> dict[str, Callable[[Any], None]]:
+    return {
+        **{name: functools.partial(turn_off, calls=calls) for name, calls in _FORCED.items()},
+        **{name: guard for each in integrations() for name, guard in each.guards.items()},
+        "numpy": _map_privately,
+        "h5py": _guard_hdf5,
+        "lmdb": _guard_lmdb,
+    }
 
 
 @functools.cache
@@ -167,12 +124,12 @@ def _write_limit() -> int | None:
 def install() -> None:
     if _write_limit():
         sys.addaudithook(_audit)
-        for name in _GUARDS:
+        for name in _guards():
             AfterImport(name, guard)
 
 
 def guard(library: Any) -> None:
     """One that is still importing numpy or torch is only half made, and comes here again."""
-    if _write_limit() and library.__name__ in _GUARDS:
+    if _write_limit() and library.__name__ in _guards():
         with contextlib.suppress(AttributeError):
-            _GUARDS[library.__name__](library)
+            _guards()[library.__name__](library)

@@ -26,6 +26,7 @@ class Optimizers:
         #: Those that are older than the probe. They may be left over from another training.
         self.earlier: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._steps_without_anchor = 0
+        self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._prepared: weakref.WeakKeyDictionary[Optimizer, Optimizer | None]
         self._prepared = weakref.WeakKeyDictionary()
         self._own_flags: weakref.WeakKeyDictionary[Optimizer, list[dict[str, Any]]]
@@ -36,6 +37,20 @@ class Optimizers:
     @property
     def anchor(self) -> Optimizer | None:
         return self._anchor()
+
+    @property
+    def updates(self) -> int:
+        """The steps that the anchor has taken, also before it was chosen."""
+        return self._updates.get(anchor, 0) if (anchor := self.anchor) else 0
+
+    def all(self) -> list[Optimizer]:
+        return [*self._constructed, *self.earlier]
+
+    def forget_stepped(self) -> None:
+        """When another training begins."""
+        self._constructed -= set(self.stepped)
+        self.stepped.clear()
+        self._anchor, self._steps_without_anchor = lambda: None, 0
 
     def constructed(self, optimizer: Optimizer) -> None:
         self._constructed.add(optimizer)
@@ -60,11 +75,11 @@ class Optimizers:
 
     def prepare(self, optimizer: Optimizer, stack: Stack) -> Optimizer:
         """Returns the one to step. Plugins come just before a first step, after any checkpoint."""
+        if is_new := optimizer not in self.stepped:
+            self.stepped.append(optimizer)
+            self._constructed.add(optimizer)
         if optimizer not in self._prepared:
-            if optimizer not in self.stepped:
-                self.stepped.append(optimizer)
-            if optimizer in self.earlier:
-                self._constructed.add(optimizer)
+            is_new = True
             flags = [
                 {name: group[name] for name in _IMPLEMENTATION_FLAGS if name in group}
                 for group in optimizer.param_groups
@@ -77,11 +92,13 @@ class Optimizers:
             if stack.plugins:
                 align_state(chosen)
             self._prepared[optimizer] = None if chosen is optimizer else chosen
+        if is_new:
             stack.training.optimizers[:] = [self._prepared.get(o) or o for o in self.stepped]
         return self._prepared[optimizer] or optimizer
 
     def ends_step(self, optimizer: Optimizer) -> bool:
         """The last optimizer of an iteration ends the step: no graph is alive across that point."""
+        self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
         if optimizer is not self.anchor:
             self._steps_without_anchor += 1
             all_seen = self.anchor is None and len(self.stepped) >= len(self._constructed)

@@ -1,4 +1,4 @@
-"""Finds the options of the script's own command line, in argparse and in Hydra."""
+"""Finds the options of the script's own command line, in its argument parsers."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import argparse
 import contextlib
 import functools
 import gc
-import sys
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from perfadvisor.protocol import Option
@@ -24,27 +22,6 @@ def _of_parser(parser: argparse.ArgumentParser) -> Iterator[Option]:
                 yield Option(words[0], "value", action.dest, choices, words[1:])
             elif action.const is not False:
                 yield Option(words[0], "switch", action.dest)
-
-
-def _of_config(config: dict[Any, Any], path: str) -> Iterator[Option]:
-    if path and "_target_" in config:
-        yield Option(path, "open", str(config["_target_"]).rpartition(".")[2])
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from _of_config(value, f"{path}{key}.")
-        else:
-            yield Option(f"{path}{key}", "key", str(key))
-
-
-def _of_hydra(frames: list[FrameType]) -> Iterator[Option]:
-    """From the config that Hydra handed to the script's main function."""
-    library = sys.modules.get("omegaconf")
-    for inner, outer in zip(frames, frames[1:]) if library else ():
-        if library and outer.f_globals.get("__name__") == "hydra.core.utils":
-            for value in inner.f_locals.values():
-                if isinstance(value, library.DictConfig):
-                    yield from _of_config(library.OmegaConf.to_container(value), "")
-                    return
 
 
 class Options:
@@ -63,9 +40,9 @@ class Options:
 
         argparse.ArgumentParser.parse_known_args = note_and_parse  # type: ignore[method-assign,assignment]
 
-    def report(self, frames: list[FrameType]) -> list[Option]:
+    def report(self, more: list[Option]) -> list[Option]:
         found: list[Option] = []
         with contextlib.suppress(Exception):  # they only improve the advice
             found += (each for parser in self._parsers[-20:] for each in _of_parser(parser))
-            found += _of_hydra(frames)
+        found += more
         return list({each.word: each for each in found}.values())[:_MOST]

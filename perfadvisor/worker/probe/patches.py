@@ -15,10 +15,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from perfadvisor.worker.probe.importing import holders_of
+from perfadvisor.patching import holders_of
 from perfadvisor.worker.probe.probe import Probe
 from perfadvisor.worker.probe.startup import AfterImport
-from perfadvisor.worker.torch_compat import SHARDING_MODULE, LoaderIterator, call_directly
+from perfadvisor.worker.torch_compat import (
+    MAKE_ITERATOR,
+    SHARDING_MODULE,
+    LoaderIterator,
+    call_directly,
+)
 
 Patch = tuple[Any, str, Any, Any]  # owner, name, original, replacement
 
@@ -93,6 +98,7 @@ def install(probe: Probe) -> list[Patch]:
         route_steps(optimizer)
         if not probe.busy:
             probe.optimizers.constructed(optimizer)
+            probe.trainings.constructed(optimizer)
             probe.observations.born(optimizer)
 
     put(torch.optim.Optimizer, "__init__", construct_and_watch)
@@ -114,6 +120,7 @@ def install(probe: Probe) -> list[Patch]:
     if probe.make_follower is None:  # a profiled block has no plugins, and leaves nothing behind
         AfterImport(SHARDING_MODULE, route_sharding)
     route(DataLoader, "__iter__", probe.open_loader)
+    route(DataLoader, MAKE_ITERATOR, probe.open_loader)  # for a subclass with its own `__iter__`
     route(LoaderIterator, "__next__", probe.next_batch)
     if probe.measuring or probe.studying:
         route(torch.nn.Module, "state_dict", probe.saving)
@@ -123,4 +130,8 @@ def install(probe: Probe) -> list[Patch]:
     if probe.observations.is_watching:
         for kind in (torch.nn.Module, DataLoader):
             put(kind, "__init__", _noting_birth(probe, kind.__init__))
+        # A model that is copied or unpickled is never constructed.
+        put(torch.nn.Module, "__setstate__", _noting_birth(probe, torch.nn.Module.__setstate__))
+        if probe.make_follower is None:
+            probe.frameworks.note_option_calls(probe.observations.configured)
     return done

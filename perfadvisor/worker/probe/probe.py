@@ -9,17 +9,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from perfadvisor.protocol import EPOCH_START, FIRST_BATCH
 from perfadvisor.worker import tensors
 from perfadvisor.worker.probe import models
 from perfadvisor.worker.probe.tracker import Tracker
+from perfadvisor.worker.recognition.loaders import Pass
 from perfadvisor.worker.settings import loader_length
 from perfadvisor.worker.torch_compat import batches_given
 
@@ -45,42 +47,88 @@ class Probe(Tracker):
         return self._quietly(original, module, **options)
 
     def open_loader(self, original: Any, loader: Any) -> Any:
-        is_known = any(loader is each for each in self.training.loaders)
-        is_validating = not torch.is_grad_enabled() or (not is_known and self._is_evaluating())
-        if is_validating or get_worker_info():
+        if get_worker_info():
+            return self._quietly(original, loader)
+        is_known = self._loaders.is_known(loader)
+        looks_like_validation = self._loaders.has_validated(loader) or (
+            self._models.has_switched_to_eval()
+            and not any(m.training for m in self.training.models)
+        )
+        if not torch.is_grad_enabled() or (looks_like_validation and not is_known):
             if self._counters.steps:
                 self._leave_out("validation", always=True)
             iterator = self._quietly(original, loader)
-            iterator.perfadvisor_length = None
+            new = Pass(weakref.ref(loader), sys.maxsize, is_training=False)
+            iterator.perfadvisor_pass = (
+                self._loaders.begin(new) if torch.is_grad_enabled() else None
+            )
             return iterator
         if self._awaits_update:
             self._end_step()
         if not is_known:
             self._locate()
-            # Some scripts build a new loader for every epoch.
-            own = vars(loader).setdefault("perfadvisor_dataset", loader.dataset)  # before plugins
-            kept = [e for e in self.training.loaders if vars(e)["perfadvisor_dataset"] is not own]
-            self.training.loaders[:] = [*kept[-3:], loader]
+            self._loaders.add(loader)
             self._quietly(self.phases.stack.each, "loader", loader=loader)
-        self._counters.loader_opened()
         clock = self.phases.clock
         clock.step_back()
         clock.step_aside(EPOCH_START)
+        take_back = self._validation_from_here()
+        self._counters.loader_opened()
         self._quietly(self.phases.stack.chain, "epoch", "loader", loader)
         iterator = self._quietly(original, loader)
         clock.step_back()
-        iterator.perfadvisor_length = loader_length(loader) or sys.maxsize
+        epoch = loader_length(loader)
+        end = epoch if isinstance(loader.dataset, IterableDataset) else loader_length(iterator)
+        new = Pass(weakref.ref(loader), end or sys.maxsize, epoch, take_back=take_back)
+        iterator.perfadvisor_pass = self._loaders.begin(new)
         return iterator
 
+    def _validation_from_here(self) -> Callable[[], None]:
+        """Returns what books all since now as validation, should it turn out to be that."""
+        takers = self.phases.clock.bookmark("validation"), self._counters.bookmark()
+        forget_calls = self.observations.bookmark()
+        samples = self._agent.samples if self._agent else 0
+
+        def take_back() -> None:
+            for each in (*takers, forget_calls):
+                each()
+            if self._agent:
+                self._agent.samples = samples
+            self._has_forward = False
+            self._leave_out("validation", always=True)
+
+        return take_back
+
     def next_batch(self, original: Any, iterator: Any) -> Any:
-        if batches_given(iterator) >= (getattr(iterator, "perfadvisor_length", None) or 0):
+        own: Pass | None = getattr(iterator, "perfadvisor_pass", None)
+        if own is None:
             self._heartbeat()
-            return self._quietly(original, iterator)  # not for training, or at its end
-        if self.phases.ends_epoch and batches_given(iterator):
+            return self._quietly(original, iterator)
+        given = batches_given(iterator)
+        own.is_over = given >= own.end
+        if self._loaders.turns_out_to_validate(own, has_stepped=self.trainings.steps > 0):
+            own.take_back()
+        if own.is_training and self.phases.ends_epoch and given and not own.is_over:
             self.phases.ends_epoch = False
             raise StopIteration
-        self._training_goes_on()
-        return self._within(self.phases.data, self._fetch, original, iterator)
+        try:
+            if own.is_over or not own.is_training:
+                self._heartbeat()
+                batch = self._quietly(original, iterator)
+                if not own.is_training:
+                    self._loaders.gave_batch(own)
+                    return batch
+                own.end, own.is_over = sys.maxsize, False  # its length was no limit
+                original = lambda _: batch  # noqa: E731
+            if given and own.epoch and given % own.epoch == 0:
+                self._counters.loader_opened()  # one iterator serves every epoch
+            self._training_goes_on()
+            batch = self._within(self.phases.data, self._fetch, original, iterator)
+        except StopIteration:
+            own.is_over = True
+            raise
+        self._loaders.gave_batch(own)
+        return batch
 
     def _fetch(self, original: Any, iterator: Any) -> Any:
         if batches_given(iterator) == 0:
@@ -97,17 +145,27 @@ class Probe(Tracker):
         return batch
 
     def forward(self, original: Any, module: Any, args: Any, kwargs: Any) -> Any:
-        is_known = id(module) in self._known_modules
+        is_known = id(module) in self._models.known
         if not torch.is_grad_enabled():
             self._heartbeat()
             # It need not be the trained model: an EMA copy is validated in its place.
             if self._agent and not module.training and (is_known or models.has_weights(module)):
                 self._leave_out("validation")
+            if not is_known:
+                self.observations.ran_without_gradients(module)
+            return self._quietly(original, module, *args, **kwargs)
+        # A loss function, a transform, or a model that is traced or serves a loader.
+        if not is_known and (
+            not models.has_weights(module) or get_worker_info() or torch.compiler.is_compiling()
+        ):
+            return original(module, *args, **kwargs)
+        self._loaders.saw_forward()
+        if self._validates_with_gradients(module):
+            self._heartbeat()
             return self._quietly(original, module, *args, **kwargs)
         if not is_known:
-            # A loss function, a transform, or a model that is traced or serves a loader.
-            if not models.has_weights(module) or get_worker_info() or torch.compiler.is_compiling():
-                return original(module, *args, **kwargs)
+            if not self._models.is_in_use(module, self.optimizers.all()):
+                return self._quietly(original, module, *args, **kwargs)
             self._meet_model(module)
         self._training_goes_on()
         self._has_forward = True
@@ -117,7 +175,7 @@ class Probe(Tracker):
             self.check.saw_inputs((args, kwargs))
         if self.phases.on_forward:
             self.phases.on_forward(module, args, kwargs)
-        if self._counts_samples and not self._counters.batches:
+        if self._counts_samples and not self._loaders.feeds_steps:
             self._counts_samples = False
             self._count_samples((args, kwargs))
         device = self.training.device.type
@@ -162,8 +220,13 @@ class Probe(Tracker):
         self._counters.backwards += 1
         self._backwards_in_step += 1
         self._counts_samples = True
+        self._loaders.saw_backward()
         self._within(self.phases.backward, self._backward, original, args, kwargs)
+        for module in self._models.after_backward():
+            self._meet_model(module)
         self._awaits_update = not self.optimizers.exist()
+        if self._awaits_update:
+            self._read_loops(self.trainings.steps + 1)
         if self.check and self._awaits_update and not self._counters.steps:
             self._quietly(self.check.keep_start)
 
@@ -205,6 +268,9 @@ class Probe(Tracker):
         if is_new := optimizer not in self.optimizers.stepped:
             self._refuse(models.unsupported_by(optimizer))
             self._locate()
+            steps = self.trainings.steps
+            if self._quietly(self.trainings.begins_another, optimizer, self.optimizers.stepped):
+                self._begin_another_training(steps)
         self._training_goes_on()
         self.observations.called("step")
         chosen = self._quietly(self.optimizers.prepare, optimizer, self.phases.stack)
@@ -228,7 +294,7 @@ class Probe(Tracker):
         return step(*args, **kwargs)
 
     def _outside_optimizer(self, closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
-        """Lightning and L-BFGS run forward and backward inside `optimizer.step`."""
+        """Some trainers, and L-BFGS, run forward and backward inside `optimizer.step`."""
 
         def run() -> Any:
             self.phases.optimizer.__exit__(None, None, None)

@@ -18,8 +18,9 @@ from typing import Any
 OLDEST = {"Python": (3, 9), "torch": (2, 4)}
 #: The files that it leaves in the worker's folder. The last holds the refusal.
 SAW_PYTHON, SAW_TORCH, TOO_OLD = "saw-python", "saw-torch", "too-old"
-GUARDED = """numpy h5py lmdb huggingface_hub wandb mlflow neptune neptune_scale comet_ml swanlab
-    trackio"""
+GUARDED = "numpy h5py lmdb wandb mlflow neptune neptune_scale comet_ml swanlab trackio"
+#: Names the packages that the integrations guard, beside those.
+GUARDED_VARIABLE = "PERFADVISOR_GUARDED"
 
 
 def why_too_old(name: str, version: str) -> str:
@@ -179,7 +180,7 @@ if __name__ == "sitecustomize":
         _keep_terminal_size()
     if not _template and "PERFADVISOR_WORKER" in os.environ:
         _mark(SAW_PYTHON)
-        for _name in GUARDED.split():
+        for _name in (GUARDED + " " + os.environ.get(GUARDED_VARIABLE, "")).split():
             AfterImport(_name, _guard)
         AfterImport("torch", _after_torch, _before_torch)
         if "PERFADVISOR_NOTE_IMPORTS" in os.environ:

@@ -1,4 +1,4 @@
-"""Follows where a script is in its step, and meets its models as they first appear."""
+"""Follows where a script is in its step, and which training that step belongs to."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import CodeType
@@ -33,7 +33,13 @@ from perfadvisor.worker.probe.counters import HABIT_STEPS, Counters
 from perfadvisor.worker.probe.observations import Observations
 from perfadvisor.worker.probe.optimizers import Optimizers
 from perfadvisor.worker.probe.real_run import RealRun
-from perfadvisor.worker.process import usable_cores
+from perfadvisor.worker.process import leave, usable_cores
+from perfadvisor.worker.recognition.frameworks import Frameworks
+from perfadvisor.worker.recognition.generators import FeedTimer
+from perfadvisor.worker.recognition.loaders import Loaders
+from perfadvisor.worker.recognition.models import Models
+from perfadvisor.worker.recognition.schedule import FIRST_LOOK, SECOND_LOOK, ScheduleFinder
+from perfadvisor.worker.recognition.trainings import Trainings
 from perfadvisor.worker.status import status
 from perfadvisor.worker.torch_compat import (
     hide_from_compile,
@@ -74,7 +80,10 @@ class Tracker:
         self.busy = self.in_forward = False
         #: Our wrappers, which torch.compile must look through instead of compiling.
         self.transparent_code: set[CodeType] = set()
-        self._known_modules: MutableMapping[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self.trainings, self.frameworks = Trainings(), Frameworks()
+        self._models, self._loaders = Models(self.training.models), Loaders(self.training.loaders)
+        self._schedule = ScheduleFinder(self.frameworks, self.observations.site)
+        self._feed_timer: FeedTimer | None = None
         self._agent: Follower | None = None
         #: Makes what is called between steps, if that is no agent and no real run.
         self.make_follower: Callable[[], Follower] | None = None
@@ -131,6 +140,8 @@ class Tracker:
         return self._quietly(run)
 
     def _training_goes_on(self) -> None:
+        if self._feed_timer:
+            self._feed_timer.stop()
         if self._awaits_update:  # with no optimizer, the update is whatever follows backward
             self._end_step()
         self.phases.clock.step_back()
@@ -167,18 +178,17 @@ class Tracker:
         self._in_step = self._has_forward = self._awaits_update = False
         self._counters.step_ended()
         self.training.backward_passes, self._backwards_in_step = self._backwards_in_step, 0
+        self.trainings.steps += 1
+        self._models.step_ended(self.trainings.steps, self.optimizers.stepped)
+        self._loaders.step_ended(self.trainings.steps)
+        self._quietly(self.observations.step_ended, self.trainings.steps)
+        if self.optimizers.stepped:
+            self._read_loops(self.trainings.steps)
         if self._agent is None:
-            self._first_step_seconds = time.perf_counter() - self._first_step_began
-            self._locate()
-            if self.measuring:
-                stops = self.phases.clock.stop().aside
-                starting = (protocol.EPOCH_START, protocol.FIRST_BATCH)
-                self._first_epoch_start = sum(s for kind, s in stops if kind in starting)
-                self._agent = Agent(self._instructions, self.phases, self.complete, self.check)
-            elif self.make_follower:
-                self._agent = self.make_follower()
-            else:
-                self._agent = RealRun(self._instructions, self.phases, self.complete, self._folder)
+            if self.trainings.number < self._instructions.training:
+                self._heartbeat()
+                return
+            self._agent = self._first_step_ended()
         if self.studying and self._counters.steps > HABIT_STEPS + 1:
             self.observations.is_watching = False  # or its cost would be taken for the script's
         if self.curve:
@@ -186,9 +196,59 @@ class Tracker:
             self.curve.reseed()
         self._heartbeat()
         self._quietly(self._agent.between_steps)
+        if self._feed_timer and not self.training.loaders:
+            self._feed_timer.arm()
+
+    def _first_step_ended(self) -> Follower:
+        self._first_step_seconds = time.perf_counter() - self._first_step_began
+        self._locate()
+        if self.measuring:
+            latest = dict(self.phases.clock.stop().aside)  # earlier ones are a demo loader's
+            starting = (protocol.EPOCH_START, protocol.FIRST_BATCH)
+            self._first_epoch_start = sum(latest.get(kind, 0.0) for kind in starting)
+            return Agent(self._instructions, self.phases, self.complete, self.check)
+        if self.make_follower:
+            return self.make_follower()
+        return RealRun(self._instructions, self.phases, self.complete, self._folder)
+
+    def _read_loops(self, step: int) -> None:
+        """Inside the call that ends this step of the training."""
+        is_measured = self.trainings.number >= self._instructions.training
+        if not (
+            self.observations.is_watching and is_measured and step in (FIRST_LOOK, SECOND_LOOK)
+        ):
+            return
+        made = self.observations.made_at(self.training.models) or self.trainings.optimizer_made_at
+        self._quietly(
+            self._schedule.look, step, self.optimizers.updates or step, made, self.training.loaders
+        )
+        if self._schedule.feed and not (self._feed_timer or self.training.loaders):
+            self._feed_timer = FeedTimer(self._schedule.feed, self._begin_batch, self._end_batch)
+
+    def _begin_batch(self) -> None:
+        self._training_goes_on()
+        self._quietly(self.phases.data.__enter__)
+
+    def _end_batch(self) -> None:
+        self._quietly(self.phases.data.__exit__, None, None, None)
+
+    def _begin_another_training(self, steps_of_the_last: int) -> None:
+        """Inside its first optimizer step."""
+        if self.measuring and self._agent and steps_of_the_last >= protocol.MIN_SCRIPT_STEPS:
+            leave(gently=False)  # the one that is measured is over
+        self.optimizers.forget_stepped()
+        self._schedule = ScheduleFinder(self.frameworks, self.observations.site)
+        self.observations.forget_calls()
+        if self._agent is None:
+            self._counters.begin_again()
+            self._first_step_began = time.perf_counter()
+            if self.check:
+                self.check.forget_batches()
 
     def leave(self) -> None:
         """From now on, whatever still holds one of our patches goes straight to torch."""
+        if self._feed_timer:
+            self._feed_timer.stop()
         self.busy = True
         record_operators(True)
         if self._in_step:
@@ -196,11 +256,15 @@ class Tracker:
             self.phases.end_step()
 
     def _heartbeat(self) -> None:
-        if (self.measuring or self.curve) and self._agent is not None and self.training.rank == 0:
-            self._counters.heartbeat()
+        has_stepped = self._agent is not None or self._counters.steps
+        if (self.measuring or self.curve) and has_stepped and self.training.rank == 0:
+            steps = self._counters.steps if self._agent is not None else 0
+            self._counters.heartbeat(steps, self.trainings.number)
 
     def _leave_out(self, kind: str, always: bool = False) -> None:
         """Stop the clock until training goes on."""
+        if self._feed_timer and self.phases.data.is_open:
+            self._feed_timer.stop()
         if not always and self._counters.is_habit(kind):
             self.observations.take_back(kind)
         elif always or not self._has_forward:
@@ -220,16 +284,24 @@ class Tracker:
         loaders = self.training.loaders
         stepped, anchor = self.optimizers.stepped, self.optimizers.anchor
         status.steps_per_epoch = self._counters.steps_per_epoch(loaders)
+        owners = [run.model for _, run in self.frameworks.runs if run.model is not None]
+        seen = self.observations.report(self.training.models, stepped, loaders, owners)
+        if self._schedule.feed and not loaders:
+            seen.append(self.observations.feed(self._schedule.feed))
+        passes = self._counters.passes_in_a_step(loaders)
+        schedule = self._schedule.schedule(passes, anchor, self.trainings.steps)
         status.script = ScriptFacts(
-            self.observations.report(self.training.models, stepped, loaders),
-            self.observations.framework,
+            seen,
+            self.frameworks.found,
             backend=str(torch.distributed.get_backend()) if _is_distributed() else None,
             sharding=sharding_of(self.training.models),
             anchor=stepped.index(anchor) if anchor in stepped else None,
             backwards_per_step=self._counters.backwards_per_step(),
             first_step_seconds=self._first_step_seconds,
             first_epoch_start=self._first_epoch_start,
-            options=self.observations.options(),
+            options=self.observations.options(self.frameworks.options),
+            schedule=replace(schedule, training=self.trainings.number),
+            errors=self.frameworks.errors,
         )
         return status
 
@@ -269,7 +341,7 @@ class Tracker:
         model = models.unwrap(module)
         if isinstance(module, torch.nn.DataParallel):
             self.phases.data_parallel = len(module.device_ids)
-        if id(model) not in self._known_modules:
+        if id(model) not in self._models.known:
             for thing in (*model.modules(), *model.parameters()):
                 self._refuse(models.unsupported_by(thing))
             if sharding_of([model]) == "FSDP1" and any(p.acts for p in self.phases.stack.plugins):
@@ -280,21 +352,25 @@ class Tracker:
                 _forget_unused(
                     self.training.models, self.training.optimizers, self.optimizers.stepped
                 )
-            parts = {id(part): part for part in model.modules()}
-            others = [each for each in self.training.models if id(each) not in parts]
-            self.training.models[:] = [*others, model]
-            self._known_modules.update(parts)
+            is_new = self._models.add(model)
             self.optimizers.adopt_those_of(model)
-            if self.phases.stack.has("model"):
+            if is_new and self.phases.stack.has("model"):
                 self.optimizers.layouts_changed(
                     self._quietly(models.apply_plugins, model, self.phases.stack)
                 )
             hide_from_compile(self.transparent_code)
-        self._known_modules[id(module)] = module
+            if self.check and self.trainings.steps:
+                self._quietly(self.check.keep_first_values)
+        self._models.known[id(module)] = module
 
-    def _is_evaluating(self) -> bool:
-        known = self.training.models
-        return not torch.is_grad_enabled() or (bool(known) and not any(m.training for m in known))
+    def _validates_with_gradients(self, module: torch.nn.Module) -> bool:
+        if self._loaders.is_validating:
+            self._leave_out("validation", always=True)
+            return True
+        if module.training or self._has_forward or not self._models.has_switched_to_eval():
+            return False
+        self._leave_out("validation")
+        return not self._counters.is_habit("validation")
 
 
 def _forget_unused(*lists: list[Any]) -> None:

@@ -1,0 +1,1 @@
+"""The built-in framework integrations, one module for each framework."""

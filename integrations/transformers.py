@@ -1,0 +1,141 @@
+"""Transformers: its models, its Trainer and every subclass of that, such as TRL's and PEFT's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from perfadvisor import FrameworkRun, Integration, enclosing, hookimpl, is_instance
+
+_OPTIONS = {
+    "amp": {"bf16": "True"},
+    "amp=fp16": {"fp16": "True"},
+    "bf16": {"bf16": "True"},
+    "fsdp_bf16": {"bf16": "True"},
+    "tf32": {"tf32": "True"},
+    "workers": {"dataloader_num_workers": "{choice}"},
+    "persistent_workers": {"dataloader_persistent_workers": "True"},
+    "pin_memory": {"dataloader_pin_memory": "True", "accelerator_config": '{"non_blocking": True}'},
+    "compile": {"torch_compile": "True"},
+    "compile_reduce_overhead": {"torch_compile_mode": '"reduce-overhead"'},
+    "compile_max_autotune": {"torch_compile_mode": '"max-autotune-no-cudagraphs"'},
+    "activation_checkpointing": {"gradient_checkpointing": "True"},
+    "checkpointing_off": {"gradient_checkpointing": "False"},
+    "ddp_no_unused": {"ddp_find_unused_parameters": "False"},
+}
+Switch = tuple[Any, Callable[[], Callable[[], object]]]
+
+
+def _options(arguments: Any) -> dict[str, dict[str, str]]:
+    # With any other optimizer, that option would replace the user's choice.
+    is_adamw = arguments.optim == "adamw_torch"
+    return {**_OPTIONS, **({"fused_adam": {"optim": '"adamw_torch_fused"'}} if is_adamw else {})}
+
+
+def _companions(arguments: Any) -> dict[str, dict[str, str]]:
+    if arguments.device.type == "cuda":
+        # Compiling would turn TF32 on as well.
+        keep_fp32 = {"tf32": "False"} if arguments.tf32 is None else {}
+        return dict.fromkeys(("torch_compile", "torch_compile_mode"), keep_fp32)
+    if getattr(arguments, "use_cpu", True):
+        return {}
+    # Without it, the Trainer refuses 16 bits where there is no GPU.
+    return {name: {"use_cpu": "not torch.cuda.is_available()"} for name in ("bf16", "fp16")}
+
+
+def _period(
+    trainer: Any, strategy: Any, steps: float | None, in_an_epoch: int | None
+) -> int | None:
+    if strategy == "steps" and steps:
+        return math.ceil(steps * trainer.state.max_steps) if steps < 1 else int(steps)
+    return in_an_epoch if strategy == "epoch" else 0 if strategy == "no" else None
+
+
+def _steps_in_an_epoch(trainer: Any) -> int | None:
+    try:
+        batches = len(trainer.callback_handler.train_dataloader)
+    except TypeError:  # a stream
+        return None
+    return math.ceil(batches / int(trainer.args.gradient_accumulation_steps))
+
+
+def _use_sdpa(model: Any) -> Callable[[], object]:
+    model.set_attn_implementation("sdpa")
+    return partial(model.set_attn_implementation, "eager")
+
+
+def _with_eager_attention(model: Any) -> Iterator[Any]:
+    """The outermost models in it that compute attention by hand, and need not."""
+    if not hasattr(model, "set_attn_implementation"):
+        yield from (each for child in model.children() for each in _with_eager_attention(child))
+        return
+    is_eager = model.config._attn_implementation == "eager" and not model.config.output_attentions
+    if is_eager and model._supports_sdpa:
+        yield model
+
+
+def _use_checkpointing(model: Any) -> Callable[[], object]:
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+    disable = getattr(model, "activation_checkpointing_disable", None)
+    return disable or model.gradient_checkpointing_disable  # type: ignore[no-any-return]
+
+
+def _caches_keys(model: Any) -> bool:
+    """Only its own switch turns that cache off. In other models, batch norm would update twice."""
+    has_cache = hasattr(getattr(model, "config", None), "use_cache")
+    return has_cache and bool(getattr(model, "supports_gradient_checkpointing", False))
+
+
+def _stop_checkpointing(part: Any) -> Callable[[], object]:
+    part.gradient_checkpointing = False
+    return partial(setattr, part, "gradient_checkpointing", True)
+
+
+class Transformers(Integration):
+    name, title = "transformers", "Transformers"
+    packages = ("transformers",)
+    option_calls = {"transformers.training_args": "TrainingArguments.__post_init__"}
+    remedies = {
+        "sdpa": 'load the model with attn_implementation="sdpa"',
+        "bucket_by_length": "the Trainer can group its samples by length",
+    }
+
+    def find_run(self, frames: Sequence[FrameType]) -> FrameworkRun | None:
+        if (trainer := enclosing(frames, "Trainer", "transformers")) is None:
+            return None
+        arguments, epoch = trainer.args, _steps_in_an_epoch(trainer)
+        validation = getattr(arguments, "eval_strategy", None) or arguments.evaluation_strategy
+        callbacks = trainer.callback_handler.callbacks
+        return FrameworkRun(
+            model=trainer.model,
+            total_steps=trainer.state.max_steps - trainer.state.global_step,
+            may_stop_early=any("EarlyStopping" in type(each).__name__ for each in callbacks),
+            validates_every=_period(trainer, validation, arguments.eval_steps, epoch),
+            saves_every=_period(trainer, arguments.save_strategy, arguments.save_steps, epoch),
+            configured=arguments,
+            options=_options(arguments),
+            companions=_companions(arguments),
+        )
+
+    def is_trainer(self, thing: Any) -> bool:
+        return is_instance(thing, "Trainer", "transformers")
+
+    def model_switches(self, model: Any, feature: str) -> list[Switch]:
+        if feature == "sdpa":
+            return [(each, partial(_use_sdpa, each)) for each in _with_eager_attention(model)]
+        if feature == "checkpointing":
+            outermost = list(filter(_caches_keys, model.modules()))[:1]
+            return [(each, partial(_use_checkpointing, each)) for each in outermost]
+        if feature == "no_checkpointing":
+            parts = (p for p in model.modules() if getattr(p, "gradient_checkpointing", 0) is True)
+            return [(each, partial(_stop_checkpointing, each)) for each in parts]
+        return []
+
+
+@hookimpl
+def perfadvisor_integration() -> Integration:
+    return Transformers()

@@ -1,0 +1,68 @@
+"""Tells from its source whether a statement validates, saves or trains."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from perfadvisor.worker.loops.scopes import Scope, Unknown
+from perfadvisor.worker.loops.source import called_name, calls_in, definition_of, walk
+from perfadvisor.worker.process import is_users_file
+
+VALIDATION = re.compile(r"(^|[_\W])(eval|evaluate|val|valid|validate|validation|test)([_\W]|$)")
+_SAVING = re.compile(r"^_?save(_(check|ckpt|model|state|pretrained|file|weights|snapshot).*)?$")
+_DEEPEST = 3
+
+
+def _body_of(call: ast.Call, scope: Scope) -> Sequence[ast.stmt]:
+    """Of the user's own function that it calls."""
+    with contextlib.suppress(Unknown, AttributeError):
+        code = inspect.unwrap(scope.value(call.func)).__code__
+        if is_users_file(code.co_filename) and (found := definition_of(code)):
+            return found.body
+    # Further down in the file, and so not yet defined.
+    name = getattr(call.func, "id", None)
+    later = (each for each in scope.body if isinstance(each, ast.FunctionDef) and each.name == name)
+    return next((each.body for each in later), [])
+
+
+def _calls_reached(node: ast.AST, scope: Scope, depth: int = _DEEPEST) -> Iterator[ast.Call]:
+    for call in calls_in(node):
+        yield call
+        for statement in _body_of(call, scope) if depth else ():
+            yield from _calls_reached(statement, scope, depth - 1)
+
+
+def _is_eval_mode(call: ast.Call) -> bool:
+    return ast.unparse(call).endswith((".eval()", ".train(False)"))
+
+
+def validates(statement: ast.stmt, scope: Scope) -> bool:
+    for call in calls_in(statement):
+        if not _is_eval_mode(call):
+            inner = (each for part in _body_of(call, scope) for each in calls_in(part))
+            if VALIDATION.search(called_name(call)) or any(map(_is_eval_mode, inner)):
+                return True
+        else:  # a teacher is put in eval mode too, but never back
+            back = ast.unparse(call.func).rpartition(".")[0] + ".train"
+            calls = (each for part in scope.body for each in calls_in(part))
+            if any(ast.unparse(each.func) == back for each in calls):
+                return True
+    return False
+
+
+def saves(statement: ast.stmt, scope: Scope) -> bool:
+    calls = _calls_reached(statement, scope, depth=1)
+    return any(_SAVING.match(called_name(call)) for call in calls)
+
+
+def trains(statement: ast.stmt, scope: Scope, is_alike: Callable[[ast.Call], bool]) -> bool:
+    """With a call that `is_alike` to the one that trains now, or with a loop that goes backward."""
+    calls = list(_calls_reached(statement, scope))
+    bodies = [statement, *(part for call in calls for part in _body_of(call, scope))]
+    loops = (n for part in bodies for n in walk(part) if isinstance(n, (ast.For, ast.While)))
+    in_loops = (call for loop in loops for call in _calls_reached(loop, scope))
+    return any(map(is_alike, calls)) or any(called_name(call) == "backward" for call in in_loops)

@@ -1,0 +1,151 @@
+"""Translates a loop's expressions into code that needs only numbers, and none of the script."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import math
+import numbers
+from collections.abc import Hashable
+from typing import Any
+
+from perfadvisor.worker.loops.scopes import Scope, Unknown, is_set_by_a_method, is_variable
+from perfadvisor.worker.loops.source import called_name, walk
+
+#: The only functions that translated code calls.
+FUNCTIONS: dict[str, Any] = {
+    **{each.__name__: each for each in (len, int, float, bool, min, max, abs, round, range)},
+    "ceil": math.ceil,
+    "floor": math.floor,
+}
+
+
+def plain(value: Any) -> Any:
+    """A number, a text or None, as Python's own type."""
+    if value is None or type(value) in (bool, str):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise Unknown
+
+
+class Translator:
+    def __init__(self) -> None:
+        #: The variables that the loops change, and those among them that cannot be followed.
+        self.changing: set[Hashable] = set()
+        self.unknown: set[Hashable] = set()
+        #: For each one that translated code uses, its name there.
+        self.names: dict[Hashable, str] = {}
+        #: What that code starts with: those variables, and the objects that it looks things up in.
+        self.values: dict[str, Any] = {}
+        #: What the other variables held, to see at a later step that they have not changed.
+        self.constants: dict[str, str] = {}
+        self._objects: dict[int, str] = {}
+
+    def changes(self, node: ast.AST, scope: Scope) -> bool:
+        variables = filter(is_variable, walk(node))
+        return any(scope.key(each) in self.changing for each in variables)
+
+    def translate(self, node: ast.AST, scope: Scope) -> str:
+        """What the loops do not change is worked out at once, and becomes a literal."""
+        code = self._translate(node, scope)
+        if self.changes(node, scope):
+            return code
+        return self.constant(self.evaluate(code))
+
+    def test(self, node: ast.expr, scope: Scope) -> str:
+        """A condition. It is "True" or "False" if it is always that."""
+        if isinstance(node, ast.BoolOp):
+            return self._combine(node, scope)
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            inner = self.test(node.operand, scope)
+            return {"True": "False", "False": "True"}.get(inner, f"(not {inner})")
+        code = self.translate(node, scope)
+        return code if self.changes(node, scope) else str(self.evaluate(f"bool({code})"))
+
+    def _combine(self, node: ast.BoolOp, scope: Scope) -> str:
+        """`args.limit and loss < args.limit` is known to be false where there is no limit."""
+        is_or = isinstance(node.op, ast.Or)
+        parts = []
+        for value in node.values:
+            with contextlib.suppress(Unknown):
+                parts.append(self.test(value, scope))
+                if parts[-1] == str(is_or):
+                    return parts[-1]
+        if len(parts) < len(node.values):
+            raise Unknown
+        parts = [each for each in parts if each != str(not is_or)]
+        return f"({(' or ' if is_or else ' and ').join(parts)})" if parts else str(not is_or)
+
+    def evaluate(self, code: str) -> Any:
+        try:
+            return eval(code, {**FUNCTIONS, **self.values})
+        except Exception:
+            raise Unknown from None
+
+    def constant(self, value: Any) -> str:
+        with contextlib.suppress(Unknown):
+            literal = repr(plain(value))
+            return f"float({literal!r})" if literal in ("inf", "-inf", "nan") else literal
+        if type(value) is range:
+            return repr(value)
+        name = self._objects.setdefault(id(value), f"object_{len(self._objects)}")
+        self.values[name] = value
+        return name
+
+    def _variable(self, node: ast.AST, scope: Scope) -> str:
+        key = scope.key(node)
+        if isinstance(node, (ast.Attribute, ast.Subscript)) and self.changes(node.value, scope):
+            raise Unknown
+        if key in self.unknown:
+            raise Unknown
+        if key not in self.changing:
+            value = scope.value(node)
+            is_flag = isinstance(node, ast.Attribute) and type(value) in (bool, int, float)
+            if is_flag and is_set_by_a_method(scope.value(node.value), node.attr):  # type: ignore[attr-defined]
+                raise Unknown
+            if isinstance(node, ast.Name) and scope.is_set_elsewhere(node.id):
+                raise Unknown
+            code = self.constants[ast.dump(node, include_attributes=True)] = self.constant(value)
+            return code
+        if key not in self.names:
+            try:
+                value = scope.value(node)
+            except Unknown:
+                value = None  # it is assigned further on
+            value = plain(value)
+            self.values[self.names.setdefault(key, f"variable_{len(self.names)}")] = value
+        return self.names[key]
+
+    def _translate(self, node: ast.AST, scope: Scope) -> str:
+        def part(each: ast.AST) -> ast.expr:
+            return ast.Name(f"({self.translate(each, scope)})", ast.Load())
+
+        if isinstance(node, ast.Constant):
+            return self.constant(node.value)
+        if is_variable(node):
+            return self._variable(node, scope)
+        if isinstance(node, ast.Subscript):
+            if self.changes(node.value, scope) or not isinstance(
+                scope.value(node.value), (dict, list, tuple)
+            ):
+                raise Unknown
+            return ast.unparse(ast.Subscript(part(node.value), part(node.slice), ast.Load()))
+        if isinstance(node, ast.BinOp):
+            return f"({ast.unparse(ast.BinOp(part(node.left), node.op, part(node.right)))})"
+        if isinstance(node, ast.UnaryOp):
+            return f"({ast.unparse(ast.UnaryOp(node.op, part(node.operand)))})"
+        if isinstance(node, ast.BoolOp):
+            return f"({ast.unparse(ast.BoolOp(node.op, list(map(part, node.values))))})"
+        if isinstance(node, ast.Compare):
+            compared = ast.Compare(part(node.left), node.ops, list(map(part, node.comparators)))
+            return f"({ast.unparse(compared)})"
+        if isinstance(node, ast.IfExp):
+            return f"({ast.unparse(ast.IfExp(*map(part, (node.test, node.body, node.orelse))))})"
+        if isinstance(node, (ast.Tuple, ast.List)):
+            return ast.unparse(ast.Tuple(list(map(part, node.elts)), ast.Load()))
+        if isinstance(node, ast.Call) and not node.keywords:
+            name, arguments = called_name(node), node.args
+            if name in FUNCTIONS and scope.value(node.func) is FUNCTIONS[name]:
+                return f"{name}({', '.join(self.translate(each, scope) for each in arguments)})"
+        raise Unknown
