@@ -1,0 +1,110 @@
+"""Measures one project: perfadvisor once, then the three versions in turn."""
+
+import json
+import shutil
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from field_projects.projects import Project
+from field_projects.workspace import Workspace
+
+BEFORE, AFTER, BY_HAND = "before", "after", "by-hand"
+#: Two runs of one command have differed by this much.
+NOISE = 1.18
+_PATCH, _RESULT = "changes.patch", "result.json"
+
+
+@dataclass
+class Row:
+    project: Project
+    perfadvisor_seconds: float | None = None
+    #: As perfadvisor found it.
+    total_steps: int | None = None
+    handed_over: list[str] | None = None
+    seconds: dict[str, list[float]] = field(default_factory=dict)
+    #: By version, or under "perfadvisor".
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def median(self, version: str) -> float | None:
+        return statistics.median(self.seconds[version]) if version in self.seconds else None
+
+    def is_close(self) -> bool:
+        """Whether noise could put the result on the other side of the original or of by hand."""
+        after = self.median(AFTER)
+        others = filter(None, map(self.median, (BEFORE, BY_HAND)))
+        return after is not None and any(1 / NOISE < after / other < NOISE for other in others)
+
+
+class Measurement:
+    def __init__(self, project: Project, workspace: Workspace, output: Path) -> None:
+        self._project, self._workspace, self._output = project, workspace, output
+        self.row = Row(project)
+
+    def ask_perfadvisor(self, arguments: Sequence[str]) -> None:
+        """`arguments` begin with the subcommand."""
+        patch, result = self._output / _PATCH, self._output / _RESULT
+        for earlier in (patch, result, *self._output.glob("*.ipynb")):
+            earlier.unlink(missing_ok=True)
+        files = ["--patch", str(patch), "--json", str(result)]
+        command = ["perfadvisor", *arguments, *files, "--", *self._project.command]
+        self._workspace.renew()
+        run = self._workspace.run(command, self._output / "perfadvisor.log")
+        self._say(f"perfadvisor took {run.seconds:.1f} s")
+        self.row.perfadvisor_seconds = run.seconds
+        if run.failure:
+            self.row.failures["perfadvisor"] = run.failure
+        try:
+            found = json.loads(result.read_bytes())
+        except (OSError, ValueError):
+            self.row.failures.setdefault("perfadvisor", "wrote no result")
+        else:
+            self.row.total_steps = found.get("total_steps")
+            self.row.handed_over = found.get("optimized_command")
+
+    def take_turns(self, versions: Sequence[str], fewest: int, most: int) -> None:
+        """Each round starts with another version, so that none always follows the same one."""
+        versions = [each for each in versions if each != AFTER or self.row.handed_over]
+        for number in range(max(fewest, most)):
+            if not versions or (number >= fewest and not self.row.is_close()):
+                break
+            first = number % len(versions)
+            for version in (*versions[first:], *versions[:first]):
+                if version not in self.row.failures:
+                    self._time(version, self._output / f"{version}-{number + 1}.log")
+
+    def _time(self, version: str, log: Path) -> None:
+        self._workspace.renew()
+        command = self._project.by_hand if version == BY_HAND else self._project.command
+        if version == AFTER:
+            if failure := self._apply_patch(log):
+                self.row.failures[AFTER] = failure
+                return
+            command = [self._placed(word) for word in self.row.handed_over or []]
+        run = self._workspace.run(self._workspace.with_notebook_runner(command), log)
+        self._say(f"{version} {run.failure or f'took {run.seconds:.1f} s'}")
+        if run.failure:
+            self.row.failures[version] = run.failure
+            self.row.seconds.pop(version, None)
+        else:
+            self.row.seconds.setdefault(version, []).append(run.seconds)
+
+    def _apply_patch(self, log: Path) -> str:
+        patch = self._output / _PATCH
+        if not patch.exists() or not patch.stat().st_size:
+            return ""
+        command = ["patch", "-p1", "--batch", "--forward", "--fuzz=0", "--input", str(patch)]
+        return self._workspace.run(command, log).failure and "has a patch that does not apply"
+
+    def _placed(self, word: str) -> str:
+        """An edited notebook is put beside its original, where it finds its data."""
+        edited = self._output / Path(word).name
+        if not word.endswith(".ipynb") or not edited.is_file():
+            return word
+        shutil.copy(edited, self._workspace.folder)
+        return edited.name
+
+    def _say(self, text: str) -> None:
+        print(f"{self._project.name}: {text}", file=sys.stderr, flush=True)
