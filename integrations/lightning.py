@@ -30,16 +30,14 @@ def _steps_in_an_epoch(trainer: Any) -> int | None:
 
 
 def _steps_left(trainer: Any) -> int | None:
-    """With manual optimization, `global_step` and `max_steps` count the steps of each optimizer."""
-    is_automatic = trainer.lightning_module.automatic_optimization
-    if not is_automatic and (trainer.max_steps != -1 or trainer.current_epoch):
+    if not trainer.lightning_module.automatic_optimization:  # then a batch need not be a step
         return None
     schedules = (
         type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks
     )
     if any(schedules) or not 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
         return None
-    return int(steps - (trainer.global_step if is_automatic else 0))
+    return int(steps - trainer.global_step)
 
 
 def _validates_every(trainer: Any, epoch: int | None) -> int | None:

@@ -11,6 +11,8 @@ from pathlib import Path
 from field_projects.projects import Project
 from field_projects.workspace import Workspace
 
+from perfadvisor.results.races import Patch
+
 BEFORE, AFTER, BY_HAND = "before", "after", "by-hand"
 #: Two runs of one command have differed by this much.
 NOISE = 1.18
@@ -63,6 +65,11 @@ class Measurement:
         else:
             self.row.total_steps = found.get("total_steps")
             self.row.handed_over = found.get("optimized_command")
+            if (written := found.get("patch")) and not Patch(**written).is_usable:
+                patch.unlink(missing_ok=True)
+            for word in self.row.handed_over or ():
+                if word.endswith(".ipynb") and word not in self._project.command:
+                    shutil.copy(self._workspace.folder / word, self._output)
 
     def take_turns(self, versions: Sequence[str], fewest: int, most: int) -> None:
         """Each round starts with another version, so that none always follows the same one."""

@@ -125,6 +125,7 @@ def ladder_page(result: LadderResult) -> Page:
             labelled(ladder_table.conclusion(result)),
             Code(command) if (command := ladder_table.run_command(result)) else None,
         ),
+        *section("What to do", *_steps(ladder_table.next_steps(result))),
         *section(
             "The rungs",
             charts.speedups(intervals),
@@ -144,6 +145,5 @@ def ladder_page(result: LadderResult) -> Page:
         *(section("Other batch sizes", batches, advice) if batches else ()),
         *_raw_rounds(result),
         *_trials(result),
-        *section("What to do", *_steps(ladder_table.next_steps(result))),
     ]
     return Page(f"perfadvisor {result.kind}", _answer(result), sections)

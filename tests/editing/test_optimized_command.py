@@ -86,7 +86,8 @@ def test_with_nothing_to_keep_there_is_no_command(hand_over):
 
 
 def ending(result):
-    return [block.text for block in ladder_page(result).sections[-1].blocks]
+    [steps] = [each for each in ladder_page(result).sections if each.title == "What to do"]
+    return [block.text for block in steps.blocks]
 
 
 def test_a_page_ends_with_the_patch_and_then_the_command(hand_over):

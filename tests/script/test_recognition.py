@@ -159,8 +159,8 @@ def test_whatever_feeds_the_steps_is_the_loader_and_is_timed(name):
     assert seen.reading.phases["data"] >= 10 * 0.02 and seen.reading.samples == 80
 
 
-@pytest.mark.parametrize("mode", ["net.eval()", "pass"])
-def test_validation_with_gradients_on_is_no_step(mode):
+@pytest.mark.parametrize(("mode", "grad"), [("net.eval()", True), ("pass", True), ("pass", False)])
+def test_validation_is_no_step_whatever_its_modes(mode, grad):
     seen = observed(
         script(f"""
         net, loader, held_out = Net(), DataLoader(rows, 8), DataLoader(rows[:12], 4)
@@ -171,7 +171,8 @@ def test_validation_with_gradients_on_is_no_step(mode):
                 learn(net, opt, x)
             {mode}
             for x in held_out:
-                net(x), time.sleep(0.05)
+                with torch.set_grad_enabled({grad}):
+                    net(x), time.sleep(0.05)
     """),
         steps=9,
     )
@@ -180,21 +181,34 @@ def test_validation_with_gradients_on_is_no_step(mode):
     assert sum(s for kind, s in seen.reading.aside if kind == "validation") >= 2 * 3 * 0.05
 
 
-def test_losses_that_are_added_up_over_batches_are_training():
-    seen = observed(
-        script("""
-        net, loss = Net(), 0
+@pytest.mark.parametrize(
+    "epoch",
+    [
+        """
+        for number, x in enumerate(DataLoader(rows.clone(), 4), 1):
+            loss = net(x).sum() + (loss if number % 4 != 1 else 0)
+            if number % 4 == 0:
+                loss.backward()
+                opt.step()
+        """,
+        """
+        sum(net(x).sum() for x in loader).backward()
+        opt.step()
+        """,
+        """
+        for x in DataLoader(rows, 16):
+            net[0].weight.grad, = torch.autograd.grad(net(x).sum(), [net[0].weight])
+            opt.step()
+        """,
+    ],
+)
+def test_batches_with_no_backward_pass_of_their_own_may_be_training(epoch):
+    start = script("""
+        net, loader = Net(), DataLoader(rows[:16], 4)
         opt = torch.optim.SGD(net.parameters(), lr=0.1)
-        for epoch in range(9):
-            for number, x in enumerate(DataLoader(rows.clone(), 4), 1):
-                loss = loss + net(x).sum()
-                if number % 4 == 0:
-                    loss.backward()
-                    opt.step()
-                    loss = 0
-    """),
-        steps=6,
-    )
+        for epoch in range(20):
+    """)
+    seen = observed(start + textwrap.indent(textwrap.dedent(epoch), "    "), steps=6)
     assert seen.reading.samples == 6 * 16 and "validation" not in dict(seen.reading.aside)
 
 

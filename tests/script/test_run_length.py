@@ -192,6 +192,64 @@ NOT_KNOWN = {
         train(2)
         train(1)
     """,
+    "a loader for each task": """
+        for data in (loader, other):
+            for x in data:
+                learn(x)
+    """,
+    "a loader that is replaced": """
+        for epoch in range(4):
+            if epoch == 2:
+                loader = DataLoader(rows, 8)
+            for x in loader:
+                learn(x)
+    """,
+    "an exit": """
+        for step in range(500):
+            if learn(rows) < -400:
+                sys.exit(0)
+    """,
+    "an exception that ends it": """
+        batches = iter(loader)
+        try:
+            for step in range(500):
+                learn(next(batches))
+        except StopIteration:
+            pass
+    """,
+    "a flag that a callback sets": """
+        state = {"done": False}
+        for epoch in range(50):
+            for x in loader:
+                learn(x)
+            state.update(done=epoch > 1)
+            if state["done"]:
+                break
+    """,
+    "a warm-up that trains in its own way": """
+        def warm_up():
+            for x in other:
+                learn(x)
+        for epoch in range(5):
+            if epoch != 2:
+                for x in loader:
+                    learn(x)
+            else:
+                warm_up()
+    """,
+    "objects that cannot be read": """
+        import functools
+        class Silent:
+            def __getattr__(self, name):
+                return self
+            def __call__(self, *_):
+                return self
+        def batches(data):
+            yield from data
+        log, every = Silent(), functools.partial(batches, loader)
+        for x in every():
+            log.write(learn(x))
+    """,
     "no end": """
         for x in itertools.cycle(loader):
             learn(x)

@@ -19,7 +19,7 @@ _DEEPEST = 3
 
 def _body_of(call: ast.Call, scope: Scope) -> Sequence[ast.stmt]:
     """Of the user's own function that it calls."""
-    with contextlib.suppress(Unknown, AttributeError):
+    with contextlib.suppress(Unknown, AttributeError, ValueError):
         code = inspect.unwrap(scope.value(call.func)).__code__
         if is_users_file(code.co_filename) and (found := definition_of(code)):
             return found.body
@@ -66,3 +66,10 @@ def trains(statement: ast.stmt, scope: Scope, is_alike: Callable[[ast.Call], boo
     loops = (n for part in bodies for n in walk(part) if isinstance(n, (ast.For, ast.While)))
     in_loops = (call for loop in loops for call in _calls_reached(loop, scope))
     return any(map(is_alike, calls)) or any(called_name(call) == "backward" for call in in_loops)
+
+
+def calls_inside(statement: ast.stmt, scope: Scope, wanted: ast.Call) -> bool:
+    """Whether a function that it calls makes that same call."""
+    inner = (part for call in calls_in(statement) for part in _body_of(call, scope))
+    calls = (call for part in inner for call in _calls_reached(part, scope))
+    return ast.unparse(wanted) in map(ast.unparse, calls)

@@ -9,8 +9,6 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from perfadvisor.worker.loops.expressions import Translator, plain
 from perfadvisor.worker.loops.scopes import Scope, Unknown, arguments_by_name, is_variable
 from perfadvisor.worker.loops.source import called_name, definition_of, walk
@@ -66,15 +64,15 @@ class Iterables:
             with contextlib.suppress(Unknown):
                 return self.items(assigned, target, scope, depth + 1)
         value = scope.value(node)
-        # A loader or a progress bar that is made anew in each epoch is taken to keep its length.
-        is_steady = isinstance(value, DataLoader) or is_progress_bar(type(value).__name__)
-        if self._translator.changes(node, scope) and not is_steady:
+        if self._translator.changes(node, scope):
             raise Unknown
         return self._of_value(value, target)
 
     def _of_value(self, value: Any, target: ast.expr | None) -> Items:
-        if is_progress_bar(type(value).__name__) and hasattr(value.iterable, "__len__"):
-            value = value.iterable
+        if is_progress_bar(type(value).__name__) and hasattr(
+            inner := getattr(value, "iterable", None), "__len__"
+        ):
+            value = inner
         if type(value) is range:
             return _sequence(repr(value), target)
         if type(value) in (list, tuple) and len(value) <= 100:

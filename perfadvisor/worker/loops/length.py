@@ -29,9 +29,8 @@ class LoopLength:
     def look(
         self, frames: Sequence[FrameType], loop: EnclosingLoop, steps: int, batches: int | None
     ) -> None:
-        """Inside the training's step number `steps`."""
-        with contextlib.suppress(Unknown, RecursionError):
-            self._skeletons[steps] = skeleton_of(frames[loop.depth :], loop.node, batches)
+        """Inside the training's step number `steps`. Raises `Unknown`."""
+        self._skeletons[steps] = skeleton_of(frames[loop.depth :], loop.node, batches)
 
     def schedule(self, passes_in_a_step: Sequence[int], accumulation: int | None) -> Schedule:
         """It tries each guess at how many passes of the innermost loop make one step."""

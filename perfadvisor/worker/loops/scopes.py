@@ -57,6 +57,9 @@ class Scope:
     body: list[ast.stmt]
     #: The nested statements that lead to the one that is running.
     path: list[ast.stmt] = field(default_factory=list)
+    parameters: Sequence[str] = ()
+    #: The variables that it shares with inner functions.
+    cells: Sequence[str] = ()
 
     @classmethod
     def of(cls, frame: FrameType) -> Scope:
@@ -64,7 +67,9 @@ class Scope:
         is_function = code.co_flags & inspect.CO_OPTIMIZED
         names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars) if is_function else ()
         found = locate(Position(code, frame.f_lineno))
-        return cls(frame.f_locals, frame.f_globals, frozenset(names), *found)
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        cells = (*code.co_cellvars, *code.co_freevars)
+        return cls(frame.f_locals, frame.f_globals, frozenset(names), *found, parameters, cells)
 
     def value(self, node: ast.AST) -> Any:
         try:
@@ -115,7 +120,8 @@ class Scope:
         stores = [each for each in assigned_in(self.body) if ast.unparse(each) == text]
         for node in (node for statement in self.body for node in walk(statement)):
             if isinstance(node, ast.Assign) and node.targets == stores:
-                return node.value
+                # A parameter that is only sometimes assigned to has two values.
+                return None if text in self.parameters else node.value
             if isinstance(node, ast.withitem) and [node.optional_vars] == stores:
                 return node.context_expr
         return None

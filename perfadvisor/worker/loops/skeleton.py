@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from perfadvisor.worker.loops import activities
+from perfadvisor.worker.loops import activities, exits
 from perfadvisor.worker.loops.expressions import FUNCTIONS, Translator
 from perfadvisor.worker.loops.iterables import Iterables
 from perfadvisor.worker.loops.scopes import (
@@ -105,11 +105,6 @@ def _indented(lines: Iterable[str]) -> list[str]:
     return [f" {line}" for line in lines] or [" pass"]
 
 
-def _is_exit(statement: ast.stmt) -> bool:
-    call = getattr(statement, "value", None)
-    return isinstance(call, ast.Call) and called_name(call) in ("exit", "quit", "_exit")
-
-
 def _running_call(scope: Scope, callee: FrameType | None) -> ast.Call:
     statement = scope.path[-1]
     is_compound = any(blocks_of(statement))
@@ -178,6 +173,13 @@ class _Builder:
         while sizes != (sizes := (len(translator.names), len(translator.unknown))):
             self._is_exact = True
             bodies = [self._block(each.region, n) for n, each in enumerate(self._levels)]
+        for level in self._levels:
+            nodes = (node for statement in level.region for node in walk(statement))
+            around = (h for each in level.scope.path for h in getattr(each, "handlers", ()))
+            if any(map(exits.raises_to_stop, nodes)) or any(
+                map(exits.catches_the_end_of_data, around)
+            ):
+                self._is_exact = False
         shared = ", ".join(["steps", "fuel", "resuming", *translator.names.values()])
         lines = []
         for number, body in enumerate(bodies):
@@ -213,8 +215,9 @@ class _Builder:
             self._lose([each.optional_vars for each in node.items if each.optional_vars], scope)
             return self._block(node.body, level)
         if isinstance(node, ast.Try):
-            for each in (statement for handler in node.handlers for statement in handler.body):
-                self._unforeseen(each, level, is_handler=True)
+            for handler in node.handlers:
+                for each in handler.body:
+                    self._unforeseen(each, level, not exits.catches_the_end_of_data(handler))
             return self._block([*node.body, *node.orelse, *node.finalbody], level)
         if any(blocks_of(node)):
             self._unforeseen(node, level)
@@ -228,7 +231,7 @@ class _Builder:
         lines += self._assignment(node, self._levels[level].scope)
         if isinstance(node, (ast.Break, ast.Continue, ast.Return)):
             lines.append(type(node).__name__.lower())
-        return [*lines, "raise Exit"] if _is_exit(node) else lines
+        return [*lines, "raise Exit"] if exits.is_exit(node) else lines
 
     def _takes_a_step(self, node: ast.stmt, level: int) -> bool:
         running = self._levels[level].call
@@ -236,6 +239,9 @@ class _Builder:
         others = [ast.unparse(each) for each in alike if ast.unparse(each) != ast.unparse(running)]
         # The same function with other arguments may validate, or may train on other data.
         if level + 1 < len(self._levels) and not all(map(_NOT_TRAINING.search, others)):
+            raise Unknown
+        scope, step = self._levels[level].scope, self._levels[-1].call
+        if not alike and activities.calls_inside(node, scope, step):  # it trains in another way
             raise Unknown
         return len(alike) > len(others)
 
@@ -288,7 +294,10 @@ class _Builder:
             maybe = [f"maybe_{line}" for each in unsure for line in self._activities(each, level)]
             return maybe + self._block(running or [], level)
         if test in ("True", "False"):
-            return self._block(node.body if test == "True" else node.orelse, level)
+            taken, dropped = branches if test == "True" else branches[::-1]
+            if exits.has_a_way_out(dropped) and exits.may_be_changed_unseen(node.test, scope):
+                self._is_exact = False
+            return self._block(taken, level)
         if running is not None:
             test = f"{running is node.body} if resuming else {test}"
         body, otherwise = (_indented(self._block(each, level)) for each in branches)
@@ -298,13 +307,13 @@ class _Builder:
         """Or its condition need not be read, which may run a property of the user's."""
         scope, jumps = self._levels[level].scope, (ast.Break, ast.Continue, ast.Return)
         return bool(
-            any(isinstance(each, jumps) or _is_exit(each) for each in walk(node))  # type: ignore[arg-type]
+            any(isinstance(each, jumps) or exits.is_exit(each) for each in walk(node))  # type: ignore[arg-type]
             or any(scope.key(each) in self._translator.names for each in assigned_in([node]))
             or self._takes_a_step(node, level)
             or self._activities(node, level)
         )
 
-    def _unforeseen(self, node: ast.stmt, level: int, is_handler: bool = False) -> None:
+    def _unforeseen(self, node: ast.stmt, level: int, after_an_error: bool = False) -> None:
         """For a statement that may or may not run, or a loop that is not around the step."""
         scope = self._levels[level].scope
         if self._takes_a_step(node, level):
@@ -321,11 +330,11 @@ class _Builder:
         loops = [each for each in walk(node) if isinstance(each, _LOOPS)]
         own = {id(each) for loop in loops for each in walk(loop)}
         # An error that makes it skip a batch is not planned for.
-        jumps = (ast.Break,) if is_handler else (ast.Break, ast.Continue)
+        jumps = (ast.Break,) if after_an_error else (ast.Break, ast.Continue)
         is_past_the_steps = level and node.lineno > (self._last_line(level))
         for each in walk(node):
             leaves = isinstance(each, ast.Return) and not is_past_the_steps
-            if leaves or (isinstance(each, jumps) and id(each) not in own):
+            if leaves or exits.is_exit(each) or (isinstance(each, jumps) and id(each) not in own):
                 self._is_exact = False
 
     def _last_line(self, level: int) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -42,6 +43,13 @@ class Optimizers:
     def updates(self) -> int:
         """The steps that the anchor has taken, also before it was chosen."""
         return self._updates.get(anchor, 0) if (anchor := self.anchor) else 0
+
+    @contextlib.contextmanager
+    def counting_a_skipped_step(self, optimizer: Optimizer) -> Iterator[None]:
+        """Around a loss scaler's step. The script's loop goes on, whether it updates or not."""
+        before = self._updates.get(optimizer, 0)
+        yield
+        self._updates[optimizer] = max(before + 1, self._updates.get(optimizer, 0))
 
     def all(self) -> list[Optimizer]:
         return [*self._constructed, *self.earlier]

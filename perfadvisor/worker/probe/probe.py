@@ -94,8 +94,6 @@ class Probe(Tracker):
                 each()
             if self._agent:
                 self._agent.samples = samples
-            self._has_forward = False
-            self._leave_out("validation", always=True)
 
         return take_back
 
@@ -108,6 +106,8 @@ class Probe(Tracker):
         own.is_over = given >= own.end
         if self._loaders.turns_out_to_validate(own, has_stepped=self.trainings.steps > 0):
             own.take_back()
+            self._has_forward = False
+            self._leave_out("validation", always=True)
         if own.is_training and self.phases.ends_epoch and given and not own.is_over:
             self.phases.ends_epoch = False
             raise StopIteration
@@ -151,7 +151,9 @@ class Probe(Tracker):
             # It need not be the trained model: an EMA copy is validated in its place.
             if self._agent and not module.training and (is_known or models.has_weights(module)):
                 self._leave_out("validation")
-            if not is_known:
+            if is_known:
+                self._loaders.saw_forward()
+            else:
                 self.observations.ran_without_gradients(module)
             return self._quietly(original, module, *args, **kwargs)
         # A loss function, a transform, or a model that is traced or serves a loader.
@@ -320,7 +322,8 @@ class Probe(Tracker):
     ) -> Any:
         steps = self._counters.steps
         self.training.scales_its_loss |= scaler.is_enabled()
-        result = original(scaler, optimizer, *args, **kwargs)
+        with self.optimizers.counting_a_skipped_step(optimizer):
+            result = original(scaler, optimizer, *args, **kwargs)
         # On an overflow the scaler skips the optimizer, but a step has passed all the same. Only a
         # curve counts those before the first update: a measurement must have seen the optimizer.
         ends_step = optimizer is self.optimizers.anchor or (self.curve and self.optimizers.is_one())

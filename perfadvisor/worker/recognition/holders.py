@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import json
 import types
@@ -60,7 +61,8 @@ class Names:
                 model = unwrap(thing)
                 self._found[name, id(model)] = weakref.ref(model)
             if depth < _DEEPEST and not issubclass(type(thing), _OPAQUE):
-                waiting.extend((*part, depth + 1) for part in _parts(name, thing))
+                with contextlib.suppress(Exception):  # the user's objects may do anything
+                    waiting.extend((*part, depth + 1) for part in _parts(name, thing))
 
     def of(self, model: torch.nn.Module) -> list[str]:
         return [name for (name, _), found in self._found.items() if found() is model]

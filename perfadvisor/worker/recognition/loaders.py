@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 #: On a loader: True once its batches have reached a backward pass, False if they validate.
 _TRAINS = "perfadvisor_trains"
 #: On a loader: its data set before any plugin wrapped that.
@@ -39,6 +41,7 @@ class Loaders:
     def __init__(self, training_loaders: list[Any]) -> None:
         self._loaders = training_loaders
         self._forwards = self._backwards = 0
+        self._has_backward = False
         #: The one that gave a batch last, until a backward pass uses that.
         self._latest: Callable[[], Pass | None] = lambda: None
         self._latest_loader: Callable[[], Any] = lambda: None
@@ -76,8 +79,13 @@ class Loaders:
         is_ending = asked.is_over and not has_trained
         # Some scripts add up the losses of several batches, and some skip a bad one.
         enough = 1 if is_ending else self._batches_per_step + has_trained
-        if has_stepped and asked.at_start[1] == self._backwards and asked.unused >= enough:
+        is_unused = asked.at_start[1] == self._backwards
+        # Some loaders open their iterator once, long before the validation.
+        shows_it = asked.unused >= enough or not (has_trained or torch.is_grad_enabled())
+        if has_stepped and shows_it and (is_unused or not has_trained):
             asked.is_training = False
+            if not is_unused:
+                asked.take_back = lambda: None
             self._batches_in_step = 0
             if not has_trained:
                 vars(loader)[_TRAINS] = False
@@ -111,7 +119,10 @@ class Loaders:
     def saw_backward(self) -> None:
         latest, self._latest = self._latest(), lambda: None
         self._backwards += 1
+        self._has_backward = True
         if latest is None or (loader := latest.loader()) is None:
+            if self._batches_in_step and (loader := self._latest_loader()) is not None:
+                vars(loader)[_TRAINS] = True  # its iterator has ended, and is gone
             return
         if not latest.is_training:  # it was taken for validation, and may train after all
             is_in_a_row = latest.at_start[1] == latest.at_latest[1] or latest.used > 0
@@ -122,10 +133,13 @@ class Loaders:
 
     def step_ended(self, steps: int) -> None:
         """`steps` are those of this training. What came before its first may only be a demo."""
+        if not self._has_backward:  # its gradients came another way, as from `autograd.grad`
+            self.saw_backward()
+        self._has_backward = False
         if steps <= 2:
             unfinished = [each.loader() for each in self._live if not each.is_over]
             in_use = self._asked_in_step or unfinished
-            if steps == 1:
+            if steps == 1 and self._asked_in_step:
                 in_use = [
                     self._latest_loader(),
                     *(e for e in self._asked_in_step if _among(e, unfinished)),

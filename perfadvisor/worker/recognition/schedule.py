@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -65,11 +66,16 @@ class ScheduleFinder:
         if steps == FIRST_LOOK:
             self._uncounted = updates - steps
             self._frameworks.ask(stack_frames())
-            self._later = [self._site(*each) for each in later_trainings(frames, loop)]
-            self.feed = loop and find_feed(frames, enclosing_loops(positions)[-1])
-        if loop and not self._from_framework().steps:
-            batches = loader_length(loaders[0]) if len(loaders) == 1 else None
-            self._length.look(frames, loop, updates, batches)
+        # The script's objects may do anything when they are read. What fails stays unknown.
+        with contextlib.suppress(Exception):
+            if steps == FIRST_LOOK and loop:
+                self.feed = find_feed(frames, enclosing_loops(positions)[-1])
+        with contextlib.suppress(Exception):
+            if steps == FIRST_LOOK:
+                self._later = [self._site(*each) for each in later_trainings(frames, loop)]
+            if loop and not self._from_framework().steps:
+                batches = loader_length(loaders[0]) if len(loaders) == 1 else None
+                self._length.look(frames, loop, updates, batches)
 
     def _from_framework(self) -> Schedule:
         for title, run in self._frameworks.runs:
