@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
     from perfadvisor.findings import Finding, Profile
-    from perfadvisor.integration import Integration
 
 hookimpl = pluggy.HookimplMarker("perfadvisor")
 _hookspec = pluggy.HookspecMarker("perfadvisor")
@@ -148,8 +147,8 @@ class Hooks:
         """A rule of `advise`. It runs in the coordinator, and takes only `profile`."""
 
     @_hookspec
-    def perfadvisor_integration(self) -> Integration | None:
-        """In a module of the group `perfadvisor.integrations`: return the integration."""
+    def perfadvisor_integration(self) -> Any:
+        """In a module of the group `perfadvisor.integrations`: return its `Integration`."""
 
     @_hookspec
     def perfadvisor_unavailable(

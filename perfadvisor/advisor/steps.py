@@ -143,7 +143,7 @@ def find_steps(timeline: Timeline) -> Steps:
         marks = marks[1:] if marked > 2 else marks  # where the first began is not known
     elif timeline.live:
         marks = _with_their_gaps(timeline, marks)
-    if marked > 1 and marks["length"][-1] < STUB_SHARE * median(marks["length"][:-1]):
+    if len(marks) > 1 and marks["length"][-1] < STUB_SHARE * median(marks["length"][:-1]):
         marks = marks[:-1]
     starts, finishes = _bounds(timeline, marks)
     first = 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import PERFADVISOR, built_in, perfadvisor
+from helpers import PERFADVISOR, built_in, perfadvisor, squeezed
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from perfadvisor import Training
@@ -57,8 +57,10 @@ for step, (rows,) in enumerate(loader):
     assert step < 10, "the real cause"
 """
     Path("train.py").write_text(HEAD + source)
-    done = perfadvisor("ladder", "--allow-unprotected", "--", sys.executable, "train.py", code=1)
-    assert "AssertionError: the real cause (train.py:14)" in done.stderr
+    flags = ["--opt", "fused_sgd", "--allow-unprotected"]
+    done = perfadvisor("ladder", *flags, "--", sys.executable, "train.py")
+    said = "fails after 11 steps, which were used: AssertionError: the real cause (train.py:14)"
+    assert said in squeezed(done.stderr)
 
 
 def test_a_crash_behind_a_pipe_is_no_ordinary_end():

@@ -55,7 +55,7 @@ def test_an_unseeded_classifier_with_dropout_as_a_module():
         assert saw["Model"].startswith(f"Net ({line_of('classifier.py', 'model = Net')})")
         assert saw["Optimizer"] == f"SGD ({line_of('classifier.py', 'optim.SGD')})"
         assert line_of("classifier.py", "train_loader = ") in saw["Loader"]
-        assert line_of("classifier.py", "valid_loader = ") in saw["Left out"]
+        assert line_of("classifier.py", "right = sum(") in saw["Left out"]
         assert "8 steps in an epoch" in saw["Step"] and survey.samples_per_step == 16
         assert survey.answers["set_to_none"].in_effect
         assert "not Adam" in survey.answers["fused_adam"].unavailable

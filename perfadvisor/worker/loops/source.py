@@ -40,11 +40,16 @@ def _may_hold_a_loop(filename: str) -> bool:
 
 
 def stack_frames() -> list[FrameType]:
-    """All that are running, from the inside out."""
+    """All that are running, from the inside out, but for our own innermost ones.
+
+    One of those will hold the list. Were it in the list too, that cycle would keep every variable
+    of the script alive until the next garbage collection.
+    """
     frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        frames.append(frame)
+        if frames or not str(frame.f_globals.get("__name__")).startswith("perfadvisor.worker."):
+            frames.append(frame)
         frame = frame.f_back
     return frames
 
