@@ -9,15 +9,18 @@ from typing import Any
 from perfadvisor import FrameworkRun, Integration, enclosing, hookimpl, is_instance, turn_off
 
 _OPTIONS = {
-    "amp": {"amp": '"bf16"'},
-    "amp=fp16": {"amp": "True"},
-    "bf16": {"amp": '"bf16"'},
     "compile": {"compile": "True"},
     "compile_reduce_overhead": {"compile": '"reduce-overhead"'},
     "compile_max_autotune": {"compile": '"max-autotune-no-cudagraphs"'},
 }
-#: The trainer ignores these on a CPU.
-_CUDA_OPTIONS = {"nhwc": {"channels_last": "True"}, "workers": {"workers": "{choice}"}}
+#: On a CPU, the trainer ignores or refuses these.
+_CUDA_OPTIONS = {
+    "amp": {"amp": '"bf16"'},
+    "amp=fp16": {"amp": "True"},
+    "bf16": {"amp": '"bf16"'},
+    "nhwc": {"channels_last": "True"},
+    "workers": {"workers": "{choice}"},
+}
 _CALLBACK = """\
 def {name}(trainer):
 \t{body}

@@ -33,6 +33,8 @@ def perfadvisor_describe() -> Optimization:
 @hookimpl
 def perfadvisor_unavailable(training: Training, choice: str | None) -> str | None:
     is_bf16 = _scaling.half_type(training, choice) == torch.bfloat16
+    if training.models and all(type(model) is torch.nn.Embedding for model in training.models):
+        return "the steps call only embeddings, which autocast leaves in fp32"
     if not is_bf16 and has_shards(training):
         return "fp16's loss scale cannot reach sharded gradients; use bf16"
     return _scaling.why_no_bf16(training) if is_bf16 else None

@@ -7,9 +7,10 @@ request is therefore served by a generator, and each of its `yield`s lets one st
 from __future__ import annotations
 
 import contextlib
+import multiprocessing.util
 import signal
 import socket
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
@@ -50,11 +51,15 @@ class Agent:
         self._has_stepped = self._training.host == "script"
         self._switchboard = Switchboard(phases.stack)
         self._requests = self._serve()
+        if self._training.host == "script":
+            # A script may end in the middle of a request. torch crashes if its profiler is stopped
+            # only while Python shuts down. Unlike atexit, this also runs in an mp.spawn rank.
+            multiprocessing.util.Finalize(None, self._requests.close, exitpriority=0)
 
     def between_steps(self) -> None:
         next(self._requests)
 
-    def _serve(self) -> Iterator[None]:
+    def _serve(self) -> Generator[None, None, None]:
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(None)
         connection.connect(str(self._instructions.address))

@@ -6,10 +6,14 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from helpers import perfadvisor, result_of, rungs_of, squeezed, write_plugin
+import warm
+from helpers import make_job, perfadvisor, result_of, rungs_of, squeezed, write_plugin
 from probing import observed
 
-from perfadvisor.process.worker import WorkerFailed
+from perfadvisor.commands._setup import protected_script
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.worker import Worker, WorkerFailed
+from perfadvisor.protocol import Mode, TakeTurn
 
 START = """\
 import copy, time, torch
@@ -271,6 +275,18 @@ def test_an_error_after_the_steps_costs_no_result_and_names_its_cell(command):
         assert result["diagnosed"] and result["total_steps"] is None
 
 
+@pytest.mark.parametrize("lead_in", [1, 30])
+def test_a_notebook_that_ends_while_it_is_traced_ends_cleanly(lead_in):
+    """Started cold, since the crash came while Python shut down."""
+    write_notebook(START, UNFORESEEN)
+    with warm.cold(), Scratch() as scratch:
+        target = protected_script(make_job(["train.ipynb"], allow_unprotected=True), [], scratch)
+        with Worker(scratch, target, [], Mode(studying=True)) as worker:
+            worker.wait_until_ready(300)
+            with pytest.raises(WorkerFailed, match="it ended after 12 steps"):
+                worker.ask(TakeTurn(30, lead_in, trace_into=str(scratch.new_folder())), 300)
+
+
 def test_a_late_error_is_the_optimizations_unless_the_script_has_it_too():
     Path("train.py").write_text(START + UNFORESEEN + "assert not hasattr(net, 'marked')\n1 / 0")
     harmless = write_plugin("harmless")
@@ -290,3 +306,37 @@ def test_loading_that_was_not_observed_is_unknown():
     result, done = result_of("advise", *SCRIPT)
     assert result["loader_wait_percent"] is None and result["total_steps"] is None
     assert "Loading unknown: no loading was observed" in squeezed(done.stdout)
+
+
+def test_a_loader_of_noise_does_not_set_the_epochs():
+    seen = observed(
+        script("""
+        class Batch:
+            def __init__(self, some):
+                self.x = torch.stack(some)
+        net, loader = Net(), DataLoader(rows, 2, collate_fn=Batch)
+        opt = torch.optim.SGD(net.parameters(), lr=0.1)
+        def forever(source):
+            while True:
+                yield from source
+        noise = forever(DataLoader(rows[:6], 2, collate_fn=Batch))
+        for epoch in range(2):
+            for batch in loader:
+                learn(net, opt, batch.x + next(noise).x)
+    """),
+        steps=9,
+    )
+    assert (seen.status.steps_per_epoch, seen.total_steps, seen.reading.samples) == (16, 32, 18)
+    assert not seen.reading.aside
+
+
+def test_autocast_is_not_put_around_embeddings():
+    source = """
+        table = nn.Embedding(9, 4)
+        opt = torch.optim.SGD(table.parameters(), lr=0.1)
+        for step in range(20):
+            learn(table, opt, torch.arange(9))
+    """
+    Path("train.py").write_text(script(source))
+    result, _ = result_of("ladder", "--no-measure", "--opt", "amp", *SCRIPT)
+    assert "only embeddings" in rungs_of(result)["amp"]["reason"]

@@ -74,12 +74,12 @@ class Counters:
         if self._epochs_begun_late:  # a script may leave its loader early, even after one batch
             return max(1, round(self._latest_epoch_began / self._epochs_begun_late))
         length = loader_length(loaders[0]) if loaders else None
-        return length and max(1, round(length / self._batches_per_step(loaders)))
+        return length and max(1, round(length / self._batches_per_step()))
 
-    def _batches_per_step(self, loaders: list[Any]) -> int:
+    def _batches_per_step(self) -> int:
         later = max(1, self.steps - 1)
-        return max(1, round((self.batches - self._first_step[0]) / later / len(loaders)))
+        return max(1, round((self.batches - self._first_step[0]) / later))
 
     def passes_in_a_step(self, loaders: list[Any]) -> list[int]:
         """How often the innermost loop may go round for one step, the likeliest first."""
-        return [self._batches_per_step(loaders)] if loaders else [1, self.backwards_per_step()]
+        return [self._batches_per_step()] if loaders else [1, self.backwards_per_step()]

@@ -69,17 +69,18 @@ class Probe(Tracker):
             self._locate()
             self._loaders.add(loader)
             self._quietly(self.phases.stack.each, "loader", loader=loader)
-        clock = self.phases.clock
+        clock, new = self.phases.clock, Pass(weakref.ref(loader), sys.maxsize)
         clock.step_back()
-        clock.step_aside(EPOCH_START)
-        take_back = self._validation_from_here()
-        self._counters.loader_opened()
+        new.begins_an_epoch = not self._loaders.is_secondary(loader)
+        if new.begins_an_epoch:
+            clock.step_aside(EPOCH_START)
+            new.take_back, new.epoch = self._validation_from_here(), loader_length(loader)
+            self._counters.loader_opened()
         self._quietly(self.phases.stack.chain, "epoch", "loader", loader)
         iterator = self._quietly(original, loader)
         clock.step_back()
-        epoch = loader_length(loader)
-        end = epoch if isinstance(loader.dataset, IterableDataset) else loader_length(iterator)
-        new = Pass(weakref.ref(loader), end or sys.maxsize, epoch, take_back=take_back)
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        new.end = loader_length(loader if is_stream else iterator) or sys.maxsize
         iterator.perfadvisor_pass = self._loaders.begin(new)
         return iterator
 
@@ -123,15 +124,15 @@ class Probe(Tracker):
             if given and own.epoch and given % own.epoch == 0:
                 self._counters.loader_opened()  # one iterator serves every epoch
             self._training_goes_on()
-            batch = self._within(self.phases.data, self._fetch, original, iterator)
+            batch = self._within(self.phases.data, self._fetch, original, iterator, own)
         except StopIteration:
             own.is_over = True
             raise
         self._loaders.gave_batch(own)
         return batch
 
-    def _fetch(self, original: Any, iterator: Any) -> Any:
-        if batches_given(iterator) == 0:
+    def _fetch(self, original: Any, iterator: Any, own: Pass) -> Any:
+        if own.begins_an_epoch and batches_given(iterator) == 0:
             self.phases.clock.step_aside(FIRST_BATCH)
         batch = original(iterator)
         self.phases.clock.step_back()
@@ -140,8 +141,8 @@ class Probe(Tracker):
         batch = self.phases.stack.chain("batch", "batch", batch)
         if self.check:
             self.check.saw_used(batch)
-        self._counters.batches += 1
-        self._count_samples(batch)
+        self._counters.batches += not self._loaders.is_secondary(own.loader())
+        self._batches_show_samples = self._count_samples(batch)
         return batch
 
     def forward(self, original: Any, module: Any, args: Any, kwargs: Any) -> Any:
@@ -177,7 +178,7 @@ class Probe(Tracker):
             self.check.saw_inputs((args, kwargs))
         if self.phases.on_forward:
             self.phases.on_forward(module, args, kwargs)
-        if self._counts_samples and not self._loaders.feeds_steps:
+        if self._counts_samples and not (self._batches_show_samples and self._loaders.feeds_steps):
             self._counts_samples = False
             self._count_samples((args, kwargs))
         device = self.training.device.type

@@ -89,6 +89,7 @@ class Tracker:
         self.make_follower: Callable[[], Follower] | None = None
         self._is_set_up = self._in_step = self._has_forward = self._awaits_update = False
         self._counts_samples, self._is_unrecorded = True, False
+        self._batches_show_samples = True
         self._counters = Counters(folder or Path())
         self._backwards_in_step = 0
         self._watching = contextlib.ExitStack()
@@ -274,11 +275,14 @@ class Tracker:
                 record_operators(False)
             self.phases.clock.step_aside(kind)
 
-    def _count_samples(self, batch: Any) -> None:
-        if self._agent is not None and (found := tensors.batch_tensors(batch)):
+    def _count_samples(self, batch: Any) -> bool:
+        """Returns False for a batch of a class of its own, whose tensors are not to be found."""
+        found = tensors.batch_tensors(batch)
+        if self._agent is not None and found:
             self._agent.samples += found[0].shape[0]
             if isinstance(self._agent, Agent):
                 self._agent.tokens.saw(batch)
+        return bool(found)
 
     def complete(self, status: Status) -> Status:
         loaders = self.training.loaders

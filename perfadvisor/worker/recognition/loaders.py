@@ -26,6 +26,8 @@ class Pass:
     end: int
     epoch: int | None = None
     is_training: bool = True
+    #: Its start is an epoch's, and is timed apart. Any other loader's is a part of the step.
+    begins_an_epoch: bool = True
     #: Takes back what was counted as training since it began.
     take_back: Callable[[], None] = lambda: None
     is_over: bool = False
@@ -42,6 +44,8 @@ class Loaders:
         self._loaders = training_loaders
         self._forwards = self._backwards = 0
         self._has_backward = False
+        #: The loader whose epochs count has been put first.
+        self._is_ordered = False
         #: The one that gave a batch last, until a backward pass uses that.
         self._latest: Callable[[], Pass | None] = lambda: None
         self._latest_loader: Callable[[], Any] = lambda: None
@@ -52,14 +56,22 @@ class Loaders:
     def is_known(self, loader: Any) -> bool:
         return any(loader is each for each in self._loaders)
 
+    def is_secondary(self, loader: Any) -> bool:
+        """Such as one of noise for an augmentation. Its end is not that of an epoch."""
+        return self.is_known(loader) and loader is not self._loaders[0] and self._is_ordered
+
     def has_validated(self, loader: Any) -> bool:
         return vars(loader).get(_TRAINS) is False
 
     def add(self, loader: Any) -> None:
         """Some scripts build a new loader for every epoch, which replaces the old one."""
         own = vars(loader).setdefault(_DATA_SET, loader.dataset)
-        kept = [each for each in self._loaders if vars(each)[_DATA_SET] is not own]
-        self._loaders[:] = [*kept[1 - _MOST_KEPT :], loader]
+        for place, each in enumerate(self._loaders):
+            if vars(each)[_DATA_SET] is own:
+                self._loaders[place] = loader
+                return
+        self._is_ordered = False
+        self._loaders[:] = [*self._loaders[1 - _MOST_KEPT :], loader]
 
     def begin(self, new: Pass) -> Pass:
         new.at_start = new.at_latest = self._forwards, self._backwards
@@ -145,6 +157,11 @@ class Loaders:
                     *(e for e in self._asked_in_step if _among(e, unfinished)),
                 ]
             self._keep(lambda loader: _among(loader, in_use))
+        asked = list(filter(self.is_known, self._asked_in_step))
+        # The head of the `for` loop asks its loader first.
+        if asked and (steps <= 2 or not self._is_ordered):
+            self._loaders.sort(key=lambda each: each is not asked[0])
+            self._is_ordered = True
         self._batches_per_step = max(1, self._batches_in_step)
         self._asked_in_step, self._batches_in_step = [], 0
 

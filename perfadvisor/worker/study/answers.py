@@ -35,9 +35,13 @@ def watch(phases: Phases, request: messages.Watch, folder: Path) -> Generator[No
         phases, None if phases.stack.training.rank else folder / messages.OVERDUE_FILE
     )
     phases.ends_epoch = request.ends_epoch
-    for _ in range(request.steps):
-        yield
-        watcher.lap()
+    try:
+        for _ in range(request.steps):
+            yield
+            watcher.lap()
+    except GeneratorExit:  # the script has ended, and the sampler must not outlive its frames
+        watcher.stop()
+        raise
     return watcher.stop()
 
 
