@@ -50,8 +50,7 @@ class LoopLength:
                     late - 1 + second.run(late * passes, stride, stride == accumulation).steps
                     == steps
                 ):
-                    periods = (
-                        _period(each, count.steps) for each in (count.validations, count.saves)
-                    )
-                    return Schedule(steps, first.is_exact, "its loops", *periods)
+                    validation = _period(count.validations, count.steps)
+                    saving = _period(count.saves, count.steps)
+                    return Schedule(steps, first.is_exact, "its loops", validation, saving)
         return Schedule()

@@ -324,9 +324,9 @@ class _Builder:
         }
         inside = [each for each in scope.path if isinstance(each, ast.For) and node in walk(each)]
         counters = {scope.key(each) for loop in inside for each in assigned_in([loop.target])}  # type: ignore[list-item]
-        for each in assigned_in([node]):
-            if id(each) not in targets or scope.key(each) in counters:
-                self._translator.unknown.add(scope.key(each))
+        for variable in assigned_in([node]):
+            if id(variable) not in targets or scope.key(variable) in counters:
+                self._translator.unknown.add(scope.key(variable))
         loops = [each for each in walk(node) if isinstance(each, _LOOPS)]
         own = {id(each) for loop in loops for each in walk(loop)}
         # An error that makes it skip a batch is not planned for.

@@ -45,7 +45,7 @@ def stack_frames() -> list[FrameType]:
     One of those will hold the list. Were it in the list too, that cycle would keep every variable
     of the script alive until the next garbage collection.
     """
-    frames = []
+    frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
         if frames or not str(frame.f_globals.get("__name__")).startswith("perfadvisor.worker."):
@@ -120,7 +120,7 @@ def locate(position: Position) -> tuple[list[ast.stmt], list[ast.stmt]]:
 def definition_of(code: CodeType) -> ast.FunctionDef | None:
     for node in ast.walk(parse(code.co_filename)):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = min(each.lineno for each in (node, *node.decorator_list))
+            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
             if first == code.co_firstlineno:
                 return node
     return None

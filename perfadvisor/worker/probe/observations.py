@@ -84,7 +84,7 @@ def _model_facts(model: torch.nn.Module, optimizers: list[Any]) -> dict[str, Any
     }
 
 
-def _wrapped_network(model: torch.nn.Module, trained: list[torch.Tensor]) -> str:
+def _wrapped_network(model: torch.nn.Module, trained: list[Any]) -> str:
     """The class of the network in a task's or an adapter's wrapper, which may hold a copy too."""
     size = sum(weight.numel() for weight in model.parameters())
     for child in model.children():

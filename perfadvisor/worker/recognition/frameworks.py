@@ -78,10 +78,12 @@ class Frameworks:
     def _describe(self, integration: Integration, run: FrameworkRun) -> Framework:
         calls = self._calls.get(integration.name, {})
         key = next(reversed(calls), 0) if run.configured is None else id(run.configured)
+        call, classes = calls.get(key, (None, []))
         return Framework(
             integration.name,
             integration.title,
-            *calls.get(key, (None, [])),
+            call,
+            classes,
             _plain(run.options),
             _plain(run.companions),
             dict(run.statements),
