@@ -17,6 +17,7 @@ from typing import Any
 from perfadvisor import protocol
 from perfadvisor.protocol import Answer, CheckReport, CheckSteps, Reading, Request, Status, TakeTurn
 from perfadvisor.worker import limits, process
+from perfadvisor.worker.checking.batch_norm import accurate_batch_norm
 from perfadvisor.worker.checking.casts import watch_casts
 from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.checking.rounding import Rounding
@@ -155,7 +156,8 @@ class Agent:
         stack, passes = self._phases.stack, (self._phases.forward, self._phases.backward)
         rounding = Rounding(request.bits, lambda: any(each.is_open for each in passes))
         # Compiled code cannot be followed.
-        with rounding if request.bits and not has_compiled() else contextlib.nullcontext():
+        is_rounding = request.bits and not has_compiled()
+        with rounding if is_rounding else contextlib.nullcontext(), accurate_batch_norm():
             report = yield from self._check.steps(request)
         said = [plugin.call("in_effect", training=self._training) for plugin in stack.asked]
         report.in_effect = [None if answer is None else bool(answer) for answer in said]
