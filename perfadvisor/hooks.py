@@ -129,6 +129,8 @@ class Training:
     batches: list[Any] = field(default_factory=list)
     #: Of a script's latest step.
     backward_passes: int = 0
+    #: Its steps take the numerics check. A plugin may then choose the case that is hardest for it.
+    is_checked: bool = False
 
     def step_aside(self, name: str, why: str) -> None:
         """Tell the user, once, that the optimization `name` has stopped acting."""

@@ -104,6 +104,12 @@ class Proof(Message):
     new_draws: bool = False
 
 
+class ShortEpochs(Message):
+    #: Those of the training's loader, and how many of them each epoch keeps.
+    batches: int
+    kept: int
+
+
 class Mode(Message):
     checking: bool = False
     #: For `advise`: where the script's objects come from is noted, and its loaders can be followed.
@@ -116,6 +122,11 @@ class Mode(Message):
     forked: bool = False
     notes_imports: bool = False
     pin_allocator: bool = True
+    #: Two workers shuffle alike in every epoch, whatever else they draw.
+    same_batches: bool = False
+    short_epochs: ShortEpochs | None = None
+    #: The worker goes on through the script's later trainings.
+    to_the_end: bool = False
     show_output: bool = False
     keep_losses: bool = False
     profiling: Profiling = field(default_factory=Profiling)
@@ -330,6 +341,7 @@ class ScriptFacts(Message):
     first_epoch_start: float = 0.0
     options: list[Option] = field(default_factory=list)
     schedule: Schedule = field(default_factory=Schedule)
+    batches_in_an_epoch: int | None = None
     #: Of the integrations that could not read their framework.
     errors: list[str] = field(default_factory=list)
 

@@ -21,6 +21,7 @@ _WHOLE = (torch.int32, torch.int64)
 
 @dataclass
 class _Trimmer:
+    multiple: int = MULTIPLE
     #: For each tensor of a batch that is padded: with what. The first batch to show it decides.
     fillers: dict[Any, Tensor] = field(default_factory=dict)
     is_left: bool = False
@@ -52,11 +53,11 @@ class _Trimmer:
 
     def _needed(self, rows: dict[Any, Tensor], width: int) -> int:
         if self.fillers.keys() == rows.keys():
-            return _columns_needed(rows, self.fillers, self.is_left, width)
+            return _columns_needed(rows, self.fillers, self.is_left, width, self.multiple)
         for is_left in (False, True):
             fillers = {key: each[0, 0 if is_left else -1] for key, each in rows.items()}
             masks = (filler for key, filler in fillers.items() if "attention_mask" in str(key))
-            kept = _columns_needed(rows, fillers, is_left, width)
+            kept = _columns_needed(rows, fillers, is_left, width, self.multiple)
             if kept < width and not any(map(Tensor.any, masks)):
                 self.fillers, self.is_left = {k: v.clone() for k, v in fillers.items()}, is_left
                 return kept
@@ -95,7 +96,9 @@ def _rows(parts: dict[Any, Any]) -> dict[Any, Tensor]:
     return {key: each for key, each in tensors.items() if each.shape[:2] == ids.shape}
 
 
-def _columns_needed(rows: dict[Any, Tensor], fillers: Any, is_left: bool, width: int) -> int:
+def _columns_needed(
+    rows: dict[Any, Tensor], fillers: Any, is_left: bool, width: int, multiple: int
+) -> int:
     used = torch.zeros(width, dtype=torch.bool)
     for key, each in rows.items():
         counts_up = each.dim() == 2 and each.dtype in _WHOLE and bool((each.diff() == 1).all())
@@ -103,7 +106,7 @@ def _columns_needed(rows: dict[Any, Tensor], fillers: Any, is_left: bool, width:
             used |= (each != fillers[key]).transpose(0, 1).flatten(1).any(1).cpu()
     places = (used.flip(0) if is_left else used).nonzero()
     # One column of padding stays: it may be the end of a text, or what predicts its first token.
-    return min(width, -(-(int(places[-1]) + 2) // MULTIPLE) * MULTIPLE) if len(places) else width
+    return min(width, -(-(int(places[-1]) + 2) // multiple) * multiple) if len(places) else width
 
 
 @hookimpl
@@ -119,7 +122,9 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_batch(batch: Any, training: Training) -> Any:
-    return _trimmers.setdefault(training, _Trimmer()).trimmed(batch)
+    # The check gets the hardest case. Sooner or later, a real batch ends just at a multiple.
+    trimmer = _Trimmer(1 if training.is_checked else MULTIPLE)
+    return _trimmers.setdefault(training, trimmer).trimmed(batch)
 
 
 @hookimpl

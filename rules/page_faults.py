@@ -29,6 +29,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         evidence=f"{profile.live['page_faults']:,.0f} page faults take {of_step(profile, ms)}.",
         saving_ms=saving,
         likely_ms=_LIKELY * saving,
+        optimizations=["pin_allocator"],
         edit="export " + " ".join(f"{name}={value}" for name, value in _KEEP_MEMORY.items()),
         variables=_KEEP_MEMORY,
     )

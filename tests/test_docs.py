@@ -39,6 +39,7 @@ def test_the_readmes_commands_run(images):
     """With flags added that make each one brief and offline."""
     Path("examples").symlink_to(ROOT / "examples")
     brief = {
+        "optimize": ["--allow-unprotected", "--opt", "anomaly_off"],
         "advise": ["--allow-unprotected"],
         "ladder": ["--allow-unprotected", "--opt", "anomaly_off"],
         "search": ["--opt", "tf32", "--device", "cpu", "--data", images],

@@ -9,7 +9,18 @@ import perfadvisor
 
 #: A part may import only from those after it.
 LAYERS = [
-    *("__main__", "testing", "__init__", "api", "cli", "commands", "kit", "report", "advisor"),
+    *(
+        "__main__",
+        "testing",
+        "__init__",
+        "api",
+        "cli",
+        "commands",
+        "kit",
+        "report",
+        "optimize",
+        "advisor",
+    ),
     *("verify", "script", "trainer", "workload", "measure", "registry", "process", "results"),
     *("worker", "integration", "patching", "protocol", "files", "errors", "hooks", "findings"),
 ]

@@ -25,8 +25,10 @@ from unittest import mock
 import psutil
 
 import perfadvisor.commands
+from perfadvisor.commands import optimize
 from perfadvisor.measure import fresh, runner, scale, screen, side
 from perfadvisor.measure.policy import forecast, ladder
+from perfadvisor.optimize import pipeline, rehearsal, trials
 from perfadvisor.process import scratch
 from perfadvisor.script import real_run
 from perfadvisor.script.target import ScriptTarget
@@ -125,7 +127,8 @@ def cold():
 def _measure_briefly():
     """No test asserts a speed."""
     forecast.SCREEN_SECONDS = forecast.RACE_SECONDS = ladder.LONE_BASELINE_SECONDS = 0.1
-    scale.SECONDS_PER_RACE = 0.1
+    scale.SECONDS_PER_RACE = rehearsal.SECONDS = trials.TRIAL_SECONDS = 0.1
+    pipeline.MOST_COMPARING_SECONDS = optimize.TRACING_SECONDS = 3
     fresh.SECONDS_WANTED, fresh.ROUNDS_WANTED, screen.BLOCK_SECONDS = 0.1, 3, 0.05
     runner.CHECK_LEAD_SECONDS = side.ROUGH_SECONDS = 0.05
 

@@ -83,7 +83,7 @@ def _doubts(summary: Summary) -> list[str]:
 def _proof(finding: Finding, names: Sequence[str], subject: Subject) -> str | None:
     """The command that would show the gain."""
     arguments = list(subject.arguments)
-    if names:
+    if names and not finding.variables:
         # They may be rivals, which a plain ladder would refuse.
         how = ["search"] if subject.stack else ["ladder", "--each"]
         how = how if len(names) > 1 else ["ladder"]

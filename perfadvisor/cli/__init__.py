@@ -19,7 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    *(measuring.ladder, measuring.search, measuring.verify, measuring.advise),
+    *(measuring.optimize, measuring.ladder, measuring.search, measuring.verify, measuring.advise),
     *(training.run, training.train, training.check_resume),
     *(measuring.scale, measuring.compare),
     *(tools.report, tools.plugins, tools.new_plugin, tools.doctor),

@@ -19,6 +19,14 @@ _CLIMBING = ("command", "opt", "plugins", "budget", "one_at_a_time", "patch", *R
 _TRIES = ("tries", "try_env")
 
 
+@takes(*_CLIMBING, "timeout", *WORKLOAD)
+def optimize(job: "Job") -> None:
+    """Find, run and hand over the change that shortens this run most."""
+    from perfadvisor.commands.optimize import optimize
+
+    optimize(job)
+
+
 @takes(*_CLIMBING, *_TRIES, "timeout", *WORKLOAD)
 def ladder(
     job: "Job",

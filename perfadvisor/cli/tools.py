@@ -37,7 +37,7 @@ def new_plugin(
 ) -> None:
     """Write a plugin's package, with a test, into the folder NAME."""
     options.require_linux()
-    from perfadvisor.commands.new_plugin import new_plugin
+    from perfadvisor.kit.new_plugin import new_plugin
 
     new_plugin(name)
 

@@ -20,7 +20,9 @@ from perfadvisor.measure.policy.search import Search
 from perfadvisor.measure.policy.trials import Trials
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.survey import Survey
+from perfadvisor.optimize.proving import Prover
 from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.worker import OutOfTime
 from perfadvisor.registry import selection
 from perfadvisor.registry.tried import tried_cards
 from perfadvisor.report.folder import ResultFolder
@@ -243,11 +245,9 @@ class Climb:
         runner, budget = self._runner, self.job.budget
         self._advise(result, survey, winners)
         if self.job.command:
-            self.display.activity("running the edits")
-            cards = survey.with_edits(winners)
-            patched = patching.hand_over(
-                result, cards, survey.statuses[0], runner, self.job.patch, self._run_words
-            )
+            edits = self._rehearsed_edits(result, survey, winners)
+            patching.deliver(edits, result, self.job.patch, self._run_words)
+            patched = edits.script() if result.patch and result.patch.numerics else None
             if patched and not self.asked.no_measure:
                 self.display.activity("the patched script: measuring")
                 cost = Forecast(survey).fresh_race()
@@ -268,6 +268,35 @@ class Climb:
             self.display.activity("other batch sizes: measuring")
             result.batch_sizes = at_other_batches(runner, winners, survey.samples_per_step)
         self._save(result)
+
+    def _rehearsed_edits(
+        self, result: LadderResult, survey: Survey, winners: list[Card]
+    ) -> patching.Edits:
+        """An optimization that fails in validation or saving is taken out of `winners`."""
+        has_patch, status = bool(self.job.patch), survey.statuses[0]
+        prover = Prover(self._runner, survey, has_patch, result.total_steps, self.display.activity)
+        while True:
+            self.display.activity("running the edits")
+            warnings: list[str] = []
+            cards = survey.with_edits(winners)
+            edits = patching.prepare(cards, status, self._runner, has_patch, warnings)
+            try:
+                found = prover.failure_in_a_rehearsal(cards, edits) if cards else None
+            except OutOfTime:
+                found = None
+                warnings.append("There was no time to run it through validation and saving.")
+            if found is None:
+                result.warnings += warnings
+                return edits
+            culprit, why = found
+            gone = [c for c in winners if c.name == culprit.name or culprit.is_among(c.requires)]
+            winners[:] = [card for card in winners if card not in gone]
+            for rung in (rung for rung in result.rungs if any(rung.name == c.name for c in gone)):
+                rung.verdict, rung.kept, rung.reason = "failed", False, why
+            # The total was of a stack that no longer stands.
+            result.recommended = [c.name for c in winners if c.name in result.recommended]
+            result.total, result.total_verdict, result.total_figures = None, None, None
+            self._advise(result, survey, winners)
 
     def _spread_over_the_run(self, result: LadderResult, survey: Survey) -> None:
         if self.job.budget.lacks(WATCH_SECONDS + survey.restart_seconds + 5 * survey.step_seconds):

@@ -34,7 +34,7 @@ LAST_LINES = 12
 Found = TypeVar("Found")
 
 
-def validate(job: Job, *more_outputs: Path | None) -> None:
+def validate(job: Job, *more_outputs: Path | None, takes_total_steps: bool = False) -> None:
     if job.command:
         for key in sorted(job.config.model_fields_set - SCRIPT_KEYS):
             given = "--" + key.replace("_", "-")
@@ -43,7 +43,7 @@ def validate(job: Job, *more_outputs: Path | None) -> None:
                 "built-in workload. Give your script's flags after --."
             )
         validate_command(job.command)
-    elif job.training or job.total_steps:
+    elif job.training or (job.total_steps and not takes_total_steps):
         flag = "--training" if job.training else "--total-steps"
         raise BadInput(f"{flag} is for your own script. Name it after --, or leave {flag} out.")
     paths = list(filter(None, [*job.outputs.paths, job.patch, *more_outputs]))

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from perfadvisor.measure import stats
 from perfadvisor.measure.race import Race, is_hopeless, paces_of
@@ -38,6 +38,8 @@ class FreshRace(Race):
     on_pair: Callable[[int], None] = lambda number: None
     #: The sides' batches differ, so it is tokens or samples a second that are compared.
     by_work: bool = False
+    #: Both sides take the same steps in every turn, so that each round compares the same batches.
+    in_step: bool = False
 
     def work_of(self, pair: Sequence[Side]) -> list[list[float | None]]:
         for unit in ("tokens", "samples") if self.by_work else ():
@@ -82,8 +84,9 @@ class FreshRace(Race):
                     side.wait_until_ready()
             pair = [sides[0], sides[1]]
             while cold := [side for side in sides.values() if not side.is_warm]:
-                for side in cold:
-                    side.warm_up_once()
+                pace = max((side.warm_up_pace() for side in cold), key=lambda each: each.steps)
+                for side in sides.values() if self.in_step else cold:
+                    side.turn(pace if self.in_step else side.warm_up_pace())
             with self.monitor.during([side.worker for side in pair]):
                 orders = self._play_rounds(pair, time.monotonic() - began)
             self._try_loader(pair[1], pair[:1])
@@ -91,6 +94,9 @@ class FreshRace(Race):
 
     def _play_rounds(self, pair: list[Side], start_seconds: float) -> list[bool]:
         paces = paces_of(pair, rounds=self._rounds)
+        if self.in_step:
+            steps, lead_in = (max(getattr(p, name) for p in paces) for name in ("steps", "lead_in"))
+            paces = [replace(each, steps=steps, lead_in=lead_in) for each in paces]
         last = [side.warm_up[-1] for side in pair]
         round_seconds = sum(
             (pace.steps + pace.lead_in) * turn.step_seconds

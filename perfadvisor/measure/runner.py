@@ -59,8 +59,10 @@ class Runner:
         timeout: float | None = None,
         one_at_a_time: bool = False,
         wants_template: bool = False,
+        as_it_runs: bool = False,
     ) -> None:
-        self._wants_template = wants_template
+        """`as_it_runs` leaves the allocator as the user has it, and pairs the sides by batch."""
+        self._wants_template, self._as_it_runs = wants_template, as_it_runs
         self.scratch, self.target = scratch, target
         self.timeouts = Timeouts(timeout)
         self.monitor = Monitor()
@@ -93,6 +95,7 @@ class Runner:
             raise OutOfTime
         # A script's own switch may decide what it imports, or what a library reads once.
         mode = replace(mode, forked=self._forks and not (self._is_cold or any(tried(stack))))
+        mode = replace(mode, pin_allocator=not self._as_it_runs, same_batches=self._as_it_runs)
         return Worker(self.scratch, target or self.target, stack, mode, self.timeouts.deadline)
 
     def survey(
@@ -145,7 +148,9 @@ class Runner:
             if notes:
                 self._has_template = self.target.plan_template()
             if notes and self._has_template:
-                start_template(self.scratch, self.target, Mode(forked=True))
+                start_template(
+                    self.scratch, self.target, Mode(forked=True, pin_allocator=not self._as_it_runs)
+                )
             side = Side(worker, self.timeouts)
             side.wait_until_ready()
             start_seconds = time.monotonic() - began
@@ -229,6 +234,16 @@ class Runner:
         """Before another survey, of a script that is now run in another way."""
         self.scratch.end_templates()
         self._wants_template = self._has_template = False
+
+    @property
+    def forks(self) -> bool:
+        return self._forks
+
+    def resident(self, steps: int) -> Side:
+        """The baseline's worker that is kept between trials, with room for this many steps."""
+        if self._resident.side and not self._resident.side.has_room_for(Pace(steps)):
+            self.rest()
+        return self._resident.open([])
 
     def rest(self) -> None:
         """End the worker that is kept between races."""
@@ -361,6 +376,7 @@ class Runner:
                     self._staggered,
                     self.on_pair,
                     by_work=bool(changing_batches([*reference, *candidate, *stands_for])),
+                    in_step=self._as_it_runs,
                 ).run(budget.afresh())  # a second attempt gets as long as the first
             )
 

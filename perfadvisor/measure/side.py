@@ -129,8 +129,8 @@ class Side:
     def status(self) -> Status:
         return self.statuses[0]
 
-    def turn(self, pace: Pace, measured: bool = False) -> Turn:
-        if self.switch():  # its first step meets what the other side left
+    def turn(self, pace: Pace, measured: bool = False, lead_in_after_switch: bool = True) -> Turn:
+        if self.switch() and lead_in_after_switch:  # its first step meets what the other side left
             pace = replace(pace, lead_in=max(1, pace.lead_in))
         timeout = self.timeouts.seconds(self.worker.stack, pace.steps + pace.lead_in)
         # Cores differ in speed and a process tends to stay on one, which made identical workers
@@ -166,6 +166,9 @@ class Side:
         return replace(pace, steps=min(pace.steps, most), lead_in=min(pace.lead_in, most))
 
     def warm_up_once(self) -> None:
+        self.turn(self.warm_up_pace())
+
+    def warm_up_pace(self) -> Pace:
         steps = 1
         if self.warm_up:
             last = self.warm_up[-1]
@@ -173,7 +176,7 @@ class Side:
             if steps > 1 or last.loader_share > LOADER_MATTERS:
                 cycle = max(1, self.status.loader_workers)
                 steps = math.ceil(steps / cycle) * cycle
-        self.turn(self.shortened(Pace(steps)))
+        return self.shortened(Pace(steps))
 
     @property
     def is_warm(self) -> bool:

@@ -31,7 +31,7 @@ def to_html(page: Page, whole: bool = True) -> str:
             yield size, Markup(draw_svg(chart, inches, salt=str(next(numbers))))
 
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("perfadvisor.report", "."),
+        loader=jinja2.PackageLoader("perfadvisor.report"),
         autoescape=True,
         finalize=_plain,
         undefined=jinja2.StrictUndefined,

@@ -18,10 +18,11 @@ from perfadvisor.report.terminal import (
     verdict_text,
 )
 from perfadvisor.report.whole_run_rows import whole_run_rows
-from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
+from perfadvisor.results.races import Advice, HandedOver, LadderResult, Rung, SearchResult
 
 ONLY_ADVICE = "Rough, and only advice: another batch is another training."
 _BAR_CELLS = 5
+_MOST_UNAVAILABLE = 5
 _NOT_TRIED = ("unavailable", "already_on")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 PHASES = ("data", "zero_grad", "forward", "backward", "optimizer", "compute", "other", EPOCH_START)
@@ -243,7 +244,7 @@ def verify_steps(result: LadderResult) -> list[tuple[str, list[str]]]:
     return [(proof, result.verify_commands)] if result.verify_commands else []
 
 
-def next_steps(result: LadderResult) -> list[tuple[str, list[str]]]:
+def next_steps(result: HandedOver) -> list[tuple[str, list[str]]]:
     """What to do to get the gain: each step in words, with its command."""
     if not result.optimized_command:
         own = result.own_command
@@ -292,7 +293,16 @@ def note_table(result: LadderResult) -> Grid:
 
 def _not_tried(result: LadderResult) -> str:
     by_reason: dict[str, list[str]] = {}
-    for rung in (each for each in result.rungs if each.verdict in _NOT_TRIED):
+    # Of a ladder that chose its own rungs, most cannot apply to any one training.
+    is_own_choice = (result.settings.get("asked") or {}).get("opt", []) is None
+    apart = [
+        r for r in result.rungs if is_own_choice and r.verdict == "unavailable" and not r.left_out
+    ]
+    if len(apart) > _MOST_UNAVAILABLE:
+        by_reason["unavailable: --json has the reasons"] = [f"{len(apart)} that cannot apply"]
+    else:
+        apart = []
+    for rung in (each for each in result.rungs if each.verdict in _NOT_TRIED and each not in apart):
         kind = "left out" if rung.left_out else rung.verdict
         reason = kind if rung.verdict == "already_on" else f"{kind}: {rung.reason}"
         by_reason.setdefault(reason, []).append(rung.label)

@@ -3,11 +3,13 @@
 from perfadvisor.report import advice_table, charts, tables, train_tables
 from perfadvisor.report.blocks import Block, Code, Page, Prose, Section, section
 from perfadvisor.report.ladder_page import ladder_page
+from perfadvisor.report.optimize_page import optimize_page
 from perfadvisor.report.terminal import header_rows, labelled, number, ratio
 from perfadvisor.report.verify_table import verify_page
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import Result
 from perfadvisor.results.doctor import DoctorResult
+from perfadvisor.results.optimize import OptimizeResult
 from perfadvisor.results.races import CompareResult, LadderResult, RunResult
 from perfadvisor.results.training import ResumeResult, ScaleResult, TrainResult
 from perfadvisor.results.verify import VerifyResult
@@ -93,6 +95,8 @@ def _body(result: Result) -> tuple[str, list[Section]]:
             return _training(result)
         case ScaleResult():
             return _scaling(result)
+        case OptimizeResult():
+            return optimize_page(result)
         case VerifyResult():
             return verify_page(result)
         case RunResult():

@@ -145,7 +145,20 @@ class Patch(BaseModel):
         return bool(self.verdict or self.numerics) and not self.is_rejected
 
 
-class LadderResult(Result):
+class HandedOver(Result):
+    """A result that ends with what to do."""
+
+    edits: list[Advice] = []
+    patch: Patch | None = None
+    #: The script's command, with those of its own options that the edits set.
+    own_command: str | None = None
+    #: What to run once the patch, if it is usable, is applied. None if nothing is handed over.
+    optimized_command: list[str] | None = None
+    #: The optimizations that this command turns on with `perfadvisor run`, and not by an edit.
+    left_to_run: list[str] = []
+
+
+class LadderResult(HandedOver):
     kind: Literal["ladder"] = "ladder"
     complete: bool = False
     recommended: list[str] = []
@@ -172,14 +185,6 @@ class LadderResult(Result):
     matmul_rates: dict[str, float] = {}
     #: Optimizations that could run here, and were not tried.
     untried: list[str] = []
-    edits: list[Advice] = []
-    patch: Patch | None = None
-    #: The script's command, with those of its own options that the edits set.
-    own_command: str | None = None
-    #: What to run once the patch, if it is usable, is applied. None if nothing is handed over.
-    optimized_command: list[str] | None = None
-    #: The optimizations that this command turns on with `perfadvisor run`, and not by an edit.
-    left_to_run: list[str] = []
     #: The longer proof: of what is recommended and, if there are any, of its patch and options.
     verify_commands: list[str] = []
     #: The first is named `baseline`.

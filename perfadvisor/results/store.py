@@ -11,13 +11,14 @@ from perfadvisor.results import races, training
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import SCHEMA, Result
 from perfadvisor.results.doctor import DoctorResult
+from perfadvisor.results.optimize import OptimizeResult
 from perfadvisor.results.verify import VerifyResult
 
 MAX_RESULT_BYTES = 100 * 2**20  # an hour of rounds is about 10 MiB
 _TYPES: tuple[type[Result], ...] = (
     *(races.LadderResult, races.SearchResult, races.RunResult, races.CompareResult, AdviseResult),
     *(training.TrainResult, training.ScaleResult, training.ResumeResult, DoctorResult),
-    VerifyResult,
+    *(VerifyResult, OptimizeResult),
 )
 KINDS = {each.model_fields["kind"].default: each for each in _TYPES}
 _SAVES_MEMORY = re.compile(r"it saves (no|\d+% of the peak) memory")

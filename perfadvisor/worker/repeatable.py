@@ -108,7 +108,6 @@ def seed_loaders(variant: int = 0) -> None:
     fetch_indices = torch_compat.IndexFetcher.fetch
     open_stream = torch_compat.StreamFetcher.__init__
     fetch_next = torch_compat.StreamFetcher.fetch
-    shuffle = RandomSampler.__iter__
 
     @functools.wraps(fetch_indices)
     def fetch_indices_seeded(fetcher: Any, indices: Any) -> Any:
@@ -128,6 +127,18 @@ def seed_loaders(variant: int = 0) -> None:
         with _seeded(fetcher.fetches):
             return fetch_next(fetcher, indices)
 
+    for owner, replacement in (
+        (torch_compat.IndexFetcher, fetch_indices_seeded),
+        (torch_compat.StreamFetcher, open_stream_seeded),
+        (torch_compat.StreamFetcher, fetch_next_seeded),
+    ):
+        setattr(owner, replacement.__name__, replacement)
+    seed_shuffles()
+
+
+def seed_shuffles() -> None:
+    shuffle = RandomSampler.__iter__
+
     @functools.wraps(shuffle)
     def shuffle_seeded(sampler: Any) -> Iterator[int]:
         sampler.shuffles = getattr(sampler, "shuffles", 0) + 1
@@ -136,10 +147,4 @@ def seed_loaders(variant: int = 0) -> None:
             first = list(itertools.islice(order, 1))
         yield from itertools.chain(first, order)
 
-    for owner, replacement in (
-        (torch_compat.IndexFetcher, fetch_indices_seeded),
-        (torch_compat.StreamFetcher, open_stream_seeded),
-        (torch_compat.StreamFetcher, fetch_next_seeded),
-        (RandomSampler, shuffle_seeded),
-    ):
-        setattr(owner, replacement.__name__, replacement)
+    RandomSampler.__iter__ = shuffle_seeded  # type: ignore[method-assign,assignment]

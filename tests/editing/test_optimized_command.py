@@ -51,7 +51,8 @@ def hand_over(monkeypatch, tmp_path):
         def run_words(cards):
             return ["perfadvisor", "run", "--opt", ",".join(each.label for each in cards), "--"]
 
-        patching.hand_over(result, cards, status, runner, patch and Path(patch), run_words)
+        edits = patching.prepare(cards, status, runner, bool(patch), result.warnings)
+        patching.deliver(edits, result, patch and Path(patch), run_words)
         return result
 
     return call

@@ -140,6 +140,12 @@ KNOWN = {
             if step == 30:
                 sys.exit()
     """,
+    "lengths that are looked up": """
+        import os
+        for epoch in range(int(os.environ.get("NO_SUCH_VARIABLE", 2))):
+            for start in range(0, rows.size(0), getattr(args, "batch", 5)):
+                learn(rows[start : start + 5])
+    """,
     "the scheduler": """
         scheduler = torch.optim.lr_scheduler.OneCycleLR(opt, 0.1, total_steps=20)
         for x in (rows for _ in range(20)):

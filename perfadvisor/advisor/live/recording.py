@@ -116,10 +116,11 @@ def study_training(
     cards: Sequence[Card],
     budget: Budget,
     timeout: float | None,
+    forked: bool = False,
 ) -> Study:
     timeouts = Timeouts(timeout, slow_start=True)
     # The allocator stays as the user has it, or its page faults would not show.
-    mode = Mode(pin_allocator=False, studying=True)
+    mode = Mode(pin_allocator=False, studying=True, forked=forked)
     while True:
         with Worker(scratch, target, stack, mode) as worker:
             try:

@@ -1,11 +1,16 @@
 """Progress on stderr: a live line on a terminal, and one line for each rung anywhere."""
 
+import contextlib
+import os
 import sys
+import time
 from typing import Self
 
 from rich.console import RenderableType
 from rich.live import Live
+from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
+from rich.table import Table
 
 from perfadvisor.measure.budget import Budget, as_flag
 from perfadvisor.measure.stats import Estimate
@@ -13,6 +18,8 @@ from perfadvisor.report import terminal
 from perfadvisor.report.ladder_table import progress_line
 from perfadvisor.results.cards import Card
 from perfadvisor.results.races import LadderResult, Rung
+
+_BAR_COLUMNS = 16
 
 
 def duration(seconds: float) -> str:
@@ -22,7 +29,9 @@ def duration(seconds: float) -> str:
 
 
 class Display:
-    def __init__(self) -> None:
+    def __init__(self, began: float | None = None) -> None:
+        """With the time at which the command `began`, it draws a progress bar."""
+        self._began = began
         self.console = terminal.console(stderr=True)
         self._activity = self._pair = ""
         self._budget: Budget | None = None
@@ -50,7 +59,20 @@ class Display:
             left = self._budget.left()
             line += f"; about {duration(left)} left" if left > 0 else "; finishing"
         self._spinner.text = terminal.text(line)
-        return self._spinner
+        if self._began is None or self._budget is None:
+            return self._spinner
+        spent = time.monotonic() - self._began
+        bar = ProgressBar(spent + max(1.0, self._budget.left()), spent, width=_BAR_COLUMNS)
+        grid = Table.grid(padding=(0, 1))
+        grid.add_row(bar, self._spinner)
+        return grid
+
+    def say_what_was_found(self, header: dict[str, str]) -> None:
+        for label in ("Model", "Loader", "Run", "Trainings"):
+            if label in header:
+                self.notice(f"{label}: {header[label]}")
+        if header.get("Network", "").startswith("OPEN"):
+            self.notice(f"Network: {header['Network']}")
 
     def activity(self, text: str) -> None:
         self._activity, self._pair = text, ""
@@ -66,8 +88,10 @@ class Display:
 
     @property
     def shows_header(self) -> bool:
-        """On one screen with the table, the header need not be printed twice."""
-        return sys.stdout.isatty() and sys.stderr.isatty()
+        """On one screen or in one log with the table, the header need not be printed twice."""
+        with contextlib.suppress(OSError, ValueError):
+            return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
+        return False
 
     def expect(self, seconds: float) -> None:
         self.count_down(Budget(seconds, strict=False))
@@ -97,8 +121,8 @@ class Display:
             self.rung_done(rung)
 
     def rung_done(self, rung: Rung) -> None:
-        if rung.verdict in ("unavailable", "already_on") and self.shows_header:
-            return  # the table, on the same screen, has them in one row
+        if rung.verdict in ("unavailable", "already_on"):
+            return  # the table has them in one row
         line = progress_line(rung)
         if rung.verdict == "baseline" and rung.step_ms:
             figures = f"about {terminal.number(rung.step_ms)} ms a step"

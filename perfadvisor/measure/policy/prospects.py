@@ -22,11 +22,13 @@ def _share_saved(card: Card, phases: Mapping[str, float], boost: float = 1.0) ->
     return saved / (sum(phases.values()) or 1.0)
 
 
+def likely_share(card: Card, phases: Mapping[str, float]) -> float:
+    return _share_saved(card, phases) if card.saves else UNKNOWN_GAIN
+
+
 def likely_gain(card: Card, phases: Mapping[str, float]) -> float:
     # One that compiles is worth as much, but takes the time of several others to try.
-    return (_share_saved(card, phases) if card.saves else UNKNOWN_GAIN) / (
-        4 if card.slow_start else 1
-    )
+    return likely_share(card, phases) / (4 if card.slow_start else 1)
 
 
 def most_saved(card: Card, phases: Mapping[str, float]) -> float:

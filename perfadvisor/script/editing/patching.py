@@ -2,6 +2,8 @@
 
 import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from perfadvisor.measure.budget import Budget
@@ -10,9 +12,9 @@ from perfadvisor.measure.runner import Runner
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Status
 from perfadvisor.results.cards import Card, with_tried
-from perfadvisor.results.races import LadderResult
+from perfadvisor.results.races import Advice, HandedOver, LadderResult
 from perfadvisor.script.editing.confirming import Confirmation
-from perfadvisor.script.editing.ways import Way, ways_of, with_cautions
+from perfadvisor.script.editing.ways import Plan, Way, ways_of, with_cautions
 from perfadvisor.script.editing.writing import on_the_copy, write_edits
 from perfadvisor.script.target import ScriptTarget
 
@@ -46,23 +48,6 @@ def _with_requirements(plugins: Sequence[Card], cards: Sequence[Card]) -> list[C
     return needed if len(needed) == len(plugins) else _with_requirements(needed, cards)
 
 
-def _set_command(
-    result: LadderResult,
-    command: Sequence[str],
-    cards: Sequence[Card],
-    reached: set[str],
-    run_words: Callable[[Sequence[Card]], list[str]],
-) -> None:
-    """`command` has the optimizations that are `reached`. The others are added to it."""
-    others = [card for card in cards if card.name not in reached]
-    plugins = _with_requirements([card for card in others if not card.is_tried], cards)
-    result.optimized_command = [
-        *(run_words(plugins) if plugins else ()),
-        *with_tried(command, others),
-    ]
-    result.left_to_run = [card.name for card in plugins]
-
-
 def _choose(
     confirmation: Confirmation,
     choices: Sequence[Sequence[Way]],
@@ -91,53 +76,98 @@ def _choose(
     return confirmed, unrun
 
 
-def hand_over(
-    result: LadderResult,
-    cards: Sequence[Card],
-    status: Status,
-    runner: Runner,
+@dataclass
+class Edits:
+    """What has been chosen, and run, for some optimizations. Nothing is written yet."""
+
+    cards: Sequence[Card]
+    confirmation: Confirmation
+    #: By optimization: its mechanical ways, and what to do by hand.
+    every: dict[str, tuple[list[Way], list[Advice]]]
+    confirmed: list[Way]
+    unrun: list[Way]
+    has_patch: bool
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.confirmation.plan([*self.confirmed, *self.unrun])
+
+    @cached_property
+    def unreached(self) -> list[Card]:
+        advice = self.plan.advice
+        in_part = {
+            e.optimization for e in advice if not (e.in_command or (self.has_patch and e.in_patch))
+        }
+        reached = {way.card.name for way in self.confirmed} - in_part
+        return [card for card in self.cards if card.name not in reached]
+
+    @property
+    def plugins(self) -> list[Card]:
+        """Those that `perfadvisor run` must turn on."""
+        return _with_requirements([c for c in self.unreached if not c.is_tried], self.cards)
+
+    def script(self) -> ScriptTarget | None:
+        """With the edits that have run. None if there are none."""
+        return (
+            self.confirmation.edited(self.confirmation.plan(self.confirmed))
+            if self.confirmed
+            else None
+        )
+
+
+def prepare(
+    cards: Sequence[Card], status: Status, runner: Runner, has_patch: bool, warnings: list[str]
+) -> Edits:
+    confirmation = Confirmation(runner, status)
+    every = {card.name: ways_of(status, confirmation.command, card) for card in cards}
+    choices = [ways for ways, _ in every.values() if ways]
+    confirmed, unrun = _choose(confirmation, choices, cards, has_patch, warnings)
+    warnings += confirmation.passed_over
+    return Edits(cards, confirmation, every, confirmed, unrun, has_patch)
+
+
+def _why_no_patch(edits: Edits, has_own_options: bool) -> str:
+    if edits.confirmation.withheld:
+        return "its edits were withheld"
+    if has_own_options:
+        return "no file needs a change"
+    if any(ways for ways, _ in edits.every.values()):
+        return "its edits depend on an optimization that has none"
+    return "none of the edits is mechanical" if edits.cards else "there is no optimization to keep"
+
+
+def deliver(
+    edits: Edits,
+    result: HandedOver,
     patch_file: Path | None,
     run_words: Callable[[Sequence[Card]], list[str]],
-) -> ScriptTarget | None:
-    """Gives `result` its edits and its command. Returns the edited script, if it can be timed.
+) -> None:
+    """Writes the patch, and gives `result` its edits and its command.
 
     `run_words` gives the start of the `perfadvisor run` command for some cards, up to its `--`.
     """
-    confirmation = Confirmation(runner, status)
-    command = confirmation.command
-    every = {card.name: ways_of(status, command, card) for card in cards}
-    choices = [ways for ways, _ in every.values() if ways]
-    confirmed, unrun = _choose(confirmation, choices, cards, bool(patch_file), result.warnings)
-    result.warnings += confirmation.passed_over
-
-    plan = confirmation.plan([*confirmed, *unrun])
+    plan, confirmation = edits.plan, edits.confirmation
     planned = {way.card.name for way in plan.ways}
-    by_hand = [each for name, (_, own) in every.items() if name not in planned for each in own]
+    by_hand = [e for name, (_, own) in edits.every.items() if name not in planned for e in own]
     for each in by_hand:
         each.withheld = confirmation.withheld.get(each.optimization, each.withheld)
-    result.edits = with_cautions([*plan.advice, *by_hand], cards)
+    result.edits = with_cautions([*plan.advice, *by_hand], edits.cards)
 
     patch = result.patch = write_edits(plan, patch_file, result.warnings) if patch_file else None
     own_command = on_the_copy(plan.command, patch)
-    result.own_command = shlex.join(own_command) if own_command != command else None
+    result.own_command = shlex.join(own_command) if own_command != confirmation.command else None
     if patch:
         patch.numerics = confirmation.numerics
         patch.reason = "not timed" if patch.numerics else "not run: no time was left"
     elif patch_file:
-        why = "none of the edits is mechanical" if cards else "there is no optimization to keep"
-        if confirmation.withheld or result.own_command:
-            why = "its edits were withheld" if confirmation.withheld else "no file needs a change"
-        elif choices:
-            why = "its edits depend on an optimization that has none"
+        why = _why_no_patch(edits, bool(result.own_command))
         result.warnings.append(f"{patch_file} was not written: {why}.")
-
-    if cards:
-        in_part = {
-            e.optimization for e in plan.advice if not (e.in_command or (patch and e.in_patch))
-        }
-        reached = {way.card.name for way in confirmed} - in_part
-        _set_command(result, own_command if confirmed else command, cards, reached, run_words)
-    return confirmation.edited(plan) if patch and patch.numerics else None
+    if edits.cards:
+        command = with_tried(
+            own_command if edits.confirmed else confirmation.command, edits.unreached
+        )
+        result.optimized_command = [*(run_words(edits.plugins) if edits.plugins else ()), *command]
+        result.left_to_run = [card.name for card in edits.plugins]
 
 
 def race(

@@ -97,6 +97,7 @@ class Check:
         self.types: dict[str, str] = {}
         #: Told the name of the method, when a batch is copied to the device.
         self.on_copy: Callable[[str], None] = lambda method: None
+        training.is_checked = True
         repeatable.switch_dropout_off()
         repeatable.seed_loaders()
         if may_draw:  # only then, since the race's compiled code cannot be reused with this

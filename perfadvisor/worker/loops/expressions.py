@@ -6,8 +6,11 @@ import ast
 import contextlib
 import math
 import numbers
-from collections.abc import Hashable
+import os
+from collections.abc import Hashable, Mapping
 from typing import Any
+
+import torch
 
 from perfadvisor.worker.loops.scopes import Scope, Unknown, is_set_by_a_method, is_variable
 from perfadvisor.worker.loops.source import called_name, walk
@@ -145,7 +148,21 @@ class Translator:
         if isinstance(node, (ast.Tuple, ast.List)):
             return ast.unparse(ast.Tuple(list(map(part, node.elts)), ast.Load()))
         if isinstance(node, ast.Call) and not node.keywords:
-            name, arguments = called_name(node), node.args
-            if name in FUNCTIONS and scope.value(node.func) is FUNCTIONS[name]:
-                return f"{name}({', '.join(self.translate(each, scope) for each in arguments)})"
+            return self._call(node, scope)
+        raise Unknown
+
+    def _call(self, call: ast.Call, scope: Scope) -> str:
+        name, function = called_name(call), scope.value(call.func)
+        arguments = ", ".join(self.translate(each, scope) for each in call.args)
+        # numpy has its own `ceil` and `floor`.
+        if name in FUNCTIONS and (function is FUNCTIONS[name] or name in ("ceil", "floor")):
+            return f"{name}({arguments})"
+        owner = getattr(function, "__self__", None)
+        only_reads = (
+            function in (getattr, os.getenv)
+            or (name == "get" and isinstance(owner, Mapping))
+            or (name in ("size", "numel") and isinstance(owner, torch.Tensor))
+        )
+        if only_reads and not self.changes(call, scope):
+            return self.constant(function(*self.evaluate(f"[{arguments}]")))
         raise Unknown

@@ -15,6 +15,7 @@ from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.probe import harmless, patches
 from perfadvisor.worker.probe.ports import give_own_ports
 from perfadvisor.worker.probe.probe import Probe
+from perfadvisor.worker.probe.short_epochs import shorten_epochs
 from perfadvisor.worker.study.loading import follow_loaders
 from perfadvisor.worker.torch_compat import never_time_out
 
@@ -49,6 +50,10 @@ def attach() -> None:
         repeatable.seed_fresh_generators()
     if proof:
         repeatable.seed_loaders(proof.rerun * proof.new_draws)
+    if instructions.mode.same_batches and not instructions.mode.checking:
+        repeatable.seed_shuffles()
+    if instructions.mode.short_epochs:
+        shorten_epochs(instructions.mode.short_epochs)
     if instructions.mode.studying:
         follow_loaders(folder)
     _install(Probe(instructions, folder))

@@ -40,6 +40,7 @@ from perfadvisor.worker.recognition.loaders import Loaders
 from perfadvisor.worker.recognition.models import Models
 from perfadvisor.worker.recognition.schedule import FIRST_LOOK, SECOND_LOOK, ScheduleFinder
 from perfadvisor.worker.recognition.trainings import Trainings
+from perfadvisor.worker.settings import loader_length
 from perfadvisor.worker.status import status
 from perfadvisor.worker.torch_compat import (
     hide_from_compile,
@@ -235,8 +236,9 @@ class Tracker:
 
     def _begin_another_training(self, steps_of_the_last: int) -> None:
         """Inside its first optimizer step."""
-        if self.measuring and self._agent and steps_of_the_last >= protocol.MIN_SCRIPT_STEPS:
-            leave(gently=False)  # the one that is measured is over
+        is_over = self._agent and steps_of_the_last >= protocol.MIN_SCRIPT_STEPS
+        if self.measuring and is_over and not self._instructions.mode.to_the_end:
+            leave(gently=False)
         self.optimizers.forget_stepped()
         self._schedule = ScheduleFinder(self.frameworks, self.observations.site)
         self.observations.forget_calls()
@@ -305,6 +307,7 @@ class Tracker:
             first_epoch_start=self._first_epoch_start,
             options=self.observations.options(self.frameworks.options),
             schedule=replace(schedule, training=self.trainings.number),
+            batches_in_an_epoch=loader_length(loaders[0]) if loaders else None,
             errors=self.frameworks.errors,
         )
         return status

@@ -1,4 +1,4 @@
-"""`perfadvisor new-plugin`."""
+"""Writes the package of `perfadvisor new-plugin`, from the templates beside this file."""
 
 import importlib.util
 import re

@@ -1,0 +1,231 @@
+"""`perfadvisor optimize`."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from perfadvisor.advisor.advice import Subject, advise_on
+from perfadvisor.advisor.live.recording import study_training
+from perfadvisor.advisor.reading import read_timelines
+from perfadvisor.advisor.rules import rule_locations
+from perfadvisor.commands._job import Job
+from perfadvisor.commands._nodes.joining import join
+from perfadvisor.commands._progress.measuring import Display, duration
+from perfadvisor.commands._setup import measured_target, plugin_flags, survey_or_explain, validate
+from perfadvisor.errors import BadInput
+from perfadvisor.measure.budget import Budget, as_flag
+from perfadvisor.measure.environment import describe_environment
+from perfadvisor.measure.policy.forecast import Forecast
+from perfadvisor.measure.runner import Runner
+from perfadvisor.measure.survey import Survey
+from perfadvisor.optimize import decisions
+from perfadvisor.optimize.candidates import Shortlist, shortlist
+from perfadvisor.optimize.pipeline import Pipeline, usual_limit
+from perfadvisor.optimize.proving import Proposal, Prover
+from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.worker import OutOfTime, WorkerFailed
+from perfadvisor.registry import selection
+from perfadvisor.report.folder import ResultFolder
+from perfadvisor.report.printing import print_result
+from perfadvisor.results.advice import Recommendation
+from perfadvisor.results.cards import Card, describe_stack
+from perfadvisor.results.optimize import BeforeAndAfter, Change, OptimizeResult
+from perfadvisor.results.races import Figures
+from perfadvisor.script.editing import patching
+from perfadvisor.script.target import ScriptTarget
+
+#: A trace takes about this many steps, and these seconds more to watch the run and to be read.
+TRACED_STEPS, TRACING_SECONDS = 14, 7
+#: The check, the edits and each side of the comparison compile, the later ones from a cache.
+COMPILATIONS = 4
+
+
+@dataclass
+class _Optimizing:
+    job: Job
+    runner: Runner
+    survey: Survey
+    cards: list[Card]
+    display: Display
+    findings: list[Recommendation] = field(default_factory=list)
+    shortlist: Shortlist = field(default_factory=Shortlist)
+
+    def __post_init__(self) -> None:
+        job, target, status = self.job, self.runner.target, self.survey.statuses[0]
+        is_script = isinstance(target, ScriptTarget)
+        steps = target.steps_in_the_run(status) if is_script else job.total_steps  # type: ignore[attr-defined]
+        self.result = OptimizeResult(
+            environment=describe_environment(target, self.survey.statuses, pinned=False),
+            settings=target.settings(),
+            header=target.header(status),
+            total_steps=steps,
+        )
+        job.budget.unless_given(usual_limit(self.survey.start_seconds, self.survey.step_seconds))
+        prover = Prover(self.runner, self.survey, bool(job.patch), steps, self.display.activity)
+        self.pipeline = Pipeline(prover, self.cards, job.budget, self.display.expect)
+
+    def run(self) -> None:
+        job, pipeline = self.job, self.pipeline
+        self.display.expect(job.budget.left())
+        self.display.activity("starting a fork server")
+        self.runner.use_template(self.survey)
+        self._profile()
+        usual = (
+            selection.select_defaults(self.cards, self.runner.target.kind)
+            if job.names is None
+            else []
+        )
+        asked = {card.name for card in self.cards if job.names is not None or card.is_file}
+        self.shortlist = shortlist(
+            self.cards,
+            {card.name for card in usual},
+            asked,
+            self.survey,
+            self.findings,
+            self.result.total_steps,
+        )
+        if (
+            any(each.card.slow_start for each in self.shortlist.candidates)
+            and not job.budget.strict
+        ):
+            more = COMPILATIONS * Forecast(self.survey).compile_seconds
+            job.budget.seconds += more
+            self.display.notice(f"Compiling may pay back. Trying it adds up to {duration(more)}.")
+        pipeline.run(self.shortlist.candidates)
+        has_time = job.budget.left() > pipeline.rehearsing_seconds
+        if not pipeline.proven and job.command and self.result.total_steps and has_time:
+            self.display.expect(pipeline.rehearsing_seconds)
+            _ = pipeline.prover.original  # for the time between the steps
+        self.result.complete = True
+
+    def _profile(self) -> None:
+        """Where steps are too slow for a trace, the phases of the first steps must do."""
+        survey, runner = self.survey, self.runner
+        seconds = survey.restart_seconds + TRACED_STEPS * survey.step_seconds + TRACING_SECONDS
+        if seconds > self.job.budget.left() - self.pipeline.proving_seconds:
+            return
+        self.display.activity("profiling")
+        runner.rest()
+        budget, warnings = Budget(seconds, strict=True), self.result.warnings
+        with contextlib.suppress(WorkerFailed):
+            study = study_training(
+                runner.scratch, runner.target, [], [], budget, self.job.timeout, runner.forks
+            )
+            ruled_out = {card.name for card in self.cards if survey.settles(card)}
+            script = survey.statuses[0].script
+            frameworks = [each.name for each in script.frameworks] if script else []
+            subject = Subject(self.job.same_training, ruled_out, frameworks=frameworks)
+            timelines = read_timelines([study.traces], warnings.append)
+            found = advise_on(timelines, rule_locations(self.job.plugins), subject, warnings, study)
+            self.findings = found.findings
+
+    def _run_words(self, cards: Sequence[Card]) -> list[str]:
+        words = ["--opt", ",".join(card.label for card in cards), *plugin_flags(cards)]
+        return ["perfadvisor", "run", *words, *self.job.request.flags(), "--"]
+
+    def _hand_over(self, proven: Proposal) -> None:
+        result, pipeline = self.result, self.pipeline
+        assert proven.outcome is not None
+        before, after = proven.outcome.reference, proven.outcome.candidate
+        shares = decisions.shares_of_the_gain(
+            proven.stack, before.phases_ms or {}, after.phases_ms or {}
+        )
+        result.recommended = [card.name for card in proven.stack]
+        result.changes = [
+            Change(name=card.name, summary=card.summary, share=shares.get(card.name))
+            for card in proven.stack
+        ]
+        result.settings |= describe_stack(proven.stack)
+        result.speedup, result.numerics = pipeline.speedup(proven), proven.numerics
+        if result.run_seconds.before:
+            result.run_seconds.after = result.run_seconds.before / result.speedup.value
+        result.step_ms.after = (before.step_ms or 0) / proven.outcome.estimate.interval.value
+        result.peak_memory_bytes.after = after.peak_memory_bytes
+        result.went_through = proven.rehearsal.went_through() if proven.rehearsal else []
+        result.warnings += proven.warnings
+        if proven.edits:
+            patching.deliver(proven.edits, result, self.job.patch, self._run_words)
+        else:
+            result.optimized_command = self._run_words(proven.stack)[:-1]
+        if result.patch:
+            result.patch.verdict, result.patch.reason = "faster", None
+
+    def conclude(self) -> OptimizeResult:
+        """Also after an interruption, with what has been proven."""
+        result, pipeline = self.result, self.pipeline
+        timed = pipeline.proven or pipeline.compared
+        outcome, run = timed.outcome if timed else None, pipeline.run_time(timed)
+        figures, seconds = outcome.reference if outcome else Figures(), run.seconds if run else None
+        step_ms = figures.step_ms or 1000 * self.survey.step_seconds
+        result.run_seconds = BeforeAndAfter(before=seconds, after=seconds)
+        result.step_ms = BeforeAndAfter(before=step_ms)
+        result.peak_memory_bytes = BeforeAndAfter(before=figures.peak_memory_bytes)
+        if outcome:
+            result.verdict, result.rounds = outcome.estimate.verdict, outcome.rounds
+        if pipeline.proven:
+            self._hand_over(pipeline.proven)
+        dropped = pipeline.dropped | self.shortlist.left_out
+        result.dropped = {
+            name: why for name, why in dropped.items() if name not in result.recommended
+        }
+        result.flop_share = decisions.share_of_the_limit(self.survey, step_ms / 1000)
+        handled = [*result.recommended, *self.shortlist.left_out, *self.shortlist.break_even]
+        result.decisions = decisions.decisions(
+            self.findings, self.shortlist.break_even, handled, self.cards, self.job.same_training
+        )
+        result.warnings += self.runner.warnings()
+        return result
+
+
+def _cards(job: Job, cards: Sequence[Card]) -> list[Card]:
+    if job.names is None:
+        selection.select_defaults(
+            cards, "script" if job.command else "workload"
+        )  # which checks them
+        return [card for card in cards if not card.error]
+    chosen = selection.select(cards, job.names, allow_rivals=True)
+    for card in chosen:
+        if card.error:
+            raise BadInput(f"{card.name} ({card.source}) {card.error}")
+        if card.changes == "batches" or card.goal == "memory":
+            raise BadInput(
+                f"optimize shortens the same training, and {card.name} is not for that. "
+                f"To measure it: perfadvisor ladder --opt {card.name}"
+            )
+    return chosen
+
+
+def optimize(job: Job) -> None:
+    if job.patch and not job.command:
+        raise BadInput(
+            "--patch edits your own script. Name it: optimize --patch FILE -- python train.py"
+        )
+    validate(job, takes_total_steps=True)
+    join(job, "optimize")
+    with ResultFolder.create("optimize", job.outputs) as folder, Scratch(job.nodes) as scratch:
+        catalog = job.catalog(scratch)
+        cards = _cards(job, catalog.cards)
+        target = measured_target(job, catalog, cards, scratch)
+        forks = not (job.nodes and job.command)
+        runner = Runner(scratch, target, job.timeout, job.one_at_a_time, forks, as_it_runs=True)
+        optimizing = None
+        try:
+            with Display(began=job.budget.began) as display:
+                runner.on_pair = display.pair
+                display.activity("starting your training")
+                survey = survey_or_explain(job, runner, cards, folder)
+                optimizing = _Optimizing(job, runner, survey, cards, display)
+                display.say_what_was_found(optimizing.result.header)
+                optimizing.run()
+        except OutOfTime:
+            assert optimizing is not None
+            wanted = job.budget.spent() + optimizing.pipeline.proving_seconds
+            optimizing.result.warnings.append(
+                f"The budget ran out. Give {as_flag(wanted)}, or none."
+            )
+        finally:  # also after Ctrl-C
+            if optimizing:
+                runner.rest()
+                folder.save(result := optimizing.conclude())
+                print_result(result, with_header=False)
+                folder.say_where()

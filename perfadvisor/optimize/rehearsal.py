@@ -1,0 +1,106 @@
+"""Runs a script with short epochs, so that it soon validates, saves and comes to its end."""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from perfadvisor.measure.runner import Runner
+from perfadvisor.measure.side import Side
+from perfadvisor.measure.survey import Survey
+from perfadvisor.measure.whole_run import watch_steps
+from perfadvisor.process.target import Target
+from perfadvisor.process.worker import OutOfTime, WorkerFailed
+from perfadvisor.protocol import EPOCH_START, FIRST_BATCH, Lap, Mode, Schedule, ShortEpochs
+from perfadvisor.results.cards import Card
+
+STEPS_IN_AN_EPOCH = 2
+#: It stops after these seconds, once it has been through an epoch's end, if there is one.
+SECONDS = 8.0
+#: For a validation that is far longer than the steps.
+MOST_SECONDS = 90.0
+#: A run with no more short epochs than this is left to reach its end.
+FEW_EPOCHS = 5
+_BETWEEN_STEPS = ("validation", "saving")
+
+
+@dataclass
+class Rehearsal:
+    #: The steps after the first.
+    laps: list[Lap] = field(default_factory=list)
+    #: From the first step's end, to where it stopped.
+    seconds: float = 0.0
+    has_ended: bool = False
+    failure: WorkerFailed | None = None
+
+    def went_through(self) -> list[str]:
+        """In words."""
+        kinds = {EPOCH_START: "an epoch's end", "validation": "validation", "saving": "a save"}
+        seen = [words for kind, words in kinds.items() if any(kind in e.aside for e in self.laps)]
+        return [*seen, *(["the script's end"] if self.has_ended else [])]
+
+    def seconds_between_steps(self, schedule: Schedule, steps: int, epoch: int | None) -> float:
+        """Of the real run, which has that many `steps`, and as many in an `epoch`."""
+        stepping = sum(sum(lap.phases.values()) for lap in self.laps)
+        starting = sum(
+            e.aside.get(kind, 0.0) for e in self.laps for kind in (EPOCH_START, FIRST_BATCH)
+        )
+        seconds = max(0.0, self.seconds - stepping - starting)
+        periods = schedule.validates_every, schedule.saves_every
+        for kind, period in zip(_BETWEEN_STEPS, periods, strict=True):
+            seen = [lap for lap in self.laps if kind in lap.aside]
+            if seen and all(EPOCH_START in lap.aside for lap in seen):
+                period = period or epoch
+            # What comes in every step is a part of the step. The last one is in the script's end.
+            if seen and period and period > 1:
+                unseen = max(0, steps // period - len(seen) - self.has_ended)
+                seconds += unseen * statistics.fmean(lap.aside[kind] for lap in seen)
+        return seconds
+
+
+def short_epochs(survey: Survey) -> ShortEpochs | None:
+    status = survey.statuses[0]
+    batches = status.script.batches_in_an_epoch if status.script else None
+    if not (batches and status.steps_per_epoch and status.steps_per_epoch > STEPS_IN_AN_EPOCH):
+        return None
+    return ShortEpochs(batches, STEPS_IN_AN_EPOCH * round(batches / status.steps_per_epoch))
+
+
+def rehearse(
+    runner: Runner,
+    survey: Survey,
+    plugins: Sequence[Card],
+    target: Target | None,
+    steps: int | None,
+) -> Rehearsal:
+    """`steps` are those of the real run."""
+    found, epoch = Rehearsal(), survey.statuses[0].steps_per_epoch
+    cut = short_epochs(survey)
+    is_short = bool(cut and steps and epoch and steps / epoch <= FEW_EPOCHS)
+    runner.rest()
+    with runner.start(plugins, Mode(short_epochs=cut, to_the_end=True), target) as worker:
+        began = time.monotonic()
+        try:
+            (side := Side(worker, runner.timeouts)).wait_until_ready()
+            began = time.monotonic()
+            most = max(MOST_SECONDS, 4 * FEW_EPOCHS * survey.step_seconds)
+            worker.deadline = min(worker.deadline, began + most)
+            while True:
+                stretch = 1 if cut else math.ceil(0.3 / survey.step_seconds)
+                found.laps += watch_steps(side, stretch)[0].laps
+                found.seconds = time.monotonic() - began
+                # The first step after an epoch's end shows what that has left behind.
+                is_through = not cut or any(EPOCH_START in lap.aside for lap in found.laps)
+                is_through |= len(found.laps) > 4 * STEPS_IN_AN_EPOCH  # the cut did not take
+                is_uncut = len(found.laps) > (FEW_EPOCHS + 1) * STEPS_IN_AN_EPOCH
+                if is_through and found.seconds > SECONDS and (is_uncut or not is_short):
+                    return found
+        except WorkerFailed as failure:
+            found.has_ended = failure.fault.kind == "finished"
+            found.failure = None if found.has_ended else failure
+        except OutOfTime:
+            if time.monotonic() > runner.timeouts.deadline:
+                raise
+        found.seconds = time.monotonic() - began
+    return found

@@ -1,0 +1,47 @@
+"""glibc keeps the memory that a step frees, so that the next step need not fault it in again."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+
+from perfadvisor import Optimization, hookimpl
+
+#: For each of glibc's variables: the same option's number for `mallopt`, and its value in bytes.
+_OPTIONS = {
+    "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
+    "MALLOC_TOP_PAD_": (-2, 2**26),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),
+}
+_accepted: list[bool] = []
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="pin_allocator",
+        summary="keep freed host memory for the next step, which saves page faults",
+        changes="nothing",
+        hurts="the process keeps its peak of host memory to its end",
+        edit="export " + " ".join(f"{name}={value}" for name, (_, value) in _OPTIONS.items()),
+        saves={"forward": 0.1, "backward": 0.1, "optimizer": 0.1},
+        order=3,
+        default_for=(),
+    )
+
+
+@hookimpl
+def perfadvisor_unavailable() -> str | None:
+    return None if platform.libc_ver()[0] == "glibc" else "it needs glibc's allocator"
+
+
+@hookimpl
+def perfadvisor_setup() -> None:
+    if not perfadvisor_unavailable():
+        _accepted[:] = [bool(ctypes.CDLL(None).mallopt(*each)) for each in _OPTIONS.values()]
+
+
+@hookimpl
+def perfadvisor_in_effect() -> bool:
+    return "MALLOC_TRIM_THRESHOLD_" in os.environ or (bool(_accepted) and all(_accepted))

@@ -1,0 +1,98 @@
+"""Whole `optimize` commands. The planted gain is a sleep, so no test depends on a speed."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import SMALL, perfadvisor, python, result_of, rungs_of, squeezed, write_plugin
+
+SCRIPT = ["--allow-unprotected", "--", sys.executable, "train.py"]
+SOURCE = """\
+import time, torch
+class Net(torch.nn.Linear):
+    waits = True
+    def forward(self, x):
+        time.sleep(0.1 * self.waits)
+        return super().forward(x)
+net = Net(4, 4)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+loader = torch.utils.data.DataLoader(torch.randn(1203, 4), 4, shuffle=True)
+for epoch in range(2):
+    net.train()
+    for x in loader:
+        optimizer.zero_grad()
+        net(x).square().mean().backward()
+        optimizer.step()
+    net.eval()
+    with torch.no_grad():
+        net(x)
+    assert not hasattr(net, "breaks"), "at the epoch's end"
+    torch.save(net.state_dict(), "net.pt")
+print("done")
+"""
+
+
+def plugin(name, line):
+    body = (
+        f"from perfadvisor import Edit\n@hookimpl\ndef perfadvisor_model(model):\n    model.{line}"
+    )
+    return ["--plugin", write_plugin(name, body, f"patch=[Edit('model', '{{model}}.{line}')]")]
+
+
+def test_the_gain_is_handed_over_without_what_fails_later_or_trains_otherwise():
+    Path("train.py").write_text(SOURCE)
+    flags = [*plugin("quick", "waits = False"), *plugin("late", "breaks = True")]
+    flags += [*plugin("frozen", "bias.requires_grad = False"), "--opt", "quick,late,frozen"]
+    pages = ["--html", "r.html", "--markdown", "r.md", "--patch", "p.patch"]
+    result, done = result_of("optimize", *flags, *pages, *SCRIPT)
+    assert (result["recommended"], result["total_steps"]) == (["quick"], 602), result["dropped"]
+    assert result["run_seconds"]["before"] > 60 > result["run_seconds"]["after"]
+    assert result["went_through"] == ["an epoch's end", "validation", "a save", "the script's end"]
+    assert "at the epoch's end" in result["dropped"]["late"]
+    assert "changes the training" in result["dropped"]["frozen"]
+    answer = squeezed(done.stdout).partition(" GiB.")[0]
+    assert answer.startswith("Your run: about") and "Same training." in answer
+    assert answer in Path("r.html").read_text() and "Your run: about" in Path("r.md").read_text()
+    assert squeezed(perfadvisor("report", "result.json").stdout).startswith(answer)
+    assert not Path("net.pt").exists()
+    subprocess.run(["patch", "-p1", "-i", "p.patch"], check=True)
+    assert python(*result["optimized_command"][1:]).stdout == "done\n"
+
+
+def test_with_nothing_to_gain_nothing_is_written():
+    Path("train.py").write_text(SOURCE)
+    flags = [*plugin("idle", "label = 1"), "--opt", "idle", "--patch", "p.patch"]
+    result, done = result_of("optimize", *flags, *SCRIPT)
+    assert (result["recommended"], result["optimized_command"], result["speedup"]) == (
+        [],
+        None,
+        None,
+    )
+    assert done.stdout.startswith("No change was shown") and "idle" in done.stdout
+    assert not Path("p.patch").exists()
+
+
+def test_a_ladder_withholds_what_fails_at_an_epochs_end():
+    Path("train.py").write_text(SOURCE.replace("0.1 *", "0 *"))
+    flags = [*plugin("late", "breaks = True"), "--opt", "late,fused_sgd", "--patch", "p.patch"]
+    result, _ = result_of("ladder", "--no-measure", *flags, *SCRIPT)
+    late = rungs_of(result)["late"]
+    assert late["verdict"] == "failed" and "(train.py:19)" in late["reason"]
+    assert (
+        "fused=True" in Path("p.patch").read_text() and "breaks" not in Path("p.patch").read_text()
+    )
+
+
+def test_the_built_in_workload_has_no_length_unless_it_is_given(images):
+    flags = [*SMALL, "--data", images, "--opt", "set_to_none"]
+    result, _ = result_of("optimize", *flags)
+    assert result["complete"] and result["run_seconds"] == {"before": None, "after": None}
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [(["--patch", "p"], "edits your own script"), (["--opt", "bucket_by_length"], "same training")],
+)
+def test_what_it_is_not_for_is_refused(flags, said):
+    assert said in squeezed(perfadvisor("optimize", *flags, code=2).stderr)

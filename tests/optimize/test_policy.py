@@ -1,0 +1,94 @@
+"""What `optimize` tries, and what it makes of a whole run. Nothing is timed."""
+
+import pytest
+
+from perfadvisor.measure.survey import Survey
+from perfadvisor.optimize.candidates import shortlist
+from perfadvisor.optimize.decisions import decisions, shares_of_the_gain
+from perfadvisor.optimize.proving import first_to_fail
+from perfadvisor.optimize.rehearsal import Rehearsal
+from perfadvisor.optimize.run_time import RunTime, extra_between_steps
+from perfadvisor.protocol import Answer, Lap, Schedule, Status
+from perfadvisor.results.advice import Recommendation
+from perfadvisor.results.base import Interval
+from perfadvisor.results.cards import Card
+
+CARDS = [
+    Card(name="compiler", saves={"forward": 0.25}, slow_start=True),
+    Card(name="fused", saves={"optimizer": 0.7}),
+    Card(name="tiny", saves={"zero_grad": 1.0}),
+    Card(name="rare", saves={"forward": 0.1}),
+    Card(name="on", saves={"forward": 0.5}),
+    Card(name="buckets", changes="batches"),
+]
+USUAL = {"compiler", "fused", "tiny", "on"}
+
+
+def finding(*optimizations, likely=1.5):
+    figures = {"saving_ms": 1, "saving_percent": 50, "max_speedup": 2, "likely_speedup": likely}
+    texts = {"id": "x", "title": "Padding", "evidence": "", "edit": "sort", "command": None}
+    return Recommendation(**figures, **texts, optimizations=list(optimizations))
+
+
+def listed(steps, *findings):
+    survey = Survey([Status("cpu", "3.11", "2.14")], 0.1, 8, start_seconds=5)
+    survey.phases = {"forward": 0.08, "optimizer": 0.0199, "zero_grad": 0.0001}
+    survey.answers = {"on": Answer(in_effect=True)}
+    return shortlist(CARDS, USUAL, (), survey, findings, steps)
+
+
+def names(found):
+    return [each.card.name for each in found.candidates]
+
+
+def test_findings_add_to_the_usual_ones_but_never_change_the_batches():
+    assert names(listed(30)) == ["fused"]
+    assert names(listed(30, finding("rare", "buckets", "on"))) == ["rare", "fused"]
+
+
+def test_compiling_is_tried_only_where_it_can_pay_back():
+    assert "would not pay back in 30 steps" in listed(30).left_out["compiler"]
+    assert names(listed(100_000)) == ["fused", "compiler"]
+    unknown = listed(None)
+    assert names(unknown) == ["fused"] and unknown.break_even["compiler"] == pytest.approx(
+        2000, 0.01
+    )
+
+
+def test_a_faster_step_can_be_a_slower_run():
+    run, twice = RunTime(101, 10, 0.1, other_seconds=5), Interval(value=2, low=1.6, high=2.5)
+    assert run.speedup(twice, 0).value == pytest.approx(25 / 20)
+    assert run.speedup(twice, 30).high < 1
+
+
+def test_work_between_steps_is_never_credited_with_a_gain():
+    assert extra_between_steps(10, 2) == extra_between_steps(10, 11) == 0
+    assert extra_between_steps(10, 20) > 8
+
+
+def test_a_rehearsals_validations_are_counted_for_every_real_epoch():
+    step, ends = Lap({"forward": 1}, {}), Lap({"forward": 1}, {"validation": 4, "epoch_start": 2})
+    sampled_once = Lap({"forward": 1}, {"saving": 3})
+    run = Rehearsal([sampled_once, ends, step], seconds=12)
+    assert run.seconds_between_steps(Schedule(), steps=1000, epoch=100) == 10 * 4 + 3
+    assert run.went_through() == ["an epoch's end", "validation", "a save"]
+
+
+@pytest.mark.parametrize("culprit", range(len(CARDS)))
+def test_bisecting_finds_the_first_that_fails(culprit):
+    def objection(stack):
+        return f"of {len(stack)}" if CARDS[culprit] in stack else None
+
+    assert first_to_fail(CARDS, objection, "of 6") == (CARDS[culprit], f"of {culprit + 1}")
+
+
+def test_the_user_gets_at_most_three_decisions_and_none_that_was_handled():
+    findings = [finding("fused"), finding("buckets"), finding(likely=1.01), finding(), finding()]
+    found = decisions(findings, {"compiler": 900}, ["fused"], CARDS, ["--", "python", "t.py"])
+    assert len(found) == 3 and found[0].endswith("ladder --opt buckets -- python t.py")
+    assert "about 900 steps" in found[2] and "--total-steps" in found[2]
+
+
+def test_the_gain_is_shared_out_by_phase():
+    before, after = {"forward": 10, "optimizer": 4}, {"forward": 7, "optimizer": 3}
+    assert shares_of_the_gain(CARDS[:2], before, after) == {"compiler": 0.75, "fused": 0.25}
