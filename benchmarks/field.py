@@ -55,7 +55,7 @@ def parse() -> argparse.Namespace:
     add("--versions", default=",".join(VERSIONS), help="which to run; default: %(default)s")
     add("--quick", dest="versions", action="store_const", const=AFTER, help="--versions after")
     add("--output", type=Path, help="keeps each row's logs, JSON and patch in a folder in here")
-    add("--subcommand", default="ladder", help="of perfadvisor; default: %(default)s")
+    add("--subcommand", default="optimize", help="of perfadvisor; default: %(default)s")
     add("--rounds", type=int, default=1, help="of every row; default: %(default)s")
     add("--close-rounds", type=int, default=3, help="of a close row; default: %(default)s")
     add("--limit", type=float, default=1800, help="seconds for one run; default: %(default)s")

@@ -20,10 +20,11 @@ from perfadvisor.measure.policy.search import Search
 from perfadvisor.measure.policy.trials import Trials
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.survey import Survey
-from perfadvisor.optimize.proving import Prover
+from perfadvisor.optimize.proving import LATER, Prover
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import OutOfTime
 from perfadvisor.registry import selection
+from perfadvisor.registry.selection import needs
 from perfadvisor.registry.tried import tried_cards
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
@@ -280,22 +281,26 @@ class Climb:
             warnings: list[str] = []
             cards = survey.with_edits(winners)
             edits = patching.prepare(cards, status, self._runner, has_patch, warnings)
+            why = ""
             try:
-                found = prover.failure_in_a_rehearsal(cards, edits) if cards else None
+                run = prover.rehearse(cards, edits.plugins, edits.script()) if cards else None
+                why = LATER + str(run.failure) if run and run.failure else ""
             except OutOfTime:
-                found = None
                 warnings.append("There was no time to run it through validation and saving.")
-            if found is None:
-                result.warnings += warnings
-                return edits
+            if not (why and (found := prover.blame(cards, bool(edits.confirmed), why))):
+                result.warnings += [*warnings, *dict.fromkeys(prover.warnings)]
+                return edits.withheld(why) if why else edits
             culprit, why = found
-            gone = [c for c in winners if c.name == culprit.name or culprit.is_among(c.requires)]
+            gone = [c for c in winners if c.name == culprit.name or needs(c, culprit, winners)]
             winners[:] = [card for card in winners if card not in gone]
             for rung in (rung for rung in result.rungs if any(rung.name == c.name for c in gone)):
                 rung.verdict, rung.kept, rung.reason = "failed", False, why
             # The total was of a stack that no longer stands.
             result.recommended = [c.name for c in winners if c.name in result.recommended]
             result.total, result.total_verdict, result.total_figures = None, None, None
+            result.total_of, result.total_rounds = [], []
+            if result.recommended:
+                result.warnings.append(f"Without {culprit.name}, the total has not been measured.")
             self._advise(result, survey, winners)
 
     def _spread_over_the_run(self, result: LadderResult, survey: Survey) -> None:

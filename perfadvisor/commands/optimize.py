@@ -120,7 +120,11 @@ class _Optimizing:
             self.findings = found.findings
 
     def _run_words(self, cards: Sequence[Card]) -> list[str]:
-        words = ["--opt", ",".join(card.label for card in cards), *plugin_flags(cards)]
+        # A setting among the arguments may be for a plugin's file that is not turned on.
+        files = [
+            card for card in self.cards if card.settings or card.is_among([c.name for c in cards])
+        ]
+        words = ["--opt", ",".join(card.label for card in cards), *plugin_flags(files)]
         return ["perfadvisor", "run", *words, *self.job.request.flags(), "--"]
 
     def _hand_over(self, proven: Proposal) -> None:
@@ -173,7 +177,11 @@ class _Optimizing:
         result.decisions = decisions.decisions(
             self.findings, self.shortlist.break_even, handled, self.cards, self.job.same_training
         )
-        result.warnings += self.runner.warnings()
+        result.warnings += [*dict.fromkeys(pipeline.prover.warnings), *self.runner.warnings()]
+        if self.job.training and result.recommended:
+            result.warnings.append(
+                f"The figures and the numerics check are of training {self.job.training} alone."
+            )
         return result
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from perfadvisor.measure import stats
 from perfadvisor.measure.race import Race, is_hopeless, paces_of
 from perfadvisor.measure.side import Side
+from perfadvisor.measure.turns import Pace
 from perfadvisor.process.worker import Worker
 
 MIN_ROUNDS = 2
@@ -125,8 +126,13 @@ class FreshRace(Race):
             began = time.monotonic()
             with (self.start_reference, self.start_candidate)[index]() as worker:
                 side = sides[index] = Side(worker, self.timeouts)
-                side.warm_up_alone()
-                [pace] = paces_of([side])
+                if self.in_step and rounds:  # the very steps that the other side took
+                    side.wait_until_ready()
+                    for each in sides[1 - index].warm_up:
+                        side.turn(Pace(each.steps))
+                else:
+                    side.warm_up_alone()
+                    [pace] = paces_of([side])
                 turn_seconds = (pace.steps + pace.lead_in) * side.warm_up[-1].step_seconds
                 if not rounds:
                     start_seconds = time.monotonic() - began

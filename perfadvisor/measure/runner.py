@@ -276,8 +276,13 @@ class Runner:
         self.rest()
         self.timeouts.slow_start = any(card.slow_start for card in stack)
         checker = self._against(stack)
-        with self._cold_if_tried(stack):
+        with self.cold_if_tried(stack):
             return checker.check([], edited, ask=stack), checker.baseline[0]
+
+    def check_program(self, plugins: Sequence[Card], edited: Target) -> Checked:
+        """The `edited` script with these plugins on, against the baseline."""
+        self.rest()
+        return self._checker.check(plugins, edited)
 
     def _against(self, stack: Sequence[Card]) -> Checker:
         if stack and (key := stack_label(stack)) not in self._by_reference:
@@ -285,7 +290,7 @@ class Runner:
         return self._by_reference[key] if stack else self._checker
 
     @contextlib.contextmanager
-    def _cold_if_tried(self, cards: Sequence[Card]) -> Iterator[None]:
+    def cold_if_tried(self, cards: Sequence[Card]) -> Iterator[None]:
         """A fork is not raced against a process that starts by itself."""
         self._is_cold = any(tried(cards))
         try:
@@ -364,7 +369,7 @@ class Runner:
         self.rest()
         self.timeouts.slow_start = bool(candidate_target and candidate_target.kind == "script")
         budget = replace(budget, seconds=budget.left())
-        with self._cold_if_tried([*reference, *candidate, *stands_for]):
+        with self.cold_if_tried([*reference, *candidate, *stands_for]):
             return self._with_room(
                 lambda: FreshRace(
                     self.timeouts,

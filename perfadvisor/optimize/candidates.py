@@ -4,9 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from perfadvisor.measure.policy import prospects
-from perfadvisor.measure.policy.forecast import Forecast
 from perfadvisor.measure.survey import Survey
-from perfadvisor.optimize.run_time import steps_to_pay_back
 from perfadvisor.results.advice import Recommendation
 from perfadvisor.results.cards import Card
 
@@ -48,7 +46,7 @@ def shortlist(
     steps: int | None,
 ) -> Shortlist:
     """`usual` are tried without a finding, and `asked` whatever the profile says."""
-    found, compiling = Shortlist(), Forecast(survey).compile_seconds
+    found = Shortlist()
     for card in (card for card in cards if not survey.settles(card)):
         by_findings = _share_by_findings(card, findings)
         share = by_findings or prospects.likely_share(card, survey.phases)
@@ -65,9 +63,9 @@ def shortlist(
         elif not card.slow_start:
             found.candidates.append(Candidate(card, share, bool(by_findings)))
         elif steps is None:
-            found.break_even[card.name] = steps_to_pay_back(compiling, survey.step_seconds, share)
-        elif steps < PAYBACK_MARGIN * steps_to_pay_back(compiling, survey.step_seconds, share):
-            found.left_out[card.name] = f"compiling would not pay back in {steps:,} steps"
+            found.break_even[card.name] = prospects.steps_to_pay_back(survey, share)
+        elif reason := prospects.cannot_pay_back(card, survey, share / PAYBACK_MARGIN, steps):
+            found.left_out[card.name] = reason
         else:
             found.candidates.append(Candidate(card, share, bool(by_findings)))
     # What compiles comes last, since it must see the model as the others leave it.

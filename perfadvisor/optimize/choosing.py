@@ -50,11 +50,16 @@ def choose(
     # Those that can be switched share one process, so they come first.
     for each in sorted(candidates, key=lambda each: not trials.switches([each.card])):
         card, below = each.card, stack_of(found.kept, cards)
-        if any(map(card.conflicts_with, below)):
+        needed = prerequisites(card, cards)
+        if any(own.conflicts_with(other) for own in (card, *needed) for other in below):
+            continue
+        if any(
+            trials.survey.answer(own).unavailable or own.name in found.dropped for own in needed
+        ):
             continue
         card = each.card = _with_a_choice(card, below, trials, spare_seconds())
         is_dear = card.slow_start or trials.cost(card) > spare_seconds()
-        if is_dear or not set(map(id, prerequisites(card, cards))) <= set(map(id, below)):
+        if is_dear or not {own.name for own in needed} <= {other.name for other in below}:
             # The comparison decides on it. One process cannot show what a loader's workers cost.
             is_likely = each.share >= WORTH_A_GUESS and "data" not in card.saves
             if each.is_named or is_likely or card.slow_start:

@@ -1,6 +1,5 @@
 """From a profile to a proven proposal: choose, check, compare, rehearse, and bisect on failure."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,11 +8,12 @@ from perfadvisor.measure.policy.forecast import Forecast
 from perfadvisor.optimize import rehearsal
 from perfadvisor.optimize.candidates import Candidate
 from perfadvisor.optimize.choosing import choose, stack_of
-from perfadvisor.optimize.proving import Proposal, Prover, first_to_fail
+from perfadvisor.optimize.proving import LATER, Proposal, Prover, first_to_fail
 from perfadvisor.optimize.run_time import RunTime, extra_between_steps
 from perfadvisor.optimize.trials import Trials
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.protocol import Schedule
+from perfadvisor.registry.selection import needs
 from perfadvisor.results.base import Interval
 from perfadvisor.results.cards import Card
 
@@ -23,6 +23,8 @@ SECONDS, START_UPS, STEPS = 120, 6, 60
 MOST_COMPARISONS = 2
 #: More than this buys little: the comparison ends sooner if its interval is narrow.
 MOST_COMPARING_SECONDS = 45
+#: What `perfadvisor run` takes before the script starts, to read the plugins and stage the probe.
+RUN_START_SECONDS = 1.5
 
 
 def usual_limit(start_seconds: float, step_seconds: float) -> float:
@@ -55,7 +57,7 @@ class Pipeline:
     def proving_seconds(self) -> float:
         """What is reserved before anything else is done."""
         checks = (3 if self.prover.is_script else 1) * self._forecast.check_seconds
-        return checks + self._forecast.fresh_race().allowed + self.rehearsing_seconds
+        return checks + self._forecast.fresh_race().allowed + 2 * self.rehearsing_seconds
 
     def run(self, candidates: Sequence[Candidate]) -> None:
         """Raises `OutOfTime`. What was found until then stays."""
@@ -90,7 +92,7 @@ class Pipeline:
 
     def _without(self, kept: list[Candidate], culprit: Card, why: str) -> list[Candidate]:
         self.dropped[culprit.name] = why
-        needing = [each for each in kept if culprit.is_among(each.card.requires)]
+        needing = [each for each in kept if needs(each.card, culprit, self.cards)]
         self.dropped |= {each.card.name: f"it requires {culprit.name}" for each in needing}
         return [each for each in kept if each.card.name not in self.dropped]
 
@@ -115,24 +117,26 @@ class Pipeline:
             return self._the_surer_half(kept, "no gain was shown")
         if self.prover.is_script:
             self.on_seconds_left(2 * self.rehearsing_seconds)
-            proposal.rehearsal = self.prover.rehearse(proposal.plugins, proposal.target)
+            proposal.rehearsal = self.prover.rehearse(
+                proposal.stack, proposal.plugins, proposal.target
+            )
             if failure_later := proposal.rehearsal.failure:
-                why = f"it fails later in the run: {failure_later}"
-                return self._after_a_failure(proposal, kept, why)
-        is_slow = any(card.slow_start or card.computes_in for card in proposal.stack)
-        self.proven = None if is_slow else proposal  # those may slow the validation down
-        if self.prover.is_script and (is_slow or self.budget.left() > self.rehearsing_seconds):
+                return self._after_a_failure(proposal, kept, LATER + str(failure_later))
+            # Whatever speeds the steps up may slow validation or saving down.
             self.on_seconds_left(self.rehearsing_seconds)
-            with contextlib.suppress(WorkerFailed):
-                _ = self.prover.original
+            _ = self.prover.original
         self.proven = proposal if self.is_a_gain(proposal) else None
         return kept if self.proven else self._the_surer_half(kept, "the whole run gains nothing")
 
     def _after_a_failure(
         self, proposal: Proposal, kept: list[Candidate], why: str
     ) -> list[Candidate]:
-        self.compared = None
-        return self._without(kept, *self.prover.blame(proposal.stack, why))
+        self.compared, edits = None, proposal.edits
+        if blamed := self.prover.blame(proposal.stack, bool(proposal.target), why):
+            return self._without(kept, *blamed)
+        assert edits is not None
+        proposal.take(edits.withheld(why))
+        return self._prove(proposal, kept)
 
     def _the_surer_half(self, kept: list[Candidate], why: str) -> list[Candidate]:
         """What compiles is the first to go, since it had no trial and costs the most."""
@@ -157,22 +161,34 @@ class Pipeline:
         step = timed / 1000 if timed else self._survey.step_seconds
         return RunTime(steps, self._survey.start_seconds, step, other)
 
-    def extra_seconds(self, proposal: Proposal) -> float:
+    def extra_seconds(self, proposal: Proposal, is_worst_case: bool = False) -> float:
         """What the change costs once, and between the steps."""
         assert proposal.outcome is not None
         before, after = proposal.outcome.reference, proposal.outcome.candidate
         warming = extra_between_steps(before.warm_up_seconds or 0, after.warm_up_seconds or 0)
         extra = max(proposal.one_off_seconds, warming)
-        if proposal.rehearsal and self.prover.has_rehearsed_the_original:
-            both = map(self._between_steps, (self.prover.original, proposal.rehearsal))
-            extra += extra_between_steps(*both)
+        if proposal.plugins and self.prover.is_script:
+            extra += RUN_START_SECONDS
+        if (run := proposal.rehearsal) and self.prover.has_rehearsed_the_original:
+            original, own = map(self._between_steps, (self.prover.original, run))
+            extra += (
+                max(0.0, own - original) if is_worst_case else extra_between_steps(original, own)
+            )
+        if run and any(card.slow_start for card in proposal.stack):  # as a short last batch does
+            extra += extra_between_steps(
+                len(run.laps) * (after.step_ms or 0) / 1000, run.stepping_seconds
+            )
         return extra
 
     def speedup(self, proposal: Proposal) -> Interval:
         """Of the whole run or, where its length is unknown, of a step."""
         assert proposal.outcome is not None
         of_a_step, run = proposal.outcome.estimate.interval, self.run_time(proposal)
-        return run.speedup(of_a_step, self.extra_seconds(proposal)) if run else of_a_step
+        if run is None:
+            return of_a_step
+        found = run.speedup(of_a_step, self.extra_seconds(proposal))
+        found.low = run.speedup(of_a_step, self.extra_seconds(proposal, is_worst_case=True)).low
+        return found
 
     def is_a_gain(self, proposal: Proposal) -> bool:
         assert proposal.outcome is not None

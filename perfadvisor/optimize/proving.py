@@ -1,5 +1,6 @@
 """Proves one stack as it would be handed over: its numerics, its speed, and a rehearsed run."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,9 +12,12 @@ from perfadvisor.measure.survey import Survey
 from perfadvisor.optimize.rehearsal import Rehearsal, rehearse
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
+from perfadvisor.protocol import Fault
 from perfadvisor.results.base import Numerics
 from perfadvisor.results.cards import Card
 from perfadvisor.script.editing import patching
+
+LATER = "it fails later in the run: "
 
 
 @dataclass
@@ -29,6 +33,9 @@ class Proposal:
     outcome: Outcome | None = None
     rehearsal: Rehearsal | None = None
     warnings: list[str] = field(default_factory=list)
+
+    def take(self, edits: patching.Edits) -> None:
+        self.edits, self.plugins, self.target = edits, edits.plugins, edits.script()
 
 
 def first_to_fail(
@@ -55,7 +62,8 @@ class Prover:
     on_activity: Callable[[str], None]
     #: What each stack's first steps took beyond the baseline's, with cold caches.
     _one_offs: dict[str, float] = field(default_factory=dict)
-    _numerics: Numerics | None = None
+    _answers: list[Numerics] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def is_script(self) -> bool:
@@ -63,6 +71,7 @@ class Prover:
 
     def objection_to_numerics(self, stack: list[Card]) -> str | None:
         # The wide tolerance of 16 bits would hide a fault of the others.
+        self._answers = []
         exact = [card for card in stack if not card.computes_in]
         needs_own = any(
             not card.is_built_in or "data" in card.saves or not card.patch for card in exact
@@ -77,13 +86,13 @@ class Prover:
                 return f"it changes the training: {checked.judgement.reason}"
             for card in checked_stack:
                 self._one_offs.setdefault(card.name, checked.one_off_seconds)
-            self._numerics = checked.judgement.answer
+            self._answers.append(checked.judgement.answer)
         return None
 
     def propose(self, stack: list[Card]) -> Proposal:
         """For a stack that has just passed the numerics check."""
         stack = self.survey.with_edits(stack)
-        proposal = Proposal(stack, stack, numerics=self._numerics)
+        proposal = Proposal(stack, stack)
         slow = (self._one_offs.get(card.name, 0.0) for card in stack if card.slow_start)
         proposal.one_off_seconds = max(slow, default=0.0)
         if self.is_script:
@@ -92,8 +101,22 @@ class Prover:
             edits = patching.prepare(stack, status, self.runner, self.has_patch, proposal.warnings)
             if edits.unrun and self.has_patch:  # the budget ended while they ran
                 raise OutOfTime
-            proposal.edits, proposal.plugins, proposal.target = edits, edits.plugins, edits.script()
+            why = self._objection_to_both(edits)
+            proposal.take(edits.withheld(why) if why else edits)
+        proposal.numerics = "unclear" if "unclear" in self._answers else "same"
         return proposal
+
+    def _objection_to_both(self, edits: patching.Edits) -> str | None:
+        """Edits and plugins have each been checked, but together they act in another order."""
+        self._answers += filter(None, [edits.confirmation.numerics])
+        if not (edits.plugins and (script := edits.script())):
+            return None
+        try:
+            judgement = self.runner.check_program(edits.plugins, script).judgement
+        except WorkerFailed as failure:
+            return f"with the other optimizations, the script then fails: {failure}"
+        self._answers.append(judgement.answer)
+        return judgement.reason if judgement.answer == "differs" else None
 
     def compare(self, proposal: Proposal, budget: Budget) -> Outcome:
         self.on_activity("timing it against the original")
@@ -108,35 +131,42 @@ class Prover:
     def has_rehearsed_the_original(self) -> bool:
         return "original" in vars(self)
 
-    def rehearse(self, plugins: list[Card], target: Target | None = None) -> Rehearsal:
+    def rehearse(
+        self, stack: list[Card], plugins: list[Card], target: Target | None = None
+    ) -> Rehearsal:
         """Its failure is None if the original fails as soon, with epochs that short."""
         self.on_activity("running it through validation and saving")
-        found = rehearse(self.runner, self.survey, plugins, target, self.steps)
-        own = found.failure and self.original.failure
-        if (
-            found.failure
-            and own
-            and (
-                own.fault.is_like(found.failure.fault)
-                or own.fault.steps < found.failure.fault.steps
-            )
-        ):
-            found.failure = None
+        may_compile = any(card.slow_start for card in stack)
+        with self.runner.cold_if_tried(stack):
+            found = rehearse(self.runner, self.survey, plugins, target, self.steps, may_compile)
+        if found.has_timed_out:
+            hung = Fault("hung", f"it stood between two steps for {found.seconds:.0f} s")
+            found.failure = WorkerFailed(hung, stack, "")
+        if found.failure:
+            # With no time to ask the original, the failure stands.
+            with contextlib.suppress(OutOfTime):
+                if why := self._why_no_fault_of_its_own(found, found.failure.fault):
+                    self.warnings.append(why)
+                    found.failure = None
         return found
 
-    def failure_in_a_rehearsal(
-        self, stack: list[Card], edits: patching.Edits
-    ) -> tuple[Card, str] | None:
-        """The optimization to blame, and why."""
-        failure = self.rehearse(edits.plugins, edits.script()).failure
-        return self.blame(stack, f"it fails later in the run: {failure}") if failure else None
-
-    def blame(self, stack: list[Card], why: str) -> tuple[Card, str]:
-        """For a stack that has failed as it would be handed over. If only edits do, the last."""
-        if len(stack) > 1 and (found := self.objection_to_rehearsal(stack)):
-            return first_to_fail(stack, self.objection_to_rehearsal, found)
-        return stack[-1], why
+    def _why_no_fault_of_its_own(self, found: Rehearsal, fault: Fault) -> str | None:
+        original, unknown = self.original, "so what follows has not run with the changes"
+        if found.has_timed_out and original.has_timed_out and len(original.laps) <= len(found.laps):
+            return f"The script's work between two steps took too long to wait for, {unknown}."
+        own = original.failure.fault if original.failure else None
+        if own and (own.is_like(fault) or 0 < own.steps < fault.steps):
+            return f"With short epochs the script itself fails, {unknown}: {own.text}."
+        return None
 
     def objection_to_rehearsal(self, stack: list[Card]) -> str | None:
-        failure = self.rehearse(stack).failure
-        return f"it fails later in the run: {failure}" if failure else None
+        failure = self.rehearse(stack, stack).failure
+        return LATER + str(failure) if failure else None
+
+    def blame(self, stack: list[Card], has_edits: bool, why: str) -> tuple[Card, str] | None:
+        """For a stack that has failed as it would be handed over. None if only its edits do."""
+        with contextlib.suppress(OutOfTime):
+            if has_edits and not self.objection_to_rehearsal(stack):
+                return None
+            return first_to_fail(stack, self.objection_to_rehearsal, why)
+        return stack[-1], f"{why}; there was no time to tell which optimization is to blame"

@@ -32,7 +32,13 @@ class Rehearsal:
     #: From the first step's end, to where it stopped.
     seconds: float = 0.0
     has_ended: bool = False
+    #: It was stopped in the middle of something, after `MOST_SECONDS`.
+    has_timed_out: bool = False
     failure: WorkerFailed | None = None
+
+    @property
+    def stepping_seconds(self) -> float:
+        return sum(sum(lap.phases.values()) for lap in self.laps)
 
     def went_through(self) -> list[str]:
         """In words."""
@@ -42,11 +48,10 @@ class Rehearsal:
 
     def seconds_between_steps(self, schedule: Schedule, steps: int, epoch: int | None) -> float:
         """Of the real run, which has that many `steps`, and as many in an `epoch`."""
-        stepping = sum(sum(lap.phases.values()) for lap in self.laps)
         starting = sum(
             e.aside.get(kind, 0.0) for e in self.laps for kind in (EPOCH_START, FIRST_BATCH)
         )
-        seconds = max(0.0, self.seconds - stepping - starting)
+        seconds = max(0.0, self.seconds - self.stepping_seconds - starting)
         periods = schedule.validates_every, schedule.saves_every
         for kind, period in zip(_BETWEEN_STEPS, periods, strict=True):
             seen = [lap for lap in self.laps if kind in lap.aside]
@@ -73,6 +78,7 @@ def rehearse(
     plugins: Sequence[Card],
     target: Target | None,
     steps: int | None,
+    may_compile: bool = False,
 ) -> Rehearsal:
     """`steps` are those of the real run."""
     found, epoch = Rehearsal(), survey.statuses[0].steps_per_epoch
@@ -85,6 +91,7 @@ def rehearse(
             (side := Side(worker, runner.timeouts)).wait_until_ready()
             began = time.monotonic()
             most = max(MOST_SECONDS, 4 * FEW_EPOCHS * survey.step_seconds)
+            most *= 4 if may_compile else 1
             worker.deadline = min(worker.deadline, began + most)
             while True:
                 stretch = 1 if cut else math.ceil(0.3 / survey.step_seconds)
@@ -102,5 +109,6 @@ def rehearse(
         except OutOfTime:
             if time.monotonic() > runner.timeouts.deadline:
                 raise
+            found.has_timed_out = True
         found.seconds = time.monotonic() - began
     return found

@@ -34,7 +34,3 @@ class RunTime:
 def extra_between_steps(before: float, after: float) -> float:
     """Each was timed once. So a gain there is never counted, and a loss only beyond the noise."""
     return max(0.0, after - before * math.exp(WORST_LUCK))
-
-
-def steps_to_pay_back(one_off_seconds: float, step_seconds: float, share_saved: float) -> int:
-    return math.ceil(one_off_seconds / (step_seconds * share_saved))

@@ -55,9 +55,10 @@ class Trials:
                     raise
 
     def _switched(self, below: list[Card], card: Card) -> float:
-        first = self.runner.resident(FEWEST_STEPS)
+        steps = round(TURN_SECONDS / self.survey.step_seconds)
+        pace = Pace(max(1, min(steps, self.runner.timeouts.step_limit // 8)))
+        first = self.runner.resident(1 + 2 * FEWEST_ROUNDS * pace.steps)
         off, on = (replace(first, stack=s, warm_up=[], turns=[]) for s in (below, [*below, card]))
-        pace = first.shortened(Pace(max(1, round(TURN_SECONDS / self.survey.step_seconds))))
         on.turn(Pace(1), lead_in_after_switch=False)  # which sets up its kernels
         until = time.monotonic() + TRIAL_SECONDS
         for number in range(MOST_ROUNDS):

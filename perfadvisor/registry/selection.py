@@ -150,3 +150,8 @@ def prerequisites(card: Card, ladder: Sequence[Card]) -> list[Card]:
         if other.name != card.name and any(other.is_among(c.requires) for c in needed):
             needed.append(other)
     return needed[:0:-1]
+
+
+def needs(card: Card, other: Card, ladder: Sequence[Card]) -> bool:
+    """Directly or not."""
+    return any(each.name == other.name for each in prerequisites(card, ladder))

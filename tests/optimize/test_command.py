@@ -33,17 +33,18 @@ print("done")
 """
 
 
-def plugin(name, line):
-    body = (
-        f"from perfadvisor import Edit\n@hookimpl\ndef perfadvisor_model(model):\n    model.{line}"
-    )
-    return ["--plugin", write_plugin(name, body, f"patch=[Edit('model', '{{model}}.{line}')]")]
+def plugin(name, line, edit=None, has_trial=True):
+    """One that is slow to start gets no trial, so noise cannot keep it from the later stages."""
+    body = "from perfadvisor import Edit\n@hookimpl\ndef perfadvisor_model(model):\n    model."
+    card = f"patch=[Edit('model', {'{model}.' + (edit or line)!r})], slow_start={not has_trial}"
+    return ["--plugin", write_plugin(name, body + line, card)]
 
 
 def test_the_gain_is_handed_over_without_what_fails_later_or_trains_otherwise():
     Path("train.py").write_text(SOURCE)
-    flags = [*plugin("quick", "waits = False"), *plugin("late", "breaks = True")]
-    flags += [*plugin("frozen", "bias.requires_grad = False"), "--opt", "quick,late,frozen"]
+    flags = [*plugin("quick", "waits = False"), *plugin("late", "breaks = True", has_trial=False)]
+    flags += [*plugin("frozen", "bias.requires_grad = False", has_trial=False)]
+    flags += ["--opt", "quick,late,frozen"]
     pages = ["--html", "r.html", "--markdown", "r.md", "--patch", "p.patch"]
     result, done = result_of("optimize", *flags, *pages, *SCRIPT)
     assert (result["recommended"], result["total_steps"]) == (["quick"], 602), result["dropped"]
@@ -82,6 +83,14 @@ def test_a_ladder_withholds_what_fails_at_an_epochs_end():
     assert (
         "fused=True" in Path("p.patch").read_text() and "breaks" not in Path("p.patch").read_text()
     )
+
+
+def test_an_edit_that_alone_fails_later_gives_way_to_its_plugin():
+    Path("train.py").write_text(SOURCE.replace("0.1 *", "0 *"))
+    flags = [*plugin("mine", "label = 1", edit="breaks = True"), "--patch", "p.patch"]
+    result, _ = result_of("ladder", "--no-measure", *flags, "--opt", "mine,fused_sgd", *SCRIPT)
+    assert result["left_to_run"] == ["mine", "fused_sgd"] and not Path("p.patch").exists()
+    assert "at the epoch's end" in result["edits"][0]["withheld"]
 
 
 def test_the_built_in_workload_has_no_length_unless_it_is_given(images):

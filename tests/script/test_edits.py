@@ -414,3 +414,17 @@ def test_blocks_are_compiled_in_a_loop_over_their_container(parts, device, expec
 def test_libcst_is_imported_only_once_a_script_is_edited():
     code = "import sys, perfadvisor.commands.ladder; assert 'libcst' not in sys.modules"
     python("-P", "-c", code, cold=True)
+
+
+@pytest.mark.parametrize(
+    ("before", "is_edited"),
+    [
+        ("from torch.optim import AdamW as make", True),
+        ("make = functools.partial(torch.optim.AdamW, lr=1)", True),
+        ("make = OPTIMIZERS[args.optimizer]", False),
+        ("make = torch.optim.AdamW\nif args.lion:\n    make = Lion", False),
+    ],
+)
+def test_a_call_that_can_make_other_optimizers_gets_no_keyword_of_one(before, is_edited):
+    seen = seen_at(f"{before}\nmake(weights)", "optimizer", "make(weights)", name="AdamW")
+    assert ("fused=True" in edited(seen, card("fused_adam"))) == is_edited

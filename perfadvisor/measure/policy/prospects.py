@@ -1,7 +1,9 @@
 """What a rung is likely to gain, before it is tried."""
 
+import math
 from collections.abc import Mapping
 
+from perfadvisor.measure.policy.forecast import Forecast
 from perfadvisor.measure.survey import Survey
 from perfadvisor.results.cards import Card
 
@@ -48,4 +50,15 @@ def too_slow(card: Card, survey: Survey) -> str | None:
     own, usual = (survey.matmul_rates.get(name or "") for name in (precision, survey.precision))
     if own and usual and own < HOPELESS_RATE * usual:
         return f"matrix products are {usual / own:.1f} times slower in {precision} here"
+    return None
+
+
+def steps_to_pay_back(survey: Survey, share: float) -> int:
+    """Of compiling, if that saves this share of a step."""
+    return math.ceil(Forecast(survey).compile_seconds / (survey.step_seconds * share))
+
+
+def cannot_pay_back(card: Card, survey: Survey, share: float, steps: int | None) -> str | None:
+    if card.slow_start and steps and share and steps < steps_to_pay_back(survey, share):
+        return f"compiling would not pay back in {steps:,} steps"
     return None

@@ -107,8 +107,12 @@ class Schedule:
         )
         if card.name in self.named or not self.is_script or is_required:
             return None
-        return prospects.too_slow(card, self.trials.survey) or prospects.too_short(
-            card, self._phases()
+        survey, phases = self.trials.survey, self._phases()
+        share, steps = prospects.likely_share(card, phases), self.standing.result.total_steps
+        return (
+            prospects.too_slow(card, survey)
+            or prospects.too_short(card, phases)
+            or prospects.cannot_pay_back(card, survey, share, steps)
         )
 
     def next_card(self) -> Card:

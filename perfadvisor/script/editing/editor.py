@@ -16,6 +16,7 @@ from perfadvisor.script.editing.keywords import Keywords, given_value
 from perfadvisor.script.editing.project import Place, Project
 from perfadvisor.script.editing.source import Source
 from perfadvisor.script.editing.syntax import (
+    Syntax,
     called_name,
     code_of,
     is_literal,
@@ -51,6 +52,19 @@ def _split(argument: str) -> tuple[str, str]:
 
 def _takes(seen: Observation, keyword: str) -> bool:
     return seen.is_direct and (seen.accepts is None or keyword in seen.accepts)
+
+
+def _always_is(syntax: Syntax, callee: cst.BaseExpression, name: str) -> bool:
+    """Whether it stands for the class of this name: directly, by an alias, or in a `partial`."""
+    if isinstance(callee, cst.Call):
+        is_partial = called_name(callee) == "partial" and bool(callee.args)
+        return is_partial and _always_is(syntax, callee.args[0].value, name)
+    names = {code_of(callee), *syntax.full_names(callee)}
+    if any(each.rpartition(".")[2] == name for each in names):
+        return True
+    bindings = syntax.bindings(callee.value, callee) if isinstance(callee, cst.Name) else []
+    value = syntax.assigned_value(bindings[0]) if len(bindings) == 1 else None
+    return value is not None and value is not callee and _always_is(syntax, value, name)
 
 
 class Editor:
@@ -143,6 +157,10 @@ class Editor:
             source, call = found
             fits = _takes(seen, keyword) if is_constructor else called_name(call) == name
             fits = fits and len(positional(call)) <= _MOST_POSITIONAL[seen.kind]
+            if (
+                seen.kind == "optimizer"
+            ):  # a factory's call also makes classes that lack the keyword
+                fits = fits and _always_is(source.syntax, call.func, name)
             if fits or (is_constructor and keyword_of(call, keyword)):
                 return self._keywords.set(source, call, keyword, value, seen.stack[depth:])
         return None

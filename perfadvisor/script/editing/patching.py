@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -105,6 +105,11 @@ class Edits:
     def plugins(self) -> list[Card]:
         """Those that `perfadvisor run` must turn on."""
         return _with_requirements([c for c in self.unreached if not c.is_tried], self.cards)
+
+    def withheld(self, why: str) -> "Edits":
+        """Without any edit, so that `perfadvisor run` turns all of them on."""
+        self.confirmation.withheld |= {way.card.name: why for way in self.confirmed}
+        return replace(self, confirmed=[], unrun=[])
 
     def script(self) -> ScriptTarget | None:
         """With the edits that have run. None if there are none."""
