@@ -15,6 +15,7 @@ def test_the_long_sum_is_left_out_of_the_check_only_while_its_error_is_small(
     if not (error := float((own - expected).norm() / expected.norm())):
         pytest.skip("this torch sums both layouts alike")
     monkeypatch.setattr(checked, "HARMLESS_ERROR", error * (2 if is_harmless else 0.5))
+    monkeypatch.setattr(checked, "has_compiled", lambda: False)  # as other tests may have
     mean, variance = torch.zeros(8), torch.ones(8)
     with checked.accurate_batch_norm():
         found = batch_norm(last, mean, variance, training=True)
