@@ -20,8 +20,9 @@ from perfadvisor.protocol import EPOCH_START, Status
 from perfadvisor.results.cards import Card
 from perfadvisor.results.races import Figures, Round
 
-#: Without --budget, a race that may hide a large gain gets this many times its time again.
-EXTENSION = 2.0
+#: Without --budget, a race that may hide a large gain gets this many times its time again,
+#: up to these seconds. Where every start is slow, a ladder would otherwise take an hour.
+EXTENSION, MOST_EXTENSION_SECONDS = 2.0, 40
 #: A slow side takes fewer steps in a turn than a side that is this many times faster, once so
 #: many turns have shown that.
 UNEQUAL_TURNS, UNEQUAL_AFTER = 2.5, 3
@@ -184,7 +185,7 @@ class Race(abc.ABC):
             may_hide = budget.may_gain_much and found.may_hide_a_gain
             if out_of_time and may_extend and (wants_more or may_hide):
                 # Once only, since each further look at the verdict would add to the errors.
-                self._deadline += EXTENSION * budget.seconds
+                self._deadline += min(EXTENSION * budget.seconds, MOST_EXTENSION_SECONDS)
                 out_of_time = may_extend = False
                 enough_width = 0.0 if wants_more else stats.SHOWS_LARGE
             elif found.half_width < enough_width:
