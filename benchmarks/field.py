@@ -7,6 +7,9 @@ repeated while its result is within 18% of the original or of by hand. Seconds a
 code is 1 if anything failed. `field_projects/` has the commands and the model-written versions by
 hand, which use bf16 only on a CPU that has it.
 
+With --sliced the versions of a round are alive together. Each runs for a second while the others
+are stopped, and is charged only its own seconds. Use it where the machine's speed drifts.
+
 FOLDER lies outside this project, and holds these checkouts, each with made-up data:
 
 trl         Only trl/scripts/sft.py of huggingface/trl f2cd5771. data/train.jsonl has 120 short
@@ -58,6 +61,7 @@ def parse() -> argparse.Namespace:
     add("--subcommand", default="optimize", help="of perfadvisor; default: %(default)s")
     add("--rounds", type=int, default=1, help="of every row; default: %(default)s")
     add("--close-rounds", type=int, default=3, help="of a close row; default: %(default)s")
+    add("--sliced", action="store_true", help="the versions take turns of a second each")
     add("--limit", type=float, default=1800, help="seconds for one run; default: %(default)s")
     words = sys.argv[1:]
     end = words.index("--") if "--" in words else len(words)
@@ -83,7 +87,7 @@ def measure(project: Project, given: argparse.Namespace) -> Row:
         measurement = Measurement(project, workspace, output)
         if AFTER in given.versions:
             measurement.ask_perfadvisor(given.perfadvisor)
-        measurement.take_turns(given.versions, given.rounds, given.close_rounds)
+        measurement.take_turns(given.versions, given.rounds, given.close_rounds, given.sliced)
         return measurement.row
 
 

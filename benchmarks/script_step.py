@@ -9,11 +9,11 @@ from pathlib import Path
 
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.runner import Runner
-from perfadvisor.process.launcher import PINNED_ALLOCATOR
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.script.protection import strongest_protection
 from perfadvisor.script.staging import stage
 from perfadvisor.script.target import ScriptTarget
+from perfadvisor.worker.process import PINNED_ALLOCATOR
 
 SCRIPT = """
 import sys, time, torch
@@ -43,7 +43,8 @@ CASES = {"compute-bound": ["0", "0", "1500"], "loader-bound": ["2", "0.004", "64
 
 
 def left_alone_ms(command: list[str]) -> float:
-    return float(subprocess.check_output([*command, "alone"], env=os.environ | PINNED_ALLOCATOR))
+    pinned = {name: str(value) for name, (_, value) in PINNED_ALLOCATOR.items()}
+    return float(subprocess.check_output([*command, "alone"], env=os.environ | pinned))
 
 
 def main() -> None:

@@ -14,10 +14,13 @@ from perfadvisor import protocol
 from perfadvisor.measure import budget, fresh, interference, race, runner, screen, side
 from perfadvisor.measure.policy import trials
 from perfadvisor.measure.policy.ladder import Ladder
-from perfadvisor.measure.policy.search import Search
+from perfadvisor.optimize import trials as brief_trials
+from perfadvisor.optimize.candidates import shortlist
+from perfadvisor.optimize.pipeline import Pipeline
+from perfadvisor.optimize.proving import Prover
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Answer, CheckReport, Distance, Fault, Reading, Status
-from perfadvisor.results.races import LadderResult, Rung, SearchResult
+from perfadvisor.results.races import LadderResult, Rung
 
 STEP_SECONDS, START_SECONDS, COMPILE_SECONDS = 0.1, 1.0, 8.0
 
@@ -89,7 +92,7 @@ class World:
                 return super().race(reference, candidate, *more)
 
         with contextlib.ExitStack() as patches:
-            for module in (budget, fresh, interference, race, runner, screen, side):
+            for module in (budget, fresh, interference, race, runner, screen, side, brief_trials):
                 patches.enter_context(mock.patch.object(module, "time", clock))
             patches.enter_context(mock.patch.object(runner, "Worker", Worker))
             patches.enter_context(
@@ -104,19 +107,31 @@ class World:
     def new_folder(self):
         return Path("unused")
 
-    def climb(self, cards, policy=Ladder, seconds=600, done=(), target=None, **options):
+    def climb(self, cards, seconds=600, done=(), target=None, **options):
         """With `seconds=None`, the user gave no budget."""
-        kind = SearchResult if policy is Search else LadderResult
         rungs = [Rung(name="baseline", verdict="baseline", kept=True), *done]
-        self.result = kind(environment=ENVIRONMENT, settings={}, rungs=rungs)
+        self.result = LadderResult(environment=ENVIRONMENT, settings={}, rungs=rungs)
         with self.runner(target) as running:
             self.cards = {card.name: card for card in cards}
             allowed = budget.Budget(seconds or 0, strict=seconds is not None)
             on_trial = trials.Trials(running.survey(cards, allowed), running)
-            ladder = policy(self.result, cards, on_trial, allowed, **options)
+            ladder = Ladder(self.result, cards, on_trial, allowed, **options)
             self.announced = self.now + ladder.seconds_left()
             ladder.climb()
         return self.result
+
+    def optimize(self, cards, seconds=1000, is_thorough=True, steps=None):
+        """Returns the pipeline, with every card as a usual one."""
+        with self.runner() as running:
+            self.cards = {card.name: card for card in cards}
+            allowed = budget.Budget(seconds, strict=True)
+            survey = running.survey(cards, allowed)
+            prover = Prover(running, survey, False, steps, lambda _: None)
+            pipeline = Pipeline(prover, cards, allowed, lambda _: None, is_thorough)
+            with contextlib.suppress(OutOfTime):
+                pipeline.run(shortlist(cards, self.cards, (), survey, [], steps).candidates)
+            running.rest()
+        return pipeline
 
 
 def _names(stack):

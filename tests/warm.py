@@ -111,7 +111,7 @@ def install():
     real_run._run_passing_signals = _run_script
     scratch.Scratch.start, scratch.Scratch.fork = _start, _fork
     scratch.Scratch.template = lambda _, command, shared, __: (command, shared)
-    ScriptTarget.plan_template = lambda _: False  # a warm start is a fork already
+    ScriptTarget.plan_template = lambda *_: False  # a warm start is a fork already
     subprocess.run = _run
 
 

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from field_projects.projects import Project
-from field_projects.workspace import Workspace
+from field_projects.workspace import Run, Running, Workspace
 
 from perfadvisor.results.races import Patch
 
 BEFORE, AFTER, BY_HAND = "before", "after", "by-hand"
 #: Two runs of one command have differed by this much.
 NOISE = 1.18
+SLICE_SECONDS = 1.0
 _PATCH, _RESULT = "changes.patch", "result.json"
 
 
@@ -26,6 +27,9 @@ class Row:
     #: As perfadvisor found it.
     total_steps: int | None = None
     handed_over: list[str] | None = None
+    recommended: list[str] = field(default_factory=list)
+    #: The seconds that it foresaw, before and after.
+    foreseen: dict[str, float | None] = field(default_factory=dict)
     seconds: dict[str, list[float]] = field(default_factory=dict)
     #: By version, or under "perfadvisor".
     failures: dict[str, str] = field(default_factory=dict)
@@ -64,6 +68,8 @@ class Measurement:
             self.row.failures.setdefault("perfadvisor", "wrote no result")
         else:
             self.row.total_steps = found.get("total_steps")
+            self.row.recommended = found.get("recommended", [])
+            self.row.foreseen = found.get("run_seconds", {})
             self.row.handed_over = found.get("optimized_command")
             if (written := found.get("patch")) and not Patch(**written).is_usable:
                 patch.unlink(missing_ok=True)
@@ -71,26 +77,44 @@ class Measurement:
                 if word.endswith(".ipynb") and word not in self._project.command:
                     shutil.copy(self._workspace.folder / word, self._output)
 
-    def take_turns(self, versions: Sequence[str], fewest: int, most: int) -> None:
+    def take_turns(self, versions: Sequence[str], fewest: int, most: int, is_sliced: bool) -> None:
         """Each round starts with another version, so that none always follows the same one."""
         versions = [each for each in versions if each != AFTER or self.row.handed_over]
         for number in range(max(fewest, most)):
             if not versions or (number >= fewest and not self.row.is_close()):
                 break
             first = number % len(versions)
-            for version in (*versions[first:], *versions[:first]):
-                if version not in self.row.failures:
-                    self._time(version, self._output / f"{version}-{number + 1}.log")
+            order = [
+                v for v in (*versions[first:], *versions[:first]) if v not in self.row.failures
+            ]
+            for together in [order] if is_sliced else [[version] for version in order]:
+                self._time(together, number + 1)
 
-    def _time(self, version: str, log: Path) -> None:
-        self._workspace.renew()
+    def _time(self, versions: Sequence[str], number: int) -> None:
+        """Several take turns of a second, so that a machine which drifts slows them alike."""
+        running: dict[str, Running] = {}
+        for version in versions:
+            if started := self._start(version, self._output / f"{version}-{number}.log"):
+                running[version] = started
+                started.pause()
+        while running:
+            for version, each in list(running.items()):
+                if run := each.go_on(SLICE_SECONDS if len(running) > 1 else each.limit):
+                    self._record(version, run)
+                    del running[version]
+
+    def _start(self, version: str, log: Path) -> Running | None:
+        workspace = self._workspace if version == AFTER else self._workspace.another()
+        workspace.renew()
         command = self._project.by_hand if version == BY_HAND else self._project.command
         if version == AFTER:
             if failure := self._apply_patch(log):
                 self.row.failures[AFTER] = failure
-                return
+                return None
             command = [self._placed(word) for word in self.row.handed_over or []]
-        run = self._workspace.run(self._workspace.with_notebook_runner(command), log)
+        return workspace.start(workspace.with_notebook_runner(command), log)
+
+    def _record(self, version: str, run: Run) -> None:
         self._say(f"{version} {run.failure or f'took {run.seconds:.1f} s'}")
         if run.failure:
             self.row.failures[version] = run.failure

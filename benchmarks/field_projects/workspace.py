@@ -1,17 +1,19 @@
 """Runs a command to its end in a fresh copy of a checkout, with cold caches."""
 
+import contextlib
 import os
 import shlex
 import shutil
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 from field_projects.projects import HERE, Project
 
-from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.scratch import Kept, Scratch
 
 _OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -50,6 +52,9 @@ class Workspace:
         self._caches = scratch.new_folder()
         #: Where commands run.
         self.folder = self._copy / project.subfolder
+
+    def another(self) -> "Workspace":
+        return Workspace(self._project, self._checkouts, self._scratch, self._limit)
 
     def renew(self) -> None:
         for folder in (self._copy, self._caches):
@@ -90,15 +95,50 @@ class Workspace:
         cells = map(str, self._project.failing_cells)
         return [*before, str(HERE / "run_notebook.py"), command[at], str(original), *cells]
 
-    def run(self, command: Sequence[str], log: Path) -> Run:
+    def start(self, command: Sequence[str], log: Path) -> "Running":
         with log.open("wb", buffering=0) as output:
             output.write(f"$ {shlex.join(command)}\n".encode())
             began = time.monotonic()
             in_folder = ["env", "-C", str(self.folder), *command]
             tree = self._scratch.start(in_folder, self._variables(), output)
-            code = tree.exit_code(self._limit)
-            seconds = time.monotonic() - began
-            tree.kill()
+        return Running(tree, self._limit, time.monotonic() - began)
+
+    def run(self, command: Sequence[str], log: Path) -> Run:
+        run = self.start(command, log).go_on(self._limit)
+        assert run is not None
+        return run
+
+
+@dataclass
+class Running:
+    """A command whose clock runs only while it does."""
+
+    tree: Kept
+    limit: float
+    seconds: float
+    _paused: list[psutil.Process] = field(default_factory=list)
+
+    def pause(self) -> None:
+        keeper = psutil.Process(self.tree.pid)
+        while new := [p for p in keeper.children(recursive=True) if p not in self._paused]:
+            self._paused += new
+            for process in new:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.suspend()
+
+    def go_on(self, seconds: float) -> Run | None:
+        """None if it has not ended after that long, and is paused."""
+        began = time.monotonic()
+        while self._paused:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                self._paused.pop().resume()
+        code = self.tree.exit_code(seconds)
+        self.seconds += time.monotonic() - began
+        if code is None and self.seconds < self.limit:
+            with contextlib.suppress(psutil.NoSuchProcess):  # it has just ended
+                self.pause()
+            return None
+        self.tree.kill()
         if code is None:
-            return Run(seconds, f"was stopped after {self._limit:g} s")
-        return Run(seconds, f"ended with code {code}" if code else "")
+            return Run(self.seconds, f"was stopped after {self.limit:g} s")
+        return Run(self.seconds, f"ended with code {code}" if code else "")

@@ -1,4 +1,4 @@
-"""One whole ladder or search: survey, climb, conclude, and save after every rung."""
+"""One whole ladder: survey, climb, conclude, and save after every rung."""
 
 import shlex
 from collections.abc import Sequence
@@ -13,31 +13,24 @@ from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import measured_target, plugin_flags, survey_or_explain
 from perfadvisor.errors import BadInput
 from perfadvisor.measure.environment import describe_environment
-from perfadvisor.measure.policy.costs import add_flop_shares, at_other_batches
-from perfadvisor.measure.policy.forecast import Forecast
+from perfadvisor.measure.policy.costs import add_flop_shares
 from perfadvisor.measure.policy.ladder import Ladder
-from perfadvisor.measure.policy.search import Search
 from perfadvisor.measure.policy.trials import Trials
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.survey import Survey
-from perfadvisor.optimize.proving import LATER, Prover
+from perfadvisor.optimize.ladder_ending import LadderEnding
+from perfadvisor.optimize.proving import Prover
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.process.worker import OutOfTime
 from perfadvisor.registry import selection
-from perfadvisor.registry.selection import needs
 from perfadvisor.registry.tried import tried_cards
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
-from perfadvisor.results.base import Interval
 from perfadvisor.results.cards import Card, describe_stack, with_tried
-from perfadvisor.results.races import Advice, LadderResult, Rung, SearchResult
+from perfadvisor.results.races import Advice, LadderResult, Rung
 from perfadvisor.script.editing import patching
 from perfadvisor.script.editing.ways import advise
 from perfadvisor.script.target import ScriptTarget
 from perfadvisor.workload.request import Request
-
-#: For the work between a script's steps, once something is recommended.
-WATCH_SECONDS = 6
 
 
 class Asked(BaseModel):
@@ -78,7 +71,6 @@ class Climb:
     job: Job
     asked: Asked
     folder: ResultFolder
-    is_search: bool = False
     #: Filled as it goes, so that an interrupted ladder still has its finished rungs.
     result: LadderResult | None = None
     display: Display = field(default_factory=Display)
@@ -95,8 +87,7 @@ class Climb:
                 print_result(self.result, not self.display.shows_header)
                 self.folder.say_where()
 
-    def run(self, earlier: LadderResult | None = None) -> list[Card]:
-        """Returns the stack that is recommended, with its choices."""
+    def run(self, earlier: LadderResult | None = None) -> None:
         job = self.job
         with Scratch(job.nodes) as scratch:
             catalog = job.catalog(scratch)
@@ -115,9 +106,10 @@ class Climb:
                 survey = survey_or_explain(job, runner, [*self._cards, *others], self.folder)
                 result = self._plan(survey, earlier)
                 result.untried = [card.name for card in others if not survey.settles(card)]
-                winners = self._climb(result, survey)
-                self._conclude(result, survey, winners)
-        return winners
+                steps, on_activity = result.total_steps, self.display.activity
+                prover = Prover(runner, survey, bool(job.patch), steps, on_activity)
+                ending = LadderEnding(prover, result)
+                self._conclude(result, survey, self._climb(result, survey, ending), ending)
 
     def _select(self, cards: Sequence[Card]) -> list[Card]:
         names = self.asked.opt
@@ -126,16 +118,9 @@ class Climb:
         if names is None:
             return selection.select_defaults(cards, "script" if self.job.command else "workload")
         if selection.asks_for_all(names) and not selection.namesakes(cards, "all"):
-            chosen = selection.select_all(cards, names)
-        else:
-            chosen = selection.select(
-                cards,
-                names,
-                allow_rivals=self.is_search or (self.asked.each and not self.asked.no_measure),
-            )
-        for name in (card.name for card in chosen if self.is_search and card.goal == "memory"):
-            raise BadInput(f"search looks for speed. To judge {name} by memory, use ladder.")
-        return chosen
+            return selection.select_all(cards, names)
+        allow_rivals = self.asked.each and not self.asked.no_measure
+        return selection.select(cards, names, allow_rivals)
 
     def _plan(self, survey: Survey, earlier: LadderResult | None) -> LadderResult:
         target = self._runner.target
@@ -148,7 +133,7 @@ class Climb:
             samples_per_second=survey.samples_per_step / survey.step_seconds or None,
             tokens_per_second=survey.tokens_per_step / survey.step_seconds or None,
         )
-        result = (SearchResult if self.is_search else LadderResult)(
+        result = LadderResult(
             environment=describe_environment(target, survey.statuses, pinned=True),
             settings={
                 **target.settings(),
@@ -178,7 +163,7 @@ class Climb:
         names = [name.partition("=")[0].strip() for name in self.asked.opt or ()]
         return {c.name for c in self._cards if c.is_file or c.is_tried or c.is_among(names)}
 
-    def _climb(self, result: LadderResult, survey: Survey) -> list[Card]:
+    def _climb(self, result: LadderResult, survey: Survey, ending: LadderEnding) -> list[Card]:
         budget, display = self.job.budget, self.display
 
         def rung_done(rung: Rung) -> None:
@@ -190,8 +175,8 @@ class Climb:
             return [card for card in ladder.standing.kept() if card.name in result.recommended]
 
         trials = Trials(survey, self._runner, self.folder.save_log, display.activity)
-        ladder = (Search if self.is_search else Ladder)(
-            result,  # type: ignore[arg-type]
+        ladder = Ladder(
+            result,
             self._cards,
             trials,
             budget,
@@ -199,7 +184,8 @@ class Climb:
             self.asked.each,
             self._named(),
             may_reorder=self.asked.opt is None,
-            later_races=bool(self.job.patch) + self.is_search,
+            later_races=bool(self.job.command),
+            compare=ending.compare if self.job.command else None,
             on_rung=rung_done,
             on_early=display.early,
             on_seconds_left=display.expect,
@@ -242,74 +228,36 @@ class Climb:
                 if card.edit
             ]
 
-    def _conclude(self, result: LadderResult, survey: Survey, winners: list[Card]) -> None:
-        runner, budget = self._runner, self.job.budget
+    def _conclude(
+        self, result: LadderResult, survey: Survey, winners: list[Card], ending: LadderEnding
+    ) -> None:
         self._advise(result, survey, winners)
         if self.job.command:
-            edits = self._rehearsed_edits(result, survey, winners)
-            patching.deliver(edits, result, self.job.patch, self._run_words)
-            patched = edits.script() if result.patch and result.patch.numerics else None
-            if patched and not self.asked.no_measure:
-                self.display.activity("the patched script: measuring")
-                cost = Forecast(survey).fresh_race()
-                patching.race(result, runner, patched, winners, cost, budget)
-            flags = ["--patch", result.patch.diff] if result.patch and result.patch.diff else []
-            flags += ["--candidate", result.own_command] if result.own_command else []
-            if flags:
-                words = ["perfadvisor", "verify", *flags, "--", *self.job.command]
-                result.verify_commands = list(
-                    dict.fromkeys([*result.verify_commands, shlex.join(words)])
-                )
-        if self.job.command and result.share_saved():
-            self._spread_over_the_run(result, survey)
+            self._hand_over(result, survey, winners, ending)
         if survey.flops and not self.asked.no_measure:
             self.display.activity("matrix products: measuring")
-            add_flop_shares(result, runner, survey.flops)
-        if isinstance(result, SearchResult):
-            self.display.activity("other batch sizes: measuring")
-            result.batch_sizes = at_other_batches(runner, winners, survey.samples_per_step)
+            add_flop_shares(result, self._runner, survey.flops)
         self._save(result)
 
-    def _rehearsed_edits(
-        self, result: LadderResult, survey: Survey, winners: list[Card]
-    ) -> patching.Edits:
-        """An optimization that fails in validation or saving is taken out of `winners`."""
-        has_patch, status = bool(self.job.patch), survey.statuses[0]
-        prover = Prover(self._runner, survey, has_patch, result.total_steps, self.display.activity)
-        while True:
-            self.display.activity("running the edits")
-            warnings: list[str] = []
-            cards = survey.with_edits(winners)
-            edits = patching.prepare(cards, status, self._runner, has_patch, warnings)
-            why = ""
-            try:
-                run = prover.rehearse(cards, edits.plugins, edits.script()) if cards else None
-                why = LATER + str(run.failure) if run and run.failure else ""
-            except OutOfTime:
-                warnings.append("There was no time to run it through validation and saving.")
-            if not (why and (found := prover.blame(cards, bool(edits.confirmed), why))):
-                result.warnings += [*warnings, *dict.fromkeys(prover.warnings)]
-                return edits.withheld(why) if why else edits
-            culprit, why = found
-            gone = [c for c in winners if c.name == culprit.name or needs(c, culprit, winners)]
-            winners[:] = [card for card in winners if card not in gone]
-            for rung in (rung for rung in result.rungs if any(rung.name == c.name for c in gone)):
-                rung.verdict, rung.kept, rung.reason = "failed", False, why
-            # The total was of a stack that no longer stands.
-            result.recommended = [c.name for c in winners if c.name in result.recommended]
-            result.total, result.total_verdict, result.total_figures = None, None, None
-            result.total_of, result.total_rounds = [], []
-            if result.recommended:
-                result.warnings.append(f"Without {culprit.name}, the total has not been measured.")
-            self._advise(result, survey, winners)
-
-    def _spread_over_the_run(self, result: LadderResult, survey: Survey) -> None:
-        if self.job.budget.lacks(WATCH_SECONDS + survey.restart_seconds + 5 * survey.step_seconds):
-            return
-        self.display.activity("watching the work between the steps")
-        run = result.whole_run = self._runner.watch_whole_run(survey, WATCH_SECONDS)
-        if run and result.total:
-            result.whole_run_speedup = Interval(**{k: run.speedup(v) for k, v in result.total})
+    def _hand_over(
+        self, result: LadderResult, survey: Survey, winners: list[Card], ending: LadderEnding
+    ) -> None:
+        proposal = ending.rehearsed(winners)
+        if not ending.shortens_the_run(proposal):
+            result.recommended, winners = [], []
+            proposal = ending.rehearsed(winners)
+        self._advise(result, survey, winners)
+        result.warnings += [*proposal.warnings, *dict.fromkeys(ending.prover.warnings)]
+        assert proposal.edits is not None
+        patching.deliver(proposal.edits, result, self.job.patch, self._run_words)
+        if (patch := result.patch) and proposal.outcome:
+            found = proposal.outcome.estimate
+            patch.verdict, patch.speedup, patch.reason = found.verdict, found.interval, None
+        flags = ["--patch", patch.diff] if patch and patch.diff else []
+        flags += ["--candidate", result.own_command] if result.own_command else []
+        if flags:
+            words = ["perfadvisor", "verify", *flags, "--", *self.job.command]
+            result.verify_commands = [*dict.fromkeys([*result.verify_commands, shlex.join(words)])]
 
     def _save(self, result: LadderResult) -> None:
         # The runner's warnings are about all races so far, so they replace its earlier ones.

@@ -1,8 +1,9 @@
-"""`perfadvisor optimize`."""
+"""`perfadvisor optimize`, and the part of `search` that is the same."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from perfadvisor.advisor.advice import Subject, advise_on
 from perfadvisor.advisor.live.recording import study_training
@@ -15,12 +16,13 @@ from perfadvisor.commands._setup import measured_target, plugin_flags, survey_or
 from perfadvisor.errors import BadInput
 from perfadvisor.measure.budget import Budget, as_flag
 from perfadvisor.measure.environment import describe_environment
+from perfadvisor.measure.numerics import ANOTHER_TRAINING
 from perfadvisor.measure.policy.forecast import Forecast
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.survey import Survey
 from perfadvisor.optimize import decisions
 from perfadvisor.optimize.candidates import Shortlist, shortlist
-from perfadvisor.optimize.pipeline import Pipeline, usual_limit
+from perfadvisor.optimize.pipeline import PLANNED_SHARE, Pipeline, usual_limit
 from perfadvisor.optimize.proving import Proposal, Prover
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
@@ -28,27 +30,33 @@ from perfadvisor.registry import selection
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
 from perfadvisor.results.advice import Recommendation
-from perfadvisor.results.cards import Card, describe_stack
+from perfadvisor.results.cards import Card, changing_batches, describe_stack
 from perfadvisor.results.optimize import BeforeAndAfter, Change, OptimizeResult
 from perfadvisor.results.races import Figures
 from perfadvisor.script.editing import patching
 from perfadvisor.script.target import ScriptTarget
 
-#: A trace takes about this many steps, and these seconds more to watch the run and to be read.
-TRACED_STEPS, TRACING_SECONDS = 14, 7
+#: A trace takes about this many steps, and these seconds more to be read.
+TRACED_STEPS, TRACING_SECONDS = 14, 3
+#: For the work between the steps, if the trace takes under this share of the spare time.
+WATCHING_SECONDS, WATCHING_SHARE = 4, 0.2
 #: The check, the edits and each side of the comparison compile, the later ones from a cache.
 COMPILATIONS = 4
+#: A search gets this many times the usual limit.
+THOROUGH_TIMES = 3
 
 
 @dataclass
-class _Optimizing:
+class Optimizing:
     job: Job
     runner: Runner
     survey: Survey
     cards: list[Card]
     display: Display
+    folder: ResultFolder
     findings: list[Recommendation] = field(default_factory=list)
     shortlist: Shortlist = field(default_factory=Shortlist)
+    is_thorough: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         job, target, status = self.job, self.runner.target, self.survey.statuses[0]
@@ -60,30 +68,23 @@ class _Optimizing:
             header=target.header(status),
             total_steps=steps,
         )
-        job.budget.unless_given(usual_limit(self.survey.start_seconds, self.survey.step_seconds))
         prover = Prover(self.runner, self.survey, bool(job.patch), steps, self.display.activity)
-        self.pipeline = Pipeline(prover, self.cards, job.budget, self.display.expect)
+        self.pipeline = Pipeline(
+            prover, self.cards, job.budget, self.display.expect, self.is_thorough
+        )
 
     def run(self) -> None:
         job, pipeline = self.job, self.pipeline
-        self.display.expect(job.budget.left())
-        self.display.activity("starting a fork server")
+        self._set_the_limit()
+        self.display.activity("timing your steps")
         self.runner.use_template(self.survey)
+        self.runner.read_baseline(self.survey)
+        self._set_the_limit()
         self._profile()
-        usual = (
-            selection.select_defaults(self.cards, self.runner.target.kind)
-            if job.names is None
-            else []
-        )
-        asked = {card.name for card in self.cards if job.names is not None or card.is_file}
-        self.shortlist = shortlist(
-            self.cards,
-            {card.name for card in usual},
-            asked,
-            self.survey,
-            self.findings,
-            self.result.total_steps,
-        )
+        named = [name.partition("=")[0].strip() for name in job.names or ()]
+        asked = {c.name for c in self.cards if c.is_file or c.is_tried or c.is_among(named)}
+        usual, steps = {card.name for card in self._usual()}, self.result.total_steps
+        self.shortlist = shortlist(self.cards, usual, asked, self.survey, self.findings, steps)
         if (
             any(each.card.slow_start for each in self.shortlist.candidates)
             and not job.budget.strict
@@ -92,20 +93,42 @@ class _Optimizing:
             job.budget.seconds += more
             self.display.notice(f"Compiling may pay back. Trying it adds up to {duration(more)}.")
         pipeline.run(self.shortlist.candidates)
-        has_time = job.budget.left() > pipeline.rehearsing_seconds
-        if not pipeline.proven and job.command and self.result.total_steps and has_time:
+        self.result.complete = True
+        if not pipeline.proven:
+            with contextlib.suppress(OutOfTime):
+                self._explain_no_gain()
+
+    def _explain_no_gain(self) -> None:
+        budget, pipeline = self.job.budget, self.pipeline
+        has_length = self.job.command and self.result.total_steps
+        if has_length and budget.left() > pipeline.rehearsing_seconds:
             self.display.expect(pipeline.rehearsing_seconds)
             _ = pipeline.prover.original  # for the time between the steps
-        self.result.complete = True
+        # It may use the part of the limit that the plan leaves over.
+        over = 0 if budget.strict else (1 / PLANNED_SHARE - 1) * budget.seconds
+        if budget.left() + over > 2 * Forecast(self.survey).check_seconds:
+            self.runner.count_flops(self.survey)
+
+    def _set_the_limit(self) -> None:
+        survey, times = self.survey, THOROUGH_TIMES if self.is_thorough else 1
+        self.job.budget.unless_given(times * usual_limit(survey.start_seconds, survey.step_seconds))
+        self.display.expect(self.job.budget.left())
+
+    def _usual(self) -> list[Card]:
+        """Those that are tried although no finding names them."""
+        if self.job.names is None:
+            return selection.select_defaults(self.cards, self.runner.target.kind)
+        return self.cards if selection.asks_for_all(self.job.names) else []
 
     def _profile(self) -> None:
         """Where steps are too slow for a trace, the phases of the first steps must do."""
         survey, runner = self.survey, self.runner
         seconds = survey.restart_seconds + TRACED_STEPS * survey.step_seconds + TRACING_SECONDS
-        if seconds > self.job.budget.left() - self.pipeline.proving_seconds:
+        if seconds > (spare := self.job.budget.left() - self.pipeline.proving_seconds):
             return
+        seconds += WATCHING_SECONDS if seconds < WATCHING_SHARE * spare else 0
         self.display.activity("profiling")
-        runner.rest()
+        runner.rest(unless_there_is_room=True)
         budget, warnings = Budget(seconds, strict=True), self.result.warnings
         with contextlib.suppress(WorkerFailed):
             study = study_training(
@@ -140,7 +163,7 @@ class _Optimizing:
             for card in proven.stack
         ]
         result.settings |= describe_stack(proven.stack)
-        result.speedup, result.numerics = pipeline.speedup(proven), proven.numerics
+        result.speedup, result.numerics = pipeline.estimator.speedup(proven), proven.numerics
         if result.run_seconds.before:
             result.run_seconds.after = result.run_seconds.before / result.speedup.value
         result.step_ms.after = (before.step_ms or 0) / proven.outcome.estimate.interval.value
@@ -158,7 +181,7 @@ class _Optimizing:
         """Also after an interruption, with what has been proven."""
         result, pipeline = self.result, self.pipeline
         timed = pipeline.proven or pipeline.compared
-        outcome, run = timed.outcome if timed else None, pipeline.run_time(timed)
+        outcome, run = timed.outcome if timed else None, pipeline.estimator.run_time(timed)
         figures, seconds = outcome.reference if outcome else Figures(), run.seconds if run else None
         step_ms = figures.step_ms or 1000 * self.survey.step_seconds
         result.run_seconds = BeforeAndAfter(before=seconds, after=seconds)
@@ -178,6 +201,8 @@ class _Optimizing:
             self.findings, self.shortlist.break_even, handled, self.cards, self.job.same_training
         )
         result.warnings += [*dict.fromkeys(pipeline.prover.warnings), *self.runner.warnings()]
+        for card in changing_batches(pipeline.proven.stack if pipeline.proven else []):
+            result.warnings.append(f"{card.name}: {ANOTHER_TRAINING}.")
         if self.job.training and result.recommended:
             result.warnings.append(
                 f"The figures and the numerics check are of training {self.job.training} alone."
@@ -191,7 +216,10 @@ def _cards(job: Job, cards: Sequence[Card]) -> list[Card]:
             cards, "script" if job.command else "workload"
         )  # which checks them
         return [card for card in cards if not card.error]
-    chosen = selection.select(cards, job.names, allow_rivals=True)
+    if selection.asks_for_all(job.names) and not selection.namesakes(cards, "all"):
+        chosen = [card for card in selection.select_all(cards, job.names) if not card.error]
+    else:
+        chosen = selection.select(cards, job.names, allow_rivals=True)
     for card in chosen:
         if card.error:
             raise BadInput(f"{card.name} ({card.source}) {card.error}")
@@ -204,15 +232,24 @@ def _cards(job: Job, cards: Sequence[Card]) -> list[Card]:
 
 
 def optimize(job: Job) -> None:
+    validate(job, takes_total_steps=True)
+    find_and_hand_over(job, "optimize", _cards, Optimizing)
+
+
+def find_and_hand_over(
+    job: Job,
+    kind: str,
+    select: Callable[[Job, Sequence[Card]], list[Card]],
+    begin: Callable[[Job, Runner, Survey, list[Card], Display, ResultFolder], Optimizing],
+) -> None:
     if job.patch and not job.command:
         raise BadInput(
-            "--patch edits your own script. Name it: optimize --patch FILE -- python train.py"
+            f"--patch edits your own script. Name it: {kind} --patch FILE -- python train.py"
         )
-    validate(job, takes_total_steps=True)
-    join(job, "optimize")
-    with ResultFolder.create("optimize", job.outputs) as folder, Scratch(job.nodes) as scratch:
+    join(job, kind)
+    with ResultFolder.create(kind, job.outputs) as folder, Scratch(job.nodes) as scratch:
         catalog = job.catalog(scratch)
-        cards = _cards(job, catalog.cards)
+        cards = select(job, catalog.cards)
         target = measured_target(job, catalog, cards, scratch)
         forks = not (job.nodes and job.command)
         runner = Runner(scratch, target, job.timeout, job.one_at_a_time, forks, as_it_runs=True)
@@ -222,7 +259,7 @@ def optimize(job: Job) -> None:
                 runner.on_pair = display.pair
                 display.activity("starting your training")
                 survey = survey_or_explain(job, runner, cards, folder)
-                optimizing = _Optimizing(job, runner, survey, cards, display)
+                optimizing = begin(job, runner, survey, cards, display, folder)
                 display.say_what_was_found(optimizing.result.header)
                 optimizing.run()
         except OutOfTime:

@@ -1,19 +1,29 @@
-"""`perfadvisor search`."""
+"""`perfadvisor search`: `optimize` over all optimizations, with a config of the winners."""
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import yaml
 
-from perfadvisor.commands._climb import Asked, Climb
 from perfadvisor.commands._job import Job
-from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._setup import plugin_flags, validate
+from perfadvisor.commands.optimize import Optimizing, find_and_hand_over
+from perfadvisor.errors import BadInput
 from perfadvisor.files import write_atomically
-from perfadvisor.report.folder import ResultFolder
+from perfadvisor.measure.policy.costs import at_other_batches
+from perfadvisor.measure.policy.trials import Trials
+from perfadvisor.optimize.choosing import NO_TIME
+from perfadvisor.optimize.proving import CHANGES, FAILS
+from perfadvisor.registry import selection
+from perfadvisor.registry.tried import tried_cards
+from perfadvisor.results.base import Interval
 from perfadvisor.results.cards import Card, with_tried
-from perfadvisor.results.races import SearchResult
+from perfadvisor.results.races import Rung
+from perfadvisor.results.search import BatchSize, SearchResult, Trial
 from perfadvisor.workload.config import SWITCHES
 from perfadvisor.workload.request import CONFIG_VERSION
 
@@ -33,21 +43,97 @@ def _write_winner(job: Job, winners: Sequence[Card], paths: Sequence[Path]) -> N
         write_atomically(path, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
 
 
-def search(job: Job, out: Path | None) -> None:
-    job.opt = ["all"] if job.opt is None else job.opt
-    asked = Asked.of(job, "search")
-    validate(job, out)
-    join(job, "search")
-    folder = ResultFolder.create("search", job.outputs)
-    with Climb(job, asked, folder, is_search=True) as climb:
-        winners = climb.run()
-        result = climb.result
-        assert isinstance(result, SearchResult)
-        paths = [folder.path / "winner.yaml", *filter(None, [out])]
+@dataclass
+class _Searching(Optimizing):
+    out: Path | None = None
+    is_thorough: ClassVar[bool] = True
+
+    def run(self) -> None:
+        self._batch_sizes: list[BatchSize] = []
+        super().run()
+        self.display.activity("trying other batch sizes")
+        batch = self.survey.samples_per_step
+        self._batch_sizes = at_other_batches(self.runner, self._winners, batch)
+
+    @property
+    def _winners(self) -> list[Card]:
+        return self.pipeline.proven.stack if self.pipeline.proven else []
+
+    def _baseline(self) -> Rung:
+        rung = Rung(name="baseline", verdict="baseline", kept=True)
+        timed, seconds = self.pipeline.proven or self.pipeline.compared, self.survey.step_seconds
+        if timed and timed.outcome:
+            return rung.model_copy(update=dict(timed.outcome.reference))
+        rung.step_ms = 1000 * seconds
+        rung.samples_per_second = self.survey.samples_per_step / seconds or None
+        return rung
+
+    def _winner(self, card: Card) -> Rung:
+        """Only the whole stack was measured, so each of its members has those figures."""
+        proven = self.pipeline.proven
+        assert proven and proven.outcome
+        rung = Rung(name=card.name, verdict="faster", kept=True, **dict(proven.outcome.candidate))
+        rung.choice, rung.numerics = card.choice, proven.numerics
+        rung.speedup, rung.rounds = proven.outcome.estimate.interval, proven.outcome.rounds
+        rung.another_training = card.changes == "batches"
+        if others := ", ".join(each.name for each in proven.stack if each is not card):
+            rung.reason = f"measured together with {others}"
+        return rung
+
+    def _loser(self, card: Card) -> Rung:
+        if self.survey.settles(card):
+            return Trials(self.survey, self.runner, self.folder.save_log).settled(card)
+        why = self.result.dropped.get(card.name)
+        rung = Rung(name=card.name, verdict="unclear", reason=why)
+        if why and why.startswith(FAILS):
+            rung.verdict = "failed"
+        elif why and why.startswith(CHANGES):
+            rung.verdict, rung.numerics = "changes_results", "differs"
+        elif self.result.complete and (not why or card.name in self.shortlist.left_out):
+            rung.verdict, rung.left_out = "unavailable", True
+            rung.reason = why or "it is not likely to shorten this run"
+        return rung
+
+    def conclude(self) -> SearchResult:
+        job, answer, winners = self.job, super().conclude(), self._winners
+        losers = (card for card in self.cards if card.name not in answer.recommended)
+        rungs = [self._baseline(), *map(self._winner, winners), *map(self._loser, losers)]
+        result = SearchResult(**{**dict(answer), "kind": "search"}, rungs=rungs)
+        result.total = rungs[1].speedup if winners else Interval(value=1, low=1, high=1)
+        result.total_verdict = "faster" if winners else "no_change"
+        result.total_of, result.total_numerics = answer.recommended, answer.numerics
+        result.total_rounds = answer.rounds if winners else []
+        result.untried = [name for name, why in answer.dropped.items() if why == NO_TIME]
+        result.trials = [
+            Trial(reference=[c.label for c in before], candidate=[c.label for c in after])
+            for before, after in self.pipeline.trials.made
+        ]
+        result.batch_sizes = self._batch_sizes
+        # An interrupted search with no winner must not replace the config of an earlier one.
+        paths = [self.folder.path / "winner.yaml"]
+        paths += [self.out] if self.out and (winners or answer.complete) else []
         _write_winner(job, winners, paths)
         result.config_file = str(paths[-1])
         if winners:
             words = ["perfadvisor", "run", "--config-file", str(paths[-1]), *plugin_flags(winners)]
             command = with_tried(job.command, winners)
             result.command = shlex.join([*words, "--", *command] if command else words)
-        folder.save(result)
+        return result
+
+
+def _cards(job: Job, cards: Sequence[Card]) -> list[Card]:
+    names = job.names or []
+    if selection.asks_for_all(names) and not selection.namesakes(cards, "all"):
+        chosen = selection.select_all(cards, names)
+    else:
+        chosen = selection.select(cards, names, allow_rivals=True)
+    for name in (card.name for card in chosen if card.goal == "memory"):
+        raise BadInput(f"search looks for speed. To judge {name} by memory, use ladder.")
+    return [*tried_cards(job.tries, job.try_env, job.command), *chosen]
+
+
+def search(job: Job, out: Path | None) -> None:
+    job.opt = ["all"] if job.opt is None else job.opt
+    tried_cards(job.tries, job.try_env, job.command)  # which refuses bad ones before any start
+    validate(job, out, takes_total_steps=True)
+    find_and_hand_over(job, "search", _cards, partial(_Searching, out=out))

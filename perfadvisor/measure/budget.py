@@ -22,6 +22,8 @@ class Budget:
     is_thorough: bool = False
     #: For a race: the rung acts on enough of the step to have a large gain to hide.
     may_gain_much: bool = True
+    #: For a race: the question is whether there is a gain, so it ends once that is beyond doubt.
+    ends_when_clear: bool = False
 
     def spent(self) -> float:
         return time.monotonic() - self.began
@@ -55,6 +57,10 @@ class Budget:
         return f"{as_flag(max(self.seconds, self.spent()) + more_seconds)} would settle it"
 
 
+def rounded_up(seconds: float) -> int:
+    step: int = 10 ** max(1, math.floor(math.log10(seconds)) - 1)
+    return math.ceil(seconds / step) * step
+
+
 def as_flag(seconds: float) -> str:
-    step = 10 ** max(1, math.floor(math.log10(seconds)) - 1)
-    return f"about --budget {math.ceil(seconds / step) * step}"
+    return f"about --budget {rounded_up(seconds)}"

@@ -19,6 +19,8 @@ MIN_ROUNDS = 2
 MEASURE_PER_START = 0.6
 ROUNDS_WANTED = 6
 SECONDS_WANTED = 0.8
+#: An epoch that is this short is one turn, since its loader's pace differs from batch to batch.
+EPOCH_TURN_SECONDS = 3.0
 
 StartWorker = Callable[[], Worker]
 
@@ -90,14 +92,25 @@ class FreshRace(Race):
                     side.turn(pace if self.in_step else side.warm_up_pace())
             with self.monitor.during([side.worker for side in pair]):
                 orders = self._play_rounds(pair, time.monotonic() - began)
-            self._try_loader(pair[1], pair[:1])
+            if pair[1].turns[0].steps != pair[1].status.steps_per_epoch:
+                self._try_loader(pair[1], pair[:1])
             return pair, orders
+
+    @staticmethod
+    def _whole_epoch(pair: list[Side]) -> Pace | None:
+        epoch = pair[0].status.steps_per_epoch
+        if not (epoch and any(side.status.loader_workers for side in pair)):
+            return None
+        is_short = epoch * min(turn.step_seconds for turn in pair[0].warm_up) < EPOCH_TURN_SECONDS
+        has_room = all(side.has_room_for(Pace(MIN_ROUNDS * epoch)) for side in pair)
+        return Pace(epoch) if is_short and has_room else None
 
     def _play_rounds(self, pair: list[Side], start_seconds: float) -> list[bool]:
         paces = paces_of(pair, rounds=self._rounds)
         if self.in_step:
             steps, lead_in = (max(getattr(p, name) for p in paces) for name in ("steps", "lead_in"))
-            paces = [replace(each, steps=steps, lead_in=lead_in) for each in paces]
+            epoch = self._whole_epoch(pair)
+            paces = [epoch or replace(each, steps=steps, lead_in=lead_in) for each in paces]
         last = [side.warm_up[-1] for side in pair]
         round_seconds = sum(
             (pace.steps + pace.lead_in) * turn.step_seconds

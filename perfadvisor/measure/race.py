@@ -197,7 +197,9 @@ class Race(abc.ABC):
             is_early = found.pairs < stats.MIN_PAIRS and found.verdict != "unclear"
             if found.is_precise or found.is_far_slower or (out_of_time and has_enough):
                 break
-            if is_early and (is_dear or out_of_time):
+            if budget.ends_when_clear and found.is_clear:
+                break
+            if is_early and (out_of_time or (is_dear and not budget.ends_when_clear)):
                 break
         return self.sum_up(found, starts, began)
 

@@ -19,14 +19,12 @@ from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts, own_err
 from perfadvisor.measure.stats import Estimate
 from perfadvisor.measure.survey import Survey
 from perfadvisor.measure.turns import Pace
-from perfadvisor.measure.whole_run import MOST_STEPS, locator, split_time, watch
 from perfadvisor.process.launcher import start_template
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
 from perfadvisor.protocol import CHECKED_STEPS, AskPlugin, CheckReport, Fault, Mode
 from perfadvisor.results.cards import Card, changing_batches, stack_label, tried
-from perfadvisor.results.whole_run import WholeRun
 from perfadvisor.worker.process import free_host_bytes
 
 #: On a CPU, the numerics check comes after as many steps as fit in this time, up to the maximum.
@@ -41,7 +39,7 @@ SPARE_MEMORY = 0.2
 FORK_STARTS, FORK_SECONDS = 3, 10
 #: With less of the budget left than this many starts, the FLOPs go uncounted.
 AMPLE_STARTS = 8
-SHORT_START_SECONDS = 2.5
+READING_SECONDS = 2.0
 #: For the survey's steps, however small the budget.
 SURVEY_SECONDS = 10
 Found = TypeVar("Found")
@@ -62,7 +60,7 @@ class Runner:
         as_it_runs: bool = False,
     ) -> None:
         """`as_it_runs` leaves the allocator as the user has it, and pairs the sides by batch."""
-        self._wants_template, self._as_it_runs = wants_template, as_it_runs
+        self._wants_template, self.as_it_runs = wants_template, as_it_runs
         self.scratch, self.target = scratch, target
         self.timeouts = Timeouts(timeout)
         self.monitor = Monitor()
@@ -95,7 +93,7 @@ class Runner:
             raise OutOfTime
         # A script's own switch may decide what it imports, or what a library reads once.
         mode = replace(mode, forked=self._forks and not (self._is_cold or any(tried(stack))))
-        mode = replace(mode, pin_allocator=not self._as_it_runs, same_batches=self._as_it_runs)
+        mode = replace(mode, pin_allocator=not self.as_it_runs, same_batches=self.as_it_runs)
         return Worker(self.scratch, target or self.target, stack, mode, self.timeouts.deadline)
 
     def survey(
@@ -146,14 +144,12 @@ class Runner:
         mode = replace(self._checker.mode if record else Mode(checking=True), notes_imports=notes)
         with self.start([], mode) as worker:
             if notes:
-                self._has_template = self.target.plan_template()
-            if notes and self._has_template:
-                start_template(
-                    self.scratch, self.target, Mode(forked=True, pin_allocator=not self._as_it_runs)
-                )
+                self._start_template([])
             side = Side(worker, self.timeouts)
             side.wait_until_ready()
             start_seconds = time.monotonic() - began
+            if notes and not self._has_template:
+                self._start_template(side.statuses)
             if budget:
                 worker.deadline = max(
                     budget.deadline(start_seconds), time.monotonic() + SURVEY_SECONDS
@@ -184,14 +180,17 @@ class Runner:
             )
             found.restart_seconds, found.lead_steps = start_seconds, 1 + more
             found.tokens_per_step = turn.tokens / turn.steps
-            found.phases = {name: seconds / turn.steps for name, seconds in turn.phases.items()}
-            if steps := side.status.steps_per_epoch:
-                found.phases[protocol.EPOCH_START] = (side.epoch_start(first=True) or 0.0) / steps
+            found.take_step_times([turn], side)
             worker.deadline = math.inf  # the rest takes no step, or asks the budget itself
             unasked = self._ask_plugins(worker, cards, found)
             if record and not (found.failures or unasked):
                 self._find_limits(worker, found, cards, budget)
             return found, unasked
+
+    def _start_template(self, statuses: list[protocol.Status]) -> None:
+        self._has_template = self.target.plan_template(statuses)
+        if self._has_template:
+            start_template(self.scratch, self.target)
 
     def _find_limits(
         self, worker: Worker, found: Survey, cards: Sequence[Card], budget: Budget | None
@@ -200,12 +199,21 @@ class Runner:
         if budget and budget.lacks(AMPLE_STARTS * found.start_seconds):
             return
         with contextlib.suppress(WorkerFailed):
-            timeout = self.timeouts.seconds([], steps=4)
-            found.flops = worker.ask(protocol.CountFlops(), timeout)[0] or None
             others = {found.computes_in(card) for card in cards if not found.settles(card)}
-            if found.flops:
-                self._ask_rates(worker, [found.precision, *filter(None, others)])
+            self._ask_rates(worker, [found.precision, *filter(None, others)])
             found.matmul_rates = dict(self._rates)
+            if not self.as_it_runs:  # `optimize` needs them only if it finds no gain
+                self._count_flops(worker, found)
+
+    def _count_flops(self, worker: Worker, found: Survey) -> None:
+        timeout = self.timeouts.seconds([], steps=4)
+        found.flops = worker.ask(protocol.CountFlops(), timeout)[0] or None
+
+    def count_flops(self, found: Survey) -> None:
+        self.rest()
+        with contextlib.suppress(WorkerFailed), self.start([], self._checker.mode) as worker:
+            self._checker.lead_up(worker)
+            self._count_flops(worker, found)
 
     def use_template(self, found: Survey) -> None:
         """Fork the workers from now on, if a first fork turns out as the surveyed baseline did."""
@@ -224,8 +232,8 @@ class Runner:
             self.scratch.template_seconds = None
         if self._forks:
             found.restart_seconds = self._resident.start_seconds
-            # Two at once spin on each other's cores, which costs a short start more than it saves.
-            self._staggered |= found.restart_seconds < SHORT_START_SECONDS
+            # With the imports done, two that start at once only spin on each other's cores.
+            self._staggered = True
         else:
             self._resident.close()
             self.scratch.end_templates()
@@ -245,9 +253,32 @@ class Runner:
             self.rest()
         return self._resident.open([])
 
-    def rest(self) -> None:
+    def read_baseline(self, found: Survey) -> None:
+        """Times it as it really runs. The survey's worker is made for checks: it has no dropout."""
+        with contextlib.suppress(WorkerFailed):
+            side, began = self.resident(0), time.monotonic()
+            side.warm_up_once()
+            # A script may validate, or print samples, after its first step.
+            late = time.monotonic() - began - side.warm_up[-1].seconds
+            found.restart_seconds = self._resident.start_seconds + late
+            while not side.is_warm and side.warm_up[-1].seconds < READING_SECONDS / 2:
+                side.warm_up_once()
+            turns, until = side.warm_up[-1:], time.monotonic() + READING_SECONDS
+            while time.monotonic() + turns[-1].step_seconds < until:
+                steps = (until - time.monotonic()) / turns[-1].step_seconds
+                pace = side.shortened(Pace(max(1, min(int(steps), 2 * side.steps_taken))))
+                if not side.has_room_for(replace(pace, steps=3 * pace.steps)):
+                    break
+                turns.append(side.turn(pace))
+            found.take_step_times(turns[1:] or turns, side)
+            self.timeouts.step_seconds = found.step_seconds
+            return
+        self.rest()
+
+    def rest(self, unless_there_is_room: bool = False) -> None:
         """End the worker that is kept between races."""
-        self._resident.close()
+        if self._one_at_a_time or not unless_there_is_room:
+            self._resident.close()
 
     def share_limits(self, other: "Runner") -> None:
         """Before racing against the target of `other`."""
@@ -276,7 +307,7 @@ class Runner:
         self.rest()
         self.timeouts.slow_start = any(card.slow_start for card in stack)
         checker = self._against(stack)
-        with self.cold_if_tried(stack):
+        with self.cold_if(any(tried(stack))):
             return checker.check([], edited, ask=stack), checker.baseline[0]
 
     def check_program(self, plugins: Sequence[Card], edited: Target) -> Checked:
@@ -290,9 +321,9 @@ class Runner:
         return self._by_reference[key] if stack else self._checker
 
     @contextlib.contextmanager
-    def cold_if_tried(self, cards: Sequence[Card]) -> Iterator[None]:
-        """A fork is not raced against a process that starts by itself."""
-        self._is_cold = any(tried(cards))
+    def cold_if(self, is_wanted: bool) -> Iterator[None]:
+        """No worker is forked meanwhile, so a fork is never timed against a cold start."""
+        self._is_cold = is_wanted
         try:
             yield
         finally:
@@ -369,7 +400,7 @@ class Runner:
         self.rest()
         self.timeouts.slow_start = bool(candidate_target and candidate_target.kind == "script")
         budget = replace(budget, seconds=budget.left())
-        with self.cold_if_tried([*reference, *candidate, *stands_for]):
+        with self.cold_if(any(tried([*reference, *candidate, *stands_for]))):
             return self._with_room(
                 lambda: FreshRace(
                     self.timeouts,
@@ -381,19 +412,9 @@ class Runner:
                     self._staggered,
                     self.on_pair,
                     by_work=bool(changing_batches([*reference, *candidate, *stands_for])),
-                    in_step=self._as_it_runs,
+                    in_step=self.as_it_runs,
                 ).run(budget.afresh())  # a second attempt gets as long as the first
             )
-
-    def watch_whole_run(self, survey: Survey, seconds: float) -> WholeRun | None:
-        """Of the baseline. None if it could not be watched."""
-        self.rest()
-        with contextlib.suppress(WorkerFailed, OutOfTime), self.start([], Mode()) as worker:
-            (side := Side(worker, self.timeouts)).warm_up_alone()
-            side.statuses = survey.statuses  # which know of the script's loaders
-            [watching, *_] = watch(side, survey.step_seconds, seconds, MOST_STEPS)
-            return split_time(watching, locator(worker.processes.launch.copied_under))
-        return None
 
     def precision(self, stack: Sequence[Card], timed: str | None) -> str:
         seen = [timed, *(self._precisions.get(card.name) or card.computes_in for card in stack)]

@@ -11,8 +11,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scipy.special import stdtrit
-
 from perfadvisor.results.base import Interval, Verdict
 from perfadvisor.results.races import Round
 
@@ -29,6 +27,8 @@ SHOWS_LARGE = 0.04
 ENOUGH = (SMALL - THRESHOLD) / 2
 #: A large effect needs less: an interval of this share of itself, up to this half-width.
 ENOUGH_OF_EFFECT, WIDEST_ENOUGH = 0.2, 0.03
+#: A gain is beyond doubt if it clears the threshold by this many half-widths.
+CLEAR_WIDTHS = 2
 #: Blocks of one process are closer in time than pairs, so more of them must agree.
 MIN_BLOCKS = 6
 #: Added to the half-width in one process, whose two sides can still differ in their memory's luck.
@@ -44,6 +44,13 @@ FAR_SLOWER = 3
 TRIM_FROM_PAIRS = 8
 #: Stands in for a spread that too few values cannot show. `WORST_LUCK` is about two of these.
 ASSUMED_LUCK = 0.09
+
+
+def _t_quantile(freedom: int) -> float:
+    """For a 95% interval. SciPy's import would add half a second to every `perfadvisor run`."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,13 @@ class Estimate:
         if self.pairs < MIN_PAIRS and not self.is_plain:
             return "unclear"
         return verdict_of(self.log_speedup, self.half_width)
+
+    @property
+    def is_clear(self) -> bool:
+        """Either no gain is possible, or it is so far from doubt that stopping adds no errors."""
+        is_a_gain = self.log_speedup - CLEAR_WIDTHS * self.half_width > THRESHOLD
+        is_none = self.log_speedup + self.half_width < THRESHOLD
+        return (self.pairs >= MIN_PAIRS or self.is_plain) and (is_a_gain or is_none)
 
     @property
     def may_hide_a_gain(self) -> bool:
@@ -132,7 +146,7 @@ def half_width(values: Sequence[float], floor: float = 0.0) -> float:
     variance = max(statistics.variance(values) if count > 1 else 0.0, floor)
     if count < MIN_PAIRS:
         return 1.96 * math.sqrt((variance + ASSUMED_LUCK**2) / count)
-    return float(stdtrit(count - 1, 0.975)) * math.sqrt(variance / count)
+    return _t_quantile(count - 1) * math.sqrt(variance / count)
 
 
 def _is_plain(rounds: Sequence[Round]) -> bool:
@@ -154,7 +168,7 @@ def _half_width_of_rounds(rounds: Sequence[Round]) -> float:
     seen = sum(_pair_estimate(pair)[1] * len(pair) * (len(pair) - 1) for pair in pairs)
     freedom = len(rounds) - len(pairs) + 2
     variance = (seen + 2 * ASSUMED_LUCK**2) / freedom
-    return float(stdtrit(freedom, 0.975)) * math.sqrt(variance / len(rounds))
+    return _t_quantile(freedom) * math.sqrt(variance / len(rounds))
 
 
 def estimate(rounds: Sequence[Round], switched: bool = False) -> Estimate:
@@ -185,8 +199,8 @@ def pairs_to_settle(found: Estimate) -> int:
     if found.pairs < MIN_PAIRS:
         return 2 * MIN_PAIRS
     needed = _settling_width(found)
-    deviation = found.half_width * math.sqrt(found.pairs) / float(stdtrit(found.pairs - 1, 0.975))
+    deviation = found.half_width * math.sqrt(found.pairs) / _t_quantile(found.pairs - 1)
     pairs = max(found.pairs + 1, math.floor((1.96 * deviation / needed) ** 2))
-    while float(stdtrit(pairs - 1, 0.975)) * deviation / math.sqrt(pairs) > needed:
+    while _t_quantile(pairs - 1) * deviation / math.sqrt(pairs) > needed:
         pairs += 1
     return pairs

@@ -1,10 +1,13 @@
 """What the first run of the baseline showed, and what each plugin made of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from perfadvisor.hooks import Edit
+from perfadvisor.measure.side import Side
+from perfadvisor.measure.turns import Turn
 from perfadvisor.process.worker import WorkerFailed
-from perfadvisor.protocol import Answer, Status
+from perfadvisor.protocol import EPOCH_START, Answer, Status
 from perfadvisor.results.cards import Card
 
 
@@ -31,6 +34,13 @@ class Survey:
     @property
     def precision(self) -> str:
         return self.statuses[0].precision
+
+    def take_step_times(self, turns: Sequence[Turn], side: Side) -> None:
+        steps, names = sum(t.steps for t in turns), {name for t in turns for name in t.phases}
+        self.step_seconds = sum(turn.seconds for turn in turns) / steps
+        self.phases = {name: sum(t.phases.get(name, 0.0) for t in turns) / steps for name in names}
+        if side.status.steps_per_epoch:
+            self.phases[EPOCH_START] = side.per_step(side.epoch_start(first=True) or 0.0)
 
     def describes(self, statuses: list[Status]) -> bool:
         def facts(ranks: list[Status]) -> list[object]:

@@ -52,10 +52,10 @@ def shortlist(
         share = by_findings or prospects.likely_share(card, survey.phases)
         is_asked = card.name in asked
         keeps_the_training = card.changes != "batches" and card.goal != "memory"
-        if not (keeps_the_training and (is_asked or by_findings or card.name in usual)):
-            continue
         if is_asked:
             found.candidates.append(Candidate(card, share, is_named=True))
+        elif not (keeps_the_training and (by_findings or card.name in usual)):
+            continue
         elif reason := prospects.too_slow(card, survey):
             found.left_out[card.name] = reason
         elif share < WORTH_TRYING:

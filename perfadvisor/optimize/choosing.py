@@ -1,9 +1,11 @@
 """Builds one stack from the shortlist, within the time that proving it leaves over."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from perfadvisor.optimize.candidates import WORTH_TRYING, Candidate
+from perfadvisor.optimize.proving import FAILS
 from perfadvisor.optimize.trials import Trials
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.registry.selection import in_order, prerequisites
@@ -13,14 +15,9 @@ from perfadvisor.results.cards import Card
 WORTH_OF_A_FRESH_TRIAL = 0.04
 #: With no time for its trial, one that no finding names must be likely to save this share.
 WORTH_A_GUESS = 0.1
-
-
-@dataclass
-class Choice:
-    #: The surest first.
-    kept: list[Candidate] = field(default_factory=list)
-    #: By optimization, why not.
-    dropped: dict[str, str] = field(default_factory=dict)
+#: No partner is likely to make up for one that adds this share to a step.
+HOPELESS = -1.0
+NO_GAIN, NO_TIME = "it gained nothing in a brief trial", "there was no time to try it"
 
 
 def stack_of(kept: Sequence[Candidate], cards: Sequence[Card]) -> list[Card]:
@@ -30,52 +27,97 @@ def stack_of(kept: Sequence[Candidate], cards: Sequence[Card]) -> list[Card]:
     return in_order([own for card in cards if (own := (needed | chosen).get(card.name))])
 
 
-def _with_a_choice(card: Card, below: list[Card], trials: Trials, spare: float) -> Card:
-    choices = trials.survey.answer(card).choices
-    if card.choice or not choices:
-        return card
-    if len(choices) > 1 and spare > (len(choices) + 2) * trials.cost(card):
-        return trials.runner.choose(below, [card.choosing(each) for each in choices])
-    return card.choosing(choices[(len(choices) - 1) // 2])
+def _conflict(one: Sequence[Card], other: Sequence[Card]) -> bool:
+    return any(a.conflicts_with(b) for a, b in itertools.product(one, other))
 
 
-def choose(
-    candidates: Sequence[Candidate],
-    cards: Sequence[Card],
-    trials: Trials,
-    spare_seconds: Callable[[], float],
-    on_activity: Callable[[str], None],
-) -> Choice:
-    found = Choice()
-    # Those that can be switched share one process, so they come first.
-    for each in sorted(candidates, key=lambda each: not trials.switches([each.card])):
-        card, below = each.card, stack_of(found.kept, cards)
-        needed = prerequisites(card, cards)
-        if any(own.conflicts_with(other) for own in (card, *needed) for other in below):
-            continue
-        if any(
-            trials.survey.answer(own).unavailable or own.name in found.dropped for own in needed
-        ):
-            continue
-        card = each.card = _with_a_choice(card, below, trials, spare_seconds())
-        is_dear = card.slow_start or trials.cost(card) > spare_seconds()
-        if is_dear or not {own.name for own in needed} <= {other.name for other in below}:
-            # The comparison decides on it. One process cannot show what a loader's workers cost.
-            is_likely = each.share >= WORTH_A_GUESS and "data" not in card.saves
-            if each.is_named or is_likely or card.slow_start:
-                found.kept.append(each)
-            else:
-                found.dropped[card.name] = "there was no time to try it"
-            continue
-        on_activity(f"trying {card.label}")
+@dataclass
+class Chooser:
+    cards: Sequence[Card]
+    trials: Trials
+    spare_seconds: Callable[[], float]
+    on_activity: Callable[[str], None]
+    #: It also tries each rival of a kept one, and pairs of those that gain nothing alone.
+    is_thorough: bool = False
+    kept: list[Candidate] = field(default_factory=list)
+    #: By optimization, why it is not kept.
+    dropped: dict[str, str] = field(default_factory=dict)
+
+    def choose(self, candidates: Sequence[Candidate]) -> list[Candidate]:
+        # Those that can be switched share one process, so they come first.
+        for each in sorted(candidates, key=lambda each: not self.trials.switches([each.card])):
+            if why := self._consider(each):
+                self.dropped[each.card.name] = why
+        if self.is_thorough:
+            self._try_again([e for e in candidates if self.dropped.get(e.card.name) == NO_GAIN])
+        self.trials.runner.rest()
+        return self.kept
+
+    def _rivals(self, group: Sequence[Candidate]) -> list[Candidate]:
+        new = stack_of(group, self.cards)
+        return [each for each in self.kept if _conflict(new, stack_of([each], self.cards))]
+
+    def _consider(self, each: Candidate) -> str | None:
+        """Keeps it, or returns why not."""
+        card, trials = each.card, self.trials
+        for own in prerequisites(card, self.cards):
+            is_out = self.dropped.get(own.name, "").startswith(FAILS)
+            if is_out or trials.survey.answer(own).unavailable:
+                return f"it requires {own.name}"
+        has_no_trial = card.slow_start or trials.cost([card]) > self.spare_seconds()
+        if (rivals := self._rivals([each])) and (has_no_trial or not self.is_thorough):
+            return f"it conflicts with {rivals[0].card.name}"
+        is_small = each.share < WORTH_OF_A_FRESH_TRIAL and not trials.switches([card])
+        if is_small and not (each.is_named or card.slow_start or self.is_thorough):
+            return "its likely gain is too small to show"
+        each.card = self._with_a_choice(card)
+        if not has_no_trial:
+            return self._try([each])
+        # The comparison decides on it. One process cannot show what a loader's workers cost.
+        is_likely = each.share >= WORTH_A_GUESS and card.saves and "data" not in card.saves
+        if not (each.is_named or is_likely or card.slow_start):
+            return NO_TIME
+        self.kept.append(each)
+        return None
+
+    def _with_a_choice(self, card: Card) -> Card:
+        choices = self.trials.survey.answer(card).choices
+        if card.choice or not choices:
+            return card
+        has_time = self.spare_seconds() > (len(choices) + 2) * self.trials.cost([card])
+        if len(choices) > 1 and has_time:
+            below = [e for e in stack_of(self.kept, self.cards) if not e.conflicts_with(card)]
+            return self.trials.runner.choose(below, [card.choosing(each) for each in choices])
+        return card.choosing(choices[(len(choices) - 1) // 2])
+
+    def _try(self, group: Sequence[Candidate]) -> str | None:
+        """Keeps them in place of their rivals, or returns why not."""
+        rivals = self._rivals(group)
+        kept = [*(each for each in self.kept if each not in rivals), *group]
+        before, after = stack_of(self.kept, self.cards), stack_of(kept, self.cards)
+        self.on_activity(f"trying {' with '.join(each.card.label for each in group)}")
         try:
-            each.share = trials.share_saved(below, card)
+            share = self.trials.share_saved(before, after)
         except WorkerFailed as failure:
-            found.dropped[card.name] = f"it fails: {failure}"
-            continue
-        if each.share >= (WORTH_TRYING if trials.switches([card]) else WORTH_OF_A_FRESH_TRIAL):
-            found.kept.append(each)
-        else:
-            found.dropped[card.name] = "it gained nothing in a brief trial"
-    trials.runner.rest()
-    return found
+            return f"{FAILS}: {failure}"
+        for each in group:
+            each.share = share + sum(rival.share for rival in rivals)
+        is_precise = self.trials.switches([each.card for each in group])
+        if share < (WORTH_TRYING if is_precise else WORTH_OF_A_FRESH_TRIAL):
+            return f"it was no faster than {rivals[0].card.name}" if rivals else NO_GAIN
+        self.kept = kept
+        self.dropped |= {each.card.name: f"{group[0].card.name} was faster" for each in rivals}
+        for each in group:
+            self.dropped.pop(each.card.name, None)
+        return None
+
+    def _try_again(self, losers: Sequence[Candidate]) -> None:
+        hopeful = sorted((e for e in losers if e.share > HOPELESS), key=lambda each: -each.share)
+        # Alone first, on the stack as it now is, or one that does nothing would ride in with it.
+        for group in [*((each,) for each in hopeful), *itertools.combinations(hopeful, 2)]:
+            first, last = (stack_of([each], self.cards) for each in (group[0], group[-1]))
+            stacks = stack_of(self.kept, self.cards), stack_of([*self.kept, *group], self.cards)
+            is_new = stacks not in self.trials.made and not any(e in self.kept for e in group)
+            has_time = self.trials.cost([each.card for each in group]) < self.spare_seconds()
+            if is_new and has_time and not _conflict(first, last):
+                self._try(group)

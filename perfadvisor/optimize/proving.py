@@ -1,4 +1,4 @@
-"""Proves one stack as it would be handed over: its numerics, its speed, and a rehearsed run."""
+"""Proves one stack as it would be handed over: its numerics, a rehearsed run, and its speed."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -14,10 +14,13 @@ from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Fault
 from perfadvisor.results.base import Numerics
-from perfadvisor.results.cards import Card
+from perfadvisor.results.cards import Card, tried
 from perfadvisor.script.editing import patching
+from perfadvisor.script.target import ScriptTarget
 
-LATER = "it fails later in the run: "
+#: How the reasons begin for which an optimization is dropped as faulty.
+FAILS, CHANGES = "it fails", "it changes the training"
+LATER = f"{FAILS} later in the run: "
 
 
 @dataclass
@@ -69,6 +72,10 @@ class Prover:
     def is_script(self) -> bool:
         return self.runner.target.kind == "script"
 
+    @property
+    def has_launcher(self) -> bool:
+        return isinstance(target := self.runner.target, ScriptTarget) and target.has_launcher
+
     def objection_to_numerics(self, stack: list[Card]) -> str | None:
         # The wide tolerance of 16 bits would hide a fault of the others.
         self._answers = []
@@ -81,16 +88,30 @@ class Prover:
             try:
                 checked = self.runner.check(checked_stack)
             except WorkerFailed as failure:
-                return f"it fails: {failure}"
+                return f"{FAILS}: {failure}"
             if checked.judgement.answer == "differs":
-                return f"it changes the training: {checked.judgement.reason}"
+                return f"{CHANGES}: {checked.judgement.reason}"
             for card in checked_stack:
                 self._one_offs.setdefault(card.name, checked.one_off_seconds)
             self._answers.append(checked.judgement.answer)
         return None
 
-    def propose(self, stack: list[Card]) -> Proposal:
-        """For a stack that has just passed the numerics check."""
+    def objection_to_own_switch(self, card: Card) -> str | None:
+        """For `--try`, of which only the check can tell whether it changes the batches."""
+        self.on_activity(f"checking {card.name}")
+        try:
+            judgement = self.runner.check([card]).judgement
+        except WorkerFailed as failure:
+            return f"{FAILS}: {failure}"
+        if judgement.has_other_batches:
+            card.changes = "batches"
+        return f"{CHANGES}: {judgement.reason}" if judgement.answer == "differs" else None
+
+    def propose(self, stack: list[Card], may_withhold: bool = False) -> Proposal:
+        """For a stack that has just passed the numerics check.
+
+        With no time to run its edits, this raises `OutOfTime`, unless it `may_withhold` them.
+        """
         stack = self.survey.with_edits(stack)
         proposal = Proposal(stack, stack)
         slow = (self._one_offs.get(card.name, 0.0) for card in stack if card.slow_start)
@@ -99,9 +120,15 @@ class Prover:
             self.on_activity("running the edits")
             status = self.survey.statuses[0]
             edits = patching.prepare(stack, status, self.runner, self.has_patch, proposal.warnings)
-            if edits.unrun and self.has_patch:  # the budget ended while they ran
-                raise OutOfTime
-            why = self._objection_to_both(edits)
+            try:
+                if edits.unrun and self.has_patch:  # the budget ended while they ran
+                    raise OutOfTime
+                why = self._objection_to_both(edits)
+            except OutOfTime:
+                if not may_withhold:
+                    raise
+                why = "there was no time to run it"
+                edits.confirmation.withheld |= {way.card.name: why for way in edits.unrun}
             proposal.take(edits.withheld(why) if why else edits)
         proposal.numerics = "unclear" if "unclear" in self._answers else "same"
         return proposal
@@ -137,7 +164,8 @@ class Prover:
         """Its failure is None if the original fails as soon, with epochs that short."""
         self.on_activity("running it through validation and saving")
         may_compile = any(card.slow_start for card in stack)
-        with self.runner.cold_if_tried(stack):
+        # A fork would leave the launcher out, and this is the run of what is handed over.
+        with self.runner.cold_if((self.has_launcher and bool(stack)) or any(tried(stack))):
             found = rehearse(self.runner, self.survey, plugins, target, self.steps, may_compile)
         if found.has_timed_out:
             hung = Fault("hung", f"it stood between two steps for {found.seconds:.0f} s")

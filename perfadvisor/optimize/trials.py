@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.runner import Runner
@@ -18,47 +18,63 @@ FEWEST_ROUNDS, MOST_ROUNDS = 2, 12
 FEWEST_STEPS = 1 + 2 * FEWEST_ROUNDS
 
 
-def _seconds(turn: Turn, card: Card) -> float:
-    """Of the phases that it acts on, since the others only add noise."""
-    phases = card.saves if card.is_built_in and "data" not in card.saves else None
-    own = sum(turn.phases.get(name, 0.0) for name in phases) if phases else turn.seconds
-    return own / turn.steps
+def _saved(before: Sequence[Turn], after: Sequence[Turn], changed: Sequence[Card]) -> float:
+    """Seconds of a step. Phases that the change does not act on would only add noise."""
+
+    def saved_in(phases: Collection[str]) -> float:
+        def seconds(turn: Turn) -> float:
+            return sum(each for name, each in turn.phases.items() if name in phases) / turn.steps
+
+        return statistics.median(map(seconds, before)) - statistics.median(map(seconds, after))
+
+    in_all = saved_in({name for turn in (*before, *after) for name in turn.phases})
+    if not all(card.is_built_in and card.saves for card in changed):
+        return in_all
+    phases = {name for card in changed for name in card.saves}
+    # Loading in the background may take from the other phases what it saves in its own.
+    return min(saved_in(phases), in_all) if "data" in phases else saved_in(phases)
 
 
 @dataclass
 class Trials:
     runner: Runner
     survey: Survey
+    #: The two stacks of each trial so far.
+    made: list[tuple[list[Card], list[Card]]] = field(default_factory=list)
 
     def switches(self, stack: Sequence[Card]) -> bool:
         return all(self.survey.switches(card) and not card.slow_start for card in stack)
 
-    def cost(self, card: Card) -> float:
+    def cost(self, changed: Sequence[Card]) -> float:
         """In seconds."""
-        step, restart = self.survey.step_seconds, self.survey.restart_seconds
-        if self.switches([card]):
+        survey, step = self.survey, self.survey.step_seconds
+        if self.switches(changed):
             return max(TRIAL_SECONDS, FEWEST_STEPS * step)
-        return 2 * restart + max(TRIAL_SECONDS, 12 * step)
+        is_cold = any(card.is_tried for card in changed)
+        start = survey.start_seconds if is_cold else survey.restart_seconds
+        return 2 * start + max(TRIAL_SECONDS, 12 * step)
 
-    def share_saved(self, below: Sequence[Card], card: Card) -> float:
+    def share_saved(self, before: list[Card], after: list[Card]) -> float:
         """Of a step. Raises `WorkerFailed`."""
-        if not self.switches([card]):
-            budget = Budget(self.cost(card), strict=True)
-            return 1 - 1 / self.runner.race(below, [*below, card], budget).estimate.interval.value
-        below = [each for each in below if self.switches([each])]
+        self.made.append((before, after))
+        changed = [card for card in (*before, *after) if (card in before) != (card in after)]
+        if not self.switches(changed):
+            budget = Budget(self.cost(changed), strict=True)
+            return 1 - 1 / self.runner.race(before, after, budget).estimate.interval.value
+        stacks = [[card for card in stack if self.switches([card])] for stack in (before, after)]
         while True:
             try:
-                return self._switched(below, card)
+                return self._switched(stacks, changed)
             except WorkerFailed as failure:
                 self.runner.rest()
                 if not self.runner.timeouts.learn_length(failure):
                     raise
 
-    def _switched(self, below: list[Card], card: Card) -> float:
+    def _switched(self, stacks: list[list[Card]], changed: list[Card]) -> float:
         steps = round(TURN_SECONDS / self.survey.step_seconds)
         pace = Pace(max(1, min(steps, self.runner.timeouts.step_limit // 8)))
         first = self.runner.resident(1 + 2 * FEWEST_ROUNDS * pace.steps)
-        off, on = (replace(first, stack=s, warm_up=[], turns=[]) for s in (below, [*below, card]))
+        off, on = (replace(first, stack=s, warm_up=[], turns=[]) for s in stacks)
         on.turn(Pace(1), lead_in_after_switch=False)  # which sets up its kernels
         until = time.monotonic() + TRIAL_SECONDS
         for number in range(MOST_ROUNDS):
@@ -68,7 +84,7 @@ class Trials:
             # On, off, off, on: a drift then favours neither.
             for side in (off, on) if number % 2 else (on, off):
                 side.turns.append(side.turn(pace, lead_in_after_switch=False))
-            if _seconds(on.turns[-1], card) > 3 * _seconds(off.turns[-1], card):
+            if on.turns[-1].step_seconds > 3 * max(turn.step_seconds for turn in off.turns):
                 break
-        before, after = (statistics.median(_seconds(t, card) for t in s.turns) for s in (off, on))
-        return (before - after) / statistics.median(turn.step_seconds for turn in off.turns)
+        step = statistics.median(turn.step_seconds for turn in off.turns)
+        return _saved(off.turns, on.turns, changed) / step

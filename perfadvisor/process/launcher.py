@@ -23,13 +23,6 @@ from perfadvisor.results.cards import Card, stack_label, tried
 from perfadvisor.worker.faults import exit_fault, read_faults
 from perfadvisor.worker.process import free_port
 
-# Left alone, identical processes take 250 to 3,300 page faults a step by the luck of their heaps,
-# and differ by up to 18%.
-PINNED_ALLOCATOR = {
-    "MALLOC_TRIM_THRESHOLD_": "4000000000",
-    "MALLOC_MMAP_THRESHOLD_": "33554432",
-    "MALLOC_TOP_PAD_": "67108864",
-}
 #: A rank that lost its peer may end a moment before the peer's own end is seen.
 _PEERS_END_SECONDS, _EXPLAINING_SECONDS = 1, 2
 _LOG_TAIL_BYTES = 1 << 20
@@ -59,12 +52,11 @@ def instruct(
     (folder / protocol.INSTRUCTIONS_FILE).write_bytes(protocol.encode(instructions))
 
 
-def _variables(scratch: Scratch, launch: Launch, mode: Mode) -> dict[str, str]:
+def _variables(scratch: Scratch, launch: Launch) -> dict[str, str]:
     shared = {
         # Shared, so that only the first worker of a stack compiles it in full.
         "TORCHINDUCTOR_CACHE_DIR": str(scratch.folder / "inductor"),
         **os.environ,
-        **(PINNED_ALLOCATOR if mode.pin_allocator else {}),
         "PYTHONUNBUFFERED": "1",
         # It would take a frozen rank for one whose watchdog hangs. We notice hangs ourselves.
         "TORCH_NCCL_ENABLE_MONITORING": "0",
@@ -79,10 +71,10 @@ def _command(launch: Launch) -> list[str]:
     return entry_command(launch.program) if isinstance(launch.program, str) else launch.program
 
 
-def start_template(scratch: Scratch, target: Target, mode: Mode) -> None:
+def start_template(scratch: Scratch, target: Target) -> None:
     """Ahead of its first fork, so that it imports meanwhile."""
-    launch = target.launch(scratch.new_folder(), mode)
-    scratch.template(_command(launch), _variables(scratch, launch, mode), launch.template)
+    launch = target.launch(scratch.new_folder(), Mode(forked=True))
+    scratch.template(_command(launch), _variables(scratch, launch), launch.template)
 
 
 def too_much_written(limit: int) -> str:
@@ -133,7 +125,7 @@ class Processes:
         if isinstance(launch.program, list):
             launch.program = [*launch.program, *arguments]
         instruct(self.folder, launch, stack, mode, address, part)
-        shared = _variables(scratch, launch, mode)
+        shared = _variables(scratch, launch)
         if part:  # each worker has a store of its own, and not that of a torchrun around us
             shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)
         # Inductor keeps its precompiled header, seconds of work, under TMPDIR and nowhere else.

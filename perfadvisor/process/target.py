@@ -42,8 +42,11 @@ class Target(Protocol):
 
     def launch(self, folder: Path, mode: Mode) -> Launch: ...
 
-    def plan_template(self) -> bool:
-        """While a worker `notes_imports`. Returns whether a `forked` worker will be one."""
+    def plan_template(self, statuses: list[Status]) -> bool:
+        """While a worker `notes_imports`. Returns whether a `forked` worker will be one.
+
+        It is asked as the worker starts, with no `statuses`, and else after its first step.
+        """
 
     def finish_template(self) -> None:
         """Its template is to import no more."""

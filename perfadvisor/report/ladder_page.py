@@ -4,7 +4,8 @@ from perfadvisor.report import charts, ladder_table
 from perfadvisor.report.blocks import Block, Code, Page, Prose, Section, section
 from perfadvisor.report.terminal import Grid, labelled, number, ratio
 from perfadvisor.results.advice import Bar
-from perfadvisor.results.races import LadderResult, Rung, SearchResult
+from perfadvisor.results.races import LadderResult, Rung
+from perfadvisor.results.search import SearchResult
 
 _DRIFT = "The bars are from different minutes, and a machine drifts. Each change is from one race."
 _PAIRED = (

@@ -18,7 +18,8 @@ from perfadvisor.report.terminal import (
     verdict_text,
 )
 from perfadvisor.report.whole_run_rows import whole_run_rows
-from perfadvisor.results.races import Advice, HandedOver, LadderResult, Rung, SearchResult
+from perfadvisor.results.races import Advice, HandedOver, LadderResult, Rung
+from perfadvisor.results.search import SearchResult
 
 ONLY_ADVICE = "Rough, and only advice: another batch is another training."
 _BAR_CELLS = 5
@@ -143,6 +144,8 @@ def why_nothing(result: LadderResult) -> str:
         return "no rung was timed"
     if result.total_verdict in ("failed", "changes_results"):
         return f"the whole stack {result.total_verdict.replace('_', ' ')}"
+    if result.whole_run_speedup and result.whole_run_speedup.value <= 1:
+        return "the steps get faster, but the whole run does not"
     if any(rung.kept and rung.verdict == "faster" for rung in result.rungs):
         return "the last race, in fresh processes, did not confirm the stack"
     if names := unsettled(result):
@@ -200,6 +203,8 @@ def conclusion(result: LadderResult) -> list[tuple[str, object]]:
     if result.whole_run_speedup:
         spread = f"{ratio(result.whole_run_speedup)}, if only the training steps get faster"
         rows.append(("Whole gain", spread))
+    if result.suggested_budget:
+        rows.append(("To settle more", f"give about --budget {result.suggested_budget}"))
     return rows
 
 

@@ -4,6 +4,7 @@ from perfadvisor.report import ladder_table
 from perfadvisor.report.blocks import Code, Prose, Section, section
 from perfadvisor.report.terminal import Grid, Lines, labelled, number, spaced, text, unwrapped
 from perfadvisor.results.optimize import OptimizeResult
+from perfadvisor.results.search import SearchResult
 
 _MOST_DROPPED = 5
 _CHECKED = {"same": "Same training.", "unclear": "The numerics check could not tell."}
@@ -13,6 +14,12 @@ def _duration(seconds: float) -> str:
     if seconds >= 7200:
         return f"{seconds / 3600:.1f} h"
     return f"{seconds / 60:.0f} min" if seconds >= 600 else f"{seconds:.0f} s"
+
+
+def leads_with_the_answer(result: object) -> bool:
+    if isinstance(result, SearchResult):
+        return result.has_an_answer
+    return isinstance(result, OptimizeResult)
 
 
 def answer(result: OptimizeResult) -> str:
@@ -83,11 +90,27 @@ def optimize_lines(result: OptimizeResult) -> Lines:
         yield from (text(f"  {n}. {each}") for n, each in enumerate(result.decisions, 1))
 
 
+def search_lines(result: SearchResult) -> Lines:
+    if not result.has_an_answer:
+        yield from ladder_table.ladder_lines(result)
+        return
+    yield from optimize_lines(result)
+    if result.command:
+        yield text("\nOr, with the winner's config:", "bold")
+        yield unwrapped(text(f"  {result.command}", "cyan"))
+    if batches := ladder_table.batch_table(result):
+        yield from spaced(batches)
+        yield text(ladder_table.ONLY_ADVICE, "dim")
+
+
 def optimize_page(result: OptimizeResult) -> tuple[str, list[Section]]:
     steps = ladder_table.next_steps(result)
     blocks = [each for title, lines in steps for each in (Prose(title), Code("\n".join(lines)))]
+    batches = ladder_table.batch_table(result) if isinstance(result, SearchResult) else None
+    advice = Prose(ladder_table.ONLY_ADVICE)
     return answer(result), [
         *section("The changes", _changes(result), _notes(result)),
         *section("What to do", *blocks),
         *section("For you to decide", *map(Prose, result.decisions)),
+        *(section("Other batch sizes", batches, advice) if batches else ()),
     ]

@@ -3,7 +3,7 @@
 from perfadvisor.report import advice_table, charts, tables, train_tables
 from perfadvisor.report.blocks import Block, Code, Page, Prose, Section, section
 from perfadvisor.report.ladder_page import ladder_page
-from perfadvisor.report.optimize_page import optimize_page
+from perfadvisor.report.optimize_page import leads_with_the_answer, optimize_page
 from perfadvisor.report.terminal import header_rows, labelled, number, ratio
 from perfadvisor.report.verify_table import verify_page
 from perfadvisor.results.advice import AdviseResult
@@ -118,7 +118,7 @@ def _body(result: Result) -> tuple[str, list[Section]]:
 
 
 def build_page(result: Result) -> Page:
-    if isinstance(result, LadderResult):
+    if isinstance(result, LadderResult) and not leads_with_the_answer(result):
         page = ladder_page(result)
     else:
         page = Page(f"perfadvisor {getattr(result, 'kind', '')}", *_body(result))

@@ -4,18 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from perfadvisor.report import advice_table, ladder_table, tables, terminal, train_tables
-from perfadvisor.report.optimize_page import optimize_lines
+from perfadvisor.report.optimize_page import leads_with_the_answer, optimize_lines, search_lines
 from perfadvisor.report.terminal import Lines, header, labelled, spaced
 from perfadvisor.report.verify_table import verify_lines
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import Result
 from perfadvisor.results.doctor import DoctorResult
-from perfadvisor.results.optimize import OptimizeResult
 from perfadvisor.results.races import CompareResult
 
 _BODIES: dict[str, Callable[[Any], Lines]] = {
     "ladder": ladder_table.ladder_lines,
-    "search": ladder_table.ladder_lines,
+    "search": search_lines,
     "optimize": optimize_lines,
     "advise": advice_table.advice_lines,
     "train": lambda result: spaced(labelled(train_tables.training_rows(result))),
@@ -31,7 +30,9 @@ _BODIES: dict[str, Callable[[Any], Lines]] = {
 def lines(result: Result, with_header: bool = True) -> Lines:
     if with_header and isinstance(result, DoctorResult):
         yield tables.machine_table(result.machine)
-    elif with_header and not isinstance(result, AdviseResult | CompareResult | OptimizeResult):
+    elif with_header and not (
+        isinstance(result, AdviseResult | CompareResult) or leads_with_the_answer(result)
+    ):
         yield header(result)
     yield from _BODIES[getattr(result, "kind", "")](result)
 

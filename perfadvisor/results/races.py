@@ -1,4 +1,4 @@
-"""The results of `ladder`, `search`, `run` and `compare`."""
+"""The results of `ladder`, `run` and `compare`."""
 
 from typing import Annotated, Any, Literal
 
@@ -177,12 +177,15 @@ class LadderResult(HandedOver):
     #: A script's optimizer steps in its whole run, if they are known.
     total_steps: int | None = None
     seconds_saved_per_epoch: float | None = None
-    #: Of a script for which something is recommended; and the total, spread over that run.
+    #: How a script's time was split. Only results of earlier releases have it.
     whole_run: WholeRun | None = None
+    #: Of a script whose length is known: the total, with start-up, one-off costs and validation.
     whole_run_speedup: Interval | None = None
     #: For each rank. The rates are FLOP/s, by precision.
     flops_per_step: int | None = None
     matmul_rates: dict[str, float] = {}
+    #: The --budget under which every `unclear` rung would likely be settled.
+    suggested_budget: int | None = None
     #: Optimizations that could run here, and were not tried.
     untried: list[str] = []
     #: The longer proof: of what is recommended and, if there are any, of its patch and options.
@@ -248,32 +251,3 @@ class CompareResult(Result):
     rungs: list[CompareRow]
     differences: list[Difference]
     rounds: list[Round] = []
-
-
-Stage = Literal["climb", "retry", "pair", "prune"]
-
-
-class Trial(BaseModel):
-    """One race of a search."""
-
-    stage: Stage
-    reference: list[str]
-    candidate: list[str]
-    verdict: Verdict
-    speedup: Interval | None
-
-
-class BatchSize(BaseModel):
-    """A rough reading of what is recommended, or else the baseline, at another batch size."""
-
-    batch_size: int
-    samples_per_second: float | None = None
-    peak_memory_bytes: int | None = None
-    failure: str | None = None
-
-
-class SearchResult(LadderResult):
-    kind: Literal["search"] = "search"  # type: ignore[assignment]
-    trials: list[Trial] = []
-    batch_sizes: list[BatchSize] = []
-    config_file: str | None = None

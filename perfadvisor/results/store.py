@@ -12,11 +12,12 @@ from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import SCHEMA, Result
 from perfadvisor.results.doctor import DoctorResult
 from perfadvisor.results.optimize import OptimizeResult
+from perfadvisor.results.search import SearchResult
 from perfadvisor.results.verify import VerifyResult
 
 MAX_RESULT_BYTES = 100 * 2**20  # an hour of rounds is about 10 MiB
 _TYPES: tuple[type[Result], ...] = (
-    *(races.LadderResult, races.SearchResult, races.RunResult, races.CompareResult, AdviseResult),
+    *(races.LadderResult, SearchResult, races.RunResult, races.CompareResult, AdviseResult),
     *(training.TrainResult, training.ScaleResult, training.ResumeResult, DoctorResult),
     *(VerifyResult, OptimizeResult),
 )

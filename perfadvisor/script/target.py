@@ -1,6 +1,5 @@
 """A user's script, as the coordinator sees it."""
 
-import ast
 import base64
 import contextlib
 import functools
@@ -31,7 +30,7 @@ from perfadvisor.protocol import (
     Mode,
     Status,
 )
-from perfadvisor.script import summary
+from perfadvisor.script import interpreter, summary
 from perfadvisor.script.outside import Network, tracking_variables
 from perfadvisor.script.protection import Protection
 from perfadvisor.script.sandbox.plan import IN_MEMORY_FILE
@@ -90,6 +89,16 @@ def why_no_step(folder: Path, keeper: int | None = None) -> Fault | None:
     )
 
 
+@dataclass(frozen=True)
+class Forking:
+    """What the script's template is started from."""
+
+    #: The command that was noted, and the command line of the interpreter that trained in it.
+    program: list[str]
+    interpreter: list[str]
+    notes: Path
+
+
 @dataclass
 class ScriptTarget:
     command: list[str]
@@ -101,8 +110,7 @@ class ScriptTarget:
     replacements: Mapping[str, str] = field(default_factory=dict)
     kind: ClassVar[HostName] = "script"
     steps_before_ready: ClassVar[int] = 1
-    #: The interpreter's own command line, once it is known to be the command's.
-    interpreter: list[str] | None = None
+    forking: Forking | None = None
     network: Network = field(default_factory=Network)
     #: As the user gave them.
     training: int | None = None
@@ -124,11 +132,11 @@ class ScriptTarget:
         launch.write_limit = protection.disk_bytes
         launch.remedy = functools.partial(self._remedy, folder)
         launch.own_variables |= tracking_variables(folder)
-        if mode.forked and self.interpreter:
-            launch.program, launch.template = self.interpreter, [str(self._notes)]
+        if mode.forked and (forking := self.forking):
+            launch.program, launch.template = forking.interpreter, [str(forking.notes)]
             launch.template.append(json.dumps(protection.plan(self.scratch, {}, is_closed)))
             launch.may_fork = True
-            old, new = self.interpreter[1:], self.program[1:]
+            old, new = forking.program, self.program
             if old != new:  # only the script's own arguments can have changed
                 same = len(list(takewhile(bool, map(operator.eq, old, new))))
                 launch.own_variables[ARGUMENTS_VARIABLE] = json.dumps([len(old) - same, new[same:]])
@@ -147,25 +155,34 @@ class ScriptTarget:
         return next((remedy for sign, remedy in _REMEDIES.items() if sign in fault), None)
 
     @property
+    def has_launcher(self) -> bool:
+        return not Path(self.program[0]).name.startswith("python")
+
+    @property
     def _notes(self) -> Path:
         (folder := self.scratch / "template").mkdir(exist_ok=True)
+        if self.has_launcher:
+            (folder / "imports").mkdir(exist_ok=True)
         return folder / "imports"
 
-    def plan_template(self) -> bool:
-        """Only where the command is an interpreter itself: a wrapper may do anything."""
+    def plan_template(self, statuses: list[Status]) -> bool:
         if not (self.protection and self.protection.method == "overlay"):
             return False
-        until = time.monotonic() + _FIRST_NOTE_SECONDS
-        while Path(self.program[0]).name.startswith("python") and time.monotonic() < until:
-            with contextlib.suppress(OSError, SyntaxError), self._notes.open() as notes:
-                words = ast.literal_eval(notes.readline())
-                self.interpreter = words if words[1:] == self.program[1:] else None
-                break
-            time.sleep(0.01)
-        return self.interpreter is not None
+        if not self.has_launcher:
+            until = time.monotonic() + _FIRST_NOTE_SECONDS
+            while not (words := interpreter.command_line(self._notes)) and time.monotonic() < until:
+                time.sleep(0.01)
+            if words and words[1:] == self.program[1:]:
+                self.forking = Forking(self.program, words, self._notes)
+        elif len(statuses) == 1 and statuses[0].script and not statuses[0].script.backend:
+            path = self.staged["PYTHONPATH"]
+            if found := interpreter.behind_a_launcher(self._notes, self.program, path):
+                self.forking = Forking(self.program, *found)
+        return self.forking is not None
 
     def finish_template(self) -> None:
-        with self._notes.open("ab") as notes:
+        assert self.forking is not None
+        with self.forking.notes.open("ab") as notes:
             notes.write(END_OF_NOTES)
 
     def for_other_nodes(self) -> dict[str, Any]:

@@ -91,7 +91,10 @@ def _compile_own_modules(files: dict[str, str]) -> None:
 
 def _require_faithful(files: dict[str, str]) -> None:
     for name, file in files.items():
-        if (mine := module_file(name)) and (mine != file or is_users_file(file)):
+        # A library may put another of its files in a module's place, so its package decides.
+        is_settled = "." in name and name.partition(".")[0] in files
+        mine = module_file(name)
+        if mine and (is_users_file(file) or (mine != file and not is_settled)):
             sys.exit(f"the script finds another module named {name}")
     if threading.active_count() > 1:
         sys.exit("an import started a thread, which a fork would lack")

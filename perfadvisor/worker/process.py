@@ -30,6 +30,12 @@ from perfadvisor.protocol import (
 #: As in `sandbox/plan.py`, which can neither import this nor be imported here.
 IN_MEMORY_VARIABLE = "PERFADVISOR_WRITES_TO_MEMORY"
 _PR_SET_PDEATHSIG = 1
+#: For each of glibc's variables: the same option's number for `mallopt`, and its value in bytes.
+PINNED_ALLOCATOR = {
+    "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
+    "MALLOC_TOP_PAD_": (-2, 2**26),
+    "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),
+}
 _PACKAGE = Path(__file__).resolve().parents[1]
 #: In a checkout, and as installed.
 OUR_FOLDERS = (
@@ -48,6 +54,14 @@ def own_folder() -> Path:
 
 def read_instructions() -> Instructions:
     return decode((own_folder() / INSTRUCTIONS_FILE).read_bytes(), Instructions)
+
+
+def pin_allocator() -> None:
+    """Left alone, identical processes take 250 to 3,300 page faults a step, and differ by 18%."""
+    set_option = getattr(ctypes.CDLL(None), "mallopt", None)
+    for name, (option, value) in PINNED_ALLOCATOR.items():
+        if set_option and set_option(option, value):
+            os.environ[name] = str(value)  # for the processes that this one starts
 
 
 def profiler_attached() -> bool:

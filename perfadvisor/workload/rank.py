@@ -29,6 +29,8 @@ def start(instructions: Instructions, timeout: float | None = None) -> tuple[Tra
     target, rank = instructions.setup, int(os.environ["RANK"])
     assert isinstance(target, WorkloadTarget)
     placement, data = target.placement, target.data
+    if instructions.mode.pin_allocator:
+        process.pin_allocator()
     if placement.cluster is None:
         os.environ["LOCAL_RANK"] = str(rank)  # as under torchrun, for plugins
     if instructions.port:

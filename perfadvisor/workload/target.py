@@ -127,7 +127,7 @@ class WorkloadTarget(Message):
         config = self.config.model_dump(mode="json")
         return {"config": config, "ranks": self.placement.ranks, "time_waiting": self.time_waiting}
 
-    def plan_template(self) -> bool:
+    def plan_template(self, statuses: list[Status]) -> bool:
         return not profiler_attached()
 
     def finish_template(self) -> None:

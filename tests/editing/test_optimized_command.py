@@ -8,7 +8,6 @@ from edit_helpers import card, site, status_of, write
 from helpers import ENVIRONMENT
 
 from perfadvisor import Edit
-from perfadvisor.measure.budget import Budget
 from perfadvisor.process.worker import OutOfTime
 from perfadvisor.protocol import Observation, Option
 from perfadvisor.report.ladder_page import ladder_page
@@ -98,15 +97,3 @@ def test_a_page_ends_with_the_patch_and_then_the_command(hand_over):
         "Then run your training, with perfadvisor turning on words:",
         "perfadvisor run --opt words=7 -- python train.py",
     ]
-
-
-def test_a_patch_that_loses_its_race_is_not_handed_over(hand_over):
-    result = hand_over(FUSED)
-    result.command = "perfadvisor run --opt fused_sgd -- python train.py"
-    estimate = SimpleNamespace(interval=None, verdict="slower")
-    outcome = SimpleNamespace(estimate=estimate, rounds=[], diverged=False)
-    runner = SimpleNamespace(race=lambda *_, **__: outcome)
-    cost = SimpleNamespace(least=0, allowed=10)
-    patching.race(result, runner, None, [FUSED], cost, Budget(100, strict=False))
-    title = "Run your training, with perfadvisor turning on fused_sgd:"
-    assert ending(result) == [title, result.command]

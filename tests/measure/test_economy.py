@@ -7,7 +7,6 @@ from fake_worker import Target, World
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfadvisor.measure.policy.search import Search
 from perfadvisor.report.ladder_page import ladder_page
 from perfadvisor.report.ladder_table import cumulative, note_table, rung_table
 from perfadvisor.results.cards import Card
@@ -108,20 +107,18 @@ def test_after_every_rung_there_is_a_recommendation():
     st.floats(5, 400),
     st.sampled_from([1, 4, 30]),
     st.sets(st.sampled_from("abcd")),
-    st.booleans(),
 )
-def test_a_budget_is_kept_and_nothing_unchecked_is_recommended(seconds, start, switchable, search):
+def test_a_budget_is_kept_and_nothing_unchecked_is_recommended(seconds, start, switchable):
     effects, luck = {"a": 0.5, "d": 0.7}, {"b": 0.2}
     world = World(effects, luck, switchable=switchable, start_seconds=start)
-    options = {"policy": Search} if search else {}
     fields = {"a": {"summary": "clash"}, "d": {"slow_start": True, "summary": "clash"}}
-    result = world.climb(cards("abcd", **fields), seconds=seconds, **options)
+    result = world.climb(cards("abcd", **fields), seconds=seconds)
     assert result.total_numerics != "differs" or not result.recommended
     assert world.now <= seconds + max(0.1 * seconds, start) + 0.02 and result.complete
     assert len(result.rungs[1:]) + len(result.untried) == 4
     for rung in result.rungs[1:]:
         assert rung.name not in result.recommended or rung.numerics == "same"
-        assert search or rung.verdict != "unclear" or "--budget" in rung.reason
+        assert rung.verdict != "unclear" or "--budget" in rung.reason
 
 
 def test_a_large_gain_is_faster_from_one_pair_when_starts_are_dear():

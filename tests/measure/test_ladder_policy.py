@@ -58,7 +58,7 @@ def test_each_rung_stands_on_the_last_kept_stack_and_the_total_is_measured_afres
 def test_an_unclear_rung_names_a_larger_budget_and_is_recommended_only_with_a_faster_total():
     alone, _ = climb(["noisy"])
     assert alone.recommended == []
-    assert int(alone.rungs[1].reason.split("--budget ")[1].split()[0]) > 200
+    assert alone.suggested_budget > 200 and "--budget" in alone.rungs[1].reason
     assert climb(["noisy", "fast"])[0].recommended == ["noisy0", "fast1"]
 
 

@@ -6,44 +6,46 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perfadvisor.measure.policy.costs import at_other_batches
-from perfadvisor.measure.policy.ladder import Ladder
-from perfadvisor.measure.policy.search import Search
+from perfadvisor.optimize.choosing import NO_TIME
 from perfadvisor.results.cards import Card
 
 
-def search(names, effects, noise=0.0, policy=Search, seconds=1000, **fields):
+def lettered(names, **fields):
     """Each letter is an optimization: w trains another model, and m saves memory."""
     kinds = {"w": "wrong", "m": "thrifty"}
-    cards = [Card(name=n, location=n, summary=kinds.get(n, ""), **fields.get(n, {})) for n in names]
-    world = World(effects, dict.fromkeys(names, noise))
-    result = world.climb(cards, policy, seconds)
-    world.races = [tuple(map("".join, stacks)) for stacks in world.races]
-    return result, world
+    return [Card(name=n, location=n, summary=kinds.get(n, ""), **fields.get(n, {})) for n in names]
 
 
-def winner(*arguments, **options):
-    return "".join(search(*arguments, **options)[0].recommended)
+def proven(pipeline):
+    return "".join(card.name for card in pipeline.proven.stack) if pipeline.proven else ""
 
 
-def test_plugins_that_help_only_together_are_found_and_the_ladder_misses_them():
-    for effects in (
-        {"ab": 0.5},
-        {"a": 1.2, "b": 0.9, "ab": 0.5},
-        {"a": 1.2, "b": 1.2, "ab": 0.4},
-    ):
-        assert winner("anb", effects) == "ab"
-        assert winner("anb", effects, policy=Ladder) != "ab"
+def winner(names, effects, noise=0.0, switchable="", **fields):
+    world = World(effects, dict.fromkeys(names, noise), switchable=set(switchable))
+    return proven(world.optimize(lettered(names, **fields)))
 
 
-def test_the_likeliest_gain_goes_first_and_the_winner_is_raced_afresh():
+@pytest.mark.parametrize("switchable", ["", "anb"])
+@pytest.mark.parametrize(
+    "effects", [{"ab": 0.5}, {"a": 1.2, "b": 0.9, "ab": 0.5}, {"a": 1.2, "b": 1.2, "ab": 0.4}]
+)
+def test_plugins_that_help_only_together_are_found_and_the_ladder_misses_them(effects, switchable):
+    assert winner("anb", effects, switchable=switchable) == "ab"
+    assert World(effects).climb(lettered("anb")).recommended != ["a", "b"]
+
+
+def test_the_likeliest_gain_goes_first_and_the_winner_is_compared_afresh():
     saves = {"a": {"saves": {"backward": 0.9}}, "b": {"saves": {"data": 0.5}}}
-    result, world = search("ab", {"b": 0.5}, **saves)
-    assert world.races == [("", "b"), ("b", "ab"), ("", "b")]
-    assert (result.recommended, round(result.total.value, 6)) == (["b"], 2)
+    world = World({"b": 0.5})
+    pipeline = world.optimize(lettered("ab", **saves))
+    assert world.races == [([], ["b"]), (["b"], ["a", "b"]), ([], ["b"])]
+    assert pipeline.proven.outcome.estimate.interval.value == pytest.approx(2)
 
 
-def test_a_rung_that_a_later_one_makes_useless_is_taken_out():
-    assert winner("ab", {"a": 0.8, "b": 0.5, "ab": 1 / 0.8}) == "b"
+def test_a_gain_that_only_the_trial_saw_is_not_handed_over():
+    world = World(switchable={"a"}, illusions={"a": 0.5})
+    pipeline = world.optimize(lettered("a"), is_thorough=False)
+    assert (proven(pipeline), pipeline.dropped) == ("", {"a": "no gain was shown"})
 
 
 def test_a_rival_takes_the_place_only_if_it_is_faster():
@@ -51,35 +53,39 @@ def test_a_rival_takes_the_place_only_if_it_is_faster():
     assert winner("abc", {"a": 0.8, "b": 0.5, "c": 0.5}, **rivals) == "b"
 
 
-def test_what_a_winner_requires_stays_and_a_wrong_one_never_runs():
+def test_what_a_winner_requires_stays_and_a_wrong_one_goes():
     needs = {"b": {"requires": ["a"]}, "c": {"requires": ["w"]}}
-    result, world = search("awbc", {"a": 1.1, "b": 0.5, "w": 0.1, "c": 0.1}, **needs)
-    assert result.recommended == ["a", "b"] and "w" not in str(world.races)
+    assert winner("awbc", {"a": 1.1, "b": 0.5, "w": 0.1, "c": 0.1}, **needs) == "ab"
 
 
-def test_gains_too_small_to_show_alone_are_kept_if_they_add_up():
-    assert winner("abc", dict.fromkeys("abc", 0.95), noise=0.03) == "abc"
+def test_small_gains_add_up_and_noise_is_no_gain():
+    assert winner("abc", dict.fromkeys("abc", 0.97), switchable="abc") == "abc"
     assert winner("abc", {}, noise=0.03) == ""
 
 
 def test_a_spent_budget_names_what_was_not_tried():
-    result, _ = search("abc", {"a": 0.5, "b": 0.5}, seconds=9)
-    assert ([rung.name for rung in result.rungs[1:]], result.untried) == (["a"], ["b", "c"])
+    pipeline = World({"a": 0.5, "b": 0.5}).optimize(lettered("abc"), seconds=26)
+    assert (proven(pipeline), pipeline.dropped) == ("a", {"b": NO_TIME, "c": NO_TIME})
 
 
-@given(st.dictionaries(st.text("abcd", min_size=1, max_size=2), st.sampled_from([0.5, 0.9, 1.3])))
-def test_whatever_the_effects_the_total_is_the_winners_own(effects):
-    result, world = search("abcd", effects, b={"requires": ["a"]}, c={"conflicts": ["d"]})
-    names = set(result.recommended)
+@given(
+    st.dictionaries(st.text("abcd", min_size=1, max_size=2), st.sampled_from([0.5, 0.9, 1.3])),
+    st.floats(5, 400),
+)
+def test_whatever_the_effects_the_gain_is_the_winners_own_and_the_budget_is_kept(effects, seconds):
+    world = World(effects)
+    cards = lettered("abcd", b={"requires": ["a"]}, c={"conflicts": ["d"]})
+    names = set(proven(pipeline := world.optimize(cards, seconds)))
     assert not {"c", "d"} <= names and ("b" not in names or "a" in names)
+    assert world.now <= seconds + max(0.1 * seconds, 1) + 0.02
     if names:
-        assert result.total.low > 1
-        assert math.isclose(result.total.value, 1 / world.factor(names))
+        total = pipeline.proven.outcome.estimate.interval
+        assert total.low > 1 and math.isclose(total.value, 1 / world.factor(names))
 
 
 def test_the_one_off_cost_pays_back_and_memory_is_a_goal_of_its_own():
     fields = {"a": {"slow_start": True}, "m": {"goal": "memory"}, "n": {"goal": "memory"}}
-    result, _ = search("amn", {"a": 0.5, "m": 1.3, "n": 1.3}, policy=Ladder, **fields)
+    result = World({"a": 0.5, "m": 1.3, "n": 1.3}).climb(lettered("amn", **fields), seconds=1000)
     _, compiled, saving, useless = result.rungs
     assert compiled.one_off_seconds == pytest.approx(8, abs=0.3)
     assert compiled.pays_back_after_steps == pytest.approx(160, abs=6)

@@ -93,6 +93,32 @@ def test_an_edit_that_alone_fails_later_gives_way_to_its_plugin():
     assert "at the epoch's end" in result["edits"][0]["withheld"]
 
 
+def test_a_ladder_does_not_recommend_a_faster_step_that_makes_the_run_longer():
+    Path("train.py").write_text(SOURCE.replace("1203", "40"))
+    slow_start = plugin("dear", "waits = False; __import__('time').sleep(4)", has_trial=False)
+    result, done = result_of("ladder", *slow_start, "--opt", "dear", "--patch", "p.patch", *SCRIPT)
+    assert rungs_of(result)["dear"]["verdict"] == "faster" and not Path("p.patch").exists()
+    assert (result["recommended"], result["optimized_command"]) == ([], None)
+    assert "the whole run does not" in squeezed(done.stdout)
+
+
+def test_the_step_time_is_the_scripts_own_with_its_dropout():
+    slow = "\nreal = torch.dropout\ndef slow(*a): time.sleep(0.1); return real(*a)\n"
+    slow += "torch._VF.dropout = slow\nclass"
+    source = SOURCE.replace("\nclass", slow).replace("time.sleep(0.1 * self.waits)", "")
+    Path("train.py").write_text(source.replace("forward(x)", "forward(torch.nn.Dropout()(x))"))
+    result, _ = result_of("optimize", "--opt", "none", *SCRIPT)
+    assert result["step_ms"]["before"] > 100 and result["run_seconds"]["before"] > 60
+
+
+def test_search_tries_the_scripts_own_switches():
+    Path("train.py").write_text("import sys\n" + SOURCE.replace("True\n", "len(sys.argv) < 2\n", 1))
+    result, _ = result_of("search", "--opt", "none", "--try=--quick", *SCRIPT)
+    assert result["recommended"] == ["try --quick"] and result["total"]["low"] > 1
+    assert result["optimized_command"][-2:] == ["train.py", "--quick"]
+    assert [rung["name"] for rung in result["rungs"]] == ["baseline", "try --quick"]
+
+
 def test_the_built_in_workload_has_no_length_unless_it_is_given(images):
     flags = [*SMALL, "--data", images, "--opt", "set_to_none"]
     result, _ = result_of("optimize", *flags)

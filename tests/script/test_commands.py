@@ -68,12 +68,12 @@ def test_the_patch_is_measured_and_the_source_is_left_alone():
     source = LOOP.replace("model = Net()", "torch.autograd.set_detect_anomaly(True)\nmodel = Net()")
     source = source.replace("    optimizer.step()\n", "    optimizer.step()\n" + slow)
     Path("train.py").write_text(source)
-    flags = ["--opt", "anomaly_off", "--patch", "fix.patch", ANYWHERE]
+    flags = ["--opt", "anomaly_off", "--patch", "fix.patch", "--total-steps", 40, ANYWHERE]
     result, done = result_of("ladder", *flags, "--", sys.executable, "train.py", 40)
     assert (result["recommended"], result["patch"]["verdict"]) == (["anomaly_off"], "faster")
     assert "train.py:17: torch.autograd.set_detect_anomaly(False)" in done.stdout
     assert result["whole_run_speedup"]["value"] <= result["total"]["value"] + 1e-9
-    assert "Whole gain" in done.stdout and result["whole_run"]["steps_watched"]
+    assert "Whole gain" in done.stdout and result["patch"]["speedup"] == result["total"]
     assert "Time saved" in done.stdout and Path("train.py").read_text() == source
     subprocess.run(["patch", "-p1", "-i", "fix.patch"], check=True)
     assert Path("train.py").read_text() == source.replace("anomaly(True)", "anomaly(False)")

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,29 @@ def test_a_fork_runs_the_whole_script_in_a_layer_of_its_own(monkeypatch):
     assert not Path("output").exists()
 
 
-@pytest.mark.parametrize("wrapper", [[], ["env"]], ids=["a library's thread", "a wrapper"])
+def test_the_script_behind_a_launcher_is_forked_with_the_launchers_variables():
+    Path("launch").write_text(
+        f"#!{sys.executable}\nimport os, subprocess, sys\nos.environ['GIVEN'] = 'by the launcher'\n"
+        "subprocess.run([sys.executable, '-u', *sys.argv[2:]])"
+    )
+    Path("launch").chmod(0o700)
+    start = "import os, sys\nprint('torch' in sys.modules, os.environ['GIVEN'], sys.argv[1:])\n"
+    Path("train.py").write_text(
+        start + "import time, torch\n" + SCRIPT[SCRIPT.index("torch.man") :]
+    )
+    with running(["./launch", "--quiet", "train.py", "--lr", "1"]) as (runner, _):
+        runner.use_template(runner.survey([], record=False))
+        edited = replace(runner.target, command=[*runner.target.command[:-1], "2", "--amp"])
+        with runner.start([], Mode(), edited) as worker:
+            worker.wait_until_ready(60)
+            assert worker.processes.output() == "True by the launcher ['--lr', '2', '--amp']\n"
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [[], ["env", "MALLOC_ARENA_MAX=2"], ["sh", "-c", f"{sys.executable} train.py"]],
+    ids=["a library's thread", "a variable that is read at the start", "a shell"],
+)
 def test_where_a_fork_would_not_be_the_same_each_worker_starts_cold(wrapper, monkeypatch):
     (packages := Path("site-packages").resolve()).mkdir()
     thread = "threading.Thread(target=threading.Event().wait, daemon=True).start()"
@@ -84,7 +107,8 @@ def test_where_a_fork_would_not_be_the_same_each_worker_starts_cold(wrapper, mon
     Path("own.py").write_text("runs = 1")
     Path("train.py").write_text(SCRIPT)
     monkeypatch.setenv("PYTHONPATH", str(packages), prepend=":")
-    with running([*wrapper, sys.executable, "train.py"]) as (runner, _):
+    command = wrapper if "sh" in wrapper else [*wrapper, sys.executable, "train.py"]
+    with running(command) as (runner, _):
         survey = runner.survey([], record=False)
         runner.use_template(survey)
         with runner.start([], Mode()) as worker:

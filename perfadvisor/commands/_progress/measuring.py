@@ -75,6 +75,8 @@ class Display:
             self.notice(f"Network: {header['Network']}")
 
     def activity(self, text: str) -> None:
+        if self._began is not None and not self.console.is_terminal and text != self._activity:
+            self.notice(f"{time.monotonic() - self._began:4.0f} s  {text}")  # a log has no bar
         self._activity, self._pair = text, ""
 
     def notice(self, text: str) -> None:

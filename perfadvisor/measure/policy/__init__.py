@@ -1,1 +1,1 @@
-"""What a ladder and a search try, keep and recommend, and how they spend their time."""
+"""What a ladder tries, keeps and recommends, and how it spends its time."""

@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from perfadvisor.measure import stats
+from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.policy import recommending
 from perfadvisor.measure.policy.recommending import is_hopeful, is_proven
 from perfadvisor.measure.policy.schedule import Schedule
 from perfadvisor.measure.policy.standing import Standing
+from perfadvisor.measure.race import Outcome
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.results.base import Interval
 from perfadvisor.results.cards import Card, stack_label
 from perfadvisor.results.races import Rung
+
+Compare = Callable[[list[Card], Budget], Outcome]
 
 
 @dataclass
@@ -21,6 +26,7 @@ class Conclusion:
     keep_all: bool
     each: bool
     on_seconds_left: Callable[[float], None]
+    compare: Compare | None = None
 
     def __post_init__(self) -> None:
         self.result, self.trials = self.standing.result, self.schedule.trials
@@ -88,7 +94,7 @@ class Conclusion:
         raced = [rung for rung in self.result.rungs if rung.speedup]
         if len(raced) != 1 or not raced[0].kept:
             return None
-        return None if raced[0].switched and self._finalists() else raced[0]
+        return None if (raced[0].switched or self.compare) and self._finalists() else raced[0]
 
     def confirm(self) -> None:
         """The total: what would be recommended against the baseline, in fresh processes."""
@@ -127,16 +133,16 @@ class Conclusion:
         self.on_seconds_left(cost.expected * (1 + self.schedule.later_races))
         self.trials.on_activity("total: measuring")
         try:
-            outcome = self.trials.runner.race(
-                [], stack, self.schedule.budget_for(cost, [cost] * self.schedule.later_races)
-            )
+            budget = self.schedule.budget_for(cost, [cost] * self.schedule.later_races)
+            outcome = (self.compare or partial(self.trials.runner.race, []))(stack, budget)
         except WorkerFailed as failure:
             log = self.trials.save_log("total", failure.output)
             result.total, result.total_verdict, result.recommended = None, "failed", []
             result.total_of, result.total_is_measured = [card.name for card in stack], True
             result.warnings.append(f"The total could not be measured: {failure}. Log: {log}")
             return
-        self.trials.level([], stack, outcome)
+        if not self.compare:  # which leaves the allocator alone, so its times are not the rungs'
+            self.trials.level([], stack, outcome)
         found = outcome.estimate
         result.total, result.total_verdict = found.interval, found.verdict
         result.total_of, result.total_is_measured = [card.name for card in stack], True

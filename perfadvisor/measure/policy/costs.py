@@ -7,7 +7,8 @@ from perfadvisor.measure.side import Side
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Mode
 from perfadvisor.results.cards import Card
-from perfadvisor.results.races import BatchSize, LadderResult
+from perfadvisor.results.races import LadderResult
+from perfadvisor.results.search import BatchSize
 
 BATCH_FACTORS = (0.5, 1, 2, 4)
 _BATCH_FACTOR = "perfadvisor.worker.batch_factor"

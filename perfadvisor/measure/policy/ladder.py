@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import ClassVar
 
 from perfadvisor.measure import stats
-from perfadvisor.measure.budget import Budget, as_flag
-from perfadvisor.measure.policy.conclusion import Conclusion
+from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.policy.conclusion import Compare, Conclusion
 from perfadvisor.measure.policy.forecast import Cost
 from perfadvisor.measure.policy.levels import Levels
 from perfadvisor.measure.policy.recommending import is_hopeful, wins_by_memory
@@ -44,7 +43,8 @@ class Ladder:
     #: What the first rung shows so far, if its final word is a while off.
     on_early: Callable[[Card, stats.Estimate], None] = lambda card, estimate: None
     on_seconds_left: Callable[[float], None] = lambda seconds: None
-    ending: ClassVar[type[Conclusion]] = Conclusion
+    #: Times a stack as it would be handed over, where that is more than turning its plugins on.
+    compare: Compare | None = None
 
     def __post_init__(self) -> None:
         others = {rung.name for rung in self.result.rungs if rung.another_training}
@@ -55,8 +55,13 @@ class Ladder:
         self.schedule = Schedule(
             self.standing, self.trials, self.budget, self.named, self.may_reorder, self.later_races
         )
-        self.conclusion = self.ending(
-            self.standing, self.schedule, self.keep_all, self.each, self.on_seconds_left
+        self.conclusion = Conclusion(
+            self.standing,
+            self.schedule,
+            self.keep_all,
+            self.each,
+            self.on_seconds_left,
+            self.compare,
         )
         self._wait: Budget | None = None
 
@@ -190,9 +195,8 @@ class Ladder:
         except OutOfTime:
             rung, _ = self.trials.rung(card, old, new, outcome)
             rung.verdict, rung.pays_back_after_steps = "unclear", None
-            rung.say_first(
-                f"its numerics were not checked in time; give {as_flag(self.schedule.wanted)}"
-            )
+            advice = self.schedule.suggest(self.schedule.wanted)
+            rung.say_first(f"its numerics were not checked in time; {advice}")
             return rung
         return self._challenge(card, old, new, *self.trials.rung(card, old, new, outcome))
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from perfadvisor.measure.budget import Budget, as_flag
+from perfadvisor.measure.budget import Budget, rounded_up
 from perfadvisor.measure.policy import prospects
 from perfadvisor.measure.policy.forecast import Cost, Forecast, share_of
 from perfadvisor.measure.policy.standing import Standing
@@ -87,7 +87,7 @@ class Schedule:
     def no_time(self, card: Card) -> Rung:
         # The plan may have been too hopeful, and a budget that has just failed is no advice.
         wanted = self.wanted if self.wanted > self.budget.seconds else 2 * self.budget.seconds
-        reason = f"not measured: no time was left; every rung would need {as_flag(wanted)}"
+        reason = f"not measured: no time was left; {self.suggest(wanted)}"
         return Rung(name=card.name, verdict="unclear", choice=card.choice, reason=reason)
 
     def what_would_settle(self, outcome: Outcome) -> str:
@@ -95,7 +95,15 @@ class Schedule:
         more = self.races * outcome.lacking_seconds
         if not self.budget.strict:
             more += self.wanted - self.budget.spent()
-        return f"{outcome.estimate.lack}; {self.budget.advice(max(more, outcome.lacking_seconds))}"
+        so_far = max(self.budget.seconds, self.budget.spent())
+        advice = self.suggest(so_far + max(more, outcome.lacking_seconds))
+        return f"{outcome.estimate.lack}; {advice}"
+
+    def suggest(self, seconds: float) -> str:
+        """The result names one budget, the largest that any rung needs."""
+        result = self.standing.result
+        result.suggested_budget = max(result.suggested_budget or 0, rounded_up(seconds))
+        return "it needs a larger --budget"
 
     def _phases(self) -> dict[str, float]:
         figures = self.trials.levels.of(self.standing.kept())

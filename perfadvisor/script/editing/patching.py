@@ -1,4 +1,4 @@
-"""How a ladder on a script ends: the edits, their check, the patch, and the command to run."""
+"""What is handed over for a script: the edits, their check, the patch, and the command to run."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -6,13 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.policy.forecast import Cost
 from perfadvisor.measure.runner import Runner
-from perfadvisor.process.worker import OutOfTime, WorkerFailed
+from perfadvisor.process.worker import OutOfTime
 from perfadvisor.protocol import Status
 from perfadvisor.results.cards import Card, with_tried
-from perfadvisor.results.races import Advice, HandedOver, LadderResult
+from perfadvisor.results.races import Advice, HandedOver
 from perfadvisor.script.editing.confirming import Confirmation
 from perfadvisor.script.editing.ways import Plan, Way, ways_of, with_cautions
 from perfadvisor.script.editing.writing import on_the_copy, write_edits
@@ -173,34 +171,3 @@ def deliver(
         )
         result.optimized_command = [*(run_words(edits.plugins) if edits.plugins else ()), *command]
         result.left_to_run = [card.name for card in edits.plugins]
-
-
-def race(
-    result: LadderResult,
-    runner: Runner,
-    patched: ScriptTarget,
-    cards: Sequence[Card],
-    cost: Cost,
-    budget: Budget,
-) -> None:
-    patch = result.patch
-    assert patch is not None
-    try:
-        if budget.lacks(cost.least / 2):
-            raise OutOfTime
-        own = budget.portion() if budget.strict else Budget(cost.allowed, strict=False)
-        outcome = runner.race([], [], own, patched, stands_for=cards)
-    except WorkerFailed as failure:
-        patch.verdict, patch.reason = "failed", str(failure)
-    except OutOfTime:
-        patch.reason = "not timed: no time was left"
-    else:
-        patch.speedup, patch.verdict = outcome.estimate.interval, outcome.estimate.verdict
-        patch.rounds, patch.reason = outcome.rounds, None
-        if outcome.diverged:
-            patch.verdict, patch.reason = "changes_results", "its weights became NaN"
-        elif patch.verdict == "unclear":
-            patch.reason = outcome.estimate.lack
-    if patch.is_rejected and result.command:  # which has every optimization, and needs no edit
-        result.optimized_command = shlex.split(result.command)
-        result.left_to_run = [card.name for card in cards if not card.is_tried]

@@ -38,6 +38,8 @@ def attach() -> None:
         return  # a process that outlived the command
     instructions = process.read_instructions()
     proof = instructions.mode.proof
+    if instructions.mode.pin_allocator:
+        process.pin_allocator()
     if instructions.address or proof:
         _note_uncaught_errors()
         process.show_stacks_when_asked()

@@ -12,6 +12,7 @@ import os
 import platform
 import re
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -119,15 +120,20 @@ def module_file(name: str) -> str:
 class _Notes:
     """Finds nothing either: it notes the imports, for a template that is following them.
 
-    The first line is the command. Each other has a module, its file, and the changed variables.
+    The first line has the command, its folder and its cores. Each other has a module, its file,
+    and the changed variables. Given a folder, every process under a launcher has a file in it.
     """
 
     def __init__(self, path: str) -> None:
         self._path, self._pid = path, os.getpid()
+        if Path(path).is_dir():
+            self._path = f"{path}/{time.monotonic():020.6f}"
+        else:
+            del os.environ["PERFADVISOR_NOTE_IMPORTS"]
         self._sought = ""
         self._noted = self._variables = dict(os.environ)
         words = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[1:-1]
-        self._write([sys.executable, *words])
+        self._write([[sys.executable, *words], str(Path.cwd()), sorted(os.sched_getaffinity(0))])
         self._write(["os", os.__file__, self._variables])
 
     def _write(self, note: Any) -> None:
@@ -184,5 +190,5 @@ if __name__ == "sitecustomize":
             AfterImport(_name, _guard)
         AfterImport("torch", _after_torch, _before_torch)
         if "PERFADVISOR_NOTE_IMPORTS" in os.environ:
-            sys.meta_path.insert(0, _Notes(os.environ.pop("PERFADVISOR_NOTE_IMPORTS")))
+            sys.meta_path.insert(0, _Notes(os.environ["PERFADVISOR_NOTE_IMPORTS"]))
     _become_template(_template) if _template else _run_shadowed()

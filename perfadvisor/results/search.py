@@ -1,0 +1,40 @@
+"""The result of `search`, which has the keys of both `optimize` and `ladder`."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from perfadvisor.results.base import Interval, Verdict
+from perfadvisor.results.optimize import OptimizeResult
+from perfadvisor.results.races import LadderResult
+
+
+class Trial(BaseModel):
+    """Two stacks that a search compared. Only results of earlier releases have its outcome."""
+
+    stage: Literal["climb", "retry", "pair", "prune"] = "climb"
+    reference: list[str]
+    candidate: list[str]
+    verdict: Verdict = "unclear"
+    speedup: Interval | None = None
+
+
+class BatchSize(BaseModel):
+    """A rough reading of what is recommended, or else the baseline, at another batch size."""
+
+    batch_size: int
+    samples_per_second: float | None = None
+    peak_memory_bytes: int | None = None
+    failure: str | None = None
+
+
+class SearchResult(LadderResult, OptimizeResult):
+    kind: Literal["search"] = "search"  # type: ignore[assignment]
+    trials: list[Trial] = []
+    batch_sizes: list[BatchSize] = []
+    config_file: str | None = None
+
+    @property
+    def has_an_answer(self) -> bool:
+        """That of an earlier release has only its rungs."""
+        return self.step_ms.before is not None
