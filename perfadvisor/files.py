@@ -1,16 +1,27 @@
 """Where perfadvisor keeps its own files, and how any file is written."""
 
 import contextlib
+import gzip
 import os
 import re
 import secrets
 import tempfile
+import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from perfadvisor.errors import BadInput, Failure
 
 PARTIAL_PREFIX = ".perfadvisor-"
+CONFIG_HEADING = "# Written by perfadvisor search.\n"
+_HEAD_BYTES = 2**16
+#: How each kind of output begins. The diffs of git and of `diff -u` begin otherwise.
+_OUR_OUTPUT = re.compile(
+    rb'\{\s*"schema": \d+,\s*"(created|plugins)":'
+    rb"|<!doctype html>(?s:.{,500})<title>perfadvisor |## perfadvisor "
+    rb"|--- a/[^\t\n]+\t?\n\+\+\+ b/[^\t\n]+\t?\n@@ "
+    rb'|\s*\{\s*"schemaVersion"(?s:.*)"perfadvisor":|' + re.escape(CONFIG_HEADING.encode())
+)
 
 
 def cache_folder() -> Path:
@@ -25,9 +36,10 @@ def expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111, since pathlib's raises on ~nobody
 
 
-def _is_our_output(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return path.suffix in (".html", ".md") or file.read(16).split()[:2] == [b"{", b'"schema":']
+def is_our_output(path: Path) -> bool:
+    opened = gzip.open if path.suffix == ".gz" else open
+    with contextlib.suppress(OSError, EOFError, zlib.error), opened(path, "rb") as file:
+        return bool(_OUR_OUTPUT.match(file.read(_HEAD_BYTES)))
     return False
 
 
@@ -37,7 +49,7 @@ def _is_read_with(path: Path, given: Path) -> bool:
             return (
                 given.resolve() in path.resolve().parents
                 and path.is_file()
-                and not _is_our_output(path)
+                and not is_our_output(path)
             )
         return path.resolve() == given.resolve() or path.samefile(given)
     return False
@@ -71,6 +83,12 @@ def require_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
         raise BadInput(f"cannot write {path}: it is a folder. Give a file name.")
     if path.exists() and not path.is_file():
         raise BadInput(f"cannot write {path}: it is not a regular file. Give a file name.")
+    # A notebook's copy finds a free name by itself.
+    is_taken = path.is_file() and path.stat().st_size and path.suffix != ".ipynb"
+    if is_taken and not is_our_output(path):
+        raise BadInput(
+            f"{path} exists, and is no output of perfadvisor. Give another name, or remove it."
+        )
     try:
         with tempfile.TemporaryFile(dir=target.parent):
             pass
@@ -80,11 +98,14 @@ def require_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
         ) from None
 
 
-def write_atomically(path: Path, content: str | bytes, durable: bool = False) -> None:
+def write_atomically(
+    path: Path, content: str | bytes, durable: bool = False, is_private: bool = False
+) -> None:
     """A `durable` file is also whole after the machine loses power."""
     target = path.resolve()
     partial = target.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(4)}")
     try:
+        partial.touch(0o600 if is_private else 0o666)
         with partial.open("wb") as file:
             file.write(
                 content.encode(errors="backslashreplace") if isinstance(content, str) else content

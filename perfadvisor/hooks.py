@@ -27,6 +27,7 @@ _hookspec = pluggy.HookspecMarker("perfadvisor")
 Changes = Literal["nothing", "rounding", "random_draws", "gradients", "batches"]
 HostName = Literal["workload", "script"]
 Goal = Literal["speed", "memory", "both"]
+UnlessNamed = Literal["try", "no_edit", "skip"]
 Settings = Mapping[str, Any]
 
 
@@ -92,6 +93,9 @@ class Optimization:
     own_options: Sequence[str] = ()
     #: The kinds of training in which it needs what it `requires`.
     requires_in: Sequence[HostName] = ("workload", "script")
+    #: For one that may go wrong late in a run, unless the user names it: "skip" never tries it, and
+    #: "no_edit" hands it over only as its plugin, which notices that.
+    unless_named: UnlessNamed = "try"
 
 
 @dataclass(eq=False)

@@ -17,6 +17,9 @@ else:  # it is only for type checkers, and Python 3.9 lacks it
 #: Names the worker's folder, which holds these files.
 FOLDER_VARIABLE = "PERFADVISOR_WORKER"
 #: The file in which a worker is to note its imports; and the arguments of a script's template.
+CONFIGS_VARIABLE = "PERFADVISOR_NOTE_CONFIGS"
+#: Says which file was mapped read-only in place of being copied.
+READ_ONLY_MAP_FILE = "read-only-map"
 NOTING_VARIABLE, TEMPLATE_VARIABLE = "PERFADVISOR_NOTE_IMPORTS", "PERFADVISOR_TEMPLATE"
 #: For a fork of that template: how many of the script's last arguments to replace, and with what.
 ARGUMENTS_VARIABLE = "PERFADVISOR_ARGUMENTS"
@@ -121,6 +124,7 @@ class Mode(Message):
     #: From a template, if the target can have one.
     forked: bool = False
     notes_imports: bool = False
+    notes_sources: bool = False
     pin_allocator: bool = True
     #: Two workers shuffle alike in every epoch, whatever else they draw.
     same_batches: bool = False
@@ -342,6 +346,8 @@ class ScriptFacts(Message):
     options: list[Option] = field(default_factory=list)
     schedule: Schedule = field(default_factory=Schedule)
     batches_in_an_epoch: int | None = None
+    #: The user's modules and configs, if the worker `notes_sources`.
+    sources: list[str] = field(default_factory=list)
     #: Of the integrations that could not read their framework.
     errors: list[str] = field(default_factory=list)
 
@@ -413,6 +419,8 @@ class CheckReport(Message):
     types: dict[str, str] = field(default_factory=dict)
     #: Of the first tensor that a script gave its model, in each checked call.
     shapes: list[list[int]] = field(default_factory=list)
+    #: For each sample and each of its tensors, checksums with and without what may be padding.
+    unpadded: list[list[list[int]]] = field(default_factory=list)
     #: For each plugin.
     in_effect: list[bool | None] = field(default_factory=list)
     details: list[str | None] = field(default_factory=list)

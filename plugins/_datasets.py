@@ -10,14 +10,18 @@ import functools
 import io
 import itertools
 import logging
+import math
 import multiprocessing
+import pickle
 import random
 import socket
 import sys
+import time
 import types
 import zlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -25,13 +29,18 @@ from torch.utils.data import DataLoader, IterableDataset
 from perfadvisor import integrations_in_use
 from perfadvisor.worker import torch_compat
 
-#: The walk is breadth first, and ends after this many objects.
-MOST_OBJECTS, MOST_ITEMS, MOST_BYTES = 20_000, 16, 2**24
+#: The walk is breadth first, and ends after this many objects. Of a longer list or dict it follows
+#: the first items, and the rest is summed up as a whole.
+MOST_OBJECTS, MOST_ITEMS = 20_000, 16
+#: A smaller numpy array is read again for each batch.
+MOST_GLANCED_BYTES = 2**20
 #: Those that are looked at again for each batch.
 MOST_WATCHED = 200
 #: The first sample may open a file or build an index once, which each worker can do for itself.
 TRIED_SAMPLES = 4
 TRIAL_SECONDS = 120
+#: For reading the samples' sizes. One that was not read may be this many times as long.
+SIZING_SECONDS, MOST_SIZED, UNSEEN_GROWTH = 1.0, 100_000, 2.0
 _SCALARS: tuple[type, ...] = (bool, int, float, str, bytes, type(None))
 _SEQUENCES = (list, tuple, set, collections.deque)
 _UNREADABLE = "reading a sample in another process crashed or hung"
@@ -42,6 +51,18 @@ _OPAQUE = (types.ModuleType, type, logging.Logger, logging.Handler, torch.optim.
 def _global_names(code: types.CodeType) -> set[str]:
     own = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
     return own.union(*(_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
+
+
+def is_users_code(file: str) -> bool:
+    libraries = (str(Path(contextlib.__file__).parent), str(Path(__file__).parent), "<")
+    is_ours = file.startswith(f"{Path(torch_compat.__file__).parents[1]}/")
+    return bool(file) and not ("-packages/" in file or file.startswith(libraries) or is_ours)
+
+
+def is_array(thing: Any) -> bool:
+    """Of numpy's, which unlike a tensor does not count the writes to it."""
+    numpy = sys.modules.get("numpy")
+    return bool(numpy) and isinstance(thing, numpy.ndarray)  # type: ignore[union-attr]
 
 
 def _is_the_users(function: Any) -> bool:
@@ -97,26 +118,48 @@ def _walk(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _contents(array: Any) -> object:
-    """None for one that workers share, or that is too large to read each time."""
+    """None for one that workers share."""
     if isinstance(array, torch.Tensor):
-        is_plain = array.device.type == "cpu" and array.layout == torch.strided
-        if not is_plain or array.is_shared() or array.nbytes > MOST_BYTES:
+        if array.device.type != "cpu" or array.layout != torch.strided or array.is_shared():
             return None
         dense = array.detach().contiguous()
-        return zlib.crc32(ctypes.string_at(dense.data_ptr(), dense.nbytes))
-    if hasattr(array, "filename") or array.nbytes > MOST_BYTES:
+        return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+    if getattr(array, "mode", "c") != "c":  # a mapped file
         return None
-    return zlib.crc32(array.tobytes())
+    is_plain = array.flags.c_contiguous and array.dtype.kind not in "OmM"
+    return zlib.crc32(array if is_plain else array.tobytes())
+
+
+class _Checksum(pickle.Pickler):
+    """Of all that an object holds, with no copy of it."""
+
+    def __init__(self) -> None:
+        super().__init__(self, pickle.HIGHEST_PROTOCOL)
+        self.value = 0
+
+    def write(self, content: Any) -> None:
+        self.value = zlib.crc32(content, self.value)
+
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, torch.Tensor) or is_array(thing):
+            return repr, (_contents(thing),)
+        return NotImplemented
+
+
+def _of_all_items(container: Any) -> object:
+    if len(container) > MOST_ITEMS:
+        with contextlib.suppress(Exception):  # such as an open file among them
+            (checksum := _Checksum()).dump(container)
+            return checksum.value
+    return hash(tuple(map(id, container.values() if isinstance(container, dict) else container)))
 
 
 def _mark(thing: Any) -> object:
     """Something small that changes when `thing` does."""
     numpy = sys.modules.get("numpy")
     if isinstance(thing, (dict, *_SEQUENCES)):
-        return len(thing), hash(
-            tuple(map(id, thing.values() if isinstance(thing, dict) else thing))
-        )
-    if isinstance(thing, torch.Tensor) or (numpy and isinstance(thing, numpy.ndarray)):
+        return len(thing), _of_all_items(thing)
+    if isinstance(thing, torch.Tensor) or is_array(thing):
         return _contents(thing)
     if type(thing) is random.Random:
         return hash(thing.getstate())
@@ -148,6 +191,8 @@ def first_change(before: dict[str, object], after: dict[str, object]) -> str | N
 def _glance(thing: Any) -> object:
     if issubclass(type(thing), torch.Tensor):
         return torch_compat.count_writes(thing)
+    if is_array(thing):
+        return _contents(thing) if thing.nbytes <= MOST_GLANCED_BYTES else None
     parts = thing if type(thing) in (dict, list) else getattr(thing, "__dict__", ())
     values = parts.values() if isinstance(parts, dict) else parts
     return len(parts), [
@@ -210,21 +255,51 @@ def _read_samples(loader: DataLoader[Any], answer: Any) -> None:
     answer.send(harm)
 
 
-def _harm_of_reading(loader: DataLoader[Any]) -> str | None:
-    """In a fork, so that the script's own data set and random numbers stay as they are."""
+def _in_a_fork(read: Callable[..., None], loader: DataLoader[Any], if_it_fails: Any) -> Any:
+    """So that the script's own data set and random numbers stay as they are."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
-    trial = context.Process(target=_read_samples, args=(loader, theirs), daemon=True)
+    trial = context.Process(target=read, args=(loader, theirs), daemon=True)
     with ours, theirs:
         trial.start()
         theirs.close()
         try:
-            return ours.recv() if ours.poll(TRIAL_SECONDS) else _UNREADABLE
+            return ours.recv() if ours.poll(TRIAL_SECONDS) else if_it_fails
         except EOFError:
-            return _UNREADABLE
+            return if_it_fails
         finally:
             trial.kill()
             trial.join()
+
+
+def _size(sample: Any) -> int:
+    if isinstance(sample, Mapping):
+        sample = list(sample.values())
+    if isinstance(sample, (list, tuple)):
+        return sum(map(_size, sample))
+    return len(sample) if isinstance(sample, str) else math.prod(getattr(sample, "shape", ()))
+
+
+def _read_sizes(loader: DataLoader[Any], answer: Any) -> None:
+    torch.set_num_threads(1)
+    length, until = len(loader.dataset), time.monotonic() + SIZING_SECONDS  # type: ignore[arg-type]
+    sizes: list[int] = []
+    with contextlib.suppress(Exception):
+        for index in random.sample(range(length), min(length, MOST_SIZED)):
+            sizes.append(_size(loader.dataset[index]))
+            if time.monotonic() > until:
+                break
+    batch = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
+    widths = [max(sizes[n : n + batch]) for n in range(0, len(sizes) - batch + 1, batch)]
+    growth = max(sizes) / max(1, min(widths)) if widths else UNSEEN_GROWTH
+    answer.send(growth * UNSEEN_GROWTH if growth > 1 and len(sizes) < length else growth)
+
+
+def most_growth(loader: DataLoader[Any]) -> float:
+    """How many times as long as its shortest batch its longest one may be."""
+    if isinstance(loader.dataset, IterableDataset) or open_handle(loader):
+        return UNSEEN_GROWTH
+    return float(_in_a_fork(_read_sizes, loader, UNSEEN_GROWTH))
 
 
 def why_workers_would_harm(loader: DataLoader[Any]) -> str | None:
@@ -233,4 +308,5 @@ def why_workers_would_harm(loader: DataLoader[Any]) -> str | None:
         return None  # the script has prepared for them
     if name := open_handle(loader):
         return f"{name} is open, and workers would read it at once; open it in __getitem__"
-    return None if isinstance(loader.dataset, IterableDataset) else _harm_of_reading(loader)
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    return None if is_stream else cast("str | None", _in_a_fork(_read_samples, loader, _UNREADABLE))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -63,6 +64,16 @@ def _hidden_scaler(training: Training, choice: str | None) -> HiddenScaler | Non
         _hidden_scalers[training] = HiddenScaler()
     is_needed = not (training.scales_its_loss or "amp" in training.stepped_aside)
     return _hidden_scalers[training] if is_needed else None
+
+
+def keep_statistics(training: Training, choice: str | None) -> None:
+    if hidden := _hidden_scaler(training, choice):
+        hidden.keep_statistics(training)
+
+
+def around_an_update(training: Training, choice: str | None) -> AbstractContextManager[None] | None:
+    hidden = _hidden_scaler(training, choice)
+    return hidden.hiding_lost_gradients(training) if hidden else None
 
 
 def backward_anywhere(

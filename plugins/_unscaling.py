@@ -5,10 +5,13 @@ So the script's own clipping, logging and accumulation find true gradients, unli
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from perfadvisor import Training
 from perfadvisor.worker import torch_compat
@@ -41,6 +44,46 @@ class HiddenScaler:
         self._has_been_good = False
         #: The ids of the weights whose gradients were lost since their last update.
         self._lost: set[int] = set()
+        #: Each running statistic, with its value after the last pass that did not overflow.
+        self._statistics: dict[Tensor, Tensor] = {}
+        self._models_seen = 0
+        register_optimizer_step_post_hook(self._forget_lost)
+
+    def keep_statistics(self, training: Training) -> None:
+        """Before a forward pass. One infinite activation would stay in them for good."""
+        if self._models_seen != len(training.models):
+            self._models_seen = len(training.models)
+            buffers = (each for model in training.models for each in model.named_buffers())
+            running = (each for name, each in buffers if "running_" in name)
+            self._statistics = {each: each.clone() for each in running}
+
+    @torch.no_grad()
+    def _settle_statistics(self, overflowed: bool) -> None:
+        for live, kept in self._statistics.items() if overflowed else ():
+            live.data.copy_(torch.where(live.isfinite(), live, kept))
+        if self._statistics:
+            torch_compat.copy_each(list(self._statistics.values()), list(self._statistics))
+
+    @contextlib.contextmanager
+    def hiding_lost_gradients(self, training: Training) -> Iterator[None]:
+        """An update with a closure cannot be skipped, but it leaves a weight with no gradient."""
+        is_alike = training.ranks == 1 or bool(training.replicas)
+        groups = (group for each in training.optimizers for group in each.param_groups)
+        weights = (
+            (w for group in groups for w in group["params"]) if self._lost and is_alike else ()
+        )
+        hidden = [(weight, weight.grad) for weight in weights if id(weight) in self._lost]
+        for weight, _ in hidden:
+            weight.grad = None
+        try:
+            yield
+        finally:
+            for weight, gradient in hidden:
+                weight.grad = gradient
+
+    def _forget_lost(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if self._lost:
+            self._lost -= {id(each) for group in optimizer.param_groups for each in group["params"]}
 
     def backward(
         self, loss: Tensor, leaves: list[Tensor], retain_graph: bool, training: Training
@@ -62,6 +105,7 @@ class HiddenScaler:
             self._adapt(any(map(bool, overflows)), leaves)
 
     def _adapt(self, overflowed: bool, leaves: list[Tensor]) -> None:
+        self._settle_statistics(overflowed)
         if overflowed:
             for gradient in (leaf.grad for leaf in leaves if leaf.grad is not None):
                 gradient.zero_()

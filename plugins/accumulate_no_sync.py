@@ -54,7 +54,8 @@ def perfadvisor_describe() -> Optimization:
         "model.set_requires_gradient_sync(False) under FSDP2",
         saves={"backward": 0.3},
         order=44,
-        default_for=("script",),
+        default_for=(),
+        unless_named="skip",
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from perfadvisor import Edit, Optimization, Training, hookimpl
 
 from . import _scaling
+from ._escaping import autocast
 from ._sharding import has_shards
 
 
@@ -57,10 +58,10 @@ def perfadvisor_choices(training: Training) -> list[str]:
 def perfadvisor_phase(
     name: str, training: Training, choice: str | None
 ) -> AbstractContextManager[Any] | None:
-    if name != "forward" or "amp" in training.stepped_aside:
-        return None
-    # One context for each forward pass: a longer one would reuse stale casts of the weights.
-    return torch.autocast(training.device.type, _scaling.half_type(training, choice))
+    if name == "forward" and "amp" not in training.stepped_aside:
+        _scaling.keep_statistics(training, choice)
+        return autocast(training, _scaling.half_type(training, choice))
+    return _scaling.around_an_update(training, choice) if name == "optimizer" else None
 
 
 @hookimpl

@@ -10,6 +10,7 @@ import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
 
+from ._escaping import autocast
 from ._scaling import OWN_OPTIONS, why_no_bf16
 
 
@@ -38,7 +39,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_phase(name: str, training: Training) -> AbstractContextManager[Any] | None:
-    return torch.autocast(training.device.type, torch.bfloat16) if name == "forward" else None
+    return autocast(training, torch.bfloat16) if name == "forward" else None
 
 
 @hookimpl

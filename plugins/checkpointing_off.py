@@ -14,13 +14,15 @@ from torch.overrides import TorchFunctionMode
 from perfadvisor import Edit, Optimization, Training, hookimpl, model_switches
 from perfadvisor.worker import torch_compat
 
-#: Of the free memory. A longer batch may come.
+from ._datasets import most_growth
+
+#: Of the free memory, for the longest batch.
 ROOM = 0.7
 
 
 @dataclass
 class _Found:
-    #: What the checkpointed regions of one pass allocate. None until one has been watched.
+    #: What the checkpointed regions allocate for the longest batch. None until a pass was watched.
     needed: int | None = None
     free: int = 0
     is_due: bool = False
@@ -37,7 +39,7 @@ def perfadvisor_describe() -> Optimization:
         summary="no gradient checkpointing, where the memory is there",
         aliases=("no_checkpointing", "gradient_checkpointing_off"),
         conflicts=("activation_checkpointing",),
-        hurts="a longer batch than the first, or a smaller device, may run out of memory",
+        hurts="on a device with less memory than this one",
         edit="call each block itself, in place of checkpoint(block, ...)",
         patch=(Edit("keyword", "gradient_checkpointing=False"),),
         saves={"backward": 0.33},
@@ -91,7 +93,8 @@ def perfadvisor_watch(training: Training) -> Iterator[None]:
             yield
     finally:
         put_back()
-    found.needed = counting.allocated
+    growth = max(map(most_growth, training.loaders), default=1) if counting.allocated else 1
+    found.needed = round(counting.allocated * growth)
     found.free = torch_compat.free_bytes(training.device, training.ranks)
     found.is_due = True  # not yet: other plugins may still be watching the same calls
 
@@ -102,7 +105,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script" or found.needed == 0:
         return "nothing is checkpointed"
     if found.needed is not None and found.needed > ROOM * found.free:
-        return f"it may take {found.needed >> 20:,} MiB, and {found.free >> 20:,} MiB are free"
+        return f"its longest batch may take {found.needed >> 20:,} MiB of {found.free >> 20:,} free"
     return None
 
 

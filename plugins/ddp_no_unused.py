@@ -32,7 +32,8 @@ def perfadvisor_describe() -> Optimization:
         saves={"forward": 0.05, "backward": 0.05},
         own_options=("find_unused_parameters=false", "ddp_find_unused_parameters=false"),
         order=50,
-        default_for=("script",),
+        default_for=(),
+        unless_named="skip",
     )
 
 

@@ -19,6 +19,7 @@ def perfadvisor_describe() -> Optimization:
         saves={"backward": 0.03},
         order=52,
         default_for=(),
+        unless_named="skip",
     )
 
 

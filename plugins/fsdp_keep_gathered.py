@@ -32,6 +32,7 @@ def perfadvisor_describe() -> Optimization:
         own_options=("reshard_after_forward=false", "fsdp_reshard_after_forward=false"),
         order=45,
         default_for=("script",),
+        unless_named="no_edit",
     )
 
 

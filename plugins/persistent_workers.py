@@ -11,6 +11,7 @@ from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.worker import torch_compat
 
 from ._datasets import first_change, state_of
+from ._rewriting import line_that_changes
 
 #: For each loader that we made persistent: what its workers have a copy of.
 _copied: WeakKeyDictionary[DataLoader[Any], dict[str, object]] = WeakKeyDictionary()
@@ -23,7 +24,7 @@ def perfadvisor_describe() -> Optimization:
         summary="keep the loader's workers between epochs",
         after=("workers",),
         changes="nothing",
-        hurts="workers no longer see changes made to the data set between epochs",
+        hurts="as an edit, the workers miss any change to the data set that you add later",
         edit="DataLoader(..., persistent_workers=True)",
         patch=(Edit("loader", "persistent_workers=True"),),
         saves={"epoch_start": 0.9},
@@ -53,6 +54,10 @@ def perfadvisor_unavailable(training: Training) -> str | None:
         return "the script uses no DataLoader"
     if not all(map(_is_safe, training.loaders)):
         return "the data set is told the epoch, which persistent workers would miss"
+    is_measured = training.host == "script" and not training.is_real_run
+    for loader in training.loaders if is_measured else ():
+        if not loader.persistent_workers and (line := line_that_changes(loader, False)):
+            return f"{line} changes the data set, which persistent workers would miss"
     return None
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor.worker import torch_compat
 
 _PATTERN = [nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d]
 
@@ -24,7 +25,7 @@ def perfadvisor_describe() -> Optimization:
         summary="max-pool before batch norm and ReLU, on a CPU",
         requires=("nhwc",),
         conflicts=("compile", "activation_checkpointing"),
-        hurts="forward hooks on those three layers are no longer called",
+        hurts="it leaves layers with hooks as they are, and gains nothing there",
         edit="take batch norm's statistics, then max-pool, then normalise and ReLU what is left",
         saves={"forward": 0.2, "backward": 0.25},
         order=27,
@@ -80,6 +81,8 @@ class _NormReluPool(torch.autograd.Function):
 
 def _applies(layers: list[Any], images: Any) -> bool:
     if list(map(type, layers)) != _PATTERN:
+        return False
+    if any(map(torch_compat.count_hooks, layers)):  # which it would not call
         return False
     norm, _, pool = layers
     usual = norm.training and norm.affine and norm.track_running_stats and norm.momentum

@@ -21,6 +21,7 @@ from perfadvisor import Optimization, Training, hookimpl
 from perfadvisor.worker import torch_compat
 
 from ._datasets import open_handle, watch
+from ._rewriting import line_that_changes
 
 _CHECKPOINTS = "a checkpoint sets the CPU's random numbers back during the backward pass"
 
@@ -152,6 +153,9 @@ def _reading_ahead(training: Training, reader: _Reader, iterator: Any, read: Any
         yield
     torch_compat.give_next(iterator, partial(_take, future, reader))
     if training.is_real_run and future.exception() is None:  # not at an epoch's end
+        # What is watched batch by batch leaves out large arrays.
+        if not reader.holders and (line := line_that_changes(training.loaders[-1], True, True)):
+            training.step_aside("prefetch", f"{line} changes the data set within an epoch")
         reader.changed = watch(training.loaders[-1], reader.holders)
 
 

@@ -20,11 +20,12 @@ def perfadvisor_describe() -> Optimization:
         summary="set gradients to None instead of filling them with zeros",
         aliases=("zero_grad_set_to_none",),
         changes="nothing",
-        hurts="changes results when a parameter gets no gradient in some steps",
+        hurts="as an edit, it changes results when a parameter gets no gradient in some steps",
         edit="optimizer.zero_grad(set_to_none=True)",
         patch=(Edit("zero_grad", "set_to_none=True"),),
         saves={"zero_grad": 0.9, "backward": 0.02},
         order=40,
+        unless_named="no_edit",
     )
 
 

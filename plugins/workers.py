@@ -12,6 +12,7 @@ from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.worker import torch_compat
 
 from ._datasets import watch, why_workers_would_harm
+from ._rewriting import line_that_changes
 
 # More than this rarely helps, and each worker holds its own copy of the data set's index.
 MOST_WORKERS = 16
@@ -46,7 +47,16 @@ def _usual(training: Training) -> int:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not training.loaders:
         return "the script uses no DataLoader"
+    if training.host == "script" and not training.is_real_run:
+        for loader in (each for each in training.loaders if not each.num_workers):
+            if why := _would_miss(loader, only_arrays=False):
+                return why
     return _refusals.get(training)
+
+
+def _would_miss(loader: DataLoader[Any], only_arrays: bool) -> str | None:
+    line = line_that_changes(loader, within_an_epoch=True, only_arrays=only_arrays)
+    return line and f"{line} changes the data set within an epoch, which workers would miss"
 
 
 @hookimpl
@@ -69,7 +79,12 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training, choice: str 
     if is_new and (harm := why_workers_would_harm(loader)):
         _refusals[training] = harm
         return
-    if is_new and training.is_real_run and not isinstance(loader.dataset, IterableDataset):
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    # What is watched batch by batch leaves out streams and large arrays.
+    if is_new and training.is_real_run and (why := _would_miss(loader, only_arrays=not is_stream)):
+        training.step_aside("workers", why)
+        return
+    if is_new and training.is_real_run and not is_stream:
         if "workers" in training.stepped_aside:
             return
         _changes[loader] = training, lambda: None

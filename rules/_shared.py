@@ -26,6 +26,7 @@ _PRODUCT = re.compile(
     r"|flash|fmha|_rnn|lstm|Compiled|triton"
 )
 _WAITS = r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream|DtoH)?$"
+FREEING = r"^(cuda|cu|hip)(Free|MemFree)"
 
 
 def is_worth(profile: Profile, ms: float, share: float = WORTH_SHARE) -> bool:

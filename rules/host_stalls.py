@@ -2,12 +2,14 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import busiest_line, of_step, stalled_ms
+from ._shared import FREEING, busiest_line, of_step, stalled_ms
 
 
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
-    if not (stalled := stalled_ms(profile)):
+    stalled = stalled_ms(profile)
+    # Waiting for the driver's memory is a finding of its own.
+    if not stalled or profile.ms("call", FREEING) > stalled / 4:
         return None
     return Finding(
         id="host_stalls",

@@ -22,7 +22,17 @@ LAYERS = [
         "advisor",
     ),
     *("verify", "script", "trainer", "workload", "measure", "registry", "process", "results"),
-    *("worker", "integration", "patching", "protocol", "files", "errors", "hooks", "findings"),
+    *(
+        "worker",
+        "integration",
+        "patching",
+        "protocol",
+        "files",
+        "masking",
+        "errors",
+        "hooks",
+        "findings",
+    ),
 ]
 #: The modules that run in a worker, and so may import torch.
 WITH_TORCH = (

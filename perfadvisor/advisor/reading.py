@@ -1,7 +1,10 @@
 """From the paths that were given to timelines, one after another."""
 
+import contextlib
+import gzip
 import itertools
 import os
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -19,6 +22,15 @@ _GZIP, _SQLITE = b"\x1f\x8b", b"SQLite format 3"
 _BEST_RATIO = 1032
 
 
+def _refuse_if_it_unpacks_too_far(path: Path) -> None:
+    """Its last bytes have the size only modulo 4 GiB. Unpacking is far quicker than parsing."""
+    # The reader names any damage.
+    with contextlib.suppress(EOFError, gzip.BadGzipFile, zlib.error), gzip.open(path) as file:
+        while file.read(2**20):
+            if file.tell() > MAX_BYTES:
+                raise too_large(path, "unpacks to")
+
+
 def _read_file(path: Path) -> Iterator[Timeline]:
     size = path.stat().st_size
     if not path.is_file():
@@ -31,6 +43,8 @@ def _read_file(path: Path) -> Iterator[Timeline]:
             file.seek(-4, os.SEEK_END)
             if MAX_BYTES < int.from_bytes(file.read(), "little") < _BEST_RATIO * size:
                 raise too_large(path, "is cut off, or unpacks to")
+            if _BEST_RATIO * size > MAX_BYTES:
+                _refuse_if_it_unpacks_too_far(path)
     if start == _SQLITE:
         yield from read_nsight(path, path.name)
     elif size and path.suffix.lower() in (".nsys-rep", ".qdrep"):

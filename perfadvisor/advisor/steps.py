@@ -25,6 +25,9 @@ _PHASE_NAMES = {
 _IN_ORDER = ("data", "zero_grad", "forward", "backward", "optimizer", "compute")
 COMPILING = r"compile_inner|entire_(frame|backward)_compile|\(dynamo_timed\)$"
 _SETTING_UP = r"^(cuda|cu|hip)(Malloc|Free|\w+Alloc|\w+Create|Module(Load|Get)|Library)"
+ALLOCATING = r"^(cuda|cu|hip)(Malloc|Free|MemAlloc|MemFree)"
+#: In a steady run, each step makes at least this share of the most calls that any makes.
+STEADY_SHARE = 0.8
 #: A launch that takes this long is loading its kernel, if the GPU is idle meanwhile.
 SLOW_LAUNCH_US = 5000
 #: Steady steps spend almost no time setting up; a first step spends most of it so.
@@ -116,7 +119,27 @@ def _bounds(timeline: Timeline, marks: Events) -> tuple[Times, Times]:
     inside = (step >= 0) & (launched < finishes[step])
     np.maximum.at(finishes, step[inside], ends(work)[inside])
     finishes = np.maximum.accumulate(finishes)
-    return np.maximum(starts, np.r_[-np.inf, finishes[:-1]]), finishes
+    queued_until = _end_of_earlier_work(work, launched, starts[0])
+    starts = np.maximum(starts, np.r_[min(queued_until, finishes[0]), finishes[:-1]])
+    return starts, finishes
+
+
+def _end_of_earlier_work(work: Events, launched: Times, first_step: float) -> float:
+    """What was launched before the first step, or before the trace began, belongs to no step."""
+    if not (own := launched >= first_step).any():
+        return -np.inf
+    is_earlier = (launched < first_step) | (
+        np.isnan(launched) & (work["start"] < work["start"][own].min())
+    )
+    return float(ends(work)[is_earlier].max(initial=-np.inf))
+
+
+def _allocates_steadily(timeline: Timeline, marks: Events) -> bool:
+    """A start-up allocates less and less. As much in every step is a fault of the training."""
+    calls = np.sort(timeline.of(Kind.CALL, named=ALLOCATING)["start"])
+    counts = np.searchsorted(calls, ends(marks)) - np.searchsorted(calls, marks["start"])
+    later = counts[1:] if len(counts) > 2 else counts
+    return len(later) > 1 and bool(later.min() > STEADY_SHARE * later.max())
 
 
 def find_steps(timeline: Timeline) -> Steps:
@@ -136,7 +159,8 @@ def find_steps(timeline: Timeline) -> Steps:
         whole = Steps(
             0, np.empty(0), np.empty(0), window, is_start_up=is_start_up(start, end, True)
         )
-        if whole.is_start_up or not len(marks := _between_updates(timeline)):
+        marks = _between_updates(timeline)
+        if not len(marks) or (whole.is_start_up and not _allocates_steadily(timeline, marks)):
             return whole
     marked = len(marks)
     if is_unmarked:
@@ -146,6 +170,8 @@ def find_steps(timeline: Timeline) -> Steps:
     if len(marks) > 1 and marks["length"][-1] < STUB_SHARE * median(marks["length"][:-1]):
         marks = marks[:-1]
     starts, finishes = _bounds(timeline, marks)
+    if _allocates_steadily(timeline, marks):
+        setting_up -= spans(timeline.of(Kind.CALL, named=ALLOCATING))
     first = 0
     while first < min(len(marks), 10) and is_start_up(starts[first], finishes[first], first == 0):
         first += 1

@@ -10,6 +10,7 @@ import typer
 from perfadvisor import __version__
 from perfadvisor.cli import measuring, options, tools, training
 from perfadvisor.errors import Failure
+from perfadvisor.masking import masked
 
 app = typer.Typer(
     help="Applies optimizations to PyTorch training, measures each fairly, and says what to keep.",
@@ -61,11 +62,13 @@ def run_command(standalone: bool) -> None:
     except OSError as error:
         hint = " Free some space, or set TMPDIR." if error.errno == errno.ENOSPC else ""
         raise Failure(f"{error}.{hint}") from None
+    except MemoryError:
+        raise Failure("memory ran out. Free some, or give a smaller input.") from None
 
 
 def main() -> None:
     try:
         run_command(standalone=True)
     except Failure as failure:
-        print(f"perfadvisor: {failure}", file=sys.stderr)
+        print(f"perfadvisor: {masked(str(failure))}", file=sys.stderr)
         sys.exit(failure.exit_code)

@@ -9,6 +9,7 @@ import typer
 
 from perfadvisor.cli import run_command
 from perfadvisor.errors import BadInput, Failure
+from perfadvisor.masking import masked
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.results.base import Result
 from perfadvisor.results.store import read_result
@@ -47,5 +48,5 @@ if __name__ == "__main__":
         run_command(standalone=False)
     except (Failure, _UsageError) as error:
         text = str(error) if isinstance(error, Failure) else error.format_message()
-        failure_file.write_bytes(text.encode(errors="replace"))
+        failure_file.write_bytes(masked(text).encode(errors="replace"))
         sys.exit(error.exit_code)

@@ -81,7 +81,10 @@ _JOB: dict[str, tuple[Any, Any]] = {
     "total_steps": (int, flag("N", _TOTAL_STEPS, positive=True)),
     "allow_unprotected": (bool, switch("--allow-unprotected", _UNPROTECTED)),
     "allow_network": (bool, switch("--allow-network", "Give your script the network at once.")),
-    "no_network": (bool, switch("--no-network", "Never open the network for your script.")),
+    "no_network": (
+        bool,
+        switch("--no-network", "Stop, and do not ask, where the network cannot be closed."),
+    ),
     "write_limit": (float, flag("GIB", _WRITES, positive=True)),
     "timeout": (float, flag("SECONDS", _TIMEOUT, positive=True)),
 }

@@ -1,5 +1,6 @@
 """One whole ladder: survey, climb, conclude, and save after every rung."""
 
+import json
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,11 +13,13 @@ from perfadvisor.commands._job import Job
 from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import measured_target, plugin_flags, survey_or_explain
 from perfadvisor.errors import BadInput
+from perfadvisor.masking import masked_data
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.policy.costs import add_flop_shares
 from perfadvisor.measure.policy.ladder import Ladder
 from perfadvisor.measure.policy.trials import Trials
 from perfadvisor.measure.runner import Runner
+from perfadvisor.measure.sources import SourceChanged
 from perfadvisor.measure.survey import Survey
 from perfadvisor.optimize.ladder_ending import LadderEnding
 from perfadvisor.optimize.proving import Prover
@@ -25,6 +28,7 @@ from perfadvisor.registry import selection
 from perfadvisor.registry.tried import tried_cards
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
+from perfadvisor.results import resuming
 from perfadvisor.results.cards import Card, describe_stack, with_tried
 from perfadvisor.results.races import Advice, LadderResult, Rung
 from perfadvisor.script.editing import patching
@@ -79,13 +83,30 @@ class Climb:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        if self.result:
+            try:
+                self._runner.sources.require_unchanged()
+            except SourceChanged as changed:
+                self._withdraw(self.result)
+                error = changed
+        if self.result and self.result.complete:
+            resuming.forget(self.folder.path)
         try:
             self.folder.__exit__()
         finally:  # also after Ctrl-C, for the rungs finished so far
             if self.result:
                 print_result(self.result, not self.display.shows_header)
                 self.folder.say_where()
+        if isinstance(error, SourceChanged):
+            raise error
+
+    def _withdraw(self, result: LadderResult) -> None:
+        """Some of its rungs ran another training than others."""
+        result.complete, result.recommended, result.edits = False, [], []
+        result.command = result.optimized_command = result.own_command = result.patch = None
+        result.total, result.total_of, result.verify_commands = None, [], []
+        self.folder.save(result)
 
     def run(self, earlier: LadderResult | None = None) -> None:
         job = self.job
@@ -94,7 +115,8 @@ class Climb:
             tries = tried_cards(job.tries, job.try_env, job.command)
             self._cards = [*tries, *self._select(catalog.cards)]
             # Not on the ladder, but named at its end if they could run.
-            others = [c for c in catalog.cards if not (c in self._cards or c.error)]
+            names = {card.name for card in self._cards}
+            others = [c for c in catalog.cards if not (c.name in names or c.error)]
             others = others if self.asked.opt is None else []
             target = measured_target(job, catalog, [*self._cards, *others], scratch)
             forks = not (job.nodes and job.command)
@@ -149,11 +171,18 @@ class Climb:
         )
         if isinstance(target, ScriptTarget):
             result.total_steps = target.steps_in_the_run(survey.statuses[0])
-        if earlier:
+        result.sources = dict(self._runner.sources.checksums)
+        if earlier and earlier.sources != result.sources:
+            old, new = earlier.sources, result.sources
+            changed = next(file for file in (*new, *old) if old.get(file) != new.get(file))
+            self.display.notice(f"{changed} may have changed since, so all is measured again.")
+        elif earlier:
             names = {card.name for card in self._cards}
             result.rungs = [earlier.rungs[0], *(r for r in earlier.rungs[1:] if r.name in names)]
             result.warnings, result.invocation = earlier.warnings, earlier.invocation
         result.total_of = []
+        if masked_data(result.settings["asked"]) != result.settings["asked"]:
+            resuming.keep(self.folder.path, json.dumps(result.settings["asked"]).encode())
         self.result = result
         self.folder.save(result)
         self.display.begin(result)
@@ -249,6 +278,7 @@ class Climb:
         self._advise(result, survey, winners)
         result.warnings += [*proposal.warnings, *dict.fromkeys(ending.prover.warnings)]
         assert proposal.edits is not None
+        self._runner.sources.require_unchanged()
         patching.deliver(proposal.edits, result, self.job.patch, self._run_words)
         if (patch := result.patch) and proposal.outcome:
             found = proposal.outcome.estimate

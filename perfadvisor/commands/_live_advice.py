@@ -12,7 +12,6 @@ from perfadvisor.commands._setup import (
     measured_target,
     plugin_flags,
     validate,
-    with_network_if_needed,
 )
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.process.scratch import Scratch
@@ -36,11 +35,10 @@ def advise_on_training(job: Job) -> AdviseResult:
         with Display() as display:
             display.activity("tracing a few steps, and watching the run")
             try:
-                studying = scratch, target, stack, usable, job.budget, job.timeout
-                study = with_network_if_needed(target, lambda: study_training(*studying))
+                study = study_training(scratch, target, stack, usable, job.budget, job.timeout)
             except WorkerFailed as failure:
                 subject = target.settings().get("command", "the workload")
-                raise explained(failure, subject, folder) from None
+                raise explained(failure, subject, folder, target) from None
         rivals = {card.name for card in usable if any(map(card.conflicts_with, stack))}
         arguments = [*plugin_flags(usable), *job.picking_flags, *job.same_training]
         warnings = study.warnings

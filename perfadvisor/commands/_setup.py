@@ -1,16 +1,15 @@
 """What the commands that start workers share."""
 
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import typer
 
 from perfadvisor.commands._job import Job
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.files import refuse_named_in, require_writable
+from perfadvisor.masking import masked
 from perfadvisor.measure.budget import as_flag
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.side import HANG_SECONDS
@@ -31,7 +30,6 @@ from perfadvisor.workload.config import SCRIPT_KEYS
 from perfadvisor.workload.target import WorkloadTarget
 
 LAST_LINES = 12
-Found = TypeVar("Found")
 
 
 def validate(job: Job, *more_outputs: Path | None, takes_total_steps: bool = False) -> None:
@@ -73,40 +71,38 @@ def _network(job: Job, protection: Protection) -> Network:
         why_open = f"this system cannot close it ({protection.why_no_closing})"
     if job.no_network and why_open:
         raise BadInput(f"--no-network cannot be kept to: {why_open}. Leave it out.")
-    say = partial(print, file=sys.stderr)
-    return Network(why_open, not job.no_network, say, is_wanted=job.allow_network)
+    return Network(why_open, is_wanted=job.allow_network)
+
+
+def _ask_about_gaps(job: Job, protection: Protection, network: Network) -> None:
+    gaps, flag = [], "--allow-unprotected" if protection.gap else "--allow-network"
+    if protection.gap:
+        gaps.append(
+            f"No overlay works here: {protection.cause}. Instead, {protection.description}. "
+            f"Unprotected: {protection.gap}."
+        )
+    if network.why_open and not job.allow_network:
+        gaps.append(
+            f"The network stays open, because {network.why_open}. Whatever the script sends, it "
+            "sends in every start."
+        )
+    if not gaps:
+        return
+    notice = " ".join(["Measuring starts the script many times.", *gaps])
+    if not (job.allow_unprotected or (sys.stdin.isatty() and sys.stderr.isatty())):
+        raise BadInput(f"{notice} To go on, add {flag}.")
+    print(notice, file=sys.stderr)
+    if not job.allow_unprotected:
+        typer.confirm("Go on?", abort=True, err=True)
 
 
 def protected_script(job: Job, cards: Sequence[Card], scratch: Scratch) -> ScriptTarget:
     protection = strongest_protection(scratch, int((job.write_limit or 0) * 2**30))
-    network = _network(job, protection)
-    if protection.gap:
-        notice = (
-            f"Measuring runs the script many times, and no overlay works here: {protection.cause}. "
-            f"Instead, {protection.description}. Unprotected: {protection.gap}."
-        )
-        if not (job.allow_unprotected or (sys.stdin.isatty() and sys.stderr.isatty())):
-            raise BadInput(f"{notice} To go on, add --allow-unprotected.")
-        print(notice, file=sys.stderr)
-        if not job.allow_unprotected:
-            typer.confirm("Go on?", abort=True, err=True)
+    _ask_about_gaps(job, protection, network := _network(job, protection))
     staged = stage(scratch.new_folder(), cards)
     target = ScriptTarget(job.command, staged, scratch.folder, protection, network=network)
     target.training, target.total_steps = job.training, job.total_steps
     return target
-
-
-def with_network_if_needed(
-    target: Target, attempt: Callable[[], Found], start_over: Callable[[], None] = lambda: None
-) -> Found:
-    """`attempt` raises `WorkerFailed` only for the script as it stands."""
-    try:
-        return attempt()
-    except WorkerFailed as failure:
-        if not (isinstance(target, ScriptTarget) and target.network.opens_for(failure)):
-            raise
-    start_over()
-    return attempt()
 
 
 def measured_target(job: Job, catalog: Catalog, cards: Sequence[Card], scratch: Scratch) -> Target:
@@ -123,8 +119,7 @@ def survey_or_explain(
     if job.budget.strict and runner.target.kind == "script":
         runner.timeouts.first_start_seconds = max(HANG_SECONDS / 2, job.budget.seconds)
     try:
-        survey = partial(runner.survey, [c for c in cards if not c.error], job.budget, record)
-        return with_network_if_needed(runner.target, survey, runner.start_over)
+        return runner.survey([card for card in cards if not card.error], job.budget, record)
     except OutOfTime:
         raise Failure(
             f"a budget of {job.budget.seconds:g} s cannot buy one verdict: the first few steps "
@@ -132,17 +127,19 @@ def survey_or_explain(
         ) from None
     except WorkerFailed as failure:
         subject = runner.target.settings().get("command", "the baseline")
-        raise explained(failure, subject, folder) from None
+        raise explained(failure, subject, folder, runner.target) from None
 
 
-def explained(failure: WorkerFailed, subject: str, folder: ResultFolder) -> Failure:
+def explained(failure: WorkerFailed, subject: str, folder: ResultFolder, target: Target) -> Failure:
     message = f"cannot measure {subject}: {failure}"
     if failure.fault.kind == "too_old":
         return BadInput(f"{message}.")
     if failure.fault.kind == "finished":
         message += f", and at least {MIN_SCRIPT_STEPS} are needed. Give it more steps or epochs"
-    if lines := [line for line in failure.output.splitlines() if line.strip()]:
-        last = "".join(f"\n  | {line[:300]}" for line in lines[-LAST_LINES:])
+    elif isinstance(target, ScriptTarget) and not target.network.is_wanted:
+        message += ". If it needs the network, add --allow-network"
+    if lines := [line for line in failure.output[-(2**16) :].splitlines() if line.strip()]:
+        last = "".join(f"\n  | {masked(line)[:300]}" for line in lines[-LAST_LINES:])
         log = folder.save_log("baseline", failure.output)
-        message += f".\nIts last output (all of it is in {log}):{last}"
+        message += f".\nIts last output (its log is {log}):{last}"
     return Failure(message)

@@ -74,7 +74,7 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
                     f"the budget ended before the first pair. Give {as_flag(needed)}."
                 ) from None
             except WorkerFailed as failure:
-                raise explained(failure, "the commands", folder) from None
+                raise explained(failure, "the commands", folder, script) from None
         result.header["Network"] = script.network.describe()
         folder.save(result)
         folder.say_where()

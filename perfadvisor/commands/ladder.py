@@ -2,18 +2,19 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from perfadvisor.commands._climb import Asked, Climb
 from perfadvisor.commands._job import Job
 from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._setup import validate
 from perfadvisor.errors import BadInput
-from perfadvisor.files import state_folder
+from perfadvisor.files import require_writable, state_folder
+from perfadvisor.masking import remember
 from perfadvisor.report.folder import ResultFolder
+from perfadvisor.results import resuming
 from perfadvisor.results.races import LadderResult
 from perfadvisor.results.store import read_result
 
@@ -23,9 +24,12 @@ def _find_interrupted(asked: Asked) -> tuple[Path, LadderResult, Asked]:
     files = state_folder().glob("*-ladder-*/result.json")
     for file in sorted(files, key=os.path.getmtime, reverse=True):
         # One that is still running is locked.
-        with contextlib.suppress(BadInput, OSError, ValidationError), ResultFolder(file.parent):
+        with contextlib.suppress(BadInput, OSError, ValueError), ResultFolder(file.parent):
             result = read_result(file)
-            earlier = Asked.model_validate(result.settings.get("asked"))
+            whole = resuming.kept(file.parent)
+            earlier = Asked.model_validate(
+                json.loads(whole) if whole else result.settings.get("asked")
+            )
             is_meant = earlier == asked or (asked == Asked() and earlier.folder == asked.folder)
             if (
                 is_meant
@@ -49,10 +53,13 @@ def ladder(job: Job, keep_all: bool, each: bool, resume: bool, no_measure: bool)
     join(job, "ladder")
     if resume:
         path, earlier, asked = _find_interrupted(asked)
+        remember([*asked.command, *asked.tries, *asked.try_env])
         job = dataclasses.replace(job, request=asked.workload)  # which forgets the config
         job.plugins, job.command, job.patch = asked.plugins, asked.command, asked.patch
         job.tries, job.try_env = asked.tries, asked.try_env
         job.training, job.total_steps = asked.training, asked.total_steps
+        if job.patch:
+            require_writable(job.patch)
         folder = ResultFolder(path, job.outputs)
     else:
         folder = ResultFolder.create("ladder", job.outputs)

@@ -38,6 +38,8 @@ from perfadvisor.script.target import ScriptTarget
 
 #: A trace takes about this many steps, and these seconds more to be read.
 TRACED_STEPS, TRACING_SECONDS = 14, 3
+#: Of the time that proving leaves over. The trials need the rest.
+TRACING_SHARE = 1 / 3
 #: For the work between the steps, if the trace takes under this share of the spare time.
 WATCHING_SECONDS, WATCHING_SHARE = 4, 0.2
 #: The check, the edits and each side of the comparison compile, the later ones from a cache.
@@ -101,9 +103,9 @@ class Optimizing:
     def _explain_no_gain(self) -> None:
         budget, pipeline = self.job.budget, self.pipeline
         has_length = self.job.command and self.result.total_steps
-        if has_length and budget.left() > pipeline.rehearsing_seconds:
+        if has_length and not pipeline.compared and budget.left() > pipeline.rehearsing_seconds:
             self.display.expect(pipeline.rehearsing_seconds)
-            _ = pipeline.prover.original  # for the time between the steps
+            pipeline.prover.rehearse_the_original()  # for the time between the steps
         # It may use the part of the limit that the plan leaves over.
         over = 0 if budget.strict else (1 / PLANNED_SHARE - 1) * budget.seconds
         if budget.left() + over > 2 * Forecast(self.survey).check_seconds:
@@ -124,9 +126,11 @@ class Optimizing:
         """Where steps are too slow for a trace, the phases of the first steps must do."""
         survey, runner = self.survey, self.runner
         seconds = survey.restart_seconds + TRACED_STEPS * survey.step_seconds + TRACING_SECONDS
-        if seconds > (spare := self.job.budget.left() - self.pipeline.proving_seconds):
+        spare = self.job.budget.left() - self.pipeline.proving_seconds
+        if seconds > TRACING_SHARE * spare:
             return
-        seconds += WATCHING_SECONDS if seconds < WATCHING_SHARE * spare else 0
+        # With no time of its own, it takes the trace and watches nothing.
+        seconds = seconds + WATCHING_SECONDS if seconds < WATCHING_SHARE * spare else 0
         self.display.activity("profiling")
         runner.rest(unless_there_is_room=True)
         budget, warnings = Budget(seconds, strict=True), self.result.warnings
@@ -179,7 +183,9 @@ class Optimizing:
 
     def conclude(self) -> OptimizeResult:
         """Also after an interruption, with what has been proven."""
+        self.runner.sources.require_unchanged()
         result, pipeline = self.result, self.pipeline
+        result.sources = self.runner.sources.checksums
         timed = pipeline.proven or pipeline.compared
         outcome, run = timed.outcome if timed else None, pipeline.estimator.run_time(timed)
         figures, seconds = outcome.reference if outcome else Figures(), run.seconds if run else None
@@ -215,7 +221,7 @@ def _cards(job: Job, cards: Sequence[Card]) -> list[Card]:
         selection.select_defaults(
             cards, "script" if job.command else "workload"
         )  # which checks them
-        return [card for card in cards if not card.error]
+        return [c.unnamed() for c in cards if not (c.error or c.unless_named == "skip")]
     if selection.asks_for_all(job.names) and not selection.namesakes(cards, "all"):
         chosen = [card for card in selection.select_all(cards, job.names) if not card.error]
     else:

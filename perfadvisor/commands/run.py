@@ -8,7 +8,7 @@ from pathlib import Path
 
 from perfadvisor.commands._job import Job
 from perfadvisor.commands._setup import choose_stack, validate
-from perfadvisor.files import write_atomically
+from perfadvisor.files import require_writable, write_atomically
 from perfadvisor.measure.single_run import run_briefly
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.protocol import Mode, Profiling
@@ -39,6 +39,7 @@ def _keep_traces(folder: Path, target: Path) -> None:
     for file in files:
         name = re.sub(r"(\.json(?!.*\.json).*)?$", rf".{file.stem}\1", target.name, count=1)
         path = target if file.stem == "rank0" else target.with_name(name)
+        require_writable(path)
         content = file.read_bytes()
         write_atomically(path, gzip.compress(content, 3) if path.suffix == ".gz" else content)
         print(f"Trace: {path}", file=sys.stderr)

@@ -13,7 +13,7 @@ from perfadvisor.commands._job import Job
 from perfadvisor.commands._setup import plugin_flags, validate
 from perfadvisor.commands.optimize import Optimizing, find_and_hand_over
 from perfadvisor.errors import BadInput
-from perfadvisor.files import write_atomically
+from perfadvisor.files import CONFIG_HEADING, write_atomically
 from perfadvisor.measure.policy.costs import at_other_batches
 from perfadvisor.measure.policy.trials import Trials
 from perfadvisor.optimize.choosing import NO_TIME
@@ -40,7 +40,8 @@ def _write_winner(job: Job, winners: Sequence[Card], paths: Sequence[Path]) -> N
     if own := {card.name: card.settings for card in winners if card.settings}:
         stored["plugins"] = own
     for path in paths:
-        write_atomically(path, yaml.safe_dump(stored, sort_keys=False, allow_unicode=True))
+        content = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
+        write_atomically(path, CONFIG_HEADING + content)
 
 
 @dataclass

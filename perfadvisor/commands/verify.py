@@ -13,7 +13,6 @@ from perfadvisor.commands._setup import (
     explained,
     protected_script,
     validate,
-    with_network_if_needed,
 )
 from perfadvisor.errors import BadInput
 from perfadvisor.process.scratch import Scratch
@@ -82,9 +81,10 @@ def verify(job: Job, steps: int | None, patch: Path | None, candidate: str | Non
                 proving = Proving(
                     scratch, *sides, stack, steps, job.timeout, display.activity, folder.save_log
                 )
-                result = with_network_if_needed(sides[0](), proving.result)
+                result = proving.result()
             except WorkerFailed as failure:
-                raise explained(failure, header.get("Script", "the baseline"), folder) from None
+                subject = header.get("Script", "the baseline")
+                raise explained(failure, subject, folder, sides[0]()) from None
         result.header = header | ({"Network": script.network.describe()} if job.command else {})
         folder.save(result)
         print_result(result)

@@ -147,13 +147,14 @@ class Checker:
             seconds = self.timeouts.seconds(stack)
             answers = [worker.ask(AskPlugin(card.spec), seconds)[0] for card in ask]
             casts = self._watch_casts(worker) if self._adds_casts(stack, reports[0]) else []
-        # A script's own option may pad its samples otherwise. Other samples show in the gradients.
-        judge: Judge = partial(numerics.judge, new_draws=new_draws or target is not None)
+        # A script's own option may pad its samples otherwise.
+        new_draws |= any(card.changes == "random_draws" for card in self.reference)
+        judge: Judge = partial(numerics.judge, new_draws=new_draws, may_pad=target is not None)
         added = [card for card in stack if card not in self.reference]
         if changing_batches(added) or (len(added) == 1 and added[0].is_tried):
             judge = numerics.judge_own_switch
         elif any(card.is_tried for card in added):  # each of which has had that check alone
-            judge = numerics.judge_same_steps
+            judge = partial(numerics.judge_same_steps, new_draws=new_draws)
         if len(reports) != len(self.baseline):
             return Checked(numerics.Judgement("differs", "it has another number of ranks"), None)
         flawless = list(map(numerics.flawless_control, self.baseline, reports))

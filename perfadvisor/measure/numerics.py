@@ -200,15 +200,28 @@ def _sample_difference(baseline: CheckReport, rung: CheckReport) -> str | None:
     return None
 
 
+def _differ_only_in_padding(baseline: CheckReport, rung: CheckReport) -> bool:
+    samples = zip(baseline.unpadded, rung.unpadded, strict=False)
+    tensors = (pair for before, after in samples for pair in zip(before, after, strict=False))
+    return all({*before} & {*after} for before, after in tensors)
+
+
 def _stood_still(step: Sequence[Distance], side: str) -> bool:
     """As when a loss scaler finds an overflow."""
     return not any(getattr(d, side) for d in step if d.group == "update")
 
 
 def judge(
-    baseline: CheckReport, rung: CheckReport, control: CheckReport, new_draws: bool = False
+    baseline: CheckReport,
+    rung: CheckReport,
+    control: CheckReport,
+    new_draws: bool = False,
+    may_pad: bool = False,
 ) -> Judgement:
-    """With `new_draws`, the rung may load other samples; its steps were given the baseline's."""
+    """With `new_draws`, the rung may load other samples; its steps were given the baseline's.
+
+    With `may_pad`, it may load the same samples with other padding.
+    """
     if not baseline.finite:
         return Judgement("unclear", "the baseline's own weights are NaN or infinite")
     steps = rung.steps
@@ -238,7 +251,8 @@ def judge(
         return Judgement("unclear", "the baseline loads other samples in every run, even seeded")
     if difference := _sample_difference(baseline, rung):
         return Judgement("differs", difference)
-    if rung.loaded != baseline.loaded and not new_draws:
+    is_allowed = new_draws or (may_pad and _differ_only_in_padding(baseline, rung))
+    if rung.loaded != baseline.loaded and not is_allowed:
         return Judgement("differs", "other samples arrive than in the baseline")
     if not steps:
         return Judgement("unclear", "the baseline's loss scaler skipped both checked steps")
@@ -247,10 +261,12 @@ def judge(
     return _blindness(control) or Judgement("same")
 
 
-def judge_same_steps(baseline: CheckReport, rung: CheckReport, control: CheckReport) -> Judgement:
+def judge_same_steps(
+    baseline: CheckReport, rung: CheckReport, control: CheckReport, new_draws: bool = False
+) -> Judgement:
     """However their samples are padded and split: one batch of 64 is four of 16, accumulated."""
     settings = {name: value for name, value in rung.settings.items() if name != BATCHES_SETTING}
-    return judge(baseline, replace(rung, settings=settings), control, new_draws=True)
+    return judge(baseline, replace(rung, settings=settings), control, new_draws, may_pad=True)
 
 
 def judge_own_switch(baseline: CheckReport, rung: CheckReport, control: CheckReport) -> Judgement:

@@ -195,6 +195,10 @@ class Race(abc.ABC):
             fewest = stats.TRIM_FROM_PAIRS if self.switches and not is_dear else stats.MIN_PAIRS
             has_enough = budget.strict or found.pairs >= fewest
             is_early = found.pairs < stats.MIN_PAIRS and found.verdict != "unclear"
+            if out_of_time and has_enough and budget.ends_when_clear:
+                final = stats.estimate(self._rounds, self.switches, is_final=True)
+                found = replace(found, half_width=final.half_width)
+                break
             if found.is_precise or found.is_far_slower or (out_of_time and has_enough):
                 break
             if budget.ends_when_clear and found.is_clear:

@@ -16,6 +16,7 @@ from perfadvisor.measure.interference import Monitor, second_worker_fits
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.screen import FEWEST_STEPS, Resident, Screen
 from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts, own_error_warnings
+from perfadvisor.measure.sources import Sources
 from perfadvisor.measure.stats import Estimate
 from perfadvisor.measure.survey import Survey
 from perfadvisor.measure.turns import Pace
@@ -63,7 +64,7 @@ class Runner:
         self._wants_template, self.as_it_runs = wants_template, as_it_runs
         self.scratch, self.target = scratch, target
         self.timeouts = Timeouts(timeout)
-        self.monitor = Monitor()
+        self.monitor, self.sources = Monitor(), Sources()
         self.on_pair: Callable[[int], None] = lambda number: None
         self.on_estimate: Callable[[Estimate], None] = lambda found: None
         self.on_notice: Callable[[str], None] = lambda text: None
@@ -91,6 +92,7 @@ class Runner:
     def start(self, stack: Sequence[Card], mode: Mode, target: Target | None = None) -> Worker:
         if time.monotonic() > self.timeouts.deadline:
             raise OutOfTime
+        self.sources.require_unchanged()
         # A script's own switch may decide what it imports, or what a library reads once.
         mode = replace(mode, forked=self._forks and not (self._is_cold or any(tried(stack))))
         mode = replace(mode, pin_allocator=not self.as_it_runs, same_batches=self.as_it_runs)
@@ -113,6 +115,9 @@ class Runner:
             with self.start([], self._checker.mode) as worker:
                 self._checker.lead_up(worker)
                 unasked = self._ask_plugins(worker, unasked, found)
+        script = found.statuses[0].script
+        plugins = (card.location for card in cards if card.is_file)
+        self.sources.add([*(script.sources if script else ()), *plugins])
         here = (each for each in found.statuses if each.node == found.statuses[0].node)
         self.monitor.gpu_uuids = {each.gpu.uuid for each in here if each.gpu}
         self.monitor.before_pair()
@@ -142,7 +147,7 @@ class Runner:
         began = time.monotonic()
         notes = self._wants_template and self._has_template is None
         mode = replace(self._checker.mode if record else Mode(checking=True), notes_imports=notes)
-        with self.start([], mode) as worker:
+        with self.start([], replace(mode, notes_sources=True)) as worker:
             if notes:
                 self._start_template([])
             side = Side(worker, self.timeouts)
@@ -237,11 +242,6 @@ class Runner:
         else:
             self._resident.close()
             self.scratch.end_templates()
-
-    def start_over(self) -> None:
-        """Before another survey, of a script that is now run in another way."""
-        self.scratch.end_templates()
-        self._wants_template = self._has_template = False
 
     @property
     def forks(self) -> bool:

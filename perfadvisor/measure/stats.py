@@ -171,7 +171,8 @@ def _half_width_of_rounds(rounds: Sequence[Round]) -> float:
     return _t_quantile(freedom) * math.sqrt(variance / len(rounds))
 
 
-def estimate(rounds: Sequence[Round], switched: bool = False) -> Estimate:
+def estimate(rounds: Sequence[Round], switched: bool = False, is_final: bool = False) -> Estimate:
+    """`is_final` if the clock has ended the race, so no narrow interval was waited for."""
     pairs = sorted(map(_pair_estimate, by_pair(rounds)))
     count = len(pairs)
     trimmed = count >= TRIM_FROM_PAIRS
@@ -184,6 +185,10 @@ def estimate(rounds: Sequence[Round], switched: bool = False) -> Estimate:
         floor = max(floor, winsorized * (count - 1) / (count - 3))
     if count < MIN_PAIRS:
         width = math.hypot(WORST_LUCK, _half_width_of_rounds(rounds))
+    elif is_final and not trimmed:
+        # The floor is known from all rounds, so it need not be widened as if from a few pairs.
+        of_rounds = _t_quantile(max(count - 1, len(rounds) - count)) * math.sqrt(floor / count)
+        width = max(half_width(speedups), of_rounds)
     else:
         width = math.hypot(half_width(speedups, floor), SWITCHED_LUCK if switched else 0.0)
     return Estimate(statistics.fmean(speedups), width, count, _is_plain(rounds), switched)

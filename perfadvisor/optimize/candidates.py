@@ -19,8 +19,9 @@ class Candidate:
     card: Card
     #: Of a step: a guess at first, and then what its trial showed.
     share: float
-    #: A finding, or the user, has named it.
-    is_named: bool = False
+    #: A finding has named it; the user has.
+    is_found: bool = False
+    is_asked: bool = False
 
 
 @dataclass
@@ -53,7 +54,7 @@ def shortlist(
         is_asked = card.name in asked
         keeps_the_training = card.changes != "batches" and card.goal != "memory"
         if is_asked:
-            found.candidates.append(Candidate(card, share, is_named=True))
+            found.candidates.append(Candidate(card, share, is_asked=True))
         elif not (keeps_the_training and (by_findings or card.name in usual)):
             continue
         elif reason := prospects.too_slow(card, survey):

@@ -13,8 +13,10 @@ from perfadvisor.results.cards import Card
 
 #: A trial in processes of their own is noisier, so it must show more.
 WORTH_OF_A_FRESH_TRIAL = 0.04
-#: With no time for its trial, one that no finding names must be likely to save this share.
+#: One must be likely to save this share to get such a trial, or to be kept with none.
 WORTH_A_GUESS = 0.1
+#: Once there is something to compare, these seconds are worth more there than in such a trial.
+MORE_FOR_THE_COMPARISON = 30
 #: No partner is likely to make up for one that adds this share to a step.
 HOPELESS = -1.0
 NO_GAIN, NO_TIME = "it gained nothing in a brief trial", "there was no time to try it"
@@ -64,18 +66,21 @@ class Chooser:
             is_out = self.dropped.get(own.name, "").startswith(FAILS)
             if is_out or trials.survey.answer(own).unavailable:
                 return f"it requires {own.name}"
-        has_no_trial = card.slow_start or trials.cost([card]) > self.spare_seconds()
+        spare = self.spare_seconds()
+        if self.kept and not (trials.switches([card]) or each.is_asked or self.is_thorough):
+            spare -= MORE_FOR_THE_COMPARISON
+        has_no_trial = card.slow_start or trials.cost([card]) > spare
         if (rivals := self._rivals([each])) and (has_no_trial or not self.is_thorough):
             return f"it conflicts with {rivals[0].card.name}"
-        is_small = each.share < WORTH_OF_A_FRESH_TRIAL and not trials.switches([card])
-        if is_small and not (each.is_named or card.slow_start or self.is_thorough):
-            return "its likely gain is too small to show"
+        is_small = each.share < WORTH_A_GUESS and not trials.switches([card])
+        if is_small and not (each.is_asked or card.slow_start or self.is_thorough):
+            return "its likely gain is too small for a trial to show"
         each.card = self._with_a_choice(card)
         if not has_no_trial:
             return self._try([each])
         # The comparison decides on it. One process cannot show what a loader's workers cost.
-        is_likely = each.share >= WORTH_A_GUESS and card.saves and "data" not in card.saves
-        if not (each.is_named or is_likely or card.slow_start):
+        is_likely = each.share >= WORTH_A_GUESS and (each.is_found or card.saves)
+        if not (each.is_asked or card.slow_start or (is_likely and "data" not in card.saves)):
             return NO_TIME
         self.kept.append(each)
         return None
@@ -97,9 +102,11 @@ class Chooser:
         before, after = stack_of(self.kept, self.cards), stack_of(kept, self.cards)
         self.on_activity(f"trying {' with '.join(each.card.label for each in group)}")
         try:
-            share = self.trials.share_saved(before, after)
+            reading = self.trials.share_saved(before, after)
         except WorkerFailed as failure:
             return f"{FAILS}: {failure}"
+        is_first_try = not rivals and group[0].card.name not in self.dropped
+        share = reading.weighed_with(group[0].share) if is_first_try else reading.share
         for each in group:
             each.share = share + sum(rival.share for rival in rivals)
         is_precise = self.trials.switches([each.card for each in group])

@@ -1,9 +1,11 @@
 """The whole run's length before and after a proposal, from its comparison and the rehearsals."""
 
+import statistics
 from dataclasses import dataclass
 
+from perfadvisor.measure.runner import READING_SECONDS
 from perfadvisor.optimize.proving import Proposal, Prover
-from perfadvisor.optimize.rehearsal import Rehearsal
+from perfadvisor.optimize.rehearsal import BETWEEN_STEPS
 from perfadvisor.optimize.run_time import RunTime, extra_between_steps
 from perfadvisor.protocol import EPOCH_START, Schedule
 from perfadvisor.results.base import Interval
@@ -16,24 +18,38 @@ RUN_START_SECONDS = 1.0
 class Estimator:
     prover: Prover
 
-    def _between_steps(self, run: Rehearsal | None) -> float:
-        status, steps = self.prover.survey.statuses[0], self.prover.steps
+    @property
+    def _run(self) -> tuple[Schedule, int, int | None]:
+        status = self.prover.survey.statuses[0]
         schedule = status.script.schedule if status.script else Schedule()
-        epoch = status.steps_per_epoch
-        return run.seconds_between_steps(schedule, steps or 0, epoch) if run else 0.0
+        return schedule, self.prover.steps or 0, status.steps_per_epoch
+
+    def _between_steps(self, proposal: Proposal | None) -> tuple[float, float]:
+        """The whole run's seconds of validation and saving: the original's, and the proposal's."""
+        original, own = self.prover.rehearsed_original, proposal.rehearsal if proposal else None
+        if not (proposal and own and original) or any(c.slow_start for c in proposal.stack):
+            both = original or own, own or original
+            before, after = (e.seconds_between_steps(*self._run) if e else 0.0 for e in both)
+            return before, after
+        before = after = own.seconds_between_steps(*self._run)
+        for kind in BETWEEN_STEPS:
+            # The first is the slowest, so only as many as both have had are compared.
+            pairs = list(zip(original.times(kind), own.times(kind), strict=False))
+            gap = statistics.fmean(theirs - ours for theirs, ours in pairs) if pairs else 0.0
+            before += gap * own.count(kind, *self._run)
+        return max(0.0, before), after
 
     def run_time(self, proposal: Proposal | None) -> RunTime | None:
         """Of the original. None if its length is unknown."""
         if not (steps := self.prover.steps):
             return None
-        survey = self.prover.survey
-        timed = proposal and proposal.outcome and proposal.outcome.reference.step_ms
-        seen = self.prover.original if self.prover.has_rehearsed_the_original else None
-        other = self._between_steps(seen or (proposal.rehearsal if proposal else None))
-        # A comparison has more steps, but its short turns make them a little slower.
-        alone = survey.step_seconds + survey.phases.get(EPOCH_START, 0.0)
-        step = (timed / 1000 + alone) / 2 if timed else alone
-        return RunTime(steps, survey.start_seconds, step, other)
+        survey, outcome = self.prover.survey, proposal.outcome if proposal else None
+        step = survey.step_seconds + survey.phases.get(EPOCH_START, 0.0)
+        if outcome and outcome.reference.step_ms:  # each reading counts by its length
+            timed = sum(e.reference_ms * e.reference_steps for e in outcome.rounds) / 1000
+            readings = step, outcome.reference.step_ms / 1000
+            step = statistics.fmean(readings, [max(READING_SECONDS, step), timed])
+        return RunTime(steps, survey.start_seconds, step, self._between_steps(proposal)[0])
 
     def extra_seconds(self, proposal: Proposal, is_worst_case: bool = False) -> float:
         """What the change costs once, and between the steps."""
@@ -43,11 +59,9 @@ class Estimator:
         extra = max(proposal.one_off_seconds, warming)
         if self.prover.is_script and not all(card.is_tried for card in proposal.plugins):
             extra += RUN_START_SECONDS
-        if (run := proposal.rehearsal) and self.prover.has_rehearsed_the_original:
-            original, own = map(self._between_steps, (self.prover.original, run))
-            extra += (
-                max(0.0, own - original) if is_worst_case else extra_between_steps(original, own)
-            )
+        original, own = self._between_steps(proposal)
+        extra += max(0.0, own - original) if is_worst_case else extra_between_steps(original, own)
+        run = proposal.rehearsal
         if run and any(card.slow_start for card in proposal.stack):  # as a short last batch does
             extra += extra_between_steps(
                 len(run.laps) * (after.step_ms or 0) / 1000, run.stepping_seconds

@@ -79,7 +79,7 @@ class LadderEnding:
         if not (proposal.outcome and self.prover.steps and result.share_saved()):
             return True
         with contextlib.suppress(OutOfTime):
-            _ = self.prover.original
+            self.prover.rehearse_the_original(beside=proposal)
         rungs = (rung for rung in result.rungs if rung.name in result.recommended)
         slow = {card.name for card in proposal.stack if card.slow_start}
         one_offs = [rung.one_off_seconds or 0.0 for rung in rungs if rung.name in slow]

@@ -107,7 +107,8 @@ class Pipeline:
             )
             if failure_later := proposal.rehearsal.failure:
                 return self._after_a_failure(proposal, kept, LATER + str(failure_later))
-            _ = self.prover.original  # whatever speeds the steps up may slow validation down
+            # Whatever speeds the steps up may slow validation down.
+            self.prover.rehearse_the_original(beside=proposal)
         seconds, is_strict = self.budget.left(), self.budget.strict
         self.on_seconds_left(max(seconds, self._forecast.fresh_race().least))
         # It takes the pairs that a verdict needs, but is not extended to get a better one.

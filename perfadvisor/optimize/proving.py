@@ -9,7 +9,7 @@ from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.survey import Survey
-from perfadvisor.optimize.rehearsal import Rehearsal, rehearse
+from perfadvisor.optimize.rehearsal import BETWEEN_STEPS, Rehearsal, rehearse, short_epochs
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Fault
@@ -67,6 +67,7 @@ class Prover:
     _one_offs: dict[str, float] = field(default_factory=dict)
     _answers: list[Numerics] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    rehearsed_original: Rehearsal | None = None
 
     @property
     def is_script(self) -> bool:
@@ -154,9 +155,17 @@ class Prover:
         self.on_activity("running the original with short epochs")
         return rehearse(self.runner, self.survey, [], None, self.steps)
 
-    @property
-    def has_rehearsed_the_original(self) -> bool:
-        return "original" in vars(self)
+    def rehearse_the_original(self, beside: Proposal | None = None) -> None:
+        """As far as it takes to compare its validation and saving with those of `beside`."""
+        own = beside.rehearsal if beside else None
+        is_known = "original" in vars(self)
+        if is_known or not (beside and own) or any(card.slow_start for card in beside.stack):
+            self.rehearsed_original = self.original
+        elif self.rehearsed_original is None and any(map(own.times, BETWEEN_STEPS)):
+            self.on_activity("running the original with short epochs")
+            is_brief = short_epochs(self.survey) is not None
+            found = rehearse(self.runner, self.survey, [], None, self.steps, is_brief=is_brief)
+            self.rehearsed_original = found
 
     def rehearse(
         self, stack: list[Card], plugins: list[Card], target: Target | None = None

@@ -22,7 +22,7 @@ SECONDS = 8.0
 MOST_SECONDS = 90.0
 #: A run with no more short epochs than this is left to reach its end.
 FEW_EPOCHS = 5
-_BETWEEN_STEPS = ("validation", "saving")
+BETWEEN_STEPS = ("validation", "saving")
 
 
 @dataclass
@@ -46,21 +46,27 @@ class Rehearsal:
         seen = [words for kind, words in kinds.items() if any(kind in e.aside for e in self.laps)]
         return [*seen, *(["the script's end"] if self.has_ended else [])]
 
+    def times(self, kind: str) -> list[float]:
+        """The seconds of each validation, or of each save."""
+        return [lap.aside[kind] for lap in self.laps if kind in lap.aside]
+
+    def count(self, kind: str, schedule: Schedule, steps: int, epoch: int | None) -> int:
+        """How often the real run does that, if it has that many `steps`, and as many an `epoch`."""
+        seen = [lap for lap in self.laps if kind in lap.aside]
+        period = schedule.validates_every if kind == "validation" else schedule.saves_every
+        if seen and all(EPOCH_START in lap.aside for lap in seen):
+            period = period or epoch
+        # What comes in every step is a part of the step. The last one is in the script's end.
+        is_periodic = seen and period and period > 1
+        return max(len(seen), steps // period - self.has_ended if period and is_periodic else 0)
+
     def seconds_between_steps(self, schedule: Schedule, steps: int, epoch: int | None) -> float:
-        """Of the real run, which has that many `steps`, and as many in an `epoch`."""
-        starting = sum(
-            e.aside.get(kind, 0.0) for e in self.laps for kind in (EPOCH_START, FIRST_BATCH)
-        )
+        """Of the real run."""
+        starting = sum(sum(self.times(kind)) for kind in (EPOCH_START, FIRST_BATCH))
         seconds = max(0.0, self.seconds - self.stepping_seconds - starting)
-        periods = schedule.validates_every, schedule.saves_every
-        for kind, period in zip(_BETWEEN_STEPS, periods, strict=True):
-            seen = [lap for lap in self.laps if kind in lap.aside]
-            if seen and all(EPOCH_START in lap.aside for lap in seen):
-                period = period or epoch
-            # What comes in every step is a part of the step. The last one is in the script's end.
-            if seen and period and period > 1:
-                unseen = max(0, steps // period - len(seen) - self.has_ended)
-                seconds += unseen * statistics.fmean(lap.aside[kind] for lap in seen)
+        for kind in filter(self.times, BETWEEN_STEPS):
+            unseen = self.count(kind, schedule, steps, epoch) - len(self.times(kind))
+            seconds += unseen * statistics.fmean(self.times(kind))
         return seconds
 
 
@@ -79,8 +85,9 @@ def rehearse(
     target: Target | None,
     steps: int | None,
     may_compile: bool = False,
+    is_brief: bool = False,
 ) -> Rehearsal:
-    """`steps` are those of the real run."""
+    """`steps` are those of the real run. One that `is_brief` stops after its first epoch."""
     found, epoch = Rehearsal(), survey.statuses[0].steps_per_epoch
     cut = short_epochs(survey)
     is_short = bool(cut and steps and epoch and steps / epoch <= FEW_EPOCHS)
@@ -101,7 +108,9 @@ def rehearse(
                 is_through = not cut or any(EPOCH_START in lap.aside for lap in found.laps)
                 is_through |= len(found.laps) > 4 * STEPS_IN_AN_EPOCH  # the cut did not take
                 is_uncut = len(found.laps) > (FEW_EPOCHS + 1) * STEPS_IN_AN_EPOCH
-                if is_through and found.seconds > SECONDS and (is_uncut or not is_short):
+                is_through |= is_brief and bool(found.times("validation"))
+                is_done = is_brief or (found.seconds > SECONDS and (is_uncut or not is_short))
+                if is_through and is_done:
                     return found
         except WorkerFailed as failure:
             found.has_ended = failure.fault.kind == "finished"

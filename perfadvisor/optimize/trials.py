@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.runner import Runner
@@ -14,8 +15,22 @@ from perfadvisor.results.cards import Card
 
 TRIAL_SECONDS, TURN_SECONDS = 2.5, 0.1
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 12
+#: Fewer rounds cannot show their own spread, and the two sides get different batches.
+ROUNDS_FOR_A_SPREAD, SPREAD_OF_BATCHES = 3, 0.25
 #: Each side's first step after a switch, and the fewest rounds.
 FEWEST_STEPS = 1 + 2 * FEWEST_ROUNDS
+
+
+class Reading(NamedTuple):
+    """A share of the step that was saved, and its standard error."""
+
+    share: float
+    error: float
+
+    def weighed_with(self, guess: float) -> float:
+        """A few noisy steps must not overrule a likely gain. Guesses are high, and very rough."""
+        trust = guess**2 / (guess**2 + self.error**2) if guess and self.error else 1.0
+        return trust * self.share + (1 - trust) * guess / 2
 
 
 def _saved(before: Sequence[Turn], after: Sequence[Turn], changed: Sequence[Card]) -> float:
@@ -54,13 +69,14 @@ class Trials:
         start = survey.start_seconds if is_cold else survey.restart_seconds
         return 2 * start + max(TRIAL_SECONDS, 12 * step)
 
-    def share_saved(self, before: list[Card], after: list[Card]) -> float:
-        """Of a step. Raises `WorkerFailed`."""
+    def share_saved(self, before: list[Card], after: list[Card]) -> Reading:
+        """Raises `WorkerFailed`."""
         self.made.append((before, after))
         changed = [card for card in (*before, *after) if (card in before) != (card in after)]
         if not self.switches(changed):
             budget = Budget(self.cost(changed), strict=True)
-            return 1 - 1 / self.runner.race(before, after, budget).estimate.interval.value
+            found = self.runner.race(before, after, budget).estimate
+            return Reading(1 - 1 / found.interval.value, found.half_width / 2)
         stacks = [[card for card in stack if self.switches([card])] for stack in (before, after)]
         while True:
             try:
@@ -70,7 +86,7 @@ class Trials:
                 if not self.runner.timeouts.learn_length(failure):
                     raise
 
-    def _switched(self, stacks: list[list[Card]], changed: list[Card]) -> float:
+    def _switched(self, stacks: list[list[Card]], changed: list[Card]) -> Reading:
         steps = round(TURN_SECONDS / self.survey.step_seconds)
         pace = Pace(max(1, min(steps, self.runner.timeouts.step_limit // 8)))
         first = self.runner.resident(1 + 2 * FEWEST_ROUNDS * pace.steps)
@@ -87,4 +103,9 @@ class Trials:
             if on.turns[-1].step_seconds > 3 * max(turn.step_seconds for turn in off.turns):
                 break
         step = statistics.median(turn.step_seconds for turn in off.turns)
-        return _saved(off.turns, on.turns, changed) / step
+        rounds = [
+            _saved([a], [b], changed) / step for a, b in zip(off.turns, on.turns, strict=True)
+        ]
+        is_few = len(rounds) < ROUNDS_FOR_A_SPREAD
+        spread = SPREAD_OF_BATCHES if is_few else statistics.stdev(rounds)
+        return Reading(_saved(off.turns, on.turns, changed) / step, spread / len(rounds) ** 0.5)

@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import itertools
 import os
 import shutil
 import sys
@@ -25,7 +26,8 @@ from perfadvisor.worker.process import free_port
 
 #: A rank that lost its peer may end a moment before the peer's own end is seen.
 _PEERS_END_SECONDS, _EXPLAINING_SECONDS = 1, 2
-_LOG_TAIL_BYTES = 1 << 20
+#: Of a longer log, half of this is kept from its start and half from its end.
+_MOST_LOG_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class Processes:
     ) -> None:
         self.folder = scratch.new_folder()
         self.parts: Parts | None = None
+        self._script: psutil.Process | None = None
         self._most_free, self._began = shutil.disk_usage(self.folder).free, time.time()
         if scratch.nodes:
             part = Part(scratch.nodes.own_name, free_port())
@@ -206,9 +209,20 @@ class Processes:
             self.has_ended(wait_seconds=_EXPLAINING_SECONDS)
         return found
 
+    def _bytes_in_shared_memory(self) -> int:
+        """In the files of /dev/shm, as the script sees it. A loader's batches have no names."""
+        if self.launch.why_no_step is None:
+            return 0
+        if self._script is None:
+            self._script = next(itertools.islice(self._all(), 1, None), None)
+        if self._script is None:
+            return 0
+        return _bytes_in(Path(f"/proc/{self._script.pid}/root/dev/shm"), self._began)
+
     def written_too_much(self) -> Fault | None:
         """Adding its files up is slow, so that waits until the disk has lost as much."""
-        limit, free = self.launch.write_limit, shutil.disk_usage(self.folder).free
+        limit = self.launch.write_limit - self._bytes_in_shared_memory()
+        free = shutil.disk_usage(self.folder).free
         self._most_free = max(self._most_free, free)
         if (lost := self._most_free - free) <= limit / 2:
             return None
@@ -219,20 +233,23 @@ class Processes:
         if written <= limit:
             return None
         self._most_free = free
-        return Fault("error", too_much_written(limit))
+        return Fault("error", too_much_written(self.launch.write_limit))
 
     def kill(self) -> None:
         for tree in self.trees.values():
             tree.kill()
 
     def output(self) -> str:
-        tails = []
+        parts = []
         for path in [*sorted(self.folder.glob("log of *")), self.folder / "log"]:
             with contextlib.suppress(OSError), path.open("rb") as log:
-                log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-                tails += [f"--- the {path.name} ---"] * bool(self.parts)
-                tails.append(log.read().decode(errors="replace"))
-        return "\n".join(tails)
+                parts += [f"--- the {path.name} ---"] * bool(self.parts)
+                if (excess := path.stat().st_size - _MOST_LOG_BYTES) > 0:
+                    parts.append(log.read(_MOST_LOG_BYTES // 2).decode(errors="replace"))
+                    parts.append(f"--- {excess:,} bytes are left out ---")
+                    log.seek(excess, os.SEEK_CUR)
+                parts.append(log.read().decode(errors="replace"))
+        return "\n".join(parts)
 
     def close(self) -> None:
         self.kill()

@@ -1,10 +1,15 @@
-"""A connection between two nodes of one job: lines of JSON, once each has proved that it is one."""
+"""A connection between two nodes of one job: lines of JSON over TLS.
+
+The nodes share a key and no certificate, and the standard library has no pre-shared keys before
+Python 3.13. So the TLS session is anonymous, and each node then signs that very session with the
+key, which no one in between can repeat in another. The listening node speaks only after that.
+"""
 
 import contextlib
 import hmac
 import json
-import secrets
 import socket
+import ssl
 from typing import Any
 
 from perfadvisor.errors import Failure
@@ -22,34 +27,56 @@ class Stranger(Exception):
     """The peer is of another job, or is no perfadvisor at all."""
 
 
+def _context(is_first: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_first else ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    # TLS 1.3 has no anonymous key exchange.
+    context.minimum_version = context.maximum_version = ssl.TLSVersion.TLSv1_2
+    context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
+    try:
+        context.set_ciphers("AECDH-AES256-SHA:@SECLEVEL=0")
+    except ssl.SSLError:
+        raise Failure(
+            "this Python's OpenSSL has no anonymous key exchange, which the nodes need. "
+            "Run perfadvisor in another Python."
+        ) from None
+    return context
+
+
 class Link:
     def __init__(self, connection: socket.socket, name: str) -> None:
         self.connection, self.name = connection, name
         self._held = bytearray()
 
     def greet(self, key: bytes, is_first: bool, about: Message) -> Message:
-        """Returns what the peer says about itself. Each signs a number that the other chose."""
+        """Returns what the peer says about itself."""
 
-        def signature(of_first: bool, nonce: object, said: object) -> str:
-            signed = json.dumps([of_first, nonce, said], sort_keys=True).encode()
-            return hmac.new(key, signed, "sha256").hexdigest()
+        def signature(of_first: bool) -> bytes:
+            session = secured.get_channel_binding("tls-unique")
+            if not session or secured.session_reused:
+                raise Stranger
+            return hmac.new(key, bytes([of_first]) + session, "sha256").hexdigest().encode()
 
-        def exchange(message: Message) -> Any:
-            self.connection.sendall(json.dumps(message).encode() + b"\n")
-            with self.connection.makefile("rb", 0) as lines:
-                return json.loads(lines.readline(GREETING_BYTES))
+        def read_line() -> bytes:
+            with secured.makefile("rb", 0) as lines:
+                return lines.readline(GREETING_BYTES).strip()
 
         self.connection.settimeout(GREETING_SECONDS if is_first else 20 * GREETING_SECONDS)
         try:
-            theirs = exchange({"nonce": (ours := secrets.token_hex(16))})["nonce"]
-            answer = exchange({"about": about, "signature": signature(is_first, theirs, about)})
-            expected = signature(not is_first, ours, answer["about"])
-            if not hmac.compare_digest(expected, answer["signature"]):
+            secured = _context(is_first).wrap_socket(self.connection, server_side=is_first)
+            self.connection = secured
+            if not is_first:
+                secured.sendall(signature(False) + b"\n")
+            if not hmac.compare_digest(read_line(), signature(not is_first)):
                 raise Stranger
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            if is_first:
+                secured.sendall(signature(True) + b"\n")
+            secured.sendall(json.dumps(about).encode() + b"\n")
+            theirs = dict(json.loads(read_line()))
+        except (OSError, ValueError):
             raise Stranger from None
         self.connection.settimeout(None)
-        return dict(answer["about"])
+        return theirs
 
     def give_up_after(self, seconds: float) -> None:
         """A dead machine says nothing, so the kernel keeps asking."""
@@ -64,7 +91,7 @@ class Link:
 
     def _lost(self, error: OSError | None) -> NodeLost:
         how = "it stopped answering" if isinstance(error, TimeoutError) else "its command ended"
-        if error and not isinstance(error, TimeoutError | ConnectionError):
+        if error and not isinstance(error, TimeoutError | ConnectionError | ssl.SSLError):
             how = str(error.strerror).lower()
         return NodeLost(f"{self.name} was lost: {how}. Start the command again on every node.")
 

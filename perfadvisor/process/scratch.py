@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -20,7 +21,16 @@ from perfadvisor.protocol import TEMPLATE_VARIABLE
 
 _LONGEST_TMPDIR = 45
 # Under a profiler, which adds a thread to every process, Python would warn of the keeper's fork.
+_LEAST_ROOM = 2**22
 _KEEPER = (sys.executable, "-I", "-S", "-Wignore", str(Path(__file__).with_name("keeper.py")))
+
+
+def require_room(folder: Path | str, least: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < least:
+        raise Failure(
+            f"no space left in TMPDIR: {tempfile.gettempdir()} has {free >> 10:,} KiB free. "
+            "Free some, or set TMPDIR to another folder."
+        )
 
 
 def entry_command(module: str) -> list[str]:
@@ -66,6 +76,7 @@ class Scratch:
     def __enter__(self) -> Self:
         # Loader workers put sockets in here, and a socket's path is limited to 107 bytes.
         parent = None if len(tempfile.gettempdir()) <= _LONGEST_TMPDIR else "/tmp"
+        require_room(parent or tempfile.gettempdir(), _LEAST_ROOM)
         self.folder = Path(tempfile.mkdtemp(prefix="perfadvisor-", dir=parent)).resolve()
         # Every keeper holds this pipe too, so the folder goes only after its last writer.
         read_end, self._in_use = os.pipe()

@@ -11,7 +11,7 @@ from typing import Any, Self
 from perfadvisor import protocol
 from perfadvisor.process.launcher import Processes
 from perfadvisor.process.ranks import Ranks
-from perfadvisor.process.scratch import Scratch
+from perfadvisor.process.scratch import Scratch, require_room
 from perfadvisor.process.target import Target
 from perfadvisor.protocol import Fault, Gathered, Mode, Ready, Reply, Request
 from perfadvisor.results.cards import Card
@@ -20,6 +20,7 @@ from perfadvisor.worker.process import profiler_attached
 
 _POLL_SECONDS = 0.25
 _LAST_WORDS_SECONDS = 5
+_FULL_BYTES = 2**18
 _NOT_ONE_JOB = "its copies on the nodes do not form one process group. Start it as a single task"
 _STILL_STARTING = (
     "it was still starting{at}, or it trains where no step is seen: outside the main thread, or "
@@ -39,6 +40,7 @@ class WorkerFailed(Exception):
 
 
 def failure_of(processes: Processes, fault: Fault, stack: Sequence[Card]) -> WorkerFailed:
+    require_room(processes.folder, _FULL_BYTES)  # then it could not even say why it failed
     output = processes.output()
     remedy = None if fault.kind == "finished" else processes.launch.remedy(fault.text, output)
     return WorkerFailed(fault, stack, output, remedy)

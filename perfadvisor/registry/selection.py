@@ -135,7 +135,10 @@ def select_all(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:
 def _select_many(
     cards: Sequence[Card], wanted: Sequence[Card], named: Sequence[Card] = ()
 ) -> list[Card]:
-    chosen = sorted([*named, *(find(cards, c.name) for c in wanted)], key=lambda card: card.order)
+    others = [
+        find(cards, c.name).unnamed() for c in wanted if c.unless_named != "skip" or c.is_file
+    ]
+    chosen = sorted([*named, *others], key=lambda card: card.order)
     for card in chosen:
         missing = [name for name in card.requires if not any(c.answers_to(name) for c in cards)]
         if missing:

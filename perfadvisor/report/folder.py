@@ -11,6 +11,7 @@ from typing import Self
 
 from perfadvisor.errors import BadInput
 from perfadvisor.files import state_folder, write_atomically
+from perfadvisor.masking import masked
 from perfadvisor.report.outputs import Outputs, invocation
 from perfadvisor.results.base import Result
 
@@ -40,7 +41,8 @@ class ResultFolder:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{kind}-{secrets.token_hex(2)}"
         path = state_folder() / name
         try:
-            path.mkdir(parents=True)
+            path.mkdir(0o700, parents=True)
+            path.parent.chmod(0o700)  # which also covers the results of earlier releases
         except OSError as error:
             raise BadInput(
                 f"cannot save results in {path.parent}: {error.strerror}. "
@@ -60,7 +62,7 @@ class ResultFolder:
 
     def save(self, result: Result) -> None:
         result.invocation = result.invocation or invocation()
-        write_atomically(self.result_file, result.to_json())
+        write_atomically(self.result_file, result.to_json(), is_private=True)
         self._latest = result
         self._outputs.write_json(result)
 
@@ -70,6 +72,6 @@ class ResultFolder:
 
     def save_log(self, name: str, output: str) -> str:
         number = len(list(self.path.glob("*.log"))) + 1
-        path = self.path / f"{number}-{re.sub(r'[^A-Za-z0-9_]+', '_', name)}.log"
-        write_atomically(path, output)
+        path = self.path / f"{number}-{re.sub(r'[^A-Za-z0-9_]+', '_', masked(name))}.log"
+        write_atomically(path, masked(output), is_private=True)
         return str(path)

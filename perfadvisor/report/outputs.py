@@ -13,6 +13,7 @@ from perfadvisor.files import (
     require_writable,
     write_atomically,
 )
+from perfadvisor.masking import masked_data
 from perfadvisor.results.base import Result
 
 _FLAGS = ("--json", "--html", "--markdown")
@@ -65,7 +66,10 @@ class Outputs:
             from perfadvisor.report.formats import to_html, to_markdown
             from perfadvisor.report.pages import build_page
 
-            page = build_page(result)
+            # Before the page is made, since that escapes and shortens its text.
+            fields = result.model_dump()
+            safe = masked_data(fields)
+            page = build_page(result if safe is fields else type(result).model_validate(safe))
             for path, write in ((self.html, to_html), (self.markdown, to_markdown)):
                 if path:
                     write_atomically(path, write(page))

@@ -10,6 +10,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from perfadvisor.masking import masked
 from perfadvisor.results.base import Interval, Result
 
 #: What the terminal shows of a result, from top to bottom.
@@ -34,7 +35,7 @@ def console(stderr: bool = False) -> Console:
 
 def text(value: object, style: str = "") -> Text:
     # Control characters in a name or a script's output could rewrite the screen.
-    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", str(value)), style=style)
+    return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", masked(str(value))), style=style)
 
 
 def verdict_text(verdict: str | None) -> Text:

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from perfadvisor.masking import masked_data
+
 SCHEMA = 1
 
 Verdict = Literal[
@@ -76,5 +78,5 @@ class Result(BaseModel):
 
     def to_json(self) -> str:
         """A name that is not UTF-8 is escaped, which pydantic's own writer would refuse."""
-        fields = _finite(self.model_dump(by_alias=True))
+        fields = masked_data(_finite(self.model_dump(by_alias=True)))
         return json.dumps(fields, indent=1, ensure_ascii=False, default=str) + "\n"

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from perfadvisor.hooks import Changes, Edit, Goal, HostName
+from perfadvisor.hooks import Changes, Edit, Goal, HostName, UnlessNamed
 from perfadvisor.protocol import PluginSpec
 
 
@@ -38,6 +38,7 @@ class Card(BaseModel):
     computes_in: Literal["bf16", "fp16"] | None = None
     own_options: list[str] = []
     requires_in: list[HostName] = ["workload", "script"]
+    unless_named: UnlessNamed = "try"
 
     location: str = ""
     source: str = ""
@@ -68,6 +69,11 @@ class Card(BaseModel):
 
     def within(self, host: HostName) -> "Card":
         return self if host in self.requires_in else self.model_copy(update={"requires": []})
+
+    def unnamed(self) -> "Card":
+        """As it is tried if the user has not named it."""
+        no_edit: dict[str, object] = {"patch": [], "own_options": [], "framework_options": {}}
+        return self.model_copy(update=no_edit) if self.unless_named == "no_edit" else self
 
     def choosing(self, choice: str | None) -> "Card":
         return self.model_copy(update={"choice": choice})

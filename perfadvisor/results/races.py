@@ -156,6 +156,8 @@ class HandedOver(Result):
     optimized_command: list[str] | None = None
     #: The optimizations that this command turns on with `perfadvisor run`, and not by an edit.
     left_to_run: list[str] = []
+    #: The SHA-256 of each of the user's modules, configs and plugin files that took part.
+    sources: dict[str, str] = {}
 
 
 class LadderResult(HandedOver):

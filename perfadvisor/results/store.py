@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from perfadvisor.errors import BadInput
+from perfadvisor.masking import masked_data, remember
 from perfadvisor.results import races, training
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import SCHEMA, Result
@@ -58,8 +59,11 @@ def read_result(path: Path) -> Result:
     kind = str(stored.get("kind"))
     if kind not in KINDS:
         raise BadInput(f"{path} is a result of the kind {kind!r}. {advice}")
+    # An earlier release stored its command as it was typed.
+    settings = stored["settings"] if isinstance(stored.get("settings"), dict) else {}
+    remember(map(str, (stored.get("invocation"), settings.get("command"))))
     try:
-        return _with_goals(KINDS[kind].model_validate(stored))
+        return _with_goals(KINDS[kind].model_validate(masked_data(stored)))
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"]))

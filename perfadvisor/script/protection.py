@@ -66,8 +66,8 @@ METHODS = (
         "copy",
         "the script runs in a copy of this folder; large data sets and files elsewhere are NOT "
         "protected",
-        f"every file outside this folder, data sets of over {MOST_FILES:,} files, and any that the "
-        "script reaches by an absolute path or a link",
+        f"every file outside this folder, data sets of over {MOST_FILES:,} files, virtual "
+        "environments, and any file that the script reaches by an absolute path or a link",
     ),
 )
 

@@ -24,8 +24,10 @@ from perfadvisor.process.launcher import too_much_written
 from perfadvisor.process.target import Launch
 from perfadvisor.protocol import (
     ARGUMENTS_VARIABLE,
+    CONFIGS_VARIABLE,
     HEARTBEAT_FILE,
     NOTING_VARIABLE,
+    READ_ONLY_MAP_FILE,
     Fault,
     Mode,
     Status,
@@ -142,6 +144,8 @@ class ScriptTarget:
                 launch.own_variables[ARGUMENTS_VARIABLE] = json.dumps([len(old) - same, new[same:]])
         elif mode.notes_imports:
             launch.own_variables[NOTING_VARIABLE] = str(self._notes)
+        if mode.notes_sources:
+            launch.own_variables[CONFIGS_VARIABLE] = "1"
         if mode.checking or launch.may_fork:
             launch.variables["PYTHONHASHSEED"] = "0"
         return launch
@@ -150,8 +154,9 @@ class ScriptTarget:
         said = fault + output[-2000:]
         if self.protection and (folder / IN_MEMORY_FILE).exists() and re.search(_FULL, said):
             return too_much_written(self.protection.memory_bytes)
-        if not self.network.why_open and self.network.is_missed_in(fault, output):
-            return "its network is closed, and --allow-network opens it"
+        with contextlib.suppress(OSError):
+            if re.search("read-only|SIGSEGV", said):
+                return (folder / READ_ONLY_MAP_FILE).read_text()
         return next((remedy for sign, remedy in _REMEDIES.items() if sign in fault), None)
 
     @property

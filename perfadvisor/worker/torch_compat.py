@@ -429,6 +429,11 @@ def count_hooks(model: nn.Module) -> int:
     return sum(len(getattr(layer, kind)) for layer in model.modules() for kind in kinds)
 
 
+def forward_hooks(layer: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The layer's own dictionaries: of those before its pass, and of those after it."""
+    return layer._forward_pre_hooks, layer._forward_hooks
+
+
 def call_uncompiled(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
 

@@ -5,7 +5,7 @@ import pytest
 from helpers import perfadvisor, write_plugin
 from hypothesis import given
 from hypothesis import strategies as st
-from traces import Trace, advise, ids
+from traces import HALF_PRODUCT, Trace, advise, ids
 
 from perfadvisor.advisor.advice import Subject
 from perfadvisor.advisor.names import readable
@@ -209,3 +209,27 @@ def test_spans_behave_as_sets(first, second):
     for ours, expected in ((x | y, a | b), (x & y, a & b), (x - y, a - b)):
         assert set(np.flatnonzero(ours.contains(np.arange(40.0)))) == expected
         assert ours.length == len(expected)
+
+
+def test_work_that_was_queued_before_the_trace_began_belongs_to_no_step():
+    trace = Trace()
+    trace.add("kernel", HALF_PRODUCT, trace.now, 30_000, correlation=10**6)
+    trace.gpu_free = trace.now + 30_000
+    step_ms = advise(trace.steps(backward=lambda t: t.kernels(gap=10)).save()).ranks[0].step_ms
+    assert step_ms.high == pytest.approx(10, abs=0.1)
+
+
+@pytest.mark.parametrize("marks", ["ProfilerStep#", "unmarked"])
+def test_allocating_as_much_in_every_step_is_a_finding_and_no_start_up(marks):
+    def step(trace):
+        for call in ("hipMalloc", "hipFree") * 20:
+            trace.host(call, 2000, "cuda_runtime")
+
+    def backward(trace):
+        trace.kernels()
+        trace.host("Optimizer.step#SGD.step", 10)
+
+    trace = Trace().steps(step, backward, count=5)
+    for event in trace.events:
+        event["name"] = event["name"].replace("ProfilerStep#", marks)
+    assert ids(advise(trace.save()))[0] == "device_allocations"

@@ -1,5 +1,6 @@
 """One command, started on each of two hosts."""
 
+import contextlib
 import json
 import pickle
 import socket
@@ -15,6 +16,7 @@ from perfadvisor.commands._nodes.joining import own_command
 from perfadvisor.commands._nodes.meeting import KEY_VARIABLE, Meeting
 from perfadvisor.commands._nodes.membership import Membership, find_membership
 from perfadvisor.errors import BadInput
+from perfadvisor.process.link import Link, Stranger, _context
 from perfadvisor.worker.process import free_port
 
 #: It takes torchrun's flags itself, which spares each worker a second import of torch.
@@ -37,7 +39,7 @@ def on_both(hosts, *flags, variables=()):
     for rank, host in enumerate(hosts):
         Path(host, "train.py").write_text(SCRIPT)
         script = [sys.executable, "train.py", "--nnodes", 2, "--master-addr", FIRST]
-        words = [*flags, "--json", "r.json", "--", *script, "--node-rank", rank]
+        words = [*flags, "--allow-network", "--json", "r.json", "--", *script, "--node-rank", rank]
         started.append(start(host, ["-m", "perfadvisor", *words], variables))
     return started
 
@@ -127,6 +129,30 @@ def test_only_a_peer_with_the_jobs_key_is_let_in(monkeypatch, capsys):
     assert capsys.readouterr().err.count("Turned away") == 3
     link.connection.close()
     found[0].end(0, "")
+
+
+def test_a_stranger_is_told_nothing_and_a_node_in_between_is_found_out():
+    def greeting(connection, is_first, key):
+        link = Link(connection, "")
+        with contextlib.suppress(Stranger), link.connection:
+            heard.append(link.greet(key, is_first, {"host": "our-host"}))
+        link.connection.close()
+
+    def started(*arguments):
+        (thread := threading.Thread(target=greeting, args=arguments)).start()
+        return thread
+
+    heard, (first, stranger), (node, between) = [], socket.socketpair(), socket.socketpair()
+    threads = [started(first, True, b"key"), started(node, False, b"key")]
+    with (
+        _context(is_first=True).wrap_socket(between, server_side=True) as to_the_node,
+        _context(is_first=False).wrap_socket(stranger) as to_the_first,
+    ):
+        to_the_first.sendall(to_the_node.recv(4096))
+        assert to_the_first.recv(4096) == b"" and "AES256" in to_the_first.cipher()[0]
+    for thread in threads:
+        thread.join()
+    assert not heard
 
 
 SLURM = {"SLURM_PROCID": "1", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "4", "MASTER_ADDR": "a"}

@@ -15,7 +15,6 @@ import pytest
 from helpers import PERFADVISOR, perfadvisor, result_of, squeezed, write_plugin
 
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.script.outside import Network
 from perfadvisor.script.protection import strongest_protection
 
 LOOP = """\
@@ -84,7 +83,7 @@ with contextlib.suppress(OSError): socket.socket(socket.AF_UNIX).connect("tracke
     assert not asked and "closed: the script reaches no server" in done.stdout + done.stderr
 
 
-def test_a_script_that_streams_gets_the_network_but_no_tracker_or_upload(server):
+def test_a_script_that_streams_gets_the_network_only_if_allowed_and_no_tracker_or_upload(server):
     address, asked = server
     Path("wandb.py").write_text(TRACKER.format(address))
     before = f"""import urllib.request, wandb
@@ -95,12 +94,12 @@ wandb.init("mine", "online")
         before += f"""os.environ["HF_ENDPOINT"] = "{address}"
 from huggingface_hub import create_repo, upload_folder
 upload_folder(repo_id=create_repo("me/model", token="none").repo_id, folder_path=".")"""
-    refused = perfadvisor(*CHECK, "--no-network", *on(before), code=1)
-    assert "--allow-network opens it" in squeezed(refused.stderr) and not asked
-    result, done = result_of(*CHECK, *on(before))
+    refused = perfadvisor(*CHECK, *on(before), code=1)
+    assert "add --allow-network" in squeezed(refused.stderr) and not asked
+    result, done = result_of(*CHECK, "--allow-network", *on(before))
     assert result["rungs"][1]["numerics"] == "same" and set(asked) == {"GET /data"}
     said = squeezed(done.stdout + done.stderr)
-    assert "It gets the network from now on" in said and "OPEN, because" in said
+    assert "OPEN, because" in said
 
 
 def test_writes_past_the_limit_end_the_worker():
@@ -121,6 +120,22 @@ assert numpy.memmap('own')[0] == 7"""
     assert result_of(*flags, *on(mapping))[0]["rungs"][1]["numerics"] == "same"
     done = perfadvisor(*flags, *on("open('data.bin', 'r+b')"), code=1)
     assert "its 20.0 GiB. Open it read-only" in squeezed(done.stderr)
+
+
+def test_what_is_written_to_a_mapped_file_is_read_back_or_the_script_is_refused():
+    Path("data.bin").write_bytes(bytes(20 * 2**20))
+    os.utime("data.bin", (0, 0))
+    writing = """import numpy; numpy.memmap('data.bin')[-1] = 7
+assert numpy.memmap('data.bin', mode='r')[-1] == 7"""
+    assert result_of(*CHECK, *on(writing))[0]["rungs"][1]["numerics"] == "same"
+    done = perfadvisor(*CHECK, "--write-limit", 0.01, *on(writing), code=1)
+    assert "'data.bin' was mapped read-only" in squeezed(done.stderr)
+
+
+def test_shared_memory_counts_towards_the_write_limit():
+    writing = "open('/dev/shm/cache', 'wb').write(bytes(2**26)); time.sleep(1)"
+    done = perfadvisor(*CHECK, "--write-limit", 0.03, *on(writing), code=1)
+    assert "raise --write-limit" in squeezed(done.stderr)
 
 
 def test_a_script_can_ask_its_terminal_for_its_size():
@@ -176,16 +191,3 @@ for first in ("wandb", "h5py"):
     subprocess.run([sys.executable, "-c", code], check=True)"""
     result, _ = result_of(*CHECK, "--allow-network", *on(before))
     assert result["rungs"][1]["numerics"] == "same" and not asked
-
-
-@pytest.mark.parametrize(
-    ("output", "is_missed"),
-    [
-        ("OSError: (['curl', '-s', 'x.tar'],): exit 6 (read)", True),
-        ("[rank1]: requests.exceptions.ConnectionError: too many tries", True),
-        ('  File "offline_rl/train.py", line 3\nKeyError: 1', False),
-        ("Using the cached version (offline mode is enabled).\nRuntimeError: out of memory", False),
-    ],
-)
-def test_only_an_error_of_the_network_opens_it(output, is_missed):
-    assert Network().is_missed_in("the process exited with 1", output) == is_missed

@@ -13,6 +13,7 @@ from perfadvisor.commands._nodes.meeting import Meeting
 from perfadvisor.commands._nodes.membership import find_membership
 from perfadvisor.commands._setup import protected_script
 from perfadvisor.errors import BadInput, Failure
+from perfadvisor.masking import masked
 from perfadvisor.process.link import Link, Message, NodeLost
 from perfadvisor.process.nodes import Nodes
 from perfadvisor.process.relay import Relay
@@ -94,7 +95,7 @@ def _leading(nodes: Nodes) -> Iterator[Nodes]:
         yield nodes
         code, text = 0, ""
     except Failure as failure:
-        code, text = failure.exit_code, str(failure)
+        code, text = failure.exit_code, masked(str(failure))
         raise
     except SystemExit as end:
         code = end.code if isinstance(end.code, int) else 1

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-import hmac
+import hashlib
 import ipaddress
 import os
 import secrets
@@ -53,7 +53,8 @@ class Meeting:
     def __init__(self, member: Membership, kind: str, timeout: float | None) -> None:
         self._member, self._where = member, f"{member.address}:{member.port}"
         job = f"{__version__} {kind} {member.nodes} {member.job}"
-        self._key = hmac.digest(os.fsencode(_secret()), os.fsencode(job), "sha256")
+        # Slow on purpose, since whoever listens at the job's address gets a signature to guess at.
+        self._key = hashlib.scrypt(os.fsencode(_secret()), salt=os.fsencode(job), n=2**14, r=8, p=1)
         self._until = time.monotonic() + max(timeout or MEETING_SECONDS, 60)
         self._silence = max(2, min(SILENCE_SECONDS, (timeout or 2 * SILENCE_SECONDS) / 2))
         self._about = {"index": member.index, "host": socket.gethostname(), "machine": machine_id()}
@@ -101,7 +102,7 @@ class Meeting:
                     raise Stranger
             except Stranger:
                 print(f"Turned away {peer}, which is no node of this job.", file=sys.stderr)
-                connection.close()
+                link.connection.close()
                 continue
             link.name, links[index] = _name(index, about["host"]), link
             link.give_up_after(self._silence)
@@ -126,7 +127,7 @@ class Meeting:
         try:
             link.name = _name(0, link.greet(self._key, False, self._about)["host"])
         except Stranger:
-            connection.close()
+            link.connection.close()
             raise BadInput(f"{self._where} is no node of this job. {_OTHER_JOB}.") from None
         link.give_up_after(self._silence)
         return link

@@ -74,6 +74,11 @@ class Conclusion:
     def recommend_so_far(self) -> None:
         """What holds if the ladder ends now: the proven rungs, and the product of their gains."""
         result, stack = self.result, self.standing.winners(is_proven)
+        if len(stack) > 1 and not self.trials.has_passed_together(stack):
+            # Each has passed only by itself, so only one of them can be recommended.
+            proven = filter(is_proven, map(self.standing.rung_of, stack))
+            best = max(proven, key=lambda rung: rung.speedup.value if rung.speedup else 0)
+            stack = self.standing.winners(lambda rung: rung is best)
         result.recommended = [card.name for card in stack]
         result.total_of = list(result.recommended)
         result.total, result.total_verdict = Interval(value=1, low=1, high=1), "no_change"

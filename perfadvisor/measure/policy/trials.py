@@ -91,6 +91,11 @@ class Trials:
             self._by_stack[key] = self.runner.check(stack)
         return self._by_stack[key]
 
+    def has_passed_together(self, stack: Sequence[Card]) -> bool:
+        """In one check, perhaps with others."""
+        passed = (key for key, c in self._by_stack.items() if c.judgement.answer != "differs")
+        return any({card.label for card in stack} <= set(key) for key in passed)
+
     def _check(self, card: Card, below: Sequence[Card], alone: bool) -> Checked:
         self.on_activity(f"{card.name}: checking the numerics")
         checked = self.check([*(prerequisites(card, [*below, card]) if alone else below), card])

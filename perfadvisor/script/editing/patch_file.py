@@ -12,6 +12,11 @@ MAX_PATCH_BYTES = 10 * 2**20
 _HEADING = re.compile(rb"^--- ([^\t\r\n]+).*\n\+\+\+ ([^\t\r\n]+).*\n@@ ", re.MULTILINE)
 
 
+def is_outside(file: str) -> bool:
+    """`patch` refuses a name with `..` in it. A notebook gets a copy instead."""
+    return not (file.endswith(".ipynb") or Path(file).resolve().is_relative_to(Path.cwd()))
+
+
 def _read(patch: Path) -> bytes:
     try:
         with patch.open("rb") as file:

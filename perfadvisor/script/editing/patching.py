@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from perfadvisor.masking import MASK, masked_data
 from perfadvisor.measure.runner import Runner
 from perfadvisor.process.worker import OutOfTime
 from perfadvisor.protocol import Status
 from perfadvisor.results.cards import Card, with_tried
 from perfadvisor.results.races import Advice, HandedOver
 from perfadvisor.script.editing.confirming import Confirmation
+from perfadvisor.script.editing.patch_file import is_outside
 from perfadvisor.script.editing.ways import Plan, Way, ways_of, with_cautions
 from perfadvisor.script.editing.writing import on_the_copy, write_edits
 from perfadvisor.script.target import ScriptTarget
@@ -130,10 +132,16 @@ def prepare(
 
 
 def _why_no_patch(edits: Edits, has_own_options: bool) -> str:
+    from perfadvisor.script.editing.project import Project  # which imports LibCST
+
     if edits.confirmation.withheld:
         return "its edits were withheld"
     if has_own_options:
         return "no file needs a change"
+    script = edits.confirmation.status.script
+    files = Project(script).files if script and edits.cards else []
+    for file in filter(is_outside, files):
+        return f"{file} is outside this folder, and a patch cannot reach it"
     if any(ways for ways, _ in edits.every.values()):
         return "its edits depend on an optimization that has none"
     return "none of the edits is mechanical" if edits.cards else "there is no optimization to keep"
@@ -171,3 +179,5 @@ def deliver(
         )
         result.optimized_command = [*(run_words(edits.plugins) if edits.plugins else ()), *command]
         result.left_to_run = [card.name for card in edits.plugins]
+        if masked_data(command) != command:
+            result.warnings.append(f"Before you run the command, put your secret back for {MASK}.")

@@ -9,6 +9,7 @@ from pathlib import Path
 import libcst as cst
 
 from perfadvisor.protocol import ScriptFacts, Site
+from perfadvisor.script.editing.patch_file import is_outside
 from perfadvisor.script.editing.source import Source
 from perfadvisor.script.editing.syntax import MAX_SOURCE_BYTES, Syntax, read_syntax
 from perfadvisor.worker import notebook
@@ -37,7 +38,7 @@ class Project:
 
     def source(self, file: str) -> Source | None:
         if file not in self._sources:
-            syntax = read_syntax(Path(file))
+            syntax = None if is_outside(file) else read_syntax(Path(file))
             self._sources[file] = Source(syntax) if syntax else None
         return self._sources[file]
 

@@ -38,6 +38,27 @@ def _is_a_data_set(folder: Path) -> bool:
     return count > MOST_FILES
 
 
+def _copy_repository(source: Path, target: Path) -> None:
+    """A `.git` of its own, which reads the real one's objects and adds none to them."""
+    own = source
+    if source.is_file():  # of a worktree or a submodule
+        own = source.parent / source.read_text().removeprefix("gitdir:").strip()
+    pointer = own / "commondir"
+    common = own / pointer.read_text().strip() if pointer.exists() else own
+    left_out = {"objects", "lfs", "modules", "worktrees", "commondir", "gitdir", "hooks"}
+    target.mkdir()
+    for entry in (e for folder in (common, own) if folder.is_dir() for e in folder.iterdir()):
+        if entry.is_dir() and entry.name not in left_out:
+            shutil.copytree(entry, target / entry.name, dirs_exist_ok=True)
+        elif entry.is_file() and entry.name not in left_out:
+            content = entry.read_bytes()
+            if entry.name.startswith("config"):  # which may name the real folder
+                content = re.sub(rb"(?m)^\s*worktree\s*=.*$", b"", content)
+            (target / entry.name).write_bytes(content)
+    (target / "objects/info").mkdir(parents=True)
+    (target / "objects/info/alternates").write_bytes(bytes((common / "objects").resolve()))
+
+
 def copy_project(project: Path, root: Path, scratch: Path, link_large: bool) -> None:
     """Copy it to the same path under `root`, with links to its neighbours, so that `../x` works."""
 
@@ -48,13 +69,17 @@ def copy_project(project: Path, root: Path, scratch: Path, link_large: bool) -> 
     for parent in project.parents:
         with contextlib.suppress(OSError):
             for neighbour in parent.iterdir():
-                if not project.is_relative_to(neighbour):
+                if neighbour.name == ".git":
+                    _copy_repository(neighbour, mirror(neighbour))
+                elif not project.is_relative_to(neighbour):
                     mirror(neighbour).symlink_to(neighbour)
     waiting, copied = [project], 0
     while waiting:
         for entry in waiting.pop().iterdir():
             target = mirror(entry)
-            if entry.is_symlink():
+            if entry.name == ".git":
+                _copy_repository(entry, target)
+            elif entry.is_symlink():
                 real = entry.resolve()
                 target.symlink_to(mirror(real) if real.is_relative_to(project) else real)
             elif entry.is_dir() and not (_is_a_tool(entry, scratch) or _is_a_data_set(entry)):

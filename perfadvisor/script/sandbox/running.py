@@ -14,6 +14,7 @@ from pathlib import Path
 from . import copying, network, system
 from .overlay import Layers
 from .plan import Plan
+from .signals import spare_other_processes
 
 
 def _replace_files(replacements: dict[str, str]) -> None:
@@ -45,6 +46,7 @@ class Overlays:
         _replace_files(plan.replacements)
         os.close(self._uncovered)
         layers.refuse_writes_to_later_mounts()
+        spare_other_processes()
         if self._unprivileged:
             system.give_up_rights()
 
@@ -67,6 +69,7 @@ def _enter_a_copy(plan: Plan, own: Path, command: list[str]) -> None:
     if any(not Path(path).resolve().is_relative_to(root) for path in replacements):
         raise OSError(0, "a patched file is outside the copied folder")
     _replace_files(replacements)
+    spare_other_processes()
 
 
 def main(plan_file: Path, command: list[str]) -> None:

@@ -53,6 +53,10 @@ def give_up_rights() -> None:
     call("giving up rights", "capset", header, bytes(24))
 
 
+def gain_no_new_rights() -> None:
+    call("giving up rights", "prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+
+
 def mounts() -> dict[Path, str]:
     """Each mount point, with its kind of file system."""
     found = {}
@@ -96,6 +100,6 @@ def write_only_in(folders: Iterable[Path]) -> None:
         rule = struct.pack("=Qi", _LANDLOCK_WRITES, opened)
         call(what, "syscall", _LANDLOCK_ADD_RULE, rules, 1, rule, 0)
         os.close(opened)
-    call(what, "prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    gain_no_new_rights()
     call(what, "syscall", _LANDLOCK_RESTRICT, rules, 0)
     os.close(rules)

@@ -11,6 +11,7 @@ from __future__ import annotations
 import copy
 import ctypes
 import functools
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Generator
@@ -28,6 +29,8 @@ from perfadvisor.worker.torch_compat import local
 _OVERALL = "overall"
 #: A sample with fewer values that are not zero is mostly chance.
 _FEWEST_TELLING = 16
+#: So many samples tell another data set, or another order, as well as all of them do.
+_MOST_UNPADDED = 256
 _KEPT_BATCHES, _MOST_KEPT_VALUES = 8, 2**22
 
 # Keyed by group and position, not by name: a plugin may wrap a layer, which renames its weights.
@@ -46,6 +49,25 @@ def _fingerprints(batch: Any) -> list[int]:
         for index, row in enumerate(rows):
             sums[index] = zlib.crc32(_raw_bytes(row), sums[index])
     return sums
+
+
+def _without_padding(row: torch.Tensor) -> list[int]:
+    """Its checksum, and those without the repeats at its end and at its start."""
+    forms = [row]
+    if row.ndim and row.numel():
+        flat = row.reshape(len(row), -1)
+        last, first = ((flat != flat[end]).any(1).nonzero().flatten() for end in (-1, 0))
+        forms += [row[: last[-1] + 1], row[first[0] :]] if len(last) else [row[:1]]
+    return [zlib.crc32(_raw_bytes(form.reshape(-1).view(torch.uint8))) for form in forms]
+
+
+def _unpadded_fingerprints(batch: Any) -> list[list[list[int]]]:
+    found = tensors.batch_tensors(batch)
+    columns = [samples.on_host(t).contiguous() for t in found if len(t) == len(found[0])]
+    return [
+        list(map(_without_padding, rows))
+        for rows in itertools.islice(zip(*columns), _MOST_UNPADDED)
+    ]
 
 
 def _raw_bytes(row: torch.Tensor) -> bytes:
@@ -87,6 +109,7 @@ class Check:
         self._start = self._most = 0
         self._loaded: list[int] = []
         self._used: list[int] = []
+        self._unpadded: list[list[list[int]]] = []
         self._shapes: list[list[int]] = []
         self._gradients: dict[int, dict[str, torch.Tensor]] = {}
         self._batches: list[list[torch.Tensor]] | None = None
@@ -130,10 +153,12 @@ class Check:
     def forget_batches(self) -> None:
         """Those of an earlier training."""
         self._loaded, self._used, self._training.batches[:] = [], [], []
-        self._first, self._start, self.types = {}, 0, {}
+        self._first, self._start, self.types, self._unpadded = {}, 0, {}, []
 
     def saw_loaded(self, batch: Any) -> None:
         self._loaded += _fingerprints(batch)
+        if self._training.host == "script" and len(self._unpadded) < _MOST_UNPADDED:
+            self._unpadded += _unpadded_fingerprints(batch)
         if sum(each.numel() for each in tensors.batch_tensors(batch)) <= _MOST_KEPT_VALUES:
             # A copy of the container, from which the script may pop its labels.
             self._training.batches[:] = [*self._training.batches[-_KEPT_BATCHES:], copy.copy(batch)]
@@ -364,6 +389,7 @@ class Check:
             drew,
             self.types,
             self._shapes,
+            self._unpadded,
         )
 
 

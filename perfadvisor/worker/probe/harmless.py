@@ -14,12 +14,12 @@ from typing import Any
 
 from perfadvisor.integration import integrations
 from perfadvisor.patching import turn_off
-from perfadvisor.protocol import INSTRUCTIONS_FILE
+from perfadvisor.protocol import INSTRUCTIONS_FILE, READ_ONLY_MAP_FILE
 from perfadvisor.worker import process
 from perfadvisor.worker.probe.startup import AfterImport
 
-#: A larger file is not copied for the sake of being mapped.
-MOST_MAPPED_BYTES = 2**24
+#: A larger file is not copied in every start, only because numpy maps it for writing by default.
+MOST_COPIED_BYTES = 2**30
 #: Variables turn these off, but an argument in the script wins over those. None: it is not called.
 _FORCED: dict[str, dict[str, dict[str, Any] | None]] = {
     "wandb": {"init": {"mode": "disabled"}, "login": None},
@@ -41,21 +41,46 @@ def _size_of_users(path: Any) -> int:
     return 0
 
 
-def _map_privately(numpy: Any) -> None:
-    """numpy maps a file for writing unless it is told otherwise, and most scripts only read."""
+def _map_large_files_read_only(numpy: Any) -> None:
+    """Most scripts only read them. One that writes then fails, and is told why."""
     make = numpy.memmap.__new__
 
     def mapped(kind: Any, filename: Any, dtype: Any = "u1", *args: Any, **more: Any) -> Any:
-        if args or "mode" in more or _size_of_users(filename) <= MOST_MAPPED_BYTES:
+        size, most = _size_of_users(filename), min(MOST_COPIED_BYTES, _write_limit() or 0)
+        if args or "mode" in more or size <= most:
             return make(kind, filename, dtype, *args, **more)
+        (process.own_folder() / READ_ONLY_MAP_FILE).write_text(
+            f"{os.fsdecode(filename)!r} was mapped read-only, since each start would have to copy "
+            f'its {size / 2**30:.1f} GiB. To write to it, give np.memmap mode="r+", and a '
+            "--write-limit above that"
+        )
         try:
-            return make(kind, filename, dtype, "c", **more)
-        except OSError:  # it is larger than the memory, which a private mapping may not be
             return make(kind, filename, dtype, "r", **more)
         except ValueError:  # it is to grow
             return make(kind, filename, dtype, **more)
 
     numpy.memmap.__new__ = staticmethod(mapped)
+
+
+def _moving_folders(rename: Callable[..., None]) -> Callable[..., None]:
+    """Without root, an overlay cannot rename a folder that was there before it."""
+
+    @functools.wraps(rename)
+    def renaming(src: Any, dst: Any, **options: Any) -> None:
+        try:
+            rename(src, dst, **options)
+        except OSError as error:
+            source, target = Path(os.fsdecode(src)), Path(os.fsdecode(dst))
+            if error.errno != errno.EXDEV or options or not source.is_dir():
+                raise
+            if source.parent.stat().st_dev != target.parent.stat().st_dev:
+                raise
+            if target.exists():
+                target.rmdir()  # only an empty one may be replaced
+            shutil.copytree(source, target, symlinks=True)
+            shutil.rmtree(source)
+
+    return renaming
 
 
 def _refuse_if_large(path: Any) -> None:
@@ -100,7 +125,7 @@ def _guards() -> dict[str, Callable[[Any], None]]:
     return {
         **{name: functools.partial(turn_off, calls=calls) for name, calls in _FORCED.items()},
         **{name: guard for each in integrations() for name, guard in each.guards.items()},
-        "numpy": _map_privately,
+        "numpy": _map_large_files_read_only,
         "h5py": _guard_hdf5,
         "lmdb": _guard_lmdb,
     }
@@ -124,6 +149,8 @@ def _write_limit() -> int | None:
 def install() -> None:
     if _write_limit():
         sys.addaudithook(_audit)
+        if os.geteuid():
+            os.rename, os.replace = map(_moving_folders, (os.rename, os.replace))
         for name in _guards():
             AfterImport(name, guard)
 

@@ -22,6 +22,9 @@ SAW_PYTHON, SAW_TORCH, TOO_OLD = "saw-python", "saw-torch", "too-old"
 GUARDED = "numpy h5py lmdb wandb mlflow neptune neptune_scale comet_ml swanlab trackio"
 #: Names the packages that the integrations guard, beside those.
 GUARDED_VARIABLE = "PERFADVISOR_GUARDED"
+#: The attribute of `sys` that has the configs which the script has read.
+READ_VARIABLE, _MOST_CONFIGS = "perfadvisor_read", 200
+CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin")
 
 
 def why_too_old(name: str, version: str) -> str:
@@ -153,6 +156,19 @@ class _Notes:
             self._variables = dict(os.environ)
 
 
+def _note_configs() -> None:
+    """From the very start, since a script may read its config before it imports torch."""
+    read = set()  # type: set[str]
+    setattr(sys, READ_VARIABLE, read)
+
+    def note(event: str, arguments: Any) -> None:
+        is_config = event == "open" and str(arguments[0]).endswith(CONFIG_SUFFIXES)
+        if is_config and len(read) < _MOST_CONFIGS and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            read.add(str(Path(str(arguments[0])).absolute()))
+
+    sys.addaudithook(note)
+
+
 def _become_template(arguments: str) -> None:
     """Returns only in a fork that has its own protection, and Python goes on to run the script."""
     try:
@@ -191,4 +207,6 @@ if __name__ == "sitecustomize":
         AfterImport("torch", _after_torch, _before_torch)
         if "PERFADVISOR_NOTE_IMPORTS" in os.environ:
             sys.meta_path.insert(0, _Notes(os.environ["PERFADVISOR_NOTE_IMPORTS"]))
+        if "PERFADVISOR_NOTE_CONFIGS" in os.environ and sys.version_info >= OLDEST["Python"]:
+            _note_configs()
     _become_template(_template) if _template else _run_shadowed()

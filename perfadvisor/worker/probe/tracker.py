@@ -33,6 +33,7 @@ from perfadvisor.worker.probe.counters import HABIT_STEPS, Counters
 from perfadvisor.worker.probe.observations import Observations
 from perfadvisor.worker.probe.optimizers import Optimizers
 from perfadvisor.worker.probe.real_run import RealRun
+from perfadvisor.worker.probe.sources import sources
 from perfadvisor.worker.process import leave, usable_cores
 from perfadvisor.worker.recognition.frameworks import Frameworks
 from perfadvisor.worker.recognition.generators import FeedTimer
@@ -310,6 +311,8 @@ class Tracker:
             batches_in_an_epoch=loader_length(loaders[0]) if loaders else None,
             errors=self.frameworks.errors,
         )
+        if self._instructions.mode.notes_sources:
+            status.script.sources = sources(self._instructions.copied_under)
         return status
 
     def _locate(self, parameter: torch.Tensor | None = None) -> None:

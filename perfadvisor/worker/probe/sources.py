@@ -1,0 +1,31 @@
+"""The user's files that decide a training: its modules, and the configs that it reads."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from perfadvisor.worker.probe.startup import CONFIG_SUFFIXES, READ_VARIABLE, module_file
+from perfadvisor.worker.process import is_users_file, own_folder
+
+#: A larger file is data.
+_MOST_CONFIG_BYTES = 2**20
+
+
+def sources(copied_under: str) -> list[str]:
+    """Under their real names, also where the script runs in a copy of its folder."""
+    words = (part for word in sys.argv for part in (word, word.partition("=")[2]))
+    named = [word for word in words if word.endswith((".py", ".ipynb", *CONFIG_SUFFIXES))]
+    files = {*map(module_file, list(sys.modules)), *named, *getattr(sys, READ_VARIABLE, ())}
+    found = []
+    for file in map(os.path.abspath, filter(os.path.isfile, files)):
+        is_code = file.endswith((".py", ".ipynb"))
+        is_config = (
+            file.endswith(CONFIG_SUFFIXES) and Path(file).stat().st_size < _MOST_CONFIG_BYTES
+        )
+        real = file.removeprefix(copied_under)
+        is_staged = Path(real).is_relative_to(own_folder().parent)
+        if (is_code or is_config) and is_users_file(file) and not is_staged:
+            found.append(real)
+    return sorted(found)
