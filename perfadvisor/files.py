@@ -75,7 +75,7 @@ def refuse_overwriting(path: Path, inputs: Iterable[Path]) -> None:
         raise BadInput(f"writing {path} could overwrite your script. Give another name.")
 
 
-def require_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
+def require_writable(path: Path, inputs: Iterable[Path] = (), is_patch: bool = False) -> None:
     """Fail now, not after minutes of measuring, if `path` could not be written."""
     target = path.resolve()
     refuse_overwriting(path, inputs)
@@ -84,7 +84,7 @@ def require_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     if path.exists() and not path.is_file():
         raise BadInput(f"cannot write {path}: it is not a regular file. Give a file name.")
     # A notebook's copy finds a free name by itself.
-    is_taken = path.is_file() and path.stat().st_size and path.suffix != ".ipynb"
+    is_taken = path.is_file() and path.stat().st_size and not (is_patch and path.suffix == ".ipynb")
     if is_taken and not is_our_output(path):
         raise BadInput(
             f"{path} exists, and is no output of perfadvisor. Give another name, or remove it."

@@ -187,7 +187,10 @@ class Hooks:
     def perfadvisor_edits(
         self, training: Training, choice: str | None, settings: Settings
     ) -> Sequence[Edit] | None:
-        """In a script: the edits for this very training, in place of its card's `patch`."""
+        """In a script: the edits for this very training, in place of its card's `patch`.
+
+        An empty list says that no edit would do.
+        """
 
     @_hookspec
     def perfadvisor_detail(

@@ -9,24 +9,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 MASK = "***"
-#: A shorter secret is masked only after its name, since it may be any word or number.
-_DISTINCTIVE = 6
+#: Only such a secret is masked wherever it stands. Any other may also be a word or a number of the
+#: command, and is masked only after its name.
+_DISTINCTIVE = re.compile(r"(?=.*[A-Za-z].*[A-Za-z])((?=.*[0-9!#$%&*+?^~]).{6,}|.{16,})")
 _NAME = re.compile(
-    r"(^|_)(pass(word|wd|phrase)?|pwd|secret|credentials?|auth(orization)?|cookie|pat|sig(nature)?)$"
-    r"|(password|token)$|(^|_)secret_"
-    r"|(api|access|private|license|auth|account|subscription|job|wandb|comet|openai)_?key(_id)?$"
+    r"(^|_)(pass(wd|phrase)?|pwd?|credentials?|auth(orization)?|cookie|pat|sig(nature)?)$"
+    r"|(password|token|secret|dbpass)$|(^|_)secret_"
+    r"|(api|access|secret|private|license|auth|account|subscription|job|wandb|comet)_?key(_id)?$"
 )
 _OF_A_VOCABULARY = re.compile(
     r"(^|_)(pad|eos|bos|eot|unk|sep|cls|mask|image|special|start|end|stop|first|last|next|new|per"
-    r"|max|min|num|class|instance|placeholder|initializer|trigger)_?token$"
+    r"|max|min|num|class|instance|placeholder|initializer|trigger|modifier)_?token$"
 )
-_NO_SECRET = re.compile(r"(?i)|true|false|yes|no|none|null|[01]|\*+|\$\{?\w+\}?")
+_NO_SECRET = re.compile(
+    r"(?i:|true|false|yes|no|none|null)|[01]|\d*\.\d+|\*+|\$\{?[A-Z_]+\}?|-\w|<\w+>"
+)
 _ASSIGNMENT = re.compile(
     r"""([A-Za-z][\w.-]*)["']?(?:=|: ?)"""
     r"""(?=(?:(?i:bearer|basic|token) )?("[^"]*"|'[^']*'|[^\s&;,}]+))"""
 )
 _BY_ITS_FORM = re.compile(
-    r"://[^\s/:@]*:([^\s/]+)@|https?://([^\s/:@]{16,})@|(?i:bearer) +([\w.~+/=-]{6,})"
+    r"://[^\s/:@]*:((?!\d+/)\S+)@|https?://([^\s/:@]{16,})@|(?i:bearer) +([\w.~+/=-]{6,})"
     r"|\b([a-z]{2,3}_[A-Za-z0-9]{34,}|(?:gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|wandb_v1_)[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16})"
 )
@@ -38,13 +41,16 @@ def _names_a_secret(name: str, value: str) -> bool:
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).lower().strip("_+")
     if _NO_SECRET.fullmatch(value) or _OF_A_VOCABULARY.search(name) or name in ("pwd", "oldpwd"):
         return name == "pwd" and not (_NO_SECRET.fullmatch(value) or value.startswith("/"))
-    is_random = bool(re.fullmatch(r"(?=.*\d)[A-Za-z0-9+/=-]{20,}", value))
-    return bool(_NAME.search(name)) or (name.endswith("key") and is_random)
+    is_random = bool(re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=-]{12,}", value))
+    is_a_setting = name in ("sig", "pat") and value.isdecimal()  # sigma, patience
+    return bool(_NAME.search(name) and not is_a_setting) or (name.endswith("key") and is_random)
 
 
 def _secrets_in(words: Sequence[str]) -> Iterator[tuple[str, str]]:
     for before, word in zip(["", *words], words, strict=False):
-        is_named = re.fullmatch(r"--?[\w.-]+|[A-Z][\w.]*", before) and not word.startswith("--")
+        is_named = re.fullmatch(r"--?[\w.-]+|[A-Z]\w*|\w+\.[\w.]+", before) and not word.startswith(
+            "--"
+        )
         if is_named and _names_a_secret(before, word):
             yield before, word
         name, _, value = word.partition("=")
@@ -79,10 +85,11 @@ def masked(text: str) -> str:
         for form in {secret, secret.replace("'", "'\"'\"'")}:
             if form not in text:
                 continue
-            if len(secret) >= _DISTINCTIVE:
+            if _DISTINCTIVE.fullmatch(secret):
                 text = text.replace(form, MASK)
             else:
-                before = rf"{re.escape(name)}[\"']?[=: ]+[\"']?" if name else r"://[^\s/:@]*:"
+                own = re.sub(r"\W|_", "[-_.]", name.lstrip("-+"))
+                before = rf"{own}[\"']?[=:, ]+[\"']?" if name else r"://[^\s/:@]*:|[Bb]earer +"
                 text = re.sub(rf"({before}){re.escape(form)}(?!\w)", rf"\1{MASK}", text)
     return text
 

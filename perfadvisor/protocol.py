@@ -233,7 +233,7 @@ class Answer(Message):
     #: It has a hook that may freeze the step or the optimizer, so that others' switches miss them.
     takes_over: bool = False
     #: The fields of each `Edit` that it wrote for this very training, in place of its own `patch`.
-    edits: list[dict[str, str]] = field(default_factory=list)
+    edits: list[dict[str, str]] | None = None
 
 
 class Gpu(Message):
@@ -341,6 +341,7 @@ class ScriptFacts(Message):
     #: The place, among the optimizers, of the one that ends a step.
     anchor: int | None = None
     backwards_per_step: int = 1
+    start_seconds: float = 0.0
     first_step_seconds: float = 0.0
     first_epoch_start: float = 0.0
     options: list[Option] = field(default_factory=list)

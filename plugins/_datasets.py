@@ -48,9 +48,9 @@ _CACHED = type(functools.cache(len))
 _OPAQUE = (types.ModuleType, type, logging.Logger, logging.Handler, torch.optim.Optimizer)
 
 
-def _global_names(code: types.CodeType) -> set[str]:
+def global_names(code: types.CodeType) -> set[str]:
     own = {each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"}
-    return own.union(*(_global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
+    return own.union(*(global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
 
 
 def is_users_code(file: str) -> bool:
@@ -72,7 +72,7 @@ def _is_the_users(function: Any) -> bool:
 
 def _globals_used(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     if _is_the_users(function):  # a library's caches are its own affair
-        names = _global_names(function.__code__) & function.__globals__.keys()
+        names = global_names(function.__code__) & function.__globals__.keys()
         yield from ((name, function.__globals__[name]) for name in sorted(names))
 
 
@@ -117,17 +117,35 @@ def _walk(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
                 waiting.extend(() if _is_of_the_training(thing) else _parts(name, thing))
 
 
+def _is_in_a_shared_mapping(address: int) -> bool:
+    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+        span, rights = line.split()[:2]
+        first, last = (int(each, 16) for each in span.split("-"))
+        if first <= address < last:
+            return rights.endswith("s")
+    return False
+
+
 def _contents(array: Any) -> object:
-    """None for one that workers share."""
+    """Of the memory that it spans, since sliding windows would be far larger as a copy.
+
+    None for one that workers share, such as a mapped file.
+    """
     if isinstance(array, torch.Tensor):
         if array.device.type != "cpu" or array.layout != torch.strided or array.is_shared():
             return None
-        dense = array.detach().contiguous()
-        return zlib.crc32((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
-    if getattr(array, "mode", "c") != "c":  # a mapped file
+        address, size = array.data_ptr(), array.element_size()
+        strides = [size * each for each in array.stride()]
+    else:
+        address, size, strides = array.ctypes.data, array.itemsize, array.strides
+    if not (address and all(array.shape)):
+        return 0
+    reaches = [stride * (length - 1) for stride, length in zip(strides, array.shape)]
+    address += sum(each for each in reaches if each < 0)
+    size += sum(map(abs, reaches))
+    if size > MOST_GLANCED_BYTES and _is_in_a_shared_mapping(address):
         return None
-    is_plain = array.flags.c_contiguous and array.dtype.kind not in "OmM"
-    return zlib.crc32(array if is_plain else array.tobytes())
+    return zlib.crc32((ctypes.c_char * size).from_address(address))
 
 
 class _Checksum(pickle.Pickler):
@@ -192,7 +210,8 @@ def _glance(thing: Any) -> object:
     if issubclass(type(thing), torch.Tensor):
         return torch_compat.count_writes(thing)
     if is_array(thing):
-        return _contents(thing) if thing.nbytes <= MOST_GLANCED_BYTES else None
+        is_small = thing.nbytes <= MOST_GLANCED_BYTES and thing.flags.forc
+        return _contents(thing) if is_small else None
     parts = thing if type(thing) in (dict, list) else getattr(thing, "__dict__", ())
     values = parts.values() if isinstance(parts, dict) else parts
     return len(parts), [

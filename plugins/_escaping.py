@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,6 +21,7 @@ from perfadvisor.worker import torch_compat
 from ._datasets import is_users_code
 
 _HALVES = (torch.bfloat16, torch.float16)
+_MOST_ITEMS = 64
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
@@ -36,8 +38,12 @@ def _is_the_users(function: Any) -> bool:
     return hasattr(function, "__code__") and is_users_code(function.__code__.co_filename)
 
 
-def _call_in_fp32(hook: Any, module: torch.nn.Module, *values: Any) -> Any:
-    return hook(module, *_in_fp32(values))
+def _call_in_fp32(hook: Any, comes_first: bool, module: torch.nn.Module, *values: Any) -> Any:
+    """The model goes on with the copies, so the hook may change them or hook their gradients."""
+    copies = _in_fp32(values)
+    if (replaced := hook(module, *copies)) is not None:
+        return replaced
+    return copies if comes_first and len(copies) == 2 else copies[-1]
 
 
 class _Model:
@@ -45,7 +51,9 @@ class _Model:
 
     def __init__(self, model: torch.nn.Module) -> None:
         layers = list(model.modules())
-        self.hooks = [hooks for layer in layers for hooks in torch_compat.forward_hooks(layer)]
+        pairs = map(torch_compat.forward_hooks, layers)
+        #: Each layer's own dictionaries, and whether those hooks come before its pass.
+        self.hooks = [each for pair in pairs for each in zip(pair, (True, False))]
         #: A library's layer keeps only what it reads itself.
         self.attributes = [vars(layer) for layer in layers if _is_the_users(type(layer).forward)]
         #: The same for each pass, or compiled code would be compiled again.
@@ -55,42 +63,52 @@ class _Model:
 _models: WeakKeyDictionary[torch.nn.Module, _Model] = WeakKeyDictionary()
 
 
-def _widen(holder: Any, keys: Any) -> None:
-    for key in keys:
-        if type(value := holder[key]) is torch.Tensor and value.dtype in _HALVES:
-            holder[key] = value.float()
+def _kept_results(attributes: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Each with its holder and its key there. Of a long list or dict, only the end is looked at."""
+    for name in attributes.keys() - _OF_EVERY_MODULE:
+        value = attributes[name]
+        holder, keys = attributes, [name]
+        if type(value) in (dict, list):
+            latest: Any = reversed(value if type(value) is dict else range(len(value)))
+            holder, keys = value, list(itertools.islice(latest, _MOST_ITEMS))
+        yield from ((holder, key) for key in keys if type(holder[key]) is torch.Tensor)
 
 
-def _widen_attributes(attributes: dict[str, Any], before: dict[str, Any]) -> None:
-    own = attributes.keys() - _OF_EVERY_MODULE
-    _widen(attributes, [name for name in own if attributes[name] is not before.get(name)])
-    for value in map(attributes.__getitem__, own):
-        if type(value) is dict:
-            _widen(value, list(value))
-        elif type(value) is list:  # which may grow in every step, so only its end is looked at
-            _widen(value, range(max(0, len(value) - 64), len(value)))
+def _known(models: list[torch.nn.Module]) -> list[_Model]:
+    return [_models.get(model) or _models.setdefault(model, _Model(model)) for model in models]
+
+
+def has_other_exits(training: Training) -> bool:
+    """Then an edit, which is autocast alone, would give the script 16-bit values."""
+    known = _known(training.models)
+    hooks = (hook for model in known for each, _ in model.hooks for hook in each.values())
+    kept = (each for model in known for own in model.attributes for each in _kept_results(own))
+    return any(map(_is_the_users, hooks)) or any(holder[key].grad_fn for holder, key in kept)
 
 
 @contextlib.contextmanager
 def _widening(models: list[torch.nn.Module]) -> Iterator[None]:
-    known = [_models.get(model) or _models.setdefault(model, _Model(model)) for model in models]
-    swapped = []
+    known, swapped = _known(models), []
     for model in known:
-        for hooks in filter(None, model.hooks):
+        for hooks, comes_first in model.hooks:
             for key, hook in hooks.items():
                 if _is_the_users(hook):
                     swapped.append((hooks, key, hook))
-                    model.wrapped.setdefault(key, functools.partial(_call_in_fp32, hook))
-                    hooks[key] = model.wrapped[key]
-    before = [(each, dict(each)) for model in known for each in model.attributes]
+                    wrapped = functools.partial(_call_in_fp32, hook, comes_first)
+                    hooks[key] = model.wrapped.setdefault(key, wrapped)
+    every = [attributes for model in known for attributes in model.attributes]
+    earlier = {id(h[key]): h[key] for each in every for h, key in _kept_results(each)}
     try:
         yield
     finally:
         for hooks, key, hook in swapped:
             if key in hooks:
                 hooks[key] = hook
-    for attributes, earlier in before:
-        _widen_attributes(attributes, earlier)
+    for holder, key in [kept for each in every for kept in _kept_results(each)]:
+        value = holder[key]
+        # A copy would get no gradient.
+        if value.dtype in _HALVES and id(value) not in earlier and not value.retains_grad:
+            holder[key] = value.float()
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import torch
 from perfadvisor import Edit, Optimization, Training, hookimpl
 
 from . import _scaling
-from ._escaping import autocast
+from ._escaping import autocast, has_other_exits
 from ._sharding import has_shards
 
 
@@ -62,6 +62,11 @@ def perfadvisor_phase(
         _scaling.keep_statistics(training, choice)
         return autocast(training, _scaling.half_type(training, choice))
     return _scaling.around_an_update(training, choice) if name == "optimizer" else None
+
+
+@hookimpl
+def perfadvisor_edits(training: Training) -> list[Edit] | None:
+    return [] if has_other_exits(training) else None
 
 
 @hookimpl

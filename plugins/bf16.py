@@ -10,7 +10,7 @@ import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
 
-from ._escaping import autocast
+from ._escaping import autocast, has_other_exits
 from ._scaling import OWN_OPTIONS, why_no_bf16
 
 
@@ -40,6 +40,11 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 @hookimpl
 def perfadvisor_phase(name: str, training: Training) -> AbstractContextManager[Any] | None:
     return autocast(training, torch.bfloat16) if name == "forward" else None
+
+
+@hookimpl
+def perfadvisor_edits(training: Training) -> list[Edit] | None:
+    return [] if has_other_exits(training) else None
 
 
 @hookimpl

@@ -131,13 +131,13 @@ def perfadvisor_model(model: nn.Module, training: Training, choice: str | None) 
 
 
 @hookimpl
-def perfadvisor_edits(training: Training, choice: str | None) -> list[Edit]:
+def perfadvisor_edits(training: Training, choice: str | None) -> list[Edit] | None:
     edits = []
     for model in training.models:
         if blocks := _blocks([model], choice):
             name = _name(model) if len(training.models) > 1 else ""
             edits.append(Edit("model", _loop(model, blocks, _options(training)), name))
-    return list(dict.fromkeys(edits))
+    return list(dict.fromkeys(edits)) or None
 
 
 @hookimpl

@@ -2,7 +2,15 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import PROMPT_LAG_US, busiest_line, is_launch_bound, is_worth, of_step, stalled_ms
+from ._shared import (
+    FREEING,
+    PROMPT_LAG_US,
+    busiest_line,
+    is_launch_bound,
+    is_worth,
+    of_step,
+    stalled_ms,
+)
 
 MOSTLY, UNEXPLAINED_SHARE = 0.5, 0.25
 #: The causes that other rules find are surer, and so come first where they are of like size.
@@ -27,7 +35,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     if profile.device != "cuda" or profile.compute_ms > MOSTLY * profile.step_ms:
         return None
     ms = profile.long_gaps_ms + (0 if is_launch_bound(profile) else profile.short_gaps_ms)
-    ms -= profile.compile_ms + stalled_ms(profile)
+    ms -= profile.compile_ms + stalled_ms(profile) + profile.ms("call", FREEING)
     if not is_worth(profile, ms, UNEXPLAINED_SHARE):
         return None
     phases = sorted(profile.idle_in_phase_ms.items(), key=lambda each: -each[1])

@@ -130,7 +130,7 @@ class Climb:
                 result.untried = [card.name for card in others if not survey.settles(card)]
                 steps, on_activity = result.total_steps, self.display.activity
                 prover = Prover(runner, survey, bool(job.patch), steps, on_activity)
-                ending = LadderEnding(prover, result)
+                ending = LadderEnding(prover, result, job.budget)
                 self._conclude(result, survey, self._climb(result, survey, ending), ending)
 
     def _select(self, cards: Sequence[Card]) -> list[Card]:
@@ -262,7 +262,9 @@ class Climb:
     ) -> None:
         self._advise(result, survey, winners)
         if self.job.command:
+            result.complete = False  # until what it hands over has run
             self._hand_over(result, survey, winners, ending)
+            result.complete = True
         if survey.flops and not self.asked.no_measure:
             self.display.activity("matrix products: measuring")
             add_flop_shares(result, self._runner, survey.flops)

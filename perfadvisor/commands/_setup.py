@@ -46,7 +46,9 @@ def validate(job: Job, *more_outputs: Path | None, takes_total_steps: bool = Fal
         raise BadInput(f"{flag} is for your own script. Name it after --, or leave {flag} out.")
     paths = list(filter(None, [*job.outputs.paths, job.patch, *more_outputs]))
     for number, path in enumerate(paths):
-        require_writable(path, [*job.request.files, *job.plugins, *paths[:number]])
+        require_writable(
+            path, [*job.request.files, *job.plugins, *paths[:number]], path is job.patch
+        )
         refuse_named_in(path, [*job.command, *job.tries, *job.try_env])
 
 

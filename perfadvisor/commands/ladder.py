@@ -59,7 +59,7 @@ def ladder(job: Job, keep_all: bool, each: bool, resume: bool, no_measure: bool)
         job.tries, job.try_env = asked.tries, asked.try_env
         job.training, job.total_steps = asked.training, asked.total_steps
         if job.patch:
-            require_writable(job.patch)
+            require_writable(job.patch, is_patch=True)
         folder = ResultFolder(path, job.outputs)
     else:
         folder = ResultFolder.create("ladder", job.outputs)

@@ -1,6 +1,7 @@
 """`perfadvisor optimize`, and the part of `search` that is the same."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -16,7 +17,6 @@ from perfadvisor.commands._setup import measured_target, plugin_flags, survey_or
 from perfadvisor.errors import BadInput
 from perfadvisor.measure.budget import Budget, as_flag
 from perfadvisor.measure.environment import describe_environment
-from perfadvisor.measure.numerics import ANOTHER_TRAINING
 from perfadvisor.measure.policy.forecast import Forecast
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.survey import Survey
@@ -84,7 +84,10 @@ class Optimizing:
         self._set_the_limit()
         self._profile()
         named = [name.partition("=")[0].strip() for name in job.names or ()]
-        asked = {c.name for c in self.cards if c.is_file or c.is_tried or c.is_among(named)}
+        files = [
+            c for c in self.cards if c.is_file and c.changes != "batches" and c.goal != "memory"
+        ]
+        asked = {c.name for c in self.cards if c in files or c.is_tried or c.is_among(named)}
         usual, steps = {card.name for card in self._usual()}, self.result.total_steps
         self.shortlist = shortlist(self.cards, usual, asked, self.survey, self.findings, steps)
         if (
@@ -102,9 +105,10 @@ class Optimizing:
 
     def _explain_no_gain(self) -> None:
         budget, pipeline = self.job.budget, self.pipeline
+        seconds = pipeline.rehearsing_seconds + self.survey.start_seconds
         has_length = self.job.command and self.result.total_steps
-        if has_length and not pipeline.compared and budget.left() > pipeline.rehearsing_seconds:
-            self.display.expect(pipeline.rehearsing_seconds)
+        if has_length and not pipeline.compared and budget.left() > seconds:
+            self.display.expect(seconds)
             pipeline.prover.rehearse_the_original()  # for the time between the steps
         # It may use the part of the limit that the plan leaves over.
         over = 0 if budget.strict else (1 / PLANNED_SHARE - 1) * budget.seconds
@@ -172,6 +176,11 @@ class Optimizing:
             result.run_seconds.after = result.run_seconds.before / result.speedup.value
         result.step_ms.after = (before.step_ms or 0) / proven.outcome.estimate.interval.value
         result.peak_memory_bytes.after = after.peak_memory_bytes
+        result.another_training = bool(changing_batches(proven.stack))
+        saved = (result.step_ms.before or 0) - result.step_ms.after
+        if proven.one_off_seconds and saved > 0 and not result.run_seconds.before:
+            steps = math.ceil(1000 * proven.one_off_seconds / saved)
+            result.warnings.append(f"Its slow start pays back only after about {steps:,} steps.")
         result.went_through = proven.rehearsal.went_through() if proven.rehearsal else []
         result.warnings += proven.warnings
         if proven.edits:
@@ -207,8 +216,6 @@ class Optimizing:
             self.findings, self.shortlist.break_even, handled, self.cards, self.job.same_training
         )
         result.warnings += [*dict.fromkeys(pipeline.prover.warnings), *self.runner.warnings()]
-        for card in changing_batches(pipeline.proven.stack if pipeline.proven else []):
-            result.warnings.append(f"{card.name}: {ANOTHER_TRAINING}.")
         if self.job.training and result.recommended:
             result.warnings.append(
                 f"The figures and the numerics check are of training {self.job.training} alone."

@@ -162,7 +162,8 @@ class Checker:
         if (judgement := self._judge(reports, flawless, judge)).answer != "same":
             controls = self._control([self.baseline[0].precision, reports[0].precision], stack)
             if self._recorded_again(controls):
-                return self.check(stack, target, ask)
+                again = self.check(stack, target, ask)  # which finds its caches warm
+                return replace(again, one_off_seconds=max(one_off, again.one_off_seconds))
             judgement = self._judge(reports, controls, judge)
         if numerics.harmful_casts(casts):
             for worst in numerics.harmful_casts(casts, self._baselines_casts())[:1]:

@@ -69,7 +69,7 @@ class FreshRace(Race):
         pairs = max(
             1, min(pairs, int(left / self._least_seconds)), stats.MIN_PAIRS - len(self._pairs)
         )
-        return min(2 * wanted, left / pairs - 1.05 * start_seconds)
+        return min((1 if self.in_step else 2) * wanted, left / pairs - 1.05 * start_seconds)
 
     def _take_turns(self) -> tuple[list[Side], list[bool]]:
         began = time.monotonic()

@@ -70,7 +70,7 @@ def _figures(sides: Sequence[Side], starts: Sequence[float]) -> Figures:
         if share:
             phases[EPOCH_START] += 1000 * share / len(sides)
     turns = [turn for side in sides for turn in side.turns]
-    steps = sum(turn.steps for turn in turns)
+    steps, scripts = sum(turn.steps for turn in turns), [side.status.script for side in sides]
     return Figures(
         step_ms=1000 * step_seconds,
         samples_per_second=sum(turn.samples for turn in turns) / steps / step_seconds or None,
@@ -79,6 +79,7 @@ def _figures(sides: Sequence[Side], starts: Sequence[float]) -> Figures:
         peak_memory_bytes=max(s.memory_bytes for side in sides for s in side.statuses),
         page_faults_per_step=sum(turn.page_faults for turn in turns) / steps,
         warm_up_seconds=max(side.warm_up_seconds for side in sides),
+        start_seconds=min((e.start_seconds for e in scripts if e), default=None),
         epoch_start_ms=1000 * statistics.fmean(starts) or None,
         precision=sides[0].status.precision,
     )

@@ -16,7 +16,7 @@ from perfadvisor.measure.interference import Monitor, second_worker_fits
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.screen import FEWEST_STEPS, Resident, Screen
 from perfadvisor.measure.side import CUDA_WARM_UP_STEPS, Side, Timeouts, own_error_warnings
-from perfadvisor.measure.sources import Sources
+from perfadvisor.measure.sources import Sources, named_in
 from perfadvisor.measure.stats import Estimate
 from perfadvisor.measure.survey import Survey
 from perfadvisor.measure.turns import Pace
@@ -117,7 +117,8 @@ class Runner:
                 unasked = self._ask_plugins(worker, unasked, found)
         script = found.statuses[0].script
         plugins = (card.location for card in cards if card.is_file)
-        self.sources.add([*(script.sources if script else ()), *plugins])
+        own = [*script.sources, *named_in(self.target.settings()["command"])] if script else []
+        self.sources.add([*own, *plugins])
         here = (each for each in found.statuses if each.node == found.statuses[0].node)
         self.monitor.gpu_uuids = {each.gpu.uuid for each in here if each.gpu}
         self.monitor.before_pair()

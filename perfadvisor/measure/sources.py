@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import os
+import re
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,6 +27,12 @@ def _checksum(file: str) -> str:
     return ""
 
 
+def named_in(command: str) -> list[str]:
+    """Its shell scripts and its files of arguments, which Python does not import."""
+    found = re.findall(r"(?:@|^\./)([^\s'\"]+)|([^\s'\"]+\.(?:sh|bash|slurm))\b", command)
+    return [str(Path("".join(each)).absolute()) for each in found]
+
+
 class Sources:
     def __init__(self) -> None:
         self._began = time.time()
@@ -32,7 +40,7 @@ class Sources:
 
     def add(self, files: Iterable[str]) -> None:
         """They have already run, so one that is newer than this command may not be what ran."""
-        for file in (f for f in files if Path(f).is_file() and not is_our_output(Path(f))):
+        for file in (f for f in filter(os.path.isfile, files) if not is_our_output(Path(f))):
             self.checksums[shown_path(file)] = _checksum(file)
             if self._began < Path(file).stat().st_mtime <= time.time():
                 raise SourceChanged(shown_path(file))

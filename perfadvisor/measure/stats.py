@@ -89,9 +89,10 @@ class Estimate:
 
     @property
     def is_clear(self) -> bool:
-        """Either no gain is possible, or it is so far from doubt that stopping adds no errors."""
+        """Either no gain will be shown, or it is so far from doubt that stopping adds no errors."""
         is_a_gain = self.log_speedup - CLEAR_WIDTHS * self.half_width > THRESHOLD
-        is_none = self.log_speedup + self.half_width < THRESHOLD
+        most = self.log_speedup + self.half_width
+        is_none = most < THRESHOLD or (most < SMALL and self.log_speedup < THRESHOLD)
         return (self.pairs >= MIN_PAIRS or self.is_plain) and (is_a_gain or is_none)
 
     @property

@@ -58,11 +58,12 @@ class Survey:
 
     def with_edits(self, cards: list[Card]) -> list[Card]:
         """With the edits that their plugins wrote for this very training, where they did."""
-        edits = [[Edit(**each) for each in self.answer(card).edits] for card in cards]  # type: ignore[arg-type]
-        return [
-            card.model_copy(update={"patch": own}) if own else card
-            for card, own in zip(cards, edits, strict=True)
-        ]
+        edited = []
+        for card in cards:
+            if (own := self.answer(card).edits) is not None:
+                card = card.model_copy(update={"patch": [Edit(**each) for each in own]})  # type: ignore[arg-type]
+            edited.append(card)
+        return edited
 
     def computes_in(self, card: Card) -> str | None:
         choices = [card.choice, *self.answer(card).choices[:1]]

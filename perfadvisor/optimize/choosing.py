@@ -41,9 +41,12 @@ class Chooser:
     on_activity: Callable[[str], None]
     #: It also tries each rival of a kept one, and pairs of those that gain nothing alone.
     is_thorough: bool = False
+    #: For trials inside one process, even if no time is spare: a wrong guess costs more.
+    least_seconds: float = 0.0
     kept: list[Candidate] = field(default_factory=list)
     #: By optimization, why it is not kept.
     dropped: dict[str, str] = field(default_factory=dict)
+    _spent: list[float] = field(default_factory=list)
 
     def choose(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         # Those that can be switched share one process, so they come first.
@@ -69,6 +72,8 @@ class Chooser:
         spare = self.spare_seconds()
         if self.kept and not (trials.switches([card]) or each.is_asked or self.is_thorough):
             spare -= MORE_FOR_THE_COMPARISON
+        if trials.switches([card]):
+            spare = max(spare, self.least_seconds - sum(self._spent))
         has_no_trial = card.slow_start or trials.cost([card]) > spare
         if (rivals := self._rivals([each])) and (has_no_trial or not self.is_thorough):
             return f"it conflicts with {rivals[0].card.name}"
@@ -77,10 +82,12 @@ class Chooser:
             return "its likely gain is too small for a trial to show"
         each.card = self._with_a_choice(card)
         if not has_no_trial:
+            self._spent.append(trials.cost([card]))
             return self._try([each])
         # The comparison decides on it. One process cannot show what a loader's workers cost.
         is_likely = each.share >= WORTH_A_GUESS and (each.is_found or card.saves)
-        if not (each.is_asked or card.slow_start or (is_likely and "data" not in card.saves)):
+        is_best_guess = is_likely and "data" not in card.saves and not self.kept
+        if not (each.is_asked or card.slow_start or is_best_guess):
             return NO_TIME
         self.kept.append(each)
         return None

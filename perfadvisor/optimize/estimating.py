@@ -9,6 +9,7 @@ from perfadvisor.optimize.rehearsal import BETWEEN_STEPS
 from perfadvisor.optimize.run_time import RunTime, extra_between_steps
 from perfadvisor.protocol import EPOCH_START, Schedule
 from perfadvisor.results.base import Interval
+from perfadvisor.results.cards import changing_batches
 
 #: What `perfadvisor run` takes before the script starts, to read the plugins and stage the probe.
 RUN_START_SECONDS = 1.0
@@ -27,7 +28,9 @@ class Estimator:
     def _between_steps(self, proposal: Proposal | None) -> tuple[float, float]:
         """The whole run's seconds of validation and saving: the original's, and the proposal's."""
         original, own = self.prover.rehearsed_original, proposal.rehearsal if proposal else None
-        if not (proposal and own and original) or any(c.slow_start for c in proposal.stack):
+        are_both_whole = own and original and own.has_ended and original.has_ended
+        is_slow = proposal and any(card.slow_start for card in proposal.stack)
+        if not (own and original) or are_both_whole or is_slow:
             both = original or own, own or original
             before, after = (e.seconds_between_steps(*self._run) if e else 0.0 for e in both)
             return before, after
@@ -36,12 +39,13 @@ class Estimator:
             # The first is the slowest, so only as many as both have had are compared.
             pairs = list(zip(original.times(kind), own.times(kind), strict=False))
             gap = statistics.fmean(theirs - ours for theirs, ours in pairs) if pairs else 0.0
-            before += gap * own.count(kind, *self._run)
+            before += gap * (own.count(kind, *self._run) + own.has_ended)  # one more at its end
         return max(0.0, before), after
 
     def run_time(self, proposal: Proposal | None) -> RunTime | None:
         """Of the original. None if its length is unknown."""
-        if not (steps := self.prover.steps):
+        # With other batches the gain is for each sample, and the run may have more of those.
+        if not (steps := self.prover.steps) or (proposal and changing_batches(proposal.stack)):
             return None
         survey, outcome = self.prover.survey, proposal.outcome if proposal else None
         step = survey.step_seconds + survey.phases.get(EPOCH_START, 0.0)
@@ -49,14 +53,19 @@ class Estimator:
             timed = sum(e.reference_ms * e.reference_steps for e in outcome.rounds) / 1000
             readings = step, outcome.reference.step_ms / 1000
             step = statistics.fmean(readings, [max(READING_SECONDS, step), timed])
-        return RunTime(steps, survey.start_seconds, step, self._between_steps(proposal)[0])
+        # The first start shared the machine with the fork server's, and may have filled caches.
+        runs = self.prover.rehearsed_original, proposal.rehearsal if proposal else None
+        cold = (run.cold_start_seconds for run in runs if run)
+        start = min([survey.start_seconds, *filter(None, cold)])
+        return RunTime(steps, start, step, self._between_steps(proposal)[0])
 
     def extra_seconds(self, proposal: Proposal, is_worst_case: bool = False) -> float:
         """What the change costs once, and between the steps."""
         assert proposal.outcome is not None
         before, after = proposal.outcome.reference, proposal.outcome.candidate
         warming = extra_between_steps(before.warm_up_seconds or 0, after.warm_up_seconds or 0)
-        extra = max(proposal.one_off_seconds, warming)
+        starting = extra_between_steps(before.start_seconds or 0, after.start_seconds or 0)
+        extra = max(proposal.one_off_seconds, warming, starting)
         if self.prover.is_script and not all(card.is_tried for card in proposal.plugins):
             extra += RUN_START_SECONDS
         original, own = self._between_steps(proposal)

@@ -22,6 +22,8 @@ SECONDS, START_UPS, STEPS = 120, 6, 60
 MOST_COMPARISONS = 2
 #: The plan aims at this share of the limit, since a pair that has begun is finished.
 PLANNED_SHARE = 0.92
+#: Of the limit, for the trials.
+TRYING_SHARE = 0.09
 NO_GAIN = "no gain was shown"
 
 
@@ -59,7 +61,7 @@ class Pipeline:
     def proving_seconds(self) -> float:
         """What is reserved before anything else is done."""
         checks = (3 if self.prover.is_script else 1) * self._forecast.check_seconds
-        checks += self._survey.start_seconds * self.prover.has_launcher
+        checks += self._survey.start_seconds * self.prover.is_script  # a rehearsal is not forked
         return checks + self._forecast.fresh_race().allowed + 2 * self.rehearsing_seconds
 
     def run(self, candidates: Sequence[Candidate]) -> None:
@@ -73,6 +75,7 @@ class Pipeline:
             lambda: self.budget.left() - self.proving_seconds,
             self.prover.on_activity,
             self.is_thorough,
+            0 if self.budget.strict else TRYING_SHARE * self.budget.seconds,
             dropped=self.dropped,
         )
         kept = chooser.choose([e for e in candidates if e.card.name not in self.dropped])
@@ -84,8 +87,8 @@ class Pipeline:
                 culprit = first_to_fail(stack, self.prover.objection_to_numerics, objection)
                 kept = self._without(kept, *culprit)
                 continue
-            comparisons += 1
-            kept = self._prove(self.prover.propose(stack), kept)
+            kept = self._prove(proposal := self.prover.propose(stack), kept)
+            comparisons += proposal.outcome is not None
             # A second comparison of steps that gained nothing is not worth an overrun.
             is_late = self.budget.left() < self.proving_seconds
             if self.compared and is_late:
@@ -132,7 +135,7 @@ class Pipeline:
         self, proposal: Proposal, kept: list[Candidate], why: str
     ) -> list[Candidate]:
         self.compared, edits = None, proposal.edits
-        if blamed := self.prover.blame(proposal.stack, bool(proposal.target), why):
+        if blamed := self.prover.blame(proposal.stack, proposal.has_edits, why):
             return self._without(kept, *blamed)
         assert edits is not None
         proposal.take(edits.withheld(why))

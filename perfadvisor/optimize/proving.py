@@ -1,22 +1,30 @@
 """Proves one stack as it would be handed over: its numerics, a rehearsed run, and its speed."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.checker import Checked
 from perfadvisor.measure.race import Outcome
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.survey import Survey
-from perfadvisor.optimize.rehearsal import BETWEEN_STEPS, Rehearsal, rehearse, short_epochs
+from perfadvisor.optimize.rehearsal import (
+    BETWEEN_STEPS,
+    STEPS_IN_AN_EPOCH,
+    Rehearsal,
+    rehearse,
+    short_epochs,
+)
+from perfadvisor.optimize.run_time import extra_between_steps
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Fault
 from perfadvisor.results.base import Numerics
-from perfadvisor.results.cards import Card, tried
+from perfadvisor.results.cards import Card, changing_batches, tried
 from perfadvisor.script.editing import patching
-from perfadvisor.script.target import ScriptTarget
 
 #: How the reasons begin for which an optimization is dropped as faulty.
 FAILS, CHANGES = "it fails", "it changes the training"
@@ -37,8 +45,14 @@ class Proposal:
     rehearsal: Rehearsal | None = None
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def has_edits(self) -> bool:
+        """That its plugins could take the place of."""
+        return bool(self.edits and any(not way.card.is_tried for way in self.edits.confirmed))
+
     def take(self, edits: patching.Edits) -> None:
         self.edits, self.plugins, self.target = edits, edits.plugins, edits.script()
+        self.outcome = self.rehearsal = None  # those were of another program
 
 
 def first_to_fail(
@@ -73,9 +87,15 @@ class Prover:
     def is_script(self) -> bool:
         return self.runner.target.kind == "script"
 
-    @property
-    def has_launcher(self) -> bool:
-        return isinstance(target := self.runner.target, ScriptTarget) and target.has_launcher
+    def _check(self, stack: list[Card]) -> Checked:
+        """Only the first check of a compiler finds its cache cold, whatever its answer is."""
+        checked, script = self.runner.check(stack), self.survey.statuses[0].script
+        usual = script.first_step_seconds if script else 0.0
+        for card in (card for card in stack if card.slow_start or card.is_tried):
+            seconds = extra_between_steps(usual, checked.one_off_seconds)
+            if card.slow_start or card.name not in self._one_offs:
+                self._one_offs[card.name] = max(seconds, self._one_offs.get(card.name, 0.0))
+        return checked
 
     def objection_to_numerics(self, stack: list[Card]) -> str | None:
         # The wide tolerance of 16 bits would hide a fault of the others.
@@ -87,13 +107,11 @@ class Prover:
         for checked_stack in [exact, stack] if needs_own and exact != stack else [stack]:
             self.on_activity("checking that it trains the same")
             try:
-                checked = self.runner.check(checked_stack)
+                checked = self._check(checked_stack)
             except WorkerFailed as failure:
                 return f"{FAILS}: {failure}"
             if checked.judgement.answer == "differs":
                 return f"{CHANGES}: {checked.judgement.reason}"
-            for card in checked_stack:
-                self._one_offs.setdefault(card.name, checked.one_off_seconds)
             self._answers.append(checked.judgement.answer)
         return None
 
@@ -101,7 +119,7 @@ class Prover:
         """For `--try`, of which only the check can tell whether it changes the batches."""
         self.on_activity(f"checking {card.name}")
         try:
-            judgement = self.runner.check([card]).judgement
+            judgement = self._check([card]).judgement
         except WorkerFailed as failure:
             return f"{FAILS}: {failure}"
         if judgement.has_other_batches:
@@ -115,7 +133,7 @@ class Prover:
         """
         stack = self.survey.with_edits(stack)
         proposal = Proposal(stack, stack)
-        slow = (self._one_offs.get(card.name, 0.0) for card in stack if card.slow_start)
+        slow = (self._one_offs.get(card.name, 0.0) for card in stack)
         proposal.one_off_seconds = max(slow, default=0.0)
         if self.is_script:
             self.on_activity("running the edits")
@@ -131,13 +149,14 @@ class Prover:
                 why = "there was no time to run it"
                 edits.confirmation.withheld |= {way.card.name: why for way in edits.unrun}
             proposal.take(edits.withheld(why) if why else edits)
-        proposal.numerics = "unclear" if "unclear" in self._answers else "same"
+        is_unclear = "unclear" in self._answers or changing_batches(stack)
+        proposal.numerics = "unclear" if is_unclear else "same"
         return proposal
 
     def _objection_to_both(self, edits: patching.Edits) -> str | None:
         """Edits and plugins have each been checked, but together they act in another order."""
         self._answers += filter(None, [edits.confirmation.numerics])
-        if not (edits.plugins and (script := edits.script())):
+        if changing_batches(edits.cards) or not (edits.plugins and (script := edits.script())):
             return None
         try:
             judgement = self.runner.check_program(edits.plugins, script).judgement
@@ -153,13 +172,16 @@ class Prover:
     @cached_property
     def original(self) -> Rehearsal:
         self.on_activity("running the original with short epochs")
-        return rehearse(self.runner, self.survey, [], None, self.steps)
+        with self.runner.cold_if(True):
+            return rehearse(self.runner, self.survey, [], None, self.steps)
 
     def rehearse_the_original(self, beside: Proposal | None = None) -> None:
         """As far as it takes to compare its validation and saving with those of `beside`."""
         own = beside.rehearsal if beside else None
-        is_known = "original" in vars(self)
-        if is_known or not (beside and own) or any(card.slow_start for card in beside.stack):
+        # With no validation between its steps, all that there is to compare is at its end.
+        has_only_an_end = own and own.has_ended and not own.times("validation")
+        is_slow = beside and any(card.slow_start for card in beside.stack)
+        if "original" in vars(self) or not own or has_only_an_end or is_slow:
             self.rehearsed_original = self.original
         elif self.rehearsed_original is None and any(map(own.times, BETWEEN_STEPS)):
             self.on_activity("running the original with short epochs")
@@ -168,17 +190,27 @@ class Prover:
             self.rehearsed_original = found
 
     def rehearse(
-        self, stack: list[Card], plugins: list[Card], target: Target | None = None
+        self,
+        stack: list[Card],
+        plugins: list[Card],
+        target: Target | None = None,
+        may_fork: bool = False,
     ) -> Rehearsal:
         """Its failure is None if the original fails as soon, with epochs that short."""
         self.on_activity("running it through validation and saving")
         may_compile = any(card.slow_start for card in stack)
-        # A fork would leave the launcher out, and this is the run of what is handed over.
-        with self.runner.cold_if((self.has_launcher and bool(stack)) or any(tried(stack))):
+        # What is handed over must have run once as the user will start it, launcher and all.
+        with self.runner.cold_if(not may_fork or any(tried(stack))):
             found = rehearse(self.runner, self.survey, plugins, target, self.steps, may_compile)
         if found.has_timed_out:
             hung = Fault("hung", f"it stood between two steps for {found.seconds:.0f} s")
             found.failure = WorkerFailed(hung, stack, "")
+        if stack and found.has_ended and len(found.laps) + 1 < self._steps_to_the_end():
+            with contextlib.suppress(OutOfTime):  # the script may catch an error, and stop
+                if len(self.original.laps) > len(found.laps):
+                    early = Fault("error", f"it ends early, after {len(found.laps) + 1} steps")
+                    found.failure = WorkerFailed(early, stack, "")
+                    return found
         if found.failure:
             # With no time to ask the original, the failure stands.
             with contextlib.suppress(OutOfTime):
@@ -186,6 +218,11 @@ class Prover:
                     self.warnings.append(why)
                     found.failure = None
         return found
+
+    def _steps_to_the_end(self) -> float:
+        """Of a rehearsal."""
+        steps, epoch = self.steps or math.inf, self.survey.statuses[0].steps_per_epoch
+        return STEPS_IN_AN_EPOCH * steps / epoch if epoch and short_epochs(self.survey) else steps
 
     def _why_no_fault_of_its_own(self, found: Rehearsal, fault: Fault) -> str | None:
         original, unknown = self.original, "so what follows has not run with the changes"
@@ -197,7 +234,7 @@ class Prover:
         return None
 
     def objection_to_rehearsal(self, stack: list[Card]) -> str | None:
-        failure = self.rehearse(stack, stack).failure
+        failure = self.rehearse(stack, stack, may_fork=True).failure
         return LATER + str(failure) if failure else None
 
     def blame(self, stack: list[Card], has_edits: bool, why: str) -> tuple[Card, str] | None:

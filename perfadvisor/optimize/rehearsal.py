@@ -29,6 +29,8 @@ BETWEEN_STEPS = ("validation", "saving")
 class Rehearsal:
     #: The steps after the first.
     laps: list[Lap] = field(default_factory=list)
+    #: Up to the first step's end, if it was not forked.
+    cold_start_seconds: float | None = None
     #: From the first step's end, to where it stopped.
     seconds: float = 0.0
     has_ended: bool = False
@@ -96,11 +98,13 @@ def rehearse(
         began = time.monotonic()
         try:
             (side := Side(worker, runner.timeouts)).wait_until_ready()
+            if not worker.processes.launch.may_fork:
+                found.cold_start_seconds = time.monotonic() - began
             began = time.monotonic()
             most = max(MOST_SECONDS, 4 * FEW_EPOCHS * survey.step_seconds)
             most *= 4 if may_compile else 1
-            worker.deadline = min(worker.deadline, began + most)
             while True:
+                worker.deadline = min(runner.timeouts.deadline, time.monotonic() + most)
                 stretch = 1 if cut else math.ceil(0.3 / survey.step_seconds)
                 found.laps += watch_steps(side, stretch)[0].laps
                 found.seconds = time.monotonic() - began

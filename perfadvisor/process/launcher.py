@@ -123,6 +123,7 @@ class Processes:
                 port=part.port,
             )
         self.launch = launch = target.launch(self.folder, mode)
+        self._least_shared = shutil.disk_usage("/dev/shm").used if launch.copied_under else 0
         arguments, variables = tried(stack)
         launch.variables = variables | launch.variables
         if isinstance(launch.program, list):
@@ -217,7 +218,16 @@ class Processes:
             self._script = next(itertools.islice(self._all(), 1, None), None)
         if self._script is None:
             return 0
-        return _bytes_in(Path(f"/proc/{self._script.pid}/root/dev/shm"), self._began)
+        folder = Path(f"/proc/{self._script.pid}/root/dev/shm")
+        try:
+            used = shutil.disk_usage(folder).used
+        except OSError:  # it has ended
+            return 0
+        # A layer of its own starts empty. Adding files up is slow, so that waits until it matters.
+        self._least_shared = min(self._least_shared, used)
+        grown = used - self._least_shared
+        is_much = grown > self.launch.write_limit / 4
+        return min(grown, _bytes_in(folder, self._began)) if is_much else 0
 
     def written_too_much(self) -> Fault | None:
         """Adding its files up is slow, so that waits until the disk has lost as much."""

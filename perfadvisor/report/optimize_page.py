@@ -35,6 +35,8 @@ def answer(result: OptimizeResult) -> str:
             return f"Stopped before any change was proven.{length}"
         return f"No change was shown to shorten your run.{length}"
     ratio = f"({gain.value:.2f}×, {gain.low:.2f}–{gain.high:.2f})"
+    if result.another_training:
+        return f"More samples a second {ratio}, but with other batches: it is another training."
     if run.before and run.after:
         parts = [f"Your run: about {_duration(run.before)} → {_duration(run.after)} {ratio}."]
     else:

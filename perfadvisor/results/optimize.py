@@ -37,6 +37,8 @@ class OptimizeResult(HandedOver):
     verdict: Verdict | None = None
     rounds: list[Round] = []
     numerics: Numerics | None = None
+    #: Its batches differ, so its speedup is in samples or tokens a second.
+    another_training: bool = False
     #: What the optimized program was run through, in words.
     went_through: list[str] = []
     #: By optimization: why it is not handed over.

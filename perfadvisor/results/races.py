@@ -35,6 +35,8 @@ class Figures(BaseModel):
     peak_memory_bytes: int | None = None
     page_faults_per_step: float | None = None
     warm_up_seconds: float | None = None
+    #: Of a script: from its start, or its fork, to the end of its first step.
+    start_seconds: float | None = None
     epoch_start_ms: float | None = None
     precision: str | None = None
 

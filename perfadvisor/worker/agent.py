@@ -143,11 +143,12 @@ class Agent:
             reason = plugin.why_unavailable(training)
         if reason or not self._has_stepped:
             return Answer(unavailable=reason)
+        edits = plugin.call("edits", training=training)
         return Answer(
             in_effect=bool(plugin.call("in_effect", training=training)),
             choices=[str(each) for each in plugin.call("choices", training=training) or ()],
             switches=can_switch(plugin, self._phases.stack),
-            edits=[vars(each) for each in plugin.call("edits", training=training) or ()],
+            edits=None if edits is None else [vars(each) for each in edits],
             takes_over=bool({"step", "optimizer"} & set(plugin.hooks)),
         )
 

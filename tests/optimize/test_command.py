@@ -120,7 +120,7 @@ def test_search_tries_the_scripts_own_switches():
 
 
 def test_the_built_in_workload_has_no_length_unless_it_is_given(images):
-    flags = [*SMALL, "--data", images, "--opt", "set_to_none"]
+    flags = [*SMALL, "--data", images, "--opt", "tf32"]
     result, _ = result_of("optimize", *flags)
     assert result["complete"] and result["run_seconds"] == {"before": None, "after": None}
 
@@ -131,3 +131,26 @@ def test_the_built_in_workload_has_no_length_unless_it_is_given(images):
 )
 def test_what_it_is_not_for_is_refused(flags, said):
     assert said in squeezed(perfadvisor("optimize", *flags, code=2).stderr)
+
+
+def test_a_slower_start_is_charged_to_the_run():
+    slow = "import sys\nif sys.argv[1:]: __import__('time').sleep(5)\n"
+    source = SOURCE.replace("1203", "60").replace("True\n", "len(sys.argv) < 2\n", 1)
+    Path("train.py").write_text(slow + source)
+    result, _ = result_of("search", "--opt", "none", "--try=--cache", *SCRIPT)
+    assert (
+        not result["recommended"] and "not surely the whole run" in result["dropped"]["try --cache"]
+    )
+
+
+def test_a_change_that_makes_the_script_stop_early_is_dropped():
+    Path("train.py").write_text(
+        SOURCE.replace(
+            'assert not hasattr(net, "breaks"), "at the epoch\'s end"',
+            "if hasattr(net, 'breaks'): break",
+        )
+    )
+    result, _ = result_of(
+        "optimize", *plugin("late", "breaks = True", has_trial=False), "--opt", "late", *SCRIPT
+    )
+    assert "it ends early" in result["dropped"]["late"]

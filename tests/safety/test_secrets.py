@@ -29,7 +29,7 @@ def nothing_known(monkeypatch):
     monkeypatch.setattr(masking, "_known", set())
 
 
-@pytest.mark.parametrize("secret", ["s3cr3tValue", "k9z"])
+@pytest.mark.parametrize("secret", ["s3cr3t/Value", "k9z", "$ecret"])
 @pytest.mark.parametrize(
     "form",
     [
@@ -37,6 +37,9 @@ def nothing_known(monkeypatch):
         "--hub_token={}",
         "--wandb-api-key {}",
         "--apiKey {}",
+        "--secretkey {}",
+        "--db-pw {}",
+        "--opts wandb.api_key {}",
         "-password {}",
         "+logger.comet.api_key={}",
         "env AWS_SECRET_ACCESS_KEY={} python train.py",
@@ -57,8 +60,15 @@ def test_every_usual_form_is_masked(form, secret):
 def test_what_only_sounds_like_a_secret_is_left():
     line = "--tokenizer bert-base --max-tokens 409600 --pad_token padding --key accuracy"
     line += " --use_auth_token true --num_passes 100000 --token-dropout 0.12345 --pwd /home/me"
+    line += " --sig 0.0001 --pat 100000 --modifier_token <new1> --use_auth_token -b 32"
     masking.remember(line.split())
     assert masking.masked(line) == line
+
+
+def test_a_secret_that_is_also_a_word_is_masked_only_in_its_place():
+    masking.remember(words := ["--db", "postgresql://postgres:postgres@db/x", "--token", "tokens"])
+    assert masking.masked_data(words)[1::2] == ["postgresql://postgres:***@db/x", "***"]
+    assert masking.masked("tokens_per_second, token='tokens'") == "tokens_per_second, token='***'"
 
 
 def everything_written():

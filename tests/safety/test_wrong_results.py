@@ -7,7 +7,7 @@ import pytest
 import torch
 from fake_worker import World
 from helpers import perfadvisor, python, result_of, rungs_of, squeezed, write_plugin
-from perfadvisor_plugins._datasets import most_growth
+from perfadvisor_plugins._datasets import first_change, most_growth, state_of
 
 from perfadvisor.measure.sources import SourceChanged, Sources
 from perfadvisor.registry.selection import select, select_all, select_defaults
@@ -27,6 +27,8 @@ class Rows(torch.utils.data.Dataset):
         return torch.ones(4), float(self.labels[-1] + self.notes[-1]["label"])
     def relabel(self, label):
         self.labels[-1] = label
+def clear(given):
+    given[:] = 0
 rows = Rows()
 loader = torch.utils.data.DataLoader(rows, 4, num_workers={workers})
 model = torch.nn.Linear(4, 1)
@@ -66,8 +68,10 @@ def test_a_real_run_sees_a_change_in_a_large_array_or_far_down_a_list(name, chan
     ("name", "change", "line"),
     [
         ("persistent_workers", {"each_epoch": "epoch > 50 and rows.relabel(1)"}, 11),
-        ("workers", {"each_step": "if epoch > 50: rows.labels[0] = 1", "workers": 0}, 24),
+        ("workers", {"each_step": "if epoch > 50: rows.labels[0] = 1", "workers": 0}, 26),
         ("workers", {"each_epoch": "rows.relabel(epoch)", "workers": 0}, None),
+        ("persistent_workers", {"each_epoch": "epoch > 50 and clear(rows.labels)"}, 13),
+        ("persistent_workers", {"each_epoch": "epoch > 50 and setattr(rows, 'notes', [])"}, 19),
         ("persistent_workers", {}, None),
     ],
 )
@@ -119,18 +123,31 @@ def test_no_16_bit_value_reaches_the_script_by_a_hook_or_an_attribute(name):
 import torch
 class Net(torch.nn.Sequential):
     def forward(self, x):
-        self.hidden, self.all = self[0](x), [self[0](x)]
-        self.inside = self.hidden.dtype
+        self.hidden, self.all = self[0](x), [x @ x.T]
+        self.inside = self.all[0].dtype
         return self[1](self.hidden)
 model, seen = Net(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)), []
-model[1].register_forward_hook(lambda layer, given, output: seen.append(output))
+model[1].register_forward_hook(lambda layer, given, output: seen.append(output.mul_(0.5)))
+model[0].register_forward_hook(lambda layer, given, output: output.retain_grad())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for step in range(3):
-    model(torch.ones(2, 4)).sum().backward()
+    (output := model(torch.ones(2, 4))).sum().backward()
     optimizer.step()
+assert torch.equal(output, seen[-1]) and model.hidden.grad is not None
 print(model.inside, *{each.dtype for each in (model.hidden, *model.all, *seen)})
 """)
     assert perfadvisor("run", "--opt", name, *SCRIPT).stdout == "torch.bfloat16 torch.float32\n"
+    Path("train.py").write_text(Path("train.py").read_text().replace("range(3)", "range(99)"))
+    assert result_of(*CHECK, name, "--patch", "p", *SCRIPT)[0]["left_to_run"] == [name]
+
+
+def test_sliding_windows_are_watched_with_no_copy():
+    series = torch.zeros(10**6)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(series.unfold(0, 10**5, 1)))
+    before = state_of(loader)
+    assert first_change(before, state_of(loader)) is None
+    series[-1] = 1
+    assert first_change(before, state_of(loader))
 
 
 def test_checkpointing_off_plans_for_the_longest_batch():

@@ -152,8 +152,8 @@ class Trials:
         rung.detail, rung.switched = status.details[place], outcome.estimate.switched
         rung.phase_saving = _phase_saving(card, outcome)
         # The first to compile has every cache cold: the check, unless it was timed before that.
-        cold = checked if card.slow_start else None
-        if cold and cold.detail and not rung.switched:
+        cold = checked if card.slow_start or card.is_tried else None
+        if cold and card.slow_start and cold.detail and not rung.switched:
             rung.detail = f"the first run {cold.detail}; the last {rung.detail}"
         one_off = cold.one_off_seconds if cold else 0.0
         if any(each.slow_start and each not in candidate for each in reference):

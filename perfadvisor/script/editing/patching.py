@@ -107,9 +107,10 @@ class Edits:
         return _with_requirements([c for c in self.unreached if not c.is_tried], self.cards)
 
     def withheld(self, why: str) -> "Edits":
-        """Without any edit, so that `perfadvisor run` turns all of them on."""
-        self.confirmation.withheld |= {way.card.name: why for way in self.confirmed}
-        return replace(self, confirmed=[], unrun=[])
+        """Without any edit, so that `perfadvisor run` turns all of them on. A `--try` stays."""
+        tried = [way for way in self.confirmed if way.card.is_tried]
+        self.confirmation.withheld |= {w.card.name: why for w in self.confirmed if w not in tried}
+        return replace(self, confirmed=tried, unrun=[])
 
     def script(self) -> ScriptTarget | None:
         """With the edits that have run. None if there are none."""

@@ -45,7 +45,7 @@ def _copy_repository(source: Path, target: Path) -> None:
         own = source.parent / source.read_text().removeprefix("gitdir:").strip()
     pointer = own / "commondir"
     common = own / pointer.read_text().strip() if pointer.exists() else own
-    left_out = {"objects", "lfs", "modules", "worktrees", "commondir", "gitdir", "hooks"}
+    left_out = {"objects", "lfs", "annex", "modules", "worktrees", "commondir", "gitdir", "hooks"}
     target.mkdir()
     for entry in (e for folder in (common, own) if folder.is_dir() for e in folder.iterdir()):
         if entry.is_dir() and entry.name not in left_out:

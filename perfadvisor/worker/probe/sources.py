@@ -15,8 +15,7 @@ _MOST_CONFIG_BYTES = 2**20
 
 def sources(copied_under: str) -> list[str]:
     """Under their real names, also where the script runs in a copy of its folder."""
-    words = (part for word in sys.argv for part in (word, word.partition("=")[2]))
-    named = [word for word in words if word.endswith((".py", ".ipynb", *CONFIG_SUFFIXES))]
+    named = [word for word in sys.argv if word.endswith((".py", ".ipynb"))]
     files = {*map(module_file, list(sys.modules)), *named, *getattr(sys, READ_VARIABLE, ())}
     found = []
     for file in map(os.path.abspath, filter(os.path.isfile, files)):

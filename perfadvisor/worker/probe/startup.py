@@ -5,6 +5,7 @@ It imports nothing of perfadvisor until the script imports torch or a library th
 is written for Python 3.6, so that it can refuse an old one.
 """
 
+import collections
 import contextlib
 import importlib.machinery
 import importlib.util
@@ -23,7 +24,7 @@ GUARDED = "numpy h5py lmdb wandb mlflow neptune neptune_scale comet_ml swanlab t
 #: Names the packages that the integrations guard, beside those.
 GUARDED_VARIABLE = "PERFADVISOR_GUARDED"
 #: The attribute of `sys` that has the configs which the script has read.
-READ_VARIABLE, _MOST_CONFIGS = "perfadvisor_read", 200
+READ_VARIABLE, _MOST_CONFIGS = "perfadvisor_read", 20
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin")
 
 
@@ -159,12 +160,17 @@ class _Notes:
 def _note_configs() -> None:
     """From the very start, since a script may read its config before it imports torch."""
     read = set()  # type: set[str]
+    counts = collections.Counter()  # type: collections.Counter[Path]
     setattr(sys, READ_VARIABLE, read)
 
     def note(event: str, arguments: Any) -> None:
-        is_config = event == "open" and str(arguments[0]).endswith(CONFIG_SUFFIXES)
-        if is_config and len(read) < _MOST_CONFIGS and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            read.add(str(Path(str(arguments[0])).absolute()))
+        if event != "open" or not str(arguments[0]).endswith(CONFIG_SUFFIXES):
+            return
+        path = Path(str(arguments[0])).absolute()
+        # A folder with more of them is a data set.
+        if not (arguments[2] & (os.O_WRONLY | os.O_RDWR)) and counts[path.parent] < _MOST_CONFIGS:
+            counts[path.parent] += str(path) not in read
+            read.add(str(path))
 
     sys.addaudithook(note)
 

@@ -93,7 +93,7 @@ class Tracker:
         self._counts_samples, self._is_unrecorded = True, False
         self._batches_show_samples = True
         self._counters = Counters(folder or Path())
-        self._backwards_in_step = 0
+        self._backwards_in_step, self._start_seconds = 0, 0.0
         self._watching = contextlib.ExitStack()
         self._first_step_began = self._first_step_seconds = self._first_epoch_start = 0.0
 
@@ -206,6 +206,8 @@ class Tracker:
         self._first_step_seconds = time.perf_counter() - self._first_step_began
         self._locate()
         if self.measuring:
+            launched = Path(self._folder or "", protocol.INSTRUCTIONS_FILE).stat().st_mtime
+            self._start_seconds = time.time() - launched
             latest = dict(self.phases.clock.stop().aside)  # earlier ones are a demo loader's
             starting = (protocol.EPOCH_START, protocol.FIRST_BATCH)
             self._first_epoch_start = sum(latest.get(kind, 0.0) for kind in starting)
@@ -304,6 +306,7 @@ class Tracker:
             sharding=sharding_of(self.training.models),
             anchor=stepped.index(anchor) if anchor in stepped else None,
             backwards_per_step=self._counters.backwards_per_step(),
+            start_seconds=self._start_seconds,
             first_step_seconds=self._first_step_seconds,
             first_epoch_start=self._first_epoch_start,
             options=self.observations.options(self.frameworks.options),
