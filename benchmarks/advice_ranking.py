@@ -15,7 +15,8 @@ import time
 from pathlib import Path
 
 import perfadvisor
-from perfadvisor.measure.side import Side, Timeouts
+from perfadvisor.measure.timed_worker import TimedWorker
+from perfadvisor.measure.timeouts import Timeouts
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import Worker
 from perfadvisor.protocol import Mode
@@ -33,7 +34,7 @@ def start_up_seconds(command: list[str]) -> float:
         staged, protection = stage(scratch.new_folder(), []), strongest_protection(scratch)
         target, began = ScriptTarget(command, staged, scratch.folder, protection), time.monotonic()
         with Worker(scratch, target, [], Mode()) as worker:
-            Side(worker, Timeouts()).wait_until_ready()
+            TimedWorker(worker, Timeouts()).wait_until_ready()
             return time.monotonic() - began
 
 

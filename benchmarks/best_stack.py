@@ -34,10 +34,10 @@ def main(name: str, data: str, seconds: str = "120") -> None:
         catalog = read_catalog(scratch, [])
         config = Config(model=model, batch_size=batch, device=device, data=data)
         runner = Runner(scratch, WorkloadTarget.prepare(config, catalog.machine, scratch.folder))
-        usual, best = (select(catalog.cards, s.split(",") if s else []) for s in stacks)
-        runner.survey([])
+        usual, best = (select(catalog.plugins, s.split(",") if s else []) for s in stacks)
+        runner.discover([])
         print(f"{stacks[1]}: numerics {runner.check(best).judgement}")
-        outcome = runner.race(usual, best, Budget(float(seconds), strict=False))
+        outcome = runner.benchmark_cross_process(usual, best, Budget(float(seconds), strict=False))
         times = f"{outcome.reference.step_ms:.1f} to {outcome.candidate.step_ms:.1f} ms"
         speedup = ratio(outcome.estimate.interval)
         print(f"against {stacks[0] or 'the baseline'}: {speedup} ({times}); target {target}×")
@@ -47,7 +47,7 @@ def main(name: str, data: str, seconds: str = "120") -> None:
             script = ScriptTarget(
                 [*command, str(scratch.folder)], staged, scratch.folder, protection
             )
-            outcome = runner.race(
+            outcome = runner.benchmark_cross_process(
                 best, [], Budget(float(seconds), strict=False), candidate_target=script
             )
             print(f"the hand-written loop: {ratio(outcome.estimate.interval)}; target below 1×")

@@ -22,17 +22,17 @@ from pathlib import Path
 from perfadvisor.files import write_atomically
 from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.policy.forecast import Forecast
+from perfadvisor.measure.ladder import forecast
 from perfadvisor.measure.runner import Runner
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.registry.selection import select
-from perfadvisor.results.races import Round
+from perfadvisor.results.timing import Round
 from perfadvisor.script.protection import strongest_protection
 from perfadvisor.script.staging import stage
 from perfadvisor.script.target import ScriptTarget
 from perfadvisor.worker.process import die_with_parent
-from perfadvisor.workload.request import Request
+from perfadvisor.workload.request import WorkloadOptions
 from perfadvisor.workload.target import WorkloadTarget
 
 HERE = Path(__file__).parent
@@ -82,23 +82,25 @@ def _hog() -> Iterator[None]:
 def _record(scenario: Scenario, paths: list[Path]) -> None:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [HERE / f"{plugin}.py" for plugin in RUNGS])
-        cards = dict(zip(RUNGS, select(catalog.cards, list(RUNGS.values())), strict=True))
+        plugins = dict(zip(RUNGS, select(catalog.plugins, list(RUNGS.values())), strict=True))
         if scenario.is_script:
             command = [sys.executable, str(HERE / "steady_script.py")]
             staged, protection = stage(scratch.new_folder(), []), strongest_protection(scratch)
             target = ScriptTarget(command, staged, scratch.folder, protection)
         else:
-            config = Request(model="convnet", data="synthetic", batch_size=32).read()
+            config = WorkloadOptions(model="convnet", data="synthetic", batch_size=32).read()
             target = WorkloadTarget.prepare(config, catalog.machine, scratch.folder)
-        runner = Runner(scratch, target, wants_template=True)
-        runner.use_template(survey := runner.survey(list(cards.values())))
+        runner = Runner(scratch, target, wants_fork_server=True)
+        runner.use_fork_server(discovery := runner.discover(list(plugins.values())))
         for path in paths:
-            card = cards[path.name.split(".")[1]]
-            seconds = Forecast(survey).rung(card, scenario.switched).allowed
-            race = runner.screen if scenario.switched else runner.race
-            runner.rest()
+            metadata = plugins[path.name.split(".")[1]]
+            seconds = forecast.rung(discovery, metadata, scenario.switched).allowed
+            race = (
+                runner.benchmark_in_process if scenario.switched else runner.benchmark_cross_process
+            )
+            runner.close_idle_worker()
             with _hog() if scenario.hog else contextlib.nullcontext():
-                outcome = race([], [card], Budget(seconds, strict=False, is_thorough=True))
+                outcome = race([], [metadata], Budget(seconds, strict=False, is_thorough=True))
             rounds = [each.model_dump() for each in outcome.rounds]
             write_atomically(
                 path,

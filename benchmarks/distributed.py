@@ -17,7 +17,7 @@ from collections import Counter
 from pathlib import Path
 
 from perfadvisor import protocol
-from perfadvisor.measure.turns import take_turn
+from perfadvisor.measure.blocks import run_block
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Launch
 from perfadvisor.process.worker import Worker
@@ -88,7 +88,7 @@ def answer(folder: str, count: str) -> None:
     for rank, each in enumerate(connections):
         each.connect(given.address)
         each.sendall(protocol.encode(protocol.Ready(rank, len(connections))))
-    reading = protocol.encode(protocol.Reading(0.1, {"forward": 0.04, "backward": 0.06}))
+    reading = protocol.encode(protocol.BlockTiming(0.1, {"forward": 0.04, "backward": 0.06}))
     while True:
         for each, reader in zip(connections, readers, strict=True):
             reader.readline()
@@ -96,14 +96,14 @@ def answer(folder: str, count: str) -> None:
 
 
 def cost(count: str) -> None:
-    turns, before = 200, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    blocks, before = 200, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with (
         Scratch() as scratch,
         Worker(scratch, Answering(int(count)), [], protocol.Mode()) as worker,
     ):
         worker.wait_until_ready(60)
         began = time.process_time()
-        kept = [take_turn(worker, protocol.TakeTurn(1), 60) for _ in range(turns)]
+        kept = [run_block(worker, protocol.RunBlock(1), 60) for _ in range(blocks)]
         ms = 1000 * (time.process_time() - began) / len(kept)
     grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / int(count)
     print(

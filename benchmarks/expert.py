@@ -24,7 +24,7 @@ from perfadvisor.registry.selection import select
 from perfadvisor.report.outputs import Outputs
 from perfadvisor.report.terminal import ratio
 from perfadvisor.script.editing.patch_file import patched_copies
-from perfadvisor.workload.request import Request
+from perfadvisor.workload.request import WorkloadOptions
 
 
 def main() -> None:
@@ -40,16 +40,18 @@ def main() -> None:
         print(f"the ladder: {labels}, {ratio(ladder.total)} {ladder.total_verdict}", flush=True)
     else:
         labels = given.stack.split(",")
-    job = Job(Request(), Outputs(), Budget(0, strict=False), given.command)
+    job = Job(WorkloadOptions(), Outputs(), Budget(0, strict=False), given.command)
     with Scratch() as scratch:
         catalog = job.catalog(scratch)
-        ours, usual = select(catalog.cards, labels), select(catalog.cards, ["amp", "compile"])
+        ours, usual = select(catalog.plugins, labels), select(catalog.plugins, ["amp", "compile"])
         target = measured_target(job, catalog, [*ours, *usual], scratch)
         runner = Runner(scratch, target)
-        runner.survey([], record=False)
+        runner.discover([], record=False)
 
         def race(reference, candidate, other=None):
-            return runner.race(reference, candidate, Budget(given.seconds, strict=False), other)
+            return runner.benchmark_cross_process(
+                reference, candidate, Budget(given.seconds, strict=False), other
+            )
 
         if given.patch or given.peer:
             copies = patched_copies(Path(given.patch), scratch.new_folder()) if given.patch else {}

@@ -22,7 +22,7 @@ from perfadvisor.registry.selection import select
 from perfadvisor.script.protection import strongest_protection
 from perfadvisor.script.staging import stage
 from perfadvisor.script.target import ScriptTarget
-from perfadvisor.workload.request import Request
+from perfadvisor.workload.request import WorkloadOptions
 from perfadvisor.workload.target import WorkloadTarget
 
 WRONG = Path(__file__).parents[1] / "tests/wrong_plugin.py"
@@ -36,7 +36,7 @@ Counts = collections.Counter[tuple[str, str]]
 def _target(name: str, catalog: Catalog, scratch: Scratch) -> Target:
     if name.startswith("workload:"):
         model, _, data = name.removeprefix("workload:").partition(":")
-        config = Request(model=model, data=data or "synthetic").read()
+        config = WorkloadOptions(model=model, data=data or "synthetic").read()
         return WorkloadTarget.prepare(config, catalog.machine, scratch.folder)
     staged, protection = stage(scratch.new_folder(), []), strongest_protection(scratch)
     return ScriptTarget([sys.executable, zoo.__file__, name], staged, scratch.folder, protection)
@@ -45,18 +45,26 @@ def _target(name: str, catalog: Catalog, scratch: Scratch) -> Target:
 def check_model(name: str, with_compile: bool, only: str | None, counts: Counts) -> None:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [WRONG])
-        runner = Runner(scratch, _target(name, catalog, scratch), wants_template=True)
-        cards = [c for c in catalog.cards if c.is_built_in and (with_compile or not c.slow_start)]
-        runner.use_template(survey := runner.survey(cards))
-        runner.rest()
-        open_cards = [card for card in cards if not survey.settles(card) and card.name != "bf16"]
-        correct = [c.choosing(next(iter(survey.answer(c).choices), None)).label for c in open_cards]
+        runner = Runner(scratch, _target(name, catalog, scratch), wants_fork_server=True)
+        plugins = [
+            c for c in catalog.plugins if c.is_built_in and (with_compile or not c.slow_start)
+        ]
+        runner.use_fork_server(discovery := runner.discover(plugins))
+        runner.close_idle_worker()
+        open_plugins = [
+            plugin
+            for plugin in plugins
+            if not discovery.needs_no_trial(plugin) and plugin.name != "bf16"
+        ]
+        correct = [
+            c.choosing(next(iter(discovery.answer(c).choices), None)).label for c in open_plugins
+        ]
         cases = [("correct", [label]) for label in [*correct, "amp=fp16"]]
         for kind, beside in (("fault", []), ("fault under bf16", ["bf16"])):
             cases += [(kind, [*beside, f"wrong={fault}"]) for fault in FAULTS.split()]
         for kind, labels in [("correct", [only])] if only else cases:
             try:
-                checked = runner.check(select(catalog.cards, labels))
+                checked = runner.check(select(catalog.plugins, labels))
                 answer, reason = checked.judgement.answer, checked.judgement.reason
                 answer = "idle" if checked.in_effect is False else answer
             except WorkerFailed as failure:

@@ -55,7 +55,11 @@ def main() -> None:
         with Scratch() as scratch:
             staged, protection = stage(scratch.new_folder(), []), strongest_protection(scratch)
             target = ScriptTarget(command, staged, scratch.folder, protection)
-            ours = Runner(scratch, target).race([], [], Budget(18, strict=True)).reference.step_ms
+            ours = (
+                Runner(scratch, target)
+                .benchmark_cross_process([], [], Budget(18, strict=True))
+                .reference.step_ms
+            )
         alone.append(left_alone_ms(command))
         error = ours / statistics.fmean(alone) - 1
         print(f"{name}: {ours:.1f} ms; alone {alone[0]:.1f} and {alone[1]:.1f}: {error:+.1%}")

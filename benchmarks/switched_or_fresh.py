@@ -11,18 +11,21 @@ from perfadvisor.process.scratch import Scratch
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.registry.selection import select
 from perfadvisor.report.terminal import ratio
-from perfadvisor.workload.request import Request
+from perfadvisor.workload.request import WorkloadOptions
 from perfadvisor.workload.target import WorkloadTarget
 
 
 def main(below: str, rung: str, seconds: str = "60") -> None:
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [])
-        config = Request(data="synthetic").read()
+        config = WorkloadOptions(data="synthetic").read()
         runner = Runner(scratch, WorkloadTarget.prepare(config, catalog.machine, scratch.folder))
-        stack = select(catalog.cards, [*below.split(","), rung])
-        runner.survey(stack, record=False)
-        for name, race in (("one process", runner.screen), ("fresh processes", runner.race)):
+        stack = select(catalog.plugins, [*below.split(","), rung])
+        runner.discover(stack, record=False)
+        for name, race in (
+            ("one process", runner.benchmark_in_process),
+            ("fresh processes", runner.benchmark_cross_process),
+        ):
             outcome = race(stack[:-1], stack, Budget(float(seconds), strict=True))
             print(f"{name}: {ratio(outcome.estimate.interval)}", flush=True)
 

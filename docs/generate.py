@@ -34,14 +34,16 @@ def code(*words: object) -> str:
 
 def optimizations() -> str:
     entries = distribution("perfadvisor").entry_points.select(group="perfadvisor")
-    cards = [importlib.import_module(entry.module).perfadvisor_describe() for entry in entries]
+    plugins = [importlib.import_module(entry.module).perfadvisor_describe() for entry in entries]
     rows = []
-    for card in sorted(cards, key=lambda card: card.order):
-        rivals = [c.name for c in cards if c.name in card.conflicts or card.name in c.conflicts]
-        notes = {"Also": card.aliases, "Requires": card.requires, "Rivals": sorted(rivals)}
+    for plugin in sorted(plugins, key=lambda plugin: plugin.order):
+        rivals = [
+            c.name for c in plugins if c.name in plugin.conflicts or plugin.name in c.conflicts
+        ]
+        notes = {"Also": plugin.aliases, "Requires": plugin.requires, "Rivals": sorted(rivals)}
         more = "".join(f". {title}: {code(*names)}" for title, names in notes.items() if names)
-        changes, hosts = card.changes.replace("_", " "), ", ".join(card.default_for)
-        rows.append([code(card.name), card.summary + more, changes, card.hurts, hosts])
+        changes, hosts = plugin.changes.replace("_", " "), ", ".join(plugin.default_for)
+        rows.append([code(plugin.name), plugin.summary + more, changes, plugin.hurts, hosts])
     return table(["name", "what it does", "changes", "when it hurts", "default for"], rows)
 
 

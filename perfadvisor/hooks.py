@@ -49,7 +49,7 @@ class Edit:
     name: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Optimization:
     """An optimization's card."""
 

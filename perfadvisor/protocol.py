@@ -20,7 +20,7 @@ FOLDER_VARIABLE = "PERFADVISOR_WORKER"
 CONFIGS_VARIABLE = "PERFADVISOR_NOTE_CONFIGS"
 #: Says which file was mapped read-only in place of being copied.
 READ_ONLY_MAP_FILE = "read-only-map"
-NOTING_VARIABLE, TEMPLATE_VARIABLE = "PERFADVISOR_NOTE_IMPORTS", "PERFADVISOR_TEMPLATE"
+NOTING_VARIABLE, FORK_SERVER_VARIABLE = "PERFADVISOR_NOTE_IMPORTS", "PERFADVISOR_FORK_SERVER"
 #: For a fork of that template: how many of the script's last arguments to replace, and with what.
 ARGUMENTS_VARIABLE = "PERFADVISOR_ARGUMENTS"
 INSTRUCTIONS_FILE, HEARTBEAT_FILE, CURVE_FILE = "instructions", "heartbeat", "curve"
@@ -104,7 +104,7 @@ class Proof(Message):
     #: Above 0, it seeds the harmless noise of a rerun of the baseline.
     rerun: int = 0
     #: That noise includes other augmentations.
-    new_draws: bool = False
+    different_rng: bool = False
 
 
 class ShortEpochs(Message):
@@ -116,11 +116,11 @@ class ShortEpochs(Message):
 class Mode(Message):
     checking: bool = False
     #: For `advise`: where the script's objects come from is noted, and its loaders can be followed.
-    studying: bool = False
+    live_profile: bool = False
     #: The host memory in which the ranks may keep their first weights, for the numerics check.
     spare_bytes: int = 0
     #: A checked step may draw random numbers, which compiled code must then draw alike.
-    may_draw: bool = True
+    may_use_rng: bool = True
     #: From a template, if the target can have one.
     forked: bool = False
     notes_imports: bool = False
@@ -207,14 +207,14 @@ class Lap(Message):
     """The seconds of one step: in each phase, and for each reason that the clock was stopped."""
 
     phases: dict[str, float]
-    aside: dict[str, float]
+    pauses: dict[str, float]
 
 
-class Reading(Message):
+class BlockTiming(Message):
     seconds: float
     phases: dict[str, float]
     #: Each time that the clock was stopped: why, and for how many of those seconds.
-    aside: list[tuple[str, float]] = field(default_factory=list)
+    pauses: list[tuple[str, float]] = field(default_factory=list)
     page_faults: int = 0
     samples: int = 0
     laps: list[Lap] = field(default_factory=list)
@@ -452,7 +452,7 @@ class CurvePart(Message):
     #: Of each step. None where no loss was seen.
     losses: list[float | None]
     #: The step at which an optimization stepped aside, its name, and why.
-    aside: list[tuple[int, str, str]]
+    fallbacks: list[tuple[int, str, str]]
     #: In its first part.
     status: Status | None = None
 
@@ -464,7 +464,7 @@ class Request(Message, Generic[Reply]):
     """Each rank gives one `Reply`."""
 
 
-class TakeTurn(Request[Reading]):
+class RunBlock(Request[BlockTiming]):
     steps: int
     lead_in: int = 0
     measured: bool = False
@@ -527,7 +527,7 @@ class Machine(Message):
 
 class Description(Message):
     #: The fields of its `Optimization`, unchecked.
-    card: dict[str, Any] | None = None
+    metadata: dict[str, Any] | None = None
     unavailable: str | None = None
     error: str = ""
     traceback: str = ""

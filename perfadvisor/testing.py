@@ -32,23 +32,25 @@ def check_plugin(
     logs: list[str] = []
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [Path(name)] if name.endswith(".py") else [])
-        for own in [card for card in catalog.cards if card.is_file]:
+        for own in [metadata for metadata in catalog.plugins if metadata.is_file]:
             # It may be installed as well.
-            catalog.cards = [c for c in catalog.cards if c is own or c.name != own.name]
+            catalog.plugins = [c for c in catalog.plugins if c is own or c.name != own.name]
             name = own.name
-        catalog.cards = selection.with_settings(
-            catalog.cards, {name.partition("=")[0]: settings or {}}
+        catalog.plugins = selection.with_settings(
+            catalog.plugins, {name.partition("=")[0]: settings or {}}
         )
-        card = selection.select(catalog.cards, [name])[-1]
+        metadata = selection.select(catalog.plugins, [name])[-1]
         contract = Contract(
             scratch, catalog, device, save_log=lambda _, output: logs.append(output)
         )
         checks = [
             check
-            for clause in (["card"] if card.error else clauses)
-            for check in contract.check([card], clause)
+            for clause in (["card"] if metadata.error else clauses)
+            for check in contract.check([metadata], clause)
         ]
     if failed := [f"{c.clause}: {c.reason}" for c in checks if c.outcome == "failed"]:
-        details = filter(None, [card.traceback, *logs[:1]])
-        raise AssertionError("\n".join([f"{card.name} breaks the contract.", *failed, *details]))
+        details = filter(None, [metadata.traceback, *logs[:1]])
+        raise AssertionError(
+            "\n".join([f"{metadata.name} breaks the contract.", *failed, *details])
+        )
     return {check.clause: check.outcome for check in checks}

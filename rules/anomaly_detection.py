@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import tried
+from .common import tried
 
 
 @hookimpl

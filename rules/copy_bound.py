@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import is_worth, of_step
+from .common import is_worth, of_step
 
 #: A copy from pageable memory also blocks the host, so it matters sooner than a pinned one.
 PAGEABLE_SHARE, PINNED_SHARE = 0.01, 0.05

@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import FREEING, is_worth, of_step
+from .common import FREEING, is_worth, of_step
 
 _ALLOCATING = r"^(cuda|cu|hip)(Malloc|Free|MemAlloc|MemFree)"
 ALLOCATING_SHARE = 0.05

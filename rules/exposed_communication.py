@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import is_worth, of_step
+from .common import is_worth, of_step
 
 #: The last bucket's all-reduce always comes after the backward pass, and takes a few percent.
 EXPOSED_SHARE = 0.05

@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import (
+from .common import (
     FREEING,
     PROMPT_LAG_US,
     busiest_line,

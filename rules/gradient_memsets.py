@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import is_worth, of_step, phase_cost
+from .common import is_worth, of_step, phase_cost
 
 #: The fix is one keyword, so even a small gain is worth naming.
 FILLING_SHARE = 0.005

@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import PASSES, is_product, total
+from .common import PASSES, is_product, total
 
 #: What one graph in place of two typically saves, of the work around the products.
 _OF_EACH_BREAK, _OF_ALL = 0.1, 0.4

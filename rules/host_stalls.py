@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import FREEING, busiest_line, of_step, stalled_ms
+from .common import FREEING, busiest_line, of_step, stalled_ms
 
 
 @hookimpl

@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import EVERY_STEP, host_waits, is_worth, of_step
+from .common import EVERY_STEP, host_waits, is_worth, of_step
 
 
 @hookimpl

@@ -6,7 +6,7 @@ from typing import Any
 
 from perfadvisor import Finding, Profile, Where, hookimpl
 
-from ._shared import busiest_line, grouped, is_product, is_worth, of_step, total
+from .common import busiest_line, grouped, is_product, is_worth, of_step, total
 
 #: Of the step, without products and convolutions; and with them, which some line has to do.
 HOT_SHARE, HOT_WITH_PRODUCTS = 0.15, 0.5

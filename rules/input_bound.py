@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import busiest_line, grouped, is_worth, of_step, total
+from .common import busiest_line, grouped, is_worth, of_step, total
 
 #: Handing over a batch that is ready takes a few percent of a short step by itself.
 WAITING_SHARE = 0.05

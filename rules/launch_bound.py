@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import is_launch_bound, of_step
+from .common import is_launch_bound, of_step
 
 
 @hookimpl

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import gpu_gain, of_step, tried
+from .common import gpu_gain, of_step, tried
 
 _CONVERSIONS = "nchwToNhwc|nhwcToNchw|batched_transpose"
 #: A channels-last model still converts its first layer's 3 channels, which is about 1%.

@@ -6,7 +6,7 @@ from typing import Any
 
 from perfadvisor import Finding, Profile, hookimpl, integrations
 
-from ._shared import PASSES, busiest_line, grouped, of_step, total
+from .common import PASSES, busiest_line, grouped, of_step, total
 
 _PRODUCT, _SOFTMAX = r"^aten::(bmm|baddbmm)$", r"^aten::_softmax$"
 #: What the fused operator saves of these lines. On a CPU, with dropout it runs the same operators.

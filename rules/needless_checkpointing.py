@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import busiest_line, of_step, total
+from .common import busiest_line, of_step, total
 
 #: Of the free memory. A longer batch may come.
 ROOM = 0.7

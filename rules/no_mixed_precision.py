@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import gpu_gain, is_worth, of_step, tried
+from .common import gpu_gain, is_worth, of_step, tried
 
 _PRODUCTS = (
     r"gemm|gemv|conv(?!ert)|[dw]grad|xmma|cutlass|winograd|fft|^Cijk|nvjet|scudnn|flash|fmha"

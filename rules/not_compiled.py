@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import PASSES, is_product, is_worth, of_step, total
+from .common import PASSES, is_product, is_worth, of_step, total
 
 FUSABLE_SHARE = 0.35
 #: In shorter passes, checking the guards costs what fusing saves.

@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import in_passes
+from .common import in_passes
 
 #: Batching by length leaves about this much.
 PADDED_SHARE = 0.1

@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import is_worth, of_step
+from .common import is_worth, of_step
 
 #: Any process takes a few.
 FAULTING_SHARE = 0.04

@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import of_step
+from .common import of_step
 
 
 @hookimpl

@@ -2,7 +2,7 @@
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from ._shared import is_worth, of_step, phase_cost
+from .common import is_worth, of_step, phase_cost
 
 _FUSED = r"_fused_|Fused(Sgd|Adam|Optimizer|SGD|LAMB)|(Adam|SGD|LAMB\w*)Functor|^triton_"
 _PLUGINS = {r"#SGD\.": "fused_sgd", r"#AdamW?\.": "fused_adam"}

@@ -1,18 +1,17 @@
 """Hand-made observations of a script, for tests of its edits."""
 
-import dataclasses
 from pathlib import Path
 
 from helpers import built_in
 
 from perfadvisor.protocol import Observation, ScriptFacts, Site, Status
-from perfadvisor.results.cards import Card
-from perfadvisor.script.editing.ways import Plan, advise, ways_of
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.script.editing.methods import EditPlan, advise, methods_for
 from perfadvisor.worker import notebook
 
 
-def card(name, choice=None):
-    return Card(**dataclasses.asdict(built_in(name).card()), choice=choice)
+def plugin_info(name, choice=None):
+    return PluginInfo(**vars(built_in(name).metadata()), choice=choice)
 
 
 def write(source):
@@ -47,5 +46,5 @@ def edited(seen, *cards):
 def arguments(seen, given, *cards):
     """The script's arguments after each card's first way."""
     command = ["python", "train.py", *given.split()]
-    ways = [way for each in cards for way in ways_of(seen, command, each)[0][:1]]
-    return " ".join(Plan(seen, command, ways).command[2:])
+    ways = [way for each in cards for way in methods_for(seen, command, each)[0][:1]]
+    return " ".join(EditPlan(seen, command, ways).command[2:])

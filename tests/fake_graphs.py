@@ -3,7 +3,7 @@
 import contextlib
 
 import torch
-from perfadvisor_plugins import cuda_graphs
+from perfadvisor_plugins.compilers import cuda_graphs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 

@@ -11,16 +11,16 @@ from unittest import mock
 from helpers import ENVIRONMENT
 
 from perfadvisor import protocol
-from perfadvisor.measure import budget, fresh, interference, race, runner, screen, side
-from perfadvisor.measure.policy import trials
-from perfadvisor.measure.policy.ladder import Ladder
+from perfadvisor.measure import budget, interference, runner, timed_worker
+from perfadvisor.measure.benchmark import ab_benchmark, cross_process, in_process
+from perfadvisor.measure.ladder.ladder import Ladder
 from perfadvisor.optimize import trials as brief_trials
 from perfadvisor.optimize.candidates import shortlist
 from perfadvisor.optimize.pipeline import Pipeline
 from perfadvisor.optimize.proving import Prover
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
-from perfadvisor.protocol import Answer, CheckReport, Distance, Fault, Reading, Status
-from perfadvisor.results.races import LadderResult, Rung
+from perfadvisor.protocol import Answer, BlockTiming, CheckReport, Distance, Fault, Status
+from perfadvisor.results.timing import LadderResult, Rung
 
 STEP_SECONDS, START_SECONDS, COMPILE_SECONDS = 0.1, 1.0, 8.0
 
@@ -46,7 +46,7 @@ class World:
     #: A factor on the step time for each group of names that is all on.
     effects: dict = field(default_factory=dict)
     #: How far a stack's processes differ from each other, if it has one of these names.
-    luck: dict = field(default_factory=dict)
+    spread: dict = field(default_factory=dict)
     most_workers: int = 99
     #: The names of those that can be switched.
     switchable: set = frozenset()
@@ -63,10 +63,10 @@ class World:
     busy_cores: float = 0.0
     start_seconds: float = START_SECONDS
     rates: dict = field(default_factory=dict)
-    screens: list = field(default_factory=list)
+    in_process: list = field(default_factory=list)
     now: float = 0.0
     alive: set = field(default_factory=set)
-    races: list = field(default_factory=list)
+    benchmarks: list = field(default_factory=list)
     checks: list = field(default_factory=list)
     starts: collections.Counter = field(default_factory=collections.Counter)
 
@@ -78,21 +78,30 @@ class World:
         world, clock = self, types.SimpleNamespace(monotonic=lambda: self.now, process_time=float)
 
         class Recording(runner.Runner):
-            def check(self, stack, *more):
+            def _check(self, stack, *more):
                 world.checks.append(_names(stack))
-                return super().check(stack, *more)
+                return super()._check(stack, *more)
 
-            def screen(self, reference, candidate, *more):
-                if outcome := super().screen(reference, candidate, *more):
-                    world.screens.append((_names(reference), _names(candidate)))
+            def benchmark_in_process(self, reference, candidate, *more):
+                if outcome := super().benchmark_in_process(reference, candidate, *more):
+                    world.in_process.append((_names(reference), _names(candidate)))
                 return outcome
 
-            def race(self, reference, candidate, *more):
-                world.races.append((_names(reference), _names(candidate)))
-                return super().race(reference, candidate, *more)
+            def benchmark_cross_process(self, reference, candidate, *more):
+                world.benchmarks.append((_names(reference), _names(candidate)))
+                return super().benchmark_cross_process(reference, candidate, *more)
 
         with contextlib.ExitStack() as patches:
-            for module in (budget, fresh, interference, race, runner, screen, side, brief_trials):
+            for module in (
+                budget,
+                cross_process,
+                interference,
+                ab_benchmark,
+                runner,
+                in_process,
+                timed_worker,
+                brief_trials,
+            ):
                 patches.enter_context(mock.patch.object(module, "time", clock))
             patches.enter_context(mock.patch.object(runner, "Worker", Worker))
             patches.enter_context(
@@ -107,35 +116,35 @@ class World:
     def new_folder(self):
         return Path("unused")
 
-    def climb(self, cards, seconds=600, done=(), target=None, **options):
+    def climb(self, plugins, seconds=600, done=(), target=None, **options):
         """With `seconds=None`, the user gave no budget."""
         rungs = [Rung(name="baseline", verdict="baseline", kept=True), *done]
         self.result = LadderResult(environment=ENVIRONMENT, settings={}, rungs=rungs)
         with self.runner(target) as running:
-            self.cards = {card.name: card for card in cards}
+            self.plugins = {plugin.name: plugin for plugin in plugins}
             allowed = budget.Budget(seconds or 0, strict=seconds is not None)
-            on_trial = trials.Trials(running.survey(cards, allowed), running)
-            ladder = Ladder(self.result, cards, on_trial, allowed, **options)
-            self.announced = self.now + ladder.seconds_left()
+            discovery = running.discover(plugins, allowed)
+            ladder = Ladder(self.result, plugins, running, discovery, allowed, **options)
+            self.announced = self.now + ladder.scheduler.seconds_left()
             ladder.climb()
         return self.result
 
-    def optimize(self, cards, seconds=1000, is_thorough=True, steps=None):
+    def optimize(self, plugins, seconds=1000, is_thorough=True, steps=None):
         """Returns the pipeline, with every card as a usual one."""
         with self.runner() as running:
-            self.cards = {card.name: card for card in cards}
+            self.plugins = {plugin.name: plugin for plugin in plugins}
             allowed = budget.Budget(seconds, strict=True)
-            survey = running.survey(cards, allowed)
-            prover = Prover(running, survey, False, steps, lambda _: None)
-            pipeline = Pipeline(prover, cards, allowed, lambda _: None, is_thorough)
+            discovery = running.discover(plugins, allowed)
+            prover = Prover(running, discovery, False, steps, lambda _: None)
+            pipeline = Pipeline(prover, plugins, allowed, lambda _: None, is_thorough)
             with contextlib.suppress(OutOfTime):
-                pipeline.run(shortlist(cards, self.cards, (), survey, [], steps).candidates)
-            running.rest()
+                pipeline.run(shortlist(plugins, self.plugins, (), discovery, [], steps).candidates)
+            running.close_idle_worker()
         return pipeline
 
 
 def _names(stack):
-    return [card.name for card in stack]
+    return [plugin.name for plugin in stack]
 
 
 class Worker:
@@ -146,23 +155,23 @@ class Worker:
         self.steps_taken, self.deadline = target.steps_before_ready, deadline
         self.fixed = names = _names(stack)
         self.batch = target.batch * (float(stack[0].choice) if "batch_factor" in names else 1)
-        self.luck, self.has_compiled = 1.0, False
+        self.spread, self.has_compiled = 1.0, False
         world.alive.add(self)
         if not mode.checking:
             world.starts[tuple(names)] += 1
-            luck = max((world.luck.get(name, 0) for name in names[-1:]), default=0)
-            self.luck = 1 + luck * (world.starts[tuple(names)] % 3 - 1)
+            spread = max((world.spread.get(name, 0) for name in names[-1:]), default=0)
+            self.spread = 1 + spread * (world.starts[tuple(names)] % 3 - 1)
 
     @property
     def kinds(self):
-        return [card.summary for card in self.stack]
+        return [plugin.summary for plugin in self.stack]
 
     @property
     def seconds(self):
         world, names = self.world, _names(self.stack)
         illusion = math.prod(world.illusions.get(n, 1) for n in names if n not in self.fixed)
         machine = world.drift ** (world.now / 60)
-        return self.target.seconds * world.factor(names) * self.luck * illusion * machine
+        return self.target.seconds * world.factor(names) * self.spread * illusion * machine
 
     def __enter__(self):
         return self
@@ -191,36 +200,36 @@ class Worker:
             self._fail("needs_newer", "it needs a newer torch")
 
     def ask(self, request, seconds):
-        if isinstance(request, protocol.TakeTurn):
-            return self._turn(request)
+        if isinstance(request, protocol.RunBlock):
+            return self._run_block(request)
         return [self._answer(request)] * self.target.ranks
 
-    def _turn(self, turn):
+    def _run_block(self, block):
         if "crash" in self.kinds:
             self._fail("error", "it crashed")
-        compiles = any(card.slow_start for card in self.stack) and not self.has_compiled
+        compiles = any(plugin.slow_start for plugin in self.stack) and not self.has_compiled
         self.has_compiled |= compiles
-        took = turn.steps * self.seconds + COMPILE_SECONDS * compiles
+        took = block.steps * self.seconds + COMPILE_SECONDS * compiles
         every, extra = self.world.rollouts
-        first = self.steps_taken + turn.lead_in
-        took += extra * sum(step % every == 0 for step in range(first, first + turn.steps))
+        first = self.steps_taken + block.lead_in
+        took += extra * sum(step % every == 0 for step in range(first, first + block.steps))
         if self.world.now >= self.world.stall_time:
             took, self.world.stall_seconds = took + self.world.stall_seconds, 0.0
         starving = (
-            turn.empties_queue * turn.steps * max(0, self.world.loader_seconds - self.seconds)
+            block.empties_queue * block.steps * max(0, self.world.loader_seconds - self.seconds)
         )
-        self._wait(took + starving + turn.lead_in * self.seconds)
-        samples, readings = round(turn.steps * self.batch / self.target.ranks), []
+        self._wait(took + starving + block.lead_in * self.seconds)
+        samples, readings = round(block.steps * self.batch / self.target.ranks), []
         for rank in range(self.target.ranks):
             waiting = took * self.target.lag * (rank + 1 < self.target.ranks)
             phases = {name: share * took for name, share in self.target.phases.items()}
             phases |= {"data": phases["data"] - waiting + starving, "all_reduce": waiting}
-            readings.append(Reading(took + starving, phases, samples=samples))
+            readings.append(BlockTiming(took + starving, phases, samples=samples))
         return readings
 
     def _answer(self, request):
         if isinstance(request, protocol.AskPlugin):
-            kind = self.world.cards[request.plugin.location].summary
+            kind = self.world.plugins[request.plugin.location].summary
             switches = request.plugin.location in self.world.switchable
             choices = ["2", "4", "8", "16"] if kind == "loader" else []
             return Answer("no GPU" if kind == "missing" else None, kind == "on", choices, switches)
@@ -238,8 +247,8 @@ class Worker:
         nothing = [None] * len(self.stack)
         status = Status("cpu", "3.11", "2.14", details=nothing, preempted=nothing)
         status.loader_workers = status.prefetch_factor = 2 * bool(self.world.loader_seconds)
-        for card in (card for card in self.stack if card.summary == "loader"):
-            status.loader_workers = int(card.choice)
+        for plugin in (plugin for plugin in self.stack if plugin.summary == "loader"):
+            status.loader_workers = int(plugin.choice)
         status.finite = "diverges" not in self.kinds
         status.memory_bytes = 60 if "thrifty" in self.kinds else 100
         return status

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -20,18 +21,21 @@ from perfadvisor.commands._job import Job
 from perfadvisor.measure.budget import Budget
 from perfadvisor.report.outputs import Outputs
 from perfadvisor.results.base import Environment
-from perfadvisor.results.races import Round
+from perfadvisor.results.timing import Round
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
 from perfadvisor.workload.config import Config
 from perfadvisor.workload.placement import place
-from perfadvisor.workload.request import Request
+from perfadvisor.workload.request import WorkloadOptions
 from perfadvisor.workload.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 PERFADVISOR = [sys.executable, "-m", "perfadvisor"]
 SMALL = ["--model", "convnet", "--workers", "0", "--device", "cpu"]
+BUILT_IN = {
+    e.name: e.module for e in distribution("perfadvisor").entry_points if e.group == "perfadvisor"
+}
 CHILD_MARK = "PERFADVISOR_TEST"
 ENVIRONMENT = Environment(device="cpu", ranks=1, torch="2.14.1", placement="one process")
 
@@ -117,7 +121,7 @@ def wait_for(condition, seconds=180):
 
 
 def make_job(command, **flags):
-    return Job(Request(), Outputs(), Budget(0, strict=False), command, **flags)
+    return Job(WorkloadOptions(), Outputs(), Budget(0, strict=False), command, **flags)
 
 
 def make_config(**settings):
@@ -134,7 +138,7 @@ def make_trainer(data, *plugins, model="convnet", device="cpu", check=None, **se
 
 def built_in(name):
     name, _, choice = name.partition("=")
-    return Plugin(f"perfadvisor_plugins.{name}", choice or None)
+    return Plugin(BUILT_IN[name], choice or None)
 
 
 def make_rounds(pairs):

@@ -9,7 +9,7 @@ from helpers import make_job
 from perfadvisor.commands._setup import protected_script
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import Worker
-from perfadvisor.protocol import GetStatus, Mode, Reading, Status, TakeTurn
+from perfadvisor.protocol import BlockTiming, GetStatus, Mode, RunBlock, Status
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Observed:
     header: dict[str, str]
     total_steps: int | None
     #: Of the steps after the first.
-    reading: Reading
+    reading: BlockTiming
 
 
 def observed(source, steps=3, arguments=(), **flags):
@@ -28,6 +28,6 @@ def observed(source, steps=3, arguments=(), **flags):
         target = protected_script(job, [], scratch)
         with Worker(scratch, target, [], Mode(checking=True)) as worker:
             worker.wait_until_ready(300)
-            [reading] = worker.ask(TakeTurn(steps), 300)
+            [reading] = worker.ask(RunBlock(steps), 300)
             [status] = worker.ask(GetStatus(), 300)
     return Observed(status, target.header(status), target.steps_in_the_run(status), reading)

@@ -14,7 +14,7 @@ from traces import Trace, advise
 
 from perfadvisor.errors import BadInput
 from perfadvisor.results.store import read_result
-from perfadvisor.workload.request import Request
+from perfadvisor.workload.request import WorkloadOptions
 
 #: Caps that only a runaway meets: of the CPU's own time, so that a busy machine does not.
 MOST_SECONDS, MOST_BYTES = 20, 128 * 2**20
@@ -94,7 +94,7 @@ def test_a_trace(content):
 @settings(max_examples=120)
 @given(st.binary() | damaged(CONFIG))
 def test_a_config(content):
-    ends_well(lambda name: Request(config_file=name).read(), "config.yaml", content)
+    ends_well(lambda name: WorkloadOptions(config_file=name).read(), "config.yaml", content)
 
 
 @settings(max_examples=120)

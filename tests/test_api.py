@@ -71,7 +71,7 @@ def test_apply_turns_optimizations_on_and_they_are_then_the_baseline():
 def test_apply_refuses_rivals_across_calls_and_imports_only_what_is_asked_for():
     code = """import sys, perfadvisor
 perfadvisor.apply("amp")
-assert "perfadvisor_plugins.nhwc" not in sys.modules
+assert "perfadvisor_plugins.layers.nhwc" not in sys.modules
 perfadvisor.apply("bfloat16")"""
     Path("rivals.py").write_text(code)
     assert "amp and bf16 conflict" in python("rivals.py", code=1).stderr

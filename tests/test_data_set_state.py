@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import built_in, perfadvisor
-from perfadvisor_plugins._datasets import first_change, state_of
 from torch.utils.data import DataLoader, Subset
 
 from perfadvisor import Training
+from perfadvisor.toolkit.datasets import first_change, state_of
 
 KEPT = {}
 

@@ -26,13 +26,18 @@ def test_the_generated_pages_are_current():
         assert path.read_text() == content, "run python docs/generate.py"
 
 
+def slug(heading):
+    """The anchor that GitHub gives it."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 def test_every_link_leads_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
             headings = re.findall("^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
-            assert anchor in [each.lower().replace(" ", "-") for each in headings], (page, anchor)
+            assert anchor in map(slug, headings), (page, anchor)
 
 
 def test_the_readmes_commands_run(images):

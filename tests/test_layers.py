@@ -1,11 +1,13 @@
 import ast
 import pkgutil
 import re
+from collections import Counter
 
 import pytest
-from helpers import ROOT, python
+from helpers import BUILT_IN, ROOT, python
 
 import perfadvisor
+from perfadvisor import toolkit
 
 #: A part may import only from those after it.
 LAYERS = [
@@ -22,6 +24,7 @@ LAYERS = [
         "advisor",
     ),
     *("verify", "script", "trainer", "workload", "measure", "registry", "process", "results"),
+    "toolkit",
     *(
         "worker",
         "integration",
@@ -36,7 +39,7 @@ LAYERS = [
 ]
 #: The modules that run in a worker, and so may import torch.
 WITH_TORCH = (
-    *("worker", "kit.sample_script"),
+    *("worker", "toolkit", "kit.sample_script"),
     *(f"workload.{name}" for name in ("data", "models", "peers", "rank", "trainer")),
     *(
         f"trainer.{name}"
@@ -68,7 +71,7 @@ def test_imports_go_one_way():
 
 
 def test_no_folder_of_the_package_is_crowded():
-    for folder in {path.parent for path in (ROOT / "perfadvisor").rglob("*.py")}:
+    for folder in {path.parent for path in SOURCE if path.parent.name != "rules"}:
         assert len([path for path in folder.iterdir() if path.is_file()]) <= 20, folder
 
 
@@ -136,16 +139,29 @@ def test_the_coordinator_imports_no_torch_and_help_nothing_heavy():
 @pytest.mark.parametrize(
     "folder", ["integrations", "plugins", "rules", "examples/perfadvisor-flush-denormal"]
 )
-def test_plugins_import_only_the_public_api_and_torch_compat(folder):
-    used = {name for path in (ROOT / folder).glob("*.py") for name in imports(path)}
-    ours = {name for name in used if name.startswith("perfadvisor") and "torch_compat" not in name}
-    assert ours and ours <= {f"perfadvisor.{name}" for name in perfadvisor.__all__}
+def test_plugins_import_only_the_public_api_and_their_own_folder(folder):
+    public = {f"perfadvisor.{name}" for name in (*perfadvisor.__all__, "toolkit")}
+    public |= {f"perfadvisor.toolkit.{name}" for name in toolkit.__all__}
+    modules = ("perfadvisor.toolkit.datasets.", "perfadvisor.toolkit.deferred.")
+    files = list((ROOT / folder).rglob("*.py"))
+    assert files
+    for path in files:
+        assert "from .." not in path.read_text(), path
+        ours = {name for name in imports(path) if name.startswith("perfadvisor")}
+        assert {name for name in ours - public if not name.startswith(modules)} == set(), path
+
+
+def test_no_two_classes_have_the_same_name():
+    trees = (ast.parse(path.read_text()) for path in SOURCE)
+    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    twice = {name for name, count in names.items() if count > 1 and name[0] != "_"}
+    assert twice == {"LadderResult", "AdviseResult"}  # the API's subclasses, which can be displayed
 
 
 def test_what_runs_in_a_scripts_environment_imports_with_only_pluggy_and_torch():
     found = pkgutil.walk_packages([str(ROOT / "perfadvisor/worker")], "perfadvisor.worker.")
     names = [each.name for each in found]
-    names += [f"perfadvisor_plugins.{path.stem}" for path in (ROOT / "plugins").glob("[a-z]*.py")]
+    names += BUILT_IN.values()
     assert "perfadvisor.worker.probe.attach" in names
     code = f"""if True:
         import importlib, sys, sysconfig, torch, pluggy

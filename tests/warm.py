@@ -26,19 +26,20 @@ import psutil
 
 import perfadvisor.commands
 from perfadvisor.commands import optimize
-from perfadvisor.measure import fresh, runner, scale, screen, side
-from perfadvisor.measure.policy import forecast, ladder
+from perfadvisor.measure import runner, scale, timed_worker
+from perfadvisor.measure.benchmark import cross_process, in_process
+from perfadvisor.measure.ladder import forecast, ladder
 from perfadvisor.optimize import pipeline, rehearsal, trials
 from perfadvisor.process import scratch
 from perfadvisor.script import real_run
+from perfadvisor.script.startup import SAW_TORCH
 from perfadvisor.script.target import ScriptTarget
-from perfadvisor.worker.probe.startup import SAW_TORCH
 from perfadvisor.workload import sources
 
 _SOCKET, _SERVING = "PERFADVISOR_TEST_SOCKET", "PERFADVISOR_TEST_SERVING"
 _FLAGS = ("-P", "-I", "-S")
-_cold = {name: getattr(scratch.Scratch, name) for name in ("start", "template", "fork")}
-_cold_plan = ScriptTarget.plan_template
+_cold = {name: getattr(scratch.Scratch, name) for name in ("start", "fork_server", "fork")}
+_cold_plan = ScriptTarget.plan_fork_server
 _cold_start, _cold_run, _cold_execvp = scratch.Scratch.start, subprocess.run, os.execvp
 #: Names a network namespace for a fork to enter.
 NETWORK = "PERFADVISOR_TEST_NETWORK"
@@ -95,8 +96,8 @@ def _start(owner, command, variables, output):
     return owner._trees[-1]
 
 
-def _fork(owner, template, own, output):
-    return _start(owner, template[0], template[1] | own, output)
+def _fork(owner, fork_server, own, output):
+    return _start(owner, fork_server[0], fork_server[1] | own, output)
 
 
 def _run_script(command, variables, cold=real_run._run_passing_signals):
@@ -110,8 +111,8 @@ def _run_script(command, variables, cold=real_run._run_passing_signals):
 def install():
     real_run._run_passing_signals = _run_script
     scratch.Scratch.start, scratch.Scratch.fork = _start, _fork
-    scratch.Scratch.template = lambda _, command, shared, __: (command, shared)
-    ScriptTarget.plan_template = lambda *_: False  # a warm start is a fork already
+    scratch.Scratch.fork_server = lambda _, command, shared, __: (command, shared)
+    ScriptTarget.plan_fork_server = lambda *_: False  # a warm start is a fork already
     subprocess.run = _run
 
 
@@ -119,24 +120,30 @@ def install():
 def cold():
     with (
         mock.patch.multiple(scratch.Scratch, **_cold),
-        mock.patch.object(ScriptTarget, "plan_template", _cold_plan),
+        mock.patch.object(ScriptTarget, "plan_fork_server", _cold_plan),
     ):
         yield
 
 
 def _measure_briefly():
     """No test asserts a speed."""
-    forecast.SCREEN_SECONDS = forecast.RACE_SECONDS = ladder.LONE_BASELINE_SECONDS = 0.1
-    scale.SECONDS_PER_RACE = rehearsal.SECONDS = trials.TRIAL_SECONDS = 0.1
+    forecast.IN_PROCESS_SECONDS = forecast.CROSS_PROCESS_SECONDS = ladder.LONE_BASELINE_SECONDS = (
+        0.1
+    )
+    scale.SECONDS_PER_BENCHMARK = rehearsal.SECONDS = trials.TRIAL_SECONDS = 0.1
     pipeline.MOST_COMPARING_SECONDS = optimize.TRACING_SECONDS = 3
-    fresh.SECONDS_WANTED, fresh.ROUNDS_WANTED, screen.BLOCK_SECONDS = 0.1, 3, 0.05
-    runner.CHECK_LEAD_SECONDS = side.ROUGH_SECONDS = 0.05
+    cross_process.SECONDS_WANTED, cross_process.ROUNDS_WANTED, in_process.GROUP_SECONDS = (
+        0.1,
+        3,
+        0.05,
+    )
+    runner.CHECK_LEAD_SECONDS = timed_worker.ROUGH_SECONDS = 0.05
 
 
 def running():
     """The forks that are still alive."""
-    templates = [each for server in _servers for each in psutil.Process(server.pid).children()]
-    forks = [fork for each in templates for fork in each.children(recursive=True)]
+    fork_servers = [each for server in _servers for each in psutil.Process(server.pid).children()]
+    forks = [fork for each in fork_servers for fork in each.children(recursive=True)]
     return psutil.wait_procs(forks, timeout=0.5)[1]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from field_projects.projects import Project
 from field_projects.workspace import Run, Running, Workspace
 
-from perfadvisor.results.races import Patch
+from perfadvisor.results.timing import Patch
 
 BEFORE, AFTER, BY_HAND = "before", "after", "by-hand"
 #: Two runs of one command have differed by this much.

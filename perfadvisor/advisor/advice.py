@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from perfadvisor import __version__
 from perfadvisor.advisor.figures import Summary, summarise
 from perfadvisor.advisor.rules import apply_rules, likely_ms
-from perfadvisor.advisor.scaling import Plain
+from perfadvisor.advisor.scaling import UnprofiledSteps
 from perfadvisor.advisor.timeline import Timeline
 from perfadvisor.findings import Finding, Profile
 from perfadvisor.integration import integrations
@@ -43,7 +43,7 @@ class Subject:
 class Live(Protocol):
     """What a running training has shown beyond its traces."""
 
-    def plain(self, timeline: Timeline) -> Plain | None: ...
+    def plain(self, timeline: Timeline) -> UnprofiledSteps | None: ...
 
     def node_of(self, rank: int) -> str: ...
 

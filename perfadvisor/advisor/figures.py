@@ -7,7 +7,7 @@ import numpy as np
 
 from perfadvisor.advisor.collectives import by_collective
 from perfadvisor.advisor.names import readable
-from perfadvisor.advisor.scaling import Plain, scale_to
+from perfadvisor.advisor.scaling import UnprofiledSteps, scale_to
 from perfadvisor.advisor.spans import NOTHING, Spans
 from perfadvisor.advisor.steps import COMPILING, Steps, find_phases, find_steps, launch_times
 from perfadvisor.advisor.timeline import Kind, Timeline, median, self_times, spans
@@ -77,10 +77,10 @@ def _activities(timeline: Timeline, steps: Steps, phases: dict[str, Spans]) -> l
 def _top(activities: list[Activity], step_ms: float) -> list[Top]:
     merged: dict[str, Top] = {}
     names = {own: (readable(own), readable(own, True)) for own in {a.name for a in activities}}
-    namesakes = collections.Counter(short for short, _ in set(names.values()))
+    with_name = collections.Counter(short for short, _ in set(names.values()))
     for each in activities:
         short, qualified = names[each.name]
-        name = qualified if namesakes[short] > 1 else short
+        name = qualified if with_name[short] > 1 else short
         top = merged.setdefault(name, Top.model_construct(name=name, count=0, ms=0, percent=0))
         top.count, top.ms = top.count + each.count, top.ms + each.ms
         top.percent = 100 * top.ms / (step_ms or 1)
@@ -182,7 +182,7 @@ def _profile(
     )
 
 
-def summarise(timeline: Timeline, plain: Plain | None = None) -> Summary:
+def summarise(timeline: Timeline, plain: UnprofiledSteps | None = None) -> Summary:
     """With the `plain` steps of the same training, the figures are scaled to those."""
     steps = find_steps(timeline)
     phases = find_phases(timeline, steps)

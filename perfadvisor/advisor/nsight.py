@@ -35,13 +35,13 @@ _IS_OPERATOR = re.compile(r", (?:op_id|seq|stashed seq) = |^aten::")
 def _whole(database: sqlite3.Connection, table: str) -> str:
     """The table, with a stand-in for each column that this version of nsys does not write."""
     present = {row[1] for row in database.execute(f"PRAGMA table_info({table})")}
-    stand_ins = dict.fromkeys(("text", "textId", "srcKind", "dstKind", "correlationId"), "NULL")
+    placeholders = dict.fromkeys(("text", "textId", "srcKind", "dstKind", "correlationId"), "NULL")
     if "deviceId" in present:
-        stand_ins["globalPid"] = "deviceId << 24"
+        placeholders["globalPid"] = "deviceId << 24"
     if "shortName" in present:
-        stand_ins["demangledName"] = "shortName"
+        placeholders["demangledName"] = "shortName"
     added = "".join(
-        f", {value} AS {name}" for name, value in stand_ins.items() if name not in present
+        f", {value} AS {name}" for name, value in placeholders.items() if name not in present
     )
     return f"(SELECT *{added} FROM {table})"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from perfadvisor.findings import Finding, Profile, Where
-from perfadvisor.registry.catalog import given_cards
+from perfadvisor.registry.catalog import file_plugins
 from perfadvisor.results.places import place
 from perfadvisor.worker.faults import describe_error
 from perfadvisor.worker.plugin import Plugin
@@ -18,7 +18,7 @@ GROUP = "perfadvisor.rules"
 def rule_locations(files: Sequence[Path]) -> list[str]:
     locations = [entry.module for entry in importlib.metadata.entry_points(group=GROUP)]
     # A file with an optimization alone would import torch.
-    paths = [card.location for card in given_cards(files)]
+    paths = [plugin.location for plugin in file_plugins(files)]
     locations += [path for path in paths if b"perfadvisor_advise" in Path(path).read_bytes()]
     return list(dict.fromkeys(locations))
 

@@ -15,7 +15,7 @@ _MOST_OF_AN_ITEM = 0.8
 
 
 @dataclass
-class Plain:
+class UnprofiledSteps:
     steps_ms: list[float]
     phases_ms: dict[str, float]
     page_faults: float
@@ -44,7 +44,7 @@ def _scale_operators(profile: Profile, phases: dict[str, float]) -> None:
     profile.activities = activities
 
 
-def scale_to(plain: Plain, profile: Profile) -> None:
+def scale_to(plain: UnprofiledSteps, profile: Profile) -> None:
     step_ms = sum(plain.phases_ms.values())
     ratio = step_ms / profile.step_ms
     if profile.device == "cpu":

@@ -126,9 +126,9 @@ def _job(given: dict[str, Any]) -> Any:
     from perfadvisor.commands._job import Job
     from perfadvisor.measure.budget import Budget
     from perfadvisor.report.outputs import Outputs
-    from perfadvisor.workload.request import Request
+    from perfadvisor.workload.request import WorkloadOptions
 
-    request = Request(**{name: given.pop(name) for name in _WORKLOAD if name in given})
+    request = WorkloadOptions(**{name: given.pop(name) for name in _WORKLOAD if name in given})
     outputs = Outputs(**{name: given.pop(name, None) for name in _OUTPUTS})
     outputs.refuse_overwriting(request.files)
     budget = Budget(given.get("budget", 0), strict=bool(given.pop("budget", 0)), began=_BEGAN)

@@ -11,12 +11,12 @@ from perfadvisor.process.scratch import Scratch
 from perfadvisor.registry.catalog import Catalog, read_catalog
 from perfadvisor.report.outputs import Outputs
 from perfadvisor.workload.config import Config
-from perfadvisor.workload.request import Request
+from perfadvisor.workload.request import WorkloadOptions
 
 
 @dataclass
 class Job:
-    request: Request
+    request: WorkloadOptions
     outputs: Outputs
     budget: Budget
     #: The user's own training. Without one, it is the built-in workload.
@@ -47,7 +47,7 @@ class Job:
 
     def catalog(self, scratch: Scratch) -> Catalog:
         found = read_catalog(scratch, self.plugins, self.config.plugins)
-        found.cards = [c.within("script" if self.command else "workload") for c in found.cards]
+        found.plugins = [c.within("script" if self.command else "workload") for c in found.plugins]
         return found
 
     @property

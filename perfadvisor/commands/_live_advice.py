@@ -1,7 +1,7 @@
 """`perfadvisor advise` on a script, or on the built-in workload."""
 
 from perfadvisor.advisor.advice import Subject, advise_on
-from perfadvisor.advisor.live.recording import study_training
+from perfadvisor.advisor.live.recording import profile_training
 from perfadvisor.advisor.reading import read_timelines
 from perfadvisor.advisor.rules import rule_locations
 from perfadvisor.commands._job import Job
@@ -19,7 +19,7 @@ from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.registry.selection import select_working
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.results.advice import AdviseResult
-from perfadvisor.results.cards import describe_stack
+from perfadvisor.results.plugin_info import describe_stack
 from perfadvisor.script.target import ScriptTarget
 
 
@@ -29,25 +29,25 @@ def advise_on_training(job: Job) -> AdviseResult:
     rules = rule_locations(job.plugins)
     with ResultFolder.create("advise", job.outputs) as folder, Scratch(job.nodes) as scratch:
         catalog = job.catalog(scratch)
-        stack = select_working(catalog.cards, job.names or [])
-        usable = [card for card in catalog.cards if not card.error]
+        stack = select_working(catalog.plugins, job.names or [])
+        usable = [plugin for plugin in catalog.plugins if not plugin.error]
         target = measured_target(job, catalog, usable, scratch)
         with Display() as display:
             display.activity("tracing a few steps, and watching the run")
             try:
-                study = study_training(scratch, target, stack, usable, job.budget, job.timeout)
+                live = profile_training(scratch, target, stack, usable, job.budget, job.timeout)
             except WorkerFailed as failure:
                 subject = target.settings().get("command", "the workload")
                 raise explained(failure, subject, folder, target) from None
-        rivals = {card.name for card in usable if any(map(card.conflicts_with, stack))}
+        rivals = {plugin.name for plugin in usable if any(map(plugin.conflicts_with, stack))}
         arguments = [*plugin_flags(usable), *job.picking_flags, *job.same_training]
-        warnings = study.warnings
-        timelines = read_timelines([study.traces], warnings.append)
-        labels = [card.label for card in stack]
-        statuses, script = study.statuses, study.statuses[0].script
+        warnings = live.warnings
+        timelines = read_timelines([live.traces], warnings.append)
+        labels = [plugin.label for plugin in stack]
+        statuses, script = live.statuses, live.statuses[0].script
         frameworks = [each.name for each in script.frameworks] if script else []
-        traced = Subject(arguments, study.ruled_out | rivals, labels, frameworks)
-        result = advise_on(timelines, rules, traced, warnings, study)
+        traced = Subject(arguments, live.ruled_out | rivals, labels, frameworks)
+        result = advise_on(timelines, rules, traced, warnings, live)
         result.environment = describe_environment(target, statuses, pinned=False)
         result.settings = {**target.settings(), **describe_stack(stack)}
         result.header = target.header(statuses[0])

@@ -11,9 +11,9 @@ from perfadvisor.errors import BadInput, Failure
 from perfadvisor.files import refuse_named_in, require_writable
 from perfadvisor.masking import masked
 from perfadvisor.measure.budget import as_flag
+from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.runner import Runner
-from perfadvisor.measure.side import HANG_SECONDS
-from perfadvisor.measure.survey import Survey
+from perfadvisor.measure.timeouts import HANG_SECONDS
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
@@ -21,8 +21,8 @@ from perfadvisor.protocol import MIN_SCRIPT_STEPS
 from perfadvisor.registry.catalog import Catalog
 from perfadvisor.registry.selection import select_working
 from perfadvisor.report.folder import ResultFolder
-from perfadvisor.results.cards import Card
-from perfadvisor.script.outside import Network
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.script.network_policy import Network
 from perfadvisor.script.protection import Protection, strongest_protection
 from perfadvisor.script.staging import stage, validate_command
 from perfadvisor.script.target import ScriptTarget
@@ -52,25 +52,25 @@ def validate(job: Job, *more_outputs: Path | None, takes_total_steps: bool = Fal
         refuse_named_in(path, [*job.command, *job.tries, *job.try_env])
 
 
-def choose_stack(job: Job, catalog: Catalog) -> list[Card]:
+def choose_stack(job: Job, catalog: Catalog) -> list[PluginInfo]:
     """For a command that runs one configuration."""
-    chosen = select_working(catalog.cards, job.names or [])
-    for card in catalog.cards:
-        if card.is_file and all(card.location != each.location for each in chosen):
-            print(f"{card.source} is not on: add --opt {card.name}", file=sys.stderr)
+    chosen = select_working(catalog.plugins, job.names or [])
+    for plugin in catalog.plugins:
+        if plugin.is_file and all(plugin.location != each.location for each in chosen):
+            print(f"{plugin.source} is not on: add --opt {plugin.name}", file=sys.stderr)
     return chosen
 
 
-def plugin_flags(cards: Sequence[Card]) -> list[str]:
-    return [word for card in cards if card.is_file for word in ("--plugin", card.source)]
+def plugin_flags(plugins: Sequence[PluginInfo]) -> list[str]:
+    return [word for plugin in plugins if plugin.is_file for word in ("--plugin", plugin.source)]
 
 
 def _network(job: Job, protection: Protection) -> Network:
     why_open = "--allow-network was given" * job.allow_network
     if not why_open and job.is_on_several_nodes:
         why_open = "the job's nodes need it"
-    if not why_open and protection.why_no_closing:
-        why_open = f"this system cannot close it ({protection.why_no_closing})"
+    if not why_open and protection.why_network_stays_open:
+        why_open = f"this system cannot close it ({protection.why_network_stays_open})"
     if job.no_network and why_open:
         raise BadInput(f"--no-network cannot be kept to: {why_open}. Leave it out.")
     return Network(why_open, is_wanted=job.allow_network)
@@ -98,30 +98,38 @@ def _ask_about_gaps(job: Job, protection: Protection, network: Network) -> None:
         typer.confirm("Go on?", abort=True, err=True)
 
 
-def protected_script(job: Job, cards: Sequence[Card], scratch: Scratch) -> ScriptTarget:
+def protected_script(job: Job, plugins: Sequence[PluginInfo], scratch: Scratch) -> ScriptTarget:
     protection = strongest_protection(scratch, int((job.write_limit or 0) * 2**30))
     _ask_about_gaps(job, protection, network := _network(job, protection))
-    staged = stage(scratch.new_folder(), cards)
+    staged = stage(scratch.new_folder(), plugins)
     target = ScriptTarget(job.command, staged, scratch.folder, protection, network=network)
     target.training, target.total_steps = job.training, job.total_steps
     return target
 
 
-def measured_target(job: Job, catalog: Catalog, cards: Sequence[Card], scratch: Scratch) -> Target:
+def measured_target(
+    job: Job, catalog: Catalog, plugins: Sequence[PluginInfo], scratch: Scratch
+) -> Target:
     if job.command:
-        return protected_script(job, cards, scratch)
+        return protected_script(job, plugins, scratch)
     return WorkloadTarget.prepare(
         job.config, catalog.machine, scratch.folder, is_shared=job.is_on_several_nodes
     )
 
 
-def survey_or_explain(
-    job: Job, runner: Runner, cards: Sequence[Card], folder: ResultFolder, record: bool = True
-) -> Survey:
+def discover_or_explain(
+    job: Job,
+    runner: Runner,
+    plugins: Sequence[PluginInfo],
+    folder: ResultFolder,
+    record: bool = True,
+) -> Discovery:
     if job.budget.strict and runner.target.kind == "script":
         runner.timeouts.first_start_seconds = max(HANG_SECONDS / 2, job.budget.seconds)
     try:
-        return runner.survey([card for card in cards if not card.error], job.budget, record)
+        return runner.discover(
+            [plugin for plugin in plugins if not plugin.error], job.budget, record
+        )
     except OutOfTime:
         raise Failure(
             f"a budget of {job.budget.seconds:g} s cannot buy one verdict: the first few steps "

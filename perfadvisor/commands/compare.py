@@ -8,11 +8,11 @@ from pathlib import Path
 from perfadvisor.commands._job import Job
 from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display
-from perfadvisor.commands._setup import explained, protected_script, survey_or_explain
+from perfadvisor.commands._setup import discover_or_explain, explained, protected_script
 from perfadvisor.errors import Failure
 from perfadvisor.measure.budget import as_flag
 from perfadvisor.measure.compare import compare_live, compare_saved
-from perfadvisor.measure.policy.forecast import Forecast
+from perfadvisor.measure.ladder import forecast
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.stats import MIN_PAIRS
 from perfadvisor.process.scratch import Scratch
@@ -21,8 +21,8 @@ from perfadvisor.report import terminal
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.outputs import Outputs
 from perfadvisor.report.printing import print_result
-from perfadvisor.results.races import CompareResult, LadderResult
 from perfadvisor.results.store import read_result
+from perfadvisor.results.timing import CompareResult, LadderResult
 from perfadvisor.script.staging import parse_command, validate_command
 
 #: Its one race gets this many times as long as a ladder's.
@@ -47,14 +47,14 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
         script = protected_script(job, [], scratch)
         targets = [dataclasses.replace(script, command=command) for command in commands]
         runners = [Runner(scratch, target, job.timeout) for target in targets]
-        surveys = []
+        discoveries = []
         with Display() as display:
             for runner in runners:
                 display.activity("starting the commands")
-                surveys.append(survey_or_explain(job, runner, [], folder, record=False))
-                header = runner.target.header(surveys[-1].statuses[0])
+                discoveries.append(discover_or_explain(job, runner, [], folder, record=False))
+                header = runner.target.header(discoveries[-1].statuses[0])
                 display.console.print(terminal.labelled(header.items()), "")
-            costs = [Forecast(survey).fresh_race() for survey in surveys]
+            costs = [forecast.cross_process(discovery) for discovery in discoveries]
             allowed = COMPARE_FACTOR * max(cost.allowed for cost in costs)
             job.budget.unless_given(job.budget.spent() + allowed)
             needed = job.budget.spent() + MIN_PAIRS * max(cost.least for cost in costs)
@@ -62,13 +62,13 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
                 job.budget,
                 job.budget.spent() + max(c.least for c in costs),
                 needed,
-                surveys[0].start_seconds,
+                discoveries[0].start_seconds,
             )
             display.announce(job.budget.left())
             display.activity("measuring")
             runners[0].on_pair = display.pair
             try:
-                result = compare_live(runners, surveys, job.budget)
+                result = compare_live(runners, discoveries, job.budget)
             except OutOfTime:
                 raise Failure(
                     f"the budget ended before the first pair. Give {as_flag(needed)}."

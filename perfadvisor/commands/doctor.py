@@ -75,9 +75,9 @@ def doctor(job: Job, full: bool) -> None:
     settings, device = read_plugin_settings(job.request.set), job.request.device or "auto"
     with ResultFolder.create("doctor", job.outputs) as folder, Scratch() as scratch:
         catalog = read_catalog(scratch, job.plugins, settings, fresh=True)
-        chosen = catalog.cards
+        chosen = catalog.plugins
         if job.opt and not selection.asks_for_all(job.opt):
-            chosen = selection.select(catalog.cards, job.opt, allow_rivals=True)
+            chosen = selection.select(catalog.plugins, job.opt, allow_conflicts=True)
         machine = describe_machine(catalog.machine)
         terminal.show([machine_table(machine)])  # first: it may explain a failure below
         with Display() as display:
@@ -87,7 +87,7 @@ def doctor(job: Job, full: bool) -> None:
         assert contract.seen is not None
         result = DoctorResult(
             environment=describe_environment(*contract.seen, pinned=True),
-            settings={"optimizations": [card.label for card in chosen], "full": full},
+            settings={"optimizations": [plugin.label for plugin in chosen], "full": full},
             ok=all(check.outcome != "failed" for check in checks),
             machine=machine,
             checks=checks,

@@ -6,8 +6,8 @@ import json
 import os
 from pathlib import Path
 
-from perfadvisor.commands._climb import Asked, Climb
 from perfadvisor.commands._job import Job
+from perfadvisor.commands._ladder_run import Asked, LadderRun
 from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._setup import validate
 from perfadvisor.errors import BadInput
@@ -15,8 +15,8 @@ from perfadvisor.files import require_writable, state_folder
 from perfadvisor.masking import remember
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.results import resuming
-from perfadvisor.results.races import LadderResult
 from perfadvisor.results.store import read_result
+from perfadvisor.results.timing import LadderResult
 
 
 def _find_interrupted(asked: Asked) -> tuple[Path, LadderResult, Asked]:
@@ -63,5 +63,5 @@ def ladder(job: Job, keep_all: bool, each: bool, resume: bool, no_measure: bool)
         folder = ResultFolder(path, job.outputs)
     else:
         folder = ResultFolder.create("ladder", job.outputs)
-    with Climb(job, asked, folder) as climb:
+    with LadderRun(job, asked, folder) as climb:
         climb.run(earlier)

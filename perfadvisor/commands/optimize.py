@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from perfadvisor.advisor.advice import Subject, advise_on
-from perfadvisor.advisor.live.recording import study_training
+from perfadvisor.advisor.live.recording import profile_training
 from perfadvisor.advisor.reading import read_timelines
 from perfadvisor.advisor.rules import rule_locations
 from perfadvisor.commands._job import Job
 from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display, duration
-from perfadvisor.commands._setup import measured_target, plugin_flags, survey_or_explain, validate
+from perfadvisor.commands._setup import discover_or_explain, measured_target, plugin_flags, validate
 from perfadvisor.errors import BadInput
 from perfadvisor.measure.budget import Budget, as_flag
+from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.environment import describe_environment
-from perfadvisor.measure.policy.forecast import Forecast
+from perfadvisor.measure.ladder import forecast
 from perfadvisor.measure.runner import Runner
-from perfadvisor.measure.survey import Survey
 from perfadvisor.optimize import decisions
 from perfadvisor.optimize.candidates import Shortlist, shortlist
 from perfadvisor.optimize.pipeline import PLANNED_SHARE, Pipeline, usual_limit
@@ -30,9 +30,9 @@ from perfadvisor.registry import selection
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
 from perfadvisor.results.advice import Recommendation
-from perfadvisor.results.cards import Card, changing_batches, describe_stack
 from perfadvisor.results.optimize import BeforeAndAfter, Change, OptimizeResult
-from perfadvisor.results.races import Figures
+from perfadvisor.results.plugin_info import PluginInfo, changing_batches, describe_stack
+from perfadvisor.results.timing import Figures
 from perfadvisor.script.editing import patching
 from perfadvisor.script.target import ScriptTarget
 
@@ -52,8 +52,8 @@ THOROUGH_TIMES = 3
 class Optimizing:
     job: Job
     runner: Runner
-    survey: Survey
-    cards: list[Card]
+    discovery: Discovery
+    plugins: list[PluginInfo]
     display: Display
     folder: ResultFolder
     findings: list[Recommendation] = field(default_factory=list)
@@ -61,40 +61,40 @@ class Optimizing:
     is_thorough: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        job, target, status = self.job, self.runner.target, self.survey.statuses[0]
+        job, target, status = self.job, self.runner.target, self.discovery.statuses[0]
         is_script = isinstance(target, ScriptTarget)
         steps = target.steps_in_the_run(status) if is_script else job.total_steps  # type: ignore[attr-defined]
         self.result = OptimizeResult(
-            environment=describe_environment(target, self.survey.statuses, pinned=False),
+            environment=describe_environment(target, self.discovery.statuses, pinned=False),
             settings=target.settings(),
             header=target.header(status),
             total_steps=steps,
         )
-        prover = Prover(self.runner, self.survey, bool(job.patch), steps, self.display.activity)
+        prover = Prover(self.runner, self.discovery, bool(job.patch), steps, self.display.activity)
         self.pipeline = Pipeline(
-            prover, self.cards, job.budget, self.display.expect, self.is_thorough
+            prover, self.plugins, job.budget, self.display.expect, self.is_thorough
         )
 
     def run(self) -> None:
         job, pipeline = self.job, self.pipeline
         self._set_the_limit()
         self.display.activity("timing your steps")
-        self.runner.use_template(self.survey)
-        self.runner.read_baseline(self.survey)
+        self.runner.use_fork_server(self.discovery)
+        self.runner.time_baseline(self.discovery)
         self._set_the_limit()
         self._profile()
         named = [name.partition("=")[0].strip() for name in job.names or ()]
         files = [
-            c for c in self.cards if c.is_file and c.changes != "batches" and c.goal != "memory"
+            c for c in self.plugins if c.is_file and c.changes != "batches" and c.goal != "memory"
         ]
-        asked = {c.name for c in self.cards if c in files or c.is_tried or c.is_among(named)}
-        usual, steps = {card.name for card in self._usual()}, self.result.total_steps
-        self.shortlist = shortlist(self.cards, usual, asked, self.survey, self.findings, steps)
+        asked = {c.name for c in self.plugins if c in files or c.is_tried or c.is_among(named)}
+        usual, steps = {plugin.name for plugin in self._usual()}, self.result.total_steps
+        self.shortlist = shortlist(self.plugins, usual, asked, self.discovery, self.findings, steps)
         if (
-            any(each.card.slow_start for each in self.shortlist.candidates)
+            any(each.plugin.slow_start for each in self.shortlist.candidates)
             and not job.budget.strict
         ):
-            more = COMPILATIONS * Forecast(self.survey).compile_seconds
+            more = COMPILATIONS * forecast.compile_seconds(self.discovery)
             job.budget.seconds += more
             self.display.notice(f"Compiling may pay back. Trying it adds up to {duration(more)}.")
         pipeline.run(self.shortlist.candidates)
@@ -105,57 +105,63 @@ class Optimizing:
 
     def _explain_no_gain(self) -> None:
         budget, pipeline = self.job.budget, self.pipeline
-        seconds = pipeline.rehearsing_seconds + self.survey.start_seconds
+        seconds = pipeline.rehearsing_seconds + self.discovery.start_seconds
         has_length = self.job.command and self.result.total_steps
         if has_length and not pipeline.compared and budget.left() > seconds:
             self.display.expect(seconds)
             pipeline.prover.rehearse_the_original()  # for the time between the steps
         # It may use the part of the limit that the plan leaves over.
         over = 0 if budget.strict else (1 / PLANNED_SHARE - 1) * budget.seconds
-        if budget.left() + over > 2 * Forecast(self.survey).check_seconds:
-            self.runner.count_flops(self.survey)
+        if budget.left() + over > 2 * forecast.check_seconds(self.discovery):
+            self.runner.count_flops(self.discovery)
 
     def _set_the_limit(self) -> None:
-        survey, times = self.survey, THOROUGH_TIMES if self.is_thorough else 1
-        self.job.budget.unless_given(times * usual_limit(survey.start_seconds, survey.step_seconds))
+        discovery, times = self.discovery, THOROUGH_TIMES if self.is_thorough else 1
+        self.job.budget.unless_given(
+            times * usual_limit(discovery.start_seconds, discovery.step_seconds)
+        )
         self.display.expect(self.job.budget.left())
 
-    def _usual(self) -> list[Card]:
+    def _usual(self) -> list[PluginInfo]:
         """Those that are tried although no finding names them."""
         if self.job.names is None:
-            return selection.select_defaults(self.cards, self.runner.target.kind)
-        return self.cards if selection.asks_for_all(self.job.names) else []
+            return selection.select_defaults(self.plugins, self.runner.target.kind)
+        return self.plugins if selection.asks_for_all(self.job.names) else []
 
     def _profile(self) -> None:
         """Where steps are too slow for a trace, the phases of the first steps must do."""
-        survey, runner = self.survey, self.runner
-        seconds = survey.restart_seconds + TRACED_STEPS * survey.step_seconds + TRACING_SECONDS
+        discovery, runner = self.discovery, self.runner
+        seconds = (
+            discovery.restart_seconds + TRACED_STEPS * discovery.step_seconds + TRACING_SECONDS
+        )
         spare = self.job.budget.left() - self.pipeline.proving_seconds
         if seconds > TRACING_SHARE * spare:
             return
         # With no time of its own, it takes the trace and watches nothing.
         seconds = seconds + WATCHING_SECONDS if seconds < WATCHING_SHARE * spare else 0
         self.display.activity("profiling")
-        runner.rest(unless_there_is_room=True)
+        runner.close_idle_worker(unless_there_is_room=True)
         budget, warnings = Budget(seconds, strict=True), self.result.warnings
         with contextlib.suppress(WorkerFailed):
-            study = study_training(
+            live = profile_training(
                 runner.scratch, runner.target, [], [], budget, self.job.timeout, runner.forks
             )
-            ruled_out = {card.name for card in self.cards if survey.settles(card)}
-            script = survey.statuses[0].script
+            ruled_out = {plugin.name for plugin in self.plugins if discovery.needs_no_trial(plugin)}
+            script = discovery.statuses[0].script
             frameworks = [each.name for each in script.frameworks] if script else []
             subject = Subject(self.job.same_training, ruled_out, frameworks=frameworks)
-            timelines = read_timelines([study.traces], warnings.append)
-            found = advise_on(timelines, rule_locations(self.job.plugins), subject, warnings, study)
+            timelines = read_timelines([live.traces], warnings.append)
+            found = advise_on(timelines, rule_locations(self.job.plugins), subject, warnings, live)
             self.findings = found.findings
 
-    def _run_words(self, cards: Sequence[Card]) -> list[str]:
+    def _run_words(self, plugins: Sequence[PluginInfo]) -> list[str]:
         # A setting among the arguments may be for a plugin's file that is not turned on.
         files = [
-            card for card in self.cards if card.settings or card.is_among([c.name for c in cards])
+            plugin
+            for plugin in self.plugins
+            if plugin.settings or plugin.is_among([c.name for c in plugins])
         ]
-        words = ["--opt", ",".join(card.label for card in cards), *plugin_flags(files)]
+        words = ["--opt", ",".join(plugin.label for plugin in plugins), *plugin_flags(files)]
         return ["perfadvisor", "run", *words, *self.job.request.flags(), "--"]
 
     def _hand_over(self, proven: Proposal) -> None:
@@ -165,10 +171,10 @@ class Optimizing:
         shares = decisions.shares_of_the_gain(
             proven.stack, before.phases_ms or {}, after.phases_ms or {}
         )
-        result.recommended = [card.name for card in proven.stack]
+        result.recommended = [plugin.name for plugin in proven.stack]
         result.changes = [
-            Change(name=card.name, summary=card.summary, share=shares.get(card.name))
-            for card in proven.stack
+            Change(name=plugin.name, summary=plugin.summary, share=shares.get(plugin.name))
+            for plugin in proven.stack
         ]
         result.settings |= describe_stack(proven.stack)
         result.speedup, result.numerics = pipeline.estimator.speedup(proven), proven.numerics
@@ -198,7 +204,7 @@ class Optimizing:
         timed = pipeline.proven or pipeline.compared
         outcome, run = timed.outcome if timed else None, pipeline.estimator.run_time(timed)
         figures, seconds = outcome.reference if outcome else Figures(), run.seconds if run else None
-        step_ms = figures.step_ms or 1000 * self.survey.step_seconds
+        step_ms = figures.step_ms or 1000 * self.discovery.step_seconds
         result.run_seconds = BeforeAndAfter(before=seconds, after=seconds)
         result.step_ms = BeforeAndAfter(before=step_ms)
         result.peak_memory_bytes = BeforeAndAfter(before=figures.peak_memory_bytes)
@@ -210,10 +216,10 @@ class Optimizing:
         result.dropped = {
             name: why for name, why in dropped.items() if name not in result.recommended
         }
-        result.flop_share = decisions.share_of_the_limit(self.survey, step_ms / 1000)
+        result.flop_share = decisions.share_of_the_limit(self.discovery, step_ms / 1000)
         handled = [*result.recommended, *self.shortlist.left_out, *self.shortlist.break_even]
         result.decisions = decisions.decisions(
-            self.findings, self.shortlist.break_even, handled, self.cards, self.job.same_training
+            self.findings, self.shortlist.break_even, handled, self.plugins, self.job.same_training
         )
         result.warnings += [*dict.fromkeys(pipeline.prover.warnings), *self.runner.warnings()]
         if self.job.training and result.recommended:
@@ -223,37 +229,37 @@ class Optimizing:
         return result
 
 
-def _cards(job: Job, cards: Sequence[Card]) -> list[Card]:
+def _plugins(job: Job, plugins: Sequence[PluginInfo]) -> list[PluginInfo]:
     if job.names is None:
         selection.select_defaults(
-            cards, "script" if job.command else "workload"
+            plugins, "script" if job.command else "workload"
         )  # which checks them
-        return [c.unnamed() for c in cards if not (c.error or c.unless_named == "skip")]
-    if selection.asks_for_all(job.names) and not selection.namesakes(cards, "all"):
-        chosen = [card for card in selection.select_all(cards, job.names) if not card.error]
+        return [c.unnamed() for c in plugins if not (c.error or c.unless_named == "skip")]
+    if selection.asks_for_all(job.names) and not selection.with_name(plugins, "all"):
+        chosen = [plugin for plugin in selection.select_all(plugins, job.names) if not plugin.error]
     else:
-        chosen = selection.select(cards, job.names, allow_rivals=True)
-    for card in chosen:
-        if card.error:
-            raise BadInput(f"{card.name} ({card.source}) {card.error}")
-        if card.changes == "batches" or card.goal == "memory":
+        chosen = selection.select(plugins, job.names, allow_conflicts=True)
+    for plugin in chosen:
+        if plugin.error:
+            raise BadInput(f"{plugin.name} ({plugin.source}) {plugin.error}")
+        if plugin.changes == "batches" or plugin.goal == "memory":
             raise BadInput(
-                f"optimize shortens the same training, and {card.name} is not for that. "
-                f"To measure it: perfadvisor ladder --opt {card.name}"
+                f"optimize shortens the same training, and {plugin.name} is not for that. "
+                f"To measure it: perfadvisor ladder --opt {plugin.name}"
             )
     return chosen
 
 
 def optimize(job: Job) -> None:
     validate(job, takes_total_steps=True)
-    find_and_hand_over(job, "optimize", _cards, Optimizing)
+    find_and_hand_over(job, "optimize", _plugins, Optimizing)
 
 
 def find_and_hand_over(
     job: Job,
     kind: str,
-    select: Callable[[Job, Sequence[Card]], list[Card]],
-    begin: Callable[[Job, Runner, Survey, list[Card], Display, ResultFolder], Optimizing],
+    select: Callable[[Job, Sequence[PluginInfo]], list[PluginInfo]],
+    begin: Callable[[Job, Runner, Discovery, list[PluginInfo], Display, ResultFolder], Optimizing],
 ) -> None:
     if job.patch and not job.command:
         raise BadInput(
@@ -262,17 +268,17 @@ def find_and_hand_over(
     join(job, kind)
     with ResultFolder.create(kind, job.outputs) as folder, Scratch(job.nodes) as scratch:
         catalog = job.catalog(scratch)
-        cards = select(job, catalog.cards)
-        target = measured_target(job, catalog, cards, scratch)
+        plugins = select(job, catalog.plugins)
+        target = measured_target(job, catalog, plugins, scratch)
         forks = not (job.nodes and job.command)
-        runner = Runner(scratch, target, job.timeout, job.one_at_a_time, forks, as_it_runs=True)
+        runner = Runner(scratch, target, job.timeout, job.one_at_a_time, forks, like_real_run=True)
         optimizing = None
         try:
             with Display(began=job.budget.began) as display:
                 runner.on_pair = display.pair
                 display.activity("starting your training")
-                survey = survey_or_explain(job, runner, cards, folder)
-                optimizing = begin(job, runner, survey, cards, display, folder)
+                discovery = discover_or_explain(job, runner, plugins, folder)
+                optimizing = begin(job, runner, discovery, plugins, display, folder)
                 display.say_what_was_found(optimizing.result.header)
                 optimizing.run()
         except OutOfTime:
@@ -283,7 +289,7 @@ def find_and_hand_over(
             )
         finally:  # also after Ctrl-C
             if optimizing:
-                runner.rest()
+                runner.close_idle_worker()
                 folder.save(result := optimizing.conclude())
                 print_result(result, with_header=False)
                 folder.say_where()

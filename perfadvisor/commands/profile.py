@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from perfadvisor.advisor.advice import Subject, advise_on
-from perfadvisor.advisor.live.study import Study
+from perfadvisor.advisor.live.live_profile import LiveProfile
 from perfadvisor.advisor.reading import read_timelines
 from perfadvisor.advisor.rules import rule_locations
 from perfadvisor.errors import BadInput, plural
+from perfadvisor.measure.between_steps import ObservedRun
 from perfadvisor.measure.environment import describe_environment
-from perfadvisor.measure.whole_run import Watching
 from perfadvisor.protocol import FOLDER_VARIABLE
 from perfadvisor.report.displayed import AdviseResult
 from perfadvisor.report.terminal import warn
@@ -49,14 +49,14 @@ def profile_here() -> Iterator[AdviseResult]:
             )
         status, facts, lines = block.found
         before, watched = max(block.watched, key=lambda each: (len(each[1].laps), each[0]))
-        watching = Watching(before, status.steps_per_epoch, [watched])
+        watching = ObservedRun(before, status.steps_per_epoch, [watched])
         watching.tail = block.watched[-1][1].tail
-        study = Study(block.traces, [status], [watching], lines=[lines], facts=[facts])
-        study.read_loaders(folder)
-        is_unseen = status.loader_workers and not study.loaders
+        live = LiveProfile(block.traces, [status], [watching], lines=[lines], facts=[facts])
+        live.read_loaders(folder)
+        is_unseen = status.loader_workers and not live.loaders
         warnings = [_UNSEEN_WORKERS] if is_unseen else []
         timelines = read_timelines([block.traces], warnings.append)
-        found = advise_on(timelines, rule_locations([]), Subject(), warnings, study)
+        found = advise_on(timelines, rule_locations([]), Subject(), warnings, live)
     target = ScriptTarget([], {}, folder, None)
     found.environment, found.settings = describe_environment(target, [status], pinned=False), {}
     if status.script:

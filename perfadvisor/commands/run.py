@@ -14,7 +14,7 @@ from perfadvisor.process.scratch import Scratch
 from perfadvisor.protocol import Mode, Profiling
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
-from perfadvisor.results.races import RunResult
+from perfadvisor.results.timing import RunResult
 from perfadvisor.script.real_run import run_script
 from perfadvisor.script.staging import stage
 from perfadvisor.script.target import ScriptTarget

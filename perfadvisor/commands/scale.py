@@ -17,7 +17,7 @@ from perfadvisor.protocol import Machine
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
-from perfadvisor.results.cards import describe_stack
+from perfadvisor.results.plugin_info import describe_stack
 from perfadvisor.results.training import ScaleResult, Scaling, ScalingKind
 from perfadvisor.trainer.summary import training_header
 from perfadvisor.workload.cluster import find_cluster_rank
@@ -107,7 +107,7 @@ def scale(job: Job, asked_counts: set[int]) -> None:
             except WorkerFailed as failure:
                 log = folder.save_log("scale", failure.output)
                 raise Failure(f"the workload failed: {failure}. Log: {log}") from None
-        labels = [card.label for card in chosen]
+        labels = [plugin.label for plugin in chosen]
         largest = next(each for _, each in others if each.placement.ranks == len(statuses))
         result = ScaleResult(
             environment=describe_environment(largest, statuses, pinned=True),

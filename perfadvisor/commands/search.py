@@ -14,30 +14,30 @@ from perfadvisor.commands._setup import plugin_flags, validate
 from perfadvisor.commands.optimize import Optimizing, find_and_hand_over
 from perfadvisor.errors import BadInput
 from perfadvisor.files import CONFIG_HEADING, write_atomically
-from perfadvisor.measure.policy.costs import at_other_batches
-from perfadvisor.measure.policy.trials import Trials
+from perfadvisor.measure.ladder.checking import untried_rung
+from perfadvisor.measure.ladder.extras import at_other_batches
 from perfadvisor.optimize.choosing import NO_TIME
 from perfadvisor.optimize.proving import CHANGES, FAILS
 from perfadvisor.registry import selection
-from perfadvisor.registry.tried import tried_cards
+from perfadvisor.registry.tried import tried_plugins
 from perfadvisor.results.base import Interval
-from perfadvisor.results.cards import Card, with_tried
-from perfadvisor.results.races import Rung
+from perfadvisor.results.plugin_info import PluginInfo, with_tried
 from perfadvisor.results.search import BatchSize, SearchResult, Trial
+from perfadvisor.results.timing import Rung
 from perfadvisor.workload.config import SWITCHES
 from perfadvisor.workload.request import CONFIG_VERSION
 
 
-def _write_winner(job: Job, winners: Sequence[Card], paths: Sequence[Path]) -> None:
+def _write_winner(job: Job, winners: Sequence[PluginInfo], paths: Sequence[Path]) -> None:
     """With the settings that were given, so that it is the training that was measured."""
     config = job.config
     given = config.model_dump(mode="json", include=config.model_fields_set - {*SWITCHES, "plugins"})
     for key in ("data", "data_path"):
         if given.get(key) and Path(given[key]).is_dir():
             given[key] = str(Path(given[key]).resolve())
-    labels = [card.label for card in winners if not card.is_tried]
+    labels = [plugin.label for plugin in winners if not plugin.is_tried]
     stored = {"version": CONFIG_VERSION, **given, "opt": labels}
-    if own := {card.name: card.settings for card in winners if card.settings}:
+    if own := {plugin.name: plugin.settings for plugin in winners if plugin.settings}:
         stored["plugins"] = own
     for path in paths:
         content = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
@@ -53,51 +53,51 @@ class _Searching(Optimizing):
         self._batch_sizes: list[BatchSize] = []
         super().run()
         self.display.activity("trying other batch sizes")
-        batch = self.survey.samples_per_step
+        batch = self.discovery.samples_per_step
         self._batch_sizes = at_other_batches(self.runner, self._winners, batch)
 
     @property
-    def _winners(self) -> list[Card]:
+    def _winners(self) -> list[PluginInfo]:
         return self.pipeline.proven.stack if self.pipeline.proven else []
 
     def _baseline(self) -> Rung:
         rung = Rung(name="baseline", verdict="baseline", kept=True)
-        timed, seconds = self.pipeline.proven or self.pipeline.compared, self.survey.step_seconds
+        timed, seconds = self.pipeline.proven or self.pipeline.compared, self.discovery.step_seconds
         if timed and timed.outcome:
             return rung.model_copy(update=dict(timed.outcome.reference))
         rung.step_ms = 1000 * seconds
-        rung.samples_per_second = self.survey.samples_per_step / seconds or None
+        rung.samples_per_second = self.discovery.samples_per_step / seconds or None
         return rung
 
-    def _winner(self, card: Card) -> Rung:
+    def _winner(self, plugin: PluginInfo) -> Rung:
         """Only the whole stack was measured, so each of its members has those figures."""
         proven = self.pipeline.proven
         assert proven and proven.outcome
-        rung = Rung(name=card.name, verdict="faster", kept=True, **dict(proven.outcome.candidate))
-        rung.choice, rung.numerics = card.choice, proven.numerics
+        rung = Rung(name=plugin.name, verdict="faster", kept=True, **dict(proven.outcome.candidate))
+        rung.choice, rung.numerics = plugin.choice, proven.numerics
         rung.speedup, rung.rounds = proven.outcome.estimate.interval, proven.outcome.rounds
-        rung.another_training = card.changes == "batches"
-        if others := ", ".join(each.name for each in proven.stack if each is not card):
+        rung.another_training = plugin.changes == "batches"
+        if others := ", ".join(each.name for each in proven.stack if each is not plugin):
             rung.reason = f"measured together with {others}"
         return rung
 
-    def _loser(self, card: Card) -> Rung:
-        if self.survey.settles(card):
-            return Trials(self.survey, self.runner, self.folder.save_log).settled(card)
-        why = self.result.dropped.get(card.name)
-        rung = Rung(name=card.name, verdict="unclear", reason=why)
+    def _loser(self, plugin: PluginInfo) -> Rung:
+        if self.discovery.needs_no_trial(plugin):
+            return untried_rung(plugin, self.discovery, self.folder.save_log)
+        why = self.result.dropped.get(plugin.name)
+        rung = Rung(name=plugin.name, verdict="unclear", reason=why)
         if why and why.startswith(FAILS):
             rung.verdict = "failed"
         elif why and why.startswith(CHANGES):
             rung.verdict, rung.numerics = "changes_results", "differs"
-        elif self.result.complete and (not why or card.name in self.shortlist.left_out):
+        elif self.result.complete and (not why or plugin.name in self.shortlist.left_out):
             rung.verdict, rung.left_out = "unavailable", True
             rung.reason = why or "it is not likely to shorten this run"
         return rung
 
     def conclude(self) -> SearchResult:
         job, answer, winners = self.job, super().conclude(), self._winners
-        losers = (card for card in self.cards if card.name not in answer.recommended)
+        losers = (plugin for plugin in self.plugins if plugin.name not in answer.recommended)
         rungs = [self._baseline(), *map(self._winner, winners), *map(self._loser, losers)]
         result = SearchResult(**{**dict(answer), "kind": "search"}, rungs=rungs)
         result.total = rungs[1].speedup if winners else Interval(value=1, low=1, high=1)
@@ -122,19 +122,19 @@ class _Searching(Optimizing):
         return result
 
 
-def _cards(job: Job, cards: Sequence[Card]) -> list[Card]:
+def _plugins(job: Job, plugins: Sequence[PluginInfo]) -> list[PluginInfo]:
     names = job.names or []
-    if selection.asks_for_all(names) and not selection.namesakes(cards, "all"):
-        chosen = selection.select_all(cards, names)
+    if selection.asks_for_all(names) and not selection.with_name(plugins, "all"):
+        chosen = selection.select_all(plugins, names)
     else:
-        chosen = selection.select(cards, names, allow_rivals=True)
-    for name in (card.name for card in chosen if card.goal == "memory"):
+        chosen = selection.select(plugins, names, allow_conflicts=True)
+    for name in (plugin.name for plugin in chosen if plugin.goal == "memory"):
         raise BadInput(f"search looks for speed. To judge {name} by memory, use ladder.")
-    return [*tried_cards(job.tries, job.try_env, job.command), *chosen]
+    return [*tried_plugins(job.tries, job.try_env, job.command), *chosen]
 
 
 def search(job: Job, out: Path | None) -> None:
     job.opt = ["all"] if job.opt is None else job.opt
-    tried_cards(job.tries, job.try_env, job.command)  # which refuses bad ones before any start
+    tried_plugins(job.tries, job.try_env, job.command)  # which refuses bad ones before any start
     validate(job, out, takes_total_steps=True)
-    find_and_hand_over(job, "search", _cards, partial(_Searching, out=out))
+    find_and_hand_over(job, "search", _plugins, partial(_Searching, out=out))

@@ -16,7 +16,7 @@ from perfadvisor.report import terminal
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.outputs import Outputs
 from perfadvisor.report.printing import lines
-from perfadvisor.trainer.messages import Plan
+from perfadvisor.trainer.messages import TrainPlan
 from perfadvisor.trainer.out_folder import OutFolder, identity
 from perfadvisor.trainer.running import RankDied, TrainingRun
 from perfadvisor.trainer.summary import summarise, training_header
@@ -63,14 +63,14 @@ def train(
             if origin is None or out_folder.has_started_from(origin):
                 out_folder.check(identity(target.config, target.data.classes, target.data.checksum))
         display = TrainDisplay(target.config, silent=folder is None)
-        display.show_header(training_header(target, [card.label for card in chosen]))
+        display.show_header(training_header(target, [plugin.label for plugin in chosen]))
         if config.data is None and target.data.is_generated:
             display.warn(_NOTHING_TO_LEARN)
         ranks = TrainingRun(scratch, target, chosen)
         try:
             with display:
                 ended = ranks.run(
-                    Plan(str(out_folder.path), steps, origin, job.timeout), display.tell, True
+                    TrainPlan(str(out_folder.path), steps, origin, job.timeout), display.tell, True
                 )
         except RankDied as death:
             again = " The same command goes on from the last checkpoint."

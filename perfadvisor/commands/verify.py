@@ -23,8 +23,8 @@ from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
 from perfadvisor.script.editing.patch_file import patched_copies
 from perfadvisor.script.staging import parse_command, validate_command
-from perfadvisor.trainer.messages import Plan, TrainTarget
-from perfadvisor.verify.proving import Proving
+from perfadvisor.trainer.messages import TrainPlan, TrainTarget
+from perfadvisor.verify.verifier import Verifier
 from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.target import WorkloadTarget
 
@@ -39,7 +39,7 @@ def _trainings(
     target = WorkloadTarget.prepare(job.config, machine, scratch.folder, test=True)
 
     def training() -> Target:
-        plan = Plan(str(scratch.new_folder()), steps)
+        plan = TrainPlan(str(scratch.new_folder()), steps)
         return TrainTarget(**vars(target), plan=plan, optimizations=[])
 
     return training, target.header()
@@ -78,7 +78,7 @@ def verify(job: Job, steps: int | None, patch: Path | None, candidate: str | Non
         with Display() as display:
             display.notice(_HOW_LONG.format(length=length))
             try:
-                proving = Proving(
+                proving = Verifier(
                     scratch, *sides, stack, steps, job.timeout, display.activity, folder.save_log
                 )
                 result = proving.result()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from perfadvisor.errors import Failure
-from perfadvisor.measure.policy.trials import Trials
+from perfadvisor.measure.ladder import checking
 from perfadvisor.measure.runner import Runner
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
@@ -16,10 +16,10 @@ from perfadvisor.protocol import Status
 from perfadvisor.registry import selection
 from perfadvisor.registry.catalog import Catalog
 from perfadvisor.report.train_tables import describe_divergence
-from perfadvisor.results.cards import Card
 from perfadvisor.results.doctor import Clause
-from perfadvisor.results.races import Rung
-from perfadvisor.script.outside import Network
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.results.timing import Rung
+from perfadvisor.script.network_policy import Network
 from perfadvisor.script.protection import strongest_protection
 from perfadvisor.script.staging import stage
 from perfadvisor.script.target import ScriptTarget
@@ -46,23 +46,23 @@ class Contract:
     seen: tuple[Target, list[Status]] | None = None
     _unavailable: dict[str, str | None] | None = None
 
-    def check(self, cards: Sequence[Card], clause: str) -> list[Clause]:
+    def check(self, plugins: Sequence[PluginInfo], clause: str) -> list[Clause]:
         if clause == "card":
-            return [_read_card(card) for card in cards]
-        cards = [card for card in cards if not card.error]
+            return [_read_metadata(plugin) for plugin in plugins]
+        plugins = [plugin for plugin in plugins if not plugin.error]
         if clause == "resume":
             target = self._workload(1, test=True)
             if self._unavailable is None:
-                self._run(target, cards, "workload")
-            return [self._resume(target, card) for card in cards]
+                self._run(target, plugins, "workload")
+            return [self._resume(target, plugin) for plugin in plugins]
         if clause == "script":
-            cards = [card.within("script") for card in cards]
-            return self._run(self._script(cards), cards, clause)
-        return self._run(self._workload(2 if clause == "two ranks" else 1), cards, clause)
+            plugins = [plugin.within("script") for plugin in plugins]
+            return self._run(self._script(plugins), plugins, clause)
+        return self._run(self._workload(2 if clause == "two ranks" else 1), plugins, clause)
 
-    def _stack(self, card: Card) -> list[Card]:
-        known = [card if each.name == card.name else each for each in self.catalog.cards]
-        return selection.select(known, [card.label])
+    def _stack(self, plugin: PluginInfo) -> list[PluginInfo]:
+        known = [plugin if each.name == plugin.name else each for each in self.catalog.plugins]
+        return selection.select(known, [plugin.label])
 
     def _workload(self, ranks: int, test: bool = False) -> WorkloadTarget:
         # With DDP even for one rank, and with a loader worker, so that their options can act.
@@ -70,59 +70,64 @@ class Contract:
         config = Config.model_validate({**asked, "gpus": ranks, "device": self.device})
         return WorkloadTarget.prepare(config, self.catalog.machine, self.scratch.new_folder(), test)
 
-    def _script(self, cards: Sequence[Card]) -> ScriptTarget:
-        needed = [each for card in cards for each in self._stack(card)]
+    def _script(self, plugins: Sequence[PluginInfo]) -> ScriptTarget:
+        needed = [each for plugin in plugins for each in self._stack(plugin)]
         staged = stage(self.scratch.new_folder(), needed)
         command = [sys.executable, "-P", str(_SCRIPT), self.device]
         protection = strongest_protection(self.scratch)
-        network = Network(protection.why_no_closing)
+        network = Network(protection.why_network_stays_open)
         return ScriptTarget(command, staged, self.scratch.folder, protection, network=network)
 
-    def _run(self, target: Target, cards: Sequence[Card], clause: str) -> list[Clause]:
+    def _run(self, target: Target, plugins: Sequence[PluginInfo], clause: str) -> list[Clause]:
         runner = Runner(self.scratch, target)
         self.on_activity(f"{clause}: starting the baseline")
         try:
-            survey = runner.survey(cards)
+            discovery = runner.discover(plugins)
         except WorkerFailed as failure:
             log = self.save_log("baseline", failure.output)
             raise Failure(f"the baseline does not run: {failure}. Log: {log}") from None
-        self.seen = self.seen or (target, survey.statuses)
+        self.seen = self.seen or (target, discovery.statuses)
         if clause == "workload":
-            self._unavailable = {name: a.unavailable for name, a in survey.answers.items()}
-        trials = Trials(survey, runner, self.save_log, self.on_activity)
+            self._unavailable = {name: a.unavailable for name, a in discovery.answers.items()}
+        runner.on_activity = self.on_activity
 
-        def judge(card: Card) -> Clause:
-            if survey.settles(card):
-                return _from_rung(trials.settled(card), clause)
-            card = card.choosing(card.choice or next(iter(survey.answer(card).choices), None))
-            if isinstance(vetted := trials.vet(card, self._stack(card)[:-1]), Rung):
-                return _from_rung(vetted, clause)
-            checked = trials.checked[card.name]
+        def judge(plugin: PluginInfo) -> Clause:
+            if discovery.needs_no_trial(plugin):
+                return _from_rung(checking.untried_rung(plugin, discovery, self.save_log), clause)
+            plugin = plugin.choosing(
+                plugin.choice or next(iter(discovery.answer(plugin).choices), None)
+            )
+            try:
+                checked = checking.check_plugin(runner, plugin, self._stack(plugin)[:-1])
+            except WorkerFailed as failure:
+                return _from_rung(checking.failed_rung(plugin, failure, self.save_log), clause)
+            if rejected := checking.rejected_rung(plugin, checked):
+                return _from_rung(rejected, clause)
             said = "takes effect" if checked.in_effect else "runs (it has no in_effect hook)"
             judgement = checked.judgement
             reason = ": ".join(
                 filter(None, (f"{said}; numerics {judgement.answer}", judgement.reason))
             )
-            return Clause(plugin=card.name, clause=clause, outcome="passed", reason=reason)
+            return Clause(plugin=plugin.name, clause=clause, outcome="passed", reason=reason)
 
         at_once = min(_MOST_AT_ONCE, self.catalog.machine.cores // _CORES_PER_CHECK)
-        if survey.statuses[0].device == "cpu" or at_once < 2:
-            return list(map(judge, cards))
+        if discovery.statuses[0].device == "cpu" or at_once < 2:
+            return list(map(judge, plugins))
         pool = ThreadPoolExecutor(at_once)
         try:
-            slowest_first = sorted(cards, key=lambda card: not card.slow_start)
-            futures = {card.name: pool.submit(judge, card) for card in slowest_first}
-            return [futures[card.name].result() for card in cards]
+            slowest_first = sorted(plugins, key=lambda plugin: not plugin.slow_start)
+            futures = {plugin.name: pool.submit(judge, plugin) for plugin in slowest_first}
+            return [futures[plugin.name].result() for plugin in plugins]
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _resume(self, target: WorkloadTarget, card: Card) -> Clause:
-        clause = Clause(plugin=card.name, clause="resume", outcome="failed", reason="")
-        if reason := (self._unavailable or {}).get(card.name):
+    def _resume(self, target: WorkloadTarget, plugin: PluginInfo) -> Clause:
+        clause = Clause(plugin=plugin.name, clause="resume", outcome="failed", reason="")
+        if reason := (self._unavailable or {}).get(plugin.name):
             return clause.model_copy(update={"outcome": "skipped", "reason": reason})
         try:
             result = check_resume(
-                self.scratch, target, self._stack(card), *_RESUME, self.on_activity
+                self.scratch, target, self._stack(plugin), *_RESUME, self.on_activity
             )
         except Failure as failure:
             return clause.model_copy(update={"reason": str(failure)})
@@ -135,11 +140,16 @@ class Contract:
         return clause
 
 
-def _read_card(card: Card) -> Clause:
-    fault = card.error or ("" if card.summary.strip() else "its summary is empty")
+def _read_metadata(plugin: PluginInfo) -> Clause:
+    fault = plugin.error or ("" if plugin.summary.strip() else "its summary is empty")
     outcome = "failed" if fault else "passed"
     return Clause.model_validate(
-        {"plugin": card.name, "clause": "card", "outcome": outcome, "reason": fault or card.summary}
+        {
+            "plugin": plugin.name,
+            "clause": "card",
+            "outcome": outcome,
+            "reason": fault or plugin.summary,
+        }
     )
 
 

@@ -25,7 +25,7 @@ def new_plugin(name: str) -> None:
         )
     module = f"perfadvisor_{own}"
     with Scratch() as scratch:
-        is_known = any(card.answers_to(own) for card in read_catalog(scratch, []).cards)
+        is_known = any(plugin.answers_to(own) for plugin in read_catalog(scratch, []).plugins)
     if is_known or own in _RESERVED or importlib.util.find_spec(module):
         raise BadInput(f"the name {own} is taken. Choose another.")
     if folder.exists() or not folder.parent.is_dir():

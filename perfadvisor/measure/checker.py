@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from perfadvisor.measure import numerics
-from perfadvisor.measure.side import Side, Timeouts
-from perfadvisor.measure.turns import Pace
+from perfadvisor.measure.blocks import BlockSize
+from perfadvisor.measure.timed_worker import TimedWorker
+from perfadvisor.measure.timeouts import Timeouts
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import Worker, WorkerFailed
 from perfadvisor.protocol import (
@@ -20,7 +21,7 @@ from perfadvisor.protocol import (
     Mode,
     WatchCasts,
 )
-from perfadvisor.results.cards import Card, changing_batches, stack_label
+from perfadvisor.results.plugin_info import PluginInfo, changing_batches, stack_label
 
 Judge = Callable[[CheckReport, CheckReport, CheckReport], numerics.Judgement]
 
@@ -42,47 +43,47 @@ class Checked:
 
 @dataclass
 class Checker:
-    start: Callable[[Sequence[Card], Mode, Target | None], Worker]
+    start: Callable[[Sequence[PluginInfo], Mode, Target | None], Worker]
     timeouts: Timeouts
     folder: str
     mode: Mode
     on_notice: Callable[[str], None]
     #: What is on in the run that others are compared with.
-    reference: Sequence[Card] = ()
+    reference: Sequence[PluginInfo] = ()
 
     def record(self, worker: Worker, lead_steps: int) -> None:
         """`worker` is a baseline that has taken `lead_steps` since it was ready."""
         self._lead_steps = lead_steps
         self.baseline = self._checked_steps(worker, record=True)
-        self.mode.may_draw = any(report.drew for report in self.baseline)
+        self.mode.may_use_rng = any(report.drew for report in self.baseline)
         self._controls: dict[tuple[float, int], list[CheckReport]] = {}
         self._may_record_again = True
 
-    def lead_up(self, worker: Worker) -> float:
+    def run_up_to_check(self, worker: Worker) -> float:
         """Returns what the steps took beyond the baseline's."""
-        side = Side(worker, self.timeouts)
-        side.wait_until_ready()
-        seconds = side.turn(Pace(self._lead_steps)).step_seconds
+        timed = TimedWorker(worker, self.timeouts)
+        timed.wait_until_ready()
+        seconds = timed.run_block(BlockSize(self._lead_steps)).step_seconds
         slowdown = seconds / self.timeouts.step_seconds
         if worker.stack and seconds > 1 and slowdown > 5:
             self.on_notice(
                 f"{stack_label(worker.stack)}: its first steps take {seconds:.1f} s each, "
                 f"{slowdown:.0f}× the baseline's. A few more will show whether that lasts."
             )
-        first = side.status.script.first_step_seconds if side.status.script else 0.0
+        first = timed.status.script.first_step_seconds if timed.status.script else 0.0
         return first + (seconds - self.timeouts.step_seconds) * self._lead_steps
 
     def _checked_steps(self, worker: Worker, **options: Any) -> list[CheckReport]:
         timeout = self.timeouts.seconds(worker.stack, steps=4)
         return worker.ask(CheckSteps(self.folder, **options), timeout)
 
-    def _control(self, precisions: Sequence[str], stack: Sequence[Card]) -> list[CheckReport]:
+    def _control(self, precisions: Sequence[str], stack: Sequence[PluginInfo]) -> list[CheckReport]:
         bits = min((numerics.BITS[p] for p in precisions if p in numerics.BITS), default=0)
-        precisions = [*precisions, *("bf16" for card in stack if card.changes == "gradients")]
+        precisions = [*precisions, *("bf16" for plugin in stack if plugin.changes == "gradients")]
         noise = max(numerics.NOISE[each] for each in precisions)
         if (noise, bits) not in self._controls:
             with self.start(self.reference, self.mode, None) as worker:
-                self.lead_up(worker)
+                self.run_up_to_check(worker)
                 self._controls[noise, bits] = self._checked_steps(worker, noise=noise, bits=bits)
         return self._controls[noise, bits]
 
@@ -107,17 +108,17 @@ class Checker:
 
     def _record_anew(self) -> None:
         with self.start(self.reference, self.mode, None) as worker:
-            self.lead_up(worker)
+            self.run_up_to_check(worker)
             self.record(worker, self._lead_steps)
 
-    def against(self, stack: Sequence[Card], folder: str) -> "Checker":
+    def against(self, stack: Sequence[PluginInfo], folder: str) -> "Checker":
         """One that compares with `stack`, in place of the baseline."""
         other = replace(self, folder=folder, mode=replace(self.mode), reference=stack)
         other._lead_steps = self._lead_steps
         other._record_anew()
         return other
 
-    def _adds_casts(self, stack: Sequence[Card], report: CheckReport) -> bool:
+    def _adds_casts(self, stack: Sequence[PluginInfo], report: CheckReport) -> bool:
         # Compiled code cannot be watched, and a precision is checked without it first.
         is_lower = (
             report.precision in ("bf16", "fp16") and self.baseline[0].precision != report.precision
@@ -133,31 +134,36 @@ class Checker:
 
     def _baselines_casts(self) -> list[CastLoss]:
         with self.start(self.reference, self.mode, None) as worker:
-            self.lead_up(worker)
+            self.run_up_to_check(worker)
             return self._watch_casts(worker)
 
     def check(
-        self, stack: Sequence[Card], target: Target | None = None, ask: Sequence[Card] = ()
+        self,
+        stack: Sequence[PluginInfo],
+        target: Target | None = None,
+        ask: Sequence[PluginInfo] = (),
     ) -> Checked:
         """With `target`, that training is checked in place of the baseline's own."""
-        new_draws = any(card.changes == "random_draws" for card in stack)
+        different_rng = any(plugin.changes == "random_draws" for plugin in stack)
         with self.start(stack, self.mode, target) as worker:
-            one_off = self.lead_up(worker)
-            reports = self._checked_steps(worker, replay=new_draws)
+            one_off = self.run_up_to_check(worker)
+            reports = self._checked_steps(worker, replay=different_rng)
             seconds = self.timeouts.seconds(stack)
-            answers = [worker.ask(AskPlugin(card.spec), seconds)[0] for card in ask]
+            answers = [worker.ask(AskPlugin(plugin.spec), seconds)[0] for plugin in ask]
             casts = self._watch_casts(worker) if self._adds_casts(stack, reports[0]) else []
         # A script's own option may pad its samples otherwise.
-        new_draws |= any(card.changes == "random_draws" for card in self.reference)
-        judge: Judge = partial(numerics.judge, new_draws=new_draws, may_pad=target is not None)
-        added = [card for card in stack if card not in self.reference]
+        different_rng |= any(plugin.changes == "random_draws" for plugin in self.reference)
+        judge: Judge = partial(
+            numerics.judge, different_rng=different_rng, may_pad=target is not None
+        )
+        added = [plugin for plugin in stack if plugin not in self.reference]
         if changing_batches(added) or (len(added) == 1 and added[0].is_tried):
             judge = numerics.judge_own_switch
-        elif any(card.is_tried for card in added):  # each of which has had that check alone
-            judge = partial(numerics.judge_same_steps, new_draws=new_draws)
+        elif any(plugin.is_tried for plugin in added):  # each of which has had that check alone
+            judge = partial(numerics.judge_same_steps, different_rng=different_rng)
         if len(reports) != len(self.baseline):
             return Checked(numerics.Judgement("differs", "it has another number of ranks"), None)
-        flawless = list(map(numerics.flawless_control, self.baseline, reports))
+        flawless = list(map(numerics.noise_free_control, self.baseline, reports))
         # What passes at the tightest tolerance needs no control to widen it.
         if (judgement := self._judge(reports, flawless, judge)).answer != "same":
             controls = self._control([self.baseline[0].precision, reports[0].precision], stack)

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from perfadvisor.errors import BadInput
 from perfadvisor.measure import stats
 from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.runner import Runner
-from perfadvisor.measure.survey import Survey
-from perfadvisor.results import races
+from perfadvisor.results import timing
 from perfadvisor.results.base import Result
-from perfadvisor.results.races import CompareResult, CompareRow, Difference, LadderResult
+from perfadvisor.results.timing import CompareResult, CompareRow, Difference, LadderResult
 from perfadvisor.results.training import TrainResult
 
-Timed = LadderResult | races.RunResult | TrainResult
+Timed = LadderResult | timing.RunResult | TrainResult
 ONE_PROCESS = (
     "Each result is one process, so its interval is only an assumption; a gate uses the value."
 )
@@ -65,7 +65,7 @@ def _timings(result: Timed) -> dict[str, _Timing]:
     return timings
 
 
-def batch_shift(old: _Timing | races.Figures, new: _Timing | races.Figures) -> float:
+def batch_shift(old: _Timing | timing.Figures, new: _Timing | timing.Figures) -> float:
     """What to add to a log speedup, since a smaller batch shortens a step but not the training."""
     before, after = ((each.samples_per_second or 0) * (each.step_ms or 0) for each in (old, new))
     shift = math.log(after / before) if before > 0 and after > 0 else 0.0
@@ -143,10 +143,12 @@ def compare_saved(old: Result, new: Result) -> CompareResult:
     )
 
 
-def compare_live(runners: list[Runner], surveys: list[Survey], budget: Budget) -> CompareResult:
+def compare_live(
+    runners: list[Runner], discoveries: list[Discovery], budget: Budget
+) -> CompareResult:
     baseline, candidate = runners
     baseline.share_limits(candidate)
-    outcome = baseline.race([], [], budget, candidate.target)
+    outcome = baseline.benchmark_cross_process([], [], budget, candidate.target)
     warnings = ["The two commands were timed; whether they learn the same was not checked."]
     found = outcome.estimate
     if shift := batch_shift(outcome.reference, outcome.candidate):
@@ -160,10 +162,10 @@ def compare_live(runners: list[Runner], surveys: list[Survey], budget: Budget) -
         verdict=found.verdict,
     )
     if found.verdict == "unclear":
-        row.note = f"{found.lack}; {budget.advice(outcome.lacking_seconds)}"
+        row.note = f"{found.why_unclear}; {budget.advice(outcome.seconds_to_settle)}"
     environments = [
-        describe_environment(runner.target, survey.statuses, pinned=True)
-        for runner, survey in zip(runners, surveys, strict=True)
+        describe_environment(runner.target, discovery.statuses, pinned=True)
+        for runner, discovery in zip(runners, discoveries, strict=True)
     ]
     old, new = (runner.target.settings()["command"] for runner in runners)
     return CompareResult(

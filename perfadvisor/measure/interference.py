@@ -77,9 +77,9 @@ class Monitor:
         if not (is_shared or any(worker.processes.has_ended() for worker in workers)):
             self._seconds += time.monotonic() - began
             self._others_seconds += _others_cpu_seconds(workers) - others
-        self.after_turn()
+        self.after_block()
 
-    def after_turn(self) -> None:
+    def after_block(self) -> None:
         """At once, before an idle GPU recovers; but seldom, since asking takes time."""
         if not self.gpu_uuids or time.monotonic() < self._next_reading:
             return
@@ -120,14 +120,14 @@ class Monitor:
 def second_worker_fits(statuses: Sequence[Status]) -> bool:
     """Asked while one worker is alive, with its ranks' statuses."""
     margin = 2 * MEMORY_MARGIN - 1
-    resident: collections.Counter[str] = collections.Counter()
+    idle: collections.Counter[str] = collections.Counter()
     reserved: collections.Counter[str] = collections.Counter()
     for each in statuses:
-        resident[each.machine] += round(margin * each.resident_bytes)
+        idle[each.machine] += round(margin * each.resident_bytes)
         if each.gpu:
             reserved[each.gpu.uuid] += round(margin * each.gpu.reserved_bytes) + CUDA_CONTEXT_BYTES
     return all(
-        resident[each.machine] <= each.free_bytes
+        idle[each.machine] <= each.free_bytes
         and (each.gpu is None or reserved[each.gpu.uuid] <= each.gpu.free_bytes)
         for each in statuses
     )

@@ -215,10 +215,10 @@ def judge(
     baseline: CheckReport,
     rung: CheckReport,
     control: CheckReport,
-    new_draws: bool = False,
+    different_rng: bool = False,
     may_pad: bool = False,
 ) -> Judgement:
-    """With `new_draws`, the rung may load other samples; its steps were given the baseline's.
+    """With `different_rng`, the rung may load other samples; its steps were given the baseline's.
 
     With `may_pad`, it may load the same samples with other padding.
     """
@@ -251,7 +251,7 @@ def judge(
         return Judgement("unclear", "the baseline loads other samples in every run, even seeded")
     if difference := _sample_difference(baseline, rung):
         return Judgement("differs", difference)
-    is_allowed = new_draws or (may_pad and _differ_only_in_padding(baseline, rung))
+    is_allowed = different_rng or (may_pad and _differ_only_in_padding(baseline, rung))
     if rung.loaded != baseline.loaded and not is_allowed:
         return Judgement("differs", "other samples arrive than in the baseline")
     if not steps:
@@ -262,11 +262,11 @@ def judge(
 
 
 def judge_same_steps(
-    baseline: CheckReport, rung: CheckReport, control: CheckReport, new_draws: bool = False
+    baseline: CheckReport, rung: CheckReport, control: CheckReport, different_rng: bool = False
 ) -> Judgement:
     """However their samples are padded and split: one batch of 64 is four of 16, accumulated."""
     settings = {name: value for name, value in rung.settings.items() if name != BATCHES_SETTING}
-    return judge(baseline, replace(rung, settings=settings), control, new_draws, may_pad=True)
+    return judge(baseline, replace(rung, settings=settings), control, different_rng, may_pad=True)
 
 
 def judge_own_switch(baseline: CheckReport, rung: CheckReport, control: CheckReport) -> Judgement:
@@ -286,7 +286,7 @@ def judge_own_switch(baseline: CheckReport, rung: CheckReport, control: CheckRep
     return Judgement("unclear", ANOTHER_TRAINING, has_other_batches=True)
 
 
-def flawless_control(baseline: CheckReport, rung: CheckReport) -> CheckReport:
+def noise_free_control(baseline: CheckReport, rung: CheckReport) -> CheckReport:
     """One that repeats the baseline exactly, for the tensors that `rung` reports."""
     steps = [[replace(d, actual=d.expected, error=0.0) for d in step] for step in rung.steps]
     return replace(baseline, steps=steps, noise=NOISE["fp32"])

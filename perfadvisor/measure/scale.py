@@ -9,11 +9,11 @@ from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import WAITING, Status
 from perfadvisor.results.base import Interval
-from perfadvisor.results.cards import Card
-from perfadvisor.results.races import Figures
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.results.timing import Figures
 from perfadvisor.results.training import Scaling
 
-SECONDS_PER_RACE = 30
+SECONDS_PER_BENCHMARK = 30
 _ONE = Interval(value=1, low=1, high=1)
 
 
@@ -43,18 +43,20 @@ def measure_scaling(
     runner: Runner,
     first: Scaling,
     others: Sequence[tuple[Scaling, Target]],
-    stack: Sequence[Card],
+    stack: Sequence[PluginInfo],
     budget: Budget,
     on_activity: Callable[[str], None],
 ) -> tuple[list[Scaling], list[Status]]:
     """Fills in the rows; `first` is of the runner's target. Also returns the most ranks seen."""
-    budget.unless_given(SECONDS_PER_RACE * len(others))
+    budget.unless_given(SECONDS_PER_BENCHMARK * len(others))
     rows: list[Scaling] = []
     statuses: list[Status] = []
     for done, (row, target) in enumerate(others):
         on_activity(f"{row.kind} scaling, {row.ranks} ranks")
         try:
-            outcome = runner.race(stack, stack, budget.portion(len(others) - done), target)
+            outcome = runner.benchmark_cross_process(
+                stack, stack, budget.portion(len(others) - done), target
+            )
         except OutOfTime:
             rows.append(row.model_copy(update={"note": "not measured: raise --budget"}))
             continue

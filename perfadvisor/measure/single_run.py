@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 from perfadvisor.errors import Failure
+from perfadvisor.measure.blocks import run_block
 from perfadvisor.measure.environment import describe_environment
-from perfadvisor.measure.turns import take_turn
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import Worker, WorkerFailed
-from perfadvisor.protocol import AskPlugin, GetStatus, Mode, Status, TakeTurn
-from perfadvisor.results.cards import Card, describe_stack
-from perfadvisor.results.races import RunResult
+from perfadvisor.protocol import AskPlugin, GetStatus, Mode, RunBlock, Status
+from perfadvisor.results.plugin_info import PluginInfo, describe_stack
+from perfadvisor.results.timing import RunResult
 
 FOREVER = float("inf")
 
 
 def run_result(
     target: Target,
-    cards: Sequence[Card],
+    plugins: Sequence[PluginInfo],
     mode: Mode,
     statuses: list[Status],
     step_seconds: float,
@@ -27,9 +27,9 @@ def run_result(
     profiling = {name: v for name, v in vars(mode.profiling).items() if name != "trace_into"}
     return RunResult(
         environment=describe_environment(target, statuses, mode.pin_allocator),
-        settings={**target.settings(), **describe_stack(cards), **profiling},
+        settings={**target.settings(), **describe_stack(plugins), **profiling},
         header=target.header(status, with_baseline=True),
-        details={card.name: d for card, d in zip(cards, status.details, strict=False) if d},
+        details={plugin.name: d for plugin, d in zip(plugins, status.details, strict=False) if d},
         step_ms=1000 * step_seconds,
         samples_per_second=samples_per_step / step_seconds or None,
         peak_memory_bytes=max(each.memory_bytes for each in statuses),
@@ -39,29 +39,31 @@ def run_result(
     )
 
 
-def run_briefly(scratch: Scratch, target: Target, cards: Sequence[Card], mode: Mode) -> RunResult:
+def run_briefly(
+    scratch: Scratch, target: Target, plugins: Sequence[PluginInfo], mode: Mode
+) -> RunResult:
     warnings, profiling = [], mode.profiling
     steps, warm_up = profiling.steps or 1, profiling.warm_up
     try:
-        with Worker(scratch, target, cards, mode) as worker:
+        with Worker(scratch, target, plugins, mode) as worker:
             worker.wait_until_ready(FOREVER)
-            for card in cards:
-                if reason := worker.ask(AskPlugin(card.spec), FOREVER)[0].unavailable:
-                    warnings.append(f"{card.name} has no effect: {reason}.")
+            for plugin in plugins:
+                if reason := worker.ask(AskPlugin(plugin.spec), FOREVER)[0].unavailable:
+                    warnings.append(f"{plugin.name} has no effect: {reason}.")
             if warm_up:
-                take_turn(worker, TakeTurn(warm_up, by_phase=False), FOREVER)
-            request = TakeTurn(
+                run_block(worker, RunBlock(warm_up, by_phase=False), FOREVER)
+            request = RunBlock(
                 steps, measured=True, by_phase=False, trace_into=profiling.trace_into
             )
-            turn = take_turn(worker, request, FOREVER)
+            block = run_block(worker, request, FOREVER)
             statuses = worker.ask(GetStatus(), FOREVER)
     except WorkerFailed as failure:
         raise Failure(f"the run failed: {failure}") from None
     status = statuses[0]
     losses = [sum(step) / len(step) for step in zip(*(s.losses for s in statuses), strict=True)]
-    starts = turn.epoch_starts * (status.steps_per_epoch or 0)
-    step_seconds = turn.step_seconds + (turn.epoch_start_seconds / starts if starts else 0)
-    result = run_result(target, cards, mode, statuses, step_seconds, turn.samples / steps)
+    starts = block.epoch_starts * (status.steps_per_epoch or 0)
+    step_seconds = block.step_seconds + (block.epoch_start_seconds / starts if starts else 0)
+    result = run_result(target, plugins, mode, statuses, step_seconds, block.samples / steps)
     result.warnings = warnings
     result.warm_up_losses, result.losses = [*losses[:warm_up]], [*losses[warm_up:]]
     return result

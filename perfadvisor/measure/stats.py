@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from perfadvisor.results.base import Interval, Verdict
-from perfadvisor.results.races import Round
+from perfadvisor.results.timing import Round
 
 MIN_PAIRS = 3
 #: `faster` and `slower` need the whole interval beyond this.
@@ -21,29 +21,21 @@ THRESHOLD = math.log(1.02)
 SMALL = math.log(1.05)
 #: A gain that must not be missed.
 LARGE = math.log(1.1)
-#: At this half-width it is not.
-SHOWS_LARGE = 0.04
-#: Measuring stops at this half-width, at which no verdict can be `unclear`.
-ENOUGH = (SMALL - THRESHOLD) / 2
-#: A large effect needs less: an interval of this share of itself, up to this half-width.
-ENOUGH_OF_EFFECT, WIDEST_ENOUGH = 0.2, 0.03
-#: A gain is beyond doubt if it clears the threshold by this many half-widths.
-CLEAR_WIDTHS = 2
-#: Blocks of one process are closer in time than pairs, so more of them must agree.
-MIN_BLOCKS = 6
+#: At this half-width or less, no verdict can be `unclear`.
+SURE_WIDTH = (SMALL - THRESHOLD) / 2
 #: Added to the half-width in one process, whose two sides can still differ in their memory's luck.
-SWITCHED_LUCK = 0.005
+IN_PROCESS_MARGIN = 0.005
 #: The most by which two identical processes have differed.
-WORST_LUCK = math.log(1.18)
+MAX_PROCESS_GAP = math.log(1.18)
 #: Beyond that luck one pair is enough: given this many rounds, or steps that add up to this long.
-PLAIN_ROUNDS, PLAIN_MS = 6, 1000
+OBVIOUS_ROUNDS, OBVIOUS_MS = 6, 1000
 #: This many times slower, even one round is.
 FAR_SLOWER = 3
 #: From this many pairs on, the highest and the lowest are set aside: one stall of the machine
 #: would otherwise cost a whole race its verdict.
 TRIM_FROM_PAIRS = 8
-#: Stands in for a spread that too few values cannot show. `WORST_LUCK` is about two of these.
-ASSUMED_LUCK = 0.09
+#: Stands in for a spread that too few values cannot show. `MAX_PROCESS_GAP` is about two of these.
+ASSUMED_SPREAD = 0.09
 
 
 def _t_quantile(freedom: int) -> float:
@@ -59,13 +51,13 @@ class Estimate:
     half_width: float
     pairs: int
     #: Every round says the same, by more than any luck.
-    is_plain: bool = False
+    is_obvious: bool = False
     #: Both sides ran in one process.
     switched: bool = False
 
     @property
     def is_far_slower(self) -> bool:
-        return self.is_plain and self.log_speedup < -math.log(FAR_SLOWER)
+        return self.is_obvious and self.log_speedup < -math.log(FAR_SLOWER)
 
     @property
     def interval(self) -> Interval:
@@ -73,34 +65,17 @@ class Estimate:
         return Interval(value=math.exp(self.log_speedup), low=math.exp(low), high=math.exp(high))
 
     @property
-    def is_precise(self) -> bool:
-        """Stopping on significance would inflate errors, so it takes an interval far narrower."""
-        wanted = max(ENOUGH, min(ENOUGH_OF_EFFECT * abs(self.log_speedup), WIDEST_ENOUGH))
-        if abs(self.log_speedup) > WORST_LUCK:
-            wanted = max(wanted, ENOUGH_OF_EFFECT**2 * abs(self.log_speedup))
-        enough = self.pairs >= (MIN_BLOCKS if self.switched else MIN_PAIRS)
-        return enough and self.half_width <= wanted
-
-    @property
     def verdict(self) -> Verdict:
-        if self.pairs < MIN_PAIRS and not self.is_plain:
+        if self.pairs < MIN_PAIRS and not self.is_obvious:
             return "unclear"
         return verdict_of(self.log_speedup, self.half_width)
-
-    @property
-    def is_clear(self) -> bool:
-        """Either no gain will be shown, or it is so far from doubt that stopping adds no errors."""
-        is_a_gain = self.log_speedup - CLEAR_WIDTHS * self.half_width > THRESHOLD
-        most = self.log_speedup + self.half_width
-        is_none = most < THRESHOLD or (most < SMALL and self.log_speedup < THRESHOLD)
-        return (self.pairs >= MIN_PAIRS or self.is_plain) and (is_a_gain or is_none)
 
     @property
     def may_hide_a_gain(self) -> bool:
         return self.verdict == "unclear" and self.log_speedup + self.half_width > LARGE
 
     @property
-    def lack(self) -> str:
+    def why_unclear(self) -> str:
         """Why it is `unclear`."""
         if self.pairs < MIN_PAIRS:
             units = "blocks of rounds" if self.switched else "fresh pairs"
@@ -137,7 +112,7 @@ def _pair_estimate(rounds: Sequence[Round]) -> tuple[float, float]:
         - (each.candidate_ms / candidate - (each.candidate_work or 1) / after)
         for each in rounds
     ]
-    variance = statistics.variance(gaps) / len(gaps) if len(gaps) > 1 else ASSUMED_LUCK**2
+    variance = statistics.variance(gaps) / len(gaps) if len(gaps) > 1 else ASSUMED_SPREAD**2
     return math.log(reference / before / (candidate / after)), variance
 
 
@@ -146,11 +121,11 @@ def half_width(values: Sequence[float], floor: float = 0.0) -> float:
     count = len(values)
     variance = max(statistics.variance(values) if count > 1 else 0.0, floor)
     if count < MIN_PAIRS:
-        return 1.96 * math.sqrt((variance + ASSUMED_LUCK**2) / count)
+        return 1.96 * math.sqrt((variance + ASSUMED_SPREAD**2) / count)
     return _t_quantile(count - 1) * math.sqrt(variance / count)
 
 
-def _is_plain(rounds: Sequence[Round]) -> bool:
+def _is_obvious(rounds: Sequence[Round]) -> bool:
     """Beside a CPU hog a few rounds can stall a hundredfold, so a mean would not do."""
     sides = (
         [each.reference_ms / (each.reference_work or 1) for each in rounds],
@@ -158,8 +133,8 @@ def _is_plain(rounds: Sequence[Round]) -> bool:
     )
     fast, slow = sorted(sides, key=statistics.fmean)
     spent_ms = sum(each.reference_ms + each.candidate_ms for each in rounds)
-    enough = spent_ms >= PLAIN_MS or len(rounds) >= PLAIN_ROUNDS
-    least = math.exp(WORST_LUCK) if len(rounds) > 1 else FAR_SLOWER
+    enough = spent_ms >= OBVIOUS_MS or len(rounds) >= OBVIOUS_ROUNDS
+    least = math.exp(MAX_PROCESS_GAP) if len(rounds) > 1 else FAR_SLOWER
     return enough and min(slow) > least * statistics.median(fast)
 
 
@@ -168,7 +143,7 @@ def _half_width_of_rounds(rounds: Sequence[Round]) -> float:
     pairs = by_pair(rounds)
     seen = sum(_pair_estimate(pair)[1] * len(pair) * (len(pair) - 1) for pair in pairs)
     freedom = len(rounds) - len(pairs) + 2
-    variance = (seen + 2 * ASSUMED_LUCK**2) / freedom
+    variance = (seen + 2 * ASSUMED_SPREAD**2) / freedom
     return _t_quantile(freedom) * math.sqrt(variance / len(rounds))
 
 
@@ -185,19 +160,19 @@ def estimate(rounds: Sequence[Round], switched: bool = False, is_final: bool = F
         winsorized = statistics.variance([speedups[0], *speedups, speedups[-1]])
         floor = max(floor, winsorized * (count - 1) / (count - 3))
     if count < MIN_PAIRS:
-        width = math.hypot(WORST_LUCK, _half_width_of_rounds(rounds))
+        width = math.hypot(MAX_PROCESS_GAP, _half_width_of_rounds(rounds))
     elif is_final and not trimmed:
         # The floor is known from all rounds, so it need not be widened as if from a few pairs.
         of_rounds = _t_quantile(max(count - 1, len(rounds) - count)) * math.sqrt(floor / count)
         width = max(half_width(speedups), of_rounds)
     else:
-        width = math.hypot(half_width(speedups, floor), SWITCHED_LUCK if switched else 0.0)
-    return Estimate(statistics.fmean(speedups), width, count, _is_plain(rounds), switched)
+        width = math.hypot(half_width(speedups, floor), IN_PROCESS_MARGIN if switched else 0.0)
+    return Estimate(statistics.fmean(speedups), width, count, _is_obvious(rounds), switched)
 
 
 def _settling_width(found: Estimate) -> float:
     size = abs(found.log_speedup)
-    return max(ENOUGH, size - THRESHOLD, SMALL - size)
+    return max(SURE_WIDTH, size - THRESHOLD, SMALL - size)
 
 
 def pairs_to_settle(found: Estimate) -> int:

@@ -3,21 +3,23 @@
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 
-from perfadvisor.measure.survey import Survey
+from perfadvisor.measure.discovery import Discovery
 from perfadvisor.results.advice import Recommendation
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 
 MOST_DECISIONS = 3
 #: A finding that is likely to gain less is not worth the user's own work.
 WORTH_DECIDING = 1.05
 
 
-def _about_a_finding(finding: Recommendation, cards: Sequence[Card], same: Sequence[str]) -> str:
+def _about_a_finding(
+    finding: Recommendation, plugins: Sequence[PluginInfo], same: Sequence[str]
+) -> str:
     where = f" ({finding.where})" if finding.where else ""
     text = f"{finding.title}{where}, at most {finding.max_speedup:.2f}×: {finding.edit}."
-    for card in cards:
-        if card.changes == "batches" and card.is_among(finding.optimizations):
-            command = shlex.join(["perfadvisor", "ladder", "--opt", card.name, *same])
+    for plugin in plugins:
+        if plugin.changes == "batches" and plugin.is_among(finding.optimizations):
+            command = shlex.join(["perfadvisor", "ladder", "--opt", plugin.name, *same])
             return f"{text} That changes the batches. To measure it: {command}"
     return text
 
@@ -26,12 +28,12 @@ def decisions(
     findings: Sequence[Recommendation],
     break_even: Mapping[str, int],
     handled: Collection[str],
-    cards: Sequence[Card],
+    plugins: Sequence[PluginInfo],
     same_training: Sequence[str],
 ) -> list[str]:
     """`handled` are the optimizations that were tried, or ruled out."""
     found = [
-        _about_a_finding(each, cards, same_training)
+        _about_a_finding(each, plugins, same_training)
         for each in findings
         if each.edit
         and (each.likely_speedup or 1) >= WORTH_DECIDING
@@ -46,19 +48,21 @@ def decisions(
     return found[:MOST_DECISIONS]
 
 
-def share_of_the_limit(survey: Survey, step_seconds: float) -> float | None:
+def share_of_the_limit(discovery: Discovery, step_seconds: float) -> float | None:
     """The step's arithmetic, over what this device does in large matrix products."""
-    rate = survey.matmul_rates.get(survey.precision)
-    return survey.flops / step_seconds / rate if survey.flops and rate else None
+    rate = discovery.matmul_rates.get(discovery.precision)
+    return discovery.flops / step_seconds / rate if discovery.flops and rate else None
 
 
 def shares_of_the_gain(
-    stack: Sequence[Card], before: Mapping[str, float], after: Mapping[str, float]
+    stack: Sequence[PluginInfo], before: Mapping[str, float], after: Mapping[str, float]
 ) -> dict[str, float]:
     """Each phase's saving goes to the optimizations that act on it, by what each expects."""
-    saved = dict.fromkeys((card.name for card in stack), 0.0)
+    saved = dict.fromkeys((plugin.name for plugin in stack), 0.0)
     for phase, ms in before.items():
-        claims = {card.name: card.saves.get(phase, 0.0) if card.saves else 0.1 for card in stack}
+        claims = {
+            plugin.name: plugin.saves.get(phase, 0.0) if plugin.saves else 0.1 for plugin in stack
+        }
         for name, claim in claims.items() if any(claims.values()) else ():
             saved[name] += max(0.0, ms - after.get(phase, 0.0)) * claim / sum(claims.values())
     total = sum(saved.values())

@@ -3,16 +3,16 @@
 import contextlib
 from dataclasses import dataclass
 
+from perfadvisor.measure.benchmark.ab_benchmark import BenchmarkResult
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.policy.forecast import Forecast
-from perfadvisor.measure.policy.recommending import is_proven, wins_by_memory
-from perfadvisor.measure.race import Outcome
+from perfadvisor.measure.ladder import forecast
+from perfadvisor.measure.ladder.recommending import is_proven, wins_by_memory
 from perfadvisor.optimize.estimating import Estimator
 from perfadvisor.optimize.proving import LATER, Proposal, Prover
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.registry.selection import needs
-from perfadvisor.results.cards import Card
-from perfadvisor.results.races import LadderResult, Rung
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.results.timing import LadderResult, Rung
 
 _UNREHEARSED = "there was no time to run it through validation and saving"
 
@@ -24,7 +24,7 @@ class LadderEnding:
     budget: Budget
     _compared: Proposal | None = None
 
-    def compare(self, stack: list[Card], budget: Budget) -> Outcome:
+    def compare(self, stack: list[PluginInfo], budget: Budget) -> BenchmarkResult:
         """The ladder's total: the program that would be handed over, against the user's own."""
         proposal = self.prover.propose(stack)
         try:
@@ -37,18 +37,18 @@ class LadderEnding:
         self._compared = proposal
         return outcome
 
-    def _time(self, proposal: Proposal, budget: Budget) -> Outcome:
-        self.prover.runner.as_it_runs = budget.is_thorough = True
+    def _time(self, proposal: Proposal, budget: Budget) -> BenchmarkResult:
+        self.prover.runner.like_real_run = budget.is_thorough = True
         proposal.outcome = self.prover.compare(proposal, budget.afresh())
         return proposal.outcome
 
-    def _proposal(self, stack: list[Card]) -> Proposal:
+    def _proposal(self, stack: list[PluginInfo]) -> Proposal:
         compared = self._compared
         if compared and [c.label for c in compared.stack] == [c.label for c in stack]:
             return compared
         return self.prover.propose(stack, may_withhold=True)
 
-    def rehearsed(self, winners: list[Card]) -> Proposal:
+    def rehearsed(self, winners: list[PluginInfo]) -> Proposal:
         """An optimization that fails in validation or saving is taken out of `winners`."""
         while True:
             proposal = self._proposal(winners)
@@ -71,10 +71,10 @@ class LadderEnding:
                 return proposal
             self._take_out(winners, *found)
 
-    def _take_out(self, winners: list[Card], culprit: Card, why: str) -> None:
+    def _take_out(self, winners: list[PluginInfo], culprit: PluginInfo, why: str) -> None:
         result = self.result
         gone = [c for c in winners if c.name == culprit.name or needs(c, culprit, winners)]
-        winners[:] = [card for card in winners if card not in gone]
+        winners[:] = [plugin for plugin in winners if plugin not in gone]
         for rung in (rung for rung in result.rungs if any(rung.name == c.name for c in gone)):
             rung.verdict, rung.kept, rung.reason = "failed", False, why
         # The total was of a stack that no longer stands.
@@ -84,7 +84,7 @@ class LadderEnding:
 
     def _time_again(self, proposal: Proposal) -> None:
         """For a program that is not the one of the total."""
-        result, cost = self.result, Forecast(self.prover.survey).fresh_race()
+        result, cost = self.result, forecast.cross_process(self.prover.discovery)
         if self.budget.lacks(cost.least):
             raise OutOfTime
         strict = self.budget.strict
@@ -121,7 +121,7 @@ class LadderEnding:
             return True
         with contextlib.suppress(OutOfTime):
             self.prover.rehearse_the_original(beside=proposal)
-        slow = {card.name for card in proposal.stack if card.slow_start or card.is_tried}
+        slow = {plugin.name for plugin in proposal.stack if plugin.slow_start or plugin.is_tried}
         one_offs = [rung.one_off_seconds or 0.0 for rung in rungs if rung.name in slow]
         proposal.one_off_seconds = max([proposal.one_off_seconds, *one_offs])
         result.whole_run_speedup = estimator.speedup(proposal)

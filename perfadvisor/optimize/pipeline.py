@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.policy.forecast import Forecast
+from perfadvisor.measure.ladder import forecast
 from perfadvisor.optimize import rehearsal
 from perfadvisor.optimize.candidates import Candidate
 from perfadvisor.optimize.choosing import Chooser, stack_of
@@ -14,7 +14,7 @@ from perfadvisor.optimize.proving import FAILS, LATER, Proposal, Prover, first_t
 from perfadvisor.optimize.trials import Trials
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.registry.selection import needs
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 
 #: Without --budget: these seconds, or the time of so many start-ups and steps if that is longer.
 SECONDS, START_UPS, STEPS = 120, 6, 60
@@ -34,7 +34,7 @@ def usual_limit(start_seconds: float, step_seconds: float) -> float:
 @dataclass
 class Pipeline:
     prover: Prover
-    cards: Sequence[Card]
+    plugins: Sequence[PluginInfo]
     budget: Budget
     on_seconds_left: Callable[[float], None]
     is_thorough: bool = False
@@ -45,32 +45,34 @@ class Pipeline:
     proven: Proposal | None = None
 
     def __post_init__(self) -> None:
-        self._survey, self._forecast = self.prover.survey, Forecast(self.prover.survey)
-        self.trials = Trials(self.prover.runner, self._survey)
+        self._discovery = self.prover.discovery
+        self.trials = Trials(self.prover.runner, self._discovery)
         self.estimator = Estimator(self.prover)
 
     @property
     def rehearsing_seconds(self) -> float:
-        epoch, steps = self._survey.statuses[0].steps_per_epoch, self.prover.steps
+        epoch, steps = self._discovery.statuses[0].steps_per_epoch, self.prover.steps
         epochs = min(rehearsal.FEW_EPOCHS, steps / epoch if steps and epoch else math.inf)
-        stepping = epochs * rehearsal.STEPS_IN_AN_EPOCH * self._survey.step_seconds
-        seconds = self._survey.restart_seconds + max(rehearsal.SECONDS, stepping)
+        stepping = epochs * rehearsal.STEPS_IN_AN_EPOCH * self._discovery.step_seconds
+        seconds = self._discovery.restart_seconds + max(rehearsal.SECONDS, stepping)
         return seconds if self.prover.is_script else 0.0
 
     @property
     def proving_seconds(self) -> float:
         """What is reserved before anything else is done."""
-        checks = (3 if self.prover.is_script else 1) * self._forecast.check_seconds
-        checks += self._survey.start_seconds * self.prover.is_script  # a rehearsal is not forked
-        return checks + self._forecast.fresh_race().allowed + 2 * self.rehearsing_seconds
+        checks = (3 if self.prover.is_script else 1) * forecast.check_seconds(self._discovery)
+        checks += self._discovery.start_seconds * self.prover.is_script  # a rehearsal is not forked
+        return (
+            checks + forecast.cross_process(self._discovery).allowed + 2 * self.rehearsing_seconds
+        )
 
     def run(self, candidates: Sequence[Candidate]) -> None:
         """Raises `OutOfTime`. What was found until then stays."""
-        for card in (each.card for each in candidates if each.card.is_tried):
-            if why := self.prover.objection_to_own_switch(card):
-                self.dropped[card.name] = why
+        for plugin in (each.plugin for each in candidates if each.plugin.is_tried):
+            if why := self.prover.objection_to_own_switch(plugin):
+                self.dropped[plugin.name] = why
         chooser = Chooser(
-            self.cards,
+            self.plugins,
             self.trials,
             lambda: self.budget.left() - self.proving_seconds,
             self.prover.on_activity,
@@ -78,10 +80,10 @@ class Pipeline:
             0 if self.budget.strict else TRYING_SHARE * self.budget.seconds,
             dropped=self.dropped,
         )
-        kept = chooser.choose([e for e in candidates if e.card.name not in self.dropped])
+        kept = chooser.choose([e for e in candidates if e.plugin.name not in self.dropped])
         comparisons = 0
         while kept and comparisons < MOST_COMPARISONS and not self.proven:
-            stack = stack_of(kept, self.cards)
+            stack = stack_of(kept, self.plugins)
             self.on_seconds_left(max(self.budget.left(), self.proving_seconds))
             if objection := self.prover.objection_to_numerics(stack):
                 culprit = first_to_fail(stack, self.prover.objection_to_numerics, objection)
@@ -94,13 +96,13 @@ class Pipeline:
             if self.compared and is_late:
                 break
         for each in kept if not self.proven else ():
-            self.dropped.setdefault(each.card.name, "there was no time to prove it")
+            self.dropped.setdefault(each.plugin.name, "there was no time to prove it")
 
-    def _without(self, kept: list[Candidate], culprit: Card, why: str) -> list[Candidate]:
+    def _without(self, kept: list[Candidate], culprit: PluginInfo, why: str) -> list[Candidate]:
         self.dropped[culprit.name] = why
-        needing = [each for each in kept if needs(each.card, culprit, self.cards)]
-        self.dropped |= {each.card.name: f"it requires {culprit.name}" for each in needing}
-        return [each for each in kept if each.card.name not in self.dropped]
+        needing = [each for each in kept if needs(each.plugin, culprit, self.plugins)]
+        self.dropped |= {each.plugin.name: f"it requires {culprit.name}" for each in needing}
+        return [each for each in kept if each.plugin.name not in self.dropped]
 
     def _prove(self, proposal: Proposal, kept: list[Candidate]) -> list[Candidate]:
         """Returns what is left to try, if it fails."""
@@ -113,7 +115,7 @@ class Pipeline:
             # Whatever speeds the steps up may slow validation down.
             self.prover.rehearse_the_original(beside=proposal)
         seconds, is_strict = self.budget.left(), self.budget.strict
-        self.on_seconds_left(max(seconds, self._forecast.fresh_race().least))
+        self.on_seconds_left(max(seconds, forecast.cross_process(self._discovery).least))
         # It takes the pairs that a verdict needs, but is not extended to get a better one.
         budget = Budget(seconds if is_strict else max(1.0, seconds), is_strict, may_gain_much=False)
         budget.ends_when_clear = True
@@ -143,7 +145,7 @@ class Pipeline:
 
     def _the_surer_half(self, kept: list[Candidate], why: str) -> list[Candidate]:
         """What compiles is the first to go, since it had no trial and costs the most."""
-        surer = sorted((e for e in kept if not e.card.slow_start), key=lambda each: -each.share)
+        surer = sorted((e for e in kept if not e.plugin.slow_start), key=lambda each: -each.share)
         surer = surer if len(surer) < len(kept) else surer[: len(surer) // 2]
-        self.dropped |= {each.card.name: why for each in kept if each not in surer}
+        self.dropped |= {each.plugin.name: why for each in kept if each not in surer}
         return surer

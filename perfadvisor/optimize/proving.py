@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from perfadvisor.measure.benchmark.ab_benchmark import BenchmarkResult
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.checker import Checked
-from perfadvisor.measure.race import Outcome
+from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.runner import Runner
-from perfadvisor.measure.survey import Survey
 from perfadvisor.optimize.rehearsal import (
     BETWEEN_STEPS,
     STEPS_IN_AN_EPOCH,
@@ -23,7 +23,7 @@ from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Fault
 from perfadvisor.results.base import Numerics
-from perfadvisor.results.cards import Card, changing_batches, tried
+from perfadvisor.results.plugin_info import PluginInfo, changing_batches, tried
 from perfadvisor.script.editing import patching
 
 #: How the reasons begin for which an optimization is dropped as faulty.
@@ -35,20 +35,22 @@ LATER = f"{FAILS} later in the run: "
 class Proposal:
     """A stack, and the program that has it: the edited script, with plugins for the rest."""
 
-    stack: list[Card]
-    plugins: list[Card]
+    stack: list[PluginInfo]
+    plugins: list[PluginInfo]
     target: Target | None = None
     edits: patching.Edits | None = None
     numerics: Numerics | None = None
     one_off_seconds: float = 0.0
-    outcome: Outcome | None = None
+    outcome: BenchmarkResult | None = None
     rehearsal: Rehearsal | None = None
     warnings: list[str] = field(default_factory=list)
 
     @property
     def has_edits(self) -> bool:
         """That its plugins could take the place of."""
-        return bool(self.edits and any(not way.card.is_tried for way in self.edits.confirmed))
+        return bool(
+            self.edits and any(not method.plugin.is_tried for method in self.edits.confirmed)
+        )
 
     def take(self, edits: patching.Edits) -> None:
         self.edits, self.plugins, self.target = edits, edits.plugins, edits.script()
@@ -56,8 +58,8 @@ class Proposal:
 
 
 def first_to_fail(
-    stack: Sequence[Card], objection: Callable[[list[Card]], str | None], whole: str
-) -> tuple[Card, str]:
+    stack: Sequence[PluginInfo], objection: Callable[[list[PluginInfo]], str | None], whole: str
+) -> tuple[PluginInfo, str]:
     """Bisects a stack to which there is the objection `whole`. Returns the culprit, and why."""
     passing, failing = 0, len(stack)
     while failing - passing > 1:
@@ -72,7 +74,7 @@ def first_to_fail(
 @dataclass
 class Prover:
     runner: Runner
-    survey: Survey
+    discovery: Discovery
     has_patch: bool
     #: Of the real run.
     steps: int | None
@@ -87,22 +89,22 @@ class Prover:
     def is_script(self) -> bool:
         return self.runner.target.kind == "script"
 
-    def _check(self, stack: list[Card]) -> Checked:
+    def _check(self, stack: list[PluginInfo]) -> Checked:
         """Only the first check of a compiler finds its cache cold, whatever its answer is."""
-        checked, script = self.runner.check(stack), self.survey.statuses[0].script
+        checked, script = self.runner.check(stack), self.discovery.statuses[0].script
         usual = script.first_step_seconds if script else 0.0
-        for card in (card for card in stack if card.slow_start or card.is_tried):
+        for plugin in (plugin for plugin in stack if plugin.slow_start or plugin.is_tried):
             seconds = extra_between_steps(usual, checked.one_off_seconds)
-            if card.slow_start or card.name not in self._one_offs:
-                self._one_offs[card.name] = max(seconds, self._one_offs.get(card.name, 0.0))
+            if plugin.slow_start or plugin.name not in self._one_offs:
+                self._one_offs[plugin.name] = max(seconds, self._one_offs.get(plugin.name, 0.0))
         return checked
 
-    def objection_to_numerics(self, stack: list[Card]) -> str | None:
+    def objection_to_numerics(self, stack: list[PluginInfo]) -> str | None:
         # The wide tolerance of 16 bits would hide a fault of the others.
         self._answers = []
-        exact = [card for card in stack if not card.computes_in]
+        exact = [plugin for plugin in stack if not plugin.computes_in]
         needs_own = any(
-            not card.is_built_in or "data" in card.saves or not card.patch for card in exact
+            not plugin.is_built_in or "data" in plugin.saves or not plugin.patch for plugin in exact
         )
         for checked_stack in [exact, stack] if needs_own and exact != stack else [stack]:
             self.on_activity("checking that it trains the same")
@@ -115,29 +117,29 @@ class Prover:
             self._answers.append(checked.judgement.answer)
         return None
 
-    def objection_to_own_switch(self, card: Card) -> str | None:
+    def objection_to_own_switch(self, plugin: PluginInfo) -> str | None:
         """For `--try`, of which only the check can tell whether it changes the batches."""
-        self.on_activity(f"checking {card.name}")
+        self.on_activity(f"checking {plugin.name}")
         try:
-            judgement = self._check([card]).judgement
+            judgement = self._check([plugin]).judgement
         except WorkerFailed as failure:
             return f"{FAILS}: {failure}"
         if judgement.has_other_batches:
-            card.changes = "batches"
+            plugin.changes = "batches"
         return f"{CHANGES}: {judgement.reason}" if judgement.answer == "differs" else None
 
-    def propose(self, stack: list[Card], may_withhold: bool = False) -> Proposal:
+    def propose(self, stack: list[PluginInfo], may_withhold: bool = False) -> Proposal:
         """For a stack that has just passed the numerics check.
 
         With no time to run its edits, this raises `OutOfTime`, unless it `may_withhold` them.
         """
-        stack = self.survey.with_edits(stack)
+        stack = self.discovery.with_edits(stack)
         proposal = Proposal(stack, stack)
-        slow = (self._one_offs.get(card.name, 0.0) for card in stack)
+        slow = (self._one_offs.get(plugin.name, 0.0) for plugin in stack)
         proposal.one_off_seconds = max(slow, default=0.0)
         if self.is_script:
             self.on_activity("running the edits")
-            status = self.survey.statuses[0]
+            status = self.discovery.statuses[0]
             edits = patching.prepare(stack, status, self.runner, self.has_patch, proposal.warnings)
             try:
                 if edits.unrun and self.has_patch:  # the budget ended while they ran
@@ -147,7 +149,7 @@ class Prover:
                 if not may_withhold:
                     raise
                 why = "there was no time to run it"
-                edits.confirmation.withheld |= {way.card.name: why for way in edits.unrun}
+                edits.confirmation.withheld |= {method.plugin.name: why for method in edits.unrun}
             proposal.take(edits.withheld(why) if why else edits)
         is_unclear = "unclear" in self._answers or changing_batches(stack)
         proposal.numerics = "unclear" if is_unclear else "same"
@@ -156,7 +158,7 @@ class Prover:
     def _objection_to_both(self, edits: patching.Edits) -> str | None:
         """Edits and plugins have each been checked, but together they act in another order."""
         self._answers += filter(None, [edits.confirmation.numerics])
-        if changing_batches(edits.cards) or not (edits.plugins and (script := edits.script())):
+        if changing_batches(edits.stack) or not (edits.plugins and (script := edits.script())):
             return None
         try:
             judgement = self.runner.check_program(edits.plugins, script).judgement
@@ -165,43 +167,45 @@ class Prover:
         self._answers.append(judgement.answer)
         return judgement.reason if judgement.answer == "differs" else None
 
-    def compare(self, proposal: Proposal, budget: Budget) -> Outcome:
+    def compare(self, proposal: Proposal, budget: Budget) -> BenchmarkResult:
         self.on_activity("timing it against the original")
-        return self.runner.race([], proposal.plugins, budget, proposal.target, proposal.stack)
+        return self.runner.benchmark_cross_process(
+            [], proposal.plugins, budget, proposal.target, proposal.stack
+        )
 
     @cached_property
     def original(self) -> Rehearsal:
         self.on_activity("running the original with short epochs")
-        with self.runner.cold_if(True):
-            return rehearse(self.runner, self.survey, [], None, self.steps)
+        with self.runner.cold_starts_if(True):
+            return rehearse(self.runner, self.discovery, [], None, self.steps)
 
     def rehearse_the_original(self, beside: Proposal | None = None) -> None:
         """As far as it takes to compare its validation and saving with those of `beside`."""
         own = beside.rehearsal if beside else None
         # With no validation between its steps, all that there is to compare is at its end.
         has_only_an_end = own and own.has_ended and not own.times("validation")
-        is_slow = beside and any(card.slow_start for card in beside.stack)
+        is_slow = beside and any(plugin.slow_start for plugin in beside.stack)
         if "original" in vars(self) or not own or has_only_an_end or is_slow:
             self.rehearsed_original = self.original
         elif self.rehearsed_original is None and any(map(own.times, BETWEEN_STEPS)):
             self.on_activity("running the original with short epochs")
-            is_brief = short_epochs(self.survey) is not None
-            found = rehearse(self.runner, self.survey, [], None, self.steps, is_brief=is_brief)
+            is_brief = short_epochs(self.discovery) is not None
+            found = rehearse(self.runner, self.discovery, [], None, self.steps, is_brief=is_brief)
             self.rehearsed_original = found
 
     def rehearse(
         self,
-        stack: list[Card],
-        plugins: list[Card],
+        stack: list[PluginInfo],
+        plugins: list[PluginInfo],
         target: Target | None = None,
         may_fork: bool = False,
     ) -> Rehearsal:
         """Its failure is None if the original fails as soon, with epochs that short."""
         self.on_activity("running it through validation and saving")
-        may_compile = any(card.slow_start for card in stack)
+        may_compile = any(plugin.slow_start for plugin in stack)
         # What is handed over must have run once as the user will start it, launcher and all.
-        with self.runner.cold_if(not may_fork or any(tried(stack))):
-            found = rehearse(self.runner, self.survey, plugins, target, self.steps, may_compile)
+        with self.runner.cold_starts_if(not may_fork or any(tried(stack))):
+            found = rehearse(self.runner, self.discovery, plugins, target, self.steps, may_compile)
         if found.has_timed_out:
             hung = Fault("hung", f"it stood between two steps for {found.seconds:.0f} s")
             found.failure = WorkerFailed(hung, stack, "")
@@ -221,8 +225,10 @@ class Prover:
 
     def _steps_to_the_end(self) -> float:
         """Of a rehearsal."""
-        steps, epoch = self.steps or math.inf, self.survey.statuses[0].steps_per_epoch
-        return STEPS_IN_AN_EPOCH * steps / epoch if epoch and short_epochs(self.survey) else steps
+        steps, epoch = self.steps or math.inf, self.discovery.statuses[0].steps_per_epoch
+        return (
+            STEPS_IN_AN_EPOCH * steps / epoch if epoch and short_epochs(self.discovery) else steps
+        )
 
     def _why_no_fault_of_its_own(self, found: Rehearsal, fault: Fault) -> str | None:
         original, unknown = self.original, "so what follows has not run with the changes"
@@ -233,11 +239,13 @@ class Prover:
             return f"With short epochs the script itself fails, {unknown}: {own.text}."
         return None
 
-    def objection_to_rehearsal(self, stack: list[Card]) -> str | None:
+    def objection_to_rehearsal(self, stack: list[PluginInfo]) -> str | None:
         failure = self.rehearse(stack, stack, may_fork=True).failure
         return LATER + str(failure) if failure else None
 
-    def blame(self, stack: list[Card], has_edits: bool, why: str) -> tuple[Card, str] | None:
+    def blame(
+        self, stack: list[PluginInfo], has_edits: bool, why: str
+    ) -> tuple[PluginInfo, str] | None:
         """For a stack that has failed as it would be handed over. None if only its edits do."""
         with contextlib.suppress(OutOfTime):
             if has_edits and not self.objection_to_rehearsal(stack):

@@ -6,14 +6,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from perfadvisor.measure.between_steps import watch_steps
+from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.runner import Runner
-from perfadvisor.measure.side import Side
-from perfadvisor.measure.survey import Survey
-from perfadvisor.measure.whole_run import watch_steps
+from perfadvisor.measure.timed_worker import TimedWorker
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import EPOCH_START, FIRST_BATCH, Lap, Mode, Schedule, ShortEpochs
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 
 STEPS_IN_AN_EPOCH = 2
 #: It stops after these seconds, once it has been through an epoch's end, if there is one.
@@ -45,18 +45,18 @@ class Rehearsal:
     def went_through(self) -> list[str]:
         """In words."""
         kinds = {EPOCH_START: "an epoch's end", "validation": "validation", "saving": "a save"}
-        seen = [words for kind, words in kinds.items() if any(kind in e.aside for e in self.laps)]
+        seen = [words for kind, words in kinds.items() if any(kind in e.pauses for e in self.laps)]
         return [*seen, *(["the script's end"] if self.has_ended else [])]
 
     def times(self, kind: str) -> list[float]:
         """The seconds of each validation, or of each save."""
-        return [lap.aside[kind] for lap in self.laps if kind in lap.aside]
+        return [lap.pauses[kind] for lap in self.laps if kind in lap.pauses]
 
     def count(self, kind: str, schedule: Schedule, steps: int, epoch: int | None) -> int:
         """How often the real run does that, if it has that many `steps`, and as many an `epoch`."""
-        seen = [lap for lap in self.laps if kind in lap.aside]
+        seen = [lap for lap in self.laps if kind in lap.pauses]
         period = schedule.validates_every if kind == "validation" else schedule.saves_every
-        if seen and all(EPOCH_START in lap.aside for lap in seen):
+        if seen and all(EPOCH_START in lap.pauses for lap in seen):
             period = period or epoch
         # What comes in every step is a part of the step. The last one is in the script's end.
         is_periodic = seen and period and period > 1
@@ -72,8 +72,8 @@ class Rehearsal:
         return seconds
 
 
-def short_epochs(survey: Survey) -> ShortEpochs | None:
-    status = survey.statuses[0]
+def short_epochs(discovery: Discovery) -> ShortEpochs | None:
+    status = discovery.statuses[0]
     batches = status.script.batches_in_an_epoch if status.script else None
     if not (batches and status.steps_per_epoch and status.steps_per_epoch > STEPS_IN_AN_EPOCH):
         return None
@@ -82,34 +82,34 @@ def short_epochs(survey: Survey) -> ShortEpochs | None:
 
 def rehearse(
     runner: Runner,
-    survey: Survey,
-    plugins: Sequence[Card],
+    discovery: Discovery,
+    plugins: Sequence[PluginInfo],
     target: Target | None,
     steps: int | None,
     may_compile: bool = False,
     is_brief: bool = False,
 ) -> Rehearsal:
     """`steps` are those of the real run. One that `is_brief` stops after its first epoch."""
-    found, epoch = Rehearsal(), survey.statuses[0].steps_per_epoch
-    cut = short_epochs(survey)
+    found, epoch = Rehearsal(), discovery.statuses[0].steps_per_epoch
+    cut = short_epochs(discovery)
     is_short = bool(cut and steps and epoch and steps / epoch <= FEW_EPOCHS)
-    runner.rest()
+    runner.close_idle_worker()
     with runner.start(plugins, Mode(short_epochs=cut, to_the_end=True), target) as worker:
         began = time.monotonic()
         try:
-            (side := Side(worker, runner.timeouts)).wait_until_ready()
+            (timed := TimedWorker(worker, runner.timeouts)).wait_until_ready()
             if not worker.processes.launch.may_fork:
                 found.cold_start_seconds = time.monotonic() - began
             began = time.monotonic()
-            most = max(MOST_SECONDS, 4 * FEW_EPOCHS * survey.step_seconds)
+            most = max(MOST_SECONDS, 4 * FEW_EPOCHS * discovery.step_seconds)
             most *= 4 if may_compile else 1
             while True:
                 worker.deadline = min(runner.timeouts.deadline, time.monotonic() + most)
-                stretch = 1 if cut else math.ceil(0.3 / survey.step_seconds)
-                found.laps += watch_steps(side, stretch)[0].laps
+                stretch = 1 if cut else math.ceil(0.3 / discovery.step_seconds)
+                found.laps += watch_steps(timed, stretch)[0].laps
                 found.seconds = time.monotonic() - began
                 # The first step after an epoch's end shows what that has left behind.
-                is_through = not cut or any(EPOCH_START in lap.aside for lap in found.laps)
+                is_through = not cut or any(EPOCH_START in lap.pauses for lap in found.laps)
                 is_through |= len(found.laps) > 4 * STEPS_IN_AN_EPOCH  # the cut did not take
                 is_uncut = len(found.laps) > (FEW_EPOCHS + 1) * STEPS_IN_AN_EPOCH
                 is_through |= is_brief and bool(found.times("validation"))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from perfadvisor.measure.stats import WORST_LUCK
+from perfadvisor.measure.stats import MAX_PROCESS_GAP
 from perfadvisor.results.base import Interval
 
 
@@ -33,4 +33,4 @@ class RunTime:
 
 def extra_between_steps(before: float, after: float) -> float:
     """Each was timed once. So a gain there is never counted, and a loss only beyond the noise."""
-    return max(0.0, after - before * math.exp(WORST_LUCK))
+    return max(0.0, after - before * math.exp(MAX_PROCESS_GAP))

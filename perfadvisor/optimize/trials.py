@@ -6,14 +6,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from perfadvisor.measure.blocks import BlockSize, TimedBlock
 from perfadvisor.measure.budget import Budget
+from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.runner import Runner
-from perfadvisor.measure.survey import Survey
-from perfadvisor.measure.turns import Pace, Turn
 from perfadvisor.process.worker import WorkerFailed
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 
-TRIAL_SECONDS, TURN_SECONDS = 2.5, 0.1
+TRIAL_SECONDS, BLOCK_SECONDS = 2.5, 0.1
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 12
 #: Fewer rounds cannot show their own spread, and the two sides get different batches.
 ROUNDS_FOR_A_SPREAD, SPREAD_OF_BATCHES = 3, 0.25
@@ -21,7 +21,7 @@ ROUNDS_FOR_A_SPREAD, SPREAD_OF_BATCHES = 3, 0.25
 FEWEST_STEPS = 1 + 2 * FEWEST_ROUNDS
 
 
-class Reading(NamedTuple):
+class TrialEstimate(NamedTuple):
     """A share of the step that was saved, and its standard error."""
 
     share: float
@@ -33,19 +33,21 @@ class Reading(NamedTuple):
         return trust * self.share + (1 - trust) * guess / 2
 
 
-def _saved(before: Sequence[Turn], after: Sequence[Turn], changed: Sequence[Card]) -> float:
+def _saved(
+    before: Sequence[TimedBlock], after: Sequence[TimedBlock], changed: Sequence[PluginInfo]
+) -> float:
     """Seconds of a step. Phases that the change does not act on would only add noise."""
 
     def saved_in(phases: Collection[str]) -> float:
-        def seconds(turn: Turn) -> float:
-            return sum(each for name, each in turn.phases.items() if name in phases) / turn.steps
+        def seconds(block: TimedBlock) -> float:
+            return sum(each for name, each in block.phases.items() if name in phases) / block.steps
 
         return statistics.median(map(seconds, before)) - statistics.median(map(seconds, after))
 
-    in_all = saved_in({name for turn in (*before, *after) for name in turn.phases})
-    if not all(card.is_built_in and card.saves for card in changed):
+    in_all = saved_in({name for block in (*before, *after) for name in block.phases})
+    if not all(plugin.is_built_in and plugin.saves for plugin in changed):
         return in_all
-    phases = {name for card in changed for name in card.saves}
+    phases = {name for plugin in changed for name in plugin.saves}
     # Loading in the background may take from the other phases what it saves in its own.
     return min(saved_in(phases), in_all) if "data" in phases else saved_in(phases)
 
@@ -53,59 +55,65 @@ def _saved(before: Sequence[Turn], after: Sequence[Turn], changed: Sequence[Card
 @dataclass
 class Trials:
     runner: Runner
-    survey: Survey
+    discovery: Discovery
     #: The two stacks of each trial so far.
-    made: list[tuple[list[Card], list[Card]]] = field(default_factory=list)
+    made: list[tuple[list[PluginInfo], list[PluginInfo]]] = field(default_factory=list)
 
-    def switches(self, stack: Sequence[Card]) -> bool:
-        return all(self.survey.switches(card) and not card.slow_start for card in stack)
+    def switches(self, stack: Sequence[PluginInfo]) -> bool:
+        return all(self.discovery.switches(plugin) and not plugin.slow_start for plugin in stack)
 
-    def cost(self, changed: Sequence[Card]) -> float:
+    def cost(self, changed: Sequence[PluginInfo]) -> float:
         """In seconds."""
-        survey, step = self.survey, self.survey.step_seconds
+        discovery, step = self.discovery, self.discovery.step_seconds
         if self.switches(changed):
             return max(TRIAL_SECONDS, FEWEST_STEPS * step)
-        is_cold = any(card.is_tried for card in changed)
-        start = survey.start_seconds if is_cold else survey.restart_seconds
+        is_cold = any(plugin.is_tried for plugin in changed)
+        start = discovery.start_seconds if is_cold else discovery.restart_seconds
         return 2 * start + max(TRIAL_SECONDS, 12 * step)
 
-    def share_saved(self, before: list[Card], after: list[Card]) -> Reading:
+    def share_saved(self, before: list[PluginInfo], after: list[PluginInfo]) -> TrialEstimate:
         """Raises `WorkerFailed`."""
         self.made.append((before, after))
-        changed = [card for card in (*before, *after) if (card in before) != (card in after)]
+        changed = [
+            plugin for plugin in (*before, *after) if (plugin in before) != (plugin in after)
+        ]
         if not self.switches(changed):
             budget = Budget(self.cost(changed), strict=True)
-            found = self.runner.race(before, after, budget).estimate
-            return Reading(1 - 1 / found.interval.value, found.half_width / 2)
-        stacks = [[card for card in stack if self.switches([card])] for stack in (before, after)]
+            found = self.runner.benchmark_cross_process(before, after, budget).estimate
+            return TrialEstimate(1 - 1 / found.interval.value, found.half_width / 2)
+        stacks = [
+            [plugin for plugin in stack if self.switches([plugin])] for stack in (before, after)
+        ]
         while True:
             try:
                 return self._switched(stacks, changed)
             except WorkerFailed as failure:
-                self.runner.rest()
+                self.runner.close_idle_worker()
                 if not self.runner.timeouts.learn_length(failure):
                     raise
 
-    def _switched(self, stacks: list[list[Card]], changed: list[Card]) -> Reading:
-        steps = round(TURN_SECONDS / self.survey.step_seconds)
-        pace = Pace(max(1, min(steps, self.runner.timeouts.step_limit // 8)))
-        first = self.runner.resident(1 + 2 * FEWEST_ROUNDS * pace.steps)
-        off, on = (replace(first, stack=s, warm_up=[], turns=[]) for s in stacks)
-        on.turn(Pace(1), lead_in_after_switch=False)  # which sets up its kernels
+    def _switched(self, stacks: list[list[PluginInfo]], changed: list[PluginInfo]) -> TrialEstimate:
+        steps = round(BLOCK_SECONDS / self.discovery.step_seconds)
+        size = BlockSize(max(1, min(steps, self.runner.timeouts.step_limit // 8)))
+        first = self.runner.idle_worker(1 + 2 * FEWEST_ROUNDS * size.steps)
+        off, on = (replace(first, stack=s, warm_up=[], blocks=[]) for s in stacks)
+        on.run_block(BlockSize(1), lead_in_after_switch=False)  # which sets up its kernels
         until = time.monotonic() + TRIAL_SECONDS
         for number in range(MOST_ROUNDS):
-            has_room = first.has_room_for(replace(pace, steps=2 * pace.steps))
+            has_room = first.has_room_for(replace(size, steps=2 * size.steps))
             if number and (not has_room or (number >= FEWEST_ROUNDS and time.monotonic() > until)):
                 break
             # On, off, off, on: a drift then favours neither.
-            for side in (off, on) if number % 2 else (on, off):
-                side.turns.append(side.turn(pace, lead_in_after_switch=False))
-            if on.turns[-1].step_seconds > 3 * max(turn.step_seconds for turn in off.turns):
+            for timed in (off, on) if number % 2 else (on, off):
+                timed.blocks.append(timed.run_block(size, lead_in_after_switch=False))
+            if on.blocks[-1].step_seconds > 3 * max(block.step_seconds for block in off.blocks):
                 break
-        step = statistics.median(turn.step_seconds for turn in off.turns)
+        step = statistics.median(block.step_seconds for block in off.blocks)
         rounds = [
-            _saved([a], [b], changed) / step for a, b in zip(off.turns, on.turns, strict=True)
+            _saved([a], [b], changed) / step for a, b in zip(off.blocks, on.blocks, strict=True)
         ]
         is_few = len(rounds) < ROUNDS_FOR_A_SPREAD
         spread = SPREAD_OF_BATCHES if is_few else statistics.stdev(rounds)
-        return Reading(_saved(off.turns, on.turns, changed) / step, spread / len(rounds) ** 0.5)
+        return TrialEstimate(
+            _saved(off.blocks, on.blocks, changed) / step, spread / len(rounds) ** 0.5
+        )

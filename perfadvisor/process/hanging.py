@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from perfadvisor.protocol import STACKS_FILE, STACKS_SIGNAL, Fault
-from perfadvisor.worker.process import has_signal, is_users_file
+from perfadvisor.worker.process import has_signal, is_user_file
 
 _MOST_ASKED, _ANSWER_SECONDS = 32, 0.5
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
@@ -49,5 +49,5 @@ def where_it_hangs(processes: Iterable[psutil.Process], folder: Path) -> Fault |
     stacks = _stacks(processes, folder / STACKS_FILE)
     if blame := next(filter(None, map(_in_a_plugin, stacks)), None):
         return Fault("hung", blame)
-    own = (f"{Path(f).name}:{line}" for stack in stacks for f, line, _ in stack if is_users_file(f))
+    own = (f"{Path(f).name}:{line}" for stack in stacks for f, line, _ in stack if is_user_file(f))
     return Fault("hung", place, is_fatal=False) if (place := next(own, None)) else None

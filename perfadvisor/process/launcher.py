@@ -1,6 +1,7 @@
 """Starts the processes of one worker, and finds out which of them is to blame when one ends."""
 
 import contextlib
+import dataclasses
 import getpass
 import itertools
 import os
@@ -20,7 +21,7 @@ from perfadvisor.process.nodes import Parts
 from perfadvisor.process.scratch import Kept, Scratch, entry_command
 from perfadvisor.process.target import Launch, Target
 from perfadvisor.protocol import Fault, Instructions, Mode
-from perfadvisor.results.cards import Card, stack_label, tried
+from perfadvisor.results.plugin_info import PluginInfo, stack_label, tried
 from perfadvisor.worker.faults import exit_fault, read_faults
 from perfadvisor.worker.process import free_port
 
@@ -41,12 +42,12 @@ class Part:
 def instruct(
     folder: Path,
     launch: Launch,
-    stack: Sequence[Card],
+    stack: Sequence[PluginInfo],
     mode: Mode,
     address: str | None = None,
     part: Part | None = None,
 ) -> None:
-    specs, label, part = [card.spec for card in stack], stack_label(stack), part or Part()
+    specs, label, part = [plugin.spec for plugin in stack], stack_label(stack), part or Part()
     instructions = Instructions(
         label, specs, mode, address, launch.copied_under, launch.setup, part.node, part.port
     )
@@ -73,10 +74,10 @@ def _command(launch: Launch) -> list[str]:
     return entry_command(launch.program) if isinstance(launch.program, str) else launch.program
 
 
-def start_template(scratch: Scratch, target: Target) -> None:
+def start_fork_server(scratch: Scratch, target: Target) -> None:
     """Ahead of its first fork, so that it imports meanwhile."""
     launch = target.launch(scratch.new_folder(), Mode(forked=True))
-    scratch.template(_command(launch), _variables(scratch, launch), launch.template)
+    scratch.fork_server(_command(launch), _variables(scratch, launch), launch.fork_server)
 
 
 def too_much_written(limit: int) -> str:
@@ -103,7 +104,7 @@ class Processes:
         self,
         scratch: Scratch,
         target: Target,
-        stack: Sequence[Card],
+        stack: Sequence[PluginInfo],
         mode: Mode,
         address: str | None = None,
         part: Part | None = None,
@@ -117,7 +118,7 @@ class Processes:
             self.parts = scratch.nodes.start(
                 self.folder,
                 **target.for_other_nodes(),
-                stack=[card.model_dump(mode="json") for card in stack],
+                stack=list(map(dataclasses.asdict, stack)),
                 mode=protocol.encode(mode).decode(),
                 is_asked=address is not None,
                 port=part.port,
@@ -145,8 +146,8 @@ class Processes:
                 if rank is not None:
                     own["RANK"] = str(rank)
                 if launch.may_fork:
-                    template = scratch.template(_command(launch), shared, launch.template)
-                    tree = scratch.fork(template, own, output)
+                    fork_server = scratch.fork_server(_command(launch), shared, launch.fork_server)
+                    tree = scratch.fork(fork_server, own, output)
                 else:
                     tree = scratch.start(_command(launch), shared | own, output)
                 self.trees[rank] = tree

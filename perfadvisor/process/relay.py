@@ -18,7 +18,7 @@ from perfadvisor.process.link import Link, Message
 from perfadvisor.process.ranks import Ranks
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import read_plugin_info
 from perfadvisor.worker.faults import leave_fault
 
 _LOOKING_SECONDS = 0.2
@@ -101,9 +101,7 @@ class Relay:
             return
         number, folder = message["worker"], self._scratch.new_folder()
         ranks = Ranks(folder, self._selector, partial(self._pass_on, number))
-        stack = [Card.model_validate(card | {"name": "-"}) for card in message["stack"]]
-        for card, sent in zip(stack, message["stack"], strict=True):
-            card.name = sent["name"]  # which, of a `--try`, is no name that a plugin may have
+        stack = list(map(read_plugin_info, message["stack"]))
         mode = protocol.decode(message["mode"].encode(), protocol.Mode)
         address = ranks.address if message["is_asked"] else None
         part = Part(self._name, message["port"])

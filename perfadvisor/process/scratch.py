@@ -17,7 +17,7 @@ from typing import IO, Self
 
 from perfadvisor.errors import Failure
 from perfadvisor.process.nodes import Nodes
-from perfadvisor.protocol import TEMPLATE_VARIABLE
+from perfadvisor.protocol import FORK_SERVER_VARIABLE
 
 _LONGEST_TMPDIR = 45
 # Under a profiler, which adds a thread to every process, Python would warn of the keeper's fork.
@@ -34,7 +34,7 @@ def require_room(folder: Path | str, least: int) -> None:
 
 
 def entry_command(module: str) -> list[str]:
-    return [sys.executable, "-P", "-m", "perfadvisor.process.template", module]
+    return [sys.executable, "-P", "-m", "perfadvisor.process.fork_server", module]
 
 
 class Kept:
@@ -67,7 +67,7 @@ class Kept:
 
 class Scratch:
     #: How long a template may take over its imports.
-    template_seconds: float | None = None
+    fork_server_seconds: float | None = None
 
     def __init__(self, nodes: Nodes | None = None) -> None:
         #: The other nodes of the job, on which every worker has a part too.
@@ -87,13 +87,13 @@ class Scratch:
         self._numbers = itertools.count()
         self._trees: list[Kept] = []
         self._keepers = [remover]
-        self._templates: dict[str, tuple[Kept, socket.socket]] = {}
+        self._fork_servers: dict[str, tuple[Kept, socket.socket]] = {}
         return self
 
     def __exit__(self, *error: object) -> None:
         for tree in reversed(self._trees):
             tree.kill()
-        for _, requests in self._templates.values():
+        for _, requests in self._fork_servers.values():
             requests.close()
         os.close(self._in_use)
         for keeper in self._keepers:
@@ -126,7 +126,7 @@ class Scratch:
         self._trees.append(Kept(control))
         return self._trees[-1]
 
-    def template(
+    def fork_server(
         self, command: Sequence[str], shared: Mapping[str, str], script_arguments: Sequence[str]
     ) -> str:
         """Starts one unless it is running, and returns its key.
@@ -136,30 +136,30 @@ class Scratch:
         # A thread count or an allocator setting cannot be changed after the fork.
         key = f"template{hash((*command, *sorted(shared.items())))}"
         log = self.folder / f"{key}.log"
-        if key not in self._templates or self._templates[key][0].exit_code() is not None:
+        if key not in self._fork_servers or self._fork_servers[key][0].exit_code() is not None:
             requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             variables = {**shared, "TMPDIR": str(self.folder)}
             if script_arguments:
-                variables[TEMPLATE_VARIABLE] = json.dumps([*script_arguments, theirs.fileno()])
+                variables[FORK_SERVER_VARIABLE] = json.dumps([*script_arguments, theirs.fileno()])
             else:
                 command = [*command, str(theirs.fileno())]
             with theirs, log.open("wb") as file:
-                template = self.start(command, variables, file, [theirs.fileno()])
-            self._templates[key] = template, requests
+                fork_server = self.start(command, variables, file, [theirs.fileno()])
+            self._fork_servers[key] = fork_server, requests
         return key
 
-    def end_templates(self) -> None:
-        for template, _ in self._templates.values():
-            template.kill()
+    def end_fork_servers(self) -> None:
+        for fork_server, _ in self._fork_servers.values():
+            fork_server.kill()
 
     def fork(self, key: str, own: Mapping[str, str], output: int) -> Kept:
         """Like `start`, from a template."""
         control, theirs = socket.socketpair()
         with theirs, contextlib.suppress(OSError):
             descriptors = [theirs.fileno(), output]
-            socket.send_fds(self._templates[key][1], [json.dumps(own).encode()], descriptors)
-        if not select.select([control], [], [], self.template_seconds)[0]:
-            self._templates[key][0].kill()
+            socket.send_fds(self._fork_servers[key][1], [json.dumps(own).encode()], descriptors)
+        if not select.select([control], [], [], self.fork_server_seconds)[0]:
+            self._fork_servers[key][0].kill()
         self._trees.append(Kept(control))
         if not self._trees[-1].pid:
             raise torch_failure((self.folder / f"{key}.log").read_text(errors="replace"))

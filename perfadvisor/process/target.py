@@ -20,7 +20,7 @@ class Launch:
     ranks: Sequence[int] = field(default_factory=list)
     may_fork: bool = False
     #: For a command line that is forked: what its template is told, and each fork's own variables.
-    template: list[str] = field(default_factory=list)
+    fork_server: list[str] = field(default_factory=list)
     own_variables: dict[str, str] = field(default_factory=dict)
     setup: Message | None = None
     copied_under: str = ""
@@ -42,13 +42,13 @@ class Target(Protocol):
 
     def launch(self, folder: Path, mode: Mode) -> Launch: ...
 
-    def plan_template(self, statuses: list[Status]) -> bool:
+    def plan_fork_server(self, statuses: list[Status]) -> bool:
         """While a worker `notes_imports`. Returns whether a `forked` worker will be one.
 
         It is asked as the worker starts, with no `statuses`, and else after its first step.
         """
 
-    def finish_template(self) -> None:
+    def finish_preloading(self) -> None:
         """Its template is to import no more."""
 
     def for_other_nodes(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from perfadvisor.process.ranks import Ranks
 from perfadvisor.process.scratch import Scratch, require_room
 from perfadvisor.process.target import Target
 from perfadvisor.protocol import Fault, Gathered, Mode, Ready, Reply, Request
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 from perfadvisor.worker.faults import read_faults
 from perfadvisor.worker.process import profiler_attached
 
@@ -30,7 +30,7 @@ _STILL_STARTING = (
 
 class WorkerFailed(Exception):
     def __init__(
-        self, fault: Fault, stack: Sequence[Card], output: str, remedy: str | None = None
+        self, fault: Fault, stack: Sequence[PluginInfo], output: str, remedy: str | None = None
     ) -> None:
         remedies = [fix for c in stack for sign, fix in c.remedies.items() if sign in fault.text]
         remedies += [remedy] if remedy else []
@@ -39,7 +39,7 @@ class WorkerFailed(Exception):
         self.fault, self.stack, self.output = fault, stack, output
 
 
-def failure_of(processes: Processes, fault: Fault, stack: Sequence[Card]) -> WorkerFailed:
+def failure_of(processes: Processes, fault: Fault, stack: Sequence[PluginInfo]) -> WorkerFailed:
     require_room(processes.folder, _FULL_BYTES)  # then it could not even say why it failed
     output = processes.output()
     remedy = None if fault.kind == "finished" else processes.launch.remedy(fault.text, output)
@@ -55,7 +55,7 @@ class Worker:
         self,
         scratch: Scratch,
         target: Target,
-        stack: Sequence[Card],
+        stack: Sequence[PluginInfo],
         mode: Mode,
         deadline: float = math.inf,
     ) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -19,42 +20,43 @@ from perfadvisor.files import cache_folder, expanded, write_atomically
 from perfadvisor.process.scratch import Scratch, torch_failure
 from perfadvisor.protocol import Description, Machine, decode, encode
 from perfadvisor.registry.selection import with_settings
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo, read_plugin_info
 from perfadvisor.worker.faults import exit_fault
 
 IMPORT_SECONDS = 45  # torch takes about 5 s from a local disk
 TORCH_IMPORT_SECONDS = 600  # the first import from a cluster's file system can take minutes
+_NAME = re.compile(r"[^,=\x00-\x1f]{1,100}")
 
 
 @dataclass
 class Catalog:
-    cards: list[Card]
+    plugins: list[PluginInfo]
     machine: Machine
 
 
-def installed_cards() -> list[Card]:
-    cards = {}
+def installed_plugins() -> list[PluginInfo]:
+    plugins = {}
     for entry in importlib.metadata.entry_points(group="perfadvisor"):
         package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
         is_ours = bool(entry.dist and entry.dist.name == "perfadvisor")
-        cards[entry.module] = Card.model_construct(
+        plugins[entry.module] = PluginInfo(
             name=entry.name,
             location=entry.module,
             source="built in" if is_ours else package,
             is_built_in=is_ours,
         )
-    return sorted(cards.values(), key=lambda card: card.name)
+    return sorted(plugins.values(), key=lambda plugin: plugin.name)
 
 
-def given_cards(files: Sequence[Path]) -> list[Card]:
-    cards = {}
+def file_plugins(files: Sequence[Path]) -> list[PluginInfo]:
+    plugins = {}
     for file in files:
         path = expanded(file).resolve()
         if not path.is_file() or path.suffix != ".py":
             problem = "is not a .py file" if path.exists() else "does not exist"
             raise BadInput(f"--plugin {file} {problem}. Give the path of the plugin's .py file.")
-        cards[path] = Card.model_construct(name=path.stem, location=str(path), source=str(file))
-    return list(cards.values())
+        plugins[path] = PluginInfo(name=path.stem, location=str(path), source=str(file))
+    return list(plugins.values())
 
 
 def package_path(module: str) -> Path | None:
@@ -66,15 +68,15 @@ def package_path(module: str) -> Path | None:
     return Path(folders[0] if folders else spec.origin or "")
 
 
-def _cache_file(installed: Sequence[Card]) -> Path:
+def _cache_file(installed: Sequence[PluginInfo]) -> Path:
     """Named for everything that could change an answer."""
     watched = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
-    for path in sorted({package_path(card.location) or Path() for card in installed}):
+    for path in sorted({package_path(plugin.location) or Path() for plugin in installed}):
         watched += [path] if path.suffix else sorted(path.rglob("*.py")) if path.name else []
     facts = [
         sys.executable,
-        [*Card.model_fields, *Machine.__annotations__, *Description.__annotations__],
-        [card.location for card in installed],
+        [*PluginInfo.__dataclass_fields__, *Machine.__annotations__, *Description.__annotations__],
+        [plugin.location for plugin in installed],
         [(str(path), path.stat().st_mtime_ns) for path in watched if path.exists()],
         Path("/proc/sys/kernel/random/boot_id").read_text(),
         sorted(os.sched_getaffinity(0)),
@@ -93,7 +95,7 @@ def _ask_once(scratch: Scratch, locations: Sequence[str], machine: bool) -> list
     answers, log = folder / "answers", folder / "log"
     answers.touch()
     command = [sys.executable, "-P", "-m", "perfadvisor.worker.describe", str(answers)]
-    command += ["machine" if machine else "cards", *locations]
+    command += ["machine" if machine else "plugins", *locations]
     with log.open("wb") as output:
         tree = scratch.start(command, {**os.environ, "TMPDIR": str(folder)}, output)
     size, deadline = 0, time.monotonic() + TORCH_IMPORT_SECONDS
@@ -113,25 +115,33 @@ def _ask_once(scratch: Scratch, locations: Sequence[str], machine: bool) -> list
 
 
 def _ask(
-    scratch: Scratch, cards: Sequence[Card], machine: bool
+    scratch: Scratch, plugins: Sequence[PluginInfo], machine: bool
 ) -> tuple[Machine, dict[str, Description]]:
-    locations = [card.location for card in cards]
+    locations = [plugin.location for plugin in plugins]
     facts, *answers = _ask_once(scratch, locations, machine)
     while len(answers) < len(locations):
         answers += _ask_once(scratch, locations[len(answers) :], machine)[1:]
     return facts, dict(zip(locations, answers, strict=True))
 
 
-def completed(card: Card, answer: Description) -> Card:
-    origin, problem = card.model_dump(include={"location", "source", "is_built_in"}), answer.error
-    if answer.card:
+def completed(plugin: PluginInfo, answer: Description) -> PluginInfo:
+    problem = answer.error
+    if answer.metadata:
         try:
-            return Card(**answer.card, **origin, unavailable=answer.unavailable or None)
+            found = read_plugin_info(answer.metadata)
         except ValidationError as error:
             fault = error.errors()[0]
             problem = f"its Optimization has a bad {fault['loc'][0]}: {fault['msg']}"
-    failure = {"error": f"could not be loaded: {problem}", "traceback": answer.traceback}
-    return card.model_copy(update=failure)
+        else:
+            if _NAME.fullmatch(found.name):
+                return found.changed(
+                    location=plugin.location,
+                    source=plugin.source,
+                    is_built_in=plugin.is_built_in,
+                    unavailable=answer.unavailable or None,
+                )
+            problem = "its Optimization has a bad name: use 1 to 100 characters, and no comma or ="
+    return plugin.changed(error=f"could not be loaded: {problem}", traceback=answer.traceback)
 
 
 def read_catalog(
@@ -140,7 +150,7 @@ def read_catalog(
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     fresh: bool = False,
 ) -> Catalog:
-    installed, given = installed_cards(), given_cards(files)
+    installed, given = installed_plugins(), file_plugins(files)
     cache = _cache_file(installed)
     machine, answers = None, {}
     if not fresh:
@@ -148,17 +158,17 @@ def read_catalog(
             machine, answers = decode(cache.read_bytes(), list)
     if machine and not machine.gpus and Path("/dev/nvidiactl").exists():
         machine = None  # CUDA may have been mended since
-    unread = [card for card in installed + given if card.location not in answers]
+    unread = [plugin for plugin in installed + given if plugin.location not in answers]
     if unread or machine is None:
         facts, new = _ask(scratch, unread, machine is None)
         machine, answers = machine or facts, answers | new
         # A failure may be passing, and a file may read others: neither is remembered.
-        lasting = {key: a for key, a in answers.items() if a.card and not key.startswith("/")}
+        lasting = {key: a for key, a in answers.items() if a.metadata and not key.startswith("/")}
         with contextlib.suppress(OSError, Failure):  # a read-only home only makes it slower
             cache.parent.mkdir(parents=True, exist_ok=True)
             for outdated in sorted(cache.parent.glob("*.json"), key=os.path.getmtime)[:-20]:
                 outdated.unlink()
             write_atomically(cache, encode([machine, lasting]))
-    cards = [completed(card, answers[card.location]) for card in installed + given]
-    cards.sort(key=lambda card: card.order)
-    return Catalog(with_settings(cards, settings or {}), machine)
+    plugins = [completed(plugin, answers[plugin.location]) for plugin in installed + given]
+    plugins.sort(key=lambda plugin: plugin.order)
+    return Catalog(with_settings(plugins, settings or {}), machine)

@@ -7,15 +7,15 @@ from pydantic import TypeAdapter, ValidationError
 
 from perfadvisor.errors import BadInput, Failure, unknown
 from perfadvisor.hooks import HostName
-from perfadvisor.results.cards import Card, spelling
+from perfadvisor.results.plugin_info import PluginInfo, spelling
 
 
-def namesakes(cards: Sequence[Card], name: str) -> list[Card]:
-    return [card for card in cards if spelling(card.name) == spelling(name)]
+def with_name(plugins: Sequence[PluginInfo], name: str) -> list[PluginInfo]:
+    return [plugin for plugin in plugins if spelling(plugin.name) == spelling(name)]
 
 
-def find(cards: Sequence[Card], name: str) -> Card:
-    matches = namesakes(cards, name) or [card for card in cards if card.answers_to(name)]
+def find(plugins: Sequence[PluginInfo], name: str) -> PluginInfo:
+    matches = with_name(plugins, name) or [plugin for plugin in plugins if plugin.answers_to(name)]
     if len(matches) > 1:
         raise BadInput(
             f"two plugins are named {name!r}: one from {matches[0].source} and one from "
@@ -23,100 +23,103 @@ def find(cards: Sequence[Card], name: str) -> Card:
         )
     if matches:
         return matches[0]
-    broken_files = [card for card in cards if card.is_file and card.error]
+    broken_files = [plugin for plugin in plugins if plugin.is_file and plugin.error]
     if len(broken_files) == 1:  # it failed before it could say its name
-        return broken_files[0].model_copy(update={"name": name})
-    raise unknown("optimization", name, (card.name for card in cards))
+        return broken_files[0].changed(name=name)
+    raise unknown("optimization", name, (plugin.name for plugin in plugins))
 
 
-def with_settings(cards: Sequence[Card], given: Mapping[str, Mapping[str, Any]]) -> list[Card]:
+def with_settings(
+    plugins: Sequence[PluginInfo], given: Mapping[str, Mapping[str, Any]]
+) -> list[PluginInfo]:
     """Each value gets the type of the setting's default."""
     changed: dict[str, dict[str, Any]] = {}
     for name, values in given.items():
-        card = find(cards, name)
-        own = changed.setdefault(card.location, dict(card.settings))
-        for key, value in () if card.error else values.items():
+        plugin = find(plugins, name)
+        own = changed.setdefault(plugin.location, dict(plugin.settings))
+        for key, value in () if plugin.error else values.items():
             if key not in own:
-                raise unknown(f"setting of {card.name}", key, own, "" if own else "it has none")
+                raise unknown(f"setting of {plugin.name}", key, own, "" if own else "it has none")
             try:
-                own[key] = TypeAdapter(type(card.settings[key])).validate_python(value)
+                own[key] = TypeAdapter(type(plugin.settings[key])).validate_python(value)
             except ValidationError as error:
                 problem = error.errors()[0]["msg"].replace("Input should", "it should")
-                raise BadInput(f"{card.name}.{key} cannot be {value!r}: {problem}.") from None
+                raise BadInput(f"{plugin.name}.{key} cannot be {value!r}: {problem}.") from None
     return [
-        card.model_copy(update={"settings": changed.get(card.location, card.settings)})
-        for card in cards
+        plugin.changed(settings=changed.get(plugin.location, plugin.settings)) for plugin in plugins
     ]
 
 
-def _with_requirements(chosen: list[Card], cards: Sequence[Card]) -> list[Card]:
-    for card in chosen:  # grows as it goes
-        for name in card.requires:
+def _with_requirements(chosen: list[PluginInfo], plugins: Sequence[PluginInfo]) -> list[PluginInfo]:
+    for plugin in chosen:  # grows as it goes
+        for name in plugin.requires:
             if not any(other.answers_to(name) for other in chosen):
-                if not any(other.answers_to(name) for other in cards):
-                    raise BadInput(f"{card.name} requires {name}, which is not installed.")
-                chosen.append(find(cards, name))
+                if not any(other.answers_to(name) for other in plugins):
+                    raise BadInput(f"{plugin.name} requires {name}, which is not installed.")
+                chosen.append(find(plugins, name))
     return chosen
 
 
-def in_order(chosen: list[Card]) -> list[Card]:
+def in_order(chosen: list[PluginInfo]) -> list[PluginInfo]:
     """The order given, except where a card must follow another."""
-    ordered: list[Card] = []
+    ordered: list[PluginInfo] = []
 
-    def add(card: Card, waiting: list[Card]) -> None:
-        if card in waiting:
-            circle = " after ".join(c.name for c in [*waiting[waiting.index(card) :], card])
+    def add(plugin: PluginInfo, waiting: list[PluginInfo]) -> None:
+        if plugin in waiting:
+            circle = " after ".join(c.name for c in [*waiting[waiting.index(plugin) :], plugin])
             raise BadInput(f"no order has {circle}. Leave one out, or change its `after`.")
-        if card not in ordered:
+        if plugin not in ordered:
             for other in chosen:
-                if other.is_among([*card.after, *card.requires]):
-                    add(other, [*waiting, card])
-            ordered.append(card)
+                if other.is_among([*plugin.after, *plugin.requires]):
+                    add(other, [*waiting, plugin])
+            ordered.append(plugin)
 
-    for card in chosen:
-        add(card, [])
+    for plugin in chosen:
+        add(plugin, [])
     return ordered
 
 
-def refuse_conflicts(chosen: Sequence[Card]) -> None:
-    for index, card in enumerate(chosen):
+def reject_conflicts(chosen: Sequence[PluginInfo]) -> None:
+    for index, plugin in enumerate(chosen):
         for other in chosen[:index]:
-            if card.conflicts_with(other):
-                raise BadInput(f"{other.name} and {card.name} conflict. Choose one of them.")
+            if plugin.conflicts_with(other):
+                raise BadInput(f"{other.name} and {plugin.name} conflict. Choose one of them.")
 
 
-def select(cards: Sequence[Card], names: Sequence[str], allow_rivals: bool = False) -> list[Card]:
+def select(
+    plugins: Sequence[PluginInfo], names: Sequence[str], allow_conflicts: bool = False
+) -> list[PluginInfo]:
     """The optimizations asked for by name, with those that they require, in order."""
-    chosen: list[Card] = []
+    chosen: list[PluginInfo] = []
     for entry in names:
         name, _, choice = entry.partition("=")
-        if spelling(name) in ("none", "baseline") and not namesakes(cards, name):
+        if spelling(name) in ("none", "baseline") and not with_name(plugins, name):
             continue
-        if asks_for_all([name]) and not namesakes(cards, name):
+        if asks_for_all([name]) and not with_name(plugins, name):
             raise BadInput(
                 "--opt all is for ladder and search, which settle the rivals among them."
             )
-        card = find(cards, name.strip())
-        if all(card.location != other.location for other in chosen):
-            chosen.append(card.choosing(choice.strip() or None))
-    ordered = in_order(_with_requirements(chosen, cards))
-    if not allow_rivals:
-        refuse_conflicts(ordered)
+        plugin = find(plugins, name.strip())
+        if all(plugin.location != other.location for other in chosen):
+            chosen.append(plugin.choosing(choice.strip() or None))
+    ordered = in_order(_with_requirements(chosen, plugins))
+    if not allow_conflicts:
+        reject_conflicts(ordered)
     return ordered
 
 
-def select_defaults(cards: Sequence[Card], target: HostName) -> list[Card]:
+def select_defaults(plugins: Sequence[PluginInfo], target: HostName) -> list[PluginInfo]:
     """What a ladder tries without --opt. Installed rivals are settled as it climbs."""
-    refuse_conflicts([card for card in cards if card.is_file])
-    return _select_many(cards, [c for c in cards if target in c.default_for or c.is_file])
+    reject_conflicts([plugin for plugin in plugins if plugin.is_file])
+    return _select_many(plugins, [c for c in plugins if target in c.default_for or c.is_file])
 
 
-def select_working(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:
+def select_working(plugins: Sequence[PluginInfo], names: Sequence[str]) -> list[PluginInfo]:
     """For a command that cannot go on without one of them."""
-    chosen = select(cards, names)
-    for card in chosen:
-        if card.error:
-            raise Failure(f"{card.name} ({card.source}) {card.error}")
+    chosen = select(plugins, names)
+    for plugin in chosen:
+        if plugin.error:
+            raise Failure(f"{plugin.name} ({plugin.source}) {plugin.error}")
     return chosen
 
 
@@ -124,37 +127,39 @@ def asks_for_all(names: Sequence[str]) -> bool:
     return any(spelling(name) == "all" for name in names)
 
 
-def select_all(cards: Sequence[Card], names: Sequence[str]) -> list[Card]:
+def select_all(plugins: Sequence[PluginInfo], names: Sequence[str]) -> list[PluginInfo]:
     """For `--opt all`. Other names beside it give a choice, or add what `all` leaves out."""
-    named = select(cards, [name for name in names if not asks_for_all([name])], allow_rivals=True)
-    cards_for_speed = (c for c in cards if c.goal != "memory" and c.changes != "batches")
-    others = [c for c in cards_for_speed if all(c.name != n.name for n in named)]
-    return _select_many(cards, others, named)
+    named = select(
+        plugins, [name for name in names if not asks_for_all([name])], allow_conflicts=True
+    )
+    for_speed = (c for c in plugins if c.goal != "memory" and c.changes != "batches")
+    others = [c for c in for_speed if all(c.name != n.name for n in named)]
+    return _select_many(plugins, others, named)
 
 
 def _select_many(
-    cards: Sequence[Card], wanted: Sequence[Card], named: Sequence[Card] = ()
-) -> list[Card]:
+    plugins: Sequence[PluginInfo], wanted: Sequence[PluginInfo], named: Sequence[PluginInfo] = ()
+) -> list[PluginInfo]:
     others = [
-        find(cards, c.name).unnamed() for c in wanted if c.unless_named != "skip" or c.is_file
+        find(plugins, c.name).unnamed() for c in wanted if c.unless_named != "skip" or c.is_file
     ]
-    chosen = sorted([*named, *others], key=lambda card: card.order)
-    for card in chosen:
-        missing = [name for name in card.requires if not any(c.answers_to(name) for c in cards)]
+    chosen = sorted([*named, *others], key=lambda plugin: plugin.order)
+    for plugin in chosen:
+        missing = [name for name in plugin.requires if not any(c.answers_to(name) for c in plugins)]
         if missing:
-            card.error, card.requires = f"it requires {missing[0]}, which is not installed", []
-    return in_order(_with_requirements(chosen, cards))
+            plugin.error, plugin.requires = f"it requires {missing[0]}, which is not installed", []
+    return in_order(_with_requirements(chosen, plugins))
 
 
-def prerequisites(card: Card, ladder: Sequence[Card]) -> list[Card]:
+def prerequisites(plugin: PluginInfo, ladder: Sequence[PluginInfo]) -> list[PluginInfo]:
     """Everything that `card` needs, directly or not, in ladder order."""
-    needed = [card]
+    needed = [plugin]
     for other in reversed(ladder):
-        if other.name != card.name and any(other.is_among(c.requires) for c in needed):
+        if other.name != plugin.name and any(other.is_among(c.requires) for c in needed):
             needed.append(other)
     return needed[:0:-1]
 
 
-def needs(card: Card, other: Card, ladder: Sequence[Card]) -> bool:
+def needs(plugin: PluginInfo, other: PluginInfo, ladder: Sequence[PluginInfo]) -> bool:
     """Directly or not."""
-    return any(each.name == other.name for each in prerequisites(card, ladder))
+    return any(each.name == other.name for each in prerequisites(plugin, ladder))

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from perfadvisor.errors import BadInput
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 
-_BLANK = Card(name="try", location="perfadvisor.worker.probe.tried", is_built_in=True, order=0)
+_BLANK = PluginInfo(
+    name="try", location="perfadvisor.worker.probe.tried", is_built_in=True, order=0
+)
 _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)|\+*([A-Za-z][\w./@-]*)=")
 
 
-def _of_arguments(text: str, command: Sequence[str]) -> Card:
+def _of_arguments(text: str, command: Sequence[str]) -> PluginInfo:
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -21,32 +23,34 @@ def _of_arguments(text: str, command: Sequence[str]) -> Card:
         raise BadInput('--try is empty. Give your script\'s arguments, as in --try "--amp".')
     if Path(command[0]).name.endswith("sh") and "-c" in command[1:2]:
         raise BadInput("--try adds to the end of the command, which sh -c ignores. Use a file.")
-    return _BLANK.model_copy(update={"name": f"try {shlex.join(words)}", "arguments": words})
+    return _BLANK.changed(name=f"try {shlex.join(words)}", arguments=words)
 
 
-def _of_variable(text: str) -> Card:
+def _of_variable(text: str) -> PluginInfo:
     name, has_value, value = text.strip().partition("=")
     if not (has_value and re.fullmatch(r"[A-Za-z_]\w*", name)):
         raise BadInput(f"--try-env takes NAME=VALUE, such as OMP_NUM_THREADS=4, not {text!r}.")
     if name == "PYTHONPATH":
         raise BadInput("perfadvisor needs PYTHONPATH to reach the script. Use compare for that.")
-    return _BLANK.model_copy(update={"name": f"env {name}={value}", "variables": {name: value}})
+    return _BLANK.changed(name=f"env {name}={value}", variables={name: value})
 
 
-def _what_it_sets(card: Card) -> set[str]:
-    options = filter(None, map(_OPTION.match, card.arguments))
-    return {*card.variables, *(found[1] or found[2] for found in options)}
+def _what_it_sets(plugin: PluginInfo) -> set[str]:
+    options = filter(None, map(_OPTION.match, plugin.arguments))
+    return {*plugin.variables, *(found[1] or found[2] for found in options)}
 
 
-def tried_cards(
+def tried_plugins(
     arguments: Sequence[str], variables: Sequence[str], command: Sequence[str]
-) -> list[Card]:
+) -> list[PluginInfo]:
     """Two that set the same option are rivals."""
     if (arguments or variables) and not command:
         raise BadInput("--try and --try-env are for your own script. Name it after --.")
     every = [*(_of_arguments(text, command) for text in arguments), *map(_of_variable, variables)]
-    cards = list({card.name: card for card in every}.values())
-    for card in cards:
-        rivals = (c for c in cards if c is not card and _what_it_sets(c) & _what_it_sets(card))
-        card.conflicts = [rival.name for rival in rivals]
-    return cards
+    plugins = list({plugin.name: plugin for plugin in every}.values())
+    for plugin in plugins:
+        rivals = (
+            c for c in plugins if c is not plugin and _what_it_sets(c) & _what_it_sets(plugin)
+        )
+        plugin.conflicts = [rival.name for rival in rivals]
+    return plugins

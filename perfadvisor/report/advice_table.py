@@ -7,7 +7,7 @@ from rich.text import Text
 
 from perfadvisor.findings import Where
 from perfadvisor.report.terminal import Grid, Lines, labelled, number, spaced, text, unwrapped
-from perfadvisor.report.whole_run_rows import whole_run_rows
+from perfadvisor.report.time_split_rows import time_split_rows
 from perfadvisor.results.advice import AdviseResult, Memory, Recommendation, Share, Top
 
 _LONGEST_IN_A_TABLE = 56
@@ -67,7 +67,7 @@ def figure_rows(result: AdviseResult) -> list[tuple[str, str]]:
         rows.append(("Collectives", "; ".join(parts)))
     if result.memory and result.memory.weights:
         rows.append(("Memory", _memory(result.memory)))
-    return rows + whole_run_rows(result.whole_run)
+    return rows + time_split_rows(result.whole_run)
 
 
 def _per(result: AdviseResult) -> str:

@@ -8,7 +8,7 @@ from perfadvisor.report.blocks import Chart
 from perfadvisor.report.terminal import text
 from perfadvisor.results.advice import Bar, Flame
 from perfadvisor.results.base import Interval
-from perfadvisor.results.races import Round
+from perfadvisor.results.timing import Round
 
 _LONGEST_LABEL = 24
 #: A far slower rung is drawn at this edge, or it would squeeze all the others together.

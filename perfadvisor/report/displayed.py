@@ -6,7 +6,7 @@ from perfadvisor.report.formats import to_html
 from perfadvisor.report.pages import build_page
 from perfadvisor.report.printing import lines
 from perfadvisor.report.terminal import console, show
-from perfadvisor.results import advice, races
+from perfadvisor.results import advice, timing
 from perfadvisor.results.base import Result
 
 _NOT_YET = "No result yet: it is filled when its block has ended, unless something went wrong."
@@ -27,7 +27,7 @@ class _Displayed(Result):
         return to_html(build_page(self), whole=False) if "environment" in vars(self) else _NOT_YET
 
 
-class LadderResult(_Displayed, races.LadderResult):
+class LadderResult(_Displayed, timing.LadderResult):
     """What `perfadvisor ladder --json` writes."""
 
 

@@ -4,8 +4,8 @@ from perfadvisor.report import charts, ladder_table
 from perfadvisor.report.blocks import Block, Code, Page, Prose, Section, section
 from perfadvisor.report.terminal import Grid, labelled, number, ratio
 from perfadvisor.results.advice import Bar
-from perfadvisor.results.races import LadderResult, Rung
 from perfadvisor.results.search import SearchResult
+from perfadvisor.results.timing import LadderResult, Rung
 
 _DRIFT = "The bars are from different minutes, and a machine drifts. Each change is from one race."
 _PAIRED = (
@@ -31,7 +31,7 @@ def _answer(result: LadderResult) -> str:
     if result.total_verdict != "faster" or total is None:
         return f"Recommended: {labels}. The total is {result.total_verdict} ({ratio(total)})."
     interval = f"{number(total.low)} to {number(total.high)}"
-    others = ", ".join(rung.label for rung in result.bystanders())
+    others = ", ".join(rung.label for rung in result.unrecommended_in_total())
     measured = f" That was measured with {others} on too." if others else ""
     if (whole := result.whole_run_speedup) and number(whole.value) != number(total.value):
         measured += f" Over the whole run, that is about {number(whole.value)}×."

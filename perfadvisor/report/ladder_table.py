@@ -17,9 +17,9 @@ from perfadvisor.report.terminal import (
     unwrapped,
     verdict_text,
 )
-from perfadvisor.report.whole_run_rows import whole_run_rows
-from perfadvisor.results.races import Advice, HandedOver, LadderResult, Rung
+from perfadvisor.report.time_split_rows import time_split_rows
 from perfadvisor.results.search import SearchResult
+from perfadvisor.results.timing import Advice, HandedOver, LadderResult, Rung
 
 ONLY_ADVICE = "Rough, and only advice: another batch is another training."
 _BAR_CELLS = 5
@@ -186,7 +186,9 @@ def conclusion(result: LadderResult) -> list[tuple[str, object]]:
         rung.label + _caveat(rung) for rung in result.rungs[1:] if rung.name in result.recommended
     ]
     rows.append(("Recommended", ", ".join(names) or f"nothing: {why_nothing(result)}"))
-    if result.recommended and (others := ", ".join(r.label for r in result.bystanders())):
+    if result.recommended and (
+        others := ", ".join(r.label for r in result.unrecommended_in_total())
+    ):
         rows.append(("Left out", f"{others}: part of the total, but not shown to help"))
     step_ms = result.rungs[0].step_ms
     if result.matmul_rates and result.flops_per_step:
@@ -199,7 +201,7 @@ def conclusion(result: LadderResult) -> list[tuple[str, object]]:
         span = "an epoch" if result.steps_per_epoch else "in 1,000 steps"
         saved = number(before * share)
         rows.append(("Time saved", f"{saved} s of {number(before)} s {span}, by the total"))
-    rows += whole_run_rows(result.whole_run)
+    rows += time_split_rows(result.whole_run)
     if result.whole_run_speedup:
         spread = f"{ratio(result.whole_run_speedup)}, if only the training steps get faster"
         rows.append(("Whole gain", spread))

@@ -10,7 +10,7 @@ from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import Result
 from perfadvisor.results.doctor import DoctorResult
 from perfadvisor.results.optimize import OptimizeResult
-from perfadvisor.results.races import CompareResult, LadderResult, RunResult
+from perfadvisor.results.timing import CompareResult, LadderResult, RunResult
 from perfadvisor.results.training import ResumeResult, ScaleResult, TrainResult
 from perfadvisor.results.verify import VerifyResult
 

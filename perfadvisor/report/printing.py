@@ -10,7 +10,7 @@ from perfadvisor.report.verify_table import verify_lines
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import Result
 from perfadvisor.results.doctor import DoctorResult
-from perfadvisor.results.races import CompareResult
+from perfadvisor.results.timing import CompareResult
 
 _BODIES: dict[str, Callable[[Any], Lines]] = {
     "ladder": ladder_table.ladder_lines,

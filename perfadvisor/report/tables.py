@@ -13,7 +13,7 @@ from perfadvisor.report.terminal import (
     verdict_text,
 )
 from perfadvisor.results.doctor import DoctorResult, Facility
-from perfadvisor.results.races import CompareResult, RunResult
+from perfadvisor.results.timing import CompareResult, RunResult
 
 
 def run_rows(result: RunResult) -> list[tuple[str, str]]:

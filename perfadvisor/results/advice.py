@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from perfadvisor.findings import Where
 from perfadvisor.results.base import Result
-from perfadvisor.results.whole_run import WholeRun
+from perfadvisor.results.time_split import TimeSplit
 
 
 class Spread(BaseModel):
@@ -178,7 +178,7 @@ class AdviseResult(Result):
     loading: list[Share] = []
     flame: list[Flame] = []
     memory: Memory | None = None
-    whole_run: WholeRun | None = None
+    whole_run: TimeSplit | None = None
     #: A script's optimizer steps in its whole run, if they are known.
     total_steps: int | None = None
 

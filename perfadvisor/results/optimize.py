@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from perfadvisor.results.base import Interval, Numerics, Verdict
-from perfadvisor.results.races import HandedOver, Round
+from perfadvisor.results.timing import HandedOver, Round
 
 
 class BeforeAndAfter(BaseModel):

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from perfadvisor.results.base import Interval, Verdict
 from perfadvisor.results.optimize import OptimizeResult
-from perfadvisor.results.races import LadderResult
+from perfadvisor.results.timing import LadderResult
 
 
 class Trial(BaseModel):

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from perfadvisor.errors import BadInput
 from perfadvisor.masking import masked_data, remember
-from perfadvisor.results import races, training
+from perfadvisor.results import timing, training
 from perfadvisor.results.advice import AdviseResult
 from perfadvisor.results.base import SCHEMA, Result
 from perfadvisor.results.doctor import DoctorResult
@@ -18,7 +18,7 @@ from perfadvisor.results.verify import VerifyResult
 
 MAX_RESULT_BYTES = 100 * 2**20  # an hour of rounds is about 10 MiB
 _TYPES: tuple[type[Result], ...] = (
-    *(races.LadderResult, SearchResult, races.RunResult, races.CompareResult, AdviseResult),
+    *(timing.LadderResult, SearchResult, timing.RunResult, timing.CompareResult, AdviseResult),
     *(training.TrainResult, training.ScaleResult, training.ResumeResult, DoctorResult),
     *(VerifyResult, OptimizeResult),
 )
@@ -28,7 +28,7 @@ _SAVES_MEMORY = re.compile(r"it saves (no|\d+% of the peak) memory")
 
 def _with_goals(result: Result) -> Result:
     """The first release stored a rung's goal only as words in its reason."""
-    for rung in result.rungs if isinstance(result, races.LadderResult) else ():
+    for rung in result.rungs if isinstance(result, timing.LadderResult) else ():
         if "goal" not in rung.model_fields_set and _SAVES_MEMORY.search(rung.reason or ""):
             rung.goal = "memory"
     return result

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from perfadvisor.protocol import Sendable
 from perfadvisor.results.base import Interval, Positive, Result
-from perfadvisor.results.races import Round
+from perfadvisor.results.timing import Round
 
 
 class Epoch(BaseModel, Sendable):

@@ -13,7 +13,7 @@ import psutil
 from perfadvisor.errors import Failure
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.script.sandbox.copying import MOST_FILES
-from perfadvisor.script.sandbox.plan import PLAN_FILE, Plan
+from perfadvisor.script.sandbox.plan import PLAN_FILE, SandboxPlan
 
 _SANDBOX = (sys.executable, "-I", "-S", str(Path(__file__).with_name("sandbox") / "__main__.py"))
 _TRIAL_SECONDS = 300
@@ -29,13 +29,15 @@ class Protection:
     gap: str | None
     #: Why no stronger method works here; and why the network cannot be closed, if it cannot.
     cause: str = ""
-    why_no_closing: str = ""
+    why_network_stays_open: str = ""
     #: What one worker may write: to disk, and where only memory can hold it.
     disk_bytes: int = WRITE_LIMIT
     memory_bytes: int = 2**30
 
-    def plan(self, scratch: Path, replacements: Mapping[str, str], closes_network: bool) -> Plan:
-        return Plan(
+    def plan(
+        self, scratch: Path, replacements: Mapping[str, str], closes_network: bool
+    ) -> SandboxPlan:
+        return SandboxPlan(
             self.method, str(scratch), dict(replacements), closes_network, self.memory_bytes
         )
 
@@ -92,6 +94,6 @@ def strongest_protection(scratch: Scratch, write_limit: int | None = None) -> Pr
         protection = replace(method, disk_bytes=disk, memory_bytes=max(memory, 2**20))
         closing = _refusal(protection, scratch, closes_network=True)
         if not (cause := closing and _refusal(protection, scratch, closes_network=False)):
-            return replace(protection, cause="; ".join(causes), why_no_closing=closing)
+            return replace(protection, cause="; ".join(causes), why_network_stays_open=closing)
         causes.append(cause)
     raise Failure(f"cannot protect your files: {causes[-1]}")

@@ -13,8 +13,8 @@ from perfadvisor.errors import BadInput
 from perfadvisor.measure.single_run import run_result
 from perfadvisor.process.launcher import instruct
 from perfadvisor.protocol import FOLDER_VARIABLE, Mode, RunSummary, decode
-from perfadvisor.results.cards import Card
-from perfadvisor.results.races import RunResult
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.results.timing import RunResult
 from perfadvisor.script.target import ScriptTarget, why_no_step
 from perfadvisor.worker.process import die_with_parent, has_signal
 
@@ -67,10 +67,10 @@ def _run_passing_signals(command: Sequence[str], variables: dict[str, str]) -> i
 
 
 def run_script(
-    target: ScriptTarget, cards: Sequence[Card], mode: Mode, folder: Path
+    target: ScriptTarget, plugins: Sequence[PluginInfo], mode: Mode, folder: Path
 ) -> tuple[int, RunResult | None]:
     """Returns the exit code, negative for a signal, and the figures if it took any step."""
-    instruct(folder, launch := target.launch(folder, mode), cards, mode)
+    instruct(folder, launch := target.launch(folder, mode), plugins, mode)
     variables = {**os.environ, **launch.variables, FOLDER_VARIABLE: str(folder)}
     code = _run_passing_signals(target.program, variables)
     ranks = [decode(file.read_bytes(), RunSummary) for file in sorted(folder.glob("summary-*"))]
@@ -83,5 +83,5 @@ def run_script(
         return code, None
     statuses, samples = [rank.status for rank in ranks], sum(rank.samples for rank in ranks)
     return code, run_result(
-        target, cards, mode, statuses, ranks[0].seconds / steps, samples / steps
+        target, plugins, mode, statuses, ranks[0].seconds / steps, samples / steps
     )

@@ -15,9 +15,10 @@ from pathlib import Path
 from perfadvisor.errors import BadInput
 from perfadvisor.integration import MODULES_VARIABLE, installed_modules, integrations
 from perfadvisor.registry.catalog import package_path
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.script import startup
 from perfadvisor.worker import notebook
-from perfadvisor.worker.probe import startup
+from perfadvisor.worker.probe import import_hooks
 
 LOST_PROBE = (
     "perfadvisor reaches a script through PYTHONPATH, so python's -I, -E and -S, and a wrapper "
@@ -113,17 +114,18 @@ def validate_command(command: Sequence[str]) -> None:
         _require_new_enough(program)
 
 
-def stage(folder: Path, cards: Sequence[Card]) -> dict[str, str]:
+def stage(folder: Path, plugins: Sequence[PluginInfo]) -> dict[str, str]:
     """Returns the variables that make every Python process under a command load the probe."""
     first, last = folder / "first", folder / "last"
     first.mkdir()
     last.mkdir()
     shutil.copy(startup.__file__, first / "sitecustomize.py")
+    shutil.copy(import_hooks.__file__, first / "perfadvisor_import_hooks.py")
     ours, modules = (
         ("perfadvisor", "perfadvisor_integrations", "perfadvisor_plugins"),
         installed_modules(),
     )
-    locations = [*modules, *(card.location for card in cards if not card.is_file)]
+    locations = [*modules, *(plugin.location for plugin in plugins if not plugin.is_file)]
     for name in {*ours, "pluggy", *(each.partition(".")[0] for each in locations)}:
         if path := package_path(name):
             ((first if name in ours else last) / (name + path.suffix)).symlink_to(path)

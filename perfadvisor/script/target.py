@@ -33,13 +33,13 @@ from perfadvisor.protocol import (
     Status,
 )
 from perfadvisor.script import interpreter, summary
-from perfadvisor.script.outside import Network, tracking_variables
+from perfadvisor.script.network_policy import Network, tracking_variables
+from perfadvisor.script.preloading import END_OF_NOTES
 from perfadvisor.script.protection import Protection
 from perfadvisor.script.sandbox.plan import IN_MEMORY_FILE
 from perfadvisor.script.staging import LOST_PROBE, notebook_of, runnable
-from perfadvisor.script.template import END_OF_NOTES
+from perfadvisor.script.startup import SAW_PYTHON, SAW_TORCH, TOO_OLD
 from perfadvisor.worker.notebook import read_cells
-from perfadvisor.worker.probe.startup import SAW_PYTHON, SAW_TORCH, TOO_OLD
 
 #: For an interpreter to come as far as its `sitecustomize`.
 _FIRST_NOTE_SECONDS = 5
@@ -135,8 +135,8 @@ class ScriptTarget:
         launch.remedy = functools.partial(self._remedy, folder)
         launch.own_variables |= tracking_variables(folder)
         if mode.forked and (forking := self.forking):
-            launch.program, launch.template = forking.interpreter, [str(forking.notes)]
-            launch.template.append(json.dumps(protection.plan(self.scratch, {}, is_closed)))
+            launch.program, launch.fork_server = forking.interpreter, [str(forking.notes)]
+            launch.fork_server.append(json.dumps(protection.plan(self.scratch, {}, is_closed)))
             launch.may_fork = True
             old, new = forking.program, self.program
             if old != new:  # only the script's own arguments can have changed
@@ -165,12 +165,12 @@ class ScriptTarget:
 
     @property
     def _notes(self) -> Path:
-        (folder := self.scratch / "template").mkdir(exist_ok=True)
+        (folder := self.scratch / "fork-server").mkdir(exist_ok=True)
         if self.has_launcher:
             (folder / "imports").mkdir(exist_ok=True)
         return folder / "imports"
 
-    def plan_template(self, statuses: list[Status]) -> bool:
+    def plan_fork_server(self, statuses: list[Status]) -> bool:
         if not (self.protection and self.protection.method == "overlay"):
             return False
         if not self.has_launcher:
@@ -185,7 +185,7 @@ class ScriptTarget:
                 self.forking = Forking(self.program, *found)
         return self.forking is not None
 
-    def finish_template(self) -> None:
+    def finish_preloading(self) -> None:
         assert self.forking is not None
         with self.forking.notes.open("ab") as notes:
             notes.write(END_OF_NOTES)

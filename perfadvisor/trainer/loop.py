@@ -188,7 +188,7 @@ class Loop:
         stack, states = self.trainer.stack, {}
         for plugin in stack.plugins:
             if (own := plugin.call("save_state", training=stack.training)) is not None:
-                name = plugin.card().name
+                name = plugin.metadata().name
                 try:
                     own = checkpoints.decode(checkpoints.encode(own))
                 except Exception:

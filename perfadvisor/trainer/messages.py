@@ -15,7 +15,7 @@ from perfadvisor.workload.target import WorkloadTarget
 EVENTS_FILE, STOP_FILE = "events", "stop"
 
 
-class Plan(Message):
+class TrainPlan(Message):
     out: str
     steps: int | None = None
     resume_from: str | None = None
@@ -26,7 +26,7 @@ class Plan(Message):
 
 
 class TrainTarget(WorkloadTarget, kw_only=True):
-    plan: Plan
+    plan: TrainPlan
     optimizations: list[str]
 
     def launch(self, folder: Path, mode: Mode) -> Launch:

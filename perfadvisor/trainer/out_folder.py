@@ -89,12 +89,12 @@ class OutFolder:
             for file in (output.iterdir() if output.is_dir() else [output])
         ]
         names = (self.path / f"earlier-{number}" for number in itertools.count(1))
-        aside = next(name for name in names if not name.exists())
+        backup = next(name for name in names if not name.exists())
         for file in files:
-            target = aside / file.relative_to(self.path)
+            target = backup / file.relative_to(self.path)
             target.parent.mkdir(parents=True, exist_ok=True)
             file.rename(target)
-        return aside if files else None
+        return backup if files else None
 
     def claim(self, settings: dict[str, Any], origin: str | None) -> None:
         for kind in (".", "checkpoints", "best"):

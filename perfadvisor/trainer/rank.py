@@ -51,7 +51,7 @@ def _keep_curve(loop: Loop, proof: Proof) -> Curve:
 
     loop.after_step = after_step
     loop.draws_seed += proof.rerun
-    loop.trainer.sampler.seed += proof.rerun * proof.new_draws
+    loop.trainer.sampler.seed += proof.rerun * proof.different_rng
     return curve
 
 
@@ -62,7 +62,7 @@ def _train(
     tell = _report if peers.rank == 0 else lambda event: None
     for plugin in stack.plugins:
         if reason := plugin.why_unavailable(stack.training):
-            tell(Notice(f"{plugin.card().name} may have no effect: {reason}.", is_warning=True))
+            tell(Notice(f"{plugin.metadata().name} may have no effect: {reason}.", is_warning=True))
     if config.enable_profiling:
         trainer.steps_per_epoch = min(trainer.steps_per_epoch, config.profiling_iters_per_epoch)
     progress = resume(target, trainer, peers, lambda text: tell(Notice(text)))

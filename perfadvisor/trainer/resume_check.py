@@ -8,9 +8,9 @@ from perfadvisor.errors import BadInput, Failure
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.protocol import Sendable
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 from perfadvisor.results.training import Crash, Divergence, ResumeResult
-from perfadvisor.trainer.messages import Ended, Fingerprint, Plan, Started
+from perfadvisor.trainer.messages import Ended, Fingerprint, Started, TrainPlan
 from perfadvisor.trainer.running import RankDied, TrainingRun
 from perfadvisor.trainer.summary import training_header
 from perfadvisor.workload.target import WorkloadTarget
@@ -42,7 +42,7 @@ def first_divergence(unbroken: list[Fingerprint], resumed: list[Fingerprint]) ->
 def check_resume(
     scratch: Scratch,
     target: WorkloadTarget,
-    cards: Sequence[Card],
+    plugins: Sequence[PluginInfo],
     steps: int,
     crash_steps: Sequence[int],
     on_activity: Callable[[str], None],
@@ -53,7 +53,7 @@ def check_resume(
     if config.checkpoint_every >= crash_steps[-1]:
         config = config.model_copy(update={"checkpoint_every": every})
     config = config.model_copy(update={"save_checkpoint": True, "log_to_tensorboard": False})
-    training = TrainingRun(scratch, dataclasses.replace(target, config=config), cards)
+    training = TrainingRun(scratch, dataclasses.replace(target, config=config), plugins)
     whole, broken = scratch.new_folder(), scratch.new_folder()
     starts: list[int] = []
     fingerprints: dict[Path, list[Fingerprint]] = {whole: [], broken: []}
@@ -65,7 +65,7 @@ def check_resume(
             elif isinstance(event, Fingerprint):
                 fingerprints[folder].append(event)
 
-        plan = Plan(str(folder), steps, fingerprints=True, crash_at=crash_at)
+        plan = TrainPlan(str(folder), steps, fingerprints=True, crash_at=crash_at)
         return training.run(plan, note, saves_on_signal=False)
 
     resumed_at = []
@@ -90,7 +90,7 @@ def check_resume(
             "every crash came before the first checkpoint, so no resume was checked. Crash later."
         )
     divergence = first_divergence(fingerprints[whole], fingerprints[broken])
-    labels = [card.label for card in cards]
+    labels = [plugin.label for plugin in plugins]
     warnings = []
     if divergence and divergence.step <= min(filter(None, resumed_at)):
         warnings.append("It differs before any resume: this training does not repeat itself.")

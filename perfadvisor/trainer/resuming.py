@@ -27,8 +27,8 @@ def _choose(target: TrainTarget, trainer: Trainer, notice: Notice) -> Checkpoint
         state.restore(trainer, checkpoint)  # before anything is moved: it may not fit
         if changes := describe_changes(checkpoint["settings"], settings):
             notice(f"The checkpoint has other settings: {changes}.")
-        if aside := folder.set_aside():
-            notice(f"What {folder.path} held is now in {aside}.")
+        if backup := folder.set_aside():
+            notice(f"What {folder.path} held is now in {backup}.")
     elif found := checkpoints.newest_whole(folder, notice):
         path, checkpoint = found
         folder.require_same(checkpoint["settings"], settings)
@@ -64,7 +64,7 @@ def resume(target: TrainTarget, trainer: Trainer, peers: Peers, notice: Notice) 
         trainer.step()
     state.restore(trainer, checkpoint)
     for plugin in trainer.stack.plugins:
-        if states := checkpoint["plugins"].get(plugin.card().name):
+        if states := checkpoint["plugins"].get(plugin.metadata().name):
             own = states[peers.rank % len(states)]
             plugin.call("load_state", state=own, training=trainer.stack.training)
     progress = Progress(**checkpoint["course"])

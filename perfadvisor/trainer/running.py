@@ -10,9 +10,9 @@ from perfadvisor.errors import BadInput, Failure
 from perfadvisor.process.launcher import Processes
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.protocol import Mode, Sendable, decode
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 from perfadvisor.trainer import messages
-from perfadvisor.trainer.messages import Ended, Plan, Refused, Started, TrainTarget
+from perfadvisor.trainer.messages import Ended, Refused, Started, TrainPlan, TrainTarget
 from perfadvisor.workload.target import WorkloadTarget
 
 _POLL_SECONDS = 0.05
@@ -23,20 +23,22 @@ class RankDied(Failure):
 
 
 class TrainingRun:
-    def __init__(self, scratch: Scratch, target: WorkloadTarget, cards: Sequence[Card]) -> None:
-        self._scratch, self._target, self._cards = scratch, target, cards
+    def __init__(
+        self, scratch: Scratch, target: WorkloadTarget, plugins: Sequence[PluginInfo]
+    ) -> None:
+        self._scratch, self._target, self._plugins = scratch, target, plugins
         #: The signal that made the training save and stop.
         self.stopped_by: int | None = None
 
-    def _start(self, plan: Plan) -> Processes:
-        labels = [card.label for card in self._cards]
+    def _start(self, plan: TrainPlan) -> Processes:
+        labels = [plugin.label for plugin in self._plugins]
         target = TrainTarget(**vars(self._target), plan=plan, optimizations=labels)
         # Slurm signals every process of a job. Ours inherit this mask, so only we hear it, and
         # the ranks, their keepers and their loader workers all live until the checkpoint is saved.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:
             mode = Mode(pin_allocator=False, show_output=True)
-            return Processes(self._scratch, target, self._cards, mode)
+            return Processes(self._scratch, target, self._plugins, mode)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
@@ -56,7 +58,9 @@ class TrainingRun:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def run(self, plan: Plan, tell: Callable[[Sendable], None], saves_on_signal: bool) -> Ended:
+    def run(
+        self, plan: TrainPlan, tell: Callable[[Sendable], None], saves_on_signal: bool
+    ) -> Ended:
         with contextlib.ExitStack() as opened:
             ranks = opened.enter_context(contextlib.closing(self._start(plan)))
             events = opened.enter_context((ranks.folder / messages.EVENTS_FILE).open("rb"))

@@ -15,7 +15,15 @@ from dataclasses import replace
 from typing import Any
 
 from perfadvisor import protocol
-from perfadvisor.protocol import Answer, CheckReport, CheckSteps, Reading, Request, Status, TakeTurn
+from perfadvisor.protocol import (
+    Answer,
+    BlockTiming,
+    CheckReport,
+    CheckSteps,
+    Request,
+    RunBlock,
+    Status,
+)
 from perfadvisor.worker import limits, process
 from perfadvisor.worker.checking.batch_norm import accurate_batch_norm
 from perfadvisor.worker.checking.casts import watch_casts
@@ -23,10 +31,10 @@ from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.checking.rounding import Rounding
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import load
+from perfadvisor.worker.profiling import answers
+from perfadvisor.worker.profiling.padding import Tokens
 from perfadvisor.worker.ranges import operator_ranges
 from perfadvisor.worker.status import forget_peak, status
-from perfadvisor.worker.study import answers
-from perfadvisor.worker.study.padding import Tokens
 from perfadvisor.worker.switching import Switchboard, can_switch
 from perfadvisor.worker.torch_compat import emptying_loader_queues, has_compiled
 from perfadvisor.worker.tracing import Tracer
@@ -93,8 +101,8 @@ class Agent:
             found = self._complete(status(self._phases.stack, self._has_stepped))
             return replace(found, node=self._instructions.node)
         process.signal_children(signal.SIGCONT)
-        if isinstance(request, TakeTurn):
-            return (yield from self._turn(request))
+        if isinstance(request, RunBlock):
+            return (yield from self._run_block(request))
         if isinstance(request, CheckSteps):
             return (yield from self._check_steps(request))
         if isinstance(request, protocol.WatchCasts):
@@ -108,26 +116,26 @@ class Agent:
             return (yield from self._ask_plugin(request.plugin))
         return (yield from answers.answer(self._phases, request, process.own_folder()))
 
-    def _turn(self, turn: TakeTurn) -> Generator[None, None, Reading]:
+    def _run_block(self, block: RunBlock) -> Generator[None, None, BlockTiming]:
         clock, ranges = self._phases.clock, self._phases.ranges
-        if turn.core is not None:
-            process.move_to_core(turn.core + self._training.rank * self._training.cores)
+        if block.core is not None:
+            process.move_to_core(block.core + self._training.rank * self._training.cores)
         with contextlib.ExitStack() as opened:
             opened.enter_context(ranges.around_steps("stack " + self._instructions.label))
-            tracer = Tracer(self._phases, turn.trace_into) if turn.trace_into else None
-            with emptying_loader_queues() if turn.empties_queue else contextlib.nullcontext():
-                for _ in range(turn.lead_in):
+            tracer = Tracer(self._phases, block.trace_into) if block.trace_into else None
+            with emptying_loader_queues() if block.empties_queue else contextlib.nullcontext():
+                for _ in range(block.lead_in):
                     yield
             if tracer:
                 opened.enter_context(tracer.record())
-            if turn.measured:
+            if block.measured:
                 opened.enter_context(ranges.around_steps("PROFILE"))
-            if turn.measured and self._instructions.mode.profiling.op_ranges:
+            if block.measured and self._instructions.mode.profiling.op_ranges:
                 opened.enter_context(operator_ranges(clock.synchronize))
             self.samples = 0
             self.tokens.start(self._training)
-            clock.start(turn.by_phase)
-            for _ in range(turn.steps):
+            clock.start(block.by_phase)
+            for _ in range(block.steps):
                 yield
             self._has_stepped = True
             return replace(clock.stop(), samples=self.samples, tokens=self.tokens.stop())

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from perfadvisor.hooks import Training
-from perfadvisor.protocol import Lap, Reading
+from perfadvisor.protocol import BlockTiming, Lap
 
 OTHER = "other"
-_ASIDE = ""
+_PAUSED = ""
 
 
 def _page_faults() -> int:
@@ -28,8 +28,8 @@ class Clock:
         self._training = training
         self.phase = OTHER
         self._marks: list[tuple[str, Any]] | None = None
-        self._aside: list[tuple[str, float]] | None = None
-        self._aside_since: tuple[str, float] | None = None
+        self._pauses: list[tuple[str, float]] | None = None
+        self._paused_since: tuple[str, float] | None = None
         #: At the end of each step: how many marks and stops there had been.
         self._laps: list[tuple[int, int]] = []
         self._started = 0.0
@@ -54,48 +54,48 @@ class Clock:
     def switch(self, phase: str) -> str:
         """Charge the time from now on to `phase`, and return the phase before."""
         previous, self.phase = self.phase, phase
-        if self._aside_since is None:
+        if self._paused_since is None:
             self._mark(phase)
         return previous
 
     @property
-    def aside(self) -> str:
+    def pause_kind(self) -> str:
         """Why the clock is stopped, if it is."""
-        since = self._aside_since
+        since = self._paused_since
         return since[0] if since else ""
 
-    def step_aside(self, kind: str) -> None:
+    def pause(self, kind: str) -> None:
         """Stop the clock for work that is no part of a steady step."""
-        if self.aside not in ("", kind):
-            self.step_back()
-        if self._aside is not None and self._aside_since is None:
+        if self.pause_kind not in ("", kind):
+            self.resume()
+        if self._pauses is not None and self._paused_since is None:
             self.synchronize()
-            self._mark(_ASIDE)
-            self._aside_since = (kind, time.perf_counter())
+            self._mark(_PAUSED)
+            self._paused_since = (kind, time.perf_counter())
 
-    def step_back(self) -> None:
-        if self._aside is not None and self._aside_since is not None:
+    def resume(self) -> None:
+        if self._pauses is not None and self._paused_since is not None:
             self.synchronize()
-            kind, since = self._aside_since
-            self._aside.append((kind, time.perf_counter() - since))
-            self._aside_since = None
+            kind, since = self._paused_since
+            self._pauses.append((kind, time.perf_counter() - since))
+            self._paused_since = None
             self._mark(self.phase)
 
     def bookmark(self, kind: str) -> Callable[[], None]:
         """While the clock is stopped. Returns what keeps it stopped from then on, for `kind`."""
-        marks, aside, since = self._marks, self._aside, self._aside_since
-        counts = len(marks or ()), len(aside or ())
+        marks, pauses, since = self._marks, self._pauses, self._paused_since
+        counts = len(marks or ()), len(pauses or ())
 
         def go_back() -> None:
-            if aside is not None and since and aside is self._aside:
-                del (marks or [])[counts[0] :], aside[counts[1] :]
-                self._aside_since = kind, since[1]
+            if pauses is not None and since and pauses is self._pauses:
+                del (marks or [])[counts[0] :], pauses[counts[1] :]
+                self._paused_since = kind, since[1]
 
         return go_back
 
     def start(self, by_phase: bool) -> None:
         self._marks = [] if by_phase else None
-        self._aside, self._laps = [], []
+        self._pauses, self._laps = [], []
         self._faults = _page_faults()
         self.synchronize()
         self._started = time.perf_counter()
@@ -104,25 +104,27 @@ class Clock:
     def lap(self) -> None:
         """At the end of a step, if the steps are to be told apart."""
         self._mark(self.phase)
-        self._laps.append((len(self._marks or ()) - 1, len(self._aside or ())))
+        self._laps.append((len(self._marks or ()) - 1, len(self._pauses or ())))
 
-    def stop(self) -> Reading:
-        self.step_back()
-        self._mark(_ASIDE)
+    def stop(self) -> BlockTiming:
+        self.resume()
+        self._mark(_PAUSED)
         self.synchronize()
         seconds = time.perf_counter() - self._started
-        marks, aside = self._marks or [], self._aside or []
-        reading = Reading(seconds, _sums(_stretches(marks)), aside, _page_faults() - self._faults)
+        marks, pauses = self._marks or [], self._pauses or []
+        reading = BlockTiming(
+            seconds, _sums(_stretches(marks)), pauses, _page_faults() - self._faults
+        )
         for (first, earlier), (last, later) in zip([(0, 0), *self._laps], self._laps):
             phases = _sums(_stretches(marks[first : last + 1]))
-            reading.laps.append(Lap(phases, _sums(aside[earlier:later])))
-        self._marks = self._aside = None
+            reading.laps.append(Lap(phases, _sums(pauses[earlier:later])))
+        self._marks = self._pauses = None
         return reading
 
 
 def _stretches(marks: list[tuple[str, Any]]) -> Iterator[tuple[str, float]]:
     for (phase, begin), (_, end) in zip(marks, marks[1:]):
-        if phase != _ASIDE:
+        if phase != _PAUSED:
             yield phase, end - begin if isinstance(begin, float) else begin.elapsed_time(end) / 1000
 
 

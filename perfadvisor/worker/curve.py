@@ -46,7 +46,7 @@ class Curve:
         repeatable.seed_step(self._seed_for(), 0, 0, self._training.device)
 
     @contextlib.contextmanager
-    def own_draws(self) -> Iterator[None]:
+    def isolated_rng(self) -> Iterator[None]:
         """Around a forward pass. Layouts and compilers change dropout's masks, so reruns do too."""
         self._forwards += 1
         seed = self._seed_for(self._forwards, self._proof.rerun)
@@ -83,9 +83,9 @@ class Curve:
     def write(self) -> None:
         losses = [sum(map(float, step)) if step else None for step in self._unwritten]
         news = list(self._training.stepped_aside.items())[self._asides :]
-        aside = [(self._steps - 1, name, why) for name, why in news]
+        fallbacks = [(self._steps - 1, name, why) for name, why in news]
         status = None if self._written_at else self._status()
         self._unwritten, self._written_at = [], time.monotonic()
         self._asides += len(news)
         with (process.own_folder() / f"{CURVE_FILE}-{self._training.rank}").open("ab") as file:
-            file.write(encode(CurvePart(self._training.rank, losses, aside, status)))
+            file.write(encode(CurvePart(self._training.rank, losses, fallbacks, status)))

@@ -1,6 +1,6 @@
 """Reads plugins' cards for the coordinator, which imports neither torch nor any plugin.
 
-    describe ANSWERS machine|cards LOCATION...
+    describe ANSWERS machine|plugins LOCATION...
 
 The first answer is the machine, or null. Each is written at once, so that the coordinator can
 tell which plugin crashed or hung.
@@ -52,9 +52,9 @@ def _machine() -> tuple[Machine, Training]:
 def describe(location: str, training: Training | None = None) -> Description:
     try:
         plugin = Plugin(location)
-        card = dataclasses.asdict(plugin.card())
+        metadata = dataclasses.asdict(plugin.metadata())
         return Description(
-            card, plugin.call("unavailable", training=training) if training else None
+            metadata, plugin.call("unavailable", training=training) if training else None
         )
     except (Exception, SystemExit) as error:
         return Description(error=describe_error(error), traceback=traceback.format_exc())

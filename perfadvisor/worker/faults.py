@@ -17,7 +17,7 @@ from pathlib import Path
 
 from perfadvisor.protocol import FOLDER_VARIABLE, Fault, decode, encode
 from perfadvisor.worker import notebook
-from perfadvisor.worker.process import is_users_file
+from perfadvisor.worker.process import is_user_file
 
 #: What perfadvisor itself needs, and so what a plugin may take for granted.
 OUR_PYTHON, OUR_TORCH = (3, 11), (2, 11)
@@ -42,7 +42,7 @@ def describe_error(error: BaseException) -> str:
     message = lines[-1] if lines[0].startswith(("Caught ", "-- Process ")) else lines[0]
     text = f"{type(error).__name__}: {message[:400]}".rstrip(": ")
     stack = [*traceback.extract_stack(), *traceback.extract_tb(error.__traceback__)]
-    frames = [frame for frame in stack if is_users_file(frame.filename)]
+    frames = [frame for frame in stack if is_user_file(frame.filename)]
     return f"{text} ({_place(frames[-1].filename, frames[-1].lineno or 0)})" if frames else text
 
 

@@ -62,7 +62,7 @@ class Plugin:
         self.has_to_watch = "watch" in self.hooks
         self._own: dict[str, Any] = {"choice": choice}
         if any("settings" in impl.argnames for impl in self.hooks.values()):
-            self._own["settings"] = {**self.card().settings, **(settings or {})}
+            self._own["settings"] = {**self.metadata().settings, **(settings or {})}
 
     def _refuse_dead_hooks(self, manager: pluggy.PluginManager) -> None:
         """A hook that is never called would be measured as an optimization that does nothing."""
@@ -79,11 +79,11 @@ class Plugin:
                 nearest = difflib.get_close_matches(hook, HOOKS, n=1, cutoff=0)[0]
                 raise PluginError(f"{name} is not a hook; the nearest is {_PREFIX}{nearest}")
 
-    def card(self) -> Optimization:
-        card = self.call("describe")
-        if not isinstance(card, Optimization):
+    def metadata(self) -> Optimization:
+        metadata = self.call("describe")
+        if not isinstance(metadata, Optimization):
             raise PluginError("it needs a perfadvisor_describe hook that returns an Optimization")
-        return card
+        return metadata
 
     def call(self, hook: str, **arguments: Any) -> Any:
         if hook not in self.hooks:

@@ -170,7 +170,7 @@ def control_groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
 
 
 @functools.cache
-def is_users_file(filename: str) -> bool:
+def is_user_file(filename: str) -> bool:
     return bool(_CELL.search(filename)) or not (
         filename.startswith("<")
         or "-packages/" in filename + os.path.realpath(filename)

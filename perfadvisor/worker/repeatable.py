@@ -92,15 +92,15 @@ def _keep_all(
 
 def switch_dropout_off() -> None:
     """Dropout masks depend on memory format and on compiling, even from one seed."""
-    stand_ins: dict[str, Any] = dict.fromkeys(_DROPOUTS, _keep_all)
-    stand_ins["scaled_dot_product_attention"] = torch_compat.attention_without_dropout
-    real = {name: getattr(functional, name) for name in stand_ins}
+    placeholders: dict[str, Any] = dict.fromkeys(_DROPOUTS, _keep_all)
+    placeholders["scaled_dot_product_attention"] = torch_compat.attention_without_dropout
+    real = {name: getattr(functional, name) for name in placeholders}
     # In a template's fork, libraries have already imported them by name.
     for title, module in list(sys.modules.items()):
         is_library = type(module) is ModuleType and title.partition(".")[0] != "torch"
-        for name in stand_ins if module is functional or is_library else ():
+        for name in placeholders if module is functional or is_library else ():
             if vars(module).get(name) is real[name]:
-                setattr(module, name, stand_ins[name])
+                setattr(module, name, placeholders[name])
 
 
 def seed_loaders(variant: int = 0) -> None:

@@ -66,5 +66,5 @@ def status(stack: Stack, has_stepped: bool = True) -> Status:
         loader_workers=max((loader.num_workers for loader in training.loaders), default=0),
         prefetch_factor=max((each.prefetch_factor or 0 for each in training.loaders), default=0),
         details=[str(detail) if detail else None for detail in details],
-        preempted=[each and (each[0].card().name, each[1]) for each in preempted],
+        preempted=[each and (each[0].metadata().name, each[1]) for each in preempted],
     )

@@ -21,7 +21,7 @@ from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch
 
 from perfadvisor.patching import holders_of
-from perfadvisor.worker.process import free_host_bytes, is_users_file
+from perfadvisor.worker.process import free_host_bytes, is_user_file
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
@@ -88,10 +88,10 @@ def free_bytes(device: torch.device, ranks: int) -> int:
     return int(torch.cuda.mem_get_info(device)[0] + unused)
 
 
-def users_line() -> str:
+def current_user_line() -> str:
     """The innermost line of the user's own that is running, or else of a library's but torch's."""
     frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
-    places = [each for each in frames if is_users_file(each[0]) or "/models/" in each[0]]
+    places = [each for each in frames if is_user_file(each[0]) or "/models/" in each[0]]
     return f"{places[0][0].rpartition('/')[2]}:{places[0][1]}" if places else ""
 
 
@@ -500,6 +500,6 @@ def hide_from_compile(codes: Iterable[CodeType]) -> None:
             frames.skip_code(code)
 
 
-def compile_with_eager_draws() -> None:
+def compile_with_eager_rng() -> None:
     """Compiled code then draws its random numbers as uncompiled code does."""
     importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]

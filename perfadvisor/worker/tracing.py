@@ -82,7 +82,7 @@ class Tracer:
             if not torch.compiler.is_compiling() and self._phases.clock.phase != "data":
                 caller = sys._getframe(1)
                 is_there = owner is not torch.Tensor or args[0].device == self._training.device
-                if is_there and process.is_users_file(caller.f_code.co_filename):
+                if is_there and process.is_user_file(caller.f_code.co_filename):
                     self._reads[caller.f_code.co_filename, caller.f_lineno, name.strip("_")] += 1
             return original(*args, **kwargs)
 
@@ -120,7 +120,7 @@ class Tracer:
     def _save(self, faults: tuple[float, float], steps: int) -> None:
         reads = [(*place, count / steps) for place, count in self._reads.most_common(5)]
         facts = {
-            "optimizations": [plugin.card().name for plugin in self._phases.stack.plugins],
+            "optimizations": [plugin.metadata().name for plugin in self._phases.stack.plugins],
             "page_faults": faults[0],
             "page_fault_ms": faults[1],
             "allocator_is_tuned": "MALLOC_TRIM_THRESHOLD_" in os.environ,

@@ -18,7 +18,7 @@ from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
-from perfadvisor.worker.study.loading import follow_loaders
+from perfadvisor.worker.profiling.loading import follow_loaders
 from perfadvisor.worker.torch_compat import never_time_out
 from perfadvisor.workload.peers import Peers
 from perfadvisor.workload.target import WorkloadTarget
@@ -40,7 +40,7 @@ def start(instructions: Instructions, timeout: float | None = None) -> tuple[Tra
     peers = Peers(placement, rank, timeout)
     training = Training(peers.device, "workload", rank, placement.ranks, placement.cores_per_rank)
     mode = instructions.mode
-    check = Check(training, mode.spare_bytes, mode.may_draw) if mode.checking else None
+    check = Check(training, mode.spare_bytes, mode.may_use_rng) if mode.checking else None
     stack = Stack((Plugin(**vars(spec)) for spec in instructions.plugins), training)
     phases = Phases(stack, instructions.mode.profiling.sync_ranges)
     trainer = Trainer(target.config, Path(data.folder), data.classes, phases, check)
@@ -50,7 +50,7 @@ def start(instructions: Instructions, timeout: float | None = None) -> tuple[Tra
 
 
 def _obey(instructions: Instructions) -> None:
-    if instructions.mode.studying:
+    if instructions.mode.live_profile:
         follow_loaders(process.own_folder())
     trainer, peers = start(instructions)
     losses: list[torch.Tensor] = []

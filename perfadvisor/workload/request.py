@@ -20,7 +20,7 @@ CONFIG_VERSION = 1
 Layer = tuple[dict[str, Any], str]
 
 
-class Request(BaseModel):
+class WorkloadOptions(BaseModel):
     """The workload's flags as they were given. None leaves the choice to us."""
 
     config: str | None = None

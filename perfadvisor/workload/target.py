@@ -127,10 +127,10 @@ class WorkloadTarget(Message):
         config = self.config.model_dump(mode="json")
         return {"config": config, "ranks": self.placement.ranks, "time_waiting": self.time_waiting}
 
-    def plan_template(self, statuses: list[Status]) -> bool:
+    def plan_fork_server(self, statuses: list[Status]) -> bool:
         return not profiler_attached()
 
-    def finish_template(self) -> None:
+    def finish_preloading(self) -> None:
         pass
 
     def settings(self) -> dict[str, Any]:

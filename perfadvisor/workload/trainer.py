@@ -150,13 +150,13 @@ class Trainer:
 
     def _next_batch(self, epoch: int, iteration: int) -> tuple[torch.Tensor, torch.Tensor]:
         if iteration == 0 or self._batches is None:
-            self.phases.clock.step_aside(EPOCH_START)
+            self.phases.clock.pause(EPOCH_START)
             self._batches = None  # lets the last epoch's workers end
             self.sampler.set_epoch(epoch)
             self.sampler.skip = iteration * self.config.batch_size // self.sampler.num_replicas
             self._batches = iter(self.loader)
         batch = next(self._batches)
-        self.phases.clock.step_back()
+        self.phases.clock.resume()
         if self.check:
             self.check.saw_loaded(batch)
         batch = self.stack.chain("batch", "batch", batch)

@@ -15,10 +15,10 @@ from torch.utils.checkpoint import checkpoint
 
 import perfadvisor as api
 from perfadvisor.findings import Outside
-from perfadvisor.measure.whole_run import Watching, locator, split_time
+from perfadvisor.measure.between_steps import ObservedRun, locator, split_time
 from perfadvisor.protocol import Lap
-from perfadvisor.worker.study.messages import Frame, Padding, Sample, Watched
-from perfadvisor.worker.study.padding import add_padding, candidates
+from perfadvisor.worker.profiling.messages import Frame, Padding, Sample, Watched
+from perfadvisor.worker.profiling.padding import add_padding, candidates
 
 HEAD = "import copy, sys, time, torch\nfrom torch import nn\n"
 
@@ -376,11 +376,11 @@ def watching(pauses, steps, before=10, epoch=None):
     """`pauses` has, by step, the seconds of each kind."""
     laps, samples = [], []
     for step in range(steps):
-        aside = dict(pauses.get(step, {}))
-        laps.append(Lap({"forward": 0.009, "other": 0.001 + aside.pop("", 0)}, aside))
+        pauses = dict(pauses.get(step, {}))
+        laps.append(Lap({"forward": 0.009, "other": 0.001 + pauses.pop("", 0)}, pauses))
         stack = [Frame("train.py", 9, "main", True)]
         samples += [Sample(step, kind, stack, True, s) for kind, s in pauses.get(step, {}).items()]
-    return Watching(before, epoch, [Watched(laps, samples, 0, 0.0, Padding(), 0)])
+    return ObservedRun(before, epoch, [Watched(laps, samples, 0, 0.0, Padding(), 0)])
 
 
 @pytest.mark.parametrize(

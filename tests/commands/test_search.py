@@ -5,7 +5,7 @@ import yaml
 from helpers import SMALL, make_job, result_of, squeezed, write_plugin
 
 from perfadvisor.commands.search import _write_winner
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 
 
 def test_search_leaves_a_config_that_train_takes(images):
@@ -27,7 +27,7 @@ def test_search_leaves_a_config_that_train_takes(images):
 
 
 def test_train_takes_the_winners_from_a_config_however_noisy_the_machine(images):
-    winners = [Card(name="batch_augment"), Card(name="threads", choice="1")]
+    winners = [PluginInfo(name="batch_augment"), PluginInfo(name="threads", choice="1")]
     _write_winner(make_job([]), winners, [Path("best.yaml")])
     assert yaml.safe_load(Path("best.yaml").read_text())["opt"] == ["batch_augment", "threads=1"]
     flags = [*SMALL, "--data", images, "--out", "o", "--steps", 2]

@@ -1,11 +1,11 @@
 """A framework's own options go into the call that was observed, or onto the command line."""
 
 import pytest
-from edit_helpers import arguments, card, edited, site, status_of, write
+from edit_helpers import arguments, edited, plugin_info, site, status_of, write
 
 from perfadvisor.protocol import Framework, Observation, Option
-from perfadvisor.results.cards import Card
-from perfadvisor.script.editing.ways import advise
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.script.editing.methods import advise
 
 OPTIONS = {
     "amp": {"bf16": "True"},
@@ -44,17 +44,17 @@ def configured(source, call, command_options=(), is_direct=True, options=OPTIONS
 )
 def test_options_go_into_the_observed_call_and_keep_the_users_choices(given, names, expected):
     seen = configured(f"other = SFTConfig()\nown = SFTConfig({given})", f"SFTConfig({given})")
-    code = edited(seen, *(card(*name.split("=")) for name in names))
+    code = edited(seen, *(plugin_info(*name.split("=")) for name in names))
     assert code == (f"other = SFTConfig()\nown = SFTConfig({expected})" if expected else "")
 
 
 def test_fp16_never_gets_the_option_for_bf16():
     seen = configured("SFTConfig()", "SFTConfig()", options={"amp": {"bf16": "True"}})
-    assert edited(seen, card("amp", "fp16")) == ""
+    assert edited(seen, plugin_info("amp", "fp16")) == ""
 
 
 def test_a_third_partys_option_goes_into_its_frameworks_call():
-    mine = Card(name="mine", framework_options={"transformers": "TrainingArguments(x=1)"})
+    mine = PluginInfo(name="mine", framework_options={"transformers": "TrainingArguments(x=1)"})
     assert edited(configured("SFTConfig()", "SFTConfig()"), mine) == "SFTConfig(x=1)"
 
 
@@ -69,7 +69,10 @@ def test_a_third_partys_option_goes_into_its_frameworks_call():
 def test_options_of_a_call_that_a_parser_makes_go_onto_the_command_line(given, expected):
     options = [Option(f"--{name}", "value", name) for name in ("bf16", "use_cpu")]
     seen = configured("parser.parse()", "parser.parse()", options, is_direct=False)
-    assert arguments(seen, given, card("amp")) == expected and edited(seen, card("amp")) == ""
+    assert (
+        arguments(seen, given, plugin_info("amp")) == expected
+        and edited(seen, plugin_info("amp")) == ""
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,12 +82,12 @@ def test_options_of_a_call_that_a_parser_makes_go_onto_the_command_line(given, e
 def test_a_config_gets_a_new_key_only_if_it_lacks_it(keys, expected):
     options = [Option("+trainer.", "open", "TrainingArguments"), *keys]
     seen = configured("instantiate(c)", "instantiate(c)", options, is_direct=False)
-    assert arguments(seen, "", card("amp", "fp16")) == expected
+    assert arguments(seen, "", plugin_info("amp", "fp16")) == expected
 
 
 def test_an_option_that_nothing_can_set_is_named():
     seen = configured("parser.parse()", "parser.parse()", is_direct=False)
-    [advice], _ = advise(seen, [card("amp")])
+    [advice], _ = advise(seen, [plugin_info("amp")])
     assert (advice.code, advice.in_patch) == ("SFTConfig(..., bf16=True)", False)
 
 
@@ -105,4 +108,4 @@ def test_an_option_that_nothing_can_set_is_named():
     ],
 )
 def test_a_callback_is_defined_before_the_call_under_a_free_name(source, expected):
-    assert edited(configured(source, ".train()"), card("fused_adam")) == expected
+    assert edited(configured(source, ".train()"), plugin_info("fused_adam")) == expected

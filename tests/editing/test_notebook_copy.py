@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 import pytest
-from edit_helpers import card, site, status_of
+from edit_helpers import plugin_info, site, status_of
 
 from perfadvisor.protocol import Observation
-from perfadvisor.script.editing.ways import Plan, ways_of
+from perfadvisor.script.editing.methods import EditPlan, methods_for
 from perfadvisor.script.editing.writing import on_the_copy, write_edits
 
 SOURCES = [
@@ -41,7 +41,7 @@ def written(patch_file, *cards):
         Observation("loader", [site("DataLoader(rows)", file="work/data.py")]),
     )
     command, warnings = ["python", f"./{ORIGINAL}"], []
-    plan = Plan(seen, command, [ways_of(seen, command, each)[0][0] for each in cards])
+    plan = EditPlan(seen, command, [methods_for(seen, command, each)[0][0] for each in cards])
     patch = write_edits(plan, Path(patch_file), warnings)
     assert on_the_copy(command, patch) == ["python", patch.notebook]
     return patch, " ".join(warnings)
@@ -49,7 +49,9 @@ def written(patch_file, *cards):
 
 def test_the_copy_differs_only_in_the_edited_lines_and_their_cells_outputs():
     cells, before = write_notebook(), ORIGINAL.read_bytes()
-    patch, warnings = written("p.patch", card("nhwc"), card("fused_sgd"), card("amp"))
+    patch, warnings = written(
+        "p.patch", plugin_info("nhwc"), plugin_info("fused_sgd"), plugin_info("amp")
+    )
     assert (patch.notebook, patch.diff, warnings) == ("work/train.optimized.ipynb", None, "")
     copy = json.loads(Path(patch.notebook).read_text())
     assert ["".join(cell["source"]) for cell in copy["cells"][1:5]] == [
@@ -71,7 +73,7 @@ def test_only_an_earlier_copy_is_overwritten(name):
     Path("work/mine.ipynb").write_text("{}")
     before = Path(name).read_bytes()
     for _ in range(2):
-        patch, warnings = written(name, card("nhwc"))
+        patch, warnings = written(name, plugin_info("nhwc"))
         assert patch.notebook == name.replace(".ipynb", "-2.ipynb")
         assert f"{name} is not an earlier copy" in warnings and Path(name).read_bytes() == before
 
@@ -79,7 +81,7 @@ def test_only_an_earlier_copy_is_overwritten(name):
 @pytest.mark.parametrize(("given", "diff"), [("p.diff", "p.diff"), ("new.ipynb", "new.patch")])
 def test_the_files_that_a_notebook_imports_get_a_patch(given, diff):
     write_notebook()
-    patch, warnings = written(given, card("nhwc"), card("workers", "2"))
+    patch, warnings = written(given, plugin_info("nhwc"), plugin_info("workers", "2"))
     assert patch.diff == diff and "ipynb" not in Path(diff).read_text()
     assert "+loader = DataLoader(rows, num_workers=2)" in Path(diff).read_text()
     assert ("is in another folder" in warnings) == (given == "new.ipynb")

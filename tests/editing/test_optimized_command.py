@@ -4,33 +4,37 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from edit_helpers import card, site, status_of, write
+from edit_helpers import plugin_info, site, status_of, write
 from helpers import ENVIRONMENT
 
 from perfadvisor import Edit
 from perfadvisor.process.worker import OutOfTime
 from perfadvisor.protocol import Observation, Option
 from perfadvisor.report.ladder_page import ladder_page
-from perfadvisor.results.cards import Card
-from perfadvisor.results.races import LadderResult, Rung
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.results.timing import LadderResult, Rung
 from perfadvisor.script.editing import patching
 from perfadvisor.script.editing.confirming import Confirmation
 from perfadvisor.script.target import ScriptTarget
 
-WORKERS, FUSED, WORDS = card("workers", "2"), card("fused_sgd"), Card(name="words", choice="7")
+WORKERS, FUSED, WORDS = (
+    plugin_info("workers", "2"),
+    plugin_info("fused_sgd"),
+    PluginInfo(name="words", choice="7"),
+)
 
 
 def model_edit(**more):
-    return Card(name="mine", patch=[Edit("model", "{model}.eval()")], **more)
+    return PluginInfo(name="mine", patch=[Edit("model", "{model}.eval()")], **more)
 
 
 @pytest.fixture
 def hand_over(monkeypatch, tmp_path):
-    def call(*cards, patch="p.patch", failing=(), is_late=False):
-        def objection(self, ways):
+    def call(*stack, patch="p.patch", failing=(), is_late=False):
+        def objection(self, methods):
             if is_late:
                 raise OutOfTime
-            if any(way.card.name in failing for way in ways):
+            if any(method.plugin.name in failing for method in methods):
                 return "it fails"
             self.numerics = "same"
 
@@ -47,10 +51,10 @@ def hand_over(monkeypatch, tmp_path):
         rungs = [Rung(name="baseline", verdict="baseline")]
         result = LadderResult(environment=ENVIRONMENT, settings={}, rungs=rungs)
 
-        def run_words(cards):
-            return ["perfadvisor", "run", "--opt", ",".join(each.label for each in cards), "--"]
+        def run_words(stack):
+            return ["perfadvisor", "run", "--opt", ",".join(each.label for each in stack), "--"]
 
-        edits = patching.prepare(cards, status, runner, bool(patch), result.warnings)
+        edits = patching.prepare(stack, status, runner, bool(patch), result.warnings)
         patching.deliver(edits, result, patch and Path(patch), run_words)
         return result
 
@@ -58,7 +62,7 @@ def hand_over(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cards", "how", "plugins", "options"),
+    ("stack", "how", "plugins", "options"),
     [
         ([WORKERS, FUSED], {}, "", " --jobs 2"),
         ([WORKERS, FUSED, WORDS], {}, "words=7", " --jobs 2"),
@@ -72,12 +76,12 @@ def hand_over(monkeypatch, tmp_path):
             "fused_sgd,mine",
             "",
         ),
-        ([WORKERS, Card(name="w", requires=["workers"])], {}, "workers=2,w", " --jobs 2"),
+        ([WORKERS, PluginInfo(name="w", requires=["workers"])], {}, "workers=2,w", " --jobs 2"),
     ],
 )
-def test_what_no_edit_reaches_is_turned_on_by_run(hand_over, cards, how, plugins, options):
+def test_what_no_edit_reaches_is_turned_on_by_run(hand_over, stack, how, plugins, options):
     run = f"perfadvisor run --opt {plugins} -- " if plugins else ""
-    assert " ".join(hand_over(*cards, **how).optimized_command) == f"{run}python train.py{options}"
+    assert " ".join(hand_over(*stack, **how).optimized_command) == f"{run}python train.py{options}"
     assert not Path("p.patch").exists() or "eval" not in Path("p.patch").read_text()
 
 

@@ -9,7 +9,7 @@ import pynvml
 import pytest
 
 from perfadvisor.measure import interference
-from perfadvisor.measure.turns import Pace, pace_for
+from perfadvisor.measure.blocks import BlockSize, block_size_for
 from perfadvisor.protocol import Gpu, Status
 from perfadvisor.worker import process
 
@@ -105,9 +105,9 @@ def test_a_cpu_hog_is_reported(monkeypatch):
 
 
 def test_two_workers_must_fit_in_host_and_gpu_memory():
-    def status(resident, reserved=None):
+    def status(idle, reserved=None):
         gpu = reserved and Gpu("", "a", None, free_bytes=10 * 2**30, reserved_bytes=reserved)
-        return Status("cuda", "", "", gpu=gpu, resident_bytes=resident, free_bytes=2**34)
+        return Status("cuda", "", "", gpu=gpu, resident_bytes=idle, free_bytes=2**34)
 
     assert interference.second_worker_fits([status(2**20, 4 * 2**30)])
     assert not interference.second_worker_fits([status(2**20, 4 * 2**30)] * 2)
@@ -115,5 +115,9 @@ def test_two_workers_must_fit_in_host_and_gpu_memory():
 
 
 def test_a_loader_bound_turn_is_whole_cycles_of_its_workers():
-    assert pace_for("cpu", 0.2, loader_workers=3, loader_share=0.6) == Pace(steps=3, lead_in=3)
-    assert pace_for("cuda", 0.02, loader_workers=6, loader_share=0) == Pace(steps=24, lead_in=1)
+    assert block_size_for("cpu", 0.2, loader_workers=3, loader_share=0.6) == BlockSize(
+        steps=3, lead_in=3
+    )
+    assert block_size_for("cuda", 0.02, loader_workers=6, loader_share=0) == BlockSize(
+        steps=24, lead_in=1
+    )

@@ -3,8 +3,8 @@ from fake_worker import World
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfadvisor.measure.screen import Screen
-from perfadvisor.results.cards import Card
+from perfadvisor.measure.benchmark.in_process import InProcessBenchmark
+from perfadvisor.results.plugin_info import PluginInfo
 
 FACTORS = {"fast": 0.5, "slow": 1.5, "flat": 1.0, "noisy": 0.97, "wrong": 0.2, "clash": 0.5}
 KINDS = [*FACTORS, "crash", "missing", "on", "idle", "diverges", "modern"]
@@ -13,11 +13,13 @@ KINDS = [*FACTORS, "crash", "missing", "on", "idle", "diverges", "modern"]
 def climb(kinds, keep_all=False, done=(), each=False, most_workers=99, switch=False, **fields):
     """Each optimization's name says how it behaves."""
     names = {f"{kind}{number}": kind for number, kind in enumerate(kinds)}
-    cards = [Card(name=n, location=n, summary=k, **fields.get(n, {})) for n, k in names.items()]
+    plugins = [
+        PluginInfo(name=n, location=n, summary=k, **fields.get(n, {})) for n, k in names.items()
+    ]
     effects = {(name,): FACTORS.get(kind, 1) for name, kind in names.items()}
     world = World(effects, {n: 0.1 for n, k in names.items() if k == "noisy"}, most_workers)
     world.switchable = set(names) if switch else set()
-    return world.climb(cards, seconds=200, done=done, keep_all=keep_all, each=each), world
+    return world.climb(plugins, seconds=200, done=done, keep_all=keep_all, each=each), world
 
 
 @given(st.lists(st.sampled_from(KINDS), max_size=7), st.booleans(), st.booleans())
@@ -38,13 +40,13 @@ def test_whatever_the_rungs_do(kinds, keep_all, switch):
             )
     assert sum(name.startswith("clash") for name in result.recommended) <= 1
     if result.recommended:
-        assert ([], result.total_of) in world.races and result.total_is_measured
+        assert ([], result.total_of) in world.benchmarks and result.total_is_measured
         assert keep_all or result.total_of == result.recommended
 
 
 def test_each_rung_stands_on_the_last_kept_stack_and_the_total_is_measured_afresh():
     result, world = climb(["fast", "slow", "flat", "fast"])
-    assert world.races == [
+    assert world.benchmarks == [
         ([], ["fast0"]),
         (["fast0"], ["fast0", "slow1"]),
         (["fast0"], ["fast0", "flat2"]),
@@ -70,7 +72,7 @@ def test_rungs_that_are_wrong_only_together_lose_the_later_one():
 
 def test_a_baseline_with_no_rung_to_race_is_still_measured():
     result, world = climb(["on", "missing"])
-    assert (world.screens, result.total.value) == ([([], [])], 1)
+    assert (world.in_process, result.total.value) == ([([], [])], 1)
     assert result.rungs[0].step_ms == pytest.approx(100)
 
 
@@ -84,7 +86,7 @@ def test_requirements_and_rivals():
         "it requires slow0, which was not kept",
     )
     result, world = climb(["flat", "fast", "fast"], fast1={"conflicts": ["flat0", "fast2"]})
-    assert world.races[1:3] == [(["flat0"], ["fast1"]), (["fast1"], ["fast2"])]
+    assert world.benchmarks[1:3] == [(["flat0"], ["fast1"]), (["fast1"], ["fast2"])]
     assert [rung.kept for rung in result.rungs[1:]] == [False, True, False]
     assert result.rungs[1].reason == "fast1 took its place"
 
@@ -98,13 +100,13 @@ def test_a_saving_is_claimed_only_for_the_stack_that_is_recommended():
 def test_a_resumed_ladder_does_not_measure_finished_rungs_again():
     first, _ = climb(["fast"])
     result, world = climb(["fast", "fast"], done=first.rungs[1:])
-    assert world.races == [(["fast0"], ["fast0", "fast1"]), ([], ["fast0", "fast1"])]
+    assert world.benchmarks == [(["fast0"], ["fast0", "fast1"]), ([], ["fast0", "fast1"])]
     assert result.recommended == ["fast0", "fast1"]
 
 
 def test_each_races_rivals_against_the_baseline_and_keeps_the_best():
     result, world = climb(["flat", "fast"], each=True, fast1={"conflicts": ["flat0"]})
-    assert world.races == [([], ["flat0"]), ([], ["fast1"]), ([], ["fast1"])]
+    assert world.benchmarks == [([], ["flat0"]), ([], ["fast1"]), ([], ["fast1"])]
     assert [rung.kept for rung in result.rungs[1:]] == [False, True]
 
 
@@ -123,9 +125,11 @@ def test_without_room_for_two_workers_whole_runs_alternate():
 
 def test_a_lone_switched_rung_leaves_time_for_its_total(monkeypatch):
     world, allowances = World({("lone",): 0.5}, switchable={"lone"}), []
-    run = Screen.run
-    monkeypatch.setattr(Screen, "run", lambda s, own: allowances.append(own.seconds) or run(s, own))
-    world.climb([Card(name="lone", location="lone", summary="fast")], seconds=200)
+    run = InProcessBenchmark.run
+    monkeypatch.setattr(
+        InProcessBenchmark, "run", lambda s, own: allowances.append(own.seconds) or run(s, own)
+    )
+    world.climb([PluginInfo(name="lone", location="lone", summary="fast")], seconds=200)
     assert allowances[0] < 100
 
 

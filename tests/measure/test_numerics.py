@@ -7,7 +7,7 @@ import pytest
 import torch
 import torchvision
 from helpers import ROOT, make_trainer, write_plugin
-from perfadvisor_plugins import _scaling
+from perfadvisor_plugins.precision import loss_scaling
 
 from perfadvisor.measure import numerics
 from perfadvisor.protocol import CheckReport, CheckSteps, Distance
@@ -59,7 +59,7 @@ class Bench:
 
     def judge(self, *plugins):
         report = self.report(*plugins)
-        flawless = numerics.flawless_control(self.baseline, report)
+        flawless = numerics.noise_free_control(self.baseline, report)
         if (judgement := numerics.judge(self.baseline, report, flawless)).answer == "same":
             return judgement
         control = self.report(noise=numerics.NOISE[report.precision])
@@ -174,7 +174,7 @@ def test_noise_may_move_a_weight_whose_true_gradient_is_zero_but_not_a_frozen_on
 
 
 def test_a_loss_scaler_does_not_hide_nan(arrays, tmp_path, monkeypatch):
-    monkeypatch.setattr(_scaling, "half_type", lambda *_: torch.float16)
+    monkeypatch.setattr(loss_scaling, "half_type", lambda *_: torch.float16)
     assert (
         "overflow in every step"
         in Bench(arrays, tmp_path, "convnet").judge("amp", wrong("nan")).reason

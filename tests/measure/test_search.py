@@ -5,19 +5,21 @@ from fake_worker import World
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfadvisor.measure.policy.costs import at_other_batches
+from perfadvisor.measure.ladder.extras import at_other_batches
 from perfadvisor.optimize.choosing import NO_TIME
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 
 
 def lettered(names, **fields):
     """Each letter is an optimization: w trains another model, and m saves memory."""
     kinds = {"w": "wrong", "m": "thrifty"}
-    return [Card(name=n, location=n, summary=kinds.get(n, ""), **fields.get(n, {})) for n in names]
+    return [
+        PluginInfo(name=n, location=n, summary=kinds.get(n, ""), **fields.get(n, {})) for n in names
+    ]
 
 
 def proven(pipeline):
-    return "".join(card.name for card in pipeline.proven.stack) if pipeline.proven else ""
+    return "".join(plugin.name for plugin in pipeline.proven.stack) if pipeline.proven else ""
 
 
 def winner(names, effects, noise=0.0, switchable="", **fields):
@@ -38,7 +40,7 @@ def test_the_likeliest_gain_goes_first_and_the_winner_is_compared_afresh():
     saves = {"a": {"saves": {"backward": 0.9}}, "b": {"saves": {"data": 0.5}}}
     world = World({"b": 0.5})
     pipeline = world.optimize(lettered("ab", **saves))
-    assert world.races == [([], ["b"]), (["b"], ["a", "b"]), ([], ["b"])]
+    assert world.benchmarks == [([], ["b"]), (["b"], ["a", "b"]), ([], ["b"])]
     assert pipeline.proven.outcome.estimate.interval.value == pytest.approx(2)
 
 
@@ -74,8 +76,8 @@ def test_a_spent_budget_names_what_was_not_tried():
 )
 def test_whatever_the_effects_the_gain_is_the_winners_own_and_the_budget_is_kept(effects, seconds):
     world = World(effects)
-    cards = lettered("abcd", b={"requires": ["a"]}, c={"conflicts": ["d"]})
-    names = set(proven(pipeline := world.optimize(cards, seconds)))
+    plugins = lettered("abcd", b={"requires": ["a"]}, c={"conflicts": ["d"]})
+    names = set(proven(pipeline := world.optimize(plugins, seconds)))
     assert not {"c", "d"} <= names and ("b" not in names or "a" in names)
     assert world.now <= seconds + max(0.1 * seconds, 1) + 0.02
     if names:

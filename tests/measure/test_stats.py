@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from perfadvisor.measure import stats
+from perfadvisor.measure.benchmark.stopping import is_precise
 
 times = st.floats(0.01, 1e4)
 pairs = st.lists(st.lists(st.tuples(times, times), min_size=1, max_size=6), min_size=1, max_size=6)
@@ -46,11 +47,11 @@ def test_rounds_that_stall_beside_a_cpu_hog_are_not_taken_for_that():
 def test_one_stalled_pair_among_many_does_not_cost_the_verdict():
     steady = [[(100, 110 + number / 10)] * 2 for number in range(9)]
     found = stats.estimate(make_rounds([*steady, [(100, 110), (300, 110)]]))
-    assert found.verdict == "slower" and found.is_precise
+    assert found.verdict == "slower" and is_precise(found)
 
 
 def test_pairs_that_agree_by_chance_do_not_narrow_the_interval():
-    assert not stats.estimate(make_rounds([[(100, 80), (100, 120)]] * 3)).is_precise
+    assert not is_precise(stats.estimate(make_rounds([[(100, 80), (100, 120)]] * 3)))
 
 
 @given(pairs)
@@ -79,7 +80,7 @@ def test_a_verdict_agrees_with_its_interval(speedup, width, count):
         assert interval.high < 1 / 1.02
     if found.verdict == "no_change":
         assert interval.low >= 1 / 1.0501 and interval.high <= 1.0501
-    if found.is_precise:
+    if is_precise(found):
         assert found.verdict != "unclear"
     if found.verdict == "unclear":
         assert stats.pairs_to_settle(found) > count
@@ -87,20 +88,20 @@ def test_a_verdict_agrees_with_its_interval(speedup, width, count):
 
 @given(st.floats(-0.07, 0.07), st.floats(-0.07, 0.07), st.floats(0, 0.1))
 def test_a_small_effect_does_not_stop_a_race_sooner(one, other, width):
-    assert stats.Estimate(one, width, 3).is_precise == stats.Estimate(other, width, 3).is_precise
+    assert is_precise(stats.Estimate(one, width, 3)) == is_precise(stats.Estimate(other, width, 3))
 
 
-@pytest.mark.parametrize(("luck", "noise"), [(0.005, 0.03), (0.01, 0.03), (0.03, 0.03), (0, 0.2)])
-def test_stopping_early_keeps_the_error_rate(luck, noise):
+@pytest.mark.parametrize(("spread", "noise"), [(0.005, 0.03), (0.01, 0.03), (0.03, 0.03), (0, 0.2)])
+def test_stopping_early_keeps_the_error_rate(spread, noise):
     generator = random.Random(0)
     covered = wrong = 0
     for _ in range(300):
         rounds = []
         for pair in range(12):
-            level = math.exp(generator.gauss(0, luck))
+            level = math.exp(generator.gauss(0, spread))
             times = [(100, 100 * level * (1 + generator.gauss(0, noise))) for _ in range(8)]
             rounds += make_rounds([*[[]] * pair, times])
-            if (found := stats.estimate(rounds)).is_precise:
+            if is_precise(found := stats.estimate(rounds)):
                 break
         covered += found.interval.low <= 1 <= found.interval.high
         wrong += found.verdict in ("faster", "slower")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from perfadvisor.measure.survey import Survey
+from perfadvisor.measure.discovery import Discovery
 from perfadvisor.optimize.candidates import shortlist
 from perfadvisor.optimize.decisions import decisions, shares_of_the_gain
 from perfadvisor.optimize.proving import first_to_fail
@@ -11,15 +11,15 @@ from perfadvisor.optimize.run_time import RunTime, extra_between_steps
 from perfadvisor.protocol import Answer, Lap, Schedule, Status
 from perfadvisor.results.advice import Recommendation
 from perfadvisor.results.base import Interval
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 
-CARDS = [
-    Card(name="compiler", saves={"forward": 0.25}, slow_start=True),
-    Card(name="fused", saves={"optimizer": 0.7}),
-    Card(name="tiny", saves={"zero_grad": 1.0}),
-    Card(name="rare", saves={"forward": 0.1}),
-    Card(name="on", saves={"forward": 0.5}),
-    Card(name="buckets", changes="batches"),
+PLUGINS = [
+    PluginInfo(name="compiler", saves={"forward": 0.25}, slow_start=True),
+    PluginInfo(name="fused", saves={"optimizer": 0.7}),
+    PluginInfo(name="tiny", saves={"zero_grad": 1.0}),
+    PluginInfo(name="rare", saves={"forward": 0.1}),
+    PluginInfo(name="on", saves={"forward": 0.5}),
+    PluginInfo(name="buckets", changes="batches"),
 ]
 USUAL = {"compiler", "fused", "tiny", "on"}
 
@@ -31,14 +31,14 @@ def finding(*optimizations, likely=1.5):
 
 
 def listed(steps, *findings):
-    survey = Survey([Status("cpu", "3.11", "2.14")], 0.1, 8, start_seconds=5)
-    survey.phases = {"forward": 0.08, "optimizer": 0.0199, "zero_grad": 0.0001}
-    survey.answers = {"on": Answer(in_effect=True)}
-    return shortlist(CARDS, USUAL, (), survey, findings, steps)
+    discovery = Discovery([Status("cpu", "3.11", "2.14")], 0.1, 8, start_seconds=5)
+    discovery.phases = {"forward": 0.08, "optimizer": 0.0199, "zero_grad": 0.0001}
+    discovery.answers = {"on": Answer(in_effect=True)}
+    return shortlist(PLUGINS, USUAL, (), discovery, findings, steps)
 
 
 def names(found):
-    return [each.card.name for each in found.candidates]
+    return [each.plugin.name for each in found.candidates]
 
 
 def test_findings_add_to_the_usual_ones_but_never_change_the_batches():
@@ -74,21 +74,21 @@ def test_a_rehearsals_validations_are_counted_for_every_real_epoch():
     assert run.went_through() == ["an epoch's end", "validation", "a save"]
 
 
-@pytest.mark.parametrize("culprit", range(len(CARDS)))
+@pytest.mark.parametrize("culprit", range(len(PLUGINS)))
 def test_bisecting_finds_the_first_that_fails(culprit):
     def objection(stack):
-        return f"of {len(stack)}" if CARDS[culprit] in stack else None
+        return f"of {len(stack)}" if PLUGINS[culprit] in stack else None
 
-    assert first_to_fail(CARDS, objection, "of 6") == (CARDS[culprit], f"of {culprit + 1}")
+    assert first_to_fail(PLUGINS, objection, "of 6") == (PLUGINS[culprit], f"of {culprit + 1}")
 
 
 def test_the_user_gets_at_most_three_decisions_and_none_that_was_handled():
     findings = [finding("fused"), finding("buckets"), finding(likely=1.01), finding(), finding()]
-    found = decisions(findings, {"compiler": 900}, ["fused"], CARDS, ["--", "python", "t.py"])
+    found = decisions(findings, {"compiler": 900}, ["fused"], PLUGINS, ["--", "python", "t.py"])
     assert len(found) == 3 and found[0].endswith("ladder --opt buckets -- python t.py")
     assert "about 900 steps" in found[2] and "--total-steps" in found[2]
 
 
 def test_the_gain_is_shared_out_by_phase():
     before, after = {"forward": 10, "optimizer": 4}, {"forward": 7, "optimizer": 3}
-    assert shares_of_the_gain(CARDS[:2], before, after) == {"compiler": 0.75, "fused": 0.25}
+    assert shares_of_the_gain(PLUGINS[:2], before, after) == {"compiler": 0.75, "fused": 0.25}

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from helpers import built_in
-from perfadvisor_plugins import chunked_loss
+from perfadvisor_plugins.layers import chunked_loss
 from torch import nn
 from torch.nn import functional as F
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import built_in
-from perfadvisor_plugins import _augmenting
+from perfadvisor_plugins.data import batch_transforms
 from PIL import Image
 from scipy import stats
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset
@@ -12,7 +12,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from perfadvisor import Training
-from perfadvisor.worker.study.padding import Tokens
+from perfadvisor.worker.profiling.padding import Tokens
 
 
 def script(**more):
@@ -148,12 +148,12 @@ def test_any_data_sets_transforms_draw_by_the_batch_as_they_do_one_by_one(kind, 
 def test_each_change_is_torchvisions_own(kind):
     images, factors = torch.rand(3, 3, 9, 13), torch.tensor([0.11, 0.32, 0.47])
     if kind == "rotation":
-        ours = _augmenting.rotate(images, 100 * factors, "nearest")
+        ours = batch_transforms.rotate(images, 100 * factors, "nearest")
         theirs = [
             v2.functional.rotate(i, 100 * float(f)) for i, f in zip(images, factors, strict=True)
         ]
     else:
-        ours = _augmenting.adjust(kind, images, factors.view(-1, 1, 1, 1))
+        ours = batch_transforms.adjust(kind, images, factors.view(-1, 1, 1, 1))
         adjust = getattr(v2.functional, f"adjust_{kind}")
         theirs = [adjust(i, float(f)) for i, f in zip(images, factors, strict=True)]
     torch.testing.assert_close(ours, torch.stack(theirs), atol=2e-4, rtol=0)

@@ -4,7 +4,7 @@ import types
 import pytest
 import torch
 from helpers import built_in, make_trainer
-from perfadvisor_plugins import _scaling
+from perfadvisor_plugins.precision import loss_scaling
 
 from perfadvisor import Training
 from perfadvisor.worker.checking.check import Check
@@ -71,7 +71,7 @@ def test_fused_sgd_survives_an_overflow_in_the_first_step(arrays, device):
         for stack in (["amp=fp16"], ["amp=fp16", "fused_sgd"]):
             scaler = torch.amp.GradScaler(device, init_scale=2.0**30, backoff_factor=2.0**-24)
             trainer = make_trainer(arrays, *stack, device=device)
-            _scaling._scalers[trainer.stack.training] = scaler
+            loss_scaling._scalers[trainer.stack.training] = scaler
             first = trainer.parameters[-2].detach().clone()
             trainer.step()
             assert torch.equal(trainer.parameters[-2], first)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchvision
 from helpers import built_in, make_trainer
-from perfadvisor_plugins import _gathering, batch_augment
+from perfadvisor_plugins.data import batch_augment, batch_geometry
 from PIL import Image
 from scipy import stats
 from torch import nn
@@ -130,7 +130,9 @@ def test_batch_augment_draws_as_the_pil_pipeline_does(tmp_path):
 
 def test_batch_augment_gives_an_image_the_same_draw_in_any_batch():
     seeds = np.arange(10, dtype=np.uint64)
-    assert np.array_equal(_gathering._uniform(seeds, 4)[:, 7:], _gathering._uniform(seeds[7:], 4))
+    assert np.array_equal(
+        batch_geometry._uniform(seeds, 4)[:, 7:], batch_geometry._uniform(seeds[7:], 4)
+    )
 
 
 def test_batch_augment_gathers_torchvisions_cifar_only_with_transforms_that_it_knows():

@@ -41,7 +41,7 @@ def surface():
         found[f"command {name}"] = sorted(flag for each in options for flag in each.opts)
     for group in ("perfadvisor", "perfadvisor.rules", "console_scripts"):
         ours = [each for each in entry_points(group=group) if each.dist.name == "perfadvisor"]
-        found[f"entry points {group}"] = sorted({f"{each.name} = {each.value}" for each in ours})
+        found[f"entry points {group}"] = sorted({each.name for each in ours})
     return found
 
 

@@ -39,6 +39,8 @@ def assert_holds(new, old):
 def test_every_name_hook_and_flag_is_still_there(release):
     now = runpy.run_path(str(HERE / "surface.py"))["surface"]()
     for thing, parts in stored(release, "surface.json").items():
+        if thing.startswith("entry points"):  # users give the name, never the module behind it
+            parts = [part.partition(" = ")[0] for part in parts]
         assert set(parts) <= set(now[thing]), thing
         by_position = [part for part in parts if part.startswith("positional")]
         assert now[thing][: len(by_position)] == by_position, thing

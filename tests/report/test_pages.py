@@ -10,7 +10,7 @@ from traces import Trace, advise
 from perfadvisor.report.formats import to_html, to_markdown
 from perfadvisor.report.pages import build_page
 from perfadvisor.results.base import Interval
-from perfadvisor.results.races import Advice, LadderResult, Rung
+from perfadvisor.results.timing import Advice, LadderResult, Rung
 from perfadvisor.results.training import Epoch, ScaleResult, Scaling, TrainResult
 
 CHROMIUM = shutil.which("chromium")

@@ -10,7 +10,7 @@ from perfadvisor.errors import BadInput
 from perfadvisor.report import printing, terminal
 from perfadvisor.results import store
 from perfadvisor.results.base import Interval
-from perfadvisor.results.races import LadderResult, Rung, RunResult
+from perfadvisor.results.timing import LadderResult, Rung, RunResult
 
 
 def ladder(nhwc_ms=50.0, name="nhwc", **environment):

@@ -14,7 +14,7 @@ from perfadvisor.errors import BadInput, Failure
 from perfadvisor.files import require_writable, state_folder
 from perfadvisor.process.scratch import Scratch, require_room
 from perfadvisor.script import protection
-from perfadvisor.script.outside import Network
+from perfadvisor.script.network_policy import Network
 
 CHECK = ["ladder", "--no-measure", "--allow-unprotected", "--opt", "fused_adam"]
 SCRIPT = ["--", sys.executable, "train.py"]

@@ -7,11 +7,11 @@ import pytest
 import torch
 from fake_worker import World
 from helpers import perfadvisor, python, result_of, rungs_of, squeezed, write_plugin
-from perfadvisor_plugins._datasets import first_change, most_growth, state_of
 
 from perfadvisor.measure.sources import SourceChanged, Sources
 from perfadvisor.registry.selection import select, select_all, select_defaults
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.toolkit.datasets import first_change, most_growth, state_of
 
 CHECK = ["ladder", "--no-measure", "--allow-unprotected", "--opt"]
 SCRIPT = ["--", sys.executable, "train.py"]
@@ -158,19 +158,19 @@ def test_checkpointing_off_plans_for_the_longest_batch():
 
 
 def test_what_may_go_wrong_late_is_tried_or_written_only_if_it_is_named():
-    cards = [
-        Card(name="risky", location="a", unless_named="skip"),
-        Card(name="guarded", location="b", unless_named="no_edit", own_options=["on=true"]),
+    plugins = [
+        PluginInfo(name="risky", location="a", unless_named="skip"),
+        PluginInfo(name="guarded", location="b", unless_named="no_edit", own_options=["on=true"]),
     ]
-    for chosen in (select_defaults(cards, "script"), select_all(cards, ["all"])):
-        assert [(card.name, card.own_options) for card in chosen] == [("guarded", [])]
-    assert select(cards, ["risky", "guarded"]) == cards
+    for chosen in (select_defaults(plugins, "script"), select_all(plugins, ["all"])):
+        assert [(plugin.name, plugin.own_options) for plugin in chosen] == [("guarded", [])]
+    assert select(plugins, ["risky", "guarded"]) == plugins
 
 
 def test_an_interrupted_ladder_recommends_no_stack_that_was_not_checked_together():
     world, seen = World({"a": 0.8, "b": 0.5}), []
-    cards = [Card(name=name, location=name) for name in "ab"]
-    result = world.climb(cards, on_rung=lambda _: seen.append(world.result.recommended))
+    plugins = [PluginInfo(name=name, location=name) for name in "ab"]
+    result = world.climb(plugins, on_rung=lambda _: seen.append(world.result.recommended))
     assert (seen, result.recommended) == ([["a"], ["b"]], ["a", "b"])
 
 

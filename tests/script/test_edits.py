@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from edit_helpers import arguments, card, edited, seen_at, site, status_of, write
+from edit_helpers import arguments, edited, plugin_info, seen_at, site, status_of, write
 from helpers import built_in, python
 
 from perfadvisor import Edit, Training
 from perfadvisor.protocol import Observation, Option, Site
-from perfadvisor.results.cards import Card
-from perfadvisor.script.editing.ways import Plan, advise, ways_of
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.script.editing.methods import EditPlan, advise, methods_for
 from perfadvisor.worker.checking.check import Check
 
 BEFORE = """\
@@ -72,7 +72,7 @@ def test_the_patch_changes_only_what_it_must(encoding, newline):
     path = Path("my train.py").resolve()
     path.write_text(BEFORE, encoding, newline=newline)
     names = ("persistent_workers", "amp", "nhwc", "fused_sgd", "cudnn_benchmark")
-    edits, editor = advise(status(path), [card("workers", "3"), *map(card, names)])
+    edits, editor = advise(status(path), [plugin_info("workers", "3"), *map(plugin_info, names)])
     assert all(edit.in_patch for edit in edits)
     assert (edits[0].file, edits[0].line) == ("my train.py", 8)
     subprocess.run(["patch", "--binary", "-p1"], input=editor.diff(), check=True)
@@ -82,7 +82,9 @@ def test_the_patch_changes_only_what_it_must(encoding, newline):
 def test_what_is_not_mechanical_is_advice_only():
     path = Path("train.py").resolve()
     path.write_text(BEFORE.replace('model = build().to("cpu")', "model = DDP(f())"))
-    edits, editor = advise(status(path), [card("nhwc"), Card(name="mine", edit="do this")])
+    edits, editor = advise(
+        status(path), [plugin_info("nhwc"), PluginInfo(name="mine", edit="do this")]
+    )
     assert [(edit.line, edit.in_patch) for edit in edits] == [(6, False), (None, False)]
     assert edits[1].code == "do this" and editor.diff() == b""
 
@@ -105,7 +107,7 @@ def test_no_patch_changes_the_layout_under_a_fused_optimizer_that_resumes():
     path.write_text(BEFORE + "\nsgd.load_state_dict(saved)\n")
     seen = status(path)
     seen.script.observations[3].fused = True
-    [edit], editor = advise(seen, [card("nhwc")])
+    [edit], editor = advise(seen, [plugin_info("nhwc")])
     assert "only for a new run" in edit.code and not edit.in_patch and editor.diff() == b""
 
 
@@ -142,8 +144,8 @@ AUTOCAST = "with torch.autocast(next(net.parameters()).device.type, dtype=torch.
 def test_autocast_is_around_the_model_alone_and_its_outputs_return_to_fp32(source, facts, expected):
     facts = dict(zip(("gives", "floats", "length"), facts, strict=True))
     seen = seen_at(source, "forward", "net(**b)", **facts)
-    assert edited(seen, card("amp")) == (AUTOCAST + expected if expected else "")
-    assert edited(seen, card("amp", "fp16")) == ""
+    assert edited(seen, plugin_info("amp")) == (AUTOCAST + expected if expected else "")
+    assert edited(seen, plugin_info("amp", "fp16")) == ""
 
 
 @pytest.mark.parametrize(
@@ -161,17 +163,17 @@ def test_a_value_from_outside_is_set_there_and_never_overwritten(given, options,
     call = "DataLoader(rows, num_workers=args.jobs)"
     seen = seen_at(call, "loader", call, options, name="DataLoader")
     command = ["python", "train.py", *given.split()]
-    ways, by_hand = ways_of(seen, command, card("workers", "4"))
+    ways, by_hand = methods_for(seen, command, plugin_info("workers", "4"))
     assert all(way.kind == "options" for way in ways) and "args.jobs" in by_hand[0].code
-    assert (" ".join(Plan(seen, command, ways[:1]).command[2:]) if ways else None) == expected
-    assert "persistent_workers=args.jobs > 0" in edited(seen, card("persistent_workers"))
+    assert (" ".join(EditPlan(seen, command, ways[:1]).command[2:]) if ways else None) == expected
+    assert "persistent_workers=args.jobs > 0" in edited(seen, plugin_info("persistent_workers"))
 
 
 def test_a_constant_is_changed_where_it_is_defined_unless_it_has_another_use():
     call = "DataLoader(rows, num_workers=JOBS)"
     for more, expected in (("", f"JOBS = 4\n{call}"), ("\nprint(JOBS)", "")):
         seen = seen_at(f"JOBS = 0\n{call}{more}", "loader", call, name="DataLoader")
-        assert edited(seen, card("workers", "4")) == expected
+        assert edited(seen, plugin_info("workers", "4")) == expected
 
 
 @pytest.mark.parametrize(
@@ -188,13 +190,13 @@ def test_a_constant_is_changed_where_it_is_defined_unless_it_has_another_use():
 )
 def test_a_projects_own_switch_comes_first(choice, options, expected):
     seen = seen_at("trainer.fit(net)", "forward", "fit(net)", options, is_direct=False)
-    assert arguments(seen, "", card("amp", choice)) == expected
+    assert arguments(seen, "", plugin_info("amp", choice)) == expected
 
 
 def test_a_flag_for_debugging_is_left_out_and_not_killed():
     source = "if args.debug:\n    torch.autograd.set_detect_anomaly(True)\nnet = Net()"
     seen = seen_at(source, "model", "Net()", [Option("--debug", "switch", "debug")])
-    [advice], editor = advise(seen, [card("anomaly_off")], ["python", "train.py", "--debug"])
+    [advice], editor = advise(seen, [plugin_info("anomaly_off")], ["python", "train.py", "--debug"])
     assert (advice.code, editor.diff()) == ("leave out --debug", b"")
 
 
@@ -203,14 +205,14 @@ def test_a_models_own_method_is_passed_by(inner, call):
     seen = seen_at(
         "net = Task()", "model", "Task()", holders=["net"], own_methods=["to"], inner=inner
     )
-    assert f"{call}memory_format=" in edited(seen, card("nhwc"))
+    assert f"{call}memory_format=" in edited(seen, plugin_info("nhwc"))
 
 
 def test_a_line_that_validation_shares_casts_only_the_kind_that_was_seen():
     source = "def run(b):\n    out = net(**b)\n    return out"
     seen = seen_at(source, "forward", "net(**b)", gives="sequence", floats=[0, 1], length=2)
     assert "    if isinstance(out, (tuple, list)):\n        out = out[0]" in edited(
-        seen, card("amp")
+        seen, plugin_info("amp")
     )
 
 
@@ -222,7 +224,7 @@ def test_an_edit_inside_a_call_that_is_moved_moves_with_it():
     seen.script.observations.append(
         Observation("copy", [Site(str(Path("train.py").resolve()), 2, 2, 23)], "to")
     )
-    code = edited(seen, card("amp"), card("pin_memory"))
+    code = edited(seen, plugin_info("amp"), plugin_info("pin_memory"))
     assert "output = net(x.to(device, non_blocking=True))" in code
     assert code.endswith("\nloss = output.loss")
 
@@ -252,14 +254,14 @@ LOADER = "DataLoader(rows, num_workers=jobs)"
 def test_a_value_is_followed_by_scope_to_where_it_is_set(source, calls, change):
     write(source := source.replace("@", LOADER))
     seen = status_of(Observation("loader", list(map(site, [LOADER, *calls])), "DataLoader"))
-    assert edited(seen, card("workers", "4")) == (source.replace(*change) if change else "")
+    assert edited(seen, plugin_info("workers", "4")) == (source.replace(*change) if change else "")
 
 
 def test_a_value_that_is_passed_on_from_an_option_is_set_by_that_option():
     write(f"def f(jobs):\n    {LOADER}\nf(args.readers)")
     loader = Observation("loader", [site(LOADER), site("f(args.readers)")], "DataLoader")
     seen = status_of(loader, options=[Option("--readers", "value", "readers")])
-    assert arguments(seen, "", card("workers", "4")) == "--readers 4"
+    assert arguments(seen, "", plugin_info("workers", "4")) == "--readers 4"
 
 
 def test_a_constant_that_another_file_imports_is_left_alone():
@@ -267,7 +269,7 @@ def test_a_constant_that_another_file_imports_is_left_alone():
     for use, is_changed in (("", True), ("print(data.jobs)", False)):
         write(f"import data\ndata.load()\n{use}")
         stack = [site(LOADER, file="data.py"), site("data.load()")]
-        code = edited(status_of(Observation("loader", stack)), card("workers", "4"))
+        code = edited(status_of(Observation("loader", stack)), plugin_info("workers", "4"))
         assert code.startswith("jobs = 4") == is_changed
 
 
@@ -290,7 +292,7 @@ def test_a_constant_that_another_file_imports_is_left_alone():
 )
 def test_a_keyword_goes_only_into_a_call_that_takes_it(source, call, facts, expected):
     seen = seen_at(source.replace("@", call), "loader", call, name="DataLoader", **facts)
-    assert edited(seen, card("workers", "4")) == expected
+    assert edited(seen, plugin_info("workers", "4")) == expected
 
 
 def test_a_python_that_reports_no_columns_gets_its_edits():
@@ -298,7 +300,7 @@ def test_a_python_that_reports_no_columns_gets_its_edits():
     path = str(Path("train.py").resolve())
     model = Observation("model", [Site(path, 2, holders=["net"])], "Net")
     seen = status_of(model, Observation("optimizer", [Site(path, 3)], "SGD"))
-    code = edited(seen, card("compile"), card("fused_sgd"))
+    code = edited(seen, plugin_info("compile"), plugin_info("fused_sgd"))
     assert code.endswith("\nnet.compile()\nsgd = SGD(net.parameters(), fused=True)")
 
 
@@ -307,7 +309,7 @@ def test_odd_whitespace_and_another_encoding_survive():
     (path := Path("train.py").resolve()).write_text(source, "latin-1")
     seen = status_of(Observation("optimizer", [Site(str(path), 8, 8, 6)], "SGD"))
     expected = source.replace("(p)", "(p, fused=True)").encode("latin-1")
-    assert advise(seen, [card("fused_sgd")])[1].changed_files() == {str(path): expected}
+    assert advise(seen, [plugin_info("fused_sgd")])[1].changed_files() == {str(path): expected}
 
 
 @pytest.mark.parametrize(
@@ -322,22 +324,24 @@ def test_odd_whitespace_and_another_encoding_survive():
 )
 def test_a_model_is_edited_under_a_name_that_was_seen_to_hold_it(source, holders, expected):
     seen = seen_at(source, "model", "make()", holders=holders)
-    assert edited(seen, card("compile")) == (f"{source}\n{expected}.compile()" if expected else "")
+    assert edited(seen, plugin_info("compile")) == (
+        f"{source}\n{expected}.compile()" if expected else ""
+    )
 
 
 def test_a_model_without_a_name_where_it_is_made_is_edited_in_the_caller():
     write("def f():\n    parts = [Net()]\n    return parts.pop()\nnet = f()")
     seen = status_of(Observation("model", [site("Net()"), site("= f()", "net")]))
-    assert edited(seen, card("compile")).endswith("pop()\nnet = f()\nnet.compile()")
+    assert edited(seen, plugin_info("compile")).endswith("pop()\nnet = f()\nnet.compile()")
 
 
 def test_frozen_models_are_edited_too_and_an_edit_may_name_a_class():
     write("a = A()\nb = B()\nc = C()")
     kinds = {"A": "model", "B": "frozen", "C": "teacher"}
     seen = status_of(*(Observation(k, [site(f"{n}()", n.lower())], n) for n, k in kinds.items()))
-    mine = Card(name="mine", patch=[Edit("model", "{model}.eval()", "B")])
+    mine = PluginInfo(name="mine", patch=[Edit("model", "{model}.eval()", "B")])
     expected = "a = A()\na.compile()\nb = B()\nb.compile()\nb.eval()\nc = C()"
-    assert edited(seen, card("compile"), mine) == expected
+    assert edited(seen, plugin_info("compile"), mine) == expected
 
 
 @pytest.mark.parametrize(
@@ -345,26 +349,28 @@ def test_frozen_models_are_edited_too_and_an_edit_may_name_a_class():
 )
 def test_inserted_code_overwrites_no_variable(before, name):
     seen = seen_at(f"{before}\nnet = Net()", "model", "Net()", holders=["net"])
-    mine = Card(name="mine", patch=[Edit("model", "for block in {model}.block:\n\tblock.block()")])
+    mine = PluginInfo(
+        name="mine", patch=[Edit("model", "for block in {model}.block:\n\tblock.block()")]
+    )
     assert edited(seen, mine).endswith(f"for {name} in net.block:\n    {name}.block()")
 
 
 def test_autocast_takes_no_device_from_a_comprehensions_variable():
     facts = {"gives": "tensor", "floats": [0], "tensor_arguments": [0]}
     seen = seen_at("ys = [net(x) for x in xs]", "forward", "net(x)", **facts)
-    assert edited(seen, card("amp")) == AUTOCAST + "ys = [net(x).float() for x in xs]"
+    assert edited(seen, plugin_info("amp")) == AUTOCAST + "ys = [net(x).float() for x in xs]"
 
 
 def test_a_setting_for_the_whole_process_comes_after_torch_is_imported():
     Path("train.py").write_text("import os\nos.environ['A'] = '1'\nimport torch\n\nnet = Net()\n")
     seen = status_of(Observation("model", [site("Net()")]))
     expected = "import torch\n\ntorch.backends.cudnn.benchmark = True\n\nnet = Net()"
-    assert edited(seen, card("cudnn_benchmark")).endswith(expected)
+    assert edited(seen, plugin_info("cudnn_benchmark")).endswith(expected)
 
 
 def test_a_plugins_invalid_code_is_withheld():
     seen = seen_at("net = Net()", "model", "Net()", holders=["net"])
-    [advice], editor = advise(seen, [Card(name="mine", patch=[Edit("model", "{model}.(")])])
+    [advice], editor = advise(seen, [PluginInfo(name="mine", patch=[Edit("model", "{model}.(")])])
     assert (advice.withheld, editor.diff()) == ("its code is not valid Python", b"")
 
 
@@ -408,7 +414,7 @@ def test_blocks_are_compiled_in_a_loop_over_their_container(parts, device, expec
     training = Training(torch.device(device), "script", models=[torch.nn.ModuleDict(parts)])
     edits = built_in("compile_blocks").call("edits", training=training)
     seen = seen_at("net = Net()", "model", "Net()", holders=["net"])
-    assert edited(seen, Card(name="blocks", patch=edits)) == f"net = Net()\n{expected}"
+    assert edited(seen, PluginInfo(name="blocks", patch=edits)) == f"net = Net()\n{expected}"
 
 
 def test_libcst_is_imported_only_once_a_script_is_edited():
@@ -427,4 +433,4 @@ def test_libcst_is_imported_only_once_a_script_is_edited():
 )
 def test_a_call_that_can_make_other_optimizers_gets_no_keyword_of_one(before, is_edited):
     seen = seen_at(f"{before}\nmake(weights)", "optimizer", "make(weights)", name="AdamW")
-    assert ("fused=True" in edited(seen, card("fused_adam"))) == is_edited
+    assert ("fused=True" in edited(seen, plugin_info("fused_adam"))) == is_edited

@@ -40,7 +40,7 @@ CHECK = ["ladder", "--no-measure", "--opt", "fused_adam"]
 def needs_the_overlay():
     with Scratch() as scratch:
         found = strongest_protection(scratch)
-    if found.gap or found.why_no_closing:
+    if found.gap or found.why_network_stays_open:
         pytest.skip(f"needs an overlay and a network namespace: {found.cause}")
 
 

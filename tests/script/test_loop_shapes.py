@@ -14,10 +14,10 @@ from perfadvisor.commands._setup import protected_script
 from perfadvisor.measure.runner import Runner
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import Worker
-from perfadvisor.protocol import Mode, TakeTurn
+from perfadvisor.protocol import Mode, RunBlock
 from perfadvisor.registry.catalog import read_catalog
 from perfadvisor.registry.selection import select
-from perfadvisor.script.editing.ways import advise
+from perfadvisor.script.editing.methods import advise
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
 
@@ -26,11 +26,11 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.
 def surveyed(command, names, files=()):
     shutil.copytree(ROOT / "examples/scripts", ".", dirs_exist_ok=True)
     with Scratch() as scratch:
-        chosen = select(read_catalog(scratch, files).cards, names.split())
+        chosen = select(read_catalog(scratch, files).plugins, names.split())
         target = protected_script(make_job(command, allow_unprotected=True), chosen, scratch)
         runner = Runner(scratch, target)
-        survey = runner.survey(chosen)
-        yield runner, survey, chosen, target.header(survey.statuses[0])
+        discovery = runner.discover(chosen)
+        yield runner, discovery, chosen, target.header(discovery.statuses[0])
     assert not children_of_this_test()
 
 
@@ -48,7 +48,7 @@ def test_an_unseeded_classifier_with_dropout_as_a_module():
     command = [sys.executable, "-m", "classifier"]
     with surveyed(command, "workers nhwc set_to_none fused_adam fused_sgd") as (
         runner,
-        survey,
+        discovery,
         chosen,
         saw,
     ):
@@ -56,9 +56,9 @@ def test_an_unseeded_classifier_with_dropout_as_a_module():
         assert saw["Optimizer"] == f"SGD ({line_of('classifier.py', 'optim.SGD')})"
         assert line_of("classifier.py", "train_loader = ") in saw["Loader"]
         assert line_of("classifier.py", "right = sum(") in saw["Left out"]
-        assert "8 steps in an epoch" in saw["Step"] and survey.samples_per_step == 16
-        assert survey.answers["set_to_none"].in_effect
-        assert "not Adam" in survey.answers["fused_adam"].unavailable
+        assert "8 steps in an epoch" in saw["Step"] and discovery.samples_per_step == 16
+        assert discovery.answers["set_to_none"].in_effect
+        assert "not Adam" in discovery.answers["fused_adam"].unavailable
         assert_passes(runner, [chosen[0].choosing("2"), chosen[1], chosen[4]])
 
 
@@ -78,17 +78,22 @@ def test_accumulation_without_a_loader_and_a_third_party_plugin():
     body = "@hookimpl\ndef perfadvisor_model(model):\n    model[2].requires_grad_(False)"
     files = [write_plugin("freeze", body)]
     with surveyed([sys.executable, "accumulation.py"], "fused_adam freeze", files) as seen:
-        runner, survey, (fused, freeze), saw = seen
-        assert "4 backward passes" in saw["Step"] and survey.samples_per_step == 32
+        runner, discovery, (fused, freeze), saw = seen
+        assert "4 backward passes" in saw["Step"] and discovery.samples_per_step == 32
         assert "not observed" in saw["Loader"]
         assert_passes(runner, [fused])
         assert "is not updated" in runner.check([freeze]).judgement.reason
 
 
 def test_an_update_by_hand():
-    with surveyed([sys.executable, "by_hand.py"], "set_to_none") as (runner, survey, chosen, saw):
+    with surveyed([sys.executable, "by_hand.py"], "set_to_none") as (
+        runner,
+        discovery,
+        chosen,
+        saw,
+    ):
         assert "no optimizer object" in saw["Step"]
-        assert not survey.answers["set_to_none"].in_effect
+        assert not discovery.answers["set_to_none"].in_effect
         assert_passes(runner, chosen)
 
 
@@ -96,8 +101,8 @@ def test_two_ranks_that_a_script_starts_itself_are_checked(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     forking = "torch.multiprocessing.start_processes(ddp.train, nprocs=2, start_method='fork')"
     Path("forks.py").write_text(f"import ddp, torch\n{forking}")
-    with surveyed([sys.executable, "forks.py"], "nhwc") as (runner, survey, chosen, _):
-        assert (len(survey.statuses), survey.samples_per_step) == (2, 16)
+    with surveyed([sys.executable, "forks.py"], "nhwc") as (runner, discovery, chosen, _):
+        assert (len(discovery.statuses), discovery.samples_per_step) == (2, 16)
         assert_passes(runner, chosen)  # its control is alive at the same time, on the same port
 
 
@@ -109,7 +114,7 @@ def test_ranks_under_torchrun_are_reached_though_their_port_is_taken(monkeypatch
         job = make_job([*TORCHRUN, *flags, "ddp.py"], allow_unprotected=True)
         with Worker(scratch, protected_script(job, [], scratch), [], Mode()) as worker:
             worker.wait_until_ready(300)
-            assert [reading.samples for reading in worker.ask(TakeTurn(2), 300)] == [16, 16]
+            assert [reading.samples for reading in worker.ask(RunBlock(2), 300)] == [16, 16]
     assert not children_of_this_test()
 
 
@@ -129,7 +134,7 @@ def test_a_framework_gets_its_own_option(script, packages, names, option, monkey
     if not all(map(find_spec, packages.split())):
         pytest.skip(f"needs {packages}")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with surveyed([sys.executable, script], names) as (runner, survey, chosen, _):
+    with surveyed([sys.executable, script], names) as (runner, discovery, chosen, _):
         assert_passes(runner, chosen)
-        assert advise(survey.statuses[0], chosen)[0][0].code == option
+        assert advise(discovery.statuses[0], chosen)[0][0].code == option
     assert not Path("checkpoints").exists()

@@ -10,9 +10,9 @@ import pytest
 from helpers import ROOT, perfadvisor, result_of, rungs_of, write_plugin
 
 from perfadvisor.protocol import PluginSpec
+from perfadvisor.script.startup import why_too_old
 from perfadvisor.worker import faults
 from perfadvisor.worker.plugin import load
-from perfadvisor.worker.probe.startup import why_too_old
 
 OLD_PYTHON = os.environ.get("OLD_PYTHON")
 NEEDS_NEWER = "from torch.compiler import not_yet_written"

@@ -13,7 +13,7 @@ from probing import observed
 from perfadvisor.commands._setup import protected_script
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import Worker, WorkerFailed
-from perfadvisor.protocol import Mode, TakeTurn
+from perfadvisor.protocol import Mode, RunBlock
 
 START = """\
 import copy, time, torch
@@ -182,7 +182,7 @@ def test_validation_is_no_step_whatever_its_modes(mode, grad):
     )
     assert "batch 4" not in seen.header["Loader"] and seen.status.steps_per_epoch == 4
     assert seen.reading.samples == 9 * 8 and len(seen.status.script.of_kind("forward")) == 1
-    assert sum(s for kind, s in seen.reading.aside if kind == "validation") >= 2 * 3 * 0.05
+    assert sum(s for kind, s in seen.reading.pauses if kind == "validation") >= 2 * 3 * 0.05
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,7 @@ def test_batches_with_no_backward_pass_of_their_own_may_be_training(epoch):
         for epoch in range(20):
     """)
     seen = observed(start + textwrap.indent(textwrap.dedent(epoch), "    "), steps=6)
-    assert seen.reading.samples == 6 * 16 and "validation" not in dict(seen.reading.aside)
+    assert seen.reading.samples == 6 * 16 and "validation" not in dict(seen.reading.pauses)
 
 
 TWO = script("""
@@ -281,10 +281,10 @@ def test_a_notebook_that_ends_while_it_is_traced_ends_cleanly(lead_in):
     write_notebook(START, UNFORESEEN)
     with warm.cold(), Scratch() as scratch:
         target = protected_script(make_job(["train.ipynb"], allow_unprotected=True), [], scratch)
-        with Worker(scratch, target, [], Mode(studying=True)) as worker:
+        with Worker(scratch, target, [], Mode(live_profile=True)) as worker:
             worker.wait_until_ready(300)
             with pytest.raises(WorkerFailed, match="it ended after 12 steps"):
-                worker.ask(TakeTurn(30, lead_in, trace_into=str(scratch.new_folder())), 300)
+                worker.ask(RunBlock(30, lead_in, trace_into=str(scratch.new_folder())), 300)
 
 
 def test_a_late_error_is_the_optimizations_unless_the_script_has_it_too():
@@ -327,7 +327,7 @@ def test_a_loader_of_noise_does_not_set_the_epochs():
         steps=9,
     )
     assert (seen.status.steps_per_epoch, seen.total_steps, seen.reading.samples) == (16, 32, 18)
-    assert not seen.reading.aside
+    assert not seen.reading.pauses
 
 
 def test_autocast_is_not_put_around_embeddings():

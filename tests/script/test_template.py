@@ -45,11 +45,11 @@ STICKY = """
 @contextlib.contextmanager
 def running(command, files=(), names=()):
     with warm.cold(), Scratch() as scratch:
-        cards = select(read_catalog(scratch, files).cards, names) if names else []
+        cards = select(read_catalog(scratch, files).plugins, names) if names else []
         target = protected_script(make_job(command, allow_unprotected=True), cards, scratch)
         if target.protection.method != "overlay":
             pytest.skip("a template needs the overlay")
-        yield Runner(scratch, target, wants_template=True), cards
+        yield Runner(scratch, target, wants_fork_server=True), cards
     assert not children_of_this_test()
 
 
@@ -61,17 +61,17 @@ def test_a_fork_runs_the_whole_script_in_a_layer_of_its_own(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(packages), prepend=":")
     files, names = [write_plugin("sticky", STICKY)], ["fused_sgd", "sticky"]
     with running([sys.executable, "train.py"], files, names) as (runner, (fused, sticky)):
-        survey = runner.survey([fused, sticky])
-        runner.use_template(survey)
+        discovery = runner.discover([fused, sticky])
+        runner.use_fork_server(discovery)
         with runner.start([], Mode()) as worker:
             worker.wait_until_ready(60)
             assert worker.processes.output() == "forked\n"
         # Its weights differ in every run, and are too many to record.
         assert runner.check([fused]).judgement.answer == "same"
-        assert runner.screen([], [fused], Budget(0, strict=True)).estimate.switched
+        assert runner.benchmark_in_process([], [fused], Budget(0, strict=True)).estimate.switched
         # Raised while the loader's worker is frozen, which Python waits for at its exit.
         runner.timeouts.given = 600
-        assert runner.screen([], [sticky], Budget(0, strict=False)) is None
+        assert runner.benchmark_in_process([], [sticky], Budget(0, strict=False)) is None
     assert not Path("output").exists()
 
 
@@ -86,7 +86,7 @@ def test_the_script_behind_a_launcher_is_forked_with_the_launchers_variables():
         start + "import time, torch\n" + SCRIPT[SCRIPT.index("torch.man") :]
     )
     with running(["./launch", "--quiet", "train.py", "--lr", "1"]) as (runner, _):
-        runner.use_template(runner.survey([], record=False))
+        runner.use_fork_server(runner.discover([], record=False))
         edited = replace(runner.target, command=[*runner.target.command[:-1], "2", "--amp"])
         with runner.start([], Mode(), edited) as worker:
             worker.wait_until_ready(60)
@@ -109,8 +109,8 @@ def test_where_a_fork_would_not_be_the_same_each_worker_starts_cold(wrapper, mon
     monkeypatch.setenv("PYTHONPATH", str(packages), prepend=":")
     command = wrapper if "sh" in wrapper else [*wrapper, sys.executable, "train.py"]
     with running(command) as (runner, _):
-        survey = runner.survey([], record=False)
-        runner.use_template(survey)
+        discovery = runner.discover([], record=False)
+        runner.use_fork_server(discovery)
         with runner.start([], Mode()) as worker:
             assert not worker.processes.launch.may_fork
     assert not Path("output").exists()

@@ -3,13 +3,13 @@ import random
 import pytest
 import torch
 from helpers import make_config, make_trainer
-from perfadvisor_plugins import _scaling
+from perfadvisor_plugins.precision import loss_scaling
 
 from perfadvisor.errors import BadInput
 from perfadvisor.results.training import Epoch
 from perfadvisor.trainer import checkpoints, state
 from perfadvisor.trainer.loop import Loop
-from perfadvisor.trainer.messages import Plan, TrainTarget
+from perfadvisor.trainer.messages import TrainPlan, TrainTarget
 from perfadvisor.trainer.out_folder import OutFolder
 from perfadvisor.trainer.resuming import resume
 from perfadvisor.trainer.schedule import learning_rate
@@ -27,7 +27,7 @@ def train(arrays, out, steps, *plugins, resume_from=None, **settings):
     trainer, notices = make_trainer(arrays, *plugins, **settings), []
     out.mkdir(exist_ok=True)
     placement, data = place("cpu", None, 0, 1), SavedData(str(arrays), "", 230, 100, None, False)
-    plan = Plan(str(out), steps, resume_from and str(resume_from))
+    plan = TrainPlan(str(out), steps, resume_from and str(resume_from))
     target = TrainTarget(trainer.config, placement, data, plan=plan, optimizations=list(plugins))
     peers = Peers(placement, 0)
     progress = resume(target, trainer, peers, notices.append)
@@ -90,10 +90,10 @@ def test_a_resume_is_exact_with_dropout_a_loss_scale_and_another_count_of_worker
     assert sha(resumed) == sha(whole)
     assert resumed.progress.history[0].train_top1 == whole.progress.history[0].train_top1
     first = train(arrays, tmp_path / "half", 1, "amp=fp16", batch_size=2)[0]
-    _scaling._scalers[first.trainer.stack.training].update(64.0)
+    loss_scaling._scalers[first.trainer.stack.training].update(64.0)
     first._save()
     second = train(arrays, tmp_path / "half", 2, "amp=fp16", batch_size=2)[0]
-    assert _scaling._scalers[second.trainer.stack.training].get_scale() == 64
+    assert loss_scaling._scalers[second.trainer.stack.training].get_scale() == 64
 
 
 @pytest.mark.parametrize("device", DEVICES)

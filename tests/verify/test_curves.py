@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from perfadvisor.verify.curves import compare
-from perfadvisor.verify.proving import whole_speedup
+from perfadvisor.verify.verifier import whole_speedup
 
 STEPS = np.arange(1000)
 FALLING = 0.3 + 2 * np.exp(-STEPS / 200)

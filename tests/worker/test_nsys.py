@@ -83,12 +83,12 @@ def test_the_tutorials_capture_line_records_the_measured_steps_with_operators(im
     assert any("forward > aten::conv2d" in path for path in paths)
 
 
-RACE = """
-from perfadvisor.measure.policy import trials
+UNCHECKED_LADDER = """
+from perfadvisor.measure.ladder import checking
 from perfadvisor.cli import main
 from perfadvisor.measure.checker import Checked, numerics
 
-trials.Trials._check = lambda *_: Checked(numerics.Judgement("same"), True)
+checking.check_plugin = lambda *_: Checked(numerics.Judgement("same"), True)
 main()
 """
 
@@ -96,7 +96,7 @@ main()
 def test_a_profiled_ladder_shows_each_rung(images):
     """Without the numerics check, whose two workers measure nothing."""
     flags = ["ladder", *SMALL, "--opt", "nhwc", "--data", images]
-    workers = profile("--trace=nvtx", *flags, program=[sys.executable, "-c", RACE])
+    workers = profile("--trace=nvtx", *flags, program=[sys.executable, "-c", UNCHECKED_LADDER])
     measured = {path for paths in workers for path in paths if path.endswith("PROFILE")}
     assert measured == {"stack baseline > PROFILE", "stack nhwc > PROFILE"}
 

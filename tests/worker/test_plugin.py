@@ -43,7 +43,7 @@ def test_phase_times_add_up_to_the_turn_without_the_epoch_start(arrays):
     trainer.phases.clock.start(by_phase=True)
     trainer.step(), trainer.step()
     reading = trainer.phases.clock.stop()
-    [(kind, aside)] = reading.aside
+    [(kind, pauses)] = reading.pauses
     assert kind == "epoch_start"
     assert set(reading.phases) == {
         "data",
@@ -53,7 +53,7 @@ def test_phase_times_add_up_to_the_turn_without_the_epoch_start(arrays):
         "optimizer",
         "other",
     }
-    assert 0 < sum(reading.phases.values()) <= reading.seconds - aside + 1e-3
+    assert 0 < sum(reading.phases.values()) <= reading.seconds - pauses + 1e-3
 
 
 def test_a_hook_that_an_earlier_plugin_keeps_from_running_is_reported(arrays):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import make_trainer, write_plugin
+from helpers import BUILT_IN, make_trainer, write_plugin
 
 from perfadvisor.protocol import PluginSpec
 from perfadvisor.worker.plugin import Plugin, PluginError
@@ -8,7 +8,7 @@ from perfadvisor.worker.switching import Switchboard, can_switch
 
 
 def specs(*names):
-    return [PluginSpec(f"perfadvisor_plugins.{name}") for name in names]
+    return [PluginSpec(BUILT_IN[name]) for name in names]
 
 
 def facts(trainer):

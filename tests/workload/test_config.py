@@ -8,7 +8,7 @@ from perfadvisor.errors import BadInput
 from perfadvisor.workload.cluster import find_cluster_rank, first_node
 from perfadvisor.workload.config import OTHER_NAMES
 from perfadvisor.workload.placement import place
-from perfadvisor.workload.request import Request, named_configs
+from perfadvisor.workload.request import WorkloadOptions, named_configs
 
 TUTORIAL = SHARED / "data/tutorial-cifar100.yaml"
 ON_A_GPU = place("auto", None, gpus=1, cores=16)
@@ -17,11 +17,13 @@ FIVE = ["amp", "nhwc", "fused_sgd", "set_to_none", "cudnn_benchmark"]
 
 def read(content, **flags):
     Path("c.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-    return Request(config_file="c.yaml", **flags).read()
+    return WorkloadOptions(config_file="c.yaml", **flags).read()
 
 
 def test_every_named_config_is_valid():
-    configs = {name: Request(config=name).read().placed(ON_A_GPU) for name in named_configs()}
+    configs = {
+        name: WorkloadOptions(config=name).read().placed(ON_A_GPU) for name in named_configs()
+    }
     large = configs["bs2048-warmup-opt"]
     assert (large.lr, large.lr_warmup_epochs, large.optimizations()) == (0.4, 16, FIVE)
     assert {"precision", "fastresnet", "replicas"} < set(configs)
@@ -30,10 +32,10 @@ def test_every_named_config_is_valid():
 @pytest.mark.skipif(not TUTORIAL.exists(), reason="needs the tutorial's file beside the checkout")
 def test_the_tutorials_file_loads_whole_and_our_series_agrees_with_it():
     for name, section in yaml.safe_load(TUTORIAL.read_bytes()).items():
-        theirs = Request(config_file=str(TUTORIAL), config=name).read().placed(ON_A_GPU)
+        theirs = WorkloadOptions(config_file=str(TUTORIAL), config=name).read().placed(ON_A_GPU)
         loaded = theirs.model_dump(mode="json")
         assert {key: loaded[OTHER_NAMES.get(key, key)] for key in section} == section
-        ours = Request(config=name.replace("default", "bs128")).read().placed(ON_A_GPU)
+        ours = WorkloadOptions(config=name.replace("default", "bs128")).read().placed(ON_A_GPU)
         assert ours.optimizations() == theirs.optimizations()
         for key in ("lr", "batch_size", "max_epochs", "lr_warmup_epochs", "enable_profiling"):
             assert getattr(ours, key) == getattr(theirs, key), (name, key)

@@ -16,8 +16,8 @@ from perfadvisor.advisor.spans import Spans, Times
 from perfadvisor.advisor.steps import find_phases, find_steps, launch_times
 from perfadvisor.advisor.timeline import Events, Kind, Timeline, ends, self_times, spans
 from perfadvisor.findings import Cost, Profile, Where
-from perfadvisor.measure.whole_run import Locate
-from perfadvisor.worker.study.messages import CLOCK_RANGE, Lines, LoaderLines
+from perfadvisor.measure.between_steps import Locate
+from perfadvisor.worker.profiling.messages import CLOCK_RANGE, Lines, LoaderLines
 
 Numbers = NDArray[np.intp]
 #: The two clocks may be this far apart, so an operator is looked up a little after its start.

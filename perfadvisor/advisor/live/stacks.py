@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from perfadvisor.findings import Where
-from perfadvisor.measure.whole_run import Locate
-from perfadvisor.worker.study.messages import FETCHING, Node
+from perfadvisor.measure.between_steps import Locate
+from perfadvisor.worker.profiling.messages import FETCHING, Node
 
 _AROUND_SHARE = 0.95
 _TORCHS_OWN = Where("torch's loader", 0)

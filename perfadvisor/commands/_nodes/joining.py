@@ -48,7 +48,9 @@ class _Targets:
         self._scratch, self._commands = scratch, (theirs, ours)
         catalog = job.catalog(scratch)
         if ours[0]:
-            self._script = protected_script(job, [c for c in catalog.cards if not c.error], scratch)
+            self._script = protected_script(
+                job, [c for c in catalog.plugins if not c.error], scratch
+            )
         else:
             self._workload = WorkloadTarget.prepare(
                 job.config, catalog.machine, scratch.folder, is_shared=True

@@ -16,8 +16,8 @@ from perfadvisor.measure.budget import Budget, as_flag
 from perfadvisor.measure.stats import Estimate
 from perfadvisor.report import terminal
 from perfadvisor.report.ladder_table import progress_line
-from perfadvisor.results.cards import Card
-from perfadvisor.results.races import LadderResult, Rung
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.results.timing import LadderResult, Rung
 
 _BAR_COLUMNS = 16
 
@@ -111,8 +111,8 @@ class Display:
                 f"{duration(least)} here. It will stop on time; give {as_flag(wanted)}."
             )
 
-    def early(self, card: Card, found: Estimate) -> None:
-        line = terminal.text(f"{card.label}: ", "bold") + terminal.verdict_text(found.verdict)
+    def early(self, plugin: PluginInfo, found: Estimate) -> None:
+        line = terminal.text(f"{plugin.label}: ", "bold") + terminal.verdict_text(found.verdict)
         figure = terminal.ratio(found.interval)
         self.console.print(line + terminal.text(f" so far, {figure}; this is not final"))
 

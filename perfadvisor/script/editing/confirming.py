@@ -9,7 +9,7 @@ from perfadvisor.measure.runner import Runner
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.protocol import Status
 from perfadvisor.results.base import Numerics
-from perfadvisor.script.editing.ways import Plan, Way
+from perfadvisor.script.editing.methods import EditMethod, EditPlan
 from perfadvisor.script.target import ScriptTarget
 
 
@@ -29,30 +29,30 @@ class Confirmation:
         self._script = self.runner.target
         self.command = list(self._script.command)
 
-    def plan(self, ways: Sequence[Way]) -> Plan:
-        return Plan(self.status, list(self.command), list(ways))
+    def plan(self, methods: Sequence[EditMethod]) -> EditPlan:
+        return EditPlan(self.status, list(self.command), list(methods))
 
-    def edited(self, plan: Plan) -> ScriptTarget:
+    def edited(self, plan: EditPlan) -> ScriptTarget:
         folder = self.runner.scratch.new_folder()
         copies: dict[str, str] = {}
         for number, (file, content) in enumerate(plan.editor.changed_files().items()):
             Path(copies.setdefault(file, str(folder / str(number)))).write_bytes(content)
         return dataclasses.replace(self._script, command=plan.command, replacements=copies)
 
-    def _objection(self, ways: Sequence[Way]) -> str | None:
-        stack = [way.card for way in ways]
+    def _objection(self, methods: Sequence[EditMethod]) -> str | None:
+        stack = [method.plugin for method in methods]
         try:
-            checked, measured = self.runner.check_edits(stack, self.edited(self.plan(ways)))
+            checked, measured = self.runner.check_edits(stack, self.edited(self.plan(methods)))
         except WorkerFailed as failure:
             return f"the script then fails: {failure}"
         assert checked.report is not None
-        for card, was_on, answer in zip(stack, measured.in_effect, checked.answers, strict=True):
+        for plugin, was_on, answer in zip(stack, measured.in_effect, checked.answers, strict=True):
             if was_on and not (answer.in_effect or answer.unavailable):
-                return f"it does not turn {card.name} on"
+                return f"it does not turn {plugin.name} on"
         if checked.precision != measured.precision:
             return f"it computes in {checked.precision}, and {measured.precision} was measured"
         # A project that has its own option is written for the types which that gives.
-        if all(way.edits_at("forward") for way in ways if way.card.computes_in):
+        if all(method.edits_at("forward") for method in methods if method.plugin.computes_in):
             for name, kind in checked.report.types.items():
                 if measured.types.get(name, kind) != kind:
                     return f"{name} is then {kind}, and was {measured.types[name]} when measured"
@@ -61,23 +61,23 @@ class Confirmation:
         self.numerics = checked.judgement.answer
         return None
 
-    def choose(self, choices: Sequence[Sequence[Way]]) -> list[Way]:
+    def choose(self, choices: Sequence[Sequence[EditMethod]]) -> list[EditMethod]:
         """Of each optimization's ways, the first that passes."""
         if not choices or not (objection := self._objection(first := [w[0] for w in choices])):
-            return [ways[0] for ways in choices]
-        passed: list[Way] = []
-        for ways in choices:
+            return [methods[0] for methods in choices]
+        passed: list[EditMethod] = []
+        for methods in choices:
             objections = []
-            for way in ways:
-                tried = [*passed, way]
+            for method in methods:
+                tried = [*passed, method]
                 if not (found := objection if tried == first else self._objection(tried)):
                     passed = tried
                     break
                 objections.append(found)
-                if way.settings:
-                    own = ", ".join(setting.advice for setting in way.settings)
-                    said = f"For {way.card.name}, the script's own option was tried ({own})"
+                if method.settings:
+                    own = ", ".join(setting.advice for setting in method.settings)
+                    said = f"For {method.plugin.name}, the script's own option was tried ({own})"
                     self.passed_over.append(f"{said}, but {found}.")
             else:
-                self.withheld[ways[0].card.name] = objections[-1]
+                self.withheld[methods[0].plugin.name] = objections[-1]
         return passed

@@ -7,9 +7,9 @@ import libcst as cst
 
 from perfadvisor.hooks import Edit
 from perfadvisor.protocol import Observation, Status
-from perfadvisor.results.cards import Card
 from perfadvisor.results.places import place
-from perfadvisor.results.races import Advice
+from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.results.timing import Advice
 from perfadvisor.script.editing import forward, models, snippets
 from perfadvisor.script.editing.frameworks import FrameworkEdit
 from perfadvisor.script.editing.keywords import Keywords, given_value
@@ -29,17 +29,17 @@ _MOST_POSITIONAL = {"loader": 5, "optimizer": 6, "zero_grad": 0, "copy": 1}
 _OLD_STATE = "# only for a new run: a fused optimizer mixes up state saved in the old layout"
 
 
-def _advice(card: Card, places: Iterator[Place]) -> list[Advice]:
+def _advice(plugin: PluginInfo, places: Iterator[Place]) -> list[Advice]:
     try:
         distinct = dict.fromkeys(places)
     except (cst.ParserSyntaxError, RecursionError) as error:
         is_invalid = isinstance(error, cst.ParserSyntaxError)
         why = "its code is not valid Python" if is_invalid else "the file is nested too deeply"
-        return [Advice(optimization=card.name, code=card.edit or card.name, withheld=why)]
+        return [Advice(optimization=plugin.name, code=plugin.recipe or plugin.name, withheld=why)]
     found = []
     for each in distinct:
         where = place(each.file, each.line)
-        advice = Advice(optimization=card.name, code=each.code, in_patch=each.is_made)
+        advice = Advice(optimization=plugin.name, code=each.code, in_patch=each.is_made)
         advice.file, advice.line, advice.cell = where.file, where.line, where.cell
         found.append(advice)
     return found
@@ -85,12 +85,14 @@ class Editor:
     def diff(self) -> bytes:
         return self._project.diff()
 
-    def edit(self, card: Card, edits: Sequence[Edit]) -> list[Advice]:
-        return _advice(card, (each for edit in edits for each in self._places(card, edit)))
+    def edit(self, plugin: PluginInfo, edits: Sequence[Edit]) -> list[Advice]:
+        return _advice(plugin, (each for edit in edits for each in self._places(plugin, edit)))
 
-    def configure(self, card: Card, edit: FrameworkEdit, others: Collection[str]) -> list[Advice]:
+    def configure(
+        self, plugin: PluginInfo, edit: FrameworkEdit, others: Collection[str]
+    ) -> list[Advice]:
         """In the framework's call. `others` are the keywords that other edits set there."""
-        return _advice(card, self._in_frameworks_call(edit, others))
+        return _advice(plugin, self._in_frameworks_call(edit, others))
 
     def _in_frameworks_call(self, edit: FrameworkEdit, others: Collection[str]) -> Iterator[Place]:
         seen = edit.framework.call
@@ -123,8 +125,8 @@ class Editor:
         lines = re.sub(r"\n+", "\n", code).expandtabs(4)
         return Place.at(source.syntax, statement, f"before this line:\n{lines}")
 
-    def _places(self, card: Card, edit: Edit) -> Iterator[Place]:
-        code = card.filled(edit.code)
+    def _places(self, plugin: PluginInfo, edit: Edit) -> Iterator[Place]:
+        code = plugin.filled(edit.code)
         if edit.at not in ("forward", "model"):  # which have the script's own device at hand
             code = code.replace("{device}", self._device)
         if edit.at == "start":

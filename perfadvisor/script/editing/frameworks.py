@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from perfadvisor.protocol import Framework, Status
-from perfadvisor.results.cards import Card
+from perfadvisor.results.plugin_info import PluginInfo
 
 Entry = TypeVar("Entry")
 
@@ -39,21 +39,23 @@ class FrameworkEdit:
         return f"{owner}(..., {', '.join(map('='.join, self.keywords.items()))})"
 
 
-def _entry(table: Mapping[str, Entry], card: Card) -> Entry | None:
+def _entry(table: Mapping[str, Entry], plugin: PluginInfo) -> Entry | None:
     # The entry under its bare name is for bf16.
-    is_other_type = card.choice == "fp16" and card.computes_in != "fp16"
-    return table.get(card.label, None if is_other_type else table.get(card.name))
+    is_other_type = plugin.choice == "fp16" and plugin.computes_in != "fp16"
+    return table.get(plugin.label, None if is_other_type else table.get(plugin.name))
 
 
-def _filled(code: str, card: Card, status: Status) -> str:
-    return card.filled(code).replace("{device}", status.device)
+def _filled(code: str, plugin: PluginInfo, status: Status) -> str:
+    return plugin.filled(code).replace("{device}", status.device)
 
 
-def plugins_own_code(status: Status, card: Card) -> dict[str, str]:
+def plugins_own_code(status: Status, plugin: PluginInfo) -> dict[str, str]:
     """By the name of each framework in use, what the plugin itself says to write."""
     names = [each.name for each in status.script.frameworks] if status.script else []
     return {
-        n: _filled(code, card, status) for n, code in card.framework_options.items() if n in names
+        n: _filled(code, plugin, status)
+        for n, code in plugin.framework_options.items()
+        if n in names
     }
 
 
@@ -67,13 +69,15 @@ def _keywords_in(code: str) -> dict[str, str]:
     return {}
 
 
-def framework_edits(status: Status, card: Card) -> list[FrameworkEdit]:
-    found, own = [], plugins_own_code(status, card)
+def framework_edits(status: Status, plugin: PluginInfo) -> list[FrameworkEdit]:
+    found, own = [], plugins_own_code(status, plugin)
     for framework in status.script.frameworks if status.script else ():
-        listed = _entry(framework.options, card) or {}
+        listed = _entry(framework.options, plugin) or {}
         keywords = _keywords_in(own.get(framework.name, ""))
-        keywords = keywords or {name: _filled(code, card, status) for name, code in listed.items()}
-        statement = "" if keywords else _entry(framework.statements, card) or ""
+        keywords = keywords or {
+            name: _filled(code, plugin, status) for name, code in listed.items()
+        }
+        statement = "" if keywords else _entry(framework.statements, plugin) or ""
         if keywords or statement:
-            found.append(FrameworkEdit(framework, keywords, _filled(statement, card, status)))
+            found.append(FrameworkEdit(framework, keywords, _filled(statement, plugin, status)))
     return found

@@ -70,7 +70,7 @@ class Keywords:
     def change(
         self, syntax: Syntax, old: cst.BaseExpression, new: str, stack: Sequence[Site] = ()
     ) -> Place:
-        tracer = values.Tracer(stack, self.project.syntax, self.project.is_imported)
+        tracer = values.ValueTracer(stack, self.project.syntax, self.project.is_imported)
         origin = tracer.origin(syntax, old)
         if origin.can_change and origin.override:
             callers, call, name = origin.override

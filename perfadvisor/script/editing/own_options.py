@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from perfadvisor.protocol import Option
-from perfadvisor.results.cards import spelling
+from perfadvisor.results.plugin_info import spelling
 
 _GIVEN_KEY = re.compile(r"((?:--?|\+*)([A-Za-z][\w.-]*))=")
 _FLAG = re.compile(r"--?[A-Za-z]")

@@ -112,7 +112,7 @@ def _argument(
 
 
 @dataclass
-class Tracer:
+class ValueTracer:
     #: The observed calls that led to the value's use, innermost first.
     stack: Sequence[Site]
     read: Callable[[str], Syntax | None]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from perfadvisor.files import write_atomically
-from perfadvisor.results.races import Patch
+from perfadvisor.results.timing import Patch
 from perfadvisor.script.editing import notebook_copy
-from perfadvisor.script.editing.ways import Plan
+from perfadvisor.script.editing.methods import EditPlan
 from perfadvisor.script.staging import notebook_of
 from perfadvisor.worker import notebook
 
@@ -35,7 +35,7 @@ def _diff_path(patch_file: Path, diff: bytes) -> Path:
     return next(p for p in paths if not p.exists() or (p.is_file() and p.read_bytes() == diff))
 
 
-def write_edits(plan: Plan, patch_file: Path, warnings: list[str]) -> Patch | None:
+def write_edits(plan: EditPlan, patch_file: Path, warnings: list[str]) -> Patch | None:
     """None if the plan changes no file."""
     original, copy = notebook_of(plan.command), None
     if original and (content := plan.editor.changed_files().get(str(original.resolve()))):

@@ -93,7 +93,7 @@ def copy_project(project: Path, root: Path, scratch: Path, link_large: bool) -> 
                 shutil.copy2(entry, target)
 
 
-def make_front(
+def make_shadow_directory(
     folder: Path, front: Path, behind: Path, holding: Collection[Path], mounted: Collection[Path]
 ) -> None:
     """Like `folder`, with room for what will be `mounted`. Links lead to where it is `behind`."""
@@ -103,7 +103,7 @@ def make_front(
         if entry.is_symlink():
             target.symlink_to(entry.readlink())
         elif entry in holding and entry not in mounted:
-            make_front(entry, target, behind / entry.name, holding, mounted)
+            make_shadow_directory(entry, target, behind / entry.name, holding, mounted)
         elif entry in mounted:
             target.mkdir() if entry.is_dir() else target.touch()
         elif entry.is_file() and count < MOST_FILES and entry.stat().st_size <= LINK_BYTES:
@@ -130,7 +130,7 @@ def _foreign(project: Path, scratch: Path, unseen: Collection[Path]) -> Iterator
                     waiting.append(Path(entry))
 
 
-def stand_ins(project: Path, scratch: Path, unseen: Collection[Path]) -> Path:
+def placeholders(project: Path, scratch: Path, unseen: Collection[Path]) -> Path:
     """A folder of our own copies, made once for a command, to go between the project and a layer.
 
     Without root, only our own user and group are known in the namespace, and the kernel cannot

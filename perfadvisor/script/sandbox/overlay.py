@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from . import copying, system
-from .plan import IN_MEMORY_FILE, IN_MEMORY_VARIABLE, Plan
+from .plan import IN_MEMORY_FILE, IN_MEMORY_VARIABLE, SandboxPlan
 
 #: These stay read-only: no script saves there, and a layer would only slow its imports.
 _SYSTEM = {"bin", "boot", "dev", "etc", "proc", "sbin", "snap", "sys", "usr"}
@@ -33,7 +33,7 @@ def _child_folders(folder: Path) -> list[Path]:
 
 
 class Layers:
-    def __init__(self, project: Path, plan: Plan, own: Path, unprivileged: bool) -> None:
+    def __init__(self, project: Path, plan: SandboxPlan, own: Path, unprivileged: bool) -> None:
         self._project, self._plan, self._own = project, plan, own
         self._unprivileged, self._scratch = unprivileged, Path(plan.scratch)
         self._mounts = system.mounts()
@@ -113,14 +113,14 @@ class Layers:
         self._place_of: dict[Path, Path] = {}
         self._own_folder = self._open(self._own)
 
-    def _put_up_a_front(self, whole: int) -> None:
+    def _mount_shadow_directory(self, whole: int) -> None:
         """For a project with a mount below it, which only root may lay a layer over.
 
         Its top is made anew, of copies and links. Its folders then get a layer each.
         """
         front, behind = self._own_folder / "front", self._own / "project"
         (self._own_folder / "project").mkdir()
-        copying.make_front(self._project, front, behind, self._holding, self._lowers)
+        copying.make_shadow_directory(self._project, front, behind, self._holding, self._lowers)
         system.bind(front, self._project)
         self._covered.add(self._project)
         self._to_attach.append((whole, behind))
@@ -130,7 +130,7 @@ class Layers:
         self._lowers = self._lower_layers()
         if self._unprivileged:  # now, while it still shows what we may write to
             automounted = [point for point, kind in self._mounts.items() if kind == "autofs"]
-            self._stand_ins = self._open(copying.stand_ins(project, self._scratch, automounted))
+            self._stand_ins = self._open(copying.placeholders(project, self._scratch, automounted))
         first = system.clone(self._scratch)
         self._to_attach = [(system.clone(self._scratch), self._scratch)]
         system.set_read_only("/", True)
@@ -149,7 +149,7 @@ class Layers:
             elif folder == project and (self._unprivileged or not has_one):
                 refusal = None if project == Path("/") else self._cover(folder, lower)
                 if refusal and whole is not None:
-                    self._put_up_a_front(whole)
+                    self._mount_shadow_directory(whole)
                     refusal = None
             elif not has_one or (
                 self._unprivileged and (project not in self._place_of or not is_below)

@@ -11,7 +11,7 @@ PLAN_FILE = "sandbox.json"
 IN_MEMORY_FILE, IN_MEMORY_VARIABLE = "writes-to-memory", "PERFADVISOR_WRITES_TO_MEMORY"
 
 
-class Plan(NamedTuple):
+class SandboxPlan(NamedTuple):
     method: str
     scratch: str
     #: Files that the command is to find changed: for each, where its new content is.
@@ -21,5 +21,5 @@ class Plan(NamedTuple):
     memory_bytes: int
 
     @classmethod
-    def read(cls, folder: Path) -> Plan:
+    def read(cls, folder: Path) -> SandboxPlan:
         return cls(*json.loads((folder / PLAN_FILE).read_bytes()))

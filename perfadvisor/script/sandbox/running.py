@@ -13,8 +13,8 @@ from pathlib import Path
 
 from . import copying, network, system
 from .overlay import Layers
-from .plan import Plan
-from .signals import spare_other_processes
+from .plan import SandboxPlan
+from .signals import block_signals_to_others
 
 
 def _replace_files(replacements: dict[str, str]) -> None:
@@ -30,7 +30,7 @@ class Overlays:
         self._unprivileged = system.enter_own_mounts()
         self._uncovered = os.open("/proc/self/ns/mnt", os.O_RDONLY)
 
-    def cover_afresh(self, plan: Plan, own: Path) -> Layers:
+    def mount_new_layers(self, plan: SandboxPlan, own: Path) -> Layers:
         system.call("a mount namespace", "setns", self._uncovered, system.NEW_MOUNTS)
         system.call("a mount namespace", "unshare", system.NEW_MOUNTS)
         held = network.hold(self._sockets)
@@ -42,16 +42,16 @@ class Overlays:
 
     def hand_to_script(self, own: Path) -> None:
         """Its own layer and network, and none of the rights that making them took."""
-        layers = self.cover_afresh(plan := Plan.read(own), own)
+        layers = self.mount_new_layers(plan := SandboxPlan.read(own), own)
         _replace_files(plan.replacements)
         os.close(self._uncovered)
         layers.refuse_writes_to_later_mounts()
-        spare_other_processes()
+        block_signals_to_others()
         if self._unprivileged:
-            system.give_up_rights()
+            system.drop_capabilities()
 
 
-def _enter_a_copy(plan: Plan, own: Path, command: list[str]) -> None:
+def _enter_a_copy(plan: SandboxPlan, own: Path, command: list[str]) -> None:
     project, scratch, root = Path.cwd(), Path(plan.scratch), own / "copy"
     if plan.closes_network:
         held = network.socket_files()
@@ -69,12 +69,12 @@ def _enter_a_copy(plan: Plan, own: Path, command: list[str]) -> None:
     if any(not Path(path).resolve().is_relative_to(root) for path in replacements):
         raise OSError(0, "a patched file is outside the copied folder")
     _replace_files(replacements)
-    spare_other_processes()
+    block_signals_to_others()
 
 
 def main(plan_file: Path, command: list[str]) -> None:
     own = plan_file.parent
-    if (plan := Plan.read(own)).method == "overlay":
+    if (plan := SandboxPlan.read(own)).method == "overlay":
         Overlays().hand_to_script(own)
     else:
         _enter_a_copy(plan, own, command)

@@ -53,11 +53,11 @@ def _filter(machine: int, calls: tuple[int, ...], processes: list[int]) -> bytes
     return b"".join(struct.pack("HBBI", *each) for each in (*code, allow))
 
 
-def spare_other_processes() -> None:
+def block_signals_to_others() -> None:
     if os.uname().machine not in _MACHINES:
         return
     (machine, seccomp, calls), others = _MACHINES[os.uname().machine], _others()
-    system.gain_no_new_rights()
+    system.set_no_new_privileges()
     for start in range(0, len(others), _MOST_IN_A_FILTER):
         code = _filter(machine, calls, others[start : start + _MOST_IN_A_FILTER])
         held = ctypes.create_string_buffer(code)

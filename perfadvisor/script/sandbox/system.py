@@ -48,12 +48,12 @@ def enter_own_mounts() -> bool:
     return unprivileged
 
 
-def give_up_rights() -> None:
+def drop_capabilities() -> None:
     header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0))
     call("giving up rights", "capset", header, bytes(24))
 
 
-def gain_no_new_rights() -> None:
+def set_no_new_privileges() -> None:
     call("giving up rights", "prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 
 
@@ -100,6 +100,6 @@ def write_only_in(folders: Iterable[Path]) -> None:
         rule = struct.pack("=Qi", _LANDLOCK_WRITES, opened)
         call(what, "syscall", _LANDLOCK_ADD_RULE, rules, 1, rule, 0)
         os.close(opened)
-    gain_no_new_rights()
+    set_no_new_privileges()
     call(what, "syscall", _LANDLOCK_RESTRICT, rules, 0)
     os.close(rules)

@@ -102,7 +102,9 @@ def _say_in_update(gradient: torch.Tensor) -> torch.Tensor | float:
 
 
 class Check:
-    def __init__(self, training: Training, spare_bytes: int = 2**30, may_draw: bool = True) -> None:
+    def __init__(
+        self, training: Training, spare_bytes: int = 2**30, may_use_rng: bool = True
+    ) -> None:
         self._training, self._spare_bytes = training, spare_bytes
         #: Each weight and buffer before the first update. None if there is no room for them.
         self._first: dict[torch.Tensor, torch.Tensor] | None = {}
@@ -123,8 +125,8 @@ class Check:
         training.is_checked = True
         repeatable.switch_dropout_off()
         repeatable.seed_loaders()
-        if may_draw:  # only then, since the race's compiled code cannot be reused with this
-            torch_compat.compile_with_eager_draws()
+        if may_use_rng:  # only then, since the race's compiled code cannot be reused with this
+            torch_compat.compile_with_eager_rng()
         if training.host == "workload":
             # TF32's rounding would widen every tolerance a thousandfold. A plugin may turn it on.
             torch.backends.cudnn.allow_tf32 = False

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from perfadvisor.worker.loops.scopes import Scope, Unknown
 from perfadvisor.worker.loops.source import called_name, calls_in, definition_of, walk
-from perfadvisor.worker.process import is_users_file
+from perfadvisor.worker.process import is_user_file
 
 VALIDATION = re.compile(r"(^|[_\W])(eval|evaluate|val|valid|validate|validation|test)([_\W]|$)")
 _SAVING = re.compile(r"^_?save(_(check|ckpt|model|state|pretrained|file|weights|snapshot).*)?$")
@@ -21,7 +21,7 @@ def _body_of(call: ast.Call, scope: Scope) -> Sequence[ast.stmt]:
     """Of the user's own function that it calls."""
     with contextlib.suppress(Unknown, AttributeError, ValueError):
         code = inspect.unwrap(scope.value(call.func)).__code__
-        if is_users_file(code.co_filename) and (found := definition_of(code)):
+        if is_user_file(code.co_filename) and (found := definition_of(code)):
             return found.body
     # Further down in the file, and so not yet defined.
     name = getattr(call.func, "id", None)

@@ -12,7 +12,7 @@ from perfadvisor.worker.loops.expressions import Translator
 from perfadvisor.worker.loops.iterables import Iterables
 from perfadvisor.worker.loops.scopes import Scope, Unknown, assigned_in
 from perfadvisor.worker.loops.source import EnclosingLoop, blocks_of, called_name, calls_in
-from perfadvisor.worker.process import is_users_file
+from perfadvisor.worker.process import is_user_file
 
 
 def _following(scope: Scope, path: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
@@ -50,7 +50,7 @@ def later_trainings(
 ) -> Iterator[tuple[str, int]]:
     """The file and the line of each. `own` is the outermost loop of this training."""
     for depth, frame in enumerate(frames[: own.depth + 1] if own else frames):
-        if not is_users_file(file := frame.f_code.co_filename):
+        if not is_user_file(file := frame.f_code.co_filename):
             continue
         path = (scope := Scope.of(frame)).path
         running = calls_in(path[-1]) if path else []

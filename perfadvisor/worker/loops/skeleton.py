@@ -35,7 +35,7 @@ from perfadvisor.worker.loops.source import (
     calls_in,
     walk,
 )
-from perfadvisor.worker.process import is_users_file
+from perfadvisor.worker.process import is_user_file
 
 #: A longer run is not counted to its end. This many passes take about a second.
 MOST_PASSES = 5_000_000
@@ -121,7 +121,7 @@ def _frames_that_decide(frames: Sequence[FrameType]) -> Iterator[tuple[FrameType
     for frame in frames:
         scope, code = Scope.of(frame), frame.f_code
         has_loop = any(isinstance(each, _LOOPS) for each in scope.path)
-        if has_loop or (is_users_file(code.co_filename) and code.co_name != "<lambda>"):
+        if has_loop or (is_user_file(code.co_filename) and code.co_name != "<lambda>"):
             if not scope.path or code.co_flags & inspect.CO_GENERATOR:
                 raise Unknown
             yield frame, scope

@@ -15,7 +15,7 @@ from typing import NamedTuple, Union
 
 import torch
 
-from perfadvisor.worker.process import OUR_FOLDERS, is_users_file
+from perfadvisor.worker.process import OUR_FOLDERS, is_user_file
 
 Loop = Union[ast.For, ast.While]
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -57,7 +57,7 @@ def stack_frames() -> list[FrameType]:
 def training_frames() -> list[FrameType]:
     """From the user's outermost frame inwards, without torch's, Python's and ours."""
     frames = stack_frames()[::-1]
-    first = next((n for n, f in enumerate(frames) if is_users_file(f.f_code.co_filename)), 0)
+    first = next((n for n, f in enumerate(frames) if is_user_file(f.f_code.co_filename)), 0)
     return [frame for frame in frames[first:] if _may_hold_a_loop(frame.f_code.co_filename)]
 
 

@@ -12,11 +12,11 @@ import torch
 from perfadvisor.protocol import INSTRUCTIONS_FILE, Instructions
 from perfadvisor.worker import process, repeatable
 from perfadvisor.worker.faults import fault_of, leave_fault
-from perfadvisor.worker.probe import harmless, patches
+from perfadvisor.worker.probe import patches, side_effect_guards
 from perfadvisor.worker.probe.ports import give_own_ports
 from perfadvisor.worker.probe.probe import Probe
 from perfadvisor.worker.probe.short_epochs import shorten_epochs
-from perfadvisor.worker.study.loading import follow_loaders
+from perfadvisor.worker.profiling.loading import follow_loaders
 from perfadvisor.worker.torch_compat import never_time_out
 
 _installed: list[Probe] = []
@@ -43,7 +43,7 @@ def attach() -> None:
     if instructions.address or proof:
         _note_uncaught_errors()
         process.show_stacks_when_asked()
-        harmless.install()
+        side_effect_guards.install()
         repeatable.seed_everything(int(os.environ.get("RANK", 0)))
         if torch.distributed.is_available():
             give_own_ports(folder, instructions.port)
@@ -51,12 +51,12 @@ def attach() -> None:
     if instructions.mode.checking or proof:
         repeatable.seed_fresh_generators()
     if proof:
-        repeatable.seed_loaders(proof.rerun * proof.new_draws)
+        repeatable.seed_loaders(proof.rerun * proof.different_rng)
     if instructions.mode.same_batches and not instructions.mode.checking:
         repeatable.seed_shuffles()
     if instructions.mode.short_epochs:
         shorten_epochs(instructions.mode.short_epochs)
-    if instructions.mode.studying:
+    if instructions.mode.live_profile:
         follow_loaders(folder)
     _install(Probe(instructions, folder))
 

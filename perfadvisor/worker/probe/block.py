@@ -15,12 +15,13 @@ from perfadvisor.protocol import Instructions, Mode, Status
 from perfadvisor.worker.faults import describe_error
 from perfadvisor.worker.probe import patches
 from perfadvisor.worker.probe.probe import Probe
+from perfadvisor.worker.probe.state import Running
+from perfadvisor.worker.profiling import answers
+from perfadvisor.worker.profiling.loading import follow_loaders
+from perfadvisor.worker.profiling.messages import Facts, Lines, Watched
+from perfadvisor.worker.profiling.watching import Watcher
 from perfadvisor.worker.recognition.loaders import Pass
 from perfadvisor.worker.status import status
-from perfadvisor.worker.study import answers
-from perfadvisor.worker.study.loading import follow_loaders
-from perfadvisor.worker.study.messages import Facts, Lines, Watched
-from perfadvisor.worker.study.watching import Watcher
 from perfadvisor.worker.torch_compat import PROFILER_STARTS, LoaderIterator, is_profiled
 from perfadvisor.worker.tracing import Tracer
 
@@ -47,7 +48,7 @@ class Block:
         #: Why it gave up, if it did.
         self.fault: str | None = None
         self._folder, self._patches = folder, list[patches.Patch]()
-        self._probe = Probe(Instructions("profiled", mode=Mode(studying=True)), None)
+        self._probe = Probe(Instructions("profiled", mode=Mode(live_profile=True)), None)
         self._probe.make_follower = lambda: self
         self._following = self._follow()
 
@@ -69,7 +70,7 @@ class Block:
 
     def _giving_way(self, start: Any) -> Any:
         def give_way_and_start(profiler: Any) -> Any:
-            if not self._probe.busy:  # as it is for our own
+            if self._probe.running is Running.SCRIPT:  # and not our own profiler
                 self._end(_OTHER_PROFILER)
             return start(profiler)
 

@@ -12,7 +12,7 @@ from perfadvisor.protocol import HEARTBEAT_FILE
 from perfadvisor.worker.settings import loader_length
 
 #: What happens in this many steps running is part of the step, as an EMA's state_dict is.
-HABIT_STEPS = 3
+EVERY_STEP_AFTER = 3
 
 
 class Counters:
@@ -48,12 +48,12 @@ class Counters:
         names = ("epoch", "iteration", "batches", "_epochs_begun_late", "_latest_epoch_began")
         return functools.partial(vars(self).update, {name: vars(self)[name] for name in names})
 
-    def is_habit(self, kind: str) -> bool:
+    def happens_every_step(self, kind: str) -> bool:
         """Notes that `kind` happens in this step."""
         last_step, running = self._habits.get(kind, (-2, 0))
         running = running + (self.steps - last_step) if self.steps - last_step <= 1 else 1
         self._habits[kind] = self.steps, running
-        return running >= HABIT_STEPS
+        return running >= EVERY_STEP_AFTER
 
     @functools.cached_property
     def _heartbeat_file(self) -> int:

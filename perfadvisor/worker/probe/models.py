@@ -63,10 +63,10 @@ def drop_autocast(error: Exception, stack: Stack) -> bool:
     """In a real run, for an error that 16 bits may have caused. Returns whether to try again."""
     if not (stack.training.is_real_run and re.search("BFloat16|Half|autocast", str(error))):
         return False
-    culprits = [p for p in stack.plugins if "phase" in p.hooks and p.card().computes_in]
+    culprits = [p for p in stack.plugins if "phase" in p.hooks and p.metadata().computes_in]
     for plugin in culprits:
         why = f"the model cannot run in 16 bits: {describe_error(error)}"
-        stack.training.step_aside(plugin.card().name, why)
+        stack.training.step_aside(plugin.metadata().name, why)
         stack.drop(plugin)
     for replica in stack.training.replicas if culprits else ():
         replica.require_forward_param_sync = False  # the other ranks have sent their buffers

@@ -19,7 +19,7 @@ from perfadvisor.worker.loops.feeds import Feed
 from perfadvisor.worker.loops.source import Position, positions_of, stack_frames, training_frames
 from perfadvisor.worker.probe.models import has_weights, unwrap
 from perfadvisor.worker.probe.options import Options
-from perfadvisor.worker.process import is_users_file
+from perfadvisor.worker.process import is_user_file
 from perfadvisor.worker.recognition.holders import Holders, Names
 from perfadvisor.worker.recognition.models import is_updated_by
 from perfadvisor.worker.tensors import optimized
@@ -42,7 +42,7 @@ def _is_inside(frame: FrameType, thing: Any) -> bool:
 def _is_called_directly(skip_inside: Any = None) -> bool:
     frames = (f for f in stack_frames() if skip_inside is None or not _is_inside(f, skip_inside))
     outside = (f for f in frames if not f.f_globals.get("__name__", "").startswith(_GO_BETWEENS))
-    return any(is_users_file(frame.f_code.co_filename) for frame in itertools.islice(outside, 1))
+    return any(is_user_file(frame.f_code.co_filename) for frame in itertools.islice(outside, 1))
 
 
 def _keywords_of(kind: type) -> list[str] | None:
@@ -180,7 +180,7 @@ class Observations:
                 if isinstance(each, torch.Tensor) and each.device == device
             ],
         )
-        own = (frame for frame in stack_frames() if is_users_file(frame.f_code.co_filename))
+        own = (frame for frame in stack_frames() if is_user_file(frame.f_code.co_filename))
         self._callers = [*self._callers[-_MOST_CALLS:], *itertools.islice(own, 1)]
 
     def types_held(self) -> dict[str, str]:
@@ -201,7 +201,7 @@ class Observations:
 
     def _own_frames(self, skip_inside: Any = None) -> list[FrameType]:
         """The user's, innermost first, without the object's own constructors."""
-        frames = [frame for frame in stack_frames() if is_users_file(frame.f_code.co_filename)]
+        frames = [frame for frame in stack_frames() if is_user_file(frame.f_code.co_filename)]
         constructors = (f for f in frames if f.f_code.co_name in ("__init__", "__post_init__"))
         own = {frame for frame in constructors if _is_inside(frame, skip_inside)}
         return [frame for frame in frames if frame not in own][:_MOST_FRAMES]
@@ -235,7 +235,7 @@ class Observations:
     def feed(self, feed: Feed) -> Observation:
         code = feed.codes[0]
         sites = [self.site(code.co_filename, code.co_firstlineno)]
-        return Observation("feed", sites * is_users_file(code.co_filename), feed.name)
+        return Observation("feed", sites * is_user_file(code.co_filename), feed.name)
 
     def called(self, kind: str, **facts: Any) -> None:
         if not self.is_watching or len(self._calls) >= _MOST_CALLS:

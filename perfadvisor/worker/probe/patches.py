@@ -16,8 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from perfadvisor.patching import holders_of
+from perfadvisor.worker.probe.import_hooks import AfterImport
 from perfadvisor.worker.probe.probe import Probe
-from perfadvisor.worker.probe.startup import AfterImport
+from perfadvisor.worker.probe.state import Running
 from perfadvisor.worker.torch_compat import (
     MAKE_ITERATOR,
     SHARDING_MODULE,
@@ -40,16 +41,16 @@ def _routed(probe: Probe, original: Any, handler: Callable[..., Any]) -> Any:
 
 def _module_call(probe: Probe) -> Any:
     original = torch.nn.Module.__call__
-    check = probe.check
+    check, script = probe.check, Running.SCRIPT
 
     # Runs for every layer, so it is as short as it can be.
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(module, *args, **kwargs)
-        if probe.busy and check is None:
+        if probe.running is not script and check is None:
             return call_directly(module)(*args, **kwargs)
-        if probe.busy or not probe.is_listening():
-            if check and probe.in_forward:
+        if not probe.is_listening():
+            if check and probe.running is Running.MODEL:
                 check.saw_forward()  # some trainers enter autocast inside the model
             return original(module, *args, **kwargs)
         return probe.forward(original, module, args, kwargs)
@@ -62,7 +63,7 @@ def _noting_birth(probe: Probe, original: Any) -> Any:
     @functools.wraps(original)
     def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        if not is_dynamo_compiling() and not probe.busy:
+        if not is_dynamo_compiling() and probe.running is Running.SCRIPT:
             probe.observations.born(self)
 
     return construct
@@ -96,7 +97,7 @@ def install(probe: Probe) -> list[Patch]:
     def construct_and_watch(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         construct_optimizer(optimizer, *args, **kwargs)
         route_steps(optimizer)
-        if not probe.busy:
+        if probe.running is Running.SCRIPT:
             probe.optimizers.constructed(optimizer)
             probe.trainings.constructed(optimizer)
             probe.observations.born(optimizer)
@@ -122,7 +123,7 @@ def install(probe: Probe) -> list[Patch]:
     route(DataLoader, "__iter__", probe.open_loader)
     route(DataLoader, MAKE_ITERATOR, probe.open_loader)  # for a subclass with its own `__iter__`
     route(LoaderIterator, "__next__", probe.next_batch)
-    if probe.measuring or probe.studying:
+    if probe.measuring or probe.live_profile:
         route(torch.nn.Module, "state_dict", probe.saving)
         route(torch, "save", probe.saving)
     if probe.curve:

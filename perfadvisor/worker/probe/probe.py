@@ -1,6 +1,6 @@
 """The handlers of the torch calls that make up a script's step.
 
-Each handler gets torch's original function first. While one runs, the probe is `busy`, and the
+Each handler gets torch's original function first. While one runs, `running` is PROBE, and the
 calls inside it (the layers of a model, a loader's transforms) go straight to torch.
 """
 
@@ -20,6 +20,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from perfadvisor.protocol import EPOCH_START, FIRST_BATCH
 from perfadvisor.worker import tensors
 from perfadvisor.worker.probe import models
+from perfadvisor.worker.probe.state import Running, Stage
 from perfadvisor.worker.probe.tracker import Tracker
 from perfadvisor.worker.recognition.loaders import Pass
 from perfadvisor.worker.settings import loader_length
@@ -63,22 +64,22 @@ class Probe(Tracker):
                 self._loaders.begin(new) if torch.is_grad_enabled() else None
             )
             return iterator
-        if self._awaits_update:
+        if self._stage is Stage.MANUAL_UPDATE:
             self._end_step()
         if not is_known:
             self._locate()
             self._loaders.add(loader)
             self._quietly(self.phases.stack.each, "loader", loader=loader)
         clock, new = self.phases.clock, Pass(weakref.ref(loader), sys.maxsize)
-        clock.step_back()
+        clock.resume()
         new.begins_an_epoch = not self._loaders.is_secondary(loader)
         if new.begins_an_epoch:
-            clock.step_aside(EPOCH_START)
+            clock.pause(EPOCH_START)
             new.take_back, new.epoch = self._validation_from_here(), loader_length(loader)
             self._counters.loader_opened()
         self._quietly(self.phases.stack.chain, "epoch", "loader", loader)
         iterator = self._quietly(original, loader)
-        clock.step_back()
+        clock.resume()
         is_stream = isinstance(loader.dataset, IterableDataset)
         new.end = loader_length(loader if is_stream else iterator) or sys.maxsize
         iterator.perfadvisor_pass = self._loaders.begin(new)
@@ -107,7 +108,8 @@ class Probe(Tracker):
         own.is_over = given >= own.end
         if self._loaders.turns_out_to_validate(own, has_stepped=self.trainings.steps > 0):
             own.take_back()
-            self._has_forward = False
+            if self._stage is Stage.FORWARD_DONE:
+                self._stage = Stage.BEGUN
             self._leave_out("validation", always=True)
         if own.is_training and self.phases.ends_epoch and given and not own.is_over:
             self.phases.ends_epoch = False
@@ -133,9 +135,9 @@ class Probe(Tracker):
 
     def _fetch(self, original: Any, iterator: Any, own: Pass) -> Any:
         if own.begins_an_epoch and batches_given(iterator) == 0:
-            self.phases.clock.step_aside(FIRST_BATCH)
+            self.phases.clock.pause(FIRST_BATCH)
         batch = original(iterator)
-        self.phases.clock.step_back()
+        self.phases.clock.resume()
         if self.check:
             self.check.saw_loaded(batch)
         batch = self.phases.stack.chain("batch", "batch", batch)
@@ -171,20 +173,22 @@ class Probe(Tracker):
                 return self._quietly(original, module, *args, **kwargs)
             self._meet_model(module)
         self._training_goes_on()
-        self._has_forward = True
+        self._stage = Stage.FORWARD_DONE
         if self.phases.stack.watchers:
             self._quietly(self._let_plugins_watch)
         if self.check:
             self.check.saw_inputs((args, kwargs))
         if self.phases.on_forward:
             self.phases.on_forward(module, args, kwargs)
-        if self._counts_samples and not (self._batches_show_samples and self._loaders.feeds_steps):
-            self._counts_samples = False
+        if self._needs_sample_count and not (
+            self._batches_show_samples and self._loaders.feeds_steps
+        ):
+            self._needs_sample_count = False
             self._count_samples((args, kwargs))
         device = self.training.device.type
         own_autocast = torch.is_autocast_enabled(device)
         call = (self.phases.forward, self._forward, original, module, args, kwargs, own_autocast)
-        with self.curve.own_draws() if self.curve else _AS_IT_IS:
+        with self.curve.isolated_rng() if self.curve else _AS_IT_IS:
             try:
                 output = self._within(*call)
             except Exception as error:
@@ -201,11 +205,11 @@ class Probe(Tracker):
             args, kwargs = map(self._input, args), {k: self._input(v) for k, v in kwargs.items()}
         if self.check:
             self.check.saw_forward()
-        self.in_forward = True
+        self.running = Running.MODEL
         try:
             output = original(module, *args, **kwargs)
         finally:
-            self.in_forward = False
+            self.running = Running.PROBE
         ours = not own_autocast and torch.is_autocast_enabled(self.training.device.type)
         return models.to_fp32(output) if ours else output
 
@@ -222,16 +226,16 @@ class Probe(Tracker):
             self.curve.saw_loss(getattr(args[0], "perfadvisor_unscaled", args[0]))
         self._counters.backwards += 1
         self._backwards_in_step += 1
-        self._counts_samples = True
+        self._needs_sample_count = True
         self._loaders.saw_backward()
         self._within(self.phases.backward, self._backward, original, args, kwargs)
         for module in self._models.after_backward():
             self._meet_model(module)
-        self._awaits_update = not self.optimizers.exist()
-        if self._awaits_update:
+        if not self.optimizers.exist():
+            self._stage = Stage.MANUAL_UPDATE
             self._read_loops(self.trainings.steps + 1)
-        if self.check and self._awaits_update and not self._counters.steps:
-            self._quietly(self.check.keep_start)
+            if self.check and not self._counters.steps:
+                self._quietly(self.check.keep_start)
 
     def _backward(self, original: Any, args: Any, kwargs: Any) -> None:
         if self.check:
@@ -246,7 +250,7 @@ class Probe(Tracker):
             original(*args, **kwargs)
 
     def zero_grad(self, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> None:
-        if self._awaits_update or not self._is_set_up:
+        if self._stage is Stage.MANUAL_UPDATE or not self._is_set_up:
             # Still the tail of a hand-written update, or before training has begun.
             self._quietly(self._zero_grad, original, owner, args, kwargs)
             return
@@ -301,11 +305,11 @@ class Probe(Tracker):
 
         def run() -> Any:
             self.phases.optimizer.__exit__(None, None, None)
-            self.busy = False
+            self.running = Running.SCRIPT
             try:
                 return closure()
             finally:
-                self.busy = True
+                self.running = Running.PROBE
                 self.phases.optimizer.__enter__()
                 if self.check:
                     self.check.saw_gradients(optimizer)
@@ -328,7 +332,7 @@ class Probe(Tracker):
         # On an overflow the scaler skips the optimizer, but a step has passed all the same. Only a
         # curve counts those before the first update: a measurement must have seen the optimizer.
         ends_step = optimizer is self.optimizers.anchor or (self.curve and self.optimizers.is_one())
-        if self._counters.steps == steps and self._in_step and ends_step:
+        if self._counters.steps == steps and self._stage is not Stage.BETWEEN_STEPS and ends_step:
             self._end_step()
         return result
 

@@ -64,7 +64,7 @@ class RealRun:
         for plugin in self._phases.stack.plugins if training.rank == 0 else ():
             if reason := plugin.why_unavailable(training):
                 print(
-                    f"perfadvisor: {plugin.card().name} may have no effect: {reason}",
+                    f"perfadvisor: {plugin.metadata().name} may have no effect: {reason}",
                     file=sys.stderr,
                 )
 

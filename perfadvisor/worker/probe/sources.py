@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from perfadvisor.worker.probe.startup import CONFIG_SUFFIXES, READ_VARIABLE, module_file
-from perfadvisor.worker.process import is_users_file, own_folder
+from perfadvisor.worker.probe.import_hooks import CONFIG_SUFFIXES, READ_VARIABLE, module_file
+from perfadvisor.worker.process import is_user_file, own_folder
 
 #: A larger file is data.
 _MOST_CONFIG_BYTES = 2**20
@@ -25,6 +25,6 @@ def sources(copied_under: str) -> list[str]:
         )
         real = file.removeprefix(copied_under)
         is_staged = Path(real).is_relative_to(own_folder().parent)
-        if (is_code or is_config) and is_users_file(file) and not is_staged:
+        if (is_code or is_config) and is_user_file(file) and not is_staged:
             found.append(real)
     return sorted(found)

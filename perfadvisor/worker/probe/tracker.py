@@ -29,11 +29,12 @@ from perfadvisor.worker.faults import fault_of, leave_fault
 from perfadvisor.worker.phases import Phase, Phases
 from perfadvisor.worker.plugin import ONLY_FSDP2, Plugin, Stack, load
 from perfadvisor.worker.probe import models
-from perfadvisor.worker.probe.counters import HABIT_STEPS, Counters
+from perfadvisor.worker.probe.counters import EVERY_STEP_AFTER, Counters
 from perfadvisor.worker.probe.observations import Observations
 from perfadvisor.worker.probe.optimizers import Optimizers
 from perfadvisor.worker.probe.real_run import RealRun
 from perfadvisor.worker.probe.sources import sources
+from perfadvisor.worker.probe.state import Running, Stage
 from perfadvisor.worker.process import leave, usable_cores
 from perfadvisor.worker.recognition.frameworks import Frameworks
 from perfadvisor.worker.recognition.generators import FeedTimer
@@ -65,21 +66,23 @@ class Tracker:
         self.applied: list[PluginSpec] = []
         self._instructions, self._folder = instructions, folder
         self.asked, mode = instructions.plugins, instructions.mode
-        self.measuring, self.studying = instructions.address is not None, mode.studying
+        self.measuring, self.live_profile = instructions.address is not None, mode.live_profile
         self.training = Training(torch.device("cpu"), "script", is_real_run=not self.measuring)
         self.curve = mode.proof and Curve(
             mode.proof, self.training, lambda: self.complete(status(self.phases.stack))
         )
         self.check = (
-            Check(self.training, mode.spare_bytes, mode.may_draw) if mode.checking else None
+            Check(self.training, mode.spare_bytes, mode.may_use_rng) if mode.checking else None
         )
         self.observations = Observations(
-            mode.checking or mode.studying, instructions.copied_under, reads_options=mode.checking
+            mode.checking or mode.live_profile,
+            instructions.copied_under,
+            reads_options=mode.checking,
         )
         if self.check:
             self.check.on_copy = lambda method: self.observations.called("copy", name=method)
         self.optimizers = Optimizers()
-        self.busy = self.in_forward = False
+        self.running, self._stage = Running.SCRIPT, Stage.BETWEEN_STEPS
         #: Our wrappers, which torch.compile must look through instead of compiling.
         self.transparent_code: set[CodeType] = set()
         self.trainings, self.frameworks = Trainings(), Frameworks()
@@ -89,9 +92,10 @@ class Tracker:
         self._agent: Follower | None = None
         #: Makes what is called between steps, if that is no agent and no real run.
         self.make_follower: Callable[[], Follower] | None = None
-        self._is_set_up = self._in_step = self._has_forward = self._awaits_update = False
-        self._counts_samples, self._is_unrecorded = True, False
-        self._batches_show_samples = True
+        self._is_set_up = self._profiler_is_paused = False
+        #: Samples are counted once for each backward pass: from the loader's batch if that shows
+        #: its tensors, and otherwise from the model's inputs.
+        self._needs_sample_count = self._batches_show_samples = True
         self._counters = Counters(folder or Path())
         self._backwards_in_step, self._start_seconds = 0, 0.0
         self._watching = contextlib.ExitStack()
@@ -102,7 +106,8 @@ class Tracker:
         return "phases" in vars(self)
 
     def is_listening(self) -> bool:
-        return not self.busy and threading.current_thread() is threading.main_thread()
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        return self.running is Running.SCRIPT and is_main_thread
 
     @functools.cached_property
     def phases(self) -> Phases:
@@ -121,7 +126,7 @@ class Tracker:
                 print(f"perfadvisor: {spec.location} is left out: {plugin}", file=sys.stderr)
 
     def _quietly(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        was_busy, self.busy = self.busy, True
+        before, self.running = self.running, Running.PROBE
         try:
             return function(*args, **kwargs)
         except StopIteration:
@@ -131,7 +136,7 @@ class Tracker:
                 leave_fault(replace(fault_of(error), is_fatal=False))
             raise
         finally:
-            self.busy = was_busy
+            self.running = before
 
     def _within(
         self, phase: Phase, function: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -145,14 +150,14 @@ class Tracker:
     def _training_goes_on(self) -> None:
         if self._feed_timer:
             self._feed_timer.stop()
-        if self._awaits_update:  # with no optimizer, the update is whatever follows backward
+        if self._stage is Stage.MANUAL_UPDATE:
             self._end_step()
-        self.phases.clock.step_back()
-        if self._is_unrecorded:
-            self._is_unrecorded = False
+        self.phases.clock.resume()
+        if self._profiler_is_paused:
+            self._profiler_is_paused = False
             record_operators(True)
-        if not self._in_step:
-            self._in_step = True
+        if self._stage is Stage.BETWEEN_STEPS:
+            self._stage = Stage.BEGUN
             self._first_step_began = self._first_step_began or time.perf_counter()
             self._quietly(
                 self.phases.begin_step, max(0, self._counters.epoch), self._counters.iteration
@@ -178,7 +183,7 @@ class Tracker:
     def _end_step(self) -> None:
         self._quietly(self._watching.close)
         self._quietly(self.phases.end_step)
-        self._in_step = self._has_forward = self._awaits_update = False
+        self._stage = Stage.BETWEEN_STEPS
         self._counters.step_ended()
         self.training.backward_passes, self._backwards_in_step = self._backwards_in_step, 0
         self.trainings.steps += 1
@@ -192,7 +197,7 @@ class Tracker:
                 self._heartbeat()
                 return
             self._agent = self._first_step_ended()
-        if self.studying and self._counters.steps > HABIT_STEPS + 1:
+        if self.live_profile and self._counters.steps > EVERY_STEP_AFTER + 1:
             self.observations.is_watching = False  # or its cost would be taken for the script's
         if self.curve:
             self._quietly(self.curve.step_ended)
@@ -208,7 +213,7 @@ class Tracker:
         if self.measuring:
             launched = Path(self._folder or "", protocol.INSTRUCTIONS_FILE).stat().st_mtime
             self._start_seconds = time.time() - launched
-            latest = dict(self.phases.clock.stop().aside)  # earlier ones are a demo loader's
+            latest = dict(self.phases.clock.stop().pauses)  # earlier ones are a demo loader's
             starting = (protocol.EPOCH_START, protocol.FIRST_BATCH)
             self._first_epoch_start = sum(latest.get(kind, 0.0) for kind in starting)
             return Agent(self._instructions, self.phases, self.complete, self.check)
@@ -255,10 +260,10 @@ class Tracker:
         """From now on, whatever still holds one of our patches goes straight to torch."""
         if self._feed_timer:
             self._feed_timer.stop()
-        self.busy = True
+        self.running = Running.DETACHED
         record_operators(True)
-        if self._in_step:
-            self._in_step = False
+        if self._stage is not Stage.BETWEEN_STEPS:
+            self._stage = Stage.BETWEEN_STEPS
             self.phases.end_step()
 
     def _heartbeat(self) -> None:
@@ -271,14 +276,14 @@ class Tracker:
         """Stop the clock until training goes on."""
         if self._feed_timer and self.phases.data.is_open:
             self._feed_timer.stop()
-        if not always and self._counters.is_habit(kind):
+        if not always and self._counters.happens_every_step(kind):
             self.observations.take_back(kind)
-        elif always or not self._has_forward:
+        elif always or self._stage is not Stage.FORWARD_DONE:
             self.observations.called(kind)
-            if self.studying and is_profiled():  # a whole validation would not fit in memory
-                self._is_unrecorded = True
+            if self.live_profile and is_profiled():  # a whole validation would not fit in memory
+                self._profiler_is_paused = True
                 record_operators(False)
-            self.phases.clock.step_aside(kind)
+            self.phases.clock.pause(kind)
 
     def _count_samples(self, batch: Any) -> bool:
         """Returns False for a batch of a class of its own, whose tensors are not to be found."""
@@ -380,10 +385,11 @@ class Tracker:
         if self._loaders.is_validating:
             self._leave_out("validation", always=True)
             return True
-        if module.training or self._has_forward or not self._models.has_switched_to_eval():
+        is_mid_step = self._stage is Stage.FORWARD_DONE
+        if module.training or is_mid_step or not self._models.has_switched_to_eval():
             return False
         self._leave_out("validation")
-        return not self._counters.is_habit("validation")
+        return not self._counters.happens_every_step("validation")
 
 
 def _forget_unused(*lists: list[Any]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from perfadvisor.integration import FrameworkRun, Integration, integrations, integrations_in_use
 from perfadvisor.protocol import Framework, Observation, Option
 from perfadvisor.worker.faults import describe_error
-from perfadvisor.worker.probe.startup import AfterImport
+from perfadvisor.worker.probe.import_hooks import AfterImport
 
 
 def _plain(nested: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, str]]:

@@ -1,0 +1,1 @@
+"""A/B benchmarks of a candidate against a baseline, in one process or in fresh pairs of them."""

@@ -1,0 +1,32 @@
+"""Questions that several optimizations ask about a training."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from perfadvisor.hooks import Training
+from perfadvisor.worker import torch_compat
+
+
+@functools.cache
+def _has_bf16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(False)
+
+
+def why_no_bf16(training: Training) -> str | None:
+    return None if _has_bf16(training.device) else "this GPU has no bf16; use amp=fp16"
+
+
+def has_shards(training: Training) -> bool:
+    return torch_compat.sharding_of(training.models) is not None
+
+
+def is_compiled(training: Training) -> bool:
+    if not torch_compat.has_compiled():
+        return False
+    # The count of graphs alone would also be raised by a compiled loss or optimizer.
+    layers = [layer for model in training.models for layer in model.modules()]
+    wrapped = set(map(id, torch_compat.wrapped_by_compile()))
+    return any(torch_compat.compiled_call(layer) or id(layer) in wrapped for layer in layers)

@@ -1,0 +1,119 @@
+"""Answers what `advise` asks. As in the agent, each `yield` lets one step run."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from perfadvisor.protocol import Site
+from perfadvisor.worker import tensors
+from perfadvisor.worker.phases import Phases
+from perfadvisor.worker.process import is_user_file
+from perfadvisor.worker.profiling import messages
+from perfadvisor.worker.profiling.lines import LineTracer, is_followed
+from perfadvisor.worker.profiling.messages import Facts, Lines, Watched
+from perfadvisor.worker.profiling.watching import Watcher
+from perfadvisor.worker.torch_compat import (
+    free_bytes,
+    graph_breaks,
+    record_operators,
+    stored_values,
+)
+from perfadvisor.worker.tracing import Tracer
+
+_CLOCK_READINGS = 3
+
+
+def watch(phases: Phases, request: messages.Watch, folder: Path) -> Generator[None, None, Watched]:
+    watcher = Watcher(
+        phases, None if phases.stack.training.rank else folder / messages.OVERDUE_FILE
+    )
+    phases.ends_epoch = request.ends_epoch
+    try:
+        for _ in range(request.steps):
+            yield
+            watcher.lap()
+    except GeneratorExit:  # the script has ended, and the sampler must not outlive its frames
+        watcher.stop()
+        raise
+    return watcher.stop()
+
+
+def _read_clocks() -> Iterator[float]:
+    for _ in range(_CLOCK_READINGS):
+        with torch.profiler.record_function(messages.CLOCK_RANGE):
+            now = time.perf_counter()
+        yield now
+
+
+def _module_names(models: list[torch.nn.Module]) -> dict[int, str]:
+    """Repeated blocks share a name, so that their times add up."""
+    return {
+        id(module): re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
+        for model in models
+        for name, module in model.named_modules(prefix=type(model).__name__ * (len(models) > 1))
+    }
+
+
+@contextlib.contextmanager
+def following_lines(phases: Phases, into: str, own_folder: Path) -> Iterator[Lines]:
+    """What it gives is whole once it has ended."""
+    training, wanted = phases.stack.training, own_folder / messages.LOADER_WANTED_FILE
+    follower = LineTracer(_module_names(training.models), lambda: phases.clock.phase == "data")
+    tracer = Tracer(phases, into, for_lines=True)
+    visits = tracer.file.with_suffix(".visits")
+    lines = Lines(follower.nodes, str(tracer.file), str(visits), [])
+    wanted.touch()
+    with tracer.record(), phases.ranges.around_steps("PROFILE"):
+        lines.clock_times += _read_clocks()
+        with follower.following():
+            yield lines
+        record_operators(True)  # a validation may have been the last thing
+        lines.clock_times += _read_clocks()
+    wanted.unlink(missing_ok=True)
+    visits.write_bytes(follower.visits.tobytes())
+
+
+def _bytes(values: Iterable[Any]) -> int:
+    held = (stored_values(each) for each in values if isinstance(each, torch.Tensor))
+    return sum(each.numel() * each.element_size() for each in held)
+
+
+def facts(phases: Phases) -> Facts:
+    training, breaks = phases.stack.training, {}
+    weights = [weight for _, weight in tensors.weights(training)]
+    states = (state for optimizer in training.optimizers for state in optimizer.state.values())
+    for reason, stack in graph_breaks():
+        lines = [each for each in stack if is_followed(each.filename)]
+        own = [each for each in lines if is_user_file(each.filename)]
+        # A compiled `optimizer.step` meets the probe, which the script alone would not.
+        is_ours = any("/perfadvisor/worker/" in text for text in (reason, *map(str, stack)))
+        for frame in [] if is_ours else (own or lines)[-1:]:
+            breaks[frame.filename, frame.lineno or 0] = reason.strip().partition("\n")[0]
+    return Facts(
+        weights=_bytes([*weights, *(buffer for _, buffer in tensors.buffers(training))]),
+        gradients=_bytes(weight for weight in weights if weight.requires_grad),
+        optimizer_state=_bytes(
+            value for state in states if isinstance(state, dict) for value in state.values()
+        ),
+        free_memory=free_bytes(training.device, training.ranks),
+        data_parallel=phases.data_parallel,
+        graph_breaks=[(Site(*place), reason) for place, reason in breaks.items()],
+    )
+
+
+def answer(phases: Phases, request: Any, folder: Path) -> Generator[None, None, object]:
+    if isinstance(request, messages.Watch):
+        return (yield from watch(phases, request, folder))
+    if isinstance(request, messages.FollowLines):
+        with following_lines(phases, request.folder, folder) as lines:
+            for _ in range(request.steps):
+                yield
+        return lines
+    return facts(phases)

@@ -1,0 +1,1 @@
+"""Optimizations that compile the model, or replay it as a CUDA graph."""

@@ -1,0 +1,1 @@
+"""Optimizations of data loading and batching."""

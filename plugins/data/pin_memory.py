@@ -1,0 +1,68 @@
+"""Page-locked batches and non-blocking copies, so that copying overlaps the GPU's work."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.toolkit import tree_leaves
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="pin_memory",
+        summary="pinned batches with non-blocking copies to the GPU",
+        aliases=("pinned_memory", "non_blocking"),
+        changes="nothing",
+        hurts="when the host is short of memory, since pinned pages cannot be swapped",
+        patch=(Edit("loader", "pin_memory=True"), Edit("copy", "non_blocking=True")),
+        saves={"data": 0.3, "other": 0.3},
+        own_options=("pin_memory=true", "pin_mem=true"),
+        order=8,
+        default_for=("script",),
+    )
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    if training.device.type != "cuda":
+        return "needs CUDA: on a CPU nothing is copied"
+    return "the script uses no DataLoader" if training.models and not training.loaders else None
+
+
+@hookimpl
+def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
+    if training.device.type == "cuda":
+        loader.pin_memory = True
+
+
+def _without_blocking(copy: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(argument, bool) for argument in args):
+        return copy(*args, **kwargs)
+    return copy(*args, **kwargs | {"non_blocking": True})
+
+
+def _is_ahead(tensor: torch.Tensor) -> bool:
+    """`prefetch` has copied it already."""
+    return getattr(getattr(vars(tensor).get("to"), "func", None), "__name__", "") == "copied_ahead"
+
+
+@hookimpl
+def perfadvisor_batch(batch: Any, training: Training) -> None:
+    """Whoever copies a tensor of this batch to the GPU now does so without waiting."""
+    for tensor in tree_leaves(batch) if training.device.type == "cuda" else ():
+        if isinstance(tensor, torch.Tensor) and tensor.is_cpu and not _is_ahead(tensor):
+            # Through an alias: a reference to itself would keep pinned memory until a collection.
+            alias = tensor.detach()
+            for method in ("to", "cuda"):
+                setattr(tensor, method, partial(_without_blocking, getattr(alias, method)))
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    return all(loader.pin_memory for loader in training.loaders) and not training.copies_block

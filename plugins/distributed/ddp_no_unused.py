@@ -1,0 +1,70 @@
+"""Stop DDP's search for unused parameters, and its extra all-reduce, where none is unused."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
+from perfadvisor.toolkit import leaves_behind
+
+from .ddp_support import why_no_ddp
+
+_unused: WeakKeyDictionary[Training, str] = WeakKeyDictionary()
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="ddp_no_unused",
+        summary="DDP without find_unused_parameters, where no parameter is unused",
+        aliases=("no_find_unused", "find_unused_parameters_off"),
+        changes="nothing",
+        hurts="DDP raises in any later step that leaves a parameter out",
+        edit="DistributedDataParallel(..., find_unused_parameters=False)",
+        patch=(Edit("keyword", "find_unused_parameters=False"),),
+        remedies={"Expected to have finished reduction": "some steps leave a parameter unused"},
+        saves={"forward": 0.05, "backward": 0.05},
+        own_options=("find_unused_parameters=false", "ddp_find_unused_parameters=false"),
+        order=50,
+        default_for=(),
+        unless_named="skip",
+    )
+
+
+@hookimpl
+@contextlib.contextmanager
+def perfadvisor_watch(training: Training) -> Iterator[None]:
+    def look(model: torch.nn.Module, _: Any, output: Any) -> None:
+        ends = [e for e in toolkit.tree_leaves(output) if isinstance(e, torch.Tensor)]
+        used = set(map(id, leaves_behind(ends)))
+        for name, weight in model.named_parameters() if used else ():
+            if weight.requires_grad and id(weight) not in used:
+                _unused.setdefault(training, name)
+
+    with contextlib.ExitStack() as hooks:
+        for replica in training.replicas:
+            hooks.enter_context(replica.module.register_forward_hook(look))
+        yield
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    if training in _unused and not perfadvisor_in_effect(training):
+        return f"{_unused[training]} gets no gradient, so DDP has to look for it"
+    return why_no_ddp(training)
+
+
+@hookimpl
+def perfadvisor_ddp(options: dict[str, Any]) -> None:
+    if options.get("find_unused_parameters"):
+        options["find_unused_parameters"] = False
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    return not any(replica.find_unused_parameters for replica in training.replicas)

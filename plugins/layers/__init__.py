@@ -1,0 +1,1 @@
+"""Optimizations that run a layer with a faster kernel or memory layout."""

@@ -1,0 +1,1 @@
+"""Optimizations that trade memory for time, or time for memory."""

@@ -1,0 +1,119 @@
+"""Keep only each block's input, and compute the block again in the backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from perfadvisor import Optimization, Training, hookimpl, model_switches
+from perfadvisor.toolkit import own_buffers
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="activation_checkpointing",
+        summary="less memory: activations are computed again instead of kept",
+        aliases=("gradient_checkpointing", "checkpointing"),
+        goal="memory",
+        conflicts=("compile", "compile_reduce_overhead", "compile_max_autotune"),
+        hurts="each step runs most of the forward pass twice",
+        edit="torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False) for each block",
+        order=90,
+        default_for=(),
+    )
+
+
+def _is_list(module: nn.Module) -> bool:
+    return type(module) in (nn.Sequential, nn.ModuleList)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of a list of layers that have layers of their own."""
+    for child in module.children():
+        if _is_list(module) and any(child.children()) and not _is_list(child):
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+class _SpareBuffers:
+    """Or the second pass would move batch norm's running statistics a second time."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self._parts = [part for layer in layers for part in layer.modules()]
+
+    def __enter__(self) -> None:
+        self._kept = [dict(own_buffers(part)) for part in self._parts]
+        for part, buffers in zip(self._parts, self._kept):
+            own_buffers(part).update({n: b.clone() for n, b in buffers.items() if b is not None})
+
+    def __exit__(self, *_: object) -> None:
+        for part, buffers in zip(self._parts, self._kept):
+            own_buffers(part).update(buffers)
+
+
+def _recomputed(function: Any, layers: Sequence[nn.Module], /, *args: Any, **kwargs: Any) -> Any:
+    def contexts() -> tuple[Any, Any]:
+        return contextlib.nullcontext(), _SpareBuffers(layers)
+
+    bound = partial(function, **kwargs)
+    return checkpoint(bound, *args, use_reentrant=False, context_fn=contexts)
+
+
+def _run_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    forward = partial(type(block).forward, block)
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return _recomputed(forward, [block], *args, **kwargs)
+
+
+def _run_in_segments(chain: nn.Sequential, tensor: Any) -> Any:
+    segments: list[list[nn.Module]] = [[]]
+    for layer in chain:
+        # A segment must not start by overwriting the input that it will need again.
+        if len(segments[-1]) >= math.sqrt(len(chain)) and not getattr(layer, "inplace", False):
+            segments.append([])
+        segments[-1].append(layer)
+    for layers in segments:
+        tensor = _recomputed(nn.Sequential(*layers).forward, layers, tensor)
+    return tensor
+
+
+def _chains(model: nn.Module) -> list[nn.Module]:
+    return [part for part in model.modules() if type(part) is nn.Sequential and len(part) > 3]
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    if training.models and not any(list(_blocks(m)) or _chains(m) for m in training.models):
+        return "the model has no Sequential or ModuleList to take blocks from"
+    return None
+
+
+@hookimpl
+def perfadvisor_model(model: nn.Module) -> None:
+    for _, turn_on in model_switches([model], "checkpointing"):
+        turn_on()
+        return
+    # On the instance, and not in a wrapper, so that the keys of a checkpoint stay as they are.
+    blocks = list(_blocks(model))
+    for part in blocks or _chains(model):
+        part.forward = partial(_run_block if blocks else _run_in_segments, part)  # type: ignore[arg-type]
+
+
+def _count(training: Training) -> int:
+    forwards = (vars(part).get("forward") for m in training.models for part in m.modules())
+    return sum(getattr(each, "func", None) in (_run_block, _run_in_segments) for each in forwards)
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    return bool(_count(training) or model_switches(training.models, "no_checkpointing"))

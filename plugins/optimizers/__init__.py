@@ -1,0 +1,1 @@
+"""Optimizations of the weight update, and of clearing the gradients."""

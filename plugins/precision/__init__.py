@@ -1,0 +1,1 @@
+"""Optimizations that compute in fewer bits."""

@@ -1,0 +1,1 @@
+"""Optimizations of process-wide settings: threads, the allocator and debugging modes."""
