@@ -1,4 +1,4 @@
-"""The command line. Commands import their machinery when called, so that --help is quick."""
+"""The command line. Each command imports its implementation when called, so --help is quick."""
 
 import errno
 import signal
@@ -13,7 +13,7 @@ from perfadvisor.errors import Failure
 from perfadvisor.masking import masked
 
 app = typer.Typer(
-    help="Applies optimizations to PyTorch training, measures each fairly, and says what to keep.",
+    help="Try optimizations on PyTorch training, benchmark each fairly, and see which to keep.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -44,17 +44,18 @@ def _root(
     pass
 
 
-def _end(number: int, _: object) -> NoReturn:
-    """Unwind, so that finished rungs are shown and workers are ended."""
-    for each in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(each, signal.SIG_DFL)  # a second signal ends it at once; keepers clean up
-    raise SystemExit(128 + number)
+def _exit_on_signal(signal_number: int, _: object) -> NoReturn:
+    """Exit by raising, so that finished rungs are still shown and workers are stopped."""
+    for handled in (signal.SIGINT, signal.SIGTERM):
+        # A second signal kills this process at once. The keepers then clean up the workers.
+        signal.signal(handled, signal.SIG_DFL)
+    raise SystemExit(128 + signal_number)
 
 
 def run_command(standalone: bool) -> None:
-    """Unless `standalone`, a wrong flag is raised instead of printed."""
+    """Run the command in `sys.argv`. Usage errors are printed if `standalone`, and else raised."""
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _end)
+        signal.signal(number, _exit_on_signal)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
@@ -63,7 +64,7 @@ def run_command(standalone: bool) -> None:
         hint = " Free some space, or set TMPDIR." if error.errno == errno.ENOSPC else ""
         raise Failure(f"{error}.{hint}") from None
     except MemoryError:
-        raise Failure("memory ran out. Free some, or give a smaller input.") from None
+        raise Failure("out of memory. Free some memory, or use a smaller input.") from None
 
 
 def main() -> None:

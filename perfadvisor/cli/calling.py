@@ -1,4 +1,8 @@
-"""A command in a process of its own, for the Python API: `-m calling FAILURE_FILE WORD...`."""
+"""Runs a command in a subprocess, for the Python API.
+
+The subprocess is `python -m perfadvisor.cli.calling FAILURE_FILE ARG...`. If the command fails, it
+writes the error message to FAILURE_FILE.
+"""
 
 import subprocess
 import sys
@@ -19,11 +23,14 @@ _UsageError: Any = typer.BadParameter.__base__  # typer does not export it
 
 
 def call(words: list[str], script: list[str], json_file: str | Path | None) -> Result:
+    """Run a perfadvisor command and return its result, or raise its error in this process."""
     with Scratch() as scratch:
-        result, failure = Path(json_file or scratch.folder / "json"), scratch.folder / "failure"
-        failure.write_bytes(b"it ended early")
+        result_file = Path(json_file or scratch.folder / "json")
+        error_file = scratch.folder / "failure"
+        arguments = [*words, f"--json={result_file}", *script]
+        error_file.write_bytes(b"the command ended before it had a result")
         with subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, failure, *words, f"--json={result}", *script],
+            [sys.executable, "-P", "-m", __name__, error_file, *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
@@ -32,14 +39,14 @@ def call(words: list[str], script: list[str], json_file: str | Path | None) -> R
         ) as child:
             try:
                 for line in child.stderr or ():
-                    sys.stderr.write(line)  # a notebook shows only what passes through here
+                    sys.stderr.write(line)  # Notebooks show only what goes through sys.stderr.
             except BaseException:
                 child.terminate()
                 raise
         if child.returncode:
-            kind = BadInput if child.returncode == BadInput.exit_code else Failure
-            raise kind(failure.read_bytes().decode())
-        return read_result(result)
+            error_type = BadInput if child.returncode == BadInput.exit_code else Failure
+            raise error_type(error_file.read_bytes().decode())
+        return read_result(result_file)
 
 
 if __name__ == "__main__":

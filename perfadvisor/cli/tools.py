@@ -1,4 +1,4 @@
-"""The flags of the commands for saved results and for plugins."""
+"""The flags and help texts of the commands for saved results and plugins."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -16,7 +16,7 @@ def report(
     html: Path | None = options.HTML,
     markdown: Path | None = options.MARKDOWN,
 ) -> None:
-    """Show a saved result again, or write it as a page."""
+    """Show a saved result again, or write it as HTML or Markdown."""
     from perfadvisor.commands.report import Outputs, report
 
     report(file, Outputs(html=html, markdown=markdown))
@@ -25,7 +25,7 @@ def report(
 def plugins(
     plugin: list[Path] | None = options.PLUGINS, json_file: Path | None = options.JSON
 ) -> None:
-    """List the optimizations, and which can run here."""
+    """List the optimizations, and whether each can run on this machine."""
     options.require_linux()
     from perfadvisor.commands.plugins import plugins
 
@@ -33,9 +33,9 @@ def plugins(
 
 
 def new_plugin(
-    name: Annotated[str, Argument(metavar="NAME", help="Of the optimization, as in --opt NAME.")],
+    name: Annotated[str, Argument(metavar="NAME", help="The name to use in --opt NAME.")],
 ) -> None:
-    """Write a plugin's package, with a test, into the folder NAME."""
+    """Create a plugin package, with a test, in the folder NAME."""
     options.require_linux()
     from perfadvisor.kit.new_plugin import new_plugin
 
@@ -45,9 +45,11 @@ def new_plugin(
 @options.takes("opt", "plugins", "device", "set")
 def doctor(
     job: "Job",
-    full: bool = options.switch("--full", "Also with 2 ranks, in a script and across a resume."),
+    full: bool = options.switch(
+        "--full", "Also test each plugin with 2 ranks, in a script and across a resume."
+    ),
 ) -> None:
-    """Say what this machine has, and try every plugin on it."""
+    """Check this machine's hardware and software, and test every plugin on it."""
     from perfadvisor.commands.doctor import doctor
 
     doctor(job, full)

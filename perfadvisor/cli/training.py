@@ -1,4 +1,4 @@
-"""The flags of the commands that run one configuration."""
+"""The flags and help texts of the commands that run a single configuration."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,20 +11,20 @@ from perfadvisor.protocol import Profiling
 if TYPE_CHECKING:
     from perfadvisor.commands._job import Job
 
-_PROFILED = "Steps inside PROFILE. [default: 100, on a CPU 10, in a script all]"
-_WAIT = "How long ranks wait for a silent one. [default: 600]"
+_PROFILED = "Steps inside the PROFILE range. [default: 100; on a CPU, 10; in a script, all]"
+_WAIT = "How long the other ranks wait for one that does not respond. [default: 600]"
 
 
 @takes("command", "opt", "plugins", *WORKLOAD)
 def run(
     job: "Job",
     steps: int | None = flag("N", _PROFILED, positive=True),
-    warm_up: int | None = flag("N", "Steps before PROFILE. [default: 20, on a CPU 3]"),
+    warm_up: int | None = flag("N", "Steps before the PROFILE range. [default: 20; on a CPU, 3]"),
     sync_ranges: bool = switch(
         "--sync-ranges", "Synchronise at both ends of each NVTX range (slower)."
     ),
     op_ranges: bool = switch("--op-ranges", "Add torch's NVTX range for each operator (slower)."),
-    trace: Path | None = flag("FILE", "Write a PyTorch profiler trace of PROFILE."),
+    trace: Path | None = flag("FILE", "Write a PyTorch profiler trace of the PROFILE range."),
     local_rank: int | None = options.LOCAL_RANK,
 ) -> None:
     """Run one configuration, with NVTX ranges.
@@ -43,14 +43,20 @@ def run(
 @takes("opt", "plugins", *WORKLOAD)
 def train(
     job: "Job",
-    out: Path = flag("DIR", "For checkpoints and metrics. It resumes from here.", default=...),
-    steps: int | None = flag("N", "End after N steps in all. [default: max_epochs]", positive=True),
-    target_accuracy: str | None = flag("TOP1", "Report the time to this, such as 0.7 or 70%."),
+    out: Path = flag(
+        "DIR", "The folder for checkpoints and metrics. Training resumes from it.", default=...
+    ),
+    steps: int | None = flag(
+        "N", "Stop after N steps in total. [default: max_epochs]", positive=True
+    ),
+    target_accuracy: str | None = flag(
+        "TOP1", "Report the time taken to reach this accuracy, such as 0.7 or 70%."
+    ),
     resume_from: Path | None = flag("FILE", "Start from this checkpoint."),
     timeout: float | None = flag("SECONDS", _WAIT, positive=True),
     local_rank: int | None = options.LOCAL_RANK,
 ) -> None:
-    """Train the built-in workload to accuracy, and resume it exactly."""
+    """Train the built-in workload to accuracy, with checkpoints that resume exactly."""
     from perfadvisor.commands.train import train
 
     job.timeout = timeout
@@ -61,13 +67,13 @@ def train(
 def check_resume(
     job: "Job",
     crash_at: list[str] | None = flag(
-        "N,M", "Steps to be killed at. [default: 1/2 and 5/6 of the way]"
+        "N,M", "The steps at which to kill the training. [default: 1/2 and 5/6 of the way]"
     ),
     steps: int | None = flag(
-        "N", "Of each run. [default: 30, or past the last crash]", positive=True
+        "N", "The number of steps in each run. [default: 30, or past the last crash]", positive=True
     ),
 ) -> None:
-    """Crash a training, resume it, and compare it with an unbroken one."""
+    """Kill a training, resume it, and compare it with an uninterrupted run."""
     crashes = options.split_names(crash_at)
     if not all(map(str.isdecimal, crashes)):
         raise BadInput("--crash-at takes step numbers, such as 510,820,1000.")

@@ -1,1 +1,1 @@
-"""One file a command: set up, call, save, print."""
+"""The commands, one per file. Each sets up its work, runs it, and saves and prints the result."""

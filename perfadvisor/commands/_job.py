@@ -1,4 +1,4 @@
-"""What the commands are told alike."""
+"""Options shared by all commands."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Job:
     request: WorkloadOptions
     outputs: Outputs
     budget: Budget
-    #: The user's own training. Without one, it is the built-in workload.
+    #: The user's training command. If it is empty, the built-in workload runs.
     command: list[str] = field(default_factory=list)
     opt: list[str] | None = None
     plugins: list[Path] = field(default_factory=list)
@@ -32,13 +32,14 @@ class Job:
     patch: Path | None = None
     tries: list[str] = field(default_factory=list)
     try_env: list[str] = field(default_factory=list)
-    #: Which of the script's trainings to measure, and the user's word on the length of its run.
+    #: Which of the script's trainings to measure (--training).
     training: int | None = None
+    #: The length of the script's run, as the user gave it (--total-steps).
     total_steps: int | None = None
     is_on_several_nodes: bool = False
-    #: On the first of them, the others.
+    #: The connections to the other nodes. Only the first node has them.
     nodes: Nodes | None = None
-    #: Closed when the command ends, however it does.
+    #: This is closed when the command ends, even if it fails.
     closing: ExitStack = field(default_factory=ExitStack)
 
     @cached_property
@@ -46,21 +47,23 @@ class Job:
         return self.request.read()
 
     def catalog(self, scratch: Scratch) -> Catalog:
-        found = read_catalog(scratch, self.plugins, self.config.plugins)
-        found.plugins = [c.within("script" if self.command else "workload") for c in found.plugins]
-        return found
+        catalog = read_catalog(scratch, self.plugins, self.config.plugins)
+        catalog.plugins = [
+            plugin.within("script" if self.command else "workload") for plugin in catalog.plugins
+        ]
+        return catalog
 
     @property
     def names(self) -> list[str] | None:
-        """--opt wins over the config. None if neither names any."""
+        """The optimizations named by --opt, or else by the config. None if neither names any."""
         return (self.config.optimizations() or None) if self.opt is None else self.opt
 
     @property
-    def picking_flags(self) -> list[str]:
-        """For another command that measures one training."""
+    def training_flags(self) -> list[str]:
+        """The flags that make another command measure the same one of the script's trainings."""
         return ["--training", str(self.training)] if self.training else []
 
     @property
-    def same_training(self) -> list[str]:
-        """The words that give another command this training."""
+    def target_arguments(self) -> list[str]:
+        """The arguments that make another command run the same workload or script."""
         return self.request.flags() + (["--", *self.command] if self.command else [])

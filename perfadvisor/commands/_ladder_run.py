@@ -1,4 +1,4 @@
-"""One whole ladder: survey, climb, conclude, and save after every rung."""
+"""Runs one ladder from its discovery run to its conclusion, and saves after every rung."""
 
 import json
 import shlex
@@ -37,7 +37,7 @@ from perfadvisor.workload.request import WorkloadOptions
 
 
 class Asked(BaseModel):
-    """Everything on the command line that decides what is measured. It is stored for --resume."""
+    """The command-line options that decide what is measured. They are stored for --resume."""
 
     workload: WorkloadOptions = WorkloadOptions()
     opt: list[str] | None = None
@@ -54,19 +54,21 @@ class Asked(BaseModel):
     folder: Path = Field(default_factory=Path.cwd)
 
     @classmethod
-    def of(cls, job: Job, kind: str, **more: bool) -> Self:
+    def of(cls, job: Job, kind: str, **switches: bool) -> Self:
         if job.patch and not job.command:
             raise BadInput(
                 f"--patch edits your own script. Name it: {kind} --patch FILE -- python train.py"
             )
         has_tries = tried_plugins(job.tries, job.try_env, job.command)
-        is_open = selection.asks_for_all(job.names) if job.names else not has_tries
-        if more.get("no_measure") and is_open:
-            raise BadInput("--no-measure cannot choose. Name the optimizations with --opt A,B.")
+        needs_choosing = selection.asks_for_all(job.names) if job.names else not has_tries
+        if switches.get("no_measure") and needs_choosing:
+            raise BadInput(
+                "--no-measure cannot choose optimizations for you. Name them with --opt A,B."
+            )
         shared = {"plugins": job.plugins, "command": job.command, "patch": job.patch}
         shared |= {"tries": job.tries, "try_env": job.try_env}
         shared |= {"training": job.training, "total_steps": job.total_steps}
-        return cls.model_validate({"workload": job.request, "opt": job.names, **shared, **more})
+        return cls.model_validate({"workload": job.request, "opt": job.names, **shared, **switches})
 
 
 @dataclass
@@ -74,7 +76,7 @@ class LadderRun:
     job: Job
     asked: Asked
     folder: ResultFolder
-    #: Filled as it goes, so that an interrupted ladder still has its finished rungs.
+    #: This is updated after every rung, so that an interrupted ladder keeps the finished ones.
     result: LadderResult | None = None
     display: Display = field(default_factory=Display)
     _runner_warnings: list[str] = field(default_factory=list)
@@ -93,15 +95,15 @@ class LadderRun:
             resuming.forget(self.folder.path)
         try:
             self.folder.__exit__()
-        finally:  # also after Ctrl-C, for the rungs finished so far
+        finally:  # Show the finished rungs, even after Ctrl-C.
             if self.result:
                 print_result(self.result, not self.display.shows_header)
-                self.folder.say_where()
+                self.folder.print_location()
         if isinstance(error, SourceChanged):
             raise error
 
     def _withdraw(self, result: LadderResult) -> None:
-        """Some of its rungs ran another training than others."""
+        """Drop all recommendations: a source file changed, so the rungs ran different code."""
         result.complete, result.recommended, result.edits = False, [], []
         result.command = result.optimized_command = result.own_command = result.patch = None
         result.total, result.total_of, result.verify_commands = None, [], []
@@ -113,21 +115,23 @@ class LadderRun:
             catalog = job.catalog(scratch)
             tries = tried_plugins(job.tries, job.try_env, job.command)
             self._plugins = [*tries, *self._select(catalog.plugins)]
-            # Not on the ladder, but named at its end if they could run.
+            # These are not on the ladder, but the result suggests those that could run.
             names = {plugin.name for plugin in self._plugins}
-            others = [c for c in catalog.plugins if not (c.name in names or c.error)]
+            others = [
+                plugin for plugin in catalog.plugins if not (plugin.name in names or plugin.error)
+            ]
             others = others if self.asked.opt is None else []
             target = measured_target(job, catalog, [*self._plugins, *others], scratch)
-            forks = not (job.nodes and job.command)
+            can_fork = not (job.nodes and job.command)
             runner = Runner(
-                scratch, target, job.timeout, job.one_at_a_time, wants_fork_server=forks
+                scratch, target, job.timeout, job.one_at_a_time, wants_fork_server=can_fork
             )
             self._runner = runner
             runner.on_pair, runner.on_notice = self.display.pair, self.display.notice
             with self.display:
                 self.display.activity("starting the baseline")
                 discovery = discover_or_explain(job, runner, [*self._plugins, *others], self.folder)
-                result = self._plan(discovery, earlier)
+                result = self._start_result(discovery, earlier)
                 result.untried = [
                     plugin.name for plugin in others if not discovery.needs_no_trial(plugin)
                 ]
@@ -138,7 +142,7 @@ class LadderRun:
 
     def _select(self, plugins: Sequence[PluginInfo]) -> list[PluginInfo]:
         names = self.asked.opt
-        if names is None and self.asked.no_measure:  # only the script's own switches
+        if names is None and self.asked.no_measure:  # Only the rungs of --try and --try-env run.
             return []
         if names is None:
             return selection.select_defaults(plugins, "script" if self.job.command else "workload")
@@ -147,9 +151,10 @@ class LadderRun:
         allow_conflicts = self.asked.each and not self.asked.no_measure
         return selection.select(plugins, names, allow_conflicts)
 
-    def _plan(self, discovery: Discovery, earlier: LadderResult | None) -> LadderResult:
+    def _start_result(self, discovery: Discovery, earlier: LadderResult | None) -> LadderResult:
+        """Create and save the result, with the rungs of an `earlier` one that are still valid."""
         target = self._runner.target
-        # A first reading, from a few steps. The races replace it.
+        # This is a rough timing from a few steps. The benchmarks replace it.
         baseline = Rung(
             name="baseline",
             verdict="baseline",
@@ -178,7 +183,9 @@ class LadderRun:
         if earlier and earlier.sources != result.sources:
             old, new = earlier.sources, result.sources
             changed = next(file for file in (*new, *old) if old.get(file) != new.get(file))
-            self.display.notice(f"{changed} may have changed since, so all is measured again.")
+            self.display.notice(
+                f"{changed} may have changed since the interruption, so all rungs run again."
+            )
         elif earlier:
             names = {plugin.name for plugin in self._plugins}
             result.rungs = [earlier.rungs[0], *(r for r in earlier.rungs[1:] if r.name in names)]
@@ -192,8 +199,13 @@ class LadderRun:
         return result
 
     def _named(self) -> set[str]:
+        """Return the names of the optimizations that the user asked for explicitly."""
         names = [name.partition("=")[0].strip() for name in self.asked.opt or ()]
-        return {c.name for c in self._plugins if c.is_file or c.is_tried or c.is_among(names)}
+        return {
+            plugin.name
+            for plugin in self._plugins
+            if plugin.is_file or plugin.is_tried or plugin.is_among(names)
+        }
 
     def _climb(
         self, result: LadderResult, discovery: Discovery, ending: LadderEnding
@@ -227,19 +239,20 @@ class LadderRun:
             on_seconds_left=display.expect,
         )
         if not all(map(discovery.needs_no_trial, self._plugins)):
-            display.activity("starting a template")
+            display.activity("starting a fork server")
             self._runner.use_fork_server(discovery)
         if self.asked.no_measure:
             self._runner.close_idle_worker()
             return ladder.only_check()
-        if least := ladder.scheduler.seconds_for_a_verdict():
+        if min_seconds := ladder.scheduler.seconds_for_a_verdict():
             display.warn_if_short(
                 budget,
-                budget.spent() + least,
+                budget.spent() + min_seconds,
                 ladder.scheduler.seconds_wanted(),
                 discovery.start_seconds,
             )
-        display.announce(left := ladder.scheduler.seconds_left())
+        left = ladder.scheduler.seconds_left()
+        display.announce(left)
         result.settings["budget"] = round(
             budget.seconds if budget.strict else budget.spent() + left
         )
@@ -249,10 +262,14 @@ class LadderRun:
     def _advise(
         self, result: LadderResult, discovery: Discovery, winners: list[PluginInfo]
     ) -> None:
-        """After every rung, so that an interrupted ladder has it too."""
+        """Update the result's commands and edits.
+
+        It is called after every rung, so that an interrupted ladder has them too.
+        """
         result.command = self._command("run", winners) if winners else None
         result.verify_commands = [self._command("verify", winners)] if winners else []
-        step_ms, result.seconds_saved_per_epoch = result.rungs[0].step_ms, None
+        step_ms = result.rungs[0].step_ms
+        result.seconds_saved_per_epoch = None
         if (share := result.share_saved()) and result.steps_per_epoch and step_ms:
             result.seconds_saved_per_epoch = result.steps_per_epoch * step_ms * share / 1000
         if self.job.command:
@@ -275,11 +292,11 @@ class LadderRun:
     ) -> None:
         self._advise(result, discovery, winners)
         if self.job.command:
-            result.complete = False  # until what it hands over has run
+            result.complete = False  # It is complete only once the edited script has run.
             self._hand_over(result, discovery, winners, ending)
             result.complete = True
         if discovery.flops and not self.asked.no_measure:
-            self.display.activity("matrix products: measuring")
+            self.display.activity("measuring the device's matmul rate")
             add_flop_shares(result, self._runner, discovery.flops)
         self._save(result)
 
@@ -300,8 +317,8 @@ class LadderRun:
         self._runner.sources.require_unchanged()
         patching.deliver(proposal.edits, result, self.job.patch, self._run_words)
         if (patch := result.patch) and proposal.outcome:
-            found = proposal.outcome.estimate
-            patch.verdict, patch.speedup, patch.reason = found.verdict, found.interval, None
+            estimate = proposal.outcome.estimate
+            patch.verdict, patch.speedup, patch.reason = estimate.verdict, estimate.interval, None
         flags = ["--patch", patch.diff] if patch and patch.diff else []
         flags += ["--candidate", result.own_command] if result.own_command else []
         if flags:
@@ -309,26 +326,26 @@ class LadderRun:
             result.verify_commands = [*dict.fromkeys([*result.verify_commands, shlex.join(words)])]
 
     def _save(self, result: LadderResult) -> None:
-        # The runner's warnings are about all races so far, so they replace its earlier ones.
+        # The runner's warnings cover all benchmarks so far, so they replace its earlier ones.
         others = [warning for warning in result.warnings if warning not in self._runner_warnings]
         self._runner_warnings = self._runner.warnings()
         result.warnings = list(dict.fromkeys(others + self._runner_warnings))
         self.folder.save(result)
 
     def _flags(self, winners: Sequence[PluginInfo]) -> list[str]:
-        # Every file, since a setting among the arguments may be for one that did not win.
+        # Pass every plugin file if the arguments have a setting for a plugin that did not win.
         has_settings = any(plugin.settings for plugin in self._plugins if plugin not in winners)
         labels = ",".join(plugin.label for plugin in winners if not plugin.is_tried)
-        return ["--opt", labels] * bool(labels) + plugin_flags(
-            self._plugins if has_settings else winners
-        )
+        opt_flag = ["--opt", labels] if labels else []
+        return opt_flag + plugin_flags(self._plugins if has_settings else winners)
 
     def _run_words(self, plugins: Sequence[PluginInfo]) -> list[str]:
         return ["perfadvisor", "run", *self._flags(plugins), *self.job.request.flags(), "--"]
 
     def _command(self, name: str, winners: list[PluginInfo]) -> str:
+        """Return the `run` or `verify` command line that turns on the winners."""
         words = ["perfadvisor", name, *self._flags(winners)]
         job = replace(self.job, command=with_tried(self.job.command, winners))
         if name == "verify" and job.command != self.job.command:
             words, job = [*words, "--candidate", shlex.join(job.command)], self.job
-        return shlex.join([*words, *job.same_training])
+        return shlex.join([*words, *job.target_arguments])

@@ -1,4 +1,4 @@
-"""`perfadvisor advise` on a script, or on the built-in workload."""
+"""Runs `perfadvisor advise` on a live script, or on the built-in workload."""
 
 from perfadvisor.advisor.advice import Subject, advise_on
 from perfadvisor.advisor.live.recording import profile_training
@@ -8,7 +8,7 @@ from perfadvisor.commands._job import Job
 from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import (
-    explained,
+    explain_failure,
     measured_target,
     plugin_flags,
     validate,
@@ -33,20 +33,20 @@ def advise_on_training(job: Job) -> AdviseResult:
         usable = [plugin for plugin in catalog.plugins if not plugin.error]
         target = measured_target(job, catalog, usable, scratch)
         with Display() as display:
-            display.activity("tracing a few steps, and watching the run")
+            display.activity("tracing a few steps, and observing the run")
             try:
                 live = profile_training(scratch, target, stack, usable, job.budget, job.timeout)
             except WorkerFailed as failure:
                 subject = target.settings().get("command", "the workload")
-                raise explained(failure, subject, folder, target) from None
-        rivals = {plugin.name for plugin in usable if any(map(plugin.conflicts_with, stack))}
-        arguments = [*plugin_flags(usable), *job.picking_flags, *job.same_training]
+                raise explain_failure(failure, subject, folder, target) from None
+        conflicting = {plugin.name for plugin in usable if any(map(plugin.conflicts_with, stack))}
+        arguments = [*plugin_flags(usable), *job.training_flags, *job.target_arguments]
         warnings = live.warnings
         timelines = read_timelines([live.traces], warnings.append)
         labels = [plugin.label for plugin in stack]
         statuses, script = live.statuses, live.statuses[0].script
-        frameworks = [each.name for each in script.frameworks] if script else []
-        traced = Subject(arguments, live.ruled_out | rivals, labels, frameworks)
+        frameworks = [framework.name for framework in script.frameworks] if script else []
+        traced = Subject(arguments, live.ruled_out | conflicting, labels, frameworks)
         result = advise_on(timelines, rules, traced, warnings, live)
         result.environment = describe_environment(target, statuses, pinned=False)
         result.settings = {**target.settings(), **describe_stack(stack)}
@@ -54,5 +54,5 @@ def advise_on_training(job: Job) -> AdviseResult:
         if isinstance(target, ScriptTarget):
             result.total_steps = target.steps_in_the_run(statuses[0])
         folder.save(result)
-        folder.say_where()
+        folder.print_location()
     return result

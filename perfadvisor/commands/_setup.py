@@ -1,4 +1,4 @@
-"""What the commands that start workers share."""
+"""Validation and set-up shared by the commands that start workers."""
 
 import sys
 from collections.abc import Sequence
@@ -29,16 +29,19 @@ from perfadvisor.script.target import ScriptTarget
 from perfadvisor.workload.config import SCRIPT_KEYS
 from perfadvisor.workload.target import WorkloadTarget
 
+#: An error message quotes this many lines from the end of a failed worker's output.
 LAST_LINES = 12
 
 
 def validate(job: Job, *more_outputs: Path | None, takes_total_steps: bool = False) -> None:
+    """Reject flags that do not fit the target, and output paths that are unsafe to write."""
     if job.command:
-        for key in sorted(job.config.model_fields_set - SCRIPT_KEYS):
-            given = "--" + key.replace("_", "-")
+        if workload_keys := job.config.model_fields_set - SCRIPT_KEYS:
+            key = min(workload_keys)
+            flag = "--" + key.replace("_", "-")
+            culprit = flag if flag in job.request.flags() else f"the setting {key}"
             raise BadInput(
-                f"{given if given in job.request.flags() else f'the setting {key}'} is for the "
-                "built-in workload. Give your script's flags after --."
+                f"{culprit} is for the built-in workload. Give your script's flags after --."
             )
         validate_command(job.command)
     elif job.training or (job.total_steps and not takes_total_steps):
@@ -53,11 +56,14 @@ def validate(job: Job, *more_outputs: Path | None, takes_total_steps: bool = Fal
 
 
 def choose_stack(job: Job, catalog: Catalog) -> list[PluginInfo]:
-    """For a command that runs one configuration."""
+    """Return the optimizations to turn on, for a command that runs a single configuration."""
     chosen = select_working(catalog.plugins, job.names or [])
     for plugin in catalog.plugins:
-        if plugin.is_file and all(plugin.location != each.location for each in chosen):
-            print(f"{plugin.source} is not on: add --opt {plugin.name}", file=sys.stderr)
+        if plugin.is_file and all(plugin.location != other.location for other in chosen):
+            print(
+                f"{plugin.source} is loaded but not turned on: add --opt {plugin.name}",
+                file=sys.stderr,
+            )
     return chosen
 
 
@@ -66,41 +72,45 @@ def plugin_flags(plugins: Sequence[PluginInfo]) -> list[str]:
 
 
 def _network(job: Job, protection: Protection) -> Network:
-    why_open = "--allow-network was given" * job.allow_network
+    why_open = "--allow-network was given" if job.allow_network else ""
     if not why_open and job.is_on_several_nodes:
         why_open = "the job's nodes need it"
     if not why_open and protection.why_network_stays_open:
         why_open = f"this system cannot close it ({protection.why_network_stays_open})"
     if job.no_network and why_open:
-        raise BadInput(f"--no-network cannot be kept to: {why_open}. Leave it out.")
+        raise BadInput(f"--no-network cannot be enforced: {why_open}. Leave the flag out.")
     return Network(why_open, is_wanted=job.allow_network)
 
 
 def _ask_about_gaps(job: Job, protection: Protection, network: Network) -> None:
-    gaps, flag = [], "--allow-unprotected" if protection.gap else "--allow-network"
+    """Get the user's consent if the sandbox cannot protect the files or block the network."""
+    gaps = []
+    flag = "--allow-unprotected" if protection.gap else "--allow-network"
     if protection.gap:
         gaps.append(
-            f"No overlay works here: {protection.cause}. Instead, {protection.description}. "
-            f"Unprotected: {protection.gap}."
+            f"An overlay file system cannot be used here: {protection.cause}. "
+            f"Instead, {protection.description}. Unprotected: {protection.gap}."
         )
     if network.why_open and not job.allow_network:
         gaps.append(
-            f"The network stays open, because {network.why_open}. Whatever the script sends, it "
-            "sends in every start."
+            f"The network stays open, because {network.why_open}. Whatever the script sends will "
+            "be sent again each time it starts."
         )
     if not gaps:
         return
     notice = " ".join(["Measuring starts the script many times.", *gaps])
     if not (job.allow_unprotected or (sys.stdin.isatty() and sys.stderr.isatty())):
-        raise BadInput(f"{notice} To go on, add {flag}.")
+        raise BadInput(f"{notice} To continue, add {flag}.")
     print(notice, file=sys.stderr)
     if not job.allow_unprotected:
-        typer.confirm("Go on?", abort=True, err=True)
+        typer.confirm("Continue?", abort=True, err=True)
 
 
 def protected_script(job: Job, plugins: Sequence[PluginInfo], scratch: Scratch) -> ScriptTarget:
+    """Return the user's script as a target that runs in the strongest available sandbox."""
     protection = strongest_protection(scratch, int((job.write_limit or 0) * 2**30))
-    _ask_about_gaps(job, protection, network := _network(job, protection))
+    network = _network(job, protection)
+    _ask_about_gaps(job, protection, network)
     staged = stage(scratch.new_folder(), plugins)
     target = ScriptTarget(job.command, staged, scratch.folder, protection, network=network)
     target.training, target.total_steps = job.training, job.total_steps
@@ -124,6 +134,7 @@ def discover_or_explain(
     folder: ResultFolder,
     record: bool = True,
 ) -> Discovery:
+    """Do the discovery run. If it fails, raise an error that tells the user what to do."""
     if job.budget.strict and runner.target.kind == "script":
         runner.timeouts.first_start_seconds = max(HANG_SECONDS / 2, job.budget.seconds)
     try:
@@ -132,15 +143,18 @@ def discover_or_explain(
         )
     except OutOfTime:
         raise Failure(
-            f"a budget of {job.budget.seconds:g} s cannot buy one verdict: the first few steps "
-            f"took longer. Give {as_flag(10 * job.budget.spent())}, or none."
+            f"a budget of {job.budget.seconds:g} s is too short for one verdict: the first few "
+            f"steps took longer. Give {as_flag(10 * job.budget.spent())}, or leave --budget out."
         ) from None
     except WorkerFailed as failure:
         subject = runner.target.settings().get("command", "the baseline")
-        raise explained(failure, subject, folder, runner.target) from None
+        raise explain_failure(failure, subject, folder, runner.target) from None
 
 
-def explained(failure: WorkerFailed, subject: str, folder: ResultFolder, target: Target) -> Failure:
+def explain_failure(
+    failure: WorkerFailed, subject: str, folder: ResultFolder, target: Target
+) -> Failure:
+    """Turn a worker's failure into an error with a hint and the end of the worker's output."""
     message = f"cannot measure {subject}: {failure}"
     if failure.fault.kind == "too_old":
         return BadInput(f"{message}.")
@@ -151,5 +165,5 @@ def explained(failure: WorkerFailed, subject: str, folder: ResultFolder, target:
     if lines := [line for line in failure.output[-(2**16) :].splitlines() if line.strip()]:
         last = "".join(f"\n  | {masked(line)[:300]}" for line in lines[-LAST_LINES:])
         log = folder.save_log("baseline", failure.output)
-        message += f".\nIts last output (its log is {log}):{last}"
+        message += f".\nIts last output (the full log is {log}):{last}"
     return Failure(message)

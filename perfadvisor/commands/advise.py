@@ -1,4 +1,4 @@
-"""`perfadvisor advise`."""
+"""`perfadvisor advise`: finds where the time goes, in saved traces or in a live run."""
 
 import gc
 import shutil
@@ -15,16 +15,24 @@ from perfadvisor.results.advice import AdviseResult
 
 
 def _advise_on_files(job: Job, traces: Sequence[Path]) -> AdviseResult:
-    live_flags = [*(["--opt"] if job.opt else []), *(["--budget"] if job.budget.strict else [])]
-    live_flags += ["--training"] * bool(job.training) + ["--total-steps"] * bool(job.total_steps)
-    for word in [*job.request.flags(), *live_flags, *job.command]:
-        raise BadInput(f"{word} is for a live profile. Give either that, or traces.")
+    live_options = {
+        "--opt": job.opt,
+        "--budget": job.budget.strict,
+        "--training": job.training,
+        "--total-steps": job.total_steps,
+    }
+    live_flags = [flag for flag, value in live_options.items() if value]
+    if misplaced := [*job.request.flags(), *live_flags, *job.command]:
+        raise BadInput(f"{misplaced[0]} is for a live profile, and cannot be used with traces.")
     if traces[0].suffix == ".ipynb":
-        raise BadInput(f"{traces[0]} is no trace. To profile a notebook: advise -- {traces[0]}")
+        raise BadInput(f"{traces[0]} is not a trace. To profile a notebook: advise -- {traces[0]}")
     if traces[0].suffix == ".py" or (not traces[0].exists() and shutil.which(traces[0])):
-        raise BadInput(f"{traces[0]} is no trace. To profile a script: advise -- python train.py")
+        raise BadInput(
+            f"{traces[0]} is not a trace. To profile a script: advise -- python train.py"
+        )
     job.outputs.require_writable(inputs=traces)
-    gc.disable()  # collecting would take a tenth of the time, and reading makes no cycles
+    # Garbage collection would take a tenth of the time, and reading creates no cycles.
+    gc.disable()
     warnings: list[str] = []
     timelines = read_timelines(traces, warnings.append)
     result = advise_on(timelines, rule_locations(job.plugins), Subject(), warnings)
@@ -36,7 +44,8 @@ def _advise_on_files(job: Job, traces: Sequence[Path]) -> AdviseResult:
 def advise(job: Job, traces: Sequence[Path]) -> None:
     if traces:
         result = _advise_on_files(job, traces)
-    else:  # only then, so that reading traces starts quickly and works on any system
+    else:
+        # This is imported late, so that reading traces starts quickly and works on any system.
         from perfadvisor.commands._live_advice import advise_on_training
 
         result = advise_on_training(job)

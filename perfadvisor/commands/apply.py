@@ -1,4 +1,4 @@
-"""`perfadvisor.apply`: the probe of `run -- COMMAND`, put in place by the script itself."""
+"""`perfadvisor.apply`: lets a script install the probe that `perfadvisor run` would inject."""
 
 import importlib
 from collections.abc import Mapping, Sequence
@@ -16,43 +16,51 @@ _applied: list[PluginInfo] = []
 
 
 def _read(plugin: PluginInfo) -> PluginInfo:
-    """A failure matters only if this plugin was asked for."""
+    """Import a plugin and read its metadata. An error is recorded, and raised only on use."""
     return completed(plugin, describe(plugin.location)).within("script")
 
 
-def _needed(names: list[str], known: list[PluginInfo]) -> list[PluginInfo]:
-    """Imports a plugin only if a name calls for it: this is the user's own process."""
+def _load_needed(names: list[str], loaded: list[PluginInfo]) -> list[PluginInfo]:
+    """Load the named plugins and those that they require.
+
+    It stops importing as soon as a name is found, because this is the user's own process.
+    """
     unread = installed_plugins()
-    for name in names:  # grows as it goes
-        for plugin in sorted(unread, key=lambda c: (not c.answers_to(name), not c.is_built_in)):
-            if any(each.answers_to(name) for each in known):
+    for name in names:  # Requirements are appended to `names` during the loop.
+        for plugin in sorted(unread, key=lambda p: (not p.answers_to(name), not p.is_built_in)):
+            if any(other.answers_to(name) for other in loaded):
                 break
             unread.remove(plugin)
-            known.append(_read(plugin))
+            loaded.append(_read(plugin))
         names += [
             needed
-            for plugin in known
+            for plugin in loaded
             for needed in plugin.requires
             if plugin.answers_to(name) and needed not in names
         ]
-    return known
+    return loaded
 
 
 def apply_here(asked: Sequence[str], settings: Mapping[str, Any]) -> None:
-    importlib.import_module("torch")  # first: under a ladder, that is when its probe arrives
+    # Import torch first: under a ladder, that import installs the ladder's probe.
+    importlib.import_module("torch")
     from perfadvisor.worker.probe.attach import probe_of_this_process
 
-    words = [word.strip() for each in map(str, asked) for word in each.split(",")]
+    words = [word.strip() for argument in map(str, asked) for word in argument.split(",")]
     files = {w: _read(file_plugins([Path(w)])[0]) for w in words if w.endswith(".py")}
     names = [files[word].name if word in files else word for word in words]
-    own_settings = read_plugin_settings(settings)
-    known = _needed([*(n.partition("=")[0] for n in names), *own_settings], [*files.values()])
-    chosen = selection.select_working(selection.with_settings(known, own_settings), names)
+    plugin_settings = read_plugin_settings(settings)
+    known = _load_needed(
+        [*(n.partition("=")[0] for n in names), *plugin_settings], [*files.values()]
+    )
+    chosen = selection.select_working(selection.with_settings(known, plugin_settings), names)
     probe = probe_of_this_process()
     if probe.has_begun:
-        raise BadInput("the training has begun. Call perfadvisor.apply at the top of the script.")
-    # What a ladder is trying on top of this script counts as a rival too.
-    tried = [_read(PluginInfo(name="tried", location=each.location)) for each in probe.asked]
+        raise BadInput(
+            "the training has already begun. Call perfadvisor.apply at the top of the script."
+        )
+    # Optimizations that a ladder is trying on top of this script can conflict too.
+    tried = [_read(PluginInfo(name="tried", location=spec.location)) for spec in probe.asked]
     selection.reject_conflicts([*_applied, *chosen, *tried])
     _applied.extend(chosen)
     probe.applied += [plugin.spec for plugin in chosen]

@@ -1,4 +1,4 @@
-"""`perfadvisor check-resume`."""
+"""`perfadvisor check-resume`: checks that a killed and resumed training ends up identical."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""`perfadvisor compare`."""
+"""`perfadvisor compare`: compares two saved results, or benchmarks two commands."""
 
 import dataclasses
 import sys
@@ -8,7 +8,7 @@ from pathlib import Path
 from perfadvisor.commands._job import Job
 from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display
-from perfadvisor.commands._setup import discover_or_explain, explained, protected_script
+from perfadvisor.commands._setup import discover_or_explain, explain_failure, protected_script
 from perfadvisor.errors import Failure
 from perfadvisor.measure.budget import as_flag
 from perfadvisor.measure.compare import compare_live, compare_saved
@@ -25,14 +25,14 @@ from perfadvisor.results.store import read_result
 from perfadvisor.results.timing import CompareResult, LadderResult
 from perfadvisor.script.staging import parse_command, validate_command
 
-#: Its one race gets this many times as long as a ladder's.
+#: The single benchmark gets this many times as long as one in a ladder.
 COMPARE_FACTOR = 2
 
 
 def compare_files(job: Job, files: Sequence[Path], limit: float | None) -> None:
     job.outputs.require_writable(inputs=[*files, *(file / "result.json" for file in files)])
     old, new = map(read_result, files)
-    # The interval of a single process is only an assumption, so there the value decides.
+    # A single process has only an assumed interval, so then the point estimate decides.
     _conclude(job, compare_saved(old, new), limit, by_value=not isinstance(old, LadderResult))
 
 
@@ -60,7 +60,7 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
             needed = job.budget.spent() + MIN_PAIRS * max(cost.least for cost in costs)
             display.warn_if_short(
                 job.budget,
-                job.budget.spent() + max(c.least for c in costs),
+                job.budget.spent() + max(cost.least for cost in costs),
                 needed,
                 discoveries[0].start_seconds,
             )
@@ -71,17 +71,21 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
                 result = compare_live(runners, discoveries, job.budget)
             except OutOfTime:
                 raise Failure(
-                    f"the budget ended before the first pair. Give {as_flag(needed)}."
+                    f"the budget ran out before anything was measured. Give {as_flag(needed)}."
                 ) from None
             except WorkerFailed as failure:
-                raise explained(failure, "the commands", folder, script) from None
+                raise explain_failure(failure, "the commands", folder, script) from None
         result.header["Network"] = script.network.describe()
         folder.save(result)
-        folder.say_where()
+        folder.print_location()
     _conclude(job, result, limit, by_value=False)
 
 
 def _conclude(job: Job, result: CompareResult, limit: float | None, by_value: bool) -> None:
+    """Report the result, and fail if a rung broke or is more than `limit` percent slower.
+
+    A slowdown within the noise only gives a warning, unless `by_value` is set.
+    """
     print_result(result)
     job.outputs.write_json(result)
     job.outputs.write_pages(result)

@@ -1,4 +1,4 @@
-"""`perfadvisor ladder`."""
+"""`perfadvisor ladder`: starts a new ladder, or resumes an interrupted one."""
 
 import contextlib
 import dataclasses
@@ -20,19 +20,22 @@ from perfadvisor.results.timing import LadderResult
 
 
 def _find_interrupted(asked: Asked) -> tuple[Path, LadderResult, Asked]:
-    """The newest with the same flags; with no flags, the newest that was started here."""
+    """Return the folder, result and options of the newest interrupted ladder with these flags.
+
+    If no flags were given, any ladder that was started in the current folder matches.
+    """
     files = state_folder().glob("*-ladder-*/result.json")
     for file in sorted(files, key=os.path.getmtime, reverse=True):
-        # One that is still running is locked.
+        # Skip a ladder that is still running (its folder is locked) or that cannot be read.
         with contextlib.suppress(BadInput, OSError, ValueError), ResultFolder(file.parent):
             result = read_result(file)
-            whole = resuming.kept(file.parent)
+            unmasked = resuming.kept(file.parent)
             earlier = Asked.model_validate(
-                json.loads(whole) if whole else result.settings.get("asked")
+                json.loads(unmasked) if unmasked else result.settings.get("asked")
             )
-            is_meant = earlier == asked or (asked == Asked() and earlier.folder == asked.folder)
+            matches = earlier == asked or (asked == Asked() and earlier.folder == asked.folder)
             if (
-                is_meant
+                matches
                 and not earlier.no_measure
                 and isinstance(result, LadderResult)
                 and not result.complete
@@ -54,7 +57,7 @@ def ladder(job: Job, keep_all: bool, each: bool, resume: bool, no_measure: bool)
     if resume:
         path, earlier, asked = _find_interrupted(asked)
         remember([*asked.command, *asked.tries, *asked.try_env])
-        job = dataclasses.replace(job, request=asked.workload)  # which forgets the config
+        job = dataclasses.replace(job, request=asked.workload)  # The copy drops the cached config.
         job.plugins, job.command, job.patch = asked.plugins, asked.command, asked.patch
         job.tries, job.try_env = asked.tries, asked.try_env
         job.training, job.total_steps = asked.training, asked.total_steps
@@ -63,5 +66,5 @@ def ladder(job: Job, keep_all: bool, each: bool, resume: bool, no_measure: bool)
         folder = ResultFolder(path, job.outputs)
     else:
         folder = ResultFolder.create("ladder", job.outputs)
-    with LadderRun(job, asked, folder) as climb:
-        climb.run(earlier)
+    with LadderRun(job, asked, folder) as ladder_run:
+        ladder_run.run(earlier)

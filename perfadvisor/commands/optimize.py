@@ -1,4 +1,4 @@
-"""`perfadvisor optimize`, and the part of `search` that is the same."""
+"""`perfadvisor optimize`, and the code that `search` shares with it."""
 
 import contextlib
 import math
@@ -36,20 +36,24 @@ from perfadvisor.results.timing import Figures
 from perfadvisor.script.editing import patching
 from perfadvisor.script.target import ScriptTarget
 
-#: A trace takes about this many steps, and these seconds more to be read.
+#: A trace needs about this many steps, and this many seconds to read it.
 TRACED_STEPS, TRACING_SECONDS = 14, 3
-#: Of the time that proving leaves over. The trials need the rest.
+#: Tracing may use this share of the time that proving does not need. The trials need the rest.
 TRACING_SHARE = 1 / 3
-#: For the work between the steps, if the trace takes under this share of the spare time.
-WATCHING_SECONDS, WATCHING_SHARE = 4, 0.2
-#: The check, the edits and each side of the comparison compile, the later ones from a cache.
+#: Work between steps is observed for this long, if the trace needs less than this share of the
+#: spare time.
+OBSERVING_SECONDS, OBSERVING_SHARE = 4, 0.2
+#: The numerics check, the edit check, the baseline and the candidate each compile. The later ones
+#: use the cache.
 COMPILATIONS = 4
-#: A search gets this many times the usual limit.
-THOROUGH_TIMES = 3
+#: A search gets this many times the usual time limit.
+THOROUGH_FACTOR = 3
 
 
 @dataclass
 class Optimizing:
+    """One run of `optimize`: profile, shortlist optimizations, prove them, and report."""
+
     job: Job
     runner: Runner
     discovery: Discovery
@@ -77,59 +81,75 @@ class Optimizing:
 
     def run(self) -> None:
         job, pipeline = self.job, self.pipeline
-        self._set_the_limit()
+        self._set_time_limit()
         self.display.activity("timing your steps")
         self.runner.use_fork_server(self.discovery)
         self.runner.time_baseline(self.discovery)
-        self._set_the_limit()
+        self._set_time_limit()
         self._profile()
         named = [name.partition("=")[0].strip() for name in job.names or ()]
-        files = [
-            c for c in self.plugins if c.is_file and c.changes != "batches" and c.goal != "memory"
+        from_files = [
+            plugin
+            for plugin in self.plugins
+            if plugin.is_file and plugin.changes != "batches" and plugin.goal != "memory"
         ]
-        asked = {c.name for c in self.plugins if c in files or c.is_tried or c.is_among(named)}
-        usual, steps = {plugin.name for plugin in self._usual()}, self.result.total_steps
-        self.shortlist = shortlist(self.plugins, usual, asked, self.discovery, self.findings, steps)
+        asked = {
+            plugin.name
+            for plugin in self.plugins
+            if plugin in from_files or plugin.is_tried or plugin.is_among(named)
+        }
+        defaults = {plugin.name for plugin in self._default_plugins()}
+        steps = self.result.total_steps
+        self.shortlist = shortlist(
+            self.plugins, defaults, asked, self.discovery, self.findings, steps
+        )
         if (
-            any(each.plugin.slow_start for each in self.shortlist.candidates)
+            any(candidate.plugin.slow_start for candidate in self.shortlist.candidates)
             and not job.budget.strict
         ):
-            more = COMPILATIONS * forecast.compile_seconds(self.discovery)
-            job.budget.seconds += more
-            self.display.notice(f"Compiling may pay back. Trying it adds up to {duration(more)}.")
+            extra_seconds = COMPILATIONS * forecast.compile_seconds(self.discovery)
+            job.budget.seconds += extra_seconds
+            self.display.notice(
+                f"Compiling may pay off. Trying it takes up to {duration(extra_seconds)} more."
+            )
         pipeline.run(self.shortlist.candidates)
         self.result.complete = True
         if not pipeline.proven:
+            # The verdict is already final. Running out of time only shortens its explanation.
             with contextlib.suppress(OutOfTime):
                 self._explain_no_gain()
 
     def _explain_no_gain(self) -> None:
+        """If time allows, measure the time between steps and the FLOPs, to explain the result."""
         budget, pipeline = self.job.budget, self.pipeline
         seconds = pipeline.rehearsing_seconds + self.discovery.start_seconds
         has_length = self.job.command and self.result.total_steps
         if has_length and not pipeline.compared and budget.left() > seconds:
             self.display.expect(seconds)
-            pipeline.prover.rehearse_the_original()  # for the time between the steps
-        # It may use the part of the limit that the plan leaves over.
-        over = 0 if budget.strict else (1 / PLANNED_SHARE - 1) * budget.seconds
-        if budget.left() + over > 2 * forecast.check_seconds(self.discovery):
+            pipeline.prover.rehearse_the_original()  # This measures the time between steps.
+        # Counting may use the part of the time limit that the plan holds in reserve.
+        reserve = 0 if budget.strict else (1 / PLANNED_SHARE - 1) * budget.seconds
+        if budget.left() + reserve > 2 * forecast.check_seconds(self.discovery):
             self.runner.count_flops(self.discovery)
 
-    def _set_the_limit(self) -> None:
-        discovery, times = self.discovery, THOROUGH_TIMES if self.is_thorough else 1
+    def _set_time_limit(self) -> None:
+        discovery, factor = self.discovery, THOROUGH_FACTOR if self.is_thorough else 1
         self.job.budget.unless_given(
-            times * usual_limit(discovery.start_seconds, discovery.step_seconds)
+            factor * usual_limit(discovery.start_seconds, discovery.step_seconds)
         )
         self.display.expect(self.job.budget.left())
 
-    def _usual(self) -> list[PluginInfo]:
-        """Those that are tried although no finding names them."""
+    def _default_plugins(self) -> list[PluginInfo]:
+        """Return the optimizations that are tried even if no finding suggests them."""
         if self.job.names is None:
             return selection.select_defaults(self.plugins, self.runner.target.kind)
         return self.plugins if selection.asks_for_all(self.job.names) else []
 
     def _profile(self) -> None:
-        """Where steps are too slow for a trace, the phases of the first steps must do."""
+        """Trace the training to get findings, if there is time.
+
+        If steps are too slow to trace, the shortlist relies on the discovery run's phase times.
+        """
         discovery, runner = self.discovery, self.runner
         seconds = (
             discovery.restart_seconds + TRACED_STEPS * discovery.step_seconds + TRACING_SECONDS
@@ -137,29 +157,35 @@ class Optimizing:
         spare = self.job.budget.left() - self.pipeline.proving_seconds
         if seconds > TRACING_SHARE * spare:
             return
-        # With no time of its own, it takes the trace and watches nothing.
-        seconds = seconds + WATCHING_SECONDS if seconds < WATCHING_SHARE * spare else 0
+        # With a budget of 0, the profile takes only the trace and skips the observation.
+        seconds = seconds + OBSERVING_SECONDS if seconds < OBSERVING_SHARE * spare else 0
         self.display.activity("profiling")
         runner.close_idle_worker(unless_there_is_room=True)
         budget, warnings = Budget(seconds, strict=True), self.result.warnings
-        with contextlib.suppress(WorkerFailed):
-            live = profile_training(
+        try:
+            profile = profile_training(
                 runner.scratch, runner.target, [], [], budget, self.job.timeout, runner.forks
             )
             ruled_out = {plugin.name for plugin in self.plugins if discovery.needs_no_trial(plugin)}
             script = discovery.statuses[0].script
-            frameworks = [each.name for each in script.frameworks] if script else []
-            subject = Subject(self.job.same_training, ruled_out, frameworks=frameworks)
-            timelines = read_timelines([live.traces], warnings.append)
-            found = advise_on(timelines, rule_locations(self.job.plugins), subject, warnings, live)
-            self.findings = found.findings
+            frameworks = [framework.name for framework in script.frameworks] if script else []
+            subject = Subject(self.job.target_arguments, ruled_out, frameworks=frameworks)
+            timelines = read_timelines([profile.traces], warnings.append)
+            advice = advise_on(
+                timelines, rule_locations(self.job.plugins), subject, warnings, profile
+            )
+            self.findings = advice.findings
+        except WorkerFailed as failure:
+            warnings.append(
+                f"Profiling failed, so the optimizations were chosen without a profile: {failure}."
+            )
 
     def _run_words(self, plugins: Sequence[PluginInfo]) -> list[str]:
-        # A setting among the arguments may be for a plugin's file that is not turned on.
+        # Pass every plugin file that the arguments have a setting for, even if it is not on.
         files = [
             plugin
             for plugin in self.plugins
-            if plugin.settings or plugin.is_among([c.name for c in plugins])
+            if plugin.settings or plugin.is_among([chosen.name for chosen in plugins])
         ]
         words = ["--opt", ",".join(plugin.label for plugin in plugins), *plugin_flags(files)]
         return ["perfadvisor", "run", *words, *self.job.request.flags(), "--"]
@@ -186,7 +212,9 @@ class Optimizing:
         saved = (result.step_ms.before or 0) - result.step_ms.after
         if proven.one_off_seconds and saved > 0 and not result.run_seconds.before:
             steps = math.ceil(1000 * proven.one_off_seconds / saved)
-            result.warnings.append(f"Its slow start pays back only after about {steps:,} steps.")
+            result.warnings.append(
+                f"The extra start-up time pays back only after about {steps:,} steps."
+            )
         result.went_through = proven.rehearsal.went_through() if proven.rehearsal else []
         result.warnings += proven.warnings
         if proven.edits:
@@ -197,13 +225,15 @@ class Optimizing:
             result.patch.verdict, result.patch.reason = "faster", None
 
     def conclude(self) -> OptimizeResult:
-        """Also after an interruption, with what has been proven."""
+        """Complete the result with what has been proven, even after an interruption."""
         self.runner.sources.require_unchanged()
         result, pipeline = self.result, self.pipeline
         result.sources = self.runner.sources.checksums
-        timed = pipeline.proven or pipeline.compared
-        outcome, run = timed.outcome if timed else None, pipeline.estimator.run_time(timed)
-        figures, seconds = outcome.reference if outcome else Figures(), run.seconds if run else None
+        proposal = pipeline.proven or pipeline.compared
+        outcome = proposal.outcome if proposal else None
+        run = pipeline.estimator.run_time(proposal)
+        figures = outcome.reference if outcome else Figures()
+        seconds = run.seconds if run else None
         step_ms = figures.step_ms or 1000 * self.discovery.step_seconds
         result.run_seconds = BeforeAndAfter(before=seconds, after=seconds)
         result.step_ms = BeforeAndAfter(before=step_ms)
@@ -219,22 +249,29 @@ class Optimizing:
         result.flop_share = decisions.share_of_the_limit(self.discovery, step_ms / 1000)
         handled = [*result.recommended, *self.shortlist.left_out, *self.shortlist.break_even]
         result.decisions = decisions.decisions(
-            self.findings, self.shortlist.break_even, handled, self.plugins, self.job.same_training
+            self.findings,
+            self.shortlist.break_even,
+            handled,
+            self.plugins,
+            self.job.target_arguments,
         )
         result.warnings += [*dict.fromkeys(pipeline.prover.warnings), *self.runner.warnings()]
         if self.job.training and result.recommended:
             result.warnings.append(
-                f"The figures and the numerics check are of training {self.job.training} alone."
+                f"The figures and the numerics check cover only training {self.job.training}."
             )
         return result
 
 
-def _plugins(job: Job, plugins: Sequence[PluginInfo]) -> list[PluginInfo]:
+def _select_plugins(job: Job, plugins: Sequence[PluginInfo]) -> list[PluginInfo]:
     if job.names is None:
-        selection.select_defaults(
-            plugins, "script" if job.command else "workload"
-        )  # which checks them
-        return [c.unnamed() for c in plugins if not (c.error or c.unless_named == "skip")]
+        # This is called only to raise if the plugins conflict.
+        selection.select_defaults(plugins, "script" if job.command else "workload")
+        return [
+            plugin.unnamed()
+            for plugin in plugins
+            if not (plugin.error or plugin.unless_named == "skip")
+        ]
     if selection.asks_for_all(job.names) and not selection.with_name(plugins, "all"):
         chosen = [plugin for plugin in selection.select_all(plugins, job.names) if not plugin.error]
     else:
@@ -244,15 +281,15 @@ def _plugins(job: Job, plugins: Sequence[PluginInfo]) -> list[PluginInfo]:
             raise BadInput(f"{plugin.name} ({plugin.source}) {plugin.error}")
         if plugin.changes == "batches" or plugin.goal == "memory":
             raise BadInput(
-                f"optimize shortens the same training, and {plugin.name} is not for that. "
-                f"To measure it: perfadvisor ladder --opt {plugin.name}"
+                f"optimize cannot use {plugin.name}, which changes the batches or only saves "
+                f"memory. To measure it: perfadvisor ladder --opt {plugin.name}"
             )
     return chosen
 
 
 def optimize(job: Job) -> None:
     validate(job, takes_total_steps=True)
-    find_and_hand_over(job, "optimize", _plugins, Optimizing)
+    find_and_hand_over(job, "optimize", _select_plugins, Optimizing)
 
 
 def find_and_hand_over(
@@ -261,6 +298,7 @@ def find_and_hand_over(
     select: Callable[[Job, Sequence[PluginInfo]], list[PluginInfo]],
     begin: Callable[[Job, Runner, Discovery, list[PluginInfo], Display, ResultFolder], Optimizing],
 ) -> None:
+    """Run `optimize` or `search`. `select` picks the plugins, and `begin` creates the run."""
     if job.patch and not job.command:
         raise BadInput(
             f"--patch edits your own script. Name it: {kind} --patch FILE -- python train.py"
@@ -270,8 +308,10 @@ def find_and_hand_over(
         catalog = job.catalog(scratch)
         plugins = select(job, catalog.plugins)
         target = measured_target(job, catalog, plugins, scratch)
-        forks = not (job.nodes and job.command)
-        runner = Runner(scratch, target, job.timeout, job.one_at_a_time, forks, like_real_run=True)
+        can_fork = not (job.nodes and job.command)
+        runner = Runner(
+            scratch, target, job.timeout, job.one_at_a_time, can_fork, like_real_run=True
+        )
         optimizing = None
         try:
             with Display(began=job.budget.began) as display:
@@ -279,17 +319,17 @@ def find_and_hand_over(
                 display.activity("starting your training")
                 discovery = discover_or_explain(job, runner, plugins, folder)
                 optimizing = begin(job, runner, discovery, plugins, display, folder)
-                display.say_what_was_found(optimizing.result.header)
+                display.show_discovery(optimizing.result.header)
                 optimizing.run()
         except OutOfTime:
             assert optimizing is not None
             wanted = job.budget.spent() + optimizing.pipeline.proving_seconds
             optimizing.result.warnings.append(
-                f"The budget ran out. Give {as_flag(wanted)}, or none."
+                f"The budget ran out. Give {as_flag(wanted)}, or leave --budget out."
             )
-        finally:  # also after Ctrl-C
+        finally:  # Report what has been proven, even after Ctrl-C.
             if optimizing:
                 runner.close_idle_worker()
                 folder.save(result := optimizing.conclude())
                 print_result(result, with_header=False)
-                folder.say_where()
+                folder.print_location()

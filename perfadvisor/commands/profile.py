@@ -1,4 +1,4 @@
-"""`perfadvisor.profile`: advice on steps that run in the caller's own process."""
+"""`perfadvisor.profile`: gives advice on steps that run in the caller's own process."""
 
 import contextlib
 import os
@@ -22,24 +22,26 @@ from perfadvisor.script.target import ScriptTarget
 
 _is_open = threading.Lock()
 _UNSEEN_WORKERS = (
-    "The loader's workers were not forked inside the block, so their lines are unseen."
+    "The loader's workers were not forked inside the block, so their code was not profiled."
 )
 
 
 @contextlib.contextmanager
 def profile_here() -> Iterator[AdviseResult]:
-    from perfadvisor.worker.probe.block import FEWEST_STEPS, Block  # which imports torch
+    """Yield an empty result, and fill it in when the `with` block ends."""
+    from perfadvisor.worker.probe.block import FEWEST_STEPS, Block  # This imports torch.
 
     if _is_open.locked() or threading.current_thread() is not threading.main_thread():
         raise BadInput("use one perfadvisor.profile() at a time, and in the main thread.")
     result = AdviseResult.model_construct()
-    if FOLDER_VARIABLE in os.environ:  # a command is running this script, and has its own probe
+    # A perfadvisor command is running this script, and has its own probe.
+    if FOLDER_VARIABLE in os.environ:
         yield result
         return
     with tempfile.TemporaryDirectory(prefix="perfadvisor-", ignore_cleanup_errors=True) as name:
         with _is_open, Block(folder := Path(name)) as block:
             yield result
-        if block.fault:  # not raised, since the caller may be about to save its training
+        if block.fault:  # Only warn, since the caller may be about to save its training.
             warn(f"perfadvisor.profile() has no result: {block.fault}.")
             return
         if block.found is None or block.steps < FEWEST_STEPS:
@@ -48,17 +50,20 @@ def profile_here() -> Iterator[AdviseResult]:
                 f"{FEWEST_STEPS}. Run more inside the block; 20 are enough."
             )
         status, facts, lines = block.found
-        before, watched = max(block.watched, key=lambda each: (len(each[1].laps), each[0]))
-        watching = ObservedRun(before, status.steps_per_epoch, [watched])
-        watching.tail = block.watched[-1][1].tail
-        live = LiveProfile(block.traces, [status], [watching], lines=[lines], facts=[facts])
-        live.read_loaders(folder)
-        is_unseen = status.loader_workers and not live.loaders
+        # Use the observation with the most steps. On a tie, use the later one.
+        steps_before, observed = max(
+            block.watched, key=lambda entry: (len(entry[1].laps), entry[0])
+        )
+        observed_run = ObservedRun(steps_before, status.steps_per_epoch, [observed])
+        observed_run.tail = block.watched[-1][1].tail
+        profile = LiveProfile(block.traces, [status], [observed_run], lines=[lines], facts=[facts])
+        profile.read_loaders(folder)
+        is_unseen = status.loader_workers and not profile.loaders
         warnings = [_UNSEEN_WORKERS] if is_unseen else []
         timelines = read_timelines([block.traces], warnings.append)
-        found = advise_on(timelines, rule_locations([]), Subject(), warnings, live)
+        advice = advise_on(timelines, rule_locations([]), Subject(), warnings, profile)
     target = ScriptTarget([], {}, folder, None)
-    found.environment, found.settings = describe_environment(target, [status], pinned=False), {}
+    advice.environment, advice.settings = describe_environment(target, [status], pinned=False), {}
     if status.script:
-        found.header = summary.describe(status.script, status.steps_per_epoch)
-    AdviseResult.__init__(result, **dict(found))
+        advice.header = summary.describe(status.script, status.steps_per_epoch)
+    AdviseResult.__init__(result, **dict(advice))

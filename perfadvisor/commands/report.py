@@ -1,4 +1,4 @@
-"""`perfadvisor report`."""
+"""`perfadvisor report`: shows a saved result, or writes it as HTML or Markdown."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""`perfadvisor run`."""
+"""`perfadvisor run`: runs one configuration, with NVTX ranges and optionally a trace."""
 
 import gzip
 import re
@@ -21,19 +21,23 @@ from perfadvisor.script.target import ScriptTarget
 from perfadvisor.workload.target import WorkloadTarget
 
 TRACED_SCRIPT_STEPS = 10
-_NO_STEP = "no step came after the warm-up"
-#: The steps inside PROFILE, and those before it.
+_NO_STEP = "no step ran after the warm-up"
+#: For each device, the steps inside the PROFILE range and the warm-up steps before it.
 DEFAULTS = {"cpu": (10, 3), "cuda": (100, 20)}
 
 
-def _completed(asked: Profiling, warm_up: int | None, usual: tuple[int | None, int]) -> Profiling:
+def _with_defaults(
+    profiling: Profiling, warm_up: int | None, defaults: tuple[int | None, int]
+) -> Profiling:
     return replace(
-        asked, steps=asked.steps or usual[0], warm_up=usual[1] if warm_up is None else warm_up
+        profiling,
+        steps=profiling.steps or defaults[0],
+        warm_up=defaults[1] if warm_up is None else warm_up,
     )
 
 
 def _keep_traces(folder: Path, target: Path) -> None:
-    """The first rank's gets the name that was given, and each other's has its rank in it."""
+    """Copy the traces to `target`. Ranks other than 0 get their rank added to the file name."""
     if not (files := sorted(folder.glob("rank*.json"))):
         print(f"perfadvisor: {target} was not written: {_NO_STEP}.", file=sys.stderr)
     for file in files:
@@ -45,7 +49,7 @@ def _keep_traces(folder: Path, target: Path) -> None:
         print(f"Trace: {path}", file=sys.stderr)
 
 
-def run(job: Job, asked: Profiling, warm_up: int | None, trace: Path | None) -> None:
+def run(job: Job, requested: Profiling, warm_up: int | None, trace: Path | None) -> None:
     validate(job, trace)
     code = 0
     result: RunResult | None
@@ -53,22 +57,22 @@ def run(job: Job, asked: Profiling, warm_up: int | None, trace: Path | None) -> 
         catalog = job.catalog(scratch)
         chosen = choose_stack(job, catalog)
         traces = scratch.new_folder() if trace else None
-        asked = replace(asked, trace_into=str(traces) if traces else None)
+        requested = replace(requested, trace_into=str(traces) if traces else None)
         if job.command:
-            usual = (TRACED_SCRIPT_STEPS if trace else None, 3)
-            mode = Mode(pin_allocator=False, profiling=_completed(asked, warm_up, usual))
+            defaults = (TRACED_SCRIPT_STEPS if trace else None, 3)
+            mode = Mode(pin_allocator=False, profiling=_with_defaults(requested, warm_up, defaults))
             script = ScriptTarget(
                 job.command, stage(scratch.new_folder(), chosen), scratch.folder, None
             )
             code, result = run_script(script, chosen, mode, scratch.new_folder())
         else:
             target = WorkloadTarget.prepare(job.config, catalog.machine, scratch.folder)
-            usual, config = DEFAULTS[target.placement.device], target.config
-            if config.enable_profiling:  # the steps that `train` would profile
+            defaults, config = DEFAULTS[target.placement.device], target.config
+            if config.enable_profiling:  # Use the steps that `train` would profile.
                 steps = config.profiling_iters_per_epoch
-                usual = steps, steps * (config.profiling_epoch_start - 1)
-                asked = replace(asked, sync_ranges=True)
-            profiling = _completed(asked, warm_up, usual)
+                defaults = steps, steps * (config.profiling_epoch_start - 1)
+                requested = replace(requested, sync_ranges=True)
+            profiling = _with_defaults(requested, warm_up, defaults)
             mode = Mode(
                 pin_allocator=False, show_output=True, keep_losses=True, profiling=profiling
             )
@@ -80,5 +84,5 @@ def run(job: Job, asked: Profiling, warm_up: int | None, trace: Path | None) -> 
             _keep_traces(traces, trace)
         if result:
             folder.save(result)
-            folder.say_where()
+            folder.print_location()
     sys.exit(code if code >= 0 else 128 - code)

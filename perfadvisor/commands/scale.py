@@ -1,4 +1,4 @@
-"""`perfadvisor scale`."""
+"""`perfadvisor scale`: measures the built-in workload's weak and strong scaling."""
 
 import dataclasses
 import math
@@ -27,8 +27,9 @@ from perfadvisor.workload.target import WorkloadTarget
 
 
 def _resized(
-    target: WorkloadTarget, asked: Config, machine: Machine, ranks: int, batch: int
+    target: WorkloadTarget, requested: Config, machine: Machine, ranks: int, batch: int
 ) -> WorkloadTarget:
+    """Return a copy of `target` with this number of ranks and this global batch size."""
     if batch > target.data.images:
         raise BadInput(
             f"weak scaling to {ranks} ranks needs a batch of {batch}, and the data has only "
@@ -37,49 +38,53 @@ def _resized(
     if target.placement.per_member:
         placement = target.spread(ranks).placement
     else:
-        placement = place(asked.device, ranks, len(machine.gpus), machine.cores)
-    workers = asked.model_copy(update={"batch_size": batch}).placed(placement).workers
+        placement = place(requested.device, ranks, len(machine.gpus), machine.cores)
+    workers = requested.model_copy(update={"batch_size": batch}).placed(placement).workers
     config = target.config.model_copy(update={"batch_size": batch, "workers": workers})
     return dataclasses.replace(target, config=config, placement=placement, time_waiting=True)
 
 
 def _row(kind: ScalingKind, target: WorkloadTarget, are_apart: bool) -> Scaling:
     placement = target.placement
-    shares = placement.ranks > 1 and placement.backend != "nccl"
-    shares &= not (are_apart and placement.per_member == 1)
-    shared = "a GPU" if placement.gpus else "the CPU's cores"
+    shares_device = placement.ranks > 1 and placement.backend != "nccl"
+    shares_device &= not (are_apart and placement.per_member == 1)
+    device = "a GPU" if placement.gpus else "the CPU's cores"
     return Scaling(
         kind=kind,
         ranks=placement.ranks,
         batch_size=target.config.batch_size,
-        is_scaling_result=not shares,
-        note=f"not a scaling result: the ranks share {shared}" if shares else None,
+        is_scaling_result=not shares_device,
+        note=f"not a scaling result: the ranks share {device}" if shares_device else None,
     )
 
 
 def scale(job: Job, asked_counts: set[int]) -> None:
     if max(asked_counts, default=1) > MAX_RANKS or asked_counts == {1}:
-        raise BadInput(f"--gpus takes counts of ranks to compare, up to {MAX_RANKS}, as in 1,2,4.")
-    outside = find_cluster_rank()
-    if outside and asked_counts:  # the largest count decides how many ranks each node has
-        job.request.gpus = math.ceil(max(asked_counts) / outside.ranks) * outside.ranks
+        raise BadInput(f"--gpus takes the rank counts to compare, up to {MAX_RANKS}, as in 1,2,4.")
+    cluster = find_cluster_rank()
+    if cluster and asked_counts:  # The largest count decides how many ranks each node has.
+        job.request.gpus = math.ceil(max(asked_counts) / cluster.ranks) * cluster.ranks
     config = job.config
     join(job, "scale")
     with ResultFolder.create("scale", job.outputs) as folder, Scratch(job.nodes) as scratch:
         catalog = read_catalog(scratch, job.plugins, config.plugins)
         chosen, machine = choose_stack(job, catalog), catalog.machine
-        gpus, is_shared = len(machine.gpus), outside is not None
-        most = place(config.device, config.gpus, gpus, 1, outside, True).ranks if outside else gpus
-        doubling = {2**power for power in range(max(2, most).bit_length())}
-        counts = sorted({1, *asked_counts} if len(asked_counts) == 1 else asked_counts or doubling)
+        gpus, is_shared = len(machine.gpus), cluster is not None
+        max_ranks = (
+            place(config.device, config.gpus, gpus, 1, cluster, True).ranks if cluster else gpus
+        )
+        powers_of_two = {2**power for power in range(max(2, max_ranks).bit_length())}
+        counts = sorted(
+            {1, *asked_counts} if len(asked_counts) == 1 else asked_counts or powers_of_two
+        )
         widest = place(config.device, counts[-1], len(machine.gpus), machine.cores)
         batch = config.batch_size
         if "batch_size" not in config.model_fields_set:
-            unit = math.lcm(*counts, most if outside else 1)
+            unit = math.lcm(*counts, max_ranks if cluster else 1)
             batch = math.ceil(config.placed(widest).batch_size / unit) * unit
         for count in counts:
             require_even_split(batch, count)
-        ranks = most if outside else counts[0]
+        ranks = max_ranks if cluster else counts[0]
         config = config.model_copy(update={"gpus": ranks, "batch_size": batch})
         target = WorkloadTarget.prepare(config, machine, scratch.folder, is_shared=is_shared)
         first = _resized(target, config, machine, counts[0], batch)
@@ -94,7 +99,7 @@ def scale(job: Job, asked_counts: set[int]) -> None:
             runner = Runner(scratch, first, job.timeout)
             runner.on_pair = display.pair
             are_apart = bool(job.nodes and job.nodes.are_apart)
-            planned = [(_row(kind, each, are_apart), each) for kind, each in others]
+            planned = [(_row(kind, resized, are_apart), resized) for kind, resized in others]
             try:
                 rows, statuses = measure_scaling(
                     runner,
@@ -108,7 +113,7 @@ def scale(job: Job, asked_counts: set[int]) -> None:
                 log = folder.save_log("scale", failure.output)
                 raise Failure(f"the workload failed: {failure}. Log: {log}") from None
         labels = [plugin.label for plugin in chosen]
-        largest = next(each for _, each in others if each.placement.ranks == len(statuses))
+        largest = next(resized for _, resized in others if resized.placement.ranks == len(statuses))
         result = ScaleResult(
             environment=describe_environment(largest, statuses, pinned=True),
             settings={**target.settings(), **describe_stack(chosen), "gpus": counts},
@@ -118,4 +123,4 @@ def scale(job: Job, asked_counts: set[int]) -> None:
         )
         folder.save(result)
         print_result(result)
-        folder.say_where()
+        folder.print_location()

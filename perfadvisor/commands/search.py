@@ -1,4 +1,4 @@
-"""`perfadvisor search`: `optimize` over all optimizations, with a config of the winners."""
+"""`perfadvisor search`: runs `optimize` over all optimizations, and saves the best as a config."""
 
 import shlex
 from collections.abc import Sequence
@@ -29,16 +29,18 @@ from perfadvisor.workload.request import CONFIG_VERSION
 
 
 def _write_winner(job: Job, winners: Sequence[PluginInfo], paths: Sequence[Path]) -> None:
-    """With the settings that were given, so that it is the training that was measured."""
+    """Write the winners as a config, with the user's settings, so that it repeats the run."""
     config = job.config
-    given = config.model_dump(mode="json", include=config.model_fields_set - {*SWITCHES, "plugins"})
+    settings = config.model_dump(
+        mode="json", include=config.model_fields_set - {*SWITCHES, "plugins"}
+    )
     for key in ("data", "data_path"):
-        if given.get(key) and Path(given[key]).is_dir():
-            given[key] = str(Path(given[key]).resolve())
+        if settings.get(key) and Path(settings[key]).is_dir():
+            settings[key] = str(Path(settings[key]).resolve())
     labels = [plugin.label for plugin in winners if not plugin.is_tried]
-    stored = {"version": CONFIG_VERSION, **given, "opt": labels}
-    if own := {plugin.name: plugin.settings for plugin in winners if plugin.settings}:
-        stored["plugins"] = own
+    stored = {"version": CONFIG_VERSION, **settings, "opt": labels}
+    if plugin_settings := {plugin.name: plugin.settings for plugin in winners if plugin.settings}:
+        stored["plugins"] = plugin_settings
     for path in paths:
         content = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
         write_atomically(path, CONFIG_HEADING + content)
@@ -62,22 +64,23 @@ class _Searching(Optimizing):
 
     def _baseline(self) -> Rung:
         rung = Rung(name="baseline", verdict="baseline", kept=True)
-        timed, seconds = self.pipeline.proven or self.pipeline.compared, self.discovery.step_seconds
-        if timed and timed.outcome:
-            return rung.model_copy(update=dict(timed.outcome.reference))
+        proposal = self.pipeline.proven or self.pipeline.compared
+        seconds = self.discovery.step_seconds
+        if proposal and proposal.outcome:
+            return rung.model_copy(update=dict(proposal.outcome.reference))
         rung.step_ms = 1000 * seconds
         rung.samples_per_second = self.discovery.samples_per_step / seconds or None
         return rung
 
     def _winner(self, plugin: PluginInfo) -> Rung:
-        """Only the whole stack was measured, so each of its members has those figures."""
+        """Return a winner's rung. It has the whole stack's figures, since only that was timed."""
         proven = self.pipeline.proven
         assert proven and proven.outcome
         rung = Rung(name=plugin.name, verdict="faster", kept=True, **dict(proven.outcome.candidate))
         rung.choice, rung.numerics = plugin.choice, proven.numerics
         rung.speedup, rung.rounds = proven.outcome.estimate.interval, proven.outcome.rounds
         rung.another_training = plugin.changes == "batches"
-        if others := ", ".join(each.name for each in proven.stack if each is not plugin):
+        if others := ", ".join(other.name for other in proven.stack if other is not plugin):
             rung.reason = f"measured together with {others}"
         return rung
 
@@ -106,7 +109,7 @@ class _Searching(Optimizing):
         result.total_rounds = answer.rounds if winners else []
         result.untried = [name for name, why in answer.dropped.items() if why == NO_TIME]
         result.trials = [
-            Trial(reference=[c.label for c in before], candidate=[c.label for c in after])
+            Trial(reference=[p.label for p in before], candidate=[p.label for p in after])
             for before, after in self.pipeline.trials.made
         ]
         result.batch_sizes = self._batch_sizes
@@ -122,19 +125,21 @@ class _Searching(Optimizing):
         return result
 
 
-def _plugins(job: Job, plugins: Sequence[PluginInfo]) -> list[PluginInfo]:
+def _select_plugins(job: Job, plugins: Sequence[PluginInfo]) -> list[PluginInfo]:
     names = job.names or []
     if selection.asks_for_all(names) and not selection.with_name(plugins, "all"):
         chosen = selection.select_all(plugins, names)
     else:
         chosen = selection.select(plugins, names, allow_conflicts=True)
-    for name in (plugin.name for plugin in chosen if plugin.goal == "memory"):
-        raise BadInput(f"search looks for speed. To judge {name} by memory, use ladder.")
+    for plugin in chosen:
+        if plugin.goal == "memory":
+            raise BadInput(f"search looks for speed. To judge {plugin.name} by memory, use ladder.")
     return [*tried_plugins(job.tries, job.try_env, job.command), *chosen]
 
 
 def search(job: Job, out: Path | None) -> None:
     job.opt = ["all"] if job.opt is None else job.opt
-    tried_plugins(job.tries, job.try_env, job.command)  # which refuses bad ones before any start
+    # This rejects a bad --try or --try-env before anything starts.
+    tried_plugins(job.tries, job.try_env, job.command)
     validate(job, out, takes_total_steps=True)
-    find_and_hand_over(job, "search", _plugins, partial(_Searching, out=out))
+    find_and_hand_over(job, "search", _select_plugins, partial(_Searching, out=out))

@@ -1,4 +1,4 @@
-"""`perfadvisor train`."""
+"""`perfadvisor train`: trains the built-in workload, with validation and checkpoints."""
 
 import contextlib
 import signal
@@ -23,9 +23,10 @@ from perfadvisor.trainer.summary import summarise, training_header
 from perfadvisor.workload.target import WorkloadTarget
 
 _NOTHING_TO_LEARN = (
-    "No CIFAR-100 is on disk, so this trains on generated images, which hold nothing to learn. "
+    "CIFAR-100 is not on disk, so this trains on generated images, which have nothing to learn. "
     "Give --data cifar100, or a folder."
 )
+_NO_LOCK = "This file system cannot lock {out}. Make sure that no other training writes to it."
 
 
 def _lock(out: Path, outputs: Outputs) -> ResultFolder:
@@ -45,10 +46,10 @@ def train(
 ) -> None:
     config, outputs = job.request.read(target_accuracy=target_accuracy), job.outputs
     out_folder = OutFolder(expanded(out))
-    own_files = [out_folder.path / name for name in ("result.json", "run.json", "metrics.csv")]
+    reserved_files = [out_folder.path / name for name in ("result.json", "run.json", "metrics.csv")]
     pages = Outputs(html=outputs.html, markdown=outputs.markdown)
-    pages.refuse_overwriting([*own_files, *filter(None, [resume_from])])
-    outputs.refuse_overwriting([*own_files[1:], *filter(None, [resume_from])])
+    pages.refuse_overwriting([*reserved_files, *filter(None, [resume_from])])
+    outputs.refuse_overwriting([*reserved_files[1:], *filter(None, [resume_from])])
     origin = str(expanded(resume_from).resolve()) if resume_from else None
     with contextlib.ExitStack() as opened:
         scratch = opened.enter_context(Scratch())
@@ -66,16 +67,20 @@ def train(
         display.show_header(training_header(target, [plugin.label for plugin in chosen]))
         if config.data is None and target.data.is_generated:
             display.warn(_NOTHING_TO_LEARN)
+        if folder and not folder.is_locked:
+            display.warn(_NO_LOCK.format(out=out_folder.path))
         ranks = TrainingRun(scratch, target, chosen)
         try:
             with display:
                 ended = ranks.run(
-                    TrainPlan(str(out_folder.path), steps, origin, job.timeout), display.tell, True
+                    TrainPlan(str(out_folder.path), steps, origin, job.timeout),
+                    display.on_event,
+                    True,
                 )
         except RankDied as death:
-            again = " The same command goes on from the last checkpoint."
-            again = again if config.save_checkpoint else ""
-            raise Failure(f"the training failed: {death}.{again}") from None
+            hint = " The same command resumes from the last checkpoint."
+            hint = hint if config.save_checkpoint else ""
+            raise Failure(f"the training failed: {death}.{hint}") from None
         if folder:
             result = summarise(ended, target, out_folder)
             result.warnings += display.warnings
@@ -83,6 +88,6 @@ def train(
             terminal.show(lines(result, with_header=not display.shows_header))
             for warning in set(result.warnings) - set(display.warnings):
                 display.warn(warning)
-            folder.say_where()
+            folder.print_location()
     if ended.stopped:
         sys.exit(128 + (ranks.stopped_by or signal.SIGTERM))

@@ -1,4 +1,4 @@
-"""`perfadvisor verify`."""
+"""`perfadvisor verify`: compares the loss curves of full baseline and candidate runs."""
 
 import dataclasses
 import shlex
@@ -10,7 +10,7 @@ from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import (
     choose_stack,
-    explained,
+    explain_failure,
     protected_script,
     validate,
 )
@@ -29,13 +29,16 @@ from perfadvisor.workload.cluster import require_no_launcher
 from perfadvisor.workload.target import WorkloadTarget
 
 WORKLOAD_STEPS = 200
-_HOW_LONG = "The baseline runs three times or more, and the candidate once, each {length}."
+_HOW_LONG = "The baseline runs at least three times and the candidate once, each {length}."
 
 
 def _trainings(
     job: Job, machine: Machine, scratch: Scratch, steps: int
 ) -> tuple[Callable[[], Target], dict[str, str]]:
-    """Each validates and saves at its end, as `train` does."""
+    """Return a factory for runs of the built-in workload, and the header that describes them.
+
+    Each run validates and saves at its end, as `train` does.
+    """
     target = WorkloadTarget.prepare(job.config, machine, scratch.folder, test=True)
 
     def training() -> Target:
@@ -63,31 +66,44 @@ def verify(job: Job, steps: int | None, patch: Path | None, candidate: str | Non
         copies = patched_copies(patch, scratch.new_folder()) if patch else {}
         catalog = job.catalog(scratch)
         stack = choose_stack(job, catalog)
-        sides: tuple[Callable[[], Target], Callable[[], Target]]
+        factories: tuple[Callable[[], Target], Callable[[], Target]]
         if job.command:
             script = protected_script(job, stack, scratch)
             changed = dataclasses.replace(script, command=command, replacements=copies)
-            sides, header = (lambda: script, lambda: changed), {"Script": shlex.join(job.command)}
+            factories, header = (
+                (lambda: script, lambda: changed),
+                {"Script": shlex.join(job.command)},
+            )
             length = f"for {steps:,} steps" if steps else "to its end; --steps N stops sooner"
         else:
             training, header = _trainings(job, catalog.machine, scratch, steps or WORKLOAD_STEPS)
-            sides, length = (training, training), f"for {steps or WORKLOAD_STEPS:,} steps"
-            steps = None  # they end by themselves
-        changes = [candidate, patch and f"patched by {patch}", ", ".join(c.label for c in stack)]
+            factories, length = (training, training), f"for {steps or WORKLOAD_STEPS:,} steps"
+            steps = None  # The workload's plan already has the number of steps.
+        changes = [
+            candidate,
+            patch and f"patched by {patch}",
+            ", ".join(plugin.label for plugin in stack),
+        ]
         header["Candidate"] = "; ".join(map(str, filter(None, changes)))
         with Display() as display:
             display.notice(_HOW_LONG.format(length=length))
             try:
-                proving = Verifier(
-                    scratch, *sides, stack, steps, job.timeout, display.activity, folder.save_log
+                verifier = Verifier(
+                    scratch,
+                    *factories,
+                    stack,
+                    steps,
+                    job.timeout,
+                    display.activity,
+                    folder.save_log,
                 )
-                result = proving.result()
+                result = verifier.result()
             except WorkerFailed as failure:
                 subject = header.get("Script", "the baseline")
-                raise explained(failure, subject, folder, sides[0]()) from None
+                raise explain_failure(failure, subject, folder, factories[0]()) from None
         result.header = header | ({"Network": script.network.describe()} if job.command else {})
         folder.save(result)
         print_result(result)
-        folder.say_where()
+        folder.print_location()
     if result.verdict in ("differs", "failed"):
         raise SystemExit(1)

@@ -1,1 +1,1 @@
-"""For plugin authors: the templates of `new-plugin`, and the contract test."""
+"""Tools for plugin authors: the templates for `new-plugin`, and the contract test."""

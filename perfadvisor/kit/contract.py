@@ -1,4 +1,4 @@
-"""What every plugin must do. `doctor` and `perfadvisor.testing` both run this."""
+"""The contract test that every plugin must pass. `doctor` and `perfadvisor.testing` run it."""
 
 import dataclasses
 import sys
@@ -29,10 +29,11 @@ from perfadvisor.workload.target import SAMPLE_MODEL, WorkloadTarget
 
 CLAUSES = ("card", "workload", "two ranks", "script", "resume")
 _SCRIPT = Path(__file__).with_name("sample_script.py")
-#: The steps, and the crash. Each run gets past its warm-up, when a CUDA graph starts.
+#: The resume check's length and crash step. Both parts of the run get past the warm-up, after which
+#: a CUDA graph starts.
 _RESUME = 30, (21,)
 #: Checks on a GPU mostly wait for imports and compilers, and time nothing, so several run at once.
-_CORES_PER_CHECK, _MOST_AT_ONCE = 3, 6
+_CORES_PER_CHECK, _MAX_PARALLEL_CHECKS = 3, 6
 
 
 @dataclasses.dataclass
@@ -43,12 +44,13 @@ class Contract:
     on_activity: Callable[[str], None] = lambda activity: None
     save_log: Callable[[str, str], str | None] = lambda name, output: None
     #: The target and the statuses of the first baseline that ran.
-    seen: tuple[Target, list[Status]] | None = None
+    first_baseline: tuple[Target, list[Status]] | None = None
     _unavailable: dict[str, str | None] | None = None
 
     def check(self, plugins: Sequence[PluginInfo], clause: str) -> list[Clause]:
+        """Check each plugin against one of `CLAUSES`."""
         if clause == "card":
-            return [_read_metadata(plugin) for plugin in plugins]
+            return [_check_metadata(plugin) for plugin in plugins]
         plugins = [plugin for plugin in plugins if not plugin.error]
         if clause == "resume":
             target = self._workload(1, test=True)
@@ -61,17 +63,23 @@ class Contract:
         return self._run(self._workload(2 if clause == "two ranks" else 1), plugins, clause)
 
     def _stack(self, plugin: PluginInfo) -> list[PluginInfo]:
-        known = [plugin if each.name == plugin.name else each for each in self.catalog.plugins]
+        """Return the plugin together with the plugins that it requires."""
+        known = [plugin if other.name == plugin.name else other for other in self.catalog.plugins]
         return selection.select(known, [plugin.label])
 
     def _workload(self, ranks: int, test: bool = False) -> WorkloadTarget:
-        # With DDP even for one rank, and with a loader worker, so that their options can act.
-        asked = {"model": SAMPLE_MODEL, "data": "synthetic", "batch_size": 8 * ranks, "workers": 1}
-        config = Config.model_validate({**asked, "gpus": ranks, "device": self.device})
+        # Use DDP even for one rank, and a loader worker, so that plugins for those take effect.
+        settings = {
+            "model": SAMPLE_MODEL,
+            "data": "synthetic",
+            "batch_size": 8 * ranks,
+            "workers": 1,
+        }
+        config = Config.model_validate({**settings, "gpus": ranks, "device": self.device})
         return WorkloadTarget.prepare(config, self.catalog.machine, self.scratch.new_folder(), test)
 
     def _script(self, plugins: Sequence[PluginInfo]) -> ScriptTarget:
-        needed = [each for plugin in plugins for each in self._stack(plugin)]
+        needed = [member for plugin in plugins for member in self._stack(plugin)]
         staged = stage(self.scratch.new_folder(), needed)
         command = [sys.executable, "-P", str(_SCRIPT), self.device]
         protection = strongest_protection(self.scratch)
@@ -86,9 +94,11 @@ class Contract:
         except WorkerFailed as failure:
             log = self.save_log("baseline", failure.output)
             raise Failure(f"the baseline does not run: {failure}. Log: {log}") from None
-        self.seen = self.seen or (target, discovery.statuses)
+        self.first_baseline = self.first_baseline or (target, discovery.statuses)
         if clause == "workload":
-            self._unavailable = {name: a.unavailable for name, a in discovery.answers.items()}
+            self._unavailable = {
+                name: answer.unavailable for name, answer in discovery.answers.items()
+            }
         runner.on_activity = self.on_activity
 
         def judge(plugin: PluginInfo) -> Clause:
@@ -103,17 +113,17 @@ class Contract:
                 return _from_rung(checking.failed_rung(plugin, failure, self.save_log), clause)
             if rejected := checking.rejected_rung(plugin, checked):
                 return _from_rung(rejected, clause)
-            said = "takes effect" if checked.in_effect else "runs (it has no in_effect hook)"
+            effect = "takes effect" if checked.in_effect else "runs (it has no in_effect hook)"
             judgement = checked.judgement
             reason = ": ".join(
-                filter(None, (f"{said}; numerics {judgement.answer}", judgement.reason))
+                filter(None, (f"{effect}; numerics {judgement.answer}", judgement.reason))
             )
             return Clause(plugin=plugin.name, clause=clause, outcome="passed", reason=reason)
 
-        at_once = min(_MOST_AT_ONCE, self.catalog.machine.cores // _CORES_PER_CHECK)
-        if discovery.statuses[0].device == "cpu" or at_once < 2:
+        parallel = min(_MAX_PARALLEL_CHECKS, self.catalog.machine.cores // _CORES_PER_CHECK)
+        if discovery.statuses[0].device == "cpu" or parallel < 2:
             return list(map(judge, plugins))
-        pool = ThreadPoolExecutor(at_once)
+        pool = ThreadPoolExecutor(parallel)
         try:
             slowest_first = sorted(plugins, key=lambda plugin: not plugin.slow_start)
             futures = {plugin.name: pool.submit(judge, plugin) for plugin in slowest_first}
@@ -132,15 +142,15 @@ class Contract:
         except Failure as failure:
             return clause.model_copy(update={"reason": str(failure)})
         if result.identical:
-            clause.outcome, clause.reason = "passed", "the same weights as an unbroken run"
-        elif result.warnings:  # as when cuDNN's autotuning picks other algorithms
+            clause.outcome, clause.reason = "passed", "the same weights as an uninterrupted run"
+        elif result.warnings:  # For example, cuDNN's autotuning picked other algorithms.
             clause.outcome, clause.reason = "skipped", result.warnings[0]
         else:
             clause.reason = f"it differs {describe_divergence(result)}; see perfadvisor_save_state"
         return clause
 
 
-def _read_metadata(plugin: PluginInfo) -> Clause:
+def _check_metadata(plugin: PluginInfo) -> Clause:
     fault = plugin.error or ("" if plugin.summary.strip() else "its summary is empty")
     outcome = "failed" if fault else "passed"
     return Clause.model_validate(
@@ -154,12 +164,12 @@ def _read_metadata(plugin: PluginInfo) -> Clause:
 
 
 def _from_rung(rung: Rung, clause: str) -> Clause:
-    # An `unavailable` rung that has numerics was applied, and did not take effect.
-    is_excused = rung.verdict in ("unavailable", "already_on") and rung.numerics is None
+    # An `unavailable` rung with numerics was applied but did not take effect, which is a failure.
+    is_skipped = rung.verdict in ("unavailable", "already_on") and rung.numerics is None
     return Clause(
         plugin=rung.name,
         clause=clause,
-        outcome="skipped" if is_excused else "failed",
+        outcome="skipped" if is_skipped else "failed",
         reason=rung.reason or "",
         log=rung.log,
     )

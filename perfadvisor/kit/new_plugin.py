@@ -1,4 +1,4 @@
-"""Writes the package of `perfadvisor new-plugin`, from the templates beside this file."""
+"""`perfadvisor new-plugin`: creates a plugin package from the templates beside this file."""
 
 import importlib.util
 import re
@@ -18,32 +18,35 @@ _RESERVED = ("all", "none", "baseline")
 
 def new_plugin(name: str) -> None:
     folder = Path(name)
-    own = re.sub(r"^perfadvisor_", "", re.sub(r"[-. ]", "_", folder.name.lower()))
-    if not re.fullmatch(r"[a-z]([a-z0-9_]{0,60}[a-z0-9])?", own):
+    plugin_name = re.sub(r"^perfadvisor_", "", re.sub(r"[-. ]", "_", folder.name.lower()))
+    if not re.fullmatch(r"[a-z]([a-z0-9_]{0,60}[a-z0-9])?", plugin_name):
         raise BadInput(
-            f"{name!r} is no name for a plugin. Use letters, digits and _, as in my_idea."
+            f"{name!r} is not a valid plugin name. Use letters, digits and _, as in my_idea."
         )
-    module = f"perfadvisor_{own}"
+    module = f"perfadvisor_{plugin_name}"
     with Scratch() as scratch:
-        is_known = any(plugin.answers_to(own) for plugin in read_catalog(scratch, []).plugins)
-    if is_known or own in _RESERVED or importlib.util.find_spec(module):
-        raise BadInput(f"the name {own} is taken. Choose another.")
+        is_known = any(
+            plugin.answers_to(plugin_name) for plugin in read_catalog(scratch, []).plugins
+        )
+    if is_known or plugin_name in _RESERVED or importlib.util.find_spec(module):
+        raise BadInput(f"the name {plugin_name} is taken. Choose another.")
     if folder.exists() or not folder.parent.is_dir():
-        problem = "exists already" if folder.exists() else "has no folder to be made in"
+        problem = "already exists" if folder.exists() else "has no parent folder"
         raise BadInput(f"{folder} {problem}. Choose another name or place.")
     files = {
         "plugin.py": f"{module}.py",
         "pyproject.toml": "pyproject.toml",
         "README.md": "README.md",
-        "test.py": f"tests/test_{own}.py",
+        "test.py": f"tests/test_{plugin_name}.py",
     }
-    words = {"name": own, "module": module, "package": module.replace("_", "-")}
+    substitutions = {"name": plugin_name, "module": module, "package": module.replace("_", "-")}
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=folder.parent) as partial:
-        (draft := Path(partial, "package")).joinpath("tests").mkdir(parents=True)
+        draft = Path(partial, "package")
+        (draft / "tests").mkdir(parents=True)
         for template, target in files.items():
             content = (resources.files("perfadvisor.kit") / f"{template}.template").read_text()
-            (draft / target).write_text(string.Template(content).substitute(words))
+            (draft / target).write_text(string.Template(content).substitute(substitutions))
         draft.rename(folder)
     print(f"Wrote {folder}/. Next:\n")
     print(f"  cd {shlex.quote(str(folder))} && pip install -e . pytest && pytest")
-    print(f"  perfadvisor ladder --model convnet --opt {own}")
+    print(f"  perfadvisor ladder --model convnet --opt {plugin_name}")

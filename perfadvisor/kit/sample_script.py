@@ -1,4 +1,4 @@
-"""An ordinary training script, which the plugin contract attaches to."""
+"""An ordinary training script, on which the contract test tries each plugin."""
 
 import sys
 
@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 
-def main(asked: str) -> None:
-    device = "cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu"
+def main(requested_device: str) -> None:
+    device = "cuda" if requested_device != "cpu" and torch.cuda.is_available() else "cpu"
     images = TensorDataset(torch.randn(512, 3, 16, 16), torch.randint(10, (512,)))
     loader = DataLoader(images, batch_size=8, shuffle=True, num_workers=1)
     layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(1568, 10)

@@ -1,1 +1,1 @@
-"""Shows a result: in the terminal, as HTML and as Markdown."""
+"""Renders results for the terminal, as HTML and as Markdown."""

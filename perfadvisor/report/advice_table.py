@@ -1,4 +1,4 @@
-"""The result of `advise` in the terminal."""
+"""Formats the result of `advise`: its figures, tables and findings."""
 
 from collections.abc import Sequence
 
@@ -10,13 +10,13 @@ from perfadvisor.report.terminal import Grid, Lines, labelled, number, spaced, t
 from perfadvisor.report.time_split_rows import time_split_rows
 from perfadvisor.results.advice import AdviseResult, Memory, Recommendation, Share, Top
 
-_LONGEST_IN_A_TABLE = 56
-NOTHING_FOUND = "No finding: nothing stands out in this trace. A search may still gain."
+_MAX_CODE_CHARACTERS = 56
+NOTHING_FOUND = "No finding: nothing stands out in this trace. A search may still find a speedup."
 
 
-def _size(count: int) -> str:
-    power = max(1, min(3, (count.bit_length() - 1) // 10))
-    return f"{number(count / 1024**power)} {'KMG'[power - 1]}iB"
+def _size(byte_count: int) -> str:
+    power = max(1, min(3, (byte_count.bit_length() - 1) // 10))
+    return f"{number(byte_count / 1024**power)} {'KMG'[power - 1]}iB"
 
 
 def _memory(memory: Memory) -> str:
@@ -27,43 +27,45 @@ def _memory(memory: Memory) -> str:
 
 
 def figure_rows(result: AdviseResult) -> list[tuple[str, str]]:
-    own, gpu = result.ranks[result.judged], result.gpu
+    rank, gpu = result.ranks[result.judged], result.gpu
     rows = [*result.header.items()] or [
         ("Trace", ", ".join(map(str, result.settings.get("traces", ()))))
     ]
     if result.environment.gpus:
         rows.append(("Device", ", ".join(dict.fromkeys(result.environment.gpus))))
-    if step := own.step_ms:
+    if step := rank.step_ms:
         spread = f"± {number(step.deviation)}, from {number(step.low)} to {number(step.high)}"
-        counted = f"{step.count} of {own.steps} steps"
+        counted = f"{step.count} of {rank.steps} steps"
         if result.profiled_step_ms:
             counted = f"{step.count:,} steps with no profiler, to which all figures are scaled"
-            counted += f"; {number(result.profiled_step_ms)} ms with it"
+            counted += f"; {number(result.profiled_step_ms)} ms with the profiler"
         label = "Time" if "Step" in result.header else "Step"
         rows.append((label, f"{number(step.mean)} ms {spread}; {counted}"))
     else:
-        rows.append(("Length", f"{number(own.traced_ms)} ms"))
+        rows.append(("Length", f"{number(rank.traced_ms)} ms"))
     if gpu:
         shares = f"idle {gpu.idle_percent:.1f}%, compute {gpu.compute_percent:.1f}%"
         shares += f", copies {gpu.copy_percent:.1f}%"
         if gpu.overlap_percent is not None:
             shares += f", communication {gpu.communication_percent:.1f}%"
-            shares += f" ({gpu.overlap_percent:.1f}% of it beside compute)"
+            shares += f" ({gpu.overlap_percent:.1f}% of it overlaps compute)"
         shares += ", under the profiler" if result.profiled_step_ms else ""
-        totals = f"{gpu.kernels:,} in {gpu.kernel_ms:,.2f} ms, over all of the trace"
+        totals = f"{gpu.kernels:,} in {gpu.kernel_ms:,.2f} ms, over the whole trace"
         if gpu.exposed_communication_ms:
             totals += f"; {gpu.exposed_communication_ms:,.2f} ms of exposed communication"
         rows += [("GPU", shares), ("Kernels", totals)]
     wait = "unknown: no loading was observed"
-    if own.phases_ms.get("data") and own.loader_wait_percent is not None:
-        wait = f"{own.loader_wait_percent:.1f}% of the time, nothing hides its wait"
+    if rank.phases_ms.get("data") and rank.loader_wait_percent is not None:
+        wait = f"training waits for it {rank.loader_wait_percent:.1f}% of the time"
     rows.append(("Loading" if "Loader" in result.header else "Loader", wait))
     if result.straggler is not None:
         node = result.ranks[result.judged].node
         where = f", on {node}" if node else ""
         rows.append(("Straggler", f"rank {result.straggler}{where}; the others wait for it"))
     if collectives := result.ranks[result.judged].collectives:
-        parts = (f"{c.name} {number(c.ms)} ms, {number(c.exposed_ms)} exposed" for c in collectives)
+        parts = (
+            f"{op.name} {number(op.ms)} ms, {number(op.exposed_ms)} exposed" for op in collectives
+        )
         rows.append(("Collectives", "; ".join(parts)))
     if result.memory and result.memory.weights:
         rows.append(("Memory", _memory(result.memory)))
@@ -71,80 +73,85 @@ def figure_rows(result: AdviseResult) -> list[tuple[str, str]]:
 
 
 def _per(result: AdviseResult) -> str:
-    return "per step" if result.ranks[result.judged].step_ms else "in all"
+    return "per step" if result.ranks[result.judged].step_ms else "in total"
 
 
 def _phases(result: AdviseResult) -> Grid:
-    own = result.ranks[result.judged]
-    observed = [name for name, ms in own.phases_ms.items() if ms]
-    made = Grid([f"ms {_per(result)}"], observed)
-    for label, phases in (("host", own.phases_ms), ("GPU", own.gpu_phases_ms)):
+    rank = result.ranks[result.judged]
+    observed = [name for name, ms in rank.phases_ms.items() if ms]
+    grid = Grid([f"ms {_per(result)}"], observed)
+    for label, phases in (("host", rank.phases_ms), ("GPU", rank.gpu_phases_ms)):
         if phases:
-            made.add(label, *(number(phases.get(name, 0)) for name in observed))
-    return made
+            grid.add(label, *(number(phases.get(name, 0)) for name in observed))
+    return grid
 
 
 def _ranks(result: AdviseResult) -> Grid:
-    made = Grid(
+    grid = Grid(
         [f"rank, {_per(result)}"], ["step ms", "compute ms", "waiting ms", "loader", "GPU idle"]
     )
-    for each in result.ranks:
+    for rank in result.ranks:
         cells = (
-            f"{each.rank} (straggler)" if each.rank == result.straggler else each.rank,
-            number(each.step_ms.mean if each.step_ms else each.traced_ms),
-            number(each.compute_ms),
-            number(each.waiting_ms),
-            "unknown" if each.loader_wait_percent is None else f"{each.loader_wait_percent:.1f}%",
-            f"{each.gpu.idle_percent:.1f}%" if each.gpu else "",
+            f"{rank.rank} (straggler)" if rank.rank == result.straggler else rank.rank,
+            number(rank.step_ms.mean if rank.step_ms else rank.traced_ms),
+            number(rank.compute_ms),
+            number(rank.waiting_ms),
+            "unknown" if rank.loader_wait_percent is None else f"{rank.loader_wait_percent:.1f}%",
+            f"{rank.gpu.idle_percent:.1f}%" if rank.gpu else "",
         )
-        made.add(*cells)
-    return made
+        grid.add(*cells)
+    return grid
 
 
 def _top(title: str, entries: Sequence[Top]) -> Grid:
-    made = Grid([title], ["calls", "ms", "share"])
-    for each in entries[:5]:
-        made.add(each.name, f"{each.count:,.0f}", number(each.ms), f"{each.percent:.1f}%")
-    return made
+    grid = Grid([title], ["calls", "ms", "share"])
+    for entry in entries[:5]:
+        grid.add(entry.name, f"{entry.count:,.0f}", number(entry.ms), f"{entry.percent:.1f}%")
+    return grid
 
 
-def _shares(title: str, entries: Sequence[Share], most: int, has_gpu: bool) -> Grid:
-    made = Grid([title], ["host ms", "backward", *["GPU ms"] * has_gpu, "share"])
-    for each in entries[:most]:
-        name = _line(each.where) if each.where else text(each.name)
-        times = each.host_ms, each.backward_ms, *[each.gpu_ms] * has_gpu
-        made.add(name, *map(number, times), f"{each.percent:.0f}%")
-    return made
+def _shares(title: str, entries: Sequence[Share], max_rows: int, has_gpu: bool) -> Grid:
+    grid = Grid([title], ["host ms", "backward", *(["GPU ms"] if has_gpu else []), "share"])
+    for entry in entries[:max_rows]:
+        name = _line(entry.where) if entry.where else text(entry.name)
+        times = entry.host_ms, entry.backward_ms, *([entry.gpu_ms] if has_gpu else [])
+        grid.add(name, *map(number, times), f"{entry.percent:.0f}%")
+    return grid
 
 
-def _line(where: Where, longest: int = _LONGEST_IN_A_TABLE) -> Text:
-    code = where.text if len(where.text) <= longest else where.text[: longest - 1] + "…"
+def _line(where: Where, max_length: int = _MAX_CODE_CHARACTERS) -> Text:
+    code = where.text if len(where.text) <= max_length else where.text[: max_length - 1] + "…"
     return text(f"{where}  ") + text(code, "cyan")
 
 
-def _loading(result: AdviseResult, most: int) -> Grid:
-    made = Grid(["making a batch"], ["share"])
-    for each in result.loading[:most]:
-        name = text(each.name or ("" if each.where else "collating, and torch's own work"), "bold")
-        line = text(", at " * bool(each.name)) + _line(each.where) if each.where else text("")
-        made.add(name + line, f"{each.percent:.0f}%")
-    return made
+def _loading(result: AdviseResult, max_rows: int) -> Grid:
+    grid = Grid(["making a batch"], ["share"])
+    for entry in result.loading[:max_rows]:
+        name = text(
+            entry.name or ("" if entry.where else "collating, and torch's own work"), "bold"
+        )
+        line = text(", at " if entry.name else "") + _line(entry.where) if entry.where else text("")
+        grid.add(name + line, f"{entry.percent:.0f}%")
+    return grid
 
 
-def line_tables(result: AdviseResult, most: int) -> list[Grid]:
+def line_tables(result: AdviseResult, max_rows: int) -> list[Grid]:
     parts = {"lines, per step": result.lines, "modules, per step": result.modules}
-    tables = [_shares(title, each, most, bool(result.gpu)) for title, each in parts.items()]
-    return [*tables, _loading(result, most)]
+    tables = [
+        _shares(title, entries, max_rows, bool(result.gpu)) for title, entries in parts.items()
+    ]
+    return [*tables, _loading(result, max_rows)]
 
 
 def gain(finding: Recommendation) -> str:
+    """Describe the largest speedup that fixing the finding could give."""
     saving = f"{number(finding.saving_ms)} ms, {finding.saving_percent:.0f}%"
-    most, of_step = f"{finding.max_speedup:.2f}×", finding.max_step_speedup
-    if finding.likely_speedup and of_step is None:
-        return f"at most {most} ({finding.saving_percent:.0f}% of the whole run)"
-    if of_step and 100 * (1 - 1 / of_step) - finding.saving_percent > 1:
-        return f"at most {most} of the whole run ({number(finding.saving_ms)} ms a step)"
-    return f"at most {most} ({saving})"
+    bound, step_speedup = f"{finding.max_speedup:.2f}×", finding.max_step_speedup
+    if finding.likely_speedup and step_speedup is None:
+        return f"at most {bound} ({finding.saving_percent:.0f}% of the whole run)"
+    if step_speedup and 100 * (1 - 1 / step_speedup) - finding.saving_percent > 1:
+        return f"at most {bound} of the whole run ({number(finding.saving_ms)} ms a step)"
+    return f"at most {bound} ({saving})"
 
 
 def finding_rows(finding: Recommendation) -> list[tuple[str, object]]:
@@ -160,7 +167,11 @@ def finding_rows(finding: Recommendation) -> list[tuple[str, object]]:
 
 
 def closing_lines(result: AdviseResult) -> list[str]:
-    kinds = {"Worth under 2% here": result.minor_findings, "On a GPU, also": result.gpu_findings}
+    """List the findings that are too small to rank, and those that matter only on a GPU."""
+    kinds = {
+        "Under 2% gain here": result.minor_findings,
+        "On a GPU, also check": result.gpu_findings,
+    }
     return [
         f"{label}: {'; '.join(f.title + (f' ({f.where})' if f.where else '') for f in findings)}."
         for label, findings in kinds.items()
@@ -169,15 +180,18 @@ def closing_lines(result: AdviseResult) -> list[str]:
 
 
 def figure_tables(result: AdviseResult) -> list[Grid]:
-    own = result.ranks[result.judged]
-    tops = {"top kernels": own.top_kernels, "top operators": own.top_operators}
+    rank = result.ranks[result.judged]
+    tops = {"top kernels": rank.top_kernels, "top operators": rank.top_operators}
     tables = [_ranks(result), _phases(result)] if len(result.ranks) > 1 else [_phases(result)]
-    return [*tables, *(_top(f"{t}, {_per(result)}", each) for t, each in tops.items() if each)]
+    return [
+        *tables,
+        *(_top(f"{title}, {_per(result)}", entries) for title, entries in tops.items() if entries),
+    ]
 
 
 def advice_lines(result: AdviseResult) -> Lines:
     yield labelled(figure_rows(result))
-    yield from spaced(*figure_tables(result), *line_tables(result, most=5))
+    yield from spaced(*figure_tables(result), *line_tables(result, max_rows=5))
     for place, finding in enumerate(result.findings, 1):
         yield text(f"\n{place}. {finding.title}: ", "bold") + text(gain(finding), "green")
         yield Padding.indent(labelled(finding_rows(finding)), 3)

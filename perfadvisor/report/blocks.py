@@ -1,4 +1,4 @@
-"""What a page is made of. Everything in it is plain text, and each format escapes it."""
+"""The building blocks of a page. They hold plain text, which each output format escapes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Code:
 @dataclass
 class Chart:
     description: str
-    #: Draws on matplotlib's axes.
+    #: A function that draws the chart on matplotlib axes.
     draw: Callable[[Any], None]
     inches_high: float
     kind: str = "chart"
@@ -40,13 +40,13 @@ class Section:
 
     @property
     def is_picture(self) -> bool:
-        """Without its chart it would say nothing."""
+        """Whether the section is only a chart and its caption, and so useless without the chart."""
         kinds = {block.kind for block in self.blocks}
         return "chart" in kinds and "grid" not in kinds
 
 
 def section(title: str, *blocks: Block | None, is_folded: bool = False) -> list[Section]:
-    """A list of one, or of none if it would be empty."""
+    """Return a list with the section, or an empty list if all of its blocks are empty."""
     kept = list(filter(None, blocks))
     return [Section(title, kept, is_folded)] if kept else []
 

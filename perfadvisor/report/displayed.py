@@ -1,4 +1,4 @@
-"""The results that the Python API returns, which print themselves and show in a notebook."""
+"""The result classes of the Python API, which print as text and render in a notebook."""
 
 from typing import Any
 
@@ -9,14 +9,15 @@ from perfadvisor.report.terminal import console, show
 from perfadvisor.results import advice, timing
 from perfadvisor.results.base import Result
 
-_NOT_YET = "No result yet: it is filled when its block has ended, unless something went wrong."
+_NOT_YET = "No result yet: it is filled in when the `with` block ends, unless profiling fails."
 
 
 class _Displayed(Result):
     def __str__(self) -> str:
         if "environment" not in vars(self):
             return _NOT_YET
-        with (plain := console()).capture() as captured:
+        plain = console()
+        with plain.capture() as captured:
             show(lines(self), plain)
         return captured.get()
 
@@ -28,8 +29,8 @@ class _Displayed(Result):
 
 
 class LadderResult(_Displayed, timing.LadderResult):
-    """What `perfadvisor ladder --json` writes."""
+    """The result of a ladder. It has the fields that `perfadvisor ladder --json` writes."""
 
 
 class AdviseResult(_Displayed, advice.AdviseResult):
-    """What `perfadvisor advise --json` writes."""
+    """The result of a profile. It has the fields that `perfadvisor advise --json` writes."""

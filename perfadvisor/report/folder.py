@@ -1,4 +1,4 @@
-"""Saving results without being asked."""
+"""Saves every command's result and logs, even if no output file was requested."""
 
 import contextlib
 import os
@@ -17,23 +17,24 @@ from perfadvisor.results.base import Result
 
 
 class ResultFolder:
-    """One command's result and logs. It is locked while the command runs."""
+    """The folder for one command's result and logs. It is locked while the command runs."""
 
     def __init__(self, path: Path, outputs: Outputs | None = None) -> None:
-        import fcntl  # here, so that reading results works on any system
+        import fcntl  # This is imported late, so that reading results works on any system.
 
         self.path = path
         self.result_file = path / "result.json"
         self._outputs = outputs or Outputs()
         self._latest: Result | None = None
         self._lock = os.open(path, os.O_RDONLY)
+        self.is_locked = True
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(self._lock)
             raise
-        except OSError:  # some cluster file systems have no locks
-            pass
+        except OSError:  # Some cluster file systems have no locks.
+            self.is_locked = False
 
     @classmethod
     def create(cls, kind: str, outputs: Outputs) -> Self:
@@ -42,7 +43,7 @@ class ResultFolder:
         path = state_folder() / name
         try:
             path.mkdir(0o700, parents=True)
-            path.parent.chmod(0o700)  # which also covers the results of earlier releases
+            path.parent.chmod(0o700)  # This also protects results saved by earlier releases.
         except OSError as error:
             raise BadInput(
                 f"cannot save results in {path.parent}: {error.strerror}. "
@@ -55,9 +56,9 @@ class ResultFolder:
 
     def __exit__(self, *_: object) -> None:
         with contextlib.suppress(OSError):
-            self.path.rmdir()  # only if nothing was saved
+            self.path.rmdir()  # This succeeds only if nothing was saved.
         os.close(self._lock)
-        if self._latest:  # only now, since drawing would disturb a measurement
+        if self._latest:  # Pages are written last, since drawing would disturb a measurement.
             self._outputs.write_pages(self._latest)
 
     def save(self, result: Result) -> None:
@@ -66,7 +67,7 @@ class ResultFolder:
         self._latest = result
         self._outputs.write_json(result)
 
-    def say_where(self) -> None:
+    def print_location(self) -> None:
         if self.result_file.exists():
             print(f"Saved to {self.result_file}", file=sys.stderr)
 

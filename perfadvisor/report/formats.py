@@ -10,10 +10,10 @@ from markupsafe import Markup
 from perfadvisor.report.blocks import Block, Chart, Code, Grid, Page, Prose
 from perfadvisor.report.terminal import VERDICT_STYLES, text
 
-#: Each chart is drawn twice, since one that was scaled down to a phone could not be read.
+#: Each chart is drawn at two widths, since a wide one is unreadable when scaled down to a phone.
 _INCHES = {"wide": 8.6, "narrow": 3.7}
-#: GitHub takes a comment of up to 65,536 characters, which the raw rounds alone can pass.
-_MOST_MARKDOWN_ROWS = 150
+#: A GitHub comment is limited to 65,536 characters, and the raw rounds alone can exceed that.
+_MAX_MARKDOWN_ROWS = 150
 
 
 def _plain(value: object) -> object:
@@ -21,7 +21,7 @@ def _plain(value: object) -> object:
 
 
 def to_html(page: Page, whole: bool = True) -> str:
-    """Unless `whole`, only its text and tables, for a notebook."""
+    """Render a full page or, if `whole` is false, only its text and tables, for a notebook."""
     numbers = itertools.count()
 
     def drawings(chart: Chart) -> Iterator[tuple[str, Markup]]:
@@ -43,7 +43,10 @@ def to_html(page: Page, whole: bool = True) -> str:
 
 
 def _escaped(value: object) -> str:
-    """Also on GitHub, where $ starts a formula, @ a mention and : an emoji or a link."""
+    """Escape text for GitHub's Markdown, where $ starts a formula, @ a mention and : an emoji.
+
+    A colon or `www.` could also turn text into a link.
+    """
     line = " ".join(str(text(value)).split())
     line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     line = re.sub(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.", r"\\\g<0>", line)
@@ -72,7 +75,7 @@ def to_markdown(page: Page) -> str:
     for section in page.sections:
         grids = [block for block in section.blocks if isinstance(block, Grid)]
         body = list(filter(None, map(_markdown, section.blocks)))
-        if section.is_picture or any(len(grid.rows) > _MOST_MARKDOWN_ROWS for grid in grids):
+        if section.is_picture or any(len(grid.rows) > _MAX_MARKDOWN_ROWS for grid in grids):
             continue
         if section.is_folded:
             parts += [f"<details><summary>{_escaped(section.title)}</summary>", *body, "</details>"]

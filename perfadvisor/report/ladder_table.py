@@ -1,4 +1,4 @@
-"""A ladder's result in the terminal."""
+"""Formats a ladder's result for the terminal. The report page reuses its tables."""
 
 import shlex
 
@@ -21,16 +21,16 @@ from perfadvisor.report.time_split_rows import time_split_rows
 from perfadvisor.results.search import SearchResult
 from perfadvisor.results.timing import Advice, HandedOver, LadderResult, Rung
 
-ONLY_ADVICE = "Rough, and only advice: another batch is another training."
+ONLY_ADVICE = "These are rough figures, and only advice: another batch size trains differently."
 _BAR_CELLS = 5
-_MOST_UNAVAILABLE = 5
+_MAX_UNAVAILABLE_LISTED = 5
 _NOT_TRIED = ("unavailable", "already_on")
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 PHASES = ("data", "zero_grad", "forward", "backward", "optimizer", "compute", "other", EPOCH_START)
 
 
 def cumulative(rungs: list[Rung]) -> list[float | None]:
-    """Each rung's speedup, times that of the stack that it was raced against."""
+    """Return each rung's speedup multiplied by that of the stack that it was measured on."""
     reached: dict[str, float] = {}
     for rung in rungs[1:]:
         if rung.speedup:
@@ -45,11 +45,11 @@ def _bar(value: float, largest: float) -> str:
 
 
 def rung_table(result: LadderResult, with_bars: bool = True) -> Grid:
-    # A search's rungs stand on different stacks, so their speedups do not multiply.
+    # The rungs of a search or of --each do not build on each other, so speedups do not multiply.
     stacked = not (isinstance(result, SearchResult) or result.settings.get("each"))
     is_text = bool(result.rungs[0].tokens_per_second)
     headings = ("tokens\n/s" if is_text else "samples\n/s", "step\nms", "speedup, 95%\ninterval")
-    made = Grid(
+    grid = Grid(
         ["rung"], [*headings, "cumulative" if stacked else "kept", "peak\nGiB"], ["verdict"], gap=0
     )
     values = cumulative(result.rungs)
@@ -69,15 +69,17 @@ def rung_table(result: LadderResult, with_bars: bool = True) -> Grid:
             so_far,
             number(memory),
         )
-        made.add(*cells, verdict_text(rung.verdict), style="" if rung.kept else "dim")
-    return made
+        grid.add(*cells, verdict_text(rung.verdict), style="" if rung.kept else "dim")
+    return grid
 
 
 def pay_back(rung: Rung) -> str:
     if rung.pays_back_after_steps is not None:
         steps = rung.pays_back_after_steps
         return f"{steps:,} steps" if steps > 1 else "at once"
-    return "" if rung.speedup is None else "never" if rung.verdict == "slower" else "not shown"
+    if rung.speedup is None:
+        return ""
+    return "never" if rung.verdict == "slower" else "no proven gain"
 
 
 def share_of_limit(rung: Rung) -> str:
@@ -86,20 +88,20 @@ def share_of_limit(rung: Rung) -> str:
 
 def cost_table(result: LadderResult) -> Grid:
     rungs = [rung for rung in result.rungs if rung.one_off_seconds is not None or rung.flop_share]
-    made = Grid(["cost"], ["one-off s", "pays back after", "share of the matmul rate"])
+    grid = Grid(["cost"], ["one-off s", "pays back after", "share of the matmul rate"])
     for rung in rungs:
         cells = rung.label, number(rung.one_off_seconds), pay_back(rung), share_of_limit(rung)
-        made.add(*cells)
-    return made
+        grid.add(*cells)
+    return grid
 
 
 def batch_table(result: LadderResult) -> Grid:
-    made = Grid(["batch"], ["samples/s", "peak GiB"])
-    for each in result.batch_sizes if isinstance(result, SearchResult) else ():
-        memory = each.peak_memory_bytes and each.peak_memory_bytes / 2**30
-        cells = each.batch_size, each.failure or number(each.samples_per_second), number(memory)
-        made.add(*cells)
-    return made
+    grid = Grid(["batch"], ["samples/s", "peak GiB"])
+    for batch in result.batch_sizes if isinstance(result, SearchResult) else ():
+        memory = batch.peak_memory_bytes and batch.peak_memory_bytes / 2**30
+        cells = batch.batch_size, batch.failure or number(batch.samples_per_second), number(memory)
+        grid.add(*cells)
+    return grid
 
 
 def note(rung: Rung) -> str:
@@ -115,24 +117,24 @@ def phase_table(result: LadderResult) -> Grid:
     rungs = [rung for rung in result.rungs if rung.phases_ms]
     names = [name for name in PHASES if any(name in (rung.phases_ms or {}) for rung in rungs)]
     names = list(dict.fromkeys(["data", *names]))
-    made = Grid(["ms per phase"], [name.replace("epoch_start", "epoch\nstart") for name in names])
+    grid = Grid(["ms per phase"], [name.replace("epoch_start", "epoch\nstart") for name in names])
     for rung in rungs:
         phases = rung.phases_ms or {}
         cells = {"data": "not observed"} | {name: number(ms) for name, ms in phases.items()}
-        made.add(rung.label, *(cells.get(name, "") for name in names))
+        grid.add(rung.label, *(cells.get(name, "") for name in names))
         if rung.reference and (before := rung.reference.phases_ms):
             changes = (phases.get(name, 0) - before.get(name, 0) for name in names)
             signed = (f"+{number(ms)}" if ms >= 0 else number(ms) for ms in changes)
-            made.add("  change", *signed, style="dim")
-    return made
+            grid.add("  change", *signed, style="dim")
+    return grid
 
 
 def _caveat(rung: Rung) -> str:
     if rung.another_training:
-        return " (another training)"
+        return " (changes the batches)"
     if rung.goal == "memory" or (rung.goal == "both" and rung.verdict != "faster"):
-        return " (for its memory)"
-    return " (proven only together)" if rung.verdict == "unclear" else ""
+        return " (saves memory)"
+    return " (proven only as part of the stack)" if rung.verdict == "unclear" else ""
 
 
 def unsettled(result: LadderResult) -> list[str]:
@@ -140,6 +142,7 @@ def unsettled(result: LadderResult) -> list[str]:
 
 
 def why_nothing(result: LadderResult) -> str:
+    """Explain why the ladder recommends nothing."""
     if result.settings.get("no_measure"):
         return "no rung was timed"
     if result.total_verdict in ("failed", "changes_results"):
@@ -147,7 +150,7 @@ def why_nothing(result: LadderResult) -> str:
     if result.whole_run_speedup and result.whole_run_speedup.value <= 1:
         return "the steps get faster, but the whole run does not"
     if any(rung.kept and rung.verdict == "faster" for rung in result.rungs):
-        return "the last race, in fresh processes, did not confirm the stack"
+        return "the final benchmark, in fresh processes, did not confirm the gain"
     if names := unsettled(result):
         return f"there was too little evidence on {', '.join(names)}"
     return "no rung was shown to be faster"
@@ -168,8 +171,8 @@ def conclusion(result: LadderResult) -> list[tuple[str, object]]:
     rows = _total(result)
     if not result.complete:
         can_resume = not (isinstance(result, SearchResult) or result.settings.get("no_measure"))
-        again = "; --resume goes on with it" if can_resume else ""
-        rows.insert(0, ("Unfinished", f"the {result.kind} was interrupted{again}"))
+        hint = "; --resume continues it" if can_resume else ""
+        rows.insert(0, ("Unfinished", f"the {result.kind} was interrupted{hint}"))
         if not result.recommended:
             return rows[:1]
     checked = [rung for rung in result.rungs if rung.numerics]
@@ -193,20 +196,22 @@ def conclusion(result: LadderResult) -> list[tuple[str, object]]:
     step_ms = result.rungs[0].step_ms
     if result.matmul_rates and result.flops_per_step:
         rates = ", ".join(f"{number(r / 1e9)} in {p}" for p, r in result.matmul_rates.items())
-        work = f"{number(result.flops_per_step / 1e9)} GFLOP a step and rank"
-        rows.insert(0, ("Limit", f"{work}; GFLOP/s of matrix products: {rates}"))
+        work = f"{number(result.flops_per_step / 1e9)} GFLOP per step and rank"
+        rows.insert(0, ("Hardware limit", f"{work}; matmul rate in GFLOP/s: {rates}"))
     if (share := result.share_saved()) and step_ms:
         steps = result.steps_per_epoch or 1000
         before = steps * step_ms / 1000
-        span = "an epoch" if result.steps_per_epoch else "in 1,000 steps"
+        span = "per epoch" if result.steps_per_epoch else "per 1,000 steps"
         saved = number(before * share)
-        rows.append(("Time saved", f"{saved} s of {number(before)} s {span}, by the total"))
+        rows.append(("Time saved", f"{saved} s of {number(before)} s {span}"))
     rows += time_split_rows(result.whole_run)
     if result.whole_run_speedup:
-        spread = f"{ratio(result.whole_run_speedup)}, if only the training steps get faster"
-        rows.append(("Whole gain", spread))
+        gain_text = f"{ratio(result.whole_run_speedup)}, if only the training steps get faster"
+        rows.append(("Whole-run gain", gain_text))
     if result.suggested_budget:
-        rows.append(("To settle more", f"give about --budget {result.suggested_budget}"))
+        rows.append(
+            ("Unclear rungs", f"to settle them, give about --budget {result.suggested_budget}")
+        )
     return rows
 
 
@@ -214,15 +219,15 @@ def untried_line(result: LadderResult) -> str:
     names = ", ".join(result.untried)
     if isinstance(result, SearchResult):
         return f"The budget left no time for: {names}."
-    return f"It could also try: {names}. Name them in --opt, or use --opt all or search."
+    return f"You could also try: {names}. Name them in --opt, or use --opt all or search."
 
 
 def patch_rows(result: LadderResult) -> list[tuple[str, object]]:
     if (patch := result.patch) is None:
         return []
     outcome = text(f"{ratio(patch.speedup)} ".lstrip()) + verdict_text(patch.verdict)
-    said = f"{': ' if patch.verdict else ''}{patch.reason}"
-    outcome += text(said if patch.reason else " against the script as it stands")
+    reason = f"{': ' if patch.verdict else ''}{patch.reason}"
+    outcome += text(reason if patch.reason else " against the original script")
     if patch.numerics:
         outcome += text(f"; numerics against the measured stack: {patch.numerics}")
     files = ", ".join(filter(None, (patch.diff, patch.notebook)))
@@ -241,21 +246,21 @@ def edit_remark(result: LadderResult, edit: Advice) -> str:
 
 
 def run_command(result: LadderResult) -> str | None:
-    """The command that needs no edit, unless the result ends with that very one."""
+    """Return the `perfadvisor run` command, or None if the next steps already end with it."""
     is_last = result.command == shlex.join(result.optimized_command or ())
     return None if is_last else result.command
 
 
 def verify_steps(result: LadderResult) -> list[tuple[str, list[str]]]:
-    proof = "Before you merge, check whole runs, or add --steps N:"
-    return [(proof, result.verify_commands)] if result.verify_commands else []
+    title = "Before you merge, verify over full runs (add --steps N to shorten them):"
+    return [(title, result.verify_commands)] if result.verify_commands else []
 
 
 def next_steps(result: HandedOver) -> list[tuple[str, list[str]]]:
-    """What to do to get the gain: each step in words, with its command."""
+    """Return the steps that the user takes to get the gain, each as a title and its commands."""
     if not result.optimized_command:
-        own = result.own_command
-        return [("Run it with its own options:", [own])] if own else []
+        command = result.own_command
+        return [("Run your script with these options:", [command])] if command else []
     patch = result.patch if result.patch and result.patch.is_usable else None
     steps = []
     if patch and patch.diff:
@@ -275,13 +280,13 @@ def _edit_lines(result: LadderResult) -> Lines:
         )
     for edit in result.edits:
         where = f"{edit.where}: " if edit.file else ""
-        code, *more = edit.code.split("\n")
+        code, *other_lines = edit.code.split("\n")
         line = text(f"  {edit.optimization}  ", "bold") + text(where) + text(code, "cyan")
         remark = edit_remark(result, edit)
         yield unwrapped(line + text(remark and f"  {remark}", "yellow" if edit.withheld else ""))
-        yield from (unwrapped(text(f"      {each}", "cyan")) for each in more)
+        yield from (unwrapped(text(f"      {other}", "cyan")) for other in other_lines)
         if edit.caution and not edit.withheld:
-            yield Padding.indent(text(f"Take care: {edit.caution}", "dim"), 4)
+            yield Padding.indent(text(f"Caution: {edit.caution}", "dim"), 4)
     yield from spaced(labelled(patch_rows(result)))
 
 
@@ -299,17 +304,20 @@ def note_table(result: LadderResult) -> Grid:
 
 
 def _not_tried(result: LadderResult) -> str:
+    """List the rungs that were not tried, grouped by reason."""
     by_reason: dict[str, list[str]] = {}
-    # Of a ladder that chose its own rungs, most cannot apply to any one training.
-    is_own_choice = (result.settings.get("asked") or {}).get("opt", []) is None
-    apart = [
-        r for r in result.rungs if is_own_choice and r.verdict == "unavailable" and not r.left_out
+    # Without --opt, most default rungs do not apply to a given training, so only count them.
+    uses_defaults = (result.settings.get("asked") or {}).get("opt", []) is None
+    only_counted = [
+        r for r in result.rungs if uses_defaults and r.verdict == "unavailable" and not r.left_out
     ]
-    if len(apart) > _MOST_UNAVAILABLE:
-        by_reason["unavailable: --json has the reasons"] = [f"{len(apart)} that cannot apply"]
+    if len(only_counted) > _MAX_UNAVAILABLE_LISTED:
+        by_reason["unavailable: --json has the reasons"] = [
+            f"{len(only_counted)} that cannot apply"
+        ]
     else:
-        apart = []
-    for rung in (each for each in result.rungs if each.verdict in _NOT_TRIED and each not in apart):
+        only_counted = []
+    for rung in (r for r in result.rungs if r.verdict in _NOT_TRIED and r not in only_counted):
         kind = "left out" if rung.left_out else rung.verdict
         reason = kind if rung.verdict == "already_on" else f"{kind}: {rung.reason}"
         by_reason.setdefault(reason, []).append(rung.label)

@@ -1,4 +1,4 @@
-"""The files that a command was asked to write its result to."""
+"""Checks and writes the output files named by --json, --html and --markdown."""
 
 import shlex
 import sys
@@ -20,13 +20,13 @@ _FLAGS = ("--json", "--html", "--markdown")
 
 
 def invocation() -> str:
-    """This command line, without the flags that say only where the result goes."""
-    words, given = ["perfadvisor"], iter(sys.argv[1:])
-    for word in given:
+    """Return this command line without its output flags."""
+    words, arguments = ["perfadvisor"], iter(sys.argv[1:])
+    for word in arguments:
         if word == "--":
-            words += [word, *given]
+            words += [word, *arguments]
         elif word in _FLAGS:
-            next(given, None)
+            next(arguments, None)
         elif word.partition("=")[0] not in _FLAGS:
             words.append(word)
     return shlex.join(words).encode(errors="replace").decode()
@@ -66,7 +66,8 @@ class Outputs:
             from perfadvisor.report.formats import to_html, to_markdown
             from perfadvisor.report.pages import build_page
 
-            # Before the page is made, since that escapes and shortens its text.
+            # Mask secrets first: building the page escapes and shortens text, which would hide them
+            # from the masking.
             fields = result.model_dump()
             safe = masked_data(fields)
             page = build_page(result if safe is fields else type(result).model_validate(safe))

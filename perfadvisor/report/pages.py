@@ -1,4 +1,4 @@
-"""From any result to its page."""
+"""Builds the report page for any kind of result."""
 
 from perfadvisor.report import advice_table, charts, tables, train_tables
 from perfadvisor.report.blocks import Block, Code, Page, Prose, Section, section
@@ -16,8 +16,8 @@ from perfadvisor.results.verify import VerifyResult
 
 
 def _advice(result: AdviseResult) -> tuple[str, list[Section]]:
-    own = result.ranks[result.judged]
-    answer = advice_table.NOTHING_FOUND if result.diagnosed else "This trace cannot be judged."
+    judged_rank = result.ranks[result.judged]
+    answer = advice_table.NOTHING_FOUND if result.diagnosed else "This trace cannot be diagnosed."
     if result.findings:
         first = result.findings[0]
         at = f", at {first.where}" if first.where else ""
@@ -25,20 +25,25 @@ def _advice(result: AdviseResult) -> tuple[str, list[Section]]:
     sections = []
     for place, finding in enumerate(result.findings, 1):
         rows = labelled([("Gain", advice_table.gain(finding)), *advice_table.finding_rows(finding)])
-        proof = Code(finding.command) if finding.command else None
-        sections += section(f"{place}. {finding.title}", rows, proof)
+        command = Code(finding.command) if finding.command else None
+        sections += section(f"{place}. {finding.title}", rows, command)
     sections += section("", *map(Prose, advice_table.closing_lines(result)))
-    thin = Prose("The traced step of median length. A thin bar is a stretch that is mostly gaps.")
-    above = Prose(
-        "Each box is called by the one above it. Backward work is under its forward line."
+    timeline_note = Prose(
+        "The traced step of median length. A thin bar marks a span that is mostly idle."
     )
-    flame: list[Block] = [charts.flame(result.flame), above] if result.flame else []
-    timeline = [charts.timeline(own.one_step), thin] if own.one_step else []
-    by_rank = [(f"rank {each.rank}", each.phases_ms) for each in result.ranks]
+    flame_note = Prose(
+        "Each box is called by the one above it. Backward work is shown under the line that ran "
+        "its forward pass."
+    )
+    flame: list[Block] = [charts.flame(result.flame), flame_note] if result.flame else []
+    timeline = (
+        [charts.timeline(judged_rank.one_step), timeline_note] if judged_rank.one_step else []
+    )
+    by_rank = [(f"rank {rank.rank}", rank.phases_ms) for rank in result.ranks]
     return answer, [
         *sections,
         *section("Figures", labelled(advice_table.figure_rows(result))),
-        *section("Time by line", *advice_table.line_tables(result, most=12)),
+        *section("Time by line", *advice_table.line_tables(result, max_rows=12)),
         *section("Flame graph", *flame),
         *section("One step", *timeline),
         *section("Time per phase", charts.phases(by_rank), *advice_table.figure_tables(result)),
@@ -47,7 +52,7 @@ def _advice(result: AdviseResult) -> tuple[str, list[Section]]:
 
 def _training(result: TrainResult) -> tuple[str, list[Section]]:
     def line(key: str, factor: float = 1) -> charts.Line:
-        values = ((each.epoch, getattr(each, key)) for each in result.epochs)
+        values = ((row.epoch, getattr(row, key)) for row in result.epochs)
         return [(epoch, factor * value) for epoch, value in values if value is not None]
 
     accuracy = {"training": line("train_top1", 100), "validation": line("valid_top1", 100)}
@@ -80,7 +85,7 @@ def _scaling(result: ScaleResult) -> tuple[str, list[Section]]:
     answer = f"Efficiency at {counts[-1]} ranks: {shares}." if counts else "Nothing was measured."
     if not all(row.is_scaling_result for row in widest):
         answer = f"This is {widest[0].note}. {answer}"
-    chart = charts.curves(lines, "ranks", "throughput against the fewest", from_zero=True)
+    chart = charts.curves(lines, "ranks", "throughput relative to the fewest ranks", from_zero=True)
     sections = section("Scaling", chart)
     for kind, title in train_tables.SCALINGS.items():
         sections += section(title, train_tables.scaling_table(result, kind))
@@ -100,7 +105,7 @@ def _body(result: Result) -> tuple[str, list[Section]]:
         case VerifyResult():
             return verify_page(result)
         case RunResult():
-            answer = f"{number(result.step_ms)} ms a step. One run is no comparison."
+            answer = f"{number(result.step_ms)} ms a step. A single run cannot show a speedup."
             return answer, section("", labelled(tables.run_rows(result)))
         case CompareResult():
             chart = charts.speedups(

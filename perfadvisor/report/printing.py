@@ -1,4 +1,4 @@
-"""Any result in the terminal."""
+"""Prints any kind of result in the terminal."""
 
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +39,6 @@ def lines(result: Result, with_header: bool = True) -> Lines:
 
 def print_result(result: Result, with_header: bool = True) -> None:
     terminal.show(lines(result, with_header))
-    # A comparison's caveats are a part of its table.
-    for warning in () if isinstance(result, CompareResult) else result.warnings:
-        terminal.warn(warning)
+    if not isinstance(result, CompareResult):  # A comparison's lines include its warnings.
+        for warning in result.warnings:
+            terminal.warn(warning)

@@ -1,4 +1,4 @@
-"""Draws a chart as inline SVG whose colours are the page's, so that it follows light and dark."""
+"""Draws a chart as inline SVG that uses the page's colours, in light and in dark mode."""
 
 import io
 import re
@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 
 from perfadvisor.report.blocks import Chart
 
-#: Stand-ins, which become CSS variables of the same names.
+#: Each name gets a placeholder colour, which the SVG replaces with the CSS variable of that name.
 _NAMES = ("ink", "faint", "rule", "good", "bad", "doubt", *(f"series{n}" for n in range(8)))
 COLOURS = {name: f"#0102{number:02x}" for number, name in enumerate(_NAMES)}
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
-    "text.parse_math": False,  # a plugin's name may have a $ in it
+    "text.parse_math": False,  # A plugin's name may contain a $.
     "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -31,10 +31,11 @@ _STYLE: dict[Any, Any] = {
 
 
 def draw_svg(chart: Chart, inches_wide: float, salt: str) -> str:
-    """`salt` keeps the ids of a page's charts apart."""
+    """Return the chart as SVG. `salt` keeps the element ids of a page's charts distinct."""
     output = io.StringIO()
     with matplotlib.rc_context(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of glyphs that the browser has, and matplotlib has not
+        # matplotlib warns about glyphs that its fonts lack, but the browser draws the text.
+        warnings.simplefilter("ignore")
         matplotlib.rcdefaults()
         matplotlib.rcParams.update({**_STYLE, "svg.hashsalt": salt})
         figure = Figure((inches_wide, chart.inches_high))

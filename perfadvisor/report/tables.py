@@ -1,4 +1,4 @@
-"""The results of `run`, `compare` and `doctor` in the terminal."""
+"""Formats the results of `run`, `compare` and `doctor`."""
 
 from collections.abc import Sequence
 
@@ -32,7 +32,9 @@ def run_rows(result: RunResult) -> list[tuple[str, str]]:
 
 def run_lines(result: RunResult) -> Lines:
     yield from spaced(labelled(run_rows(result)))
-    yield text("\nOne run is no comparison: `perfadvisor ladder` measures a speedup.", "dim")
+    yield text(
+        "\nA single run cannot show a speedup. To measure one, use `perfadvisor ladder`.", "dim"
+    )
 
 
 def comparison_tables(result: CompareResult) -> list[Grid]:
@@ -42,14 +44,14 @@ def comparison_tables(result: CompareResult) -> list[Grid]:
         rungs.add(*cells, verdict_text(row.verdict))
     notes = labelled([(row.name, row.note) for row in result.rungs if row.note])
     changed = Grid(["what differs", "baseline", "candidate"])
-    for each in result.differences:
-        changed.add(each.name, each.baseline, each.candidate)
+    for difference in result.differences:
+        changed.add(difference.name, difference.baseline, difference.candidate)
     return list(filter(None, (rungs, notes, changed)))
 
 
 def comparison_lines(result: CompareResult) -> Lines:
-    for made in filter(None, [labelled(result.header.items()), *comparison_tables(result)]):
-        yield from (made, "")
+    for grid in filter(None, [labelled(result.header.items()), *comparison_tables(result)]):
+        yield from (grid, "")
     if not result.differences:
         yield "The environments and settings are the same.\n"
     answer = text(f"{ratio(result.speedup)} ") + verdict_text(result.verdict)
@@ -59,8 +61,8 @@ def comparison_lines(result: CompareResult) -> Lines:
 
 def machine_table(machine: Sequence[Facility]) -> Grid:
     return labelled(
-        (each.name, text(each.detail) if each.present else text(f"no: {each.detail}", "yellow"))
-        for each in machine
+        (item.name, text(item.detail) if item.present else text(f"no: {item.detail}", "yellow"))
+        for item in machine
     )
 
 
@@ -69,11 +71,11 @@ def check_tables(result: DoctorResult) -> list[Grid]:
     by_clause: dict[str, Grid] = {}
     for check in result.checks:
         if check.clause != "card" or check.outcome == "failed":
-            made = by_clause.setdefault(
+            grid = by_clause.setdefault(
                 check.clause, Grid([check.clause, "outcome", "why"], unbroken=2)
             )
             reason = check.reason + (f". Log: {check.log}" if check.log else "")
-            made.add(check.plugin, text(check.outcome, styles[check.outcome]), reason)
+            grid.add(check.plugin, text(check.outcome, styles[check.outcome]), reason)
     return list(by_clause.values())
 
 

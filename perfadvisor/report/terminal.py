@@ -1,4 +1,4 @@
-"""What all output shares. Everything goes through `Text`, so that names stay text."""
+"""Helpers shared by all output. Strings go through `Text`, so Rich never reads them as markup."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ from rich.text import Text
 from perfadvisor.masking import masked
 from perfadvisor.results.base import Interval, Result
 
-#: What the terminal shows of a result, from top to bottom.
+#: The things that the terminal shows for a result, from top to bottom.
 Lines = Iterator[RenderableType]
 VERDICT_STYLES = {
     "faster": "bold green",
@@ -34,6 +34,7 @@ def console(stderr: bool = False) -> Console:
 
 
 def text(value: object, style: str = "") -> Text:
+    """Return `value` as text that is safe to show, with secrets masked."""
     # Control characters in a name or a script's output could rewrite the screen.
     return Text(re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", " ", masked(str(value))), style=style)
 
@@ -43,7 +44,7 @@ def verdict_text(verdict: str | None) -> Text:
 
 
 def number(value: float | None) -> str:
-    """About three significant digits, and never an exponent."""
+    """Format a number with about three significant digits, and never with an exponent."""
     if value is None:
         return ""
     size = abs(value)
@@ -58,14 +59,15 @@ def ratio(interval: Interval | None) -> str:
 
 @dataclass
 class Grid:
-    """Rows under headings or, with no headings, labels and their values. Every format shows it."""
+    """A table that every output format can show. Without headings, it holds labels and values."""
 
+    #: The headings of the text columns on the left. Any heading may contain a line break.
     left: Sequence[str] = ()
-    #: The headings of columns of numbers, and of those after them. One may hold a line break.
+    #: The headings of the numeric columns, and then of the text columns after them.
     numbers: Sequence[str] = ()
     last: Sequence[str] = ()
     rows: list[list[Text]] = field(default_factory=list)
-    #: For the terminal: the extra space between columns, and how many on the left never wrap.
+    #: In the terminal: the extra space between columns, and how many left columns never wrap.
     gap: int = 1
     unbroken: int = 0
     kind: str = "grid"
@@ -78,29 +80,29 @@ class Grid:
 
     @property
     def headings(self) -> list[str]:
-        every = (*self.left, *self.numbers, *self.last)
-        return [each.replace("\n/", "/").replace("\n", " ") for each in every]
+        headings = (*self.left, *self.numbers, *self.last)
+        return [heading.replace("\n/", "/").replace("\n", " ") for heading in headings]
 
     def is_numeric(self, column: int) -> bool:
         return 0 <= column - len(self.left) < len(self.numbers)
 
     def __rich__(self) -> Table:
         if self.headings:
-            made = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="bold")
-            made.padding, made.pad_edge = (0, 0, 0, self.gap), False
+            table = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="bold")
+            table.padding, table.pad_edge = (0, 0, 0, self.gap), False
         else:
             label = Column(style="bold", overflow="fold", max_width=24)
-            made = Table.grid(label, Column(overflow="fold"), padding=(0, 2))
+            table = Table.grid(label, Column(overflow="fold"), padding=(0, 2))
         for column, heading in enumerate((*self.left, *self.numbers, *self.last)):
-            made.add_column(
+            table.add_column(
                 text(heading),
                 justify="right" if self.is_numeric(column) else "left",
                 no_wrap=not self.unbroken <= column < len(self.left),
                 overflow="fold" if column < len(self.left) else "ellipsis",
             )
         for row in self.rows:
-            made.add_row(*row)
-        return made
+            table.add_row(*row)
+        return table
 
 
 def labelled(rows: Iterable[tuple[str, object]]) -> Grid:
@@ -111,13 +113,13 @@ def labelled(rows: Iterable[tuple[str, object]]) -> Grid:
 
 
 def spaced(*grids: Grid) -> Lines:
-    """Each that has rows, after an empty line."""
+    """Yield each grid that has rows, preceded by an empty line."""
     for grid in filter(None, grids):
         yield from ("", grid)
 
 
 def unwrapped(line: Text) -> Text:
-    """For a command or a path, which must survive being copied."""
+    """Keep a command or a path on one line, so that it can be copied."""
     line.no_wrap, line.overflow = True, "ignore"
     return line
 
@@ -127,7 +129,7 @@ def header_rows(result: Result) -> list[tuple[str, str]]:
     hardware = ", ".join(dict.fromkeys(environment.gpus)) or environment.cpu
     machine = f"{hardware}, {environment.cores} CPU cores, torch {environment.torch}"
     if environment.allocator == "pinned":
-        machine += "; glibc's allocator pinned on both sides"
+        machine += "; glibc's allocator pinned for baseline and candidate"
     ranks = ("Ranks", environment.placement)
     return [*result.header.items(), ranks, ("Machine", machine if environment.torch else hardware)]
 
@@ -136,9 +138,9 @@ def header(result: Result) -> Grid:
     return labelled(header_rows(result))
 
 
-def show(lines: Iterable[RenderableType], on: Console | None = None) -> None:
+def show(lines: Iterable[RenderableType], destination: Console | None = None) -> None:
     for line in lines:
-        (on or console()).print(line, crop=False, soft_wrap=getattr(line, "no_wrap", None))
+        (destination or console()).print(line, crop=False, soft_wrap=getattr(line, "no_wrap", None))
 
 
 def warn(warning: str) -> None:

@@ -1,33 +1,33 @@
-"""How a training's time is split, in words."""
+"""Describes how a training's time is split between its steps and the work between them."""
 
 from perfadvisor.findings import Outside
 from perfadvisor.report.terminal import number
 from perfadvisor.results.time_split import TimeSplit
 
 _KINDS = {"periodic": "periodic work", "epoch_start": "starting an epoch"}
-_LEAST_PERCENT = 0.5
+_MIN_PERCENT = 0.5
 
 
-def _percent(each: Outside, run: TimeSplit) -> float:
-    return run.steps_percent * each.ms_a_step / run.step_ms
+def _percent(work: Outside, run: TimeSplit) -> float:
+    return run.steps_percent * work.ms_a_step / run.step_ms
 
 
-def _part(each: Outside, run: TimeSplit) -> str:
-    at_least = "" if each.is_finished else "at least "
+def _part(work: Outside, run: TimeSplit) -> str:
+    at_least = "" if work.is_finished else "at least "
     length = (
-        f"{number(each.seconds)} s" if each.seconds >= 1 else f"{number(1e3 * each.seconds)} ms"
+        f"{number(work.seconds)} s" if work.seconds >= 1 else f"{number(1e3 * work.seconds)} ms"
     )
-    facts = f"{at_least}{length} every {each.every_steps:,.0f} steps"
-    facts += ", seen once" if each.times_seen == 1 else ""
-    facts += f", at {each.where}" if each.where else ""
-    return f"{_KINDS.get(each.kind, each.kind)} {at_least}{_percent(each, run):.0f}% ({facts})"
+    facts = f"{at_least}{length} every {work.every_steps:,.0f} steps"
+    facts += ", seen once" if work.times_seen == 1 else ""
+    facts += f", at {work.where}" if work.where else ""
+    return f"{_KINDS.get(work.kind, work.kind)} {at_least}{_percent(work, run):.0f}% ({facts})"
 
 
 def time_split_rows(run: TimeSplit | None) -> list[tuple[str, str]]:
     if run is None:
         return []
-    parts = [_part(each, run) for each in run.outside if _percent(each, run) >= _LEAST_PERCENT]
+    parts = [_part(work, run) for work in run.outside if _percent(work, run) >= _MIN_PERCENT]
     return [
         ("Whole run", "; ".join([f"training steps {run.steps_percent:.0f}%", *parts])),
-        ("Not seen", f"{run.unseen}; it was watched for {number(run.seconds_watched)} s"),
+        ("Not seen", f"{run.unseen}; the run was observed for {number(run.seconds_watched)} s"),
     ]

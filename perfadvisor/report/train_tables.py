@@ -1,4 +1,4 @@
-"""The results of `train`, `check-resume` and `scale` in the terminal."""
+"""Formats the results of `train`, `check-resume` and `scale`."""
 
 from perfadvisor.report.terminal import Grid, Lines, number, ratio, text
 from perfadvisor.results.training import Epoch, Reached, ResumeResult, ScaleResult, TrainResult
@@ -29,7 +29,7 @@ def training_rows(result: TrainResult) -> list[tuple[str, str]]:
     rows = [("Trained", f"{result.steps:,} steps, {epochs:.3g} epochs, {number(result.seconds)} s")]
     if not result.complete:
         saved = result.settings.get("save_checkpoint")
-        rows.append(("Stopped", "the same command goes on from here" if saved else "not saved"))
+        rows.append(("Stopped", "the same command resumes from here" if saved else "not saved"))
     if result.valid_top1 is not None:
         rows.append(("Top-1", f"{result.valid_top1:.2%} of {result.valid_samples:,} test images"))
     if result.best and result.best.steps != result.steps:
@@ -54,14 +54,14 @@ def describe_divergence(result: ResumeResult) -> str:
 
 
 def epoch_table(result: TrainResult) -> Grid:
-    made = Grid(["epoch"], ["lr", "loss", "top-1", "valid loss", "valid top-1", "seconds"])
-    for each in result.epochs:
+    grid = Grid(["epoch"], ["lr", "loss", "top-1", "valid loss", "valid top-1", "seconds"])
+    for epoch in result.epochs:
         valid = "", ""
-        if each.valid_top1 is not None:
-            valid = _loss(each.valid_loss), f"{each.valid_top1:.1%}"
-        cells = each.epoch, f"{each.lr:.3g}", _loss(each.train_loss), f"{each.train_top1:.1%}"
-        made.add(*cells, *valid, number(each.seconds))
-    return made
+        if epoch.valid_top1 is not None:
+            valid = _loss(epoch.valid_loss), f"{epoch.valid_top1:.1%}"
+        cells = epoch.epoch, f"{epoch.lr:.3g}", _loss(epoch.train_loss), f"{epoch.train_top1:.1%}"
+        grid.add(*cells, *valid, number(epoch.seconds))
+    return grid
 
 
 def resume_rows(result: ResumeResult) -> list[tuple[str, object]]:
@@ -69,12 +69,14 @@ def resume_rows(result: ResumeResult) -> list[tuple[str, object]]:
     verdict = text("identical", "bold green") + text(same)
     if not result.identical:
         verdict = text("differs", "bold red") + text(f": {describe_divergence(result)}")
-    crashes = (f"at step {c.step}; resumed from step {c.resumed_at}" for c in result.crashes)
+    crashes = (
+        f"at step {crash.step}; resumed from step {crash.resumed_at}" for crash in result.crashes
+    )
     return [*(("Killed", crash) for crash in crashes), ("Verdict", verdict)]
 
 
 def scaling_table(result: ScaleResult, kind: str) -> Grid:
-    made = Grid(
+    grid = Grid(
         ["ranks"],
         ["batch", "samples\n/s", "speedup, 95%\ninterval", "efficiency", "all-reduce\nwait"],
         ["slowest\nrank"],
@@ -91,8 +93,8 @@ def scaling_table(result: ScaleResult, kind: str) -> Grid:
             f"{row.all_reduce_share:.0%}" if waited else "",
             f"{row.slowest_rank} (+{row.slowest_rank_excess or 0:.0%})" if waited else "",
         )
-        made.add(*cells)
-    return made
+        grid.add(*cells)
+    return grid
 
 
 def scaling_notes(result: ScaleResult) -> list[str]:

@@ -1,4 +1,4 @@
-"""The result of `verify`, in the terminal and on a page."""
+"""Formats the result of `verify` for the terminal and as a page."""
 
 from typing import Any
 
@@ -18,11 +18,11 @@ from perfadvisor.report.terminal import (
 from perfadvisor.results.verify import Curves, VerifyResult
 
 _COLUMNS, _ROWS = 64, 10
-_BAND = "The band is how far the candidate may be from the baseline, given the baseline's reruns."
+_BAND = "The band is the tolerance around the baseline. It is based on the baseline's reruns."
 
 
 def _answer(result: VerifyResult) -> str:
-    same = f"over {result.steps:,} steps, the loss stays with the baseline's and its reruns'"
+    same = f"over {result.steps:,} steps, the loss stays within tolerance of the baseline's"
     return result.reason or same
 
 
@@ -31,16 +31,19 @@ def _rows(result: VerifyResult) -> list[tuple[str, object]]:
         ("Verdict", verdict_text(result.verdict) + text(f": {_answer(result)}"))
     ]
     if result.speedup:
-        own = ", ".join(map(number, result.baseline_seconds))
-        times = f": {number(result.candidate_seconds)} s against {own} s, start-up included"
+        baseline_times = ", ".join(map(number, result.baseline_seconds))
+        times = (
+            f": {number(result.candidate_seconds)} s against {baseline_times} s, start-up included"
+        )
         speed = text(f"{ratio(result.speedup)} ") + verdict_text(result.speed_verdict)
         rows.append(("Whole run", speed + text(times)))
     return rows
 
 
 def _plot(curves: Curves) -> Lines:
-    count, every = len(curves.steps), [*curves.baseline, *curves.candidate]
-    low, high = min(every), max(every)
+    """Draw the loss curves in text, for the terminal."""
+    count, losses = len(curves.steps), [*curves.baseline, *curves.candidate]
+    low, high = min(losses), max(losses)
     windows = [column * count // _COLUMNS for column in range(_COLUMNS)]
 
     def row_of(value: float) -> int:
@@ -56,9 +59,9 @@ def _plot(curves: Curves) -> Lines:
 
     for row in range(_ROWS):
         label = {0: f"{high:.4g}", _ROWS - 1: f"{low:.4g}"}.get(row, "")
-        yield unwrapped(Text.assemble(f"{label:>10} |", *(mark(row, each) for each in windows)))
+        yield unwrapped(Text.assemble(f"{label:>10} |", *(mark(row, window) for window in windows)))
     yield unwrapped(text(f"{'step':>10}  {curves.steps[0]:<8,}{curves.steps[-1]:>{_COLUMNS - 8},}"))
-    yield text("Loss: x the candidate, o the baseline where it is apart, . the tolerance", "dim")
+    yield text("Loss: x = candidate, o = baseline (where it differs), . = tolerance", "dim")
 
 
 def verify_lines(result: VerifyResult) -> Lines:
@@ -74,7 +77,7 @@ def _chart(curves: Curves) -> Chart:
         from perfadvisor.report.svg import COLOURS
 
         pairs = list(zip(curves.baseline, curves.tolerance, strict=True))
-        band = [[middle + side * allowed for middle, allowed in pairs] for side in (-1, 1)]
+        band = [[middle + sign * allowed for middle, allowed in pairs] for sign in (-1, 1)]
         axes.fill_between(curves.steps, *band, color=COLOURS["rule"], label="tolerance")
         for place, rerun in enumerate(curves.reruns):
             label = None if place else "reruns"

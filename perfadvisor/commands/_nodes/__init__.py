@@ -1,1 +1,1 @@
-"""One command that is started on each of several nodes."""
+"""Coordinates a command that is started on each of several nodes."""

@@ -1,4 +1,4 @@
-"""Makes a command the first of its nodes, or has it serve the first until that is done."""
+"""Joins a multi-node job. The first node leads, and the others run workers for it."""
 
 import base64
 import contextlib
@@ -25,31 +25,41 @@ from perfadvisor.workload.target import WorkloadTarget
 Command = Sequence[str]
 
 
-def own_command(sent: Command, theirs: Sequence[Command], ours: Sequence[Command]) -> list[str]:
-    """`sent` is one of the first node's commands, perhaps with other arguments for its script."""
-    for first, own in zip(theirs, ours, strict=True):
+def own_command(
+    sent: Command, first_node_commands: Sequence[Command], local_commands: Sequence[Command]
+) -> list[str]:
+    """Translate a command that the first node sent into this node's version of it.
+
+    `sent` is one of the first node's commands, possibly with different script arguments.
+    """
+    for first, local in zip(first_node_commands, local_commands, strict=True):
         if list(sent) == list(first):
-            return list(own)
-    for first, own in zip(theirs, ours, strict=True):
-        while first and own and first[-1] == own[-1]:
-            first, own = first[:-1], own[:-1]
-        for at in range(len(sent) + 1):
-            if list(sent[at : at + len(first)]) == list(first):
-                return [*sent[:at], *own, *sent[at + len(first) :]]
-    raise BadInput("the nodes' commands differ in the script's own arguments. Make those the same.")
+            return list(local)
+    for first, local in zip(first_node_commands, local_commands, strict=True):
+        # Strip the common ending. What remains is the part that differs between the nodes.
+        while first and local and first[-1] == local[-1]:
+            first, local = first[:-1], local[:-1]
+        for start in range(len(sent) + 1):
+            if list(sent[start : start + len(first)]) == list(first):
+                return [*sent[:start], *local, *sent[start + len(first) :]]
+    raise BadInput("the nodes pass different arguments to the script. Make them the same.")
 
 
 class _Targets:
-    """Each of the first node's, made from this node's own files and flags."""
+    """Rebuilds each target that the first node sends, from this node's files and flags."""
 
     def __init__(
-        self, job: Job, scratch: Scratch, theirs: list[Command], ours: list[Command]
+        self,
+        job: Job,
+        scratch: Scratch,
+        first_node_commands: list[Command],
+        local_commands: list[Command],
     ) -> None:
-        self._scratch, self._commands = scratch, (theirs, ours)
+        self._scratch, self._commands = scratch, (first_node_commands, local_commands)
         catalog = job.catalog(scratch)
-        if ours[0]:
+        if local_commands[0]:
             self._script = protected_script(
-                job, [c for c in catalog.plugins if not c.error], scratch
+                job, [plugin for plugin in catalog.plugins if not plugin.error], scratch
             )
         else:
             self._workload = WorkloadTarget.prepare(
@@ -71,17 +81,21 @@ class _Targets:
 
 
 def _serve(job: Job, link: Link, commands: list[Command]) -> None:
+    """Run workers for the first node until it finishes, and then exit with its exit code."""
     try:
         with link.connection.makefile("rb", 0) as lines:
             welcome = json.loads(lines.readline())
     except (OSError, ValueError):
-        raise BadInput(f"{link.name} has this node already. Give each its own rank.") from None
+        raise BadInput(
+            f"{link.name} already has a node with this rank. Give each node its own rank."
+        ) from None
     print(f"This is {welcome['name']}; {link.name} prints the result.", file=sys.stderr)
     with contextlib.closing(link), Scratch() as scratch:
         try:
             targets = _Targets(job, scratch, welcome["commands"], commands)
             ending = Relay(link, scratch, welcome["name"], welcome["folder"], targets).serve()
         except Failure as failure:
+            # If the first node is gone, this failure is still reported here.
             with contextlib.suppress(NodeLost):
                 link.send("failed", text=str(failure))
             raise
@@ -92,6 +106,7 @@ def _serve(job: Job, link: Link, commands: list[Command]) -> None:
 
 @contextlib.contextmanager
 def _leading(nodes: Nodes) -> Iterator[Nodes]:
+    """Tell the other nodes how the command ended, so that they exit with the same code."""
     code, text = 1, "it failed"
     try:
         yield nodes
@@ -108,15 +123,19 @@ def _leading(nodes: Nodes) -> Iterator[Nodes]:
 
 
 def join(job: Job, kind: str, *commands: Command) -> None:
-    """Returns on one machine, and on the first of several. `commands` are all that it may run."""
-    every = list(commands or [job.command])
-    if (member := find_membership(every[0])) is None:
+    """Connect to the job's other nodes, if there are any.
+
+    It returns on a single machine and on the first node. Any other node serves the first and then
+    exits. `commands` lists every command that the job may run.
+    """
+    all_commands = list(commands or [job.command])
+    if (member := find_membership(all_commands[0])) is None:
         return
     job.is_on_several_nodes = True
     meeting = Meeting(member, kind, job.timeout)
     if (listener := meeting.listener()) is None:
-        _serve(job, meeting.join(), every)
+        _serve(job, meeting.join(), all_commands)
         return
     with listener:
-        nodes = meeting.gather(listener, {"commands": every, "folder": str(Path.cwd())})
+        nodes = meeting.gather(listener, {"commands": all_commands, "folder": str(Path.cwd())})
     job.nodes = job.closing.enter_context(_leading(nodes))

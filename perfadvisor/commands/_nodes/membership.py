@@ -1,4 +1,4 @@
-"""Finds out whether this command is one of several, from its launcher's flags or from srun."""
+"""Detects whether this command is one node of a multi-node job, from torchrun's flags or srun."""
 
 import os
 import re
@@ -25,28 +25,34 @@ _STATIC_PORT, _RENDEZVOUS_PORT = 29500, 29400
 @dataclass(frozen=True)
 class Membership:
     nodes: int
-    #: None where the first node is whichever has the address, as in torch's rendezvous.
+    #: This node's rank. It is None under torch's dynamic rendezvous, where the first node is
+    #: whichever one has the address.
     index: int | None
-    #: The job's own. No worker uses that port, since each gets one of its own.
+    #: The job's rendezvous address and port. The port is free, since workers get their own ports.
     address: str
     port: int
-    #: What the nodes of one job have in common, and another job of the same user has not.
+    #: An identifier that this job's nodes share, and that differs from the user's other jobs.
     job: str
 
 
-def _flags(command: Sequence[str], found: Mapping[str, str]) -> dict[str, str]:
+def _flags(command: Sequence[str], environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the launcher's multi-node flags, from the command or from PET_* variables."""
     text = " " + " ".join(command)
-    if re.search(r"[ /](ba|z|da|k)?sh -\w*c ", text):  # which has yet to expand its variables
-        text = re.sub(r"\$\{?(\w+)\}?", lambda m: found.get(m[1], m[0]), text)
+    # The shell has not yet expanded the variables in its command, so do that here.
+    if re.search(r"[ /](ba|z|da|k)?sh -\w*c ", text):
+        text = re.sub(r"\$\{?(\w+)\}?", lambda m: environ.get(m[1], m[0]), text)
         text = re.sub(r"[\"';]", "", text)
-    text = next(filter(None, (each.as_torchrun(text) for each in integrations())), text)
-    if launcher := re.search(_UP_TO_THE_SCRIPT, text):  # what follows is the script's own
+    text = next(
+        filter(None, (integration.as_torchrun(text) for integration in integrations())), text
+    )
+    # Any flags after the script's name belong to the script.
+    if launcher := re.search(_UP_TO_THE_SCRIPT, text):
         text = launcher[0]
-    given = {name: found.get(f"PET_{name.upper()}", "") for name in _FLAGS}
+    flags = {name: environ.get(f"PET_{name.upper()}", "") for name in _FLAGS}
     for name in _FLAGS:
         if value := re.search(rf"\s--{name.replace('_', '.')}[= ](\S+)", text):
-            given[name] = value[1]
-    return given
+            flags[name] = value[1]
+    return flags
 
 
 def _number(text: str, flag: str) -> int:
@@ -56,31 +62,37 @@ def _number(text: str, flag: str) -> int:
 
 
 def find_membership(
-    command: Sequence[str], found: Mapping[str, str] = os.environ
+    command: Sequence[str], environ: Mapping[str, str] = os.environ
 ) -> Membership | None:
+    """Return this node's place in a multi-node job, or None if there is only one node."""
     scripts = re.findall(r"([^/\s]+\.(?:py|ipynb))\b", " ".join(command))
-    given = _flags(command, found)
-    job = " ".join([found.get("SLURM_JOB_ID", ""), given["rdzv_id"], *scripts])
-    # Of an elastic range, the most: both sides of a race must have the same nodes.
-    count = given["nnodes"].rpartition(":")[2] or "1"
-    nodes = 1 if "$" in count and "SLURM_PROCID" not in found else _number(count, "--nnodes")
+    flags = _flags(command, environ)
+    job = " ".join([environ.get("SLURM_JOB_ID", ""), flags["rdzv_id"], *scripts])
+    # Use the maximum of an elastic range, since baseline and candidate need the same nodes.
+    count = flags["nnodes"].rpartition(":")[2] or "1"
+    nodes = 1 if "$" in count and "SLURM_PROCID" not in environ else _number(count, "--nnodes")
     if nodes > 1:
-        if unknown := next((value for value in given.values() if "$" in value), None):
-            raise BadInput(f"the nodes cannot meet by {unknown}. Export it, or write its value.")
-        is_static = given["rdzv_backend"] in ("", "static")
-        index = given["node_rank"] or "0" if is_static else ""
-        endpoint = re.fullmatch(r"\[?(.*?)\]?(?::(\d+))?", given["rdzv_endpoint"])
+        if unexpanded := next((value for value in flags.values() if "$" in value), None):
+            raise BadInput(
+                f"the nodes cannot connect, since {unexpanded} is not set. "
+                "Export it, or write its value."
+            )
+        is_static = flags["rdzv_backend"] in ("", "static")
+        index = (flags["node_rank"] or "0") if is_static else ""
+        endpoint = re.fullmatch(r"\[?(.*?)\]?(?::(\d+))?", flags["rdzv_endpoint"])
         address, port = endpoint.groups() if endpoint and endpoint[1] else (None, None)
-        usual = _STATIC_PORT if is_static else _RENDEZVOUS_PORT
+        default_port = _STATIC_PORT if is_static else _RENDEZVOUS_PORT
         return Membership(
             nodes,
             _number(index, "--node-rank") if index else None,
-            address or given["master_addr"] or "127.0.0.1",
-            _number(port or (given["master_port"] if is_static else "") or str(usual), "the port"),
+            address or flags["master_addr"] or "127.0.0.1",
+            _number(
+                port or (flags["master_port"] if is_static else "") or str(default_port), "the port"
+            ),
             job,
         )
-    if (outside := find_cluster_rank(found)) is None:
+    if (cluster := find_cluster_rank(environ)) is None:
         return None
-    # A torchrun around this command has its own store on that port.
-    port = outside.port + (outside.launcher == "torchrun")
-    return Membership(outside.ranks, outside.rank, outside.address, port, job)
+    # If torchrun launched this command, its store occupies that port, so use the next one.
+    port = cluster.port + (cluster.launcher == "torchrun")
+    return Membership(cluster.ranks, cluster.rank, cluster.address, port, job)

@@ -1,1 +1,1 @@
-"""What the commands show while they work."""
+"""Progress output, shown while a command runs."""

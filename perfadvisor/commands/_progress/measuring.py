@@ -1,4 +1,4 @@
-"""Progress on stderr: a live line on a terminal, and one line for each rung anywhere."""
+"""Shows a measurement's progress on stderr: a line per rung, and on a terminal a live status."""
 
 import contextlib
 import os
@@ -30,13 +30,13 @@ def duration(seconds: float) -> str:
 
 class Display:
     def __init__(self, began: float | None = None) -> None:
-        """With the time at which the command `began`, it draws a progress bar."""
+        """If `began`, the command's start time, is given, the status includes a progress bar."""
         self._began = began
         self.console = terminal.console(stderr=True)
         self._activity = self._pair = ""
         self._budget: Budget | None = None
         self._spinner = Spinner("dots")
-        # Seldom, since drawing takes CPU time from the workers.
+        # Refresh rarely, since drawing takes CPU time from the workers.
         self._live = Live(
             console=self.console,
             get_renderable=self._render,
@@ -67,7 +67,7 @@ class Display:
         grid.add_row(bar, self._spinner)
         return grid
 
-    def say_what_was_found(self, header: dict[str, str]) -> None:
+    def show_discovery(self, header: dict[str, str]) -> None:
         for label in ("Model", "Loader", "Run", "Trainings"):
             if label in header:
                 self.notice(f"{label}: {header[label]}")
@@ -76,7 +76,8 @@ class Display:
 
     def activity(self, text: str) -> None:
         if self._began is not None and not self.console.is_terminal and text != self._activity:
-            self.notice(f"{time.monotonic() - self._began:4.0f} s  {text}")  # a log has no bar
+            # A log cannot show the bar, so it gets a line for each activity.
+            self.notice(f"{time.monotonic() - self._began:4.0f} s  {text}")
         self._activity, self._pair = text, ""
 
     def notice(self, text: str) -> None:
@@ -90,8 +91,8 @@ class Display:
 
     @property
     def shows_header(self) -> bool:
-        """On one screen or in one log with the table, the header need not be printed twice."""
-        with contextlib.suppress(OSError, ValueError):
+        """Whether stderr and stdout go to the same place, so that the header was already seen."""
+        with contextlib.suppress(OSError, ValueError):  # A stream may have no file descriptor.
             return os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
         return False
 
@@ -103,17 +104,19 @@ class Display:
         self.console.print(f"This will take about {duration(max(1, seconds))} more.")
 
     def warn_if_short(
-        self, budget: Budget, least: float, wanted: float, start_seconds: float
+        self, budget: Budget, min_seconds: float, wanted_seconds: float, start_seconds: float
     ) -> None:
-        if budget.began + least > budget.deadline(start_seconds):
+        if budget.began + min_seconds > budget.deadline(start_seconds):
             self.console.print(
-                f"A budget of {budget.seconds:g} s cannot buy one verdict: that takes about "
-                f"{duration(least)} here. It will stop on time; give {as_flag(wanted)}."
+                f"A budget of {budget.seconds:g} s is too short for one verdict, which takes about "
+                f"{duration(min_seconds)} here. The command will still stop on time. "
+                f"For a verdict, give {as_flag(wanted_seconds)}."
             )
 
-    def early(self, plugin: PluginInfo, found: Estimate) -> None:
-        line = terminal.text(f"{plugin.label}: ", "bold") + terminal.verdict_text(found.verdict)
-        figure = terminal.ratio(found.interval)
+    def early(self, plugin: PluginInfo, estimate: Estimate) -> None:
+        """Show a rung's provisional verdict."""
+        line = terminal.text(f"{plugin.label}: ", "bold") + terminal.verdict_text(estimate.verdict)
+        figure = terminal.ratio(estimate.interval)
         self.console.print(line + terminal.text(f" so far, {figure}; this is not final"))
 
     def begin(self, result: LadderResult) -> None:
@@ -124,7 +127,7 @@ class Display:
 
     def rung_done(self, rung: Rung) -> None:
         if rung.verdict in ("unavailable", "already_on"):
-            return  # the table has them in one row
+            return  # The final table lists these together in one row.
         line = progress_line(rung)
         if rung.verdict == "baseline" and rung.step_ms:
             figures = f"about {terminal.number(rung.step_ms)} ms a step"

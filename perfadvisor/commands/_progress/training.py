@@ -1,4 +1,4 @@
-"""A training's progress on stderr: a bar on a terminal, and plain lines in a log."""
+"""Shows a training's progress on stderr: a bar on a terminal, and plain lines in a log."""
 
 import sys
 from typing import Self
@@ -55,7 +55,7 @@ class TrainDisplay:
         self.warnings.append(text)
         self._console.print(terminal.text("Warning: ", "bold yellow") + terminal.text(text))
 
-    def tell(self, event: Sendable) -> None:
+    def on_event(self, event: Sendable) -> None:
         match event:
             case Notice(is_warning=True):
                 self.warn(event.text)
@@ -73,7 +73,7 @@ class TrainDisplay:
         first = self._first_step = self._first_step or event
         steps, figures = event.steps, []
         if steps > first.steps:
-            # With validation and saving, since they are part of the time left.
+            # This includes validation and saving, since they count toward the time left.
             seconds = (event.at_seconds - first.at_seconds) / (steps - first.steps)
             figures.append(f"{terminal.number(self._config.batch_size / seconds)} samples/s")
             figures.append(f"{duration(seconds * (self._last_step - steps))} left")
