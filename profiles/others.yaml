@@ -1,4 +1,4 @@
-# The other workloads.
+# Named configs for models other than ResNet-50.
 version: 1
 
 # pytorch-ignite's precision benchmark: ladder --each --config precision --opt amp,bf16,amp_o2
@@ -21,7 +21,7 @@ fastresnet: &one_cycle
   max_epochs: 24
   checkpoint_every: 200
 
-# Sonnet's four replicas. On a machine with one GPU, they share it.
+# Sonnet's example with four replicas. On a machine with one GPU, they share it.
 replicas:
   model: cifar10_convnet
   data: cifar10

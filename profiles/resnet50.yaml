@@ -1,12 +1,12 @@
 # ResNet-50 on CIFAR-100, after NERSC's SC20 "Deep Learning at Scale" tutorial.
-# A key that is left out has its default, which is that recipe's. So has the learning rate:
-# 0.1 at batch 128, growing with the square root of the batch.
+# A key that is left out has that recipe's value. The default learning rate is 0.1 at batch 128,
+# and grows with the square root of the batch.
 version: 1
 
 baseline: {}
 bs128: {batch_size: 128}
 
-# One more optimization at a time. A -prof twin runs two short epochs for Nsight Systems.
+# Each config adds optimizations to the last. Its -prof variant runs two short epochs for Nsight Systems.
 bs256: &plain {batch_size: 256}
 bs256-amp: &amp {batch_size: 256, opt: [amp]}
 bs256-amp-nhwc: &nhwc {batch_size: 256, opt: [amp, nhwc]}

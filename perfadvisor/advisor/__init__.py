@@ -1,1 +1,1 @@
-"""From traces to one timeline, to figures, to findings. Nothing here imports torch."""
+"""Turns traces into timelines, then figures, then findings. Nothing here imports torch."""

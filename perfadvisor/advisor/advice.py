@@ -1,4 +1,4 @@
-"""From the ranks' figures to the advice on a whole run."""
+"""Combines the figures of all ranks, runs the rules on them, and builds the advice."""
 
 import dataclasses
 import shlex
@@ -11,106 +11,118 @@ from perfadvisor.advisor.figures import Summary, summarise
 from perfadvisor.advisor.rules import apply_rules, likely_ms
 from perfadvisor.advisor.scaling import UnprofiledSteps
 from perfadvisor.advisor.timeline import Timeline
+from perfadvisor.errors import plural
 from perfadvisor.findings import Finding, Profile
 from perfadvisor.integration import integrations
 from perfadvisor.results.advice import AdviseResult, GpuFigures, Recommendation
 from perfadvisor.results.base import Environment
 
-#: A rank is named when its own work is longer than a typical other's by this share of the step.
+#: A rank is a straggler if it works longer than the median other rank by this share of a step.
 STRAGGLER_SHARE = 0.02
 #: No fix removes a whole step.
-_MOST_OF_A_STEP = 0.99
-#: A ladder cannot show a smaller gain.
-LEAST_SHARE = 0.02
-_EDITED = "THE EDITED COMMAND"
-_SCRIPT = ("--", "python", "YOUR_SCRIPT.py")
+_MAX_SAVED_SHARE = 0.99
+#: A finding that saves a smaller share of the time is minor: a ladder could not show its gain.
+MIN_GAIN_SHARE = 0.02
+_EDITED_COMMAND = "THE EDITED COMMAND"
+_EXAMPLE_SCRIPT = ("--", "python", "YOUR_SCRIPT.py")
 
 
 @dataclasses.dataclass(frozen=True)
 class Subject:
-    """The training that was traced, as far as it is known."""
+    """What is known about the training that was traced."""
 
-    #: What `ladder` needs to run it.
-    arguments: Sequence[str] = _SCRIPT
+    #: The command-line arguments with which `ladder` can run this training.
+    arguments: Sequence[str] = _EXAMPLE_SCRIPT
     #: Optimizations that are on already, or cannot run.
     ruled_out: Collection[str] = ()
-    #: What the proof must stand on.
+    #: The optimizations that the training ran with. A suggested command keeps them on.
     stack: Sequence[str] = ()
-    #: The names of the integrations that took part in it.
+    #: The names of the integrations that were active in the training.
     frameworks: Sequence[str] = ()
 
 
 class Live(Protocol):
-    """What a running training has shown beyond its traces."""
+    """The data that a live profile has in addition to its traces."""
 
-    def plain(self, timeline: Timeline) -> UnprofiledSteps | None: ...
+    def unprofiled_steps(self, timeline: Timeline) -> UnprofiledSteps | None: ...
 
     def node_of(self, rank: int) -> str: ...
 
     def add_to(self, profile: Profile) -> dict[str, Any]:
-        """Returns more fields for the result."""
+        """Add the live data to `profile`, and return more fields for the result."""
 
 
-def _own_ms(profile: Profile) -> float:
+def _work_ms(profile: Profile) -> float:
+    """Return the step time without the wait for other ranks."""
     return profile.step_ms - profile.communication_wait_ms
 
 
-def _doubts(summary: Summary) -> list[str]:
+def _trace_warnings(summary: Summary) -> list[str]:
     figures = summary.figures
     if summary.lacks_device:
         return [
-            "It ran on an accelerator, but has no CUDA or ROCm kernels, so nothing is diagnosed. "
-            "On those, record with ProfilerActivity.CUDA."
+            "The training ran on an accelerator, but the trace has no CUDA or ROCm kernels, so "
+            "nothing is diagnosed. On a CUDA or ROCm GPU, record with ProfilerActivity.CUDA."
         ]
     if summary.is_too_short:
         return ["The trace is too short to judge. Record at least 3 whole steps."]
-    unmarked = "The trace has no marked steps, so figures are of all of it. Call profiler.step()."
-    doubts = [] if figures.steps else [unmarked]
+    unmarked = (
+        "The trace has no marked steps, so the figures cover all of it. Call profiler.step()."
+    )
+    warnings = [] if figures.steps else [unmarked]
     if summary.is_start_up:
         return [
-            *doubts,
-            "It looks like start-up only, so nothing is diagnosed. Record later steps.",
+            *warnings,
+            "The trace seems to cover only start-up, so nothing is diagnosed. Record later steps.",
         ]
     if summary.skipped_steps:
-        doubts.append(f"Left out as start-up: the first {summary.skipped_steps} of the steps.")
+        warnings.append(f"The figures leave out {plural(summary.skipped_steps, 'start-up step')}.")
     if figures.step_ms and figures.step_ms.count == 1:
-        doubts.append("It is short: one step may not be typical. Record at least 3.")
+        warnings.append("The trace has only one step, which may not be typical. Record at least 3.")
     if not summary.is_training:
-        doubts.append("It has no backward pass: it is inference, or only a part of a step.")
-    return doubts
+        warnings.append("The trace has no backward pass: it shows inference, or part of a step.")
+    return warnings
 
 
-def _proof(finding: Finding, names: Sequence[str], subject: Subject) -> str | None:
-    """The command that would show the gain."""
+def _proof_command(finding: Finding, names: Sequence[str], subject: Subject) -> str | None:
+    """Return the command that would measure the finding's gain, if there is one."""
     arguments = list(subject.arguments)
     if names and not finding.variables:
-        # They may be rivals, which a plain ladder would refuse.
-        how = ["search"] if subject.stack else ["ladder", "--each"]
-        how = how if len(names) > 1 else ["ladder"]
+        # The optimizations may conflict, and a ladder without --each would refuse that.
+        subcommand = ["search"] if subject.stack else ["ladder", "--each"]
+        subcommand = subcommand if len(names) > 1 else ["ladder"]
         opt = ",".join([*subject.stack, *names])
-        return shlex.join(["perfadvisor", *how, "--opt", opt, *arguments])
+        return shlex.join(["perfadvisor", *subcommand, "--opt", opt, *arguments])
     command = arguments[arguments.index("--") + 1 :] if "--" in arguments else []
-    if command and finding.is_outside_step:  # which a race leaves out
-        return shlex.join(["perfadvisor", "verify", "--candidate", _EDITED, "--", *command])
+    # A benchmark does not time work outside the step, but `verify` times whole runs.
+    if command and finding.is_outside_step:
+        return shlex.join(["perfadvisor", "verify", "--candidate", _EDITED_COMMAND, "--", *command])
     if command:
-        # A race pins the allocator on both sides, so there the baseline has to unset that.
+        # A benchmark sets the allocator's variables for both commands, so the baseline must unset
+        # them.
         unset = [word for name in finding.variables for word in ("-u", name)]
-        given = [f"{name}={value}" for name, value in finding.variables.items()]
-        before = shlex.join(["env", *unset, *command] if unset else command)
-        after = shlex.join(["env", *given, *command]) if given else _EDITED
-        return shlex.join(["perfadvisor", "compare", "--baseline", before, "--candidate", after])
+        assignments = [f"{name}={value}" for name, value in finding.variables.items()]
+        baseline = shlex.join(["env", *unset, *command] if unset else command)
+        candidate = shlex.join(["env", *assignments, *command]) if assignments else _EDITED_COMMAND
+        return shlex.join(
+            ["perfadvisor", "compare", "--baseline", baseline, "--candidate", candidate]
+        )
     if not finding.variables:
         return None
     run = shlex.join(["perfadvisor", "run", *arguments, "--json"])
-    given = [f"{name}={shlex.quote(value)}" for name, value in finding.variables.items()]
-    return f"{run} a.json; {' '.join(given)} {run} b.json; perfadvisor compare a.json b.json"
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in finding.variables.items()]
+    return f"{run} a.json; {' '.join(assignments)} {run} b.json; perfadvisor compare a.json b.json"
 
 
 def _remedies(finding: Finding, subject: Subject) -> list[str]:
-    """What the training's frameworks offer for it."""
-    own = (each.remedies for each in integrations() if each.name in subject.frameworks)
-    found = (remedies.get(name, "") for remedies in own for name in finding.optimizations)
-    return [each for each in found if each not in str(finding.edit)]
+    """Return the fixes that the training's frameworks offer, unless the edit has them already."""
+    tables = (
+        integration.remedies
+        for integration in integrations()
+        if integration.name in subject.frameworks
+    )
+    fixes = (remedies.get(name, "") for remedies in tables for name in finding.optimizations)
+    return [fix for fix in fixes if fix not in str(finding.edit)]
 
 
 def _recommend(finding: Finding, judged: Summary, subject: Subject) -> Recommendation | None:
@@ -119,9 +131,10 @@ def _recommend(finding: Finding, judged: Summary, subject: Subject) -> Recommend
     if finding.optimizations and not names and not finding.edit:
         return None
     step_ms = judged.profile.step_ms
-    outside_ms = sum(each.ms_a_step for each in judged.profile.outside)
-    run_ms, most = step_ms + outside_ms, outside_ms if finding.is_outside_step else step_ms
-    saving = min(max(0.0, finding.saving_ms), _MOST_OF_A_STEP * most)
+    outside_ms = sum(work.ms_a_step for work in judged.profile.outside)
+    run_ms = step_ms + outside_ms
+    affected_ms = outside_ms if finding.is_outside_step else step_ms
+    saving = min(max(0.0, finding.saving_ms), _MAX_SAVED_SHARE * affected_ms)
     return Recommendation(
         id=str(finding.id),
         title=str(finding.title),
@@ -134,35 +147,43 @@ def _recommend(finding: Finding, judged: Summary, subject: Subject) -> Recommend
         max_step_speedup=None if finding.is_outside_step else step_ms / (step_ms - saving),
         optimizations=names,
         edit="; ".join(filter(None, [str(finding.edit), *_remedies(finding, subject)])) or None,
-        command=_proof(finding, names, subject) if judged.is_training else None,
+        command=_proof_command(finding, names, subject) if judged.is_training else None,
     )
 
 
 def _number_ranks(summaries: list[Summary], warn: Callable[[str], None]) -> bool:
-    """Returns whether these are the ranks of one run."""
-    if not all(each.has_own_rank for each in summaries):
-        for number, each in enumerate(summaries):
-            each.figures.rank = each.profile.rank = number
-    summaries.sort(key=lambda each: each.profile.rank)
-    latest = {each.profile.rank: each for each in summaries}
+    """Sort the summaries by rank in place, and return whether they are the ranks of one run.
+
+    If any trace lacks a rank, all are numbered in order. Only the last trace of a rank is kept.
+    """
+    if not all(summary.has_own_rank for summary in summaries):
+        for number, summary in enumerate(summaries):
+            summary.figures.rank = summary.profile.rank = number
+    summaries.sort(key=lambda summary: summary.profile.rank)
+    latest = {summary.profile.rank: summary for summary in summaries}
     if 1 < len(latest) < len(summaries):  # a schedule that repeats writes a file for each cycle
         warn("Some ranks have several traces. The last of each is used.")
         summaries[:] = latest.values()
-    alike = {(each.profile.world_size, *each.already_on) for each in summaries}
-    talk = any(each.profile.communication_wait_ms or each.has_own_rank for each in summaries)
-    is_one_capture = len({each.figures.source for each in summaries}) == 1
-    is_one_run = len(latest) == len(summaries) and len(alike) == 1 and (talk or is_one_capture)
+    setups = {(summary.profile.world_size, *summary.already_on) for summary in summaries}
+    is_distributed = any(
+        summary.profile.communication_wait_ms or summary.has_own_rank for summary in summaries
+    )
+    is_one_capture = len({summary.figures.source for summary in summaries}) == 1
+    is_one_run = (
+        len(latest) == len(summaries) and len(setups) == 1 and (is_distributed or is_one_capture)
+    )
     if len(summaries) > 1 and not is_one_run:
-        warn("These do not show as the ranks of one run. The advice is for the slowest of them.")
+        warn("These traces do not look like the ranks of one run. The advice is for the slowest.")
     return is_one_run
 
 
 def _straggler(judged: Profile) -> int | None:
-    others = [_own_ms(each) for each in judged.ranks if each is not judged]
-    behind = (
-        others and _own_ms(judged) - statistics.median(others) > STRAGGLER_SHARE * judged.step_ms
+    others_ms = [_work_ms(rank) for rank in judged.ranks if rank is not judged]
+    is_behind = (
+        others_ms
+        and _work_ms(judged) - statistics.median(others_ms) > STRAGGLER_SHARE * judged.step_ms
     )
-    return judged.rank if behind else None
+    return judged.rank if is_behind else None
 
 
 def advise_on(
@@ -172,52 +193,56 @@ def advise_on(
     warnings: list[str],
     live: Live | None = None,
 ) -> AdviseResult:
-    """Readers add to `warnings` as they go."""
-    summaries = [summarise(each, live.plain(each) if live else None) for each in timelines]
+    """Return the advice on these timelines.
+
+    `timelines` may be lazy, and its readers may append to `warnings` while it is consumed.
+    """
+    summaries = [
+        summarise(timeline, live.unprofiled_steps(timeline) if live else None)
+        for timeline in timelines
+    ]
     is_one_run = _number_ranks(summaries, warnings.append)
     for summary in summaries:
         summary.profile.node = live.node_of(summary.profile.rank) if live else ""
         summary.figures.node = summary.profile.node or None
-    fit = [each for each in summaries if each.is_fit]
+    usable = [summary for summary in summaries if summary.can_be_diagnosed]
     # The others wait for the rank with the most work of its own, so that is the one to speed up.
-    judged = max(fit or summaries, key=lambda each: _own_ms(each.profile))
+    judged = max(usable or summaries, key=lambda summary: _work_ms(summary.profile))
     profile = judged.profile
-    profile.ranks = [each.profile for each in fit] if is_one_run else [profile]
+    profile.ranks = [summary.profile for summary in usable] if is_one_run else [profile]
     profile.straggler = _straggler(profile)
-    more = live.add_to(profile) if live and fit else {}
-    found: dict[str, list[Recommendation]] = {
+    extra_fields = live.add_to(profile) if live and usable else {}
+    recommendations: dict[str, list[Recommendation]] = {
         "findings": [],
         "minor_findings": [],
         "gpu_findings": [],
     }
-    for finding in apply_rules(rules, profile, warnings.append) if fit else []:
-        if each := _recommend(finding, judged, subject):
-            kind = (
-                "findings"
-                if 1 - 1 / (each.likely_speedup or 1) >= LEAST_SHARE
-                else "minor_findings"
-            )
-            found["gpu_findings" if finding.only_on_gpu else kind].append(each)
-    more |= found
+    findings = apply_rules(rules, profile, warnings.append) if usable else []
+    for finding in findings:
+        if recommendation := _recommend(finding, judged, subject):
+            saved_share = 1 - 1 / (recommendation.likely_speedup or 1)
+            kind = "findings" if saved_share >= MIN_GAIN_SHARE else "minor_findings"
+            recommendations["gpu_findings" if finding.only_on_gpu else kind].append(recommendation)
+    extra_fields |= recommendations
     figures, count = judged.figures, len(summaries)
     return AdviseResult(
         environment=Environment(
             device=profile.device,
             ranks=max(count if is_one_run else 1, profile.world_size),
-            gpus=[each.gpu_name for each in summaries if each.gpu_name],
+            gpus=[summary.gpu_name for summary in summaries if summary.gpu_name],
             perfadvisor=__version__,
         ),
-        settings={"traces": list(dict.fromkeys(each.figures.source for each in summaries))},
-        warnings=[*warnings, *_doubts(judged)],
-        diagnosed=bool(fit),
+        settings={"traces": list(dict.fromkeys(summary.figures.source for summary in summaries))},
+        warnings=[*warnings, *_trace_warnings(judged)],
+        diagnosed=bool(usable),
         steps=figures.steps,
         step_ms=figures.step_ms.mean if figures.step_ms else None,
         phases_ms=figures.phases_ms,
         loader_wait_percent=figures.loader_wait_percent,
-        gpu=GpuFigures.over([each.figures.gpu for each in summaries if each.figures.gpu]),
+        gpu=GpuFigures.over([summary.figures.gpu for summary in summaries if summary.figures.gpu]),
         judged=summaries.index(judged),
         straggler=profile.straggler,
         profiled_step_ms=judged.profiled_step_ms if live else None,
-        ranks=[each.figures for each in summaries],
-        **more,
+        ranks=[summary.figures for summary in summaries],
+        **extra_fields,
     )

@@ -1,4 +1,4 @@
-"""Tells a trace's kinds of communication apart."""
+"""Splits a trace's communication by the kind of collective."""
 
 from perfadvisor.advisor.spans import Spans
 from perfadvisor.advisor.timeline import Kind, Timeline, spans
@@ -10,7 +10,7 @@ _PATTERNS = {
     "all-to-all": "all_?to_?all|send_?recv",
     "broadcast": "broadcast",
 }
-#: gloo has no reduce-scatter of its own: it runs an all-reduce while one of these waits.
+#: gloo has no reduce-scatter. An all-reduce that starts inside one of these events stands for one.
 _SCATTERING = r"^FSDP::post_backward_reduce|^c10d::.*reduce_scatter|^_c10d_functional::reduce_scat"
 
 
@@ -24,8 +24,8 @@ def by_collective(timeline: Timeline) -> dict[str, Spans]:
         name: timeline.on_host(rf"(?i)^(gloo|mpi|ucc):.*({pattern})")
         for name, pattern in _PATTERNS.items()
     }
-    reducing = events["all-reduce"]
-    is_scattering = spans(timeline.on_host(_SCATTERING)).contains(reducing["start"])
-    found = {name: spans(own) for name, own in events.items()}
-    found["reduce-scatter"] |= spans(reducing[is_scattering])
-    return found | {"all-reduce": spans(reducing[~is_scattering])}
+    all_reduces = events["all-reduce"]
+    is_scattering = spans(timeline.on_host(_SCATTERING)).contains(all_reduces["start"])
+    by_name = {name: spans(matching) for name, matching in events.items()}
+    by_name["reduce-scatter"] |= spans(all_reduces[is_scattering])
+    return by_name | {"all-reduce": spans(all_reduces[~is_scattering])}

@@ -17,7 +17,7 @@ from perfadvisor.advisor.timeline import MAX_BYTES, Builder, Kind, Timeline
 from perfadvisor.errors import BadInput
 
 BLOCK_BYTES = 2**20
-#: No event, and nothing before or after the events, is anywhere near this long.
+#: Limits on the text before the events, and on one event. Real traces stay far below both.
 MAX_HEAD_BYTES, MAX_PIECE_BYTES = 2**23, 2**26
 _KINDS = {
     "kernel": Kind.KERNEL,
@@ -72,14 +72,15 @@ _decode_events = msgspec.json.Decoder(list[_Event], strict=False).decode
 
 
 class NotATrace(BadInput):
-    """In a folder, such a file is passed over."""
+    """The file is something other than a trace. In a folder, it is skipped with a warning."""
 
 
 class _EndsEarly(Exception):
-    """The JSON is sound so far, but is not one whole value."""
+    """The JSON is valid so far, but is not one complete value."""
 
 
 def _link(arguments: _Arguments) -> int:
+    """Return the id that links a GPU call to its kernel, or an operator to its backward, or 0."""
     has_sequence = isinstance(arguments.sequence, int)
     return arguments.correlation or (arguments.sequence + 1 if has_sequence else 0)
 
@@ -93,15 +94,15 @@ class _Reader:
         self._bytes_read = 0
         self._categories: set[str | None] = set()
 
-    def _more(self, held: int) -> bytes:
-        """As much again as is held, so that a long piece is not searched over and over."""
-        block = self._file.read(max(BLOCK_BYTES, held))
+    def _read_block(self, buffered_bytes: int) -> bytes:
+        """Read at least as much as is buffered, so that a long event is not searched many times."""
+        block = self._file.read(max(BLOCK_BYTES, buffered_bytes))
         self._bytes_read += len(block)
         if self._bytes_read > MAX_BYTES:
             raise too_large(self._path, "unpacks to")
         return block
 
-    def _take(self, events: list[_Event]) -> None:
+    def _add_events(self, events: list[_Event]) -> None:
         names, threads = self._builder.names, self._builder.threads
         kept = [e for e in events if e.ph == "X" and e.cat in _KINDS and e.ts is not None]
         links = ((e.args and e.args.correlation) or 0 for e in kept)
@@ -118,22 +119,29 @@ class _Reader:
             kernels = (e for e in kept if _KINDS[e.cat or ""] == Kind.KERNEL and e.args)
             self._device = next((e.args.device for e in kernels if e.args), None)
 
-    def _take_whole_events(self, held: bytes, read_beyond: int) -> bytes:
-        """Returns the rest. A cut is known to lie between two events if what precedes it parses."""
-        near_end = len(held) * 63 // 64 - 2000
-        likely, possible = (list(each.finditer(held, near_end)) for each in _BETWEEN_EVENTS)
+    def _add_whole_events(self, buffer: bytes, read_beyond: int) -> bytes:
+        """Add the complete events at the start of `buffer`, and return the rest.
+
+        A pattern suggests where to cut. The cut lies between two events if the text before it
+        parses.
+        """
+        near_end = len(buffer) * 63 // 64 - 2000
+        likely, possible = (list(pattern.finditer(buffer, near_end)) for pattern in _BETWEEN_EVENTS)
         cuts = possible[-2:] + likely[-3:]
         for cut in reversed(cuts):
-            piece = b"[" + held[: cut.start() + 1] + b"]"
+            piece = b"[" + buffer[: cut.start() + 1] + b"]"
             try:
-                self._take(self._parse(piece, _decode_events, 1 + len(held) + read_beyond))
-                return held[cut.end() :]
+                self._add_events(self._parse(piece, _decode_events, 1 + len(buffer) + read_beyond))
+                return buffer[cut.end() :]
             except _EndsEarly:
                 continue
-        return held
+        return buffer
 
     def _parse(self, content: bytes, decode: Callable[[bytes], Any], from_end: int) -> Any:
-        """`content` began `from_end` bytes before the end of what has been read."""
+        """Decode `content`, and repair it if needed.
+
+        It starts `from_end` bytes before the end of what has been read, which locates an error.
+        """
         try:
             try:
                 return decode(content)
@@ -141,61 +149,66 @@ class _Reader:
                 raise
             except (msgspec.DecodeError, UnicodeError) as error:
                 if decode is _decode_events and re.search("truncated|trailing char", str(error)):
-                    raise _EndsEarly from None  # a false cut, which repairing could make parse
+                    # The cut was inside an event. A repair could make it parse, and hide that.
+                    raise _EndsEarly from None
                 return decode(repaired := repair(content))
         except msgspec.ValidationError as error:
             raise NotATrace(f"{self._path} is not a trace ({error}). {_ADVICE}") from None
         except msgspec.DecodeError as error:
-            at = re.search(r"\(byte (\d+)\)", str(error))
+            position = re.search(r"\(byte (\d+)\)", str(error))
             is_a_cut = decode is _decode_events
-            if not at or (
-                is_a_cut and (int(at[1]) > len(repaired) - 3 or "trailing char" in str(error))
+            if not position or (
+                is_a_cut and (int(position[1]) > len(repaired) - 3 or "trailing char" in str(error))
             ):
                 raise _EndsEarly from None
-            byte = max(0, self._bytes_read - from_end + int(at[1]))
+            byte = max(0, self._bytes_read - from_end + int(position[1]))
             problem = f"{self._path} is not valid JSON near byte {byte:,}. {KNOWN_CAUSE}"
             raise BadInput(problem) from None
 
     def _find_events(self) -> tuple[bytes, bytes]:
-        """What precedes the first event, and what has been read from there on."""
-        held = self._more(0).removeprefix(codecs.BOM_UTF8)
-        if not held.strip() and len(held) < BLOCK_BYTES:
+        """Return the text before the first event, and what has been read after it."""
+        buffer = self._read_block(0)
+        if not buffer.strip() and len(buffer) < BLOCK_BYTES:
             raise BadInput(f"{self._path} is empty. Did the profiler stop before it could write?")
-        if held[257:262] == b"ustar" or held.startswith(b"PK"):
+        if buffer[257:262] == b"ustar" or buffer.startswith(b"PK"):
             raise NotATrace(f"{self._path} is an archive. Unpack it, and give the traces in it.")
-        while not (held.lstrip()[:1] in b"{[" and (begin := _EVENTS_BEGIN.search(held))):
-            block = self._more(len(held)) if held.lstrip()[:1] == b"{" else b""
-            if not block and b'"schemaVersion"' in held[:100]:
+        while not (buffer.lstrip()[:1] in b"{[" and (begin := _EVENTS_BEGIN.search(buffer))):
+            block = self._read_block(len(buffer)) if buffer.lstrip()[:1] == b"{" else b""
+            if not block and b'"schemaVersion"' in buffer[:100]:
                 raise _cut_off(self._path)
-            if not block or len(held) > MAX_HEAD_BYTES:
+            if not block or len(buffer) > MAX_HEAD_BYTES:
                 raise NotATrace(f"{self._path} is not a trace: it has no traceEvents. {_ADVICE}")
-            held += block
-        return held[: begin.end()], held[begin.end() :]
+            buffer += block
+        return buffer[: begin.end()], buffer[begin.end() :]
 
     def read(self) -> Timeline:
-        head, held = self._find_events()
-        while block := self._more(len(held)):
-            held = self._take_whole_events(held, len(block)) + block
-            if len(held) > MAX_PIECE_BYTES:
+        head, buffer = self._find_events()
+        while block := self._read_block(len(buffer)):
+            buffer = self._add_whole_events(buffer, len(block)) + block
+            if len(buffer) > MAX_PIECE_BYTES:
                 raise NotATrace(f"{self._path} has over {MAX_PIECE_BYTES >> 20} MiB in one event.")
         try:
-            document = self._parse(head + held, _decode, len(head + held))
+            document = self._parse(head + buffer, _decode, len(head + buffer))
         except _EndsEarly:
             raise _cut_off(self._path) from None
-        self._take(document if isinstance(document, list) else document.trace_events)
+        self._add_events(document if isinstance(document, list) else document.trace_events)
         timeline = self._builder.finish(self._path.name)
         if not len(timeline.events):
             raise NotATrace(f"{self._path} has no operator, range or GPU event in it. {_ADVICE}")
         timeline.has_other_accelerator = any(
-            each.endswith("_runtime") and each not in _KINDS for each in self._categories if each
+            category.endswith("_runtime") and category not in _KINDS
+            for category in self._categories
+            if category
         )
-        timeline.allocations = sorted((t - timeline.origin, n, g) for t, n, g in self._allocations)
+        timeline.allocations = sorted(
+            (time - timeline.origin, size, on_gpu) for time, size, on_gpu in self._allocations
+        )
         if isinstance(document, _Document):
-            _add_facts(timeline, document, self._device)
+            _add_metadata(timeline, document, self._device)
         return timeline
 
 
-def _add_facts(timeline: Timeline, document: _Document, device: Any) -> None:
+def _add_metadata(timeline: Timeline, document: _Document, device: Any) -> None:
     rank, size = map((document.distributed_info or {}).get, ("rank", "world_size"))
     if isinstance(rank, int) and isinstance(size, int):
         timeline.rank, timeline.world_size = rank, size
@@ -213,16 +226,18 @@ def too_large(path: Path, how: str) -> BadInput:
 
 
 def read_kineto(path: Path, is_packed: bool, for_lines: bool = False) -> Timeline:
-    """`for_lines` adds the allocations, and joins each operator to its backward."""
+    """Read a trace. `for_lines` also reads allocations, and links operators to their backward."""
     try:
         with (gzip.open if is_packed else open)(path, "rb") as file:
-            encoding, text = json.detect_encoding(file.peek(4)[:4]), file  # type: ignore[attr-defined]
-            if not encoding.startswith("utf-8"):  # as PowerShell redirects
-                text = codecs.EncodedFile(file, "utf-8", encoding, "replace")  # type: ignore[assignment,arg-type]
-            return _Reader(path, text, for_lines).read()  # type: ignore[arg-type]
+            # The parser takes only UTF-8 without a BOM, and PowerShell saves files as UTF-16.
+            encoding = json.detect_encoding(file.peek(4))  # type: ignore[attr-defined]
+            utf8 = codecs.EncodedFile(file, "utf-8", encoding, "replace")  # type: ignore[arg-type]
+            return _Reader(path, utf8, for_lines).read()  # type: ignore[arg-type]
     except EOFError:
         raise _cut_off(path) from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise BadInput(f"{path} is a damaged gzip file ({error}). Copy it again.") from None
     except (RecursionError, OverflowError):
-        raise NotATrace(f"{path} is nested too deeply, or has absurd numbers. {_ADVICE}") from None
+        raise NotATrace(
+            f"{path} is nested too deeply, or has too large a number. {_ADVICE}"
+        ) from None

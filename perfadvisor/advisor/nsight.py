@@ -14,7 +14,7 @@ from perfadvisor.errors import BadInput
 _KERNELS, _RANGES = "CUPTI_ACTIVITY_KIND_KERNEL", "NVTX_EVENTS"
 _GRAPHS = "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
 _NAMED = "(SELECT value FROM StringIds WHERE id = {})"
-# Spelt as the PyTorch profiler does. The numbers are CUPTI's.
+# This SQL names a copy as the PyTorch profiler does. The numbers are CUPTI's.
 _COPY_NAME = """'Memcpy ' || CASE copyKind WHEN 1 THEN 'HtoD' WHEN 2 THEN 'DtoH' WHEN 8 THEN 'DtoD'
     WHEN 10 THEN 'PtoP' ELSE 'other' END
     || CASE WHEN copyKind IN (1, 2) AND 0 IN (srcKind, dstKind) THEN ' (Pageable)' ELSE '' END"""
@@ -27,13 +27,13 @@ _TABLES = {
     "CUPTI_ACTIVITY_KIND_RUNTIME": (Kind.CALL, _NAMED.format("nameId"), "globalTid"),
     _RANGES: (Kind.RANGE, f"coalesce(text, {_NAMED.format('textId')})", "globalTid"),
 }
-# emit_nvtx numbers each operator, and each call has its version at the end.
+# emit_nvtx appends numbers to an operator's name, and a CUDA call's name ends in its version.
 _SUFFIX = re.compile(r", (?:op_id|seq|sizes|stashed seq) = .*|_v\d+$", re.DOTALL)
 _IS_OPERATOR = re.compile(r", (?:op_id|seq|stashed seq) = |^aten::")
 
 
-def _whole(database: sqlite3.Connection, table: str) -> str:
-    """The table, with a stand-in for each column that this version of nsys does not write."""
+def _full_table(database: sqlite3.Connection, table: str) -> str:
+    """Return SQL for the table, with a stand-in for each column that this nsys version lacks."""
     present = {row[1] for row in database.execute(f"PRAGMA table_info({table})")}
     placeholders = dict.fromkeys(("text", "textId", "srcKind", "dstKind", "correlationId"), "NULL")
     if "deviceId" in present:
@@ -55,7 +55,7 @@ def _read_process(
         rows = database.execute(
             f"""SELECT coalesce({naming}, ''), {owner}, start / 1e3, (end - start) / 1e3,
                 {0 if table == _RANGES else "coalesce(correlationId, 0)"}
-                FROM {_whole(database, table)} WHERE {owner} >> 24 = ? AND end IS NOT NULL""",
+                FROM {_full_table(database, table)} WHERE {owner} >> 24 = ? AND end IS NOT NULL""",
             [process],
         )
         builder.add(
@@ -71,18 +71,18 @@ def _read_process(
 
 
 def _processes(database: sqlite3.Connection, tables: set[str]) -> list[int]:
-    """Those that used a GPU, in the order of their GPUs; or else those that have NVTX ranges."""
-    found = [
+    """Return the processes that used a GPU, in GPU order, or else those with NVTX ranges."""
+    rows = [
         row
         for table in sorted(tables & {_KERNELS, _GRAPHS})
         for row in database.execute(
-            f"SELECT min(deviceId), globalPid >> 24 FROM {_whole(database, table)} GROUP BY 2"
+            f"SELECT min(deviceId), globalPid >> 24 FROM {_full_table(database, table)} GROUP BY 2"
         )
     ]
-    if not found and _RANGES in tables:
+    if not rows and _RANGES in tables:
         query = f"SELECT DISTINCT 0, globalTid >> 24 FROM {_RANGES} WHERE end IS NOT NULL"
-        found = database.execute(query).fetchall()
-    return list(dict.fromkeys(process for _, process in sorted(r for r in found if None not in r)))
+        rows = database.execute(query).fetchall()
+    return list(dict.fromkeys(process for _, process in sorted(r for r in rows if None not in r)))
 
 
 def read_nsight(path: Path, name: str) -> Iterator[Timeline]:
@@ -98,6 +98,7 @@ def read_nsight(path: Path, name: str) -> Iterator[Timeline]:
                     f"{_KERNELS} or {_RANGES}. Record with nsys profile --trace=cuda,nvtx."
                 )
             gpu = None
+            # The GPU's name is only a label, and an export may lack its table or its row.
             with contextlib.suppress(sqlite3.OperationalError, TypeError):
                 [gpu] = database.execute("SELECT name FROM TARGET_INFO_GPU").fetchone()
             for process in processes:
@@ -111,13 +112,13 @@ def read_nsight(path: Path, name: str) -> Iterator[Timeline]:
 
 
 def read_report(path: Path) -> Iterator[Timeline]:
-    """A .nsys-rep is a closed format, so nsys itself exports it."""
+    """Read a .nsys-rep file. Its format is closed, so nsys must export it to SQLite first."""
     from perfadvisor.process.scratch import Scratch
 
     if not (nsys := shutil.which("nsys")):
         raise BadInput(
             f"reading {path} needs nsys, which is not on PATH. Install Nsight Systems, or run "
-            "`nsys export --type sqlite` where it is, and give that file."
+            "`nsys export --type sqlite` on a machine that has it, and give the exported file."
         )
     with Scratch() as scratch:
         export, log = scratch.folder / "export.sqlite", scratch.folder / "log"
@@ -127,6 +128,8 @@ def read_report(path: Path) -> Iterator[Timeline]:
         while (code := tree.exit_code(wait_seconds=1)) is None:
             pass
         if code or not export.exists():
-            said = " ".join(log.read_text(errors="replace").split())[-200:]
-            raise BadInput(f"nsys cannot export {path} ({said}). It may be cut off, or too new.")
+            log_tail = " ".join(log.read_text(errors="replace").split())[-200:]
+            raise BadInput(
+                f"nsys cannot export {path} ({log_tail}). It may be cut off, or too new."
+            )
         yield from read_nsight(export, path.name)

@@ -17,7 +17,7 @@ GROUP = "perfadvisor.rules"
 
 def rule_locations(files: Sequence[Path]) -> list[str]:
     locations = [entry.module for entry in importlib.metadata.entry_points(group=GROUP)]
-    # A file with an optimization alone would import torch.
+    # Skip files that have no rule: loading one that only has an optimization would import torch.
     paths = [plugin.location for plugin in file_plugins(files)]
     locations += [path for path in paths if b"perfadvisor_advise" in Path(path).read_bytes()]
     return list(dict.fromkeys(locations))
@@ -28,16 +28,17 @@ def likely_ms(finding: Finding) -> float:
 
 
 def _checked(finding: object) -> Finding:
+    """Validate what a rule returned, and fill in the source text of the line that it names."""
     if not isinstance(finding, Finding) or not math.isfinite(
         finding.saving_ms + likely_ms(finding)
     ):
         raise TypeError("it must return None, or a Finding with a finite saving_ms")
     if isinstance(finding.optimizations, str):
-        raise TypeError("its optimizations must be a list of names")
+        raise TypeError("Finding.optimizations must be a list of names")
     if finding.where is None:
         return finding
     if not isinstance(where := finding.where, Where):
-        raise TypeError("its where must be a Where")
+        raise TypeError("Finding.where must be a Where")
     if where.text or where.cell:
         return finding
     return dataclasses.replace(finding, where=place(str(where.file), int(where.line)))
@@ -46,13 +47,15 @@ def _checked(finding: object) -> Finding:
 def apply_rules(
     locations: Sequence[str], profile: Profile, warn: Callable[[str], None]
 ) -> list[Finding]:
-    """The most valuable first. A broken rule costs only its own findings."""
+    """Return all findings, the most valuable first. A rule that fails only causes a warning."""
     findings = []
     for location in locations:
         try:
-            given = Plugin(location).call("advise", profile=profile)
-            own = given if isinstance(given, list) else [] if given is None else [given]
-            findings += list(map(_checked, own))
+            returned = Plugin(location).call("advise", profile=profile)
+            if returned is not None:
+                findings += list(
+                    map(_checked, returned if isinstance(returned, list) else [returned])
+                )
         except (Exception, SystemExit) as error:
             warn(f"The rule {Path(location).name} failed: {describe_error(error)}")
     return sorted(findings, key=lambda finding: -likely_ms(finding))

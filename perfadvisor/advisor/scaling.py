@@ -1,4 +1,4 @@
-"""Takes the profiler's own cost out of a profile, by steps that were timed without it."""
+"""Removes the profiler's overhead from a profile, using steps that were timed without it."""
 
 from dataclasses import dataclass, replace
 
@@ -9,9 +9,9 @@ from perfadvisor.findings import Profile
 
 #: Recording an operator costs about as much as this many calls of a line tracer.
 OPERATOR_EVENTS = 4
-#: No such call costs more. What is slower beyond that is the machine, and is so for all alike.
-_MOST_MS_AN_EVENT = 0.002
-_MOST_OF_AN_ITEM = 0.8
+#: One tracer call costs at most this. Any further slowdown is the machine's, and affects all alike.
+_MAX_MS_PER_EVENT = 0.002
+_MAX_OVERHEAD_SHARE = 0.8
 
 
 @dataclass
@@ -23,51 +23,55 @@ class UnprofiledSteps:
 
 
 def discounted(ms: Times, events: Times, total: float) -> Times:
-    """Adds up to `total`. Time is taken first from whatever was recorded most often."""
-    each = min(_MOST_MS_AN_EVENT, max(0.0, ms.sum() - total) / (events.sum() or 1))
-    left = ms - np.minimum(_MOST_OF_AN_ITEM * ms, each * events)
-    return np.asarray(left * total / (left.sum() or 1))
+    """Scale the times in `ms` to add up to `total`.
+
+    The overhead is subtracted first, in proportion to each item's number of recorded `events`.
+    """
+    ms_per_event = min(_MAX_MS_PER_EVENT, max(0.0, ms.sum() - total) / (events.sum() or 1))
+    remaining = ms - np.minimum(_MAX_OVERHEAD_SHARE * ms, ms_per_event * events)
+    return np.asarray(remaining * total / (remaining.sum() or 1))
 
 
 def _scale_operators(profile: Profile, phases: dict[str, float]) -> None:
     activities = list(profile.activities)
-    for phase, traced in profile.phases_ms.items():
-        own = [n for n, a in enumerate(activities) if (a.kind, a.phase) == ("operator", phase)]
+    for phase, traced_ms in profile.phases_ms.items():
+        indices = [n for n, a in enumerate(activities) if (a.kind, a.phase) == ("operator", phase)]
         ms, counts = (
-            np.array([getattr(activities[n], key) for n in own]) for key in ("ms", "count")
+            np.array([getattr(activities[n], key) for n in indices]) for key in ("ms", "count")
         )
-        # Half of an operator's cost falls outside it, in the rest of the phase.
-        ms, counts = np.r_[ms, max(0.0, traced - ms.sum())], np.r_[counts, counts.sum()]
+        # Half of the overhead of recording an operator falls outside it, in the rest of the phase.
+        ms, counts = np.r_[ms, max(0.0, traced_ms - ms.sum())], np.r_[counts, counts.sum()]
         scaled = discounted(ms, counts * OPERATOR_EVENTS / 2, phases[phase])
-        for number, each in zip(own, scaled.tolist(), strict=False):
-            activities[number] = replace(activities[number], ms=each)
+        for number, scaled_ms in zip(indices, scaled.tolist(), strict=False):
+            activities[number] = replace(activities[number], ms=scaled_ms)
     profile.activities = activities
 
 
-def scale_to(plain: UnprofiledSteps, profile: Profile) -> None:
-    step_ms = sum(plain.phases_ms.values())
+def scale_to(unprofiled: UnprofiledSteps, profile: Profile) -> None:
+    """Change `profile` in place, so that its times add up to those of the unprofiled steps."""
+    step_ms = sum(unprofiled.phases_ms.values())
     ratio = step_ms / profile.step_ms
     if profile.device == "cpu":
-        phases = dict.fromkeys(profile.phases_ms, 0.0) | plain.phases_ms
+        phases = dict.fromkeys(profile.phases_ms, 0.0) | unprofiled.phases_ms
         profile.loader_wait_ms = phases.get("data", 0.0)
         profile.compute_ms *= ratio
         profile.communication_wait_ms *= ratio
-    else:  # kernels take as long as ever, so the profiler's cost is all in the gaps between them
+    else:  # the profiler does not slow kernels, so its overhead is all in the gaps between them
         phases = {name: ratio * ms for name, ms in profile.phases_ms.items()}
         idle = profile.short_gaps_ms + profile.long_gaps_ms
-        profile.loader_wait_ms = max(profile.loader_wait_ms, plain.phases_ms.get("data", 0.0))
+        profile.loader_wait_ms = max(profile.loader_wait_ms, unprofiled.phases_ms.get("data", 0.0))
         waits = profile.loader_wait_ms + profile.copy_wait_ms + profile.communication_wait_ms
-        kept = min(1.0, max(0.0, step_ms - profile.compute_ms - waits) / (idle or 1))
-        # Any other difference is one of the steps themselves, such as longer batches.
-        profile.compute_ms = max(0.0, step_ms - waits - kept * idle)
-        profile.short_gaps_ms *= kept
-        profile.long_gaps_ms *= kept
+        idle_share = min(1.0, max(0.0, step_ms - profile.compute_ms - waits) / (idle or 1))
+        # Any remaining difference comes from the steps themselves, such as longer batches.
+        profile.compute_ms = max(0.0, step_ms - waits - idle_share * idle)
+        profile.short_gaps_ms *= idle_share
+        profile.long_gaps_ms *= idle_share
         profile.idle_in_phase_ms = {
-            name: profile.loader_wait_ms if name == "data" else kept * ms
+            name: profile.loader_wait_ms if name == "data" else idle_share * ms
             for name, ms in profile.idle_in_phase_ms.items()
         }
     _scale_operators(profile, phases)
     profile.step_ms, profile.phases_ms = step_ms, phases
     profile.compile_ms = min(profile.compile_ms, step_ms)
-    faults = {"page_faults": plain.page_faults, "page_fault_ms": plain.page_fault_ms}
+    faults = {"page_faults": unprofiled.page_faults, "page_fault_ms": unprofiled.page_fault_ms}
     profile.live = {**profile.live, **faults}

@@ -10,13 +10,14 @@ Times = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Spans:
-    """Sorted, and none touches another."""
+    """A set of intervals. They are sorted, and no two overlap or touch."""
 
     starts: Times
     ends: Times
 
     @staticmethod
     def covering(starts: Times, ends: Times) -> "Spans":
+        """Return the union of intervals that may overlap and come in any order."""
         order = np.argsort(starts, kind="stable")
         order = order[ends[order] > starts[order]]
         starts, reach = starts[order], np.maximum.accumulate(ends[order])

@@ -1,4 +1,4 @@
-"""Finds a timeline's steps and phases, and which of the steps are fit to judge."""
+"""Finds a timeline's steps and phases, and leaves out the steps that are start-up."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,14 @@ import numpy as np
 from perfadvisor.advisor.spans import NOTHING, Spans, Times
 from perfadvisor.advisor.timeline import Events, Kind, Timeline, ends, median, spans
 
-#: The first of these that a trace has. Ours comes first, since it is a whole step by construction.
+#: The first pattern that a trace matches marks its steps. perfadvisor's own comes first, since it
+#: always covers a whole step.
 _STEP_NAMES = (
     r"^iteration \d+$",
     r"^ProfilerStep[#*]",
     r"(?i)^(train(ing)?[ _-]?)?(step|iter|iteration|batch)[ _#:=-]*\d*$",
 )
-#: Where two overlap, the earlier one has the time.
+#: Where two phases overlap, the time goes to the one that is listed first.
 _PHASE_NAMES = {
     "data": r"^enumerate\(DataLoader\)|(?i:^\W*(data|data[ _]?load(er|ing)?|load[ _]data)\W*$)",
     "zero_grad": r"^Optimizer\.zero_grad#|^zero_grad$",
@@ -26,19 +27,19 @@ _IN_ORDER = ("data", "zero_grad", "forward", "backward", "optimizer", "compute")
 COMPILING = r"compile_inner|entire_(frame|backward)_compile|\(dynamo_timed\)$"
 _SETTING_UP = r"^(cuda|cu|hip)(Malloc|Free|\w+Alloc|\w+Create|Module(Load|Get)|Library)"
 ALLOCATING = r"^(cuda|cu|hip)(Malloc|Free|MemAlloc|MemFree)"
-#: In a steady run, each step makes at least this share of the most calls that any makes.
+#: Allocation is steady if every step makes this share of the busiest step's allocator calls.
 STEADY_SHARE = 0.8
 #: A launch that takes this long is loading its kernel, if the GPU is idle meanwhile.
 SLOW_LAUNCH_US = 5000
-#: Steady steps spend almost no time setting up; a first step spends most of it so.
+#: A step is start-up if it spends more than this share on setup. Steady steps spend almost none.
 START_UP_SHARE = 0.25
-#: A last step this much shorter than the others is the profiler being stopped.
+#: A last step below this share of the usual length is only the profiler being stopped.
 STUB_SHARE = 0.1
 
 
 @dataclass
 class Steps:
-    #: All that are marked, a stub or a first step too.
+    #: The number of marked steps, including start-up steps and a stub at the end.
     marked: int
     starts: Times
     ends: Times
@@ -50,17 +51,18 @@ class Steps:
 
 
 def launch_times(timeline: Timeline, work: Events) -> Times:
-    """When the host asked for each piece of GPU work; NaN where that is not in the trace."""
+    """Return when the host launched each piece of GPU work, or NaN if the trace does not say."""
     calls = timeline.of(Kind.CALL)
     calls = calls.compress(calls["correlation"] != 0)
     if not len(calls):
         return np.full(len(work), np.nan)
     calls = calls.take(np.argsort(calls["correlation"], kind="stable"))
-    found = calls.take(np.searchsorted(calls["correlation"], work["correlation"]), mode="clip")
-    return np.where(found["correlation"] == work["correlation"], found["start"], np.nan)
+    launches = calls.take(np.searchsorted(calls["correlation"], work["correlation"]), mode="clip")
+    return np.where(launches["correlation"] == work["correlation"], launches["start"], np.nan)
 
 
 def _marks(timeline: Timeline) -> Events:
+    """Return the ranges that mark steps. If any lie in a PROFILE range, return only those."""
     for pattern in _STEP_NAMES:
         if len(marks := timeline.on_host(pattern)):
             marks = marks[marks["thread"] == np.bincount(marks["thread"]).argmax()]
@@ -73,7 +75,7 @@ def _marks(timeline: Timeline) -> Events:
 
 
 def _between_updates(timeline: Timeline) -> Events:
-    """Where nothing marks the steps, each ends with the last optimizer after a backward pass."""
+    """Infer unmarked steps: each ends with the last optimizer step after a backward pass."""
     updates = timeline.on_host(r"^Optimizer\.step#")
     passes = np.searchsorted(timeline.on_host(_PHASE_NAMES["backward"])["start"], ends(updates))
     if passes.any():
@@ -87,9 +89,10 @@ def _between_updates(timeline: Timeline) -> Events:
 
 
 def _with_their_gaps(timeline: Timeline, marks: Events) -> Events:
-    """Our range opens at a step's first call of torch's, but what precedes that is the step's too.
+    """Extend each step back over the gap before it, and drop steps that follow a pause.
 
-    A step that follows a pause, such as a validation, is left out.
+    perfadvisor's range opens at a step's first torch call, but the code before that call belongs to
+    the step too. An unusually long gap is a pause, such as a validation.
     """
     opened = timeline.on_host("^PROFILE$")["start"]
     before = np.r_[opened[0] if len(opened) else marks["start"][0], ends(marks)[:-1]]
@@ -102,15 +105,19 @@ def _with_their_gaps(timeline: Timeline, marks: Events) -> Events:
 
 
 def _setting_up(timeline: Timeline) -> Spans:
+    """Return when the GPU was idle while the host allocated, created handles or loaded kernels."""
     launches = timeline.of(Kind.CALL, named="Launch")
     slow = spans(launches[launches["length"] > SLOW_LAUNCH_US])
     return (spans(timeline.of(Kind.CALL, named=_SETTING_UP)) | slow) - spans(timeline.on_device())
 
 
 def _bounds(timeline: Timeline, marks: Events) -> tuple[Times, Times]:
-    """A step lasts until the next begins, and until the GPU has done what the step launched."""
+    """Return the starts and ends of the steps.
+
+    A step lasts until the next one begins, and until the GPU has finished what the step launched.
+    """
     starts, finishes = marks["start"].copy(), ends(marks)
-    is_followed = starts[1:] - finishes[:-1] < marks["length"][:-1]  # not so across a validation
+    is_followed = starts[1:] - finishes[:-1] < marks["length"][:-1]  # false across a validation
     is_followed &= not timeline.live
     finishes[:-1] = np.where(is_followed, starts[1:], finishes[:-1])
     work = timeline.on_device()
@@ -125,17 +132,23 @@ def _bounds(timeline: Timeline, marks: Events) -> tuple[Times, Times]:
 
 
 def _end_of_earlier_work(work: Events, launched: Times, first_step: float) -> float:
-    """What was launched before the first step, or before the trace began, belongs to no step."""
-    if not (own := launched >= first_step).any():
+    """Return when the GPU finished the work that was launched before the first step.
+
+    That includes work launched before the trace began. None of it belongs to a step.
+    """
+    if not (in_steps := launched >= first_step).any():
         return -np.inf
     is_earlier = (launched < first_step) | (
-        np.isnan(launched) & (work["start"] < work["start"][own].min())
+        np.isnan(launched) & (work["start"] < work["start"][in_steps].min())
     )
     return float(ends(work)[is_earlier].max(initial=-np.inf))
 
 
 def _allocates_steadily(timeline: Timeline, marks: Events) -> bool:
-    """A start-up allocates less and less. As much in every step is a fault of the training."""
+    """Whether every step allocates about as often.
+
+    Allocations die down during start-up, so steady ones are a problem of the training itself.
+    """
     calls = np.sort(timeline.of(Kind.CALL, named=ALLOCATING)["start"])
     counts = np.searchsorted(calls, ends(marks)) - np.searchsorted(calls, marks["start"])
     later = counts[1:] if len(counts) > 2 else counts
@@ -164,7 +177,7 @@ def find_steps(timeline: Timeline) -> Steps:
             return whole
     marked = len(marks)
     if is_unmarked:
-        marks = marks[1:] if marked > 2 else marks  # where the first began is not known
+        marks = marks[1:] if marked > 2 else marks  # the first step's start is unknown
     elif timeline.live:
         marks = _with_their_gaps(timeline, marks)
     if len(marks) > 1 and marks["length"][-1] < STUB_SHARE * median(marks["length"][:-1]):
@@ -176,17 +189,17 @@ def find_steps(timeline: Timeline) -> Steps:
     while first < min(len(marks), 10) and is_start_up(starts[first], finishes[first], first == 0):
         first += 1
     only_start_up = first == len(marks)
-    starts, finishes = (each[0 if only_start_up else first :] for each in (starts, finishes))
+    starts, finishes = (times[0 if only_start_up else first :] for times in (starts, finishes))
     window, thread = Spans.covering(starts, finishes), int(marks["thread"][0])
     return Steps(marked, starts, finishes, window, thread, first, only_start_up)
 
 
 def find_phases(timeline: Timeline, steps: Steps) -> dict[str, Spans]:
-    phases, taken = {}, NOTHING
+    phases, claimed = {}, NOTHING
     for phase, pattern in _PHASE_NAMES.items():
         events = timeline.on_host(pattern)
         if phase == "data" and steps.thread is not None:  # another thread's wait stalls no step
             events = events[events["thread"] == steps.thread]
-        if (own := spans(events) - taken).length:
-            phases[phase], taken = own, taken | own
+        if (unclaimed := spans(events) - claimed).length:
+            phases[phase], claimed = unclaimed, claimed | unclaimed
     return {phase: phases[phase] for phase in _IN_ORDER if phase in phases}

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from perfadvisor.advisor.spans import Spans
 
-#: For a trace file, and for its content once unpacked.
+#: The size limit for a trace file, and also for its unpacked content.
 MAX_BYTES = 2 * 2**30
 EVENT = np.dtype(
     [
@@ -26,7 +26,8 @@ EVENT = np.dtype(
     ]
 )
 Events = NDArray[np.void]
-#: NCCL's and RCCL's anywhere in the name; the others only in the function's own.
+#: Matches communication kernels. NCCL and RCCL count anywhere in the name, and the other words only
+#: before the template arguments and parameters.
 _COLLECTIVE = (
     r"(?i)[nr]ccl|^[^<(]*(nvshmem|msccl|deep_?ep|::int(er|ra)node\w*::|all_?reduce|all_?gather"
     r"|reduce_?scatter|all_?(to|2)_?all|cross_device_reduce|userbuffers|multimem|sendrecv)"
@@ -51,13 +52,13 @@ class Timeline:
     rank: int | None = None
     world_size: int | None = None
     gpu: str | None = None
-    #: Such as MTIA or XPU, whose events are not read.
+    #: The trace used an accelerator whose events are not read, such as MTIA or XPU.
     has_other_accelerator: bool = False
-    #: What `perfadvisor run --trace` adds.
+    #: The extra data that `perfadvisor run --trace` writes into a trace.
     live: dict[str, Any] = field(default_factory=dict)
-    #: If they were asked for: each allocation's time, its bytes, and whether it is on a GPU.
+    #: Each allocation's time, bytes, and whether it is on a GPU. They are only read on request.
     allocations: list[tuple[float, int, bool]] = field(default_factory=list)
-    #: The time in the file at which the events start.
+    #: The first event's timestamp in the file. All times here are relative to it.
     origin: float = 0.0
 
     def matching(self, pattern: str) -> NDArray[np.bool_]:
@@ -76,7 +77,7 @@ class Timeline:
         return self.of(Kind.OPERATOR, Kind.RANGE, named=named)
 
     def optimizations(self) -> list[str]:
-        """Those that a perfadvisor run had on. Under nsys, its `stack` range has them."""
+        """Return the optimizations that were on. Under nsys, the `stack` range names them."""
         if self.live:
             return list(self.live.get("optimizations", ()))
         labels = (name.removeprefix("stack ") for name in self.names if name.startswith("stack "))
@@ -88,7 +89,7 @@ def ends(events: Events) -> NDArray[np.float64]:
 
 
 def median(values: NDArray[np.float64]) -> float:
-    """np.median's own imports take longer than reading a small trace."""
+    """Return the upper median. np.median's imports take longer than reading a small trace."""
     return float(np.partition(values, len(values) // 2)[len(values) // 2])
 
 
@@ -97,18 +98,20 @@ def spans(events: Events) -> Spans:
 
 
 def self_times(operators: Events) -> NDArray[np.float64]:
-    """Each operator's length without those inside it. They are sorted by their start."""
-    own = operators["length"].tolist()
-    opened: dict[int, list[tuple[float, int]]] = collections.defaultdict(list)
-    rows = zip(operators["thread"].tolist(), operators["start"].tolist(), list(own), strict=True)
+    """Return each operator's time without the operators inside it. They must be sorted by start."""
+    exclusive = operators["length"].tolist()
+    stacks: dict[int, list[tuple[float, int]]] = collections.defaultdict(list)
+    rows = zip(
+        operators["thread"].tolist(), operators["start"].tolist(), list(exclusive), strict=True
+    )
     for index, (thread, start, length) in enumerate(rows):
-        stack = opened[thread]
+        stack = stacks[thread]
         while stack and stack[-1][0] <= start + length / 2:
             stack.pop()
         if stack:
-            own[stack[-1][1]] -= length
+            exclusive[stack[-1][1]] -= length
         stack.append((start + length, index))
-    return np.array(own, float).clip(min=0)
+    return np.array(exclusive, float).clip(min=0)
 
 
 class Builder:
@@ -125,12 +128,12 @@ class Builder:
     def finish(self, source: str) -> Timeline:
         events, self._blocks = np.concatenate(self._blocks), []
         # The profiler gives an event that it lost a time of 0, or an absurd length.
-        is_sound = (
+        is_valid = (
             (events["length"] >= 0) & (events["length"] < 1e11) & (abs(events["start"]) < 1e19)
         )
         if len(events) and median(events["start"]) > 1e11:
-            is_sound &= events["start"] > 0
-        events = events.compress(is_sound)
+            is_valid &= events["start"] > 0
+        events = events.compress(is_valid)
         events = events.take(np.lexsort((-events["length"], events["start"])))
         events["start"] -= (origin := float(events["start"][:1].sum()))
         timeline = Timeline(source, events, list(self.names), origin=origin)

@@ -1,1 +1,1 @@
-"""Training to accuracy: epochs, validation and checkpoints around the workload's step."""
+"""Trains the workload to accuracy, with epochs, validation and checkpoints around its step."""

@@ -1,4 +1,4 @@
-"""Checkpoint files: writing them, keeping the right ones, and finding one that is whole."""
+"""Writes checkpoints, deletes outdated ones, and finds the newest that is intact."""
 
 import io
 import zipfile
@@ -18,7 +18,7 @@ Checkpoint = dict[str, Any]
 
 
 class Damaged(Exception):
-    """It is no whole checkpoint."""
+    """The file is not an intact checkpoint."""
 
 
 def encode(content: Any) -> bytes:
@@ -56,9 +56,10 @@ def read(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def newest_whole(
+def newest_intact(
     folder: OutFolder, notice: Callable[[str], None]
 ) -> tuple[Path, Checkpoint] | None:
+    """Return the newest checkpoint that can be read, and rename newer ones to *.damaged."""
     damaged: list[tuple[Path, Damaged]] = []
     files = [*folder.saved(), *folder.saved("best")]
     for path in sorted(files, key=lambda path: path.name, reverse=True):
@@ -73,7 +74,7 @@ def newest_whole(
         return path, checkpoint
     if damaged:
         raise BadInput(
-            f"{damaged[0][0]} is damaged ({damaged[0][1]}), and there is no whole checkpoint "
+            f"{damaged[0][0]} is damaged ({damaged[0][1]}), and there is no intact checkpoint "
             "before it. Give --resume-from FILE, or another --out to start again."
         )
     return None
@@ -82,10 +83,10 @@ def newest_whole(
 def write(folder: OutFolder, checkpoint: Checkpoint, best_steps: Sequence[int]) -> None:
     steps = checkpoint["steps"]
     content = encode({"format": FORMAT, "version": VERSION, **checkpoint})
-    # The best first: no checkpoint may name a best model that is not on disk.
+    # Write to best/ first, so that no checkpoint names a best model that is not on disk.
     for kind in ("best", "checkpoints") if steps in best_steps else ("checkpoints",):
         (folder.path / kind).mkdir(exist_ok=True)
         write_atomically(folder.file_for(steps, kind), content, durable=True)
-    best = {folder.file_for(each, "best") for each in best_steps}
+    best = {folder.file_for(step, "best") for step in best_steps}
     for outdated in [*folder.saved()[KEEP_LATEST:], *set(folder.saved("best")) - best]:
         outdated.unlink()

@@ -1,4 +1,4 @@
-"""What the first rank writes after each epoch: the metrics file and TensorBoard's events."""
+"""Writes the metrics file and TensorBoard's events after each epoch, on the first rank."""
 
 import csv
 import io
@@ -34,7 +34,7 @@ class Logs:
         text = io.StringIO()
         rows = csv.DictWriter(text, list(Epoch.model_fields), lineterminator="\n")
         rows.writeheader()
-        rows.writerows(each.model_dump() for each in history)
+        rows.writerows(epoch.model_dump() for epoch in history)
         write_atomically(self._folder / "metrics.csv", text.getvalue())
 
     def epoch_ended(self, history: Sequence[Epoch]) -> None:

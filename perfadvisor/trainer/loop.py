@@ -1,4 +1,4 @@
-"""The epochs of one rank. Every rank takes the same path through here."""
+"""Runs the epochs on one rank. Every rank must take the same path through this code."""
 
 import contextlib
 import time
@@ -32,7 +32,7 @@ class Loop:
         trainer: Trainer,
         peers: Peers,
         progress: Progress,
-        tell: Callable[[Sendable], None],
+        send_event: Callable[[Sendable], None],
         stop_file: Path,
     ) -> None:
         self.target, self.trainer, self.peers, self.progress = target, trainer, peers, progress
@@ -40,26 +40,27 @@ class Loop:
         self.config, self.folder = trainer.config, OutFolder(Path(plan.out))
         self.last_step = plan.steps or self.config.max_epochs * trainer.steps_per_epoch
         self.stopped = False
-        self.draws_seed = self.config.seed
+        self.rng_seed = self.config.seed
         self.after_step: Callable[[torch.Tensor], None] = lambda loss: None
-        self._tell, self._stop_file = tell, stop_file
+        self._send_event, self._stop_file = send_event, stop_file
         self._logs = Logs(self.folder.path, trainer, progress.history) if peers.rank == 0 else None
-        # On the device, since reading a loss would make the host wait for it.
+        # The loss and correct count stay on the device: reading them would make the host wait.
         self._sums = torch.zeros(2, dtype=torch.float64, device=trainer.device)
         self._samples = self._steps = 0
         self._is_warm = False
         self._saved_at = None if plan.resume_from else trainer.steps_done
-        self._folded_at = self._stepping_since = self._reported_at = time.perf_counter()
+        self._updated_at = self._stepping_since = self._reported_at = time.perf_counter()
 
     def run(self) -> None:
         trainer, history = self.trainer, self.progress.history
         trainer.keep_last = True
-        if self._saved_at is None:  # from now on, the same command resumes from this folder
+        # Save at once after --resume-from, so that the same command then resumes from this folder.
+        if self._saved_at is None:
             self._save()
         while not self.stopped:
             epoch_end = (len(history) + 1) * trainer.steps_per_epoch
             if trainer.steps_done >= epoch_end:
-                self._close_epoch()
+                self._finish_epoch()
             elif trainer.steps_done < self.last_step:
                 with self._profiled(len(history) + 1):
                     self._train_until(min(epoch_end, self.last_step))
@@ -97,22 +98,22 @@ class Loop:
             self.after_step(loss)
             self._report(loss)
             if not self._is_warm:
-                self._fold()
+                self._update_progress()
             # At an epoch's end, the checkpoint follows the validation.
             if trainer.steps_done % self.config.checkpoint_every == 0 and trainer.steps_done < end:
                 self._save()
-        self._fold()
+        self._update_progress()
 
-    def _rate(self, step: int) -> float:
+    def _learning_rate(self, step: int) -> float:
         return learning_rate(
             self.config, step / self.trainer.steps_per_epoch, self.progress.history
         )
 
     def _step(self) -> torch.Tensor:
         trainer, step = self.trainer, self.trainer.steps_done
-        trainer.set_learning_rate(self._rate(step))
-        # From the step's number, so that no generator's state needs saving.
-        seed_step(self.draws_seed, self.peers.rank, step, trainer.device)
+        trainer.set_learning_rate(self._learning_rate(step))
+        # Seeding from the step number means that no generator's state needs saving.
+        seed_step(self.rng_seed, self.peers.rank, step, trainer.device)
         loss = trainer.step()
         assert trainer.last is not None
         _, outputs, labels = trainer.last
@@ -128,18 +129,18 @@ class Loop:
         if self.peers.rank == 0 and (logged or now > self._reported_at + _SECONDS_BETWEEN_REPORTS):
             self._reported_at = now
             value = float(loss) if logged else None
-            self._tell(Stepped(steps, time.perf_counter(), value))
+            self._send_event(Stepped(steps, time.perf_counter(), value))
 
-    def _fold(self) -> None:
-        """Adds what all ranks did since the last call to the progress."""
+    def _update_progress(self) -> None:
+        """Add what all ranks did since the last call to `progress`."""
         progress = self.progress
-        mine = [*self._sums.tolist(), self._samples]
-        loss, correct, samples = map(sum, zip(*self.peers.gather(mine), strict=True))
+        rank_sums = [*self._sums.tolist(), self._samples]
+        loss, correct, samples = map(sum, zip(*self.peers.gather(rank_sums), strict=True))
         now = time.perf_counter()
         progress.sums.loss += loss
         progress.sums.correct += correct
         progress.sums.samples += samples
-        progress.seconds += now - self._folded_at
+        progress.seconds += now - self._updated_at
         if self._steps and self._is_warm:
             progress.timing.steps += self._steps
             progress.timing.samples += samples
@@ -151,20 +152,20 @@ class Loop:
                 progress.timing = Timing(optimizations=setting[0], ranks=setting[1])
         self._sums.zero_()
         self._samples = self._steps = 0
-        self._folded_at = self._stepping_since = now
+        self._updated_at = self._stepping_since = now
 
-    def _close_epoch(self) -> None:
+    def _finish_epoch(self) -> None:
         progress, config, steps = self.progress, self.config, self.trainer.steps_done
         number = len(progress.history) + 1
         is_due = number % config.valid_every == 0 or number == config.max_epochs
         score = self.validate() if is_due else None
         if self.stopped:
             return  # the next run validates again
-        self._fold()
+        self._update_progress()
         epoch = Epoch(
             epoch=number,
             steps=steps,
-            lr=self._rate(steps - 1),
+            lr=self._learning_rate(steps - 1),
             train_loss=finite(progress.sums.loss / progress.sums.samples),
             train_top1=progress.sums.correct / progress.sums.samples,
             valid_loss=score.loss if score else None,
@@ -182,27 +183,27 @@ class Loop:
         if self._logs:
             self._logs.epoch_ended(progress.history)
         self._save()
-        self._tell(epoch)
+        self._send_event(epoch)
 
     def _plugin_states(self) -> dict[str, list[Any]]:
         stack, states = self.trainer.stack, {}
         for plugin in stack.plugins:
-            if (own := plugin.call("save_state", training=stack.training)) is not None:
+            if (saved := plugin.call("save_state", training=stack.training)) is not None:
                 name = plugin.metadata().name
                 try:
-                    own = checkpoints.decode(checkpoints.encode(own))
+                    saved = checkpoints.decode(checkpoints.encode(saved))
                 except Exception:
                     raise PluginError(
                         f"the saved state of {name} may hold only tensors, numbers, text, lists "
                         "and dicts"
                     ) from None
-                states[name] = self.peers.gather(own)
+                states[name] = self.peers.gather(saved)
         return states
 
     def _save(self) -> None:
         if not self.config.save_checkpoint:
             return
-        self._fold()
+        self._update_progress()
         trainer, progress = self.trainer, self.progress
         plugins = self._plugin_states()
         if self.peers.rank == 0:

@@ -1,4 +1,4 @@
-"""What a rank of `train` is sent, and the events that it reports in a file."""
+"""The messages that a rank of `train` receives, and the events that it reports in a file."""
 
 import os
 from dataclasses import replace
@@ -11,7 +11,7 @@ from perfadvisor.trainer.out_folder import identity
 from perfadvisor.trainer.progress import Progress
 from perfadvisor.workload.target import WorkloadTarget
 
-#: In the worker's folder. The ranks save and stop when the last one appears.
+#: Both files are in the worker's folder. The ranks save and stop when the stop file appears.
 EVENTS_FILE, STOP_FILE = "events", "stop"
 
 
@@ -20,7 +20,7 @@ class TrainPlan(Message):
     steps: int | None = None
     resume_from: str | None = None
     timeout: float | None = None
-    #: For `check-resume`: report each step's fingerprint, and be killed at that step.
+    #: For `check-resume`: report each step's fingerprint, and kill the first rank at `crash_at`.
     fingerprints: bool = False
     crash_at: int | None = None
 
@@ -61,15 +61,15 @@ class Started(Message):
 class Stepped(Message):
     steps: int
     at_seconds: float
-    #: Only in the steps that are logged.
+    #: The loss is only read in the steps that are logged.
     loss: float | None
 
 
 class Fingerprint(Message):
     step: int
     rank: int
-    #: By what each is of, in the order in which one leads to the next. As text, so that an
-    #: overflowed step's NaN equals itself.
+    #: The data's checksum, the gradient norm and the weight norm, in that order of cause and
+    #: effect. They are text, so that the NaN of a step that overflowed equals itself.
     values: dict[str, str]
 
 

@@ -1,4 +1,4 @@
-"""The folder of one training: what is in it, and which run may write to it."""
+"""Manages a training's output folder: what is in it, and which run may write to it."""
 
 import contextlib
 import itertools
@@ -21,7 +21,7 @@ _OUTPUTS = ("checkpoints", "best", "tensorboard", "metrics.csv", "result.json", 
 
 
 def identity(config: Config, classes: int, checksum: str | None) -> dict[str, Any]:
-    """What makes two commands the same training. Optimizations, ranks and length do not."""
+    """Return the settings that identify a training. Optimizations, ranks and length may change."""
     keys = {*STEP_KEYS, "schedule", "lr_warmup_epochs", *_SCHEDULE_KEYS[config.schedule]}
     keys.add("enable_profiling")
     if config.enable_profiling:
@@ -31,7 +31,10 @@ def identity(config: Config, classes: int, checksum: str | None) -> dict[str, An
 
 
 def describe_changes(old: dict[str, Any], new: dict[str, Any]) -> str:
-    """Keys that only one of them has follow from another key, or from a later release."""
+    """Describe the settings that differ.
+
+    A key that only one side has is ignored: it follows from another key, or from a later release.
+    """
     changed = [key for key in old if key in new and old[key] != new[key]]
     return "; ".join(f"{key} was {old[key]} and is now {new[key]}" for key in changed)
 
@@ -44,11 +47,14 @@ class OutFolder:
         return self.path / kind / f"step-{steps:08}.pt"
 
     def saved(self, kind: str = "checkpoints") -> list[Path]:
-        """The newest first."""
-        # Exactly our names: a copy that the user made here is neither pruned nor resumed from.
+        """Return the checkpoint files, the newest first."""
+        # Match our names exactly, so that a user's copy is neither deleted nor resumed from.
         return sorted((self.path / kind).glob(f"step-{'[0-9]' * 8}.pt"), reverse=True)
 
     def _record(self) -> dict[str, Any] | None:
+        """Return the content of run.json, or None if it is missing, damaged or too new."""
+        # Without a record, `check` refuses the folder unless it has checkpoints, and those hold
+        # the settings too.
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             record = json.loads((self.path / "run.json").read_bytes())
             if record["version"] <= RECORD_VERSION:
@@ -62,16 +68,16 @@ class OutFolder:
         if changes := describe_changes(old, new):
             raise BadInput(
                 f"{self.path} holds a training with other settings: {changes}. "
-                "Give another --out, or the same settings to go on with it."
+                "Give another --out, or the same settings to resume it."
             )
 
     def has_started_from(self, origin: str) -> bool:
-        """Then the same command goes on from its own checkpoints."""
+        """Whether this training began at `origin`, and has its own checkpoints by now."""
         record = self._record()
         return bool(record and record["origin"] == origin and self.saved())
 
     def check(self, settings: dict[str, Any]) -> None:
-        """Refuses a folder that belongs to another run, or to another program."""
+        """Refuse a folder that belongs to another run, or to another program."""
         record, outputs = self._record(), self._outputs()
         if record and len(outputs) > 1:
             self.require_same(record["settings"], settings)
@@ -82,7 +88,7 @@ class OutFolder:
             )
 
     def set_aside(self) -> Path | None:
-        """Moves an earlier run's files to a folder of their own, and returns that."""
+        """Move an earlier run's files to a new subfolder, and return it if there were any."""
         files = [
             file
             for output in self._outputs()
@@ -97,6 +103,7 @@ class OutFolder:
         return backup if files else None
 
     def claim(self, settings: dict[str, Any], origin: str | None) -> None:
+        """Record in run.json that the folder belongs to this training."""
         for kind in (".", "checkpoints", "best"):
             for partial in (self.path / kind).glob(f"{PARTIAL_PREFIX}*"):
                 partial.unlink()  # the run before was killed while it wrote this

@@ -1,4 +1,4 @@
-"""How far a training has come: all that a checkpoint holds besides tensors."""
+"""Records how far a training has come. Checkpoints store this beside the tensors."""
 
 import math
 
@@ -9,7 +9,7 @@ from perfadvisor.results.training import Epoch
 
 
 class Sums(BaseModel, Sendable):
-    """Over the current epoch's steps, on all ranks."""
+    """Totals over the current epoch's steps, on all ranks."""
 
     loss: float = 0
     correct: float = 0
@@ -17,7 +17,7 @@ class Sums(BaseModel, Sendable):
 
 
 class Timing(BaseModel, Sendable):
-    """Of the latest steps that ran with the same optimizations and ranks, and of those alone."""
+    """The time of the steps since the optimizations or the number of ranks last changed."""
 
     optimizations: list[str] = []
     ranks: int = 0
@@ -30,7 +30,7 @@ class Progress(BaseModel, Sendable):
     history: list[Epoch] = []
     sums: Sums = Sums()
     timing: Timing = Timing()
-    #: Wall time, with validation and saving, over all the commands that led here.
+    #: Wall time, including validation and saving, summed over all resumed runs.
     seconds: float = 0
     #: The epochs whose models are kept, the best first.
     best: list[int] = []

@@ -1,4 +1,4 @@
-"""One rank of `train`. It tells its coordinator what happens through a file of events."""
+"""Runs one rank of `train`, which reports to its coordinator through a file of events."""
 
 import os
 import signal
@@ -26,22 +26,22 @@ def _report(event: Sendable) -> None:
         file.write(encode(event))
 
 
-def _leave_fingerprint(trainer: Trainer, rank: int, crash_at: int | None) -> None:
+def _report_fingerprint(trainer: Trainer, rank: int, crash_at: int | None) -> None:
     assert trainer.last is not None
     images, _, labels = (tensor.cpu().contiguous() for tensor in trainer.last)
     weights = [weight for _, weight in tensors.weights(trainer.stack.training)]
     gradients = [weight.grad for weight in weights if weight.grad is not None]
-    data = zlib.crc32(images.view(torch.uint8).numpy().data, zlib.crc32(labels.numpy().data))
+    checksum = zlib.crc32(images.view(torch.uint8).numpy().data, zlib.crc32(labels.numpy().data))
     norms = {
-        name: repr(sum(float(each.detach().double().square().sum()) for each in group) ** 0.5)
+        name: repr(sum(float(tensor.detach().double().square().sum()) for tensor in group) ** 0.5)
         for name, group in (("gradient norm", gradients), ("weight norm", weights))
     }
-    _report(Fingerprint(trainer.steps_done, rank, {"data": str(data), **norms}))
+    _report(Fingerprint(trainer.steps_done, rank, {"data": str(checksum), **norms}))
     if trainer.steps_done == crash_at and rank == 0:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _keep_curve(loop: Loop, proof: Proof) -> Curve:
+def _record_curve(loop: Loop, proof: Proof) -> Curve:
     stack = loop.trainer.stack
     curve = Curve(proof, stack.training, lambda: status(stack))
 
@@ -50,7 +50,7 @@ def _keep_curve(loop: Loop, proof: Proof) -> Curve:
         curve.step_ended()
 
     loop.after_step = after_step
-    loop.draws_seed += proof.rerun
+    loop.rng_seed += proof.rerun
     loop.trainer.sampler.seed += proof.rerun * proof.different_rng
     return curve
 
@@ -59,19 +59,23 @@ def _train(
     target: TrainTarget, instructions: Instructions, trainer: Trainer, peers: Peers
 ) -> Ended:
     plan, config, stack = target.plan, trainer.config, trainer.stack
-    tell = _report if peers.rank == 0 else lambda event: None
+    send_event = _report if peers.rank == 0 else lambda event: None
     for plugin in stack.plugins:
         if reason := plugin.why_unavailable(stack.training):
-            tell(Notice(f"{plugin.metadata().name} may have no effect: {reason}.", is_warning=True))
+            send_event(
+                Notice(f"{plugin.metadata().name} may have no effect: {reason}.", is_warning=True)
+            )
     if config.enable_profiling:
         trainer.steps_per_epoch = min(trainer.steps_per_epoch, config.profiling_iters_per_epoch)
-    progress = resume(target, trainer, peers, lambda text: tell(Notice(text)))
-    loop = Loop(target, trainer, peers, progress, tell, process.own_folder() / messages.STOP_FILE)
+    progress = resume(target, trainer, peers, lambda text: send_event(Notice(text)))
+    loop = Loop(
+        target, trainer, peers, progress, send_event, process.own_folder() / messages.STOP_FILE
+    )
     if plan.fingerprints:
         torch.use_deterministic_algorithms(trainer.device.type == "cuda", warn_only=True)
-        loop.after_step = lambda loss: _leave_fingerprint(trainer, peers.rank, plan.crash_at)
+        loop.after_step = lambda loss: _report_fingerprint(trainer, peers.rank, plan.crash_at)
     _report(Started(trainer.steps_done, loop.last_step, trainer.steps_per_epoch))
-    curve = instructions.mode.proof and _keep_curve(loop, instructions.mode.proof)
+    curve = instructions.mode.proof and _record_curve(loop, instructions.mode.proof)
     with trainer.phases.ranges.around_steps(f"stack {instructions.label}"):
         loop.run()
     if curve:

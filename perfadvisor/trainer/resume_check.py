@@ -1,4 +1,4 @@
-"""Crashes a training, resumes it, and compares it step by step with an unbroken one."""
+"""Crashes a training, resumes it, and compares it step by step with an uninterrupted one."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -27,16 +27,20 @@ def plan_crashes(steps: int | None, crashes: Sequence[int]) -> tuple[int, list[i
 
 
 def first_divergence(unbroken: list[Fingerprint], resumed: list[Fingerprint]) -> Divergence | None:
-    expected = {(each.step, each.rank): each.values for each in unbroken}
-    found = {
-        (each.step, place, each.rank): Divergence(
-            step=each.step, rank=each.rank, what=what, unbroken=value, resumed=each.values[what]
+    expected = {(actual.step, actual.rank): actual.values for actual in unbroken}
+    differences = {
+        (actual.step, order, actual.rank): Divergence(
+            step=actual.step,
+            rank=actual.rank,
+            what=what,
+            unbroken=value,
+            resumed=actual.values[what],
         )
-        for each in resumed
-        for place, (what, value) in enumerate(expected[each.step, each.rank].items())
-        if each.values[what] != value
+        for actual in resumed
+        for order, (what, value) in enumerate(expected[actual.step, actual.rank].items())
+        if actual.values[what] != value
     }
-    return found[min(found)] if found else None
+    return differences[min(differences)] if differences else None
 
 
 def check_resume(
@@ -47,16 +51,16 @@ def check_resume(
     crash_steps: Sequence[int],
     on_activity: Callable[[str], None],
 ) -> ResumeResult:
-    # Often enough that the first crash has a checkpoint behind it, and steps to do again.
+    # Save often enough that the first crash has a checkpoint to resume from, and steps to repeat.
     every = min(target.config.checkpoint_every, max(1, crash_steps[0] * 2 // 3))
     config = target.config.unless_given({"checkpoint_every": every})
     if config.checkpoint_every >= crash_steps[-1]:
         config = config.model_copy(update={"checkpoint_every": every})
     config = config.model_copy(update={"save_checkpoint": True, "log_to_tensorboard": False})
     training = TrainingRun(scratch, dataclasses.replace(target, config=config), plugins)
-    whole, broken = scratch.new_folder(), scratch.new_folder()
+    unbroken_folder, crashed_folder = scratch.new_folder(), scratch.new_folder()
     starts: list[int] = []
-    fingerprints: dict[Path, list[Fingerprint]] = {whole: [], broken: []}
+    fingerprints: dict[Path, list[Fingerprint]] = {unbroken_folder: [], crashed_folder: []}
 
     def run(folder: Path, crash_at: int | None = None) -> Ended:
         def note(event: Sendable) -> None:
@@ -71,17 +75,17 @@ def check_resume(
     resumed_at = []
     try:
         on_activity(f"the unbroken run, {steps} steps")
-        unbroken = run(whole)
+        unbroken = run(unbroken_folder)
         for step in crash_steps:
             on_activity(f"the run that crashes at step {step}")
             try:
-                run(broken, step)
+                run(crashed_folder, step)
             except RankDied:
-                if all(each.step != step for each in fingerprints[broken]):
+                if all(fingerprint.step != step for fingerprint in fingerprints[crashed_folder]):
                     raise
             resumed_at.append(starts[-1])
         on_activity("the last resume")
-        resumed = run(broken)
+        resumed = run(crashed_folder)
     except RankDied as death:
         raise Failure(f"the training failed: {death}") from None
     resumed_at = [*resumed_at[1:], starts[-1]]
@@ -89,11 +93,11 @@ def check_resume(
         raise BadInput(
             "every crash came before the first checkpoint, so no resume was checked. Crash later."
         )
-    divergence = first_divergence(fingerprints[whole], fingerprints[broken])
+    divergence = first_divergence(fingerprints[unbroken_folder], fingerprints[crashed_folder])
     labels = [plugin.label for plugin in plugins]
     warnings = []
     if divergence and divergence.step <= min(filter(None, resumed_at)):
-        warnings.append("It differs before any resume: this training does not repeat itself.")
+        warnings.append("The runs differ before any resume, so this training is not deterministic.")
     return ResumeResult(
         environment=describe_environment(target, resumed.statuses, pinned=False),
         settings={**target.settings(), "optimizations": labels, "steps": steps},

@@ -1,4 +1,4 @@
-"""Choosing the checkpoint to start from, and bringing every rank to its state."""
+"""Chooses the checkpoint to start from, and restores every rank to its state."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +13,7 @@ from perfadvisor.workload.peers import Peers
 from perfadvisor.workload.trainer import Trainer
 
 Notice = Callable[[str], None]
-_OWN_TO_A_MACHINE = {"data", "data_path", "workers", "log_to_screen", "log_to_tensorboard"}
+_MAY_DIFFER_BY_MACHINE = {"data", "data_path", "workers", "log_to_screen", "log_to_tensorboard"}
 
 
 def _choose(target: TrainTarget, trainer: Trainer, notice: Notice) -> Checkpoint | None:
@@ -24,13 +24,14 @@ def _choose(target: TrainTarget, trainer: Trainer, notice: Notice) -> Checkpoint
             path, checkpoint = Path(origin), checkpoints.read(Path(origin))
         except checkpoints.Damaged as error:
             raise BadInput(f"cannot resume from {origin}: {error}. Give another file.") from None
-        state.restore(trainer, checkpoint)  # before anything is moved: it may not fit
+        # Restore before any file is moved, since the checkpoint may not fit the model.
+        state.restore(trainer, checkpoint)
         if changes := describe_changes(checkpoint["settings"], settings):
             notice(f"The checkpoint has other settings: {changes}.")
         if backup := folder.set_aside():
-            notice(f"What {folder.path} held is now in {backup}.")
-    elif found := checkpoints.newest_whole(folder, notice):
-        path, checkpoint = found
+            notice(f"Moved the earlier files in {folder.path} to {backup}.")
+    elif newest := checkpoints.newest_intact(folder, notice):
+        path, checkpoint = newest
         folder.require_same(checkpoint["settings"], settings)
     else:
         if (folder.path / "result.json").exists():
@@ -43,12 +44,17 @@ def _choose(target: TrainTarget, trainer: Trainer, notice: Notice) -> Checkpoint
 
 
 def resume(target: TrainTarget, trainer: Trainer, peers: Peers, notice: Notice) -> Progress:
-    """Only the first rank reads the folder, so machines need no shared file system."""
-    mine = trainer.config.model_dump(mode="json", exclude=_OWN_TO_A_MACHINE) | target.identity()
-    mine |= {"--steps": target.plan.steps, "--opt": target.optimizations}
-    for rank, theirs in enumerate(peers.gather(mine)):
-        if changes := describe_changes(theirs, mine):
-            raise BadInput(f"rank {rank} has other settings ({changes}). Give all the same.")
+    """Restore the checkpoint, if there is one, and return the progress so far.
+
+    Only the first rank reads the folder, so the machines need no shared file system.
+    """
+    settings = (
+        trainer.config.model_dump(mode="json", exclude=_MAY_DIFFER_BY_MACHINE) | target.identity()
+    )
+    settings |= {"--steps": target.plan.steps, "--opt": target.optimizations}
+    for rank, other_settings in enumerate(peers.gather(settings)):
+        if changes := describe_changes(other_settings, settings):
+            raise BadInput(f"rank {rank} has other settings ({changes}). Give all ranks the same.")
     chosen: Checkpoint | BadInput | None = None
     try:
         chosen = _choose(target, trainer, notice) if peers.rank == 0 else None
@@ -60,24 +66,23 @@ def resume(target: TrainTarget, trainer: Trainer, peers: Peers, notice: Notice) 
     if checkpoint is None:
         return Progress()
     if peers.ranks > 2:
-        # DDP regroups its buckets after one step, and sums of three or more depend on the order.
+        # DDP regroups its buckets after the first step, and a sum over three or more ranks depends
+        # on their order. A throwaway step gives the buckets of an uninterrupted run.
         trainer.step()
     state.restore(trainer, checkpoint)
     for plugin in trainer.stack.plugins:
         if states := checkpoint["plugins"].get(plugin.metadata().name):
-            own = states[peers.rank % len(states)]
-            plugin.call("load_state", state=own, training=trainer.stack.training)
+            rank_state = states[peers.rank % len(states)]
+            plugin.call("load_state", state=rank_state, training=trainer.stack.training)
     progress = Progress(**checkpoint["course"])
     trainer.go_to(checkpoint["steps"])
     if checkpoint["steps_per_epoch"] != trainer.steps_per_epoch:
-        notice(
-            f"An epoch has another length now, so epoch {len(progress.history) + 1} starts anew."
-        )
+        notice(f"The epoch length has changed, so epoch {len(progress.history) + 1} starts again.")
         trainer.go_to(len(progress.history) * trainer.steps_per_epoch)
         progress.sums = Sums()
     if progress.timing.optimizations != target.optimizations:
         before = ", ".join(progress.timing.optimizations) or "no optimizations"
-        notice(f"The steps before ran with {before}.")
+        notice(f"The earlier steps ran with {before}.")
     folder = OutFolder(Path(target.plan.out))
     progress.best = [
         epoch

@@ -1,4 +1,4 @@
-"""The coordinator's side of one training, from the start of its ranks to their end."""
+"""Runs one training from the coordinator: starts its ranks, and follows their events."""
 
 import contextlib
 import signal
@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.05
 
 
 class RankDied(Failure):
-    """The training can be started again from its last checkpoint."""
+    """A rank ended early. The training can be resumed from its last checkpoint."""
 
 
 class TrainingRun:
@@ -33,8 +33,8 @@ class TrainingRun:
     def _start(self, plan: TrainPlan) -> Processes:
         labels = [plugin.label for plugin in self._plugins]
         target = TrainTarget(**vars(self._target), plan=plan, optimizations=labels)
-        # Slurm signals every process of a job. Ours inherit this mask, so only we hear it, and
-        # the ranks, their keepers and their loader workers all live until the checkpoint is saved.
+        # Slurm sends SIGTERM to every process of a job. Child processes inherit this mask, so only
+        # the coordinator gets it, and all the others live until the checkpoint is saved.
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:
             mode = Mode(pin_allocator=False, show_output=True)
@@ -45,7 +45,7 @@ class TrainingRun:
     @contextlib.contextmanager
     def _saving_on_signals(self, stop_file: Path) -> Iterator[None]:
         def stop(number: int, _: object) -> None:
-            # Under torchrun and Slurm SIGTERM comes twice, so only Ctrl-C can insist.
+            # A second Ctrl-C exits at once. Under torchrun and Slurm, a signal comes twice anyway.
             if self.stopped_by and number == signal.SIGINT and not self._target.placement.cluster:
                 raise SystemExit(128 + number)
             self.stopped_by = number
@@ -61,9 +61,9 @@ class TrainingRun:
     def run(
         self, plan: TrainPlan, tell: Callable[[Sendable], None], saves_on_signal: bool
     ) -> Ended:
-        with contextlib.ExitStack() as opened:
-            ranks = opened.enter_context(contextlib.closing(self._start(plan)))
-            events = opened.enter_context((ranks.folder / messages.EVENTS_FILE).open("rb"))
+        with contextlib.ExitStack() as cleanup:
+            ranks = cleanup.enter_context(contextlib.closing(self._start(plan)))
+            events = cleanup.enter_context((ranks.folder / messages.EVENTS_FILE).open("rb"))
             unread = b""
             ended: Ended | None = None
             while True:
@@ -73,7 +73,7 @@ class TrainingRun:
                     if isinstance(event, Refused):
                         raise (BadInput if event.exit_code == 2 else Failure)(event.text)
                     if isinstance(event, Started) and saves_on_signal:
-                        opened.enter_context(
+                        cleanup.enter_context(
                             self._saving_on_signals(ranks.folder / messages.STOP_FILE)
                         )
                         saves_on_signal = False

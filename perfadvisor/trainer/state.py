@@ -1,7 +1,7 @@
-"""A trainer's weights and optimizer state, in a form that no optimization leaves a mark on.
+"""Saves and restores weights and optimizer state, in a form that is the same for every stack.
 
 Loading copies into the trainer's own tensors. `load_state_dict` would bring back the saved layout
-and the saved `fused` flag, and a fused optimizer then computes wrong weights without a word.
+and the saved `fused` flag, and a fused optimizer then silently computes wrong weights.
 """
 
 import hashlib
@@ -14,26 +14,27 @@ from perfadvisor.worker.tensors import copy_from_masters
 from perfadvisor.workload.trainer import Trainer
 
 
-def _live(trainer: Trainer) -> dict[str, torch.Tensor]:
-    own = trainer.model.state_dict(keep_vars=True)
-    names = trainer.plain_names if len(own) == len(trainer.plain_names) else own
+def _named_tensors(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """Return the model's tensors by their original names, preferring master weights."""
+    state = trainer.model.state_dict(keep_vars=True)
+    names = trainer.plain_names if len(state) == len(trainer.plain_names) else state
     masters = trainer.stack.training.masters
-    return {name: masters.get(t, t) for name, t in zip(names, own.values(), strict=True)}
+    return {name: masters.get(t, t) for name, t in zip(names, state.values(), strict=True)}
 
 
-def _plain(value: Any) -> Any:
+def _cpu_copy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
     return value
 
 
 def capture(trainer: Trainer) -> dict[str, Any]:
-    live, state = _live(trainer), trainer.optimizer.state
+    tensors, state = _named_tensors(trainer), trainer.optimizer.state
     return {
-        "model": {name: _plain(tensor) for name, tensor in live.items()},
+        "model": {name: _cpu_copy(tensor) for name, tensor in tensors.items()},
         "optimizer": {
-            name: {key: _plain(value) for key, value in state[tensor].items()}
-            for name, tensor in live.items()
+            name: {key: _cpu_copy(value) for key, value in state[tensor].items()}
+            for name, tensor in tensors.items()
             if tensor in state
         },
     }
@@ -41,17 +42,18 @@ def capture(trainer: Trainer) -> dict[str, Any]:
 
 @torch.no_grad()
 def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
-    live, saved = _live(trainer), checkpoint["model"]
-    for name in {**live, **saved}:
-        if name not in live or name not in saved or live[name].shape != saved[name].shape:
+    tensors, saved = _named_tensors(trainer), checkpoint["model"]
+    for name in {**tensors, **saved}:
+        if name not in tensors or name not in saved or tensors[name].shape != saved[name].shape:
             settings = checkpoint["settings"]
             raise BadInput(
-                f"the checkpoint is of {settings['model']} with {settings['num_classes']} classes, "
-                f"and its {name} does not fit this model. Give the same --model and --data."
+                f"the checkpoint is for {settings['model']} with {settings['num_classes']} "
+                f"classes, and its {name} does not fit this model. "
+                "Give the same --model and --data."
             )
-        live[name].copy_(saved[name])
+        tensors[name].copy_(saved[name])
     copy_from_masters(trainer.stack.training)
-    for name, tensor in live.items():
+    for name, tensor in tensors.items():
         for key, value in checkpoint["optimizer"].get(name, {}).items():
             state = trainer.optimizer.state[tensor]
             if not isinstance(value, torch.Tensor):
@@ -66,7 +68,7 @@ def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 def weights_sha256(trainer: Trainer) -> str:
     digest = hashlib.sha256()
-    for name, tensor in _live(trainer).items():
+    for name, tensor in _named_tensors(trainer).items():
         digest.update(name.encode())
-        digest.update(_plain(tensor).reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(_cpu_copy(tensor).reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""From the ranks' last event to a training's result."""
+"""Builds a training's result from the last event of its ranks."""
 
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.results.training import Reached, TrainResult
@@ -13,11 +13,11 @@ def training_header(target: WorkloadTarget, optimizations: list[str]) -> dict[st
 
 def summarise(ended: Ended, target: WorkloadTarget, folder: OutFolder) -> TrainResult:
     progress, score, status = ended.progress, ended.score, ended.statuses[0]
-    timing, wanted = progress.timing, target.config.target_accuracy
+    timing, goal = progress.timing, target.config.target_accuracy
     scores = [
-        Reached(top1=each.valid_top1, steps=each.steps, seconds=each.seconds)
-        for each in progress.history
-        if each.valid_top1 is not None
+        Reached(top1=epoch.valid_top1, steps=epoch.steps, seconds=epoch.seconds)
+        for epoch in progress.history
+        if epoch.valid_top1 is not None
     ]
     if score:
         scores.append(Reached(top1=score.top1, steps=ended.steps, seconds=progress.seconds))
@@ -42,9 +42,9 @@ def summarise(ended: Ended, target: WorkloadTarget, folder: OutFolder) -> TrainR
         seconds=progress.seconds,
         step_ms=1000 * timing.seconds / timing.steps if timing.steps else None,
         samples_per_second=timing.samples / timing.seconds if timing.steps else None,
-        target_accuracy=wanted,
-        target_reached=next((each for each in scores if wanted and each.top1 >= wanted), None),
-        best=max(scores, key=lambda each: each.top1, default=None),
+        target_accuracy=goal,
+        target_reached=next((point for point in scores if goal and point.top1 >= goal), None),
+        best=max(scores, key=lambda point: point.top1, default=None),
         best_models=[str(path) for path in best if path.exists()],
         epochs=progress.history,
     )

@@ -16,13 +16,14 @@ from perfadvisor.workload.trainer import Trainer
 
 @torch.no_grad()
 def validate(trainer: Trainer, peers: Peers, data: Path, stop: Callable[[], bool]) -> Score | None:
-    """Returns None if `stop` said so. Every rank asks it equally often."""
+    """Return the score, or None if `stop` returns True. Every rank calls `stop` equally often."""
     config, model, device = trainer.config, trainer.model, trainer.device
     pixels, labels = read_split(data, "test-")
     mean, std = (torch.tensor(v, device=device).view(3, 1, 1) for v in (config.mean, config.std))
     # Each rank has its own batch-norm statistics, and the first rank's are the ones saved.
-    for buffer in model.buffers() if peers.ranks > 1 else ():
-        torch.distributed.broadcast(buffer, 0)
+    if peers.ranks > 1:
+        for buffer in model.buffers():
+            torch.distributed.broadcast(buffer, 0)
     size = config.valid_batch_size_per_gpu
     sums = torch.zeros(3, dtype=torch.float64, device=device)
     modes = {layer: layer.training for layer in model.modules()}
@@ -36,13 +37,13 @@ def validate(trainer: Trainer, peers: Peers, data: Path, stop: Callable[[], bool
                 continue
             images = torch.tensor(pixels[first : first + size], device=device).permute(0, 3, 1, 2)
             images = (images.contiguous() / 255 - mean) / std
-            wanted = torch.tensor(labels[first : first + size], device=device)
+            targets = torch.tensor(labels[first : first + size], device=device)
             # Compiling for evaluation and for a short batch would take longer than it saves.
             with torch.compiler.set_stance("force_eager"):
                 outputs = model(trainer.stack.chain("input", "tensor", images))
-            sums[0] += cross_entropy(outputs.double(), wanted, reduction="sum")
-            sums[1] += (outputs.argmax(1) == wanted).sum()
-            sums[2] += len(wanted)
+            sums[0] += cross_entropy(outputs.double(), targets, reduction="sum")
+            sums[1] += (outputs.argmax(1) == targets).sum()
+            sums[2] += len(targets)
     finally:
         for layer, mode in modes.items():
             layer.training = mode

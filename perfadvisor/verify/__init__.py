@@ -1,1 +1,1 @@
-"""The longer proof: whole runs of the baseline and a candidate, and their loss curves."""
+"""Runs the baseline and a candidate from start to end, and compares their loss curves."""

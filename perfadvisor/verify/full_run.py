@@ -1,4 +1,4 @@
-"""The coordinator's side of one whole run."""
+"""Runs a training from start to end, and collects its losses in the coordinator."""
 
 import contextlib
 import math
@@ -31,12 +31,12 @@ _POLL_SECONDS = 0.05
 @dataclass
 class FullRun:
     seconds: float = 0.0
-    #: The first rank's. NaN stays NaN, and a step with no loss has None.
+    #: The first rank's losses. NaN stays NaN, and a step with no loss has None.
     losses: list[float | None] = field(default_factory=list)
     fallbacks: list[tuple[int, str, str]] = field(default_factory=list)
     statuses: dict[int, Status] = field(default_factory=dict)
     failure: WorkerFailed | None = None
-    #: Those that ended.
+    #: The number of steps that finished.
     steps: int = 0
 
     def add(self, part: CurvePart) -> None:
@@ -47,17 +47,17 @@ class FullRun:
             self.statuses[part.rank] = part.status
 
 
-def _read_new_parts(folder: Path, read: dict[Path, int], run: FullRun) -> None:
+def _read_new_parts(folder: Path, offsets: dict[Path, int], run: FullRun) -> None:
     for path in folder.glob(f"{CURVE_FILE}-*"):
         with path.open("rb") as file:
-            file.seek(read.get(path, 0))
+            file.seek(offsets.get(path, 0))
             for line in (line for line in file if line.endswith(b"\n")):
                 run.add(decode(line, CurvePart))
-                read[path] = read.get(path, 0) + len(line)
+                offsets[path] = offsets.get(path, 0) + len(line)
 
 
 def _heartbeat(folder: Path) -> bytes:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(FileNotFoundError):  # the worker has not written it yet
         return (folder / HEARTBEAT_FILE).read_bytes()
     return b""
 
@@ -78,21 +78,23 @@ def run_whole(
     timeout: float | None,
     on_step: Callable[[int], None],
 ) -> FullRun:
-    """To its own end, or until `proof.steps` are done."""
-    run, fault, silence = FullRun(), None, 0.0
-    read: dict[Path, int] = {}
+    """Run the target until it ends, or until `proof.steps` are done."""
+    run = FullRun()
+    fault: Fault | None = None
+    silence = 0.0
+    offsets: dict[Path, int] = {}
     sign_of_life: object = None
     began = time.monotonic()
     mode = Mode(proof=proof)
     with contextlib.closing(Processes(scratch, target, stack, mode)) as processes:
         while not fault:
             codes = processes.exit_codes()
-            _read_new_parts(processes.folder, read, run)
+            _read_new_parts(processes.folder, offsets, run)
             run.seconds = time.monotonic() - began
             on_step(run.steps)
             if run.steps >= (proof.steps or math.inf):
                 run.losses, run.steps = run.losses[: proof.steps], proof.steps or 0
-                run.fallbacks = [each for each in run.fallbacks if each[0] < run.steps]
+                run.fallbacks = [fallback for fallback in run.fallbacks if fallback[0] < run.steps]
                 return run
             if any(codes) or None not in codes:
                 fault = _fault_at_the_end(processes, run.steps)
@@ -101,11 +103,13 @@ def run_whole(
             fault = processes.written_too_much()
             latest = run.steps, _heartbeat(processes.folder)
             # Counted in polls, so that time spent suspended (Ctrl-Z) is not taken for a hang.
-            silence, sign_of_life = (silence + _POLL_SECONDS) * (latest == sign_of_life), latest
+            silence = silence + _POLL_SECONDS if latest == sign_of_life else 0.0
+            sign_of_life = latest
             if silence > (timeout or SLOW_START_SECONDS):
                 fault = Fault("hung", f"hung (waited {silence:.0f} s; --timeout raises this limit)")
         run.steps = max(run.steps, int((_heartbeat(processes.folder).split() or [b"0"])[0]))
-        run.losses += [None] * (run.steps - len(run.losses))  # it ended with os._exit
+        # A script that ends with os._exit does not write its last losses.
+        run.losses += [None] * (run.steps - len(run.losses))
         if fault and fault.kind in ("error", "exited"):
             fault.steps = run.steps
         run.failure = failure_of(processes, fault, stack) if fault else None

@@ -1,4 +1,4 @@
-"""Which whole runs are made, and the verdict from them."""
+"""Runs the baseline, the candidate and reruns of the baseline, and reaches the verdict."""
 
 import math
 import statistics
@@ -17,11 +17,15 @@ from perfadvisor.verify import curves
 from perfadvisor.verify.full_run import FullRun, run_whole
 
 #: Two reruns may agree by chance, so it takes more of them to say `differs`.
-FEWEST_RERUNS, MOST_RERUNS = 2, 5
+MIN_RERUNS, MAX_RERUNS = 2, 5
 
 
 def whole_speedup(baselines: Sequence[float], candidate: float) -> stats.Estimate:
-    """The runs are minutes apart and the candidate has only one, so the worst luck is included."""
+    """Estimate the speedup from the seconds of whole runs.
+
+    The runs are minutes apart and the candidate has only one, so the interval includes the largest
+    variance between processes.
+    """
     logs = sorted(map(math.log, baselines))
     middle = statistics.median(logs)
     width = math.hypot(stats.MAX_PROCESS_GAP, max(middle - logs[0], logs[-1] - middle))
@@ -31,16 +35,16 @@ def whole_speedup(baselines: Sequence[float], candidate: float) -> stats.Estimat
 @dataclass
 class Verifier:
     scratch: Scratch
-    #: Each is called for each of its runs, which must not find another's checkpoints.
+    #: These make a new target for every run, so that no run finds another's checkpoints.
     baseline: Callable[[], Target]
     candidate: Callable[[], Target]
     stack: list[PluginInfo]
-    #: Where a script is stopped.
+    #: The step at which a script is stopped, or None to let it finish.
     steps: int | None
     timeout: float | None
     on_activity: Callable[[str], None]
     save_log: Callable[[str, str], str]
-    #: The error at which the script ends by itself, after enough steps to be compared.
+    #: The error with which the baseline script itself ends, if it ran enough steps to compare.
     _own_error: Fault | None = None
 
     def _run(self, name: str, target: Target, stack: list[PluginInfo], rerun: int = 0) -> FullRun:
@@ -69,7 +73,7 @@ class Verifier:
         return run
 
     def result(self) -> VerifyResult:
-        """Raises `WorkerFailed` if the baseline does."""
+        """Make the runs and return the verdict. Raises `WorkerFailed` if the baseline fails."""
         baseline, target = self._baseline(0), self.baseline()
         statuses = [status for _, status in sorted(baseline.statuses.items())]
         candidate = self._run("the candidate", self.candidate(), self.stack)
@@ -85,8 +89,8 @@ class Verifier:
         if candidate.fallbacks:
             result.first_step, name, why = min(candidate.fallbacks)
             result.reason = (
-                f"{name} cannot follow step {result.first_step}: {why}. `perfadvisor run` goes on "
-                "without it, but its edit would not"
+                f"{name} cannot follow step {result.first_step}: {why}. `perfadvisor run` falls "
+                "back and continues without it, but a script with its edit would not"
             )
         elif failure := candidate.failure:
             result.first_step = candidate.steps
@@ -100,14 +104,14 @@ class Verifier:
 
     def _compare(self, result: VerifyResult, baseline: FullRun, candidate: FullRun) -> None:
         reruns: list[curves.Losses] = []
-        for number in range(1, MOST_RERUNS + 1):
+        for number in range(1, MAX_RERUNS + 1):
             rerun = self._baseline(number)
             reruns.append(rerun.losses)
             result.baseline_seconds.append(rerun.seconds)
-            found = curves.compare(baseline.losses, candidate.losses, reruns)
-            if number >= FEWEST_RERUNS and found.answer != "differs":
+            comparison = curves.compare(baseline.losses, candidate.losses, reruns)
+            if number >= MIN_RERUNS and comparison.answer != "differs":
                 break
-        result.verdict, result.reason = found.answer, found.reason
-        result.first_step, result.curves = found.first_step, found.curves
+        result.verdict, result.reason = comparison.answer, comparison.reason
+        result.first_step, result.curves = comparison.first_step, comparison.curves
         speed = whole_speedup(result.baseline_seconds, candidate.seconds)
         result.speedup, result.speed_verdict = speed.interval, speed.verdict

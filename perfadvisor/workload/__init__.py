@@ -1,1 +1,1 @@
-"""The reference model, data and step. Its config, sources and target import no torch."""
+"""The reference workload's model, data and step. Its config, sources and target need no torch."""

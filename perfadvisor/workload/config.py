@@ -13,7 +13,7 @@ from perfadvisor.workload.placement import MAX_RANKS, Placement
 
 CPU_BATCH_PER_RANK = 4  # keeps a ResNet-50 step under a second
 RECIPE_BATCH = 128  # the batch that the recipe's learning rate is for
-#: The settings that decide a step.
+#: The settings that determine what a training step does.
 STEP_KEYS = (
     *("model", "batch_size", "workers", "seed", "lr", "momentum", "weight_decay", "nesterov"),
     *("augment", "crop_padding", "flip", "rotation_degrees", "mean", "std", "drop_last"),
@@ -43,7 +43,7 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_fraction(value: Any) -> Any:
-    """0.35, 35 and 35% are the same accuracy."""
+    """Read 0.35, 35 and 35% as the same accuracy."""
     number = float(str(value).removesuffix("%"))
     return number / 100 if number > 1 or str(value).endswith("%") else number
 
@@ -55,43 +55,51 @@ def _rising(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
 
 
 def _without_exponent(value: Any) -> Any:
-    """1e4 is a whole number."""
-    has_one = isinstance(value, str) and re.fullmatch(r"[\d.]{1,20}[eE]\+?\d{1,2}", value)
-    return float(value) if has_one else value
+    """Convert text such as 1e4 to a number, so that an integer field accepts it."""
+    has_exponent = isinstance(value, str) and re.fullmatch(r"[\d.]{1,20}[eE]\+?\d{1,2}", value)
+    return float(value) if has_exponent else value
 
 
-Whole = BeforeValidator(_without_exponent)
-Count = Annotated[int, Field(ge=0, lt=2**31), Whole]
-Positive = Annotated[int, Field(ge=1, lt=2**31), Whole]
-Amount = Annotated[float, Field(ge=0)]
-Spread = Annotated[float, Field(gt=0)]
-Listed = BeforeValidator(_as_list)
-Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Names = Annotated[list[str], Listed]
+AllowExponent = BeforeValidator(_without_exponent)
+Count = Annotated[int, Field(ge=0, lt=2**31), AllowExponent]
+Positive = Annotated[int, Field(ge=1, lt=2**31), AllowExponent]
+NonNegative = Annotated[float, Field(ge=0)]
+Deviation = Annotated[float, Field(gt=0)]
+CommaSeparated = BeforeValidator(_as_list)
+Lowercase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Names = Annotated[list[str], CommaSeparated]
 Accuracy = Annotated[float, Field(gt=0, le=1), BeforeValidator(_as_fraction)]
 
 
 class Config(BaseModel, Sendable):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    model: Annotated[str, Lower] = Field("resnet50", description="the model's name")
-    num_classes: Positive | None = Field(None, description="outputs; by default the data's classes")
+    model: Annotated[str, Lowercase] = Field("resnet50", description="the model's name")
+    num_classes: Positive | None = Field(
+        None, description="the model's outputs; by default the number of classes in the data"
+    )
     data: str | None = Field(None, description="cifar100, cifar10, mnist, synthetic or a folder")
-    data_path: str | None = Field(None, description="where a named data set is, or is downloaded")
-    gpus: Annotated[int, Field(ge=1, le=MAX_RANKS)] | None = Field(None, description="DDP ranks")
-    device: Annotated[Literal["auto", "cpu", "cuda"], Lower] = Field(
+    data_path: str | None = Field(
+        None, description="the folder that holds a named data set, or to download it to"
+    )
+    gpus: Annotated[int, Field(ge=1, le=MAX_RANKS)] | None = Field(
+        None, description="the number of DDP ranks"
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda"], Lowercase] = Field(
         "auto", description="auto, cpu or cuda"
     )
-    batch_size: Positive = Field(256, description="global; unless given, 4 a rank on a CPU")
+    batch_size: Positive = Field(
+        256, description="the global batch; on a CPU the default is 4 per rank"
+    )
     drop_last: bool = Field(True, description="leave out an epoch's short last batch")
     workers: Annotated[int, Field(ge=0, le=1024)] = Field(
-        6, description="loader workers a rank; unless given, no more than the cores allow"
+        6, description="loader workers per rank; the default is capped by the cores"
     )
-    seed: Count = Field(0, description="for the weights, the order and the augmentation")
+    seed: Count = Field(0, description="seeds the weights, the data order and the augmentation")
 
     opt: Names = Field([], description="optimizations, as for `--opt`")
     plugins: dict[str, dict[str, Any]] = Field(
-        {}, description="for a plugin's name, its settings; or `--set NAME.KEY=VALUE`"
+        {}, description="each plugin's settings, by its name; also `--set NAME.KEY=VALUE`"
     )
     enable_amp: bool | None = Field(None, description="adds or removes `amp`")
     enable_nhwc: bool | None = Field(None, description="adds or removes `nhwc`")
@@ -100,59 +108,82 @@ class Config(BaseModel, Sendable):
     )
 
     augment: bool = Field(True, description="crop, flip and rotate the training images")
-    crop_padding: Annotated[int, Field(ge=0, le=32)] = Field(4, description="pixels")
-    flip: bool = Field(True, description="mirror half of the images; unless given, not for MNIST")
-    rotation_degrees: Annotated[float, Field(ge=0, le=180)] = Field(15, description="at most")
-    mean: Annotated[tuple[float, float, float], Listed] = Field(
-        (0.5071, 0.4865, 0.4409), description="unless given, a named data set's own"
+    crop_padding: Annotated[int, Field(ge=0, le=32)] = Field(
+        4, description="pixels of padding before the random crop"
     )
-    std: Annotated[tuple[Spread, Spread, Spread], Listed] = Field(
-        (0.2673, 0.2564, 0.2762), description="unless given, a named data set's own"
+    flip: bool = Field(True, description="mirror half of the images; off by default for MNIST")
+    rotation_degrees: Annotated[float, Field(ge=0, le=180)] = Field(
+        15, description="the largest random rotation"
+    )
+    mean: Annotated[tuple[float, float, float], CommaSeparated] = Field(
+        (0.5071, 0.4865, 0.4409), description="per channel; a named data set has its own default"
+    )
+    std: Annotated[tuple[Deviation, Deviation, Deviation], CommaSeparated] = Field(
+        (0.2673, 0.2564, 0.2762), description="per channel; a named data set has its own default"
     )
 
-    lr: Amount = Field(0.1, description="unless given, times the square root of batch / 128")
-    momentum: Annotated[float, Field(ge=0, lt=1)] = Field(0.9, description="of SGD")
+    lr: NonNegative = Field(
+        0.1, description="the default is scaled by the square root of batch / 128"
+    )
+    momentum: Annotated[float, Field(ge=0, lt=1)] = Field(0.9, description="SGD's momentum")
     nesterov: bool = Field(False, description="Nesterov momentum")
-    weight_decay: Amount = Field(5e-4, description="of SGD")
+    weight_decay: NonNegative = Field(5e-4, description="SGD's weight decay")
     max_epochs: Positive = Field(100, description="the length of the training")
-    schedule: Annotated[Literal["plateau", "piecewise", "constant"], Lower] = Field(
+    schedule: Annotated[Literal["plateau", "piecewise", "constant"], Lowercase] = Field(
         "plateau", description="plateau, piecewise or constant"
     )
-    lr_warmup_epochs: Count = Field(0, description="the rate rises by epoch over this many")
-    plateau_factor: Annotated[float, Field(gt=0, lt=1)] = Field(0.2, description="of each cut")
-    plateau_patience: Count = Field(10, description="epochs without a better validation loss")
+    lr_warmup_epochs: Count = Field(0, description="epochs over which the learning rate rises")
+    plateau_factor: Annotated[float, Field(gt=0, lt=1)] = Field(
+        0.2, description="for plateau: multiplies the learning rate at each cut"
+    )
+    plateau_patience: Count = Field(
+        10, description="for plateau: epochs without a better validation loss before a cut"
+    )
     lr_milestones: Annotated[
-        list[tuple[Amount, Amount]], Field(min_length=1), AfterValidator(_rising)
+        list[tuple[NonNegative, NonNegative]], Field(min_length=1), AfterValidator(_rising)
     ] = Field([(0, 0), (4, 1), (24, 0)], description="for piecewise: [epoch, share of `lr`] pairs")
 
     valid_every: Positive = Field(1, description="epochs between validations")
-    valid_batch_size_per_gpu: Positive = Field(128, description="changes no result")
-    target_accuracy: Accuracy | None = Field(None, description="report the time to this top-1")
+    valid_batch_size_per_gpu: Positive = Field(
+        128, description="the validation batch per rank; it changes no result"
+    )
+    target_accuracy: Accuracy | None = Field(
+        None, description="report the time to reach this top-1 accuracy"
+    )
     save_checkpoint: bool = Field(True, description="write checkpoints at all")
-    checkpoint_every: Positive = Field(200, description="steps, besides the end of each epoch")
+    checkpoint_every: Positive = Field(
+        200, description="steps between checkpoints; each epoch also ends with one"
+    )
     log_to_screen: bool = Field(True, description="show progress")
     log_freq: Positive = Field(20, description="steps between progress lines in a log")
     log_to_tensorboard: bool = Field(True, description="write TensorBoard events")
-    histograms: bool = Field(False, description="add those of weights and gradients, each epoch")
+    histograms: bool = Field(
+        False, description="log histograms of weights and gradients each epoch"
+    )
     enable_profiling: bool = Field(False, description="cut epochs short, and mark one as PROFILE")
-    profiling_epoch_start: Positive = Field(2, description="that epoch, counted from 1")
-    profiling_iters_per_epoch: Positive = Field(100, description="the steps of a cut epoch")
+    profiling_epoch_start: Positive = Field(
+        2, description="the epoch to mark as PROFILE, counted from 1"
+    )
+    profiling_iters_per_epoch: Positive = Field(100, description="steps per epoch while profiling")
 
     def optimizations(self) -> list[str]:
         names = list(self.opt)
-        for switch, meant in SWITCHES.items():
+        for switch, switched in SWITCHES.items():
             if getattr(self, switch):
-                names += meant
+                names += switched
             elif getattr(self, switch) is False:
-                names = [name for name in names if name not in meant]
+                names = [name for name in names if name not in switched]
         return list(dict.fromkeys(names))
 
     def unless_given(self, defaults: dict[str, Any]) -> "Config":
-        wanted = {key: value for key, value in defaults.items() if key not in self.model_fields_set}
-        return self.model_copy(update=wanted)
+        """Return a copy with `defaults` applied to the settings that the user did not give."""
+        updates = {
+            key: value for key, value in defaults.items() if key not in self.model_fields_set
+        }
+        return self.model_copy(update=updates)
 
     def placed(self, placement: Placement) -> "Config":
-        """With the defaults that depend on the machine."""
+        """Return a copy with the defaults that depend on the machine filled in."""
         ranks = placement.ranks
         on_gpu = placement.device == "cuda"
         per_rank = math.ceil(self.batch_size / ranks) if on_gpu else CPU_BATCH_PER_RANK

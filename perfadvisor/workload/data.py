@@ -15,7 +15,7 @@ from perfadvisor.worker.process import die_with_parent
 from perfadvisor.workload.config import Config
 from perfadvisor.workload.images import SIDE, read_split
 
-Draw = tuple[int, int]  # an image's index, and the seed of its augmentation
+SeededIndex = tuple[int, int]  # an image's index, and the seed of its augmentation
 Sample = tuple[torch.Tensor, int]
 
 
@@ -37,26 +37,29 @@ class AugmentedImages(Dataset[Sample]):
     def __len__(self) -> int:
         return len(self.targets)
 
-    def __getitem__(self, draw: Draw) -> Sample:
-        index, seed = draw
+    def __getitem__(self, item: SeededIndex) -> Sample:
+        index, seed = item
         torch.default_generator.manual_seed(seed)
         return self.transform(Image.fromarray(self.data[index])), int(self.targets[index])
 
-    def __getitems__(self, draws: Sequence[Draw]) -> list[Sample]:
-        """Without workers this runs in the trainer's process, whose dropout it must not steer."""
+    def __getitems__(self, items: Sequence[SeededIndex]) -> list[Sample]:
+        """Load a batch, and restore the random state afterwards.
+
+        Without workers this runs in the trainer's process, where it must not affect dropout.
+        """
         state = torch.default_generator.get_state()
-        samples = [self[draw] for draw in draws]
+        samples = [self[item] for item in items]
         torch.default_generator.set_state(state)
         return samples
 
 
 class SeedingSampler(DistributedSampler[Any]):
-    """Gives each draw its own seed, so that no count of ranks or workers changes a global batch."""
+    """Gives each sample a seed, so that a global batch does not depend on ranks or workers."""
 
-    #: The draws of this epoch that were used before a resume.
+    #: The number of this rank's samples in this epoch that were used before a resume.
     skip = 0
 
-    def __iter__(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[SeededIndex]:
         first_seed = (self.seed + self.epoch) * len(self.dataset)  # type: ignore[arg-type]
         order = itertools.islice(super().__iter__(), self.skip, None)
         return ((index, first_seed + index) for index in order)
@@ -77,7 +80,7 @@ def training_loader(
         num_workers=config.workers,
         pin_memory=training.device.type == "cuda",
         worker_init_fn=die_with_parent,
-        # Its own, or the start of a loader would move the random numbers of that step.
+        # Without its own generator, starting the loader would change that step's random numbers.
         generator=torch.Generator(),
     )
     return loader, sampler

@@ -1,4 +1,4 @@
-"""Has torchvision download a data set. The coordinator imports no torch, so it runs this module."""
+"""Downloads a data set with torchvision, in a subprocess: the coordinator imports no torch."""
 
 import socket
 import subprocess
@@ -15,21 +15,22 @@ _TIMEOUT_SECONDS = 20
 _COMMAND = [sys.executable, "-P", "-m", __name__]
 
 
-def download(wanted: Published, root: Path) -> Path:
-    folder = root / wanted.folder
+def download(dataset: Published, root: Path) -> Path:
+    folder = root / dataset.folder
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=root) as partial:
-        command = [*_COMMAND, wanted.name.upper(), partial]
-        done = subprocess.run(
+        command = [*_COMMAND, dataset.name.upper(), partial]
+        process = subprocess.run(
             command, stdout=subprocess.PIPE, text=True, preexec_fn=die_with_parent
         )
-        if done.returncode:
+        if process.returncode:
+            reason = " ".join(process.stdout.split())
             raise Failure(
-                f"could not download {wanted.title} to {folder} ({' '.join(done.stdout.split())}). "
+                f"could not download {dataset.title} to {folder} ({reason}). "
                 "To go on offline, use --data synthetic, or give --data a torchvision folder."
             )
-        # The training files go last: they mark the copy as whole.
-        for file in sorted(Path(partial, wanted.folder).iterdir(), key=wanted.is_for_training):
+        # The training files are moved last, because their presence marks the download as complete.
+        for file in sorted(Path(partial, dataset.folder).iterdir(), key=dataset.is_for_training):
             file.replace(folder / file.name)
     return folder
 

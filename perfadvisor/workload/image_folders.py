@@ -29,25 +29,30 @@ def subfolders(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name))
 
 
-def _image_files(folder: Path, room: int) -> list[Path]:
-    found: list[Path] = []
+def _image_files(folder: Path, max_files: int) -> list[Path]:
+    files: list[Path] = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if not _is_hidden(name)]
         paths = (Path(parent, name) for name in names if not _is_hidden(name))
-        found += (path for path in paths if path.suffix.lower() in _SUFFIXES)
-        if len(found) > room:
+        files += (path for path in paths if path.suffix.lower() in _SUFFIXES)
+        if len(files) > max_files:
             raise BadInput(f"{folder.parent} has over {MAX_IMAGES:,} images. Give a sample of it.")
-    return sorted(found)
+    return sorted(files)
 
 
 def _read_split(folder: Path, classes: Sequence[str]) -> tuple[Split, int]:
-    """Also counts the images that had another size. Labels go by name: a split may lack a class."""
+    """Return the split, and the number of images that had to be resized.
+
+    Labels are assigned by class name, since a split may lack a class.
+    """
     label_of = {name: label for label, name in enumerate(classes)}
     paths: list[Path] = []
     labels: list[int] = []
     for class_folder in subfolders(folder):
         if class_folder.name not in label_of:
-            raise BadInput(f"{class_folder} is no class of the training images. Rename or move it.")
+            raise BadInput(
+                f"{class_folder} is not a class of the training images. Rename or move it."
+            )
         paths += _image_files(class_folder, MAX_IMAGES - len(paths))
         labels += [label_of[class_folder.name]] * (len(paths) - len(labels))
     if not paths:
@@ -85,7 +90,13 @@ def read_image_folders(root: Path, with_test: bool) -> Images:
         test = _read_split(test_folders[0], classes)[0]
         description += f"; validation on {test_folders[0].name}/"
     elif with_test:
-        held = np.arange(len(labels)) % HOLD_OUT_EVERY == 0
-        test, pixels, labels = (pixels[held], labels[held]), pixels[~held], labels[~held]
-        description += f"; it has no test folder, so {held.sum():,} are held out for validation"
+        is_held_out = np.arange(len(labels)) % HOLD_OUT_EVERY == 0
+        test, pixels, labels = (
+            (pixels[is_held_out], labels[is_held_out]),
+            pixels[~is_held_out],
+            labels[~is_held_out],
+        )
+        description += (
+            f"; it has no test folder, so {is_held_out.sum():,} are held out for validation"
+        )
     return Images(pixels, labels, len(classes), description, test)

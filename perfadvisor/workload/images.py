@@ -34,7 +34,7 @@ class Images:
             np.save(folder / f"{name}.npy", array)
 
     def checksum(self) -> str:
-        """Tells data sets apart by content, since a folder may move between two runs."""
+        """Identify the data set by its content, since its folder may move between two runs."""
         total = 0
         for array in self._arrays().values():
             total = zlib.crc32(np.ascontiguousarray(array).data, total)

@@ -7,11 +7,11 @@ import torch
 import torchvision
 from torch import nn
 
-#: torchvision's models that cannot take 32×32 images, by the start of their names.
-_SMALLEST_SIDE = {"alexnet": 64, "inception": 299, "maxvit": 224}
+#: The image size to upsample to for torchvision models that cannot take 32×32, by name prefix.
+_MIN_IMAGE_SIDE = {"alexnet": 64, "inception": 299, "maxvit": 224}
 
 
-def _unit(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+def _conv_bn_relu(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
     convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
     return [convolution, nn.BatchNorm2d(outputs), nn.ReLU()]
 
@@ -37,34 +37,40 @@ def resnet50(classes: int) -> nn.Module:
 def convnet(classes: int) -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in ((3, 16), (16, 32), (32, 64)):
-        layers += [*_unit(inputs, outputs), nn.MaxPool2d(2)]
+        layers += [*_conv_bn_relu(inputs, outputs), nn.MaxPool2d(2)]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, classes))
 
 
 def fastresnet(classes: int) -> nn.Module:
-    """David Page's ResNet-9."""
-    layers = _unit(3, 64)
+    """Build David Page's ResNet-9."""
+    layers = _conv_bn_relu(3, 64)
     for width in (128, 256, 512):
-        layers += [*_unit(width // 2, width), nn.MaxPool2d(2)]
+        layers += [*_conv_bn_relu(width // 2, width), nn.MaxPool2d(2)]
         if width != 256:
-            layers.append(_Residual(*_unit(width, width), *_unit(width, width)))
+            layers.append(_Residual(*_conv_bn_relu(width, width), *_conv_bn_relu(width, width)))
     head = nn.MaxPool2d(4), nn.Flatten(), nn.Linear(512, classes), _Eighth()
     return nn.Sequential(*layers, *head)
 
 
 def cifar10_convnet(classes: int) -> nn.Module:
-    """Sonnet's network of that name."""
+    """Build Sonnet's network of the same name."""
     layers: list[nn.Module] = []
     inputs = 3
     for number, width in enumerate((64, 64, 128, 128, 128, 256, 256, 256, 512, 512, 512), 1):
-        layers += _unit(inputs, width, stride=2 if number % 3 == 0 else 1)
+        layers += _conv_bn_relu(inputs, width, stride=2 if number % 3 == 0 else 1)
         inputs = width
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes))
 
 
 def _sample(classes: int) -> nn.Module:
-    """For the plugin contract: tiny, but with something for each built-in plugin to act on."""
-    layers = [*_unit(3, 8), nn.MaxPool2d(4), nn.Conv2d(8, 64, 1), nn.Tanh(), *_unit(64, 64)]
+    """Build the plugin contract's model: tiny, but every built-in plugin can act on it."""
+    layers = [
+        *_conv_bn_relu(3, 8),
+        nn.MaxPool2d(4),
+        nn.Conv2d(8, 64, 1),
+        nn.Tanh(),
+        *_conv_bn_relu(64, 64),
+    ]
     return nn.Sequential(*layers, nn.AvgPool2d(4), nn.Flatten(), nn.Linear(256, classes))
 
 
@@ -81,9 +87,9 @@ def build(name: str, classes: int) -> nn.Module:
     if name in ("googlenet", "inception_v3"):
         options = {"aux_logits": False, "init_weights": True}
     model: nn.Module = torchvision.models.get_model(name, num_classes=classes, **options)
-    side = _SMALLEST_SIDE.get(name.partition("_")[0])
+    side = _MIN_IMAGE_SIDE.get(name.partition("_")[0])
     return nn.Sequential(nn.Upsample(side, mode="bilinear"), model) if side else model
 
 
-if __name__ == "__main__":  # for the coordinator, which does not import torch
+if __name__ == "__main__":  # the coordinator runs this to list the models without importing torch
     print(*torchvision.models.list_models(torchvision.models))

@@ -9,7 +9,7 @@ import torch.distributed as distributed
 from perfadvisor.worker import process
 from perfadvisor.workload.placement import Placement
 
-#: How long ranks wait for one that has gone silent. It covers a compilation or a download.
+#: How long ranks wait for a silent one. It is long enough for a compilation or a download.
 SILENCE_SECONDS = 600
 Value = TypeVar("Value")
 
@@ -17,15 +17,17 @@ Value = TypeVar("Value")
 class Peers:
     def __init__(self, placement: Placement, rank: int, timeout: float | None = None) -> None:
         self.rank, self.ranks = rank, placement.ranks
-        #: In `run` and `train` under torchrun or srun, every rank has one.
+        #: In `run` and `train` under torchrun or srun, every rank has its own coordinator.
         self.has_own_coordinator = placement.cluster is not None and not placement.per_member
         self.device = torch.device("cpu")
         self._group: Any = None
         self._vote: tuple[torch.Tensor, Any] | None = None
         if placement.device == "cuda":
-            own = placement.own_ranks
-            before = placement.cluster.local_rank * len(own) if placement.cluster else 0
-            local_rank = before + own.index(rank)
+            own_ranks = placement.own_ranks
+            first_local_rank = (
+                placement.cluster.local_rank * len(own_ranks) if placement.cluster else 0
+            )
+            local_rank = first_local_rank + own_ranks.index(rank)
             self.device = torch.device("cuda", local_rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         if placement.backend is None:
@@ -49,17 +51,21 @@ class Peers:
         return values
 
     def from_first(self, value: Value) -> Value:
+        """Return the first rank's value on every rank."""
         values = [value]
         if self.ranks > 1:
             distributed.broadcast_object_list(values, 0, self._group)
         return values[0]
 
-    def any(self, wish: bool) -> bool:
-        """Whether any rank wished it at the call before, so that no step waits for the answer."""
+    def any(self, vote: bool) -> bool:
+        """Whether any rank passed True.
+
+        With several ranks the answer is that of the previous call, so that no step waits for it.
+        """
         if self.ranks == 1:
-            return wish
-        earlier, votes = self._vote, torch.tensor([int(wish)])
-        if earlier:
-            earlier[1].wait()
+            return vote
+        previous, votes = self._vote, torch.tensor([int(vote)])
+        if previous:
+            previous[1].wait()
         self._vote = votes, distributed.all_reduce(votes, group=self._group, async_op=True)
-        return bool(earlier and earlier[0])
+        return bool(previous and previous[0])

@@ -1,4 +1,4 @@
-"""Where the workload's ranks run."""
+"""Decides where the workload's ranks run: the device, the backend and the cores."""
 
 from typing import Literal
 
@@ -20,12 +20,13 @@ class Placement(BaseModel, Sendable):
     cores_per_rank: int
     #: Set when an outside launcher started this command as one of the ranks.
     cluster: ClusterRank | None = None
-    #: Above 0, the first of those commands coordinates them all, and each runs this many ranks.
+    #: If above 0, each command that the launcher started runs this many ranks, and the first
+    #: command coordinates them all.
     per_member: int = 0
 
     @property
     def own_ranks(self) -> range:
-        """Those that this command starts."""
+        """The ranks that this command starts."""
         if self.cluster is None:
             return range(self.ranks)
         count = self.per_member or 1
@@ -33,7 +34,7 @@ class Placement(BaseModel, Sendable):
 
     @property
     def loader_cores(self) -> int:
-        """On a CPU, loader workers share the cores with the arithmetic, and crowding is noisy."""
+        """The cores for loader workers. On a CPU they compete with the model, which adds noise."""
         return self.cores_per_rank // (1 if self.device == "cuda" else CPU_CORES_PER_LOADER_WORKER)
 
     @property
@@ -55,12 +56,15 @@ class Placement(BaseModel, Sendable):
         return f"{ranks} on the CPU over gloo, {cores} each; no GPU is used"
 
 
-def _ranks_each(ranks: int | None, gpus: int, cluster: ClusterRank) -> int:
+def _ranks_per_command(ranks: int | None, gpus: int, cluster: ClusterRank) -> int:
     if ranks and ranks % cluster.ranks:
         raise BadInput(
-            f"--gpus counts all nodes' ranks, and {ranks} do not divide among {cluster.ranks}."
+            f"--gpus counts the ranks on all nodes, and {ranks} does not divide by the "
+            f"{cluster.ranks} tasks that {cluster.launcher} started."
         )
-    return ranks // cluster.ranks if ranks else (gpus or 1) if cluster.local_ranks == 1 else 1
+    if ranks:
+        return ranks // cluster.ranks
+    return (gpus or 1) if cluster.local_ranks == 1 else 1
 
 
 def place(
@@ -71,30 +75,41 @@ def place(
     cluster: ClusterRank | None = None,
     is_shared: bool = False,
 ) -> Placement:
-    """`ranks` is what --gpus asked for; `gpus` and `cores` are what this machine has."""
+    """Place the ranks. `ranks` is the value of --gpus; `gpus` and `cores` are this machine's.
+
+    With `is_shared`, the first command that the launcher started coordinates the ranks of all.
+    """
     if device == "cuda" and not gpus:
         raise BadInput(
             "--device cuda was given, but torch finds no CUDA GPU. Check nvidia-smi and "
             "CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
-    each = _ranks_each(ranks, gpus * (device != "cpu"), cluster) if cluster and is_shared else 1
+    usable_gpus = 0 if device == "cpu" else gpus
+    per_command = _ranks_per_command(ranks, usable_gpus, cluster) if cluster and is_shared else 1
     if cluster and not is_shared and ranks not in (None, cluster.ranks):
         raise BadInput(
             f"--gpus is {ranks}, but {cluster.launcher} started {cluster.ranks} ranks. "
             "Leave --gpus out."
         )
-    here = (cluster.local_ranks or min(cluster.ranks, gpus or 1)) if cluster else ranks or 1
-    here = each * (cluster.local_ranks or 1) if cluster and each > 1 else here
-    used = 0 if device == "cpu" else min(gpus, here)
+    local_ranks = (cluster.local_ranks or min(cluster.ranks, gpus or 1)) if cluster else ranks or 1
+    if cluster and per_command > 1:
+        local_ranks = per_command * (cluster.local_ranks or 1)
+    used_gpus = 0 if device == "cpu" else min(gpus, local_ranks)
     # NCCL refuses two ranks on one GPU.
-    own_gpu = used == here or bool(used >= each and cluster and cluster.has_own_gpu)
-    share = min(cores, cluster.cores) // each if cluster and cluster.cores else cores // here
+    has_gpu_each = used_gpus == local_ranks or bool(
+        used_gpus >= per_command and cluster and cluster.has_own_gpu
+    )
+    cores_per_rank = (
+        min(cores, cluster.cores) // per_command
+        if cluster and cluster.cores
+        else cores // local_ranks
+    )
     return Placement(
-        device="cuda" if used else "cpu",
-        ranks=cluster.ranks * each if cluster else here,
-        backend=None if ranks is None and not cluster else "nccl" if own_gpu else "gloo",
-        gpus=used,
-        cores_per_rank=max(1, share),
+        device="cuda" if used_gpus else "cpu",
+        ranks=cluster.ranks * per_command if cluster else local_ranks,
+        backend=None if ranks is None and not cluster else "nccl" if has_gpu_each else "gloo",
+        gpus=used_gpus,
+        cores_per_rank=max(1, cores_per_rank),
         cluster=cluster,
-        per_member=each * bool(cluster and is_shared),
+        per_member=per_command if cluster and is_shared else 0,
     )

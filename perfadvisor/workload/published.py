@@ -1,6 +1,6 @@
-"""CIFAR-100, CIFAR-10 and MNIST, in the files and folders that torchvision leaves on disk.
+"""Reads CIFAR-100, CIFAR-10 and MNIST from the files that torchvision leaves on disk.
 
-Its own readers would import torch, refuse a subset by its checksum, and unpickle anything.
+torchvision's readers would import torch, refuse a subset by its checksum, and unpickle anything.
 """
 
 import gzip
@@ -19,12 +19,13 @@ _MNIST_SIDE = 28
 _MAX_MNIST_BYTES = 2**28  # five times the real file
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "cifar10": {"mean": (0.4914, 0.4822, 0.4465), "std": (0.247, 0.2435, 0.2616)},
-    "mnist": {"mean": (0.1307,) * 3, "std": (0.3081,) * 3, "flip": False},  # digits have a side
+    # A mirrored digit is no longer that digit, so MNIST is not flipped.
+    "mnist": {"mean": (0.1307,) * 3, "std": (0.3081,) * 3, "flip": False},
 }
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """CIFAR's files are pickles. This one builds arrays and nothing else."""
+    """Unpickles CIFAR's files, and refuses to build any object but an array."""
 
     def find_class(self, module: str, name: str) -> Any:
         builds_array = name in ("_reconstruct", "_frombuffer", "ndarray", "dtype", "scalar")
@@ -107,4 +108,4 @@ _ALL = (
     Published("cifar10", "CIFAR-10", 10, "cifar-10-batches-py", *_CIFAR10, _read_cifar),
     Published("mnist", "MNIST", 10, "MNIST/raw", _MNIST[0], _MNIST[1], _read_mnist),
 )
-PUBLISHED = {each.name: each for each in _ALL}
+PUBLISHED = {dataset.name: dataset for dataset in _ALL}

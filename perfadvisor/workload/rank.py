@@ -1,4 +1,4 @@
-"""One rank of the reference workload: its start, and its steps for the coordinator."""
+"""Starts one rank of the reference workload, and runs the steps that the coordinator asks for."""
 
 import faulthandler
 import multiprocessing
@@ -49,7 +49,7 @@ def start(instructions: Instructions, timeout: float | None = None) -> tuple[Tra
     return trainer, peers
 
 
-def _obey(instructions: Instructions) -> None:
+def _run_steps(instructions: Instructions) -> None:
     if instructions.mode.live_profile:
         follow_loaders(process.own_folder())
     trainer, peers = start(instructions)
@@ -69,11 +69,11 @@ def _obey(instructions: Instructions) -> None:
             losses.append(loss)
 
 
-def main(job: Callable[[Instructions], None] = _obey) -> None:
+def main(job: Callable[[Instructions], None] = _run_steps) -> None:
     process.die_with_parent()
     faulthandler.enable()
     process.show_stacks_when_asked()
-    # Loader workers are forked on every Python, so that an epoch starts at the same cost.
+    # Fork loader workers on every Python version, so that starting an epoch always costs the same.
     multiprocessing.set_start_method("fork", force=True)
     try:
         job(process.read_instructions())

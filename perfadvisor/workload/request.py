@@ -1,4 +1,4 @@
-"""From the command line to a `Config`: a named config or file, then `--set`, then the flags."""
+"""Builds a `Config` in layers: a named config or a file, then `--set`, then the flags."""
 
 import difflib
 import re
@@ -16,12 +16,12 @@ from perfadvisor.workload.config import OTHER_NAMES, SWITCHES, Config, require_e
 from perfadvisor.workload.placement import MAX_RANKS
 
 CONFIG_VERSION = 1
-#: Settings, and where they were given, for messages.
+#: Some settings, and the place where they were given, which error messages name.
 Layer = tuple[dict[str, Any], str]
 
 
 class WorkloadOptions(BaseModel):
-    """The workload's flags as they were given. None leaves the choice to us."""
+    """The workload's flags as they were given. None means that a flag was left out."""
 
     config: str | None = None
     config_file: str | None = None
@@ -47,7 +47,7 @@ class WorkloadOptions(BaseModel):
         return [expanded(name) for name in (self.config_file, self.data) if name]
 
     def read(self, **more_flags: Any) -> Config:
-        """Refuses all that can be refused without asking torch."""
+        """Return the config, after every check that does not need torch."""
         if self.gpus is not None and not 1 <= self.gpus <= MAX_RANKS:
             raise BadInput(
                 f"--gpus is the number of ranks, from 1 to {MAX_RANKS}, not {self.gpus}. "
@@ -91,6 +91,7 @@ def _flag(key: str) -> str:
 
 
 def _document(content: bytes, where: str) -> dict[str, Any]:
+    """Parse a config file, check its version, and return the rest of it."""
     stored = yaml_text.load(content, where)
     if not isinstance(stored, dict) or not stored:
         raise BadInput(f"{where} has no settings. Write one on each line, like `lr: 0.1`.")
@@ -149,27 +150,35 @@ def _key(given: object) -> str:
 
 
 def read_plugin_settings(given: Mapping[str, Any] | Sequence[str]) -> dict[str, dict[str, Any]]:
-    """Where only plugins have settings: from `--set`'s words, or a mapping of the same keys."""
+    """Read settings for a command in which only plugins have any.
+
+    `given` is the values of `--set`, or a mapping with the same keys.
+    """
     layers = [(dict(given), "settings")] if isinstance(given, Mapping) else map(_assignment, given)
-    found: dict[str, dict[str, Any]] = {}
+    merged: dict[str, dict[str, Any]] = {}
     for key, value in (item for settings, _ in layers for item in settings.items()):
-        if not (own := _plugin_settings(key, value)):
-            raise BadInput(f"{key} is no plugin's setting. Write it as PLUGIN.{key}.")
-        for plugin, more in own.items():
-            found.setdefault(plugin, {}).update(more)
-    return found
+        if not (by_plugin := _plugin_settings(key, value)):
+            raise BadInput(f"{key} is not a plugin's setting. Write it as PLUGIN.{key}.")
+        for plugin, values in by_plugin.items():
+            merged.setdefault(plugin, {}).update(values)
+    return merged
 
 
 def _plugin_settings(key: str, value: Any) -> dict[str, dict[str, Any]]:
-    """From `plugins: {NAME: {KEY: VALUE}}`, `plugins.NAME.KEY` or `NAME.KEY`."""
+    """Read `plugins: {NAME: {KEY: VALUE}}`, `plugins.NAME.KEY` or `NAME.KEY`, or return {}."""
     plugin, _, name = key.removeprefix("plugins.").rpartition(".")
     if plugin:
         return {plugin: {name: value}}
     if key.startswith("plugins."):
         key, value = "plugins", {name: value}
-    is_nested = isinstance(value, dict) and all(isinstance(own, dict) for own in value.values())
+    is_nested = isinstance(value, dict) and all(
+        isinstance(settings, dict) for settings in value.values()
+    )
     if key == "plugins" and is_nested:
-        return {str(plugin): {str(k): v for k, v in own.items()} for plugin, own in value.items()}
+        return {
+            str(plugin): {str(k): v for k, v in settings.items()}
+            for plugin, settings in value.items()
+        }
     return {}
 
 
@@ -179,12 +188,14 @@ def _validate(layers: list[Layer]) -> Config:
     plugins: dict[str, dict[str, Any]] = {}
     for settings, where in layers:
         names: dict[str, str] = {}
-        if "opt" in map(_key, settings):  # it replaces all that the layers below have switched
+        if "opt" in map(
+            _key, settings
+        ):  # `opt` also overrides the enable_* switches of earlier layers.
             values = {key: value for key, value in values.items() if key not in SWITCHES}
         for given, value in settings.items():
-            if own := _plugin_settings(str(given), value):
-                for plugin, more in own.items():
-                    plugins.setdefault(plugin, {}).update(more)
+            if by_plugin := _plugin_settings(str(given), value):
+                for plugin, plugin_values in by_plugin.items():
+                    plugins.setdefault(plugin, {}).update(plugin_values)
                 continue
             if _key(given) not in _KEYS:
                 nearest = difflib.get_close_matches(_key(given), _KEYS, n=1, cutoff=0)[0]
@@ -199,11 +210,13 @@ def _validate(layers: list[Layer]) -> Config:
     try:
         return Config.model_validate(({"plugins": plugins} if plugins else {}) | values)
     except ValidationError as error:
-        fault = error.errors()[0]
-        key = str(fault["loc"][0])
+        first_error = error.errors()[0]
+        key = str(first_error["loc"][0])
         where, given = origins[key]
         subject = where if where == _flag(key) else f"{where}: {given}"
         shown = "empty" if values[key] in (None, "") else repr(values[key])[:80]
-        problem = fault["msg"].replace("Input should", "it should").replace("Value error, ", "")
-        problem = "it needs more values" if fault["type"] == "missing" else problem
+        problem = (
+            first_error["msg"].replace("Input should", "it should").replace("Value error, ", "")
+        )
+        problem = "it needs more values" if first_error["type"] == "missing" else problem
         raise BadInput(f"{subject} cannot be {shown}: {problem}.") from None

@@ -18,21 +18,21 @@ SYNTHETIC = "synthetic: generated images in the shape of CIFAR-100"
 
 def load(data: str | None, data_path: str | None = None, with_test: bool = False) -> Images:
     name = (data or "cifar100").lower().replace("-", "")
-    is_own_folder = data not in (None, name) and Path(data or "").exists()
+    is_local_folder = data not in (None, name) and Path(data or "").exists()
     try:
-        if name == "synthetic" and not is_own_folder:
+        if name == "synthetic" and not is_local_folder:
             return _generate(with_test)
-        if name not in PUBLISHED or is_own_folder:
+        if name not in PUBLISHED or is_local_folder:
             return _read_folder(expanded(data or ""), with_test)
-        wanted, given = PUBLISHED[name], expanded(data_path) if data_path else None
-        for root in filter(None, (given, Path("data"), cache_folder())):
-            if folder := wanted.folder_under(root):
-                return wanted.read(folder, with_test)
-        if data is None and given is None:
+        dataset, given_root = PUBLISHED[name], expanded(data_path) if data_path else None
+        for root in filter(None, (given_root, Path("data"), cache_folder())):
+            if folder := dataset.folder_under(root):
+                return dataset.read(folder, with_test)
+        if data is None and given_root is None:
             return _generate(with_test)
-        if data is None and given and (given / "train").is_dir():
-            return _read_folder(given, with_test)
-        return wanted.read(download(wanted, given or cache_folder()), with_test)
+        if data is None and given_root and (given_root / "train").is_dir():
+            return _read_folder(given_root, with_test)
+        return dataset.read(download(dataset, given_root or cache_folder()), with_test)
     except OSError as error:
         raise BadInput(f"cannot read {error.filename}: {error.strerror}.") from None
 

@@ -51,7 +51,7 @@ class SavedData(Message):
 
 
 class WorkloadTarget(Message):
-    """It is also what each of its ranks is sent."""
+    """The workload to measure. The coordinator also sends this message to each rank."""
 
     config: Config
     placement: Placement
@@ -71,9 +71,9 @@ class WorkloadTarget(Message):
         test: bool = False,
         is_shared: bool = False,
     ) -> Self:
-        """Reads the data into `folder`; with `test`, the validation images too.
+        """Place the ranks, and save the data in `folder`. `test` adds the validation images.
 
-        With `is_shared`, the first of a launcher's commands coordinates the ranks of all.
+        With `is_shared`, the first command that the launcher started coordinates the ranks of all.
         """
         gpus, cluster = len(machine.gpus), find_cluster_rank()
         placement = place(asked.device, asked.gpus, gpus, machine.cores, cluster, is_shared)
@@ -118,7 +118,7 @@ class WorkloadTarget(Message):
         )
 
     def spread(self, ranks: int) -> Self:
-        """On so many ranks, which fill the nodes in their order."""
+        """Return a copy with this many ranks, which fill the nodes in order."""
         return dataclasses.replace(
             self, placement=self.placement.model_copy(update={"ranks": ranks})
         )
@@ -142,9 +142,9 @@ class WorkloadTarget(Message):
 
     def header(self, status: Status | None = None, with_baseline: bool = False) -> dict[str, str]:
         config = self.config
-        workers = f"{plural(config.workers, 'loader worker')} a rank"
+        workers = f"{plural(config.workers, 'loader worker')} per rank"
         if self.workers_were_capped:
-            workers += " (the recipe has 6; no more than the cores allow)"
+            workers += " (limited by the cores; the recipe has 6)"
         return {
             "Workload": f"{config.model}, global batch {config.batch_size}, {workers}",
             "Data": self.data.description,

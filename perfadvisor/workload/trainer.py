@@ -30,14 +30,15 @@ class Trainer:
 
         torch.manual_seed(config.seed)
         self.model = build(config.model, classes).to(self.device)
-        #: Before a plugin can wrap a layer, and so rename it.
+        #: The state dict's keys, taken before a plugin can wrap a layer and so rename it.
         self.plain_names = list(self.model.state_dict())
         training.models.append(self.model)
-        # Before the optimizer and DDP, which both go wrong silently if layouts change under them.
+        # This hook precedes the optimizer and DDP, which silently go wrong if layouts change later.
         self.stack.each("model", model=self.model)
-        for layer in self.model.modules() if check else ():
-            if check and not list(layer.children()):  # a plugin may enter autocast anywhere
-                layer.register_forward_pre_hook(check.saw_forward)
+        if check:
+            for layer in self.model.modules():
+                if not list(layer.children()):  # a plugin may enter autocast anywhere
+                    layer.register_forward_pre_hook(check.saw_forward)
         self.parameters = list(self.model.parameters())
 
         plain_sgd = torch.optim.SGD(
@@ -79,7 +80,7 @@ class Trainer:
         self.steps_done, self._batches = step, None
 
     def stop_loading(self) -> None:
-        """Ends the loader's workers, which Python would otherwise wait for at exit."""
+        """End the loader's workers, which Python would otherwise wait for at exit."""
         self._batches = None
         torch_compat.end_loader_workers(self.loader)
 
@@ -91,19 +92,19 @@ class Trainer:
                 group["lr"] = rate
 
     def time_waiting(self) -> None:
-        """Charge the wait for other ranks, which DDP hides in two phases, to one of its own."""
+        """Time the wait for other ranks as its own phase. DDP hides it in forward and backward."""
         clock = self.phases.clock
-        # The first layer's gradient is the last: what follows in `backward` is the all-reduce.
+        # The first layer's gradient comes last, so the rest of `backward` is the all-reduce.
         self.parameters[0].register_post_accumulate_grad_hook(
             lambda _: clock.switch(WAITING) and None
         )
 
-        def timed(send_buffers: Callable[[], None]) -> None:
+        def send_timed(send_buffers: Callable[[], None]) -> None:
             outer = clock.switch(WAITING)
             send_buffers()
             clock.switch(outer)
 
-        torch_compat.wrap_buffer_sync(self.replica, timed)
+        torch_compat.wrap_buffer_sync(self.replica, send_timed)
 
     def step(self) -> torch.Tensor:
         phases = self.phases
@@ -129,7 +130,8 @@ class Trainer:
         phases, stack, check = self.phases, self.stack, self.check
         with phases.zero_grad:
             if not stack.handled("zero_grad", parameters=self.parameters, fills=True):
-                # Through the model: a fused optimizer would batch this, and take a later gain.
+                # Clear through the model. A fused optimizer would batch this, and so be credited
+                # with a gain that belongs to a later rung.
                 self.model.zero_grad(set_to_none=False)
         if check:
             check.saw_cleared(self.parameters)

@@ -1,9 +1,8 @@
-"""Reads YAML that users wrote: within limits, with no code run, and with scalars left as text.
+"""Reads YAML that users wrote, within limits and without running code. Scalars stay text.
 
-The typed model then reads the text. YAML 1.1's own guesses would make 010 eight and 1:30 ninety.
+The typed model converts the text. YAML 1.1's own rules would read 010 as eight and 1:30 as ninety.
 """
 
-import re
 from typing import Any, NoReturn
 
 import yaml
@@ -12,7 +11,7 @@ from perfadvisor.errors import BadInput
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
-#: After aliases are expanded. The tutorial's file has about 1,000.
+#: The limit on values once aliases are expanded. The tutorial's file has about 1,000.
 MAX_VALUES = 100_000
 _TAG = "tag:yaml.org,2002:"
 _AS_TEXT = ("int", "float", "bool", "timestamp", "value")
@@ -23,25 +22,25 @@ def _refuse(problem: str, mark: Any) -> NoReturn:
     raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
+def _refuse_repeated_keys(mapping: yaml.MappingNode) -> None:
+    seen = set()
+    for key, _ in mapping.value:
+        if str(key.value) in seen and key.tag != _TAG + "merge":
+            _refuse(f"{key.value} is given twice; keep one", key.start_mark)
+        seen.add(str(key.value))
+
+
 class _Loader(yaml.SafeLoader):
     yaml_constructors = yaml.SafeLoader.yaml_constructors | {
         _TAG + kind: yaml.SafeLoader.construct_yaml_str for kind in _AS_TEXT
     }
     depth = values = 0
 
-    def __init__(self, content: bytes) -> None:
-        super().__init__(content)
-        indenting = re.finditer(r"^\ufeff? *(\t)[ \t]*[^\s#\0]", self.buffer, re.MULTILINE)
-        self._indenting_tabs = {found.start(1) for found in indenting}
-
-    def peek(self, index: int = 0) -> Any:
-        """YAML allows a tab wherever it does not indent. PyYAML does not."""
-        character = super().peek(index)
-        is_space = character == "\t" and self.index + index not in self._indenting_tabs
-        return " " if is_space else character
-
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Counts what the document would expand to, without expanding it."""
+        """Enforce the limits, and refuse unusual tags and repeated keys, which PyYAML accepts.
+
+        It counts the values that an alias stands for without expanding it.
+        """
         event, before = self.peek_event(), self.values
         if self.depth > MAX_DEPTH:
             _refuse(f"it is nested more than {MAX_DEPTH} deep", event.start_mark)
@@ -60,12 +59,22 @@ class _Loader(yaml.SafeLoader):
             _refuse(
                 f"with its aliases expanded it has over {MAX_VALUES:,} values", event.start_mark
             )
-        seen = set()
-        for key, _ in node.value if isinstance(event, yaml.MappingStartEvent) else ():
-            if str(key.value) in seen and key.tag != _TAG + "merge":
-                _refuse(f"{key.value} is given twice; keep one", key.start_mark)
-            seen.add(str(key.value))
+        if isinstance(event, yaml.MappingStartEvent):
+            _refuse_repeated_keys(node)
         return node
+
+
+def _hint(mark: Any) -> str:
+    """Return the fix for a syntax error whose cause is hard to see, or an empty string."""
+    text = mark.buffer  # as PyYAML decoded it, so the file's encoding does not matter
+    if text.lstrip("\ufeff \r\n").startswith("```"):
+        return " Remove the lines of Markdown's ``` around it."
+    if text[mark.pointer] == "\t":
+        return " Replace the tab on that line with spaces."
+    if (position := text.find("\xa0")) >= 0:
+        line = len(text[: position + 1].splitlines())
+        return f" Line {line} has a no-break space; type a plain one."
+    return ""
 
 
 def load(content: bytes, where: str) -> Any:
@@ -77,13 +86,7 @@ def load(content: bytes, where: str) -> Any:
         mark: Any = error.problem_mark
         line = f", line {mark.line + 1}" if mark else ""
         problem = " ".join(filter(None, (error.context, error.problem)))
-        at_tab = mark and mark.buffer[mark.pointer] == "\t"
-        hint = " Indent with spaces, not tabs." if at_tab else ""
-        if content.lstrip().startswith(b"```"):
-            hint = " Remove the lines of Markdown's ``` around it."
-        elif (where_nbsp := content.find("\xa0".encode())) >= 0:
-            number = len(content[: where_nbsp + 1].splitlines())
-            hint += f" Line {number} has a no-break space; type a plain one."
+        hint = _hint(mark) if mark else ""
         raise BadInput(f"{where}{line}: {problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise BadInput(

@@ -1,1 +1,1 @@
-"""Advice on a running training: its lines, its loader and its whole run."""
+"""Profiles a running training: its source lines, its loader, and the work between steps."""

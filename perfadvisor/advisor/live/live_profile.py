@@ -1,4 +1,4 @@
-"""All that a running training has shown, and what of it the rules and the result get."""
+"""Holds what was recorded of a running training, and passes it to the rules and the result."""
 
 import re
 import statistics
@@ -22,13 +22,13 @@ _SITES = ("model", "optimizer", "loader", "forward", "zero_grad")
 
 
 def _loading_step(cost: Cost) -> tuple[str, Where | None]:
-    """Inside a library, the name of its transform or function says more than a line."""
+    """Group a loading cost. In a library, the transform or function says more than the line."""
     return cost.operator, None if cost.where.is_library else cost.where
 
 
 @dataclass
 class SwitchTrial:
-    """What an optimization saved of the phases that it acts on, as shares of them."""
+    """The share of the forward and backward passes that an optimization saved in a short trial."""
 
     likely: float
     most: float
@@ -37,11 +37,11 @@ class SwitchTrial:
 
 @dataclass
 class LiveProfile:
-    """The lists have an entry for each rank, but for `loaders`."""
+    """`statuses`, `observed_runs`, `lines` and `facts` have one entry for each rank."""
 
     traces: Path
     statuses: list[Status]
-    watchings: list[ObservedRun]
+    observed_runs: list[ObservedRun]
     copied_under: str = ""
     lines: list[Lines] = field(default_factory=list)
     facts: list[Facts] = field(default_factory=list)
@@ -54,19 +54,22 @@ class LiveProfile:
     def read_loaders(self, folder: Path) -> None:
         self.loaders = [decode(f.read_bytes(), LoaderLines) for f in folder.glob(LOADER_FILES)]
 
-    def plain(self, timeline: Timeline) -> UnprofiledSteps | None:
+    def unprofiled_steps(self, timeline: Timeline) -> UnprofiledSteps | None:
         rank = int(re.sub(r"\D", "", timeline.source))
-        watching = self.watchings[min(rank, len(self.watchings) - 1)]
-        if not watching.laps:
+        observed = self.observed_runs[min(rank, len(self.observed_runs) - 1)]
+        if not observed.laps:
             return None
-        steps, stretches = watching.steps(), [each for each in watching.stretches if each.laps]
+        steps = observed.steps()
+        stretches = [stretch for stretch in observed.stretches if stretch.laps]
         names = dict.fromkeys(name for step in steps for name in step)
         return UnprofiledSteps(
             [1000 * sum(step.values()) for step in steps],
             {name: 1000 * statistics.fmean(s.get(name, 0.0) for s in steps) for name in names},
-            # The median, since those of a validation are not a step's.
-            statistics.median_low(each.page_faults / len(each.laps) for each in stretches),
-            statistics.median_low(1000 * e.page_fault_seconds / len(e.laps) for e in stretches),
+            # The median keeps a validation's page faults from being charged to the steps.
+            statistics.median_low(stretch.page_faults / len(stretch.laps) for stretch in stretches),
+            statistics.median_low(
+                1000 * stretch.page_fault_seconds / len(stretch.laps) for stretch in stretches
+            ),
         )
 
     def node_of(self, rank: int) -> str:
@@ -76,27 +79,28 @@ class LiveProfile:
         return place(file.removeprefix(self.copied_under), line)
 
     def _sites(self, status: Status) -> dict[str, Where]:
-        seen = status.script.of_kind(*_SITES) if status.script else []
-        firsts = {each.kind: each.stack[0] for each in reversed(seen) if each.stack}
+        calls = status.script.of_kind(*_SITES) if status.script else []
+        firsts = {call.kind: call.stack[0] for call in reversed(calls) if call.stack}
         return {kind: self._place(site.file, site.line) for kind, site in firsts.items()}
 
-    def _live(self, profile: Profile, rank: int) -> dict[str, Any]:
-        stretches, script = self.watchings[rank].stretches, self.statuses[rank].script
+    def _live_fields(self, profile: Profile, rank: int) -> dict[str, Any]:
+        """Return the entries that the rules read from `Profile.live`."""
+        stretches, script = self.observed_runs[rank].stretches, self.statuses[rank].script
         counts = [name for name in vars(Padding()) if name != "source"]
         padding: dict[str, Any] = {
-            name: sum(getattr(each.padding, name) for each in stretches) for name in counts
+            name: sum(getattr(stretch.padding, name) for stretch in stretches) for name in counts
         }
-        padding["source"] = max((each.padding.source for each in stretches), default="")
-        synced = sum(each.synced_forwards for each in stretches)
-        synced_a_step = synced / max(1, len(self.watchings[rank].laps))
+        padding["source"] = max((stretch.padding.source for stretch in stretches), default="")
+        synced = sum(stretch.synced_forwards for stretch in stretches)
+        synced_per_step = synced / max(1, len(self.observed_runs[rank].laps))
         is_accumulating = script and len(script.of_kind("optimizer")) == 1
         reads = profile.live.get("host_read_places", ())
-        here = [each for each in self.statuses if each.node == self.statuses[0].node]
+        on_first_node = [status for status in self.statuses if status.node == self.statuses[0].node]
         live: dict[str, Any] = {
             "padding": padding,
-            "spare_cores": usable_cores() - sum(s.threads for s in here),
+            "spare_cores": usable_cores() - sum(s.threads for s in on_first_node),
             "trials": {name: vars(trial) for name, trial in self.trials.items()},
-            "reductions": min(synced_a_step, script.backwards_per_step)
+            "reductions": min(synced_per_step, script.backwards_per_step)
             if script and is_accumulating
             else 0,
             "reads": [(self._place(file, line), how, count) for file, line, how, count in reads],
@@ -108,14 +112,15 @@ class LiveProfile:
         return live
 
     def add_to(self, profile: Profile) -> dict[str, Any]:
+        """Add the live data to `profile`, and return more fields for the result."""
         rank, locate = min(profile.rank, len(self.statuses) - 1), locator(self.copied_under)
-        # The first rank is the one that validates and saves, if only one does.
+        # If only one rank validates and saves, it is the first.
         is_script = self.statuses[0].script is not None
-        whole_run = split_time(self.watchings[0], locate) if is_script else None
-        profile.outside = whole_run.outside if whole_run else []
-        profile.sites, live = self._sites(self.statuses[rank]), self._live(profile, rank)
+        time_split = split_time(self.observed_runs[0], locate) if is_script else None
+        profile.outside = time_split.outside if time_split else []
+        profile.sites, live = self._sites(self.statuses[rank]), self._live_fields(profile, rank)
         by_line = charge_to_lines(self.lines[rank], profile, locate)
-        more: dict[str, Any] = {"whole_run": whole_run}
+        extra_fields: dict[str, Any] = {"whole_run": time_split}
         if by_line:
             costs = profile.costs = by_line.costs
             profile.runs, live["checkpointed_bytes"] = by_line.runs, by_line.checkpointed
@@ -123,7 +128,7 @@ class LiveProfile:
             profile.loading = (
                 loading_in_workers(self.loaders, locate) if has_workers else by_line.loading
             )
-            more |= {
+            extra_fields |= {
                 "lines": shares.shares(costs, lambda c: ("", c.where) if c.where.line else None),
                 "modules": shares.shares(
                     costs, lambda c: (c.module, None) if c.module and c.phase != "data" else None
@@ -132,11 +137,11 @@ class LiveProfile:
                 "flame": shares.flame(costs),
             }
         facts = self.facts[rank]
-        more["memory"] = Memory(
+        extra_fields["memory"] = Memory(
             weights=facts.weights,
             gradients=facts.gradients,
             optimizer=facts.optimizer_state,
             activations=by_line.activations if by_line else None,
         )
         profile.live = {**profile.live, **live}
-        return more
+        return extra_fields

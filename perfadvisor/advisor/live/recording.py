@@ -1,6 +1,9 @@
-"""Studies a training in one run: plain steps, traced ones, followed ones, trials, then a watch."""
+"""Records a live profile in one run of the training.
 
-import contextlib
+The run times some steps without a profiler, traces some, and follows the source lines of some. In
+the time that is left, it tries optimizations briefly, and observes the work between steps.
+"""
+
 import statistics
 import sys
 import time
@@ -21,60 +24,69 @@ from perfadvisor.protocol import Answer, AskPlugin, Mode, RunBlock
 from perfadvisor.results.plugin_info import PluginInfo
 from perfadvisor.worker.profiling.messages import FollowLines, GetFacts
 
-#: Beyond the training's own start-up, unless a budget is given.
+#: Without --budget, a live profile takes this long on top of the training's start-up.
 SECONDS = 20
-#: For reading the traces and writing the result.
+#: This much of the time is kept for reading the traces and writing the result.
 CLOSING_SECONDS = 2.5
 #: Enough steps for a spread, and few enough for the trace to stay small.
-FEWEST_STEPS, MOST_STEPS, TRACED_SECONDS = 3, 20, 1.0
-MOST_FOLLOWED_STEPS, FOLLOWED_SECONDS = 8, 0.7
-#: The watch is not left less, for a trial's sake.
-LEAST_WATCH_SECONDS = 2
-#: In a shorter script, the trials would take the steps that are left.
-FEWEST_STEPS_FOR_TRIALS = 150
+MIN_TRACED_STEPS, MAX_TRACED_STEPS, TRACED_SECONDS = 3, 20, 1.0
+MAX_FOLLOWED_STEPS, FOLLOWED_SECONDS = 8, 0.7
+#: A trial only starts if it leaves this long for observing the run.
+MIN_OBSERVED_SECONDS = 2
+#: In a shorter script, the trials would use up the remaining steps.
+MIN_STEPS_FOR_TRIALS = 150
+_INCOMPLETE = "The profile ended early, so some findings may be missing"
 
 
 class _Recording:
-    def __init__(self, timed: TimedWorker, scratch: Scratch, budget: Budget) -> None:
-        self._timed, self._worker, self._scratch = timed, timed.worker, scratch
+    def __init__(self, timed_worker: TimedWorker, scratch: Scratch, budget: Budget) -> None:
+        self._timed_worker, self._worker = timed_worker, timed_worker.worker
+        self._scratch = scratch
         starting = time.monotonic()
-        timed.wait_until_ready()
+        timed_worker.wait_until_ready()
         start_up = time.monotonic() - starting
         seconds = budget.seconds if budget.strict else start_up + SECONDS
-        self._until, self._is_given = budget.began + seconds - CLOSING_SECONDS, budget.strict
-        while not timed.is_warm:
-            timed.warm_up_once()
-        self._step_seconds = min(block.step_seconds for block in timed.warm_up[-2:])
+        self._deadline = budget.began + seconds - CLOSING_SECONDS
+        self._has_user_budget = budget.strict
+        while not timed_worker.is_warm:
+            timed_worker.warm_up_once()
+        self._step_seconds = min(block.step_seconds for block in timed_worker.warm_up[-2:])
 
-    def _left(self) -> float:
-        return self._until - time.monotonic()
+    def _seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
 
-    def _steps(self, seconds: float, fewest: int, most: int) -> int:
-        steps = max(fewest, min(most, round(seconds / self._step_seconds)))
-        return self._timed.shortened(BlockSize(steps)).steps
+    def _steps(self, seconds: float, min_steps: int, max_steps: int) -> int:
+        steps = max(min_steps, min(max_steps, round(seconds / self._step_seconds)))
+        return self._timed_worker.shortened(BlockSize(steps)).steps
 
     def _timeout(self, steps: int) -> float:
+        """Count `steps` as taken, and return how long to wait for them."""
         self._worker.steps_taken += steps
-        return self._timed.timeouts.seconds(self._worker.stack, steps)
+        return self._timed_worker.timeouts.seconds(self._worker.stack, steps)
 
     def trace(self) -> LiveProfile:
-        """What no advice can do without."""
-        timed, before = self._timed, self._worker.steps_taken
-        plain = watch_steps(timed, self._steps(TRACED_SECONDS / 2, 2, MOST_STEPS))
-        self._step_seconds = statistics.median(sum(lap.phases.values()) for lap in plain[0].laps)
-        workers, folder = timed.status.loader_workers, self._scratch.new_folder()
+        """Record the parts that all advice needs: unprofiled steps, a trace, and the lines."""
+        timed_worker, before = self._timed_worker, self._worker.steps_taken
+        unprofiled = watch_steps(timed_worker, self._steps(TRACED_SECONDS / 2, 2, MAX_TRACED_STEPS))
+        self._step_seconds = statistics.median(
+            sum(lap.phases.values()) for lap in unprofiled[0].laps
+        )
+        workers, folder = timed_worker.status.loader_workers, self._scratch.new_folder()
         # Batches pile up while the profiler starts, and would hide a slow loader.
-        steps = self._steps(TRACED_SECONDS, max(FEWEST_STEPS, workers), MOST_STEPS)
-        size = timed.shortened(BlockSize(steps, lead_in=1 + 3 * workers))
+        steps = self._steps(TRACED_SECONDS, max(MIN_TRACED_STEPS, workers), MAX_TRACED_STEPS)
+        size = timed_worker.shortened(BlockSize(steps, lead_in=1 + 3 * workers))
         request = RunBlock(size.steps, size.lead_in, True, by_phase=False, trace_into=str(folder))
         run_block(self._worker, request, self._timeout(size.steps + size.lead_in))
-        timed.refresh_status()
-        watchings = [ObservedRun(before, timed.status.steps_per_epoch, [each]) for each in plain]
+        timed_worker.refresh_status()
+        observed_runs = [
+            ObservedRun(before, timed_worker.status.steps_per_epoch, [stretch])
+            for stretch in unprofiled
+        ]
         live = LiveProfile(
-            folder, timed.statuses, watchings, self._worker.processes.launch.copied_under
+            folder, timed_worker.statuses, observed_runs, self._worker.processes.launch.copied_under
         )
         live.facts = self._worker.ask(GetFacts(), self._timeout(0))
-        steps = self._steps(FOLLOWED_SECONDS, 2, MOST_FOLLOWED_STEPS)
+        steps = self._steps(FOLLOWED_SECONDS, 2, MAX_FOLLOWED_STEPS)
         follow = FollowLines(steps, str(self._scratch.new_folder()))
         live.lines = self._worker.ask(follow, self._timeout(steps))
         return live
@@ -82,34 +94,43 @@ class _Recording:
     def _ask_plugins(self, live: LiveProfile, plugins: Sequence[PluginInfo]) -> dict[str, Answer]:
         answers = {}
         for plugin in plugins:
-            live.ruled_out.add(plugin.name)  # and it stays so if it takes the worker down
+            live.ruled_out.add(plugin.name)  # it stays ruled out if it crashes the worker
             answer = self._worker.ask(AskPlugin(plugin.spec), self._timeout(0))[0]
             if not (answer.unavailable or answer.in_effect):
                 live.ruled_out.remove(plugin.name)
                 answers[plugin.name] = answer
         return answers
 
-    def go_on(self, live: LiveProfile, plugins: Sequence[PluginInfo]) -> None:
-        timed, step = self._timed, self._step_seconds
+    def try_and_observe(self, live: LiveProfile, plugins: Sequence[PluginInfo]) -> None:
+        """Record the optional parts: the trials, and the work between steps."""
+        timed_worker, step_seconds = self._timed_worker, self._step_seconds
         answers = self._ask_plugins(live, plugins)
-        for plugin in plugins if timed.timeouts.step_limit >= FEWEST_STEPS_FOR_TRIALS else ():
-            has_time = self._left() > max(TRIAL_SECONDS, 5 * step) + LEAST_WATCH_SECONDS
+        has_enough_steps = timed_worker.timeouts.step_limit >= MIN_STEPS_FOR_TRIALS
+        for plugin in plugins:
+            has_time = (
+                self._seconds_left() > max(TRIAL_SECONDS, 5 * step_seconds) + MIN_OBSERVED_SECONDS
+            )
             if (
-                has_time
+                has_enough_steps
+                and has_time
                 and plugin.name in answers
-                and is_worth_a_trial(plugin, answers[plugin.name], timed.status)
+                and is_worth_a_trial(plugin, answers[plugin.name], timed_worker.status)
             ):
-                self._worker.deadline = self._until
-                if trial := try_briefly(timed, plugin, step):
+                self._worker.deadline = self._deadline
+                if trial := try_briefly(timed_worker, plugin, step_seconds):
                     live.trials[plugin.name] = trial
-        most = sys.maxsize if self._is_given else between_steps.MOST_STEPS
-        seconds = self._left() if timed.status.script else min(self._left(), 2 * TRACED_SECONDS)
-        if seconds > step:
-            watched = between_steps.watch(timed, step, seconds, most)
-            if len(watched[0].laps) > len(live.watchings[0].laps):
-                live.watchings = watched
+        max_steps = sys.maxsize if self._has_user_budget else between_steps.MOST_STEPS
+        seconds = (
+            self._seconds_left()
+            if timed_worker.status.script
+            else min(self._seconds_left(), 2 * TRACED_SECONDS)
+        )
+        if seconds > step_seconds:
+            observed = between_steps.watch(timed_worker, step_seconds, seconds, max_steps)
+            if len(observed[0].laps) > len(live.observed_runs[0].laps):
+                live.observed_runs = observed
             else:
-                live.watchings[0].overdue = watched[0].overdue
+                live.observed_runs[0].overdue = observed[0].overdue
 
 
 def profile_training(
@@ -133,9 +154,14 @@ def profile_training(
                 if timeouts.learn_length(failure):
                     continue
                 raise
-            # Neither a broken plugin nor the script's end may cost the profile.
-            with contextlib.suppress(WorkerFailed, OutOfTime):
-                recording.go_on(live, plugins)
+            # The profile is still of use if a plugin crashes the worker, or the script ends.
+            try:
+                recording.try_and_observe(live, plugins)
+            except WorkerFailed as failure:
+                if failure.fault.kind != "finished":
+                    live.warnings.append(f"{_INCOMPLETE}: {failure}")
+            except OutOfTime:
+                live.warnings.append(f"{_INCOMPLETE}: the time ran out. Give a larger --budget.")
             live.read_loaders(worker.processes.folder)
-            live.warnings = own_error_warnings(timeouts.own_error)
+            live.warnings += own_error_warnings(timeouts.own_error)
             return live

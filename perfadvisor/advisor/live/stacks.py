@@ -1,4 +1,4 @@
-"""From the line tracer's tree of calls to the lines and modules that time is charged to."""
+"""Maps the nodes of the line tracer's call tree to the lines and modules that are charged."""
 
 import collections
 import re
@@ -10,91 +10,100 @@ from perfadvisor.findings import Where
 from perfadvisor.measure.between_steps import Locate
 from perfadvisor.worker.profiling.messages import FETCHING, Node
 
-_AROUND_SHARE = 0.95
-_TORCHS_OWN = Where("torch's loader", 0)
+#: An outer line that encloses more than this share of the time is left out of the stacks.
+_COMMON_SHARE = 0.95
+_TORCH_LOADER = Where("torch's loader", 0)
 
 
 @dataclass(frozen=True)
 class _Path:
     frames: tuple[Where, ...] = ()
-    #: Which of them are the user's.
-    own: tuple[int, ...] = ()
+    #: The indices of the frames that are in the user's code.
+    user_depths: tuple[int, ...] = ()
     module: str = ""
     module_class: str = ""
-    #: How many of the frames are above that module, and above the module before it with any.
+    #: For each enclosing module, outermost first, the number of frames above it.
     module_starts: tuple[int, ...] = (0,)
     is_checkpointed: bool = False
-    #: How many of the frames are above the loader, inside one.
+    #: The number of frames above the loader, or None outside a loader.
     fetching_from: int | None = None
 
 
 class Stacks:
     def __init__(self, nodes: Sequence[Node], locate: Locate) -> None:
         self._paths = [_Path()]
-        self._around = 0
+        self._common_depth = 0
         for node in nodes[1:]:  # each comes after its parent
-            above = vars(self._paths[node.parent]).copy()
-            depth = len(above["frames"])
+            fields = vars(self._paths[node.parent]).copy()
+            depth = len(fields["frames"])
             if node.frame:
-                above["frames"] += (locate(node.frame),)
+                fields["frames"] += (locate(node.frame),)
                 if node.frame.is_own:
-                    above["own"] += (depth,)
+                    fields["user_depths"] += (depth,)
             elif node.module:
-                above |= {"module": node.module, "module_class": node.module_class}
-                above["module_starts"] += (depth,)
+                fields |= {"module": node.module, "module_class": node.module_class}
+                fields["module_starts"] += (depth,)
             elif node.module_class == FETCHING:
-                above["fetching_from"] = depth
+                fields["fetching_from"] = depth
             else:
-                above["is_checkpointed"] = True
-            self._paths.append(_Path(**above))
+                fields["is_checkpointed"] = True
+            self._paths.append(_Path(**fields))
 
     def leave_out_common(self, times: Iterable[tuple[int, float]]) -> None:
-        """Lines such as `main()` and `trainer.train()` are around everything, and say nothing."""
+        """Hide outer lines such as `main()` and `trainer.train()`, which enclose everything."""
         stacks = [(self._paths[node].frames, time) for node, time in times]
         total = sum(time for _, time in stacks)
         while True:
             calling: dict[Where, float] = collections.defaultdict(float)
             for frames, time in stacks:
-                if len(frames) > self._around + 1:
-                    calling[frames[self._around]] += time
-            if max(calling.values(), default=0) <= _AROUND_SHARE * total:
+                if len(frames) > self._common_depth + 1:
+                    calling[frames[self._common_depth]] += time
+            if max(calling.values(), default=0) <= _COMMON_SHARE * total:
                 return
-            self._around += 1
+            self._common_depth += 1
 
     def is_checkpointed(self, node: int) -> bool:
         return self._paths[node].is_checkpointed
 
     def fields(self, node: int) -> dict[str, Any]:
-        """Those of a `Cost` that say where it is."""
+        """Return the fields of a `Cost` that say where in the code it arose."""
         path = self._paths[node]
-        frames = path.frames or (_TORCHS_OWN,)
-        around = min(self._around, len(frames) - 1)
-        start = max(around, *(each for each in path.module_starts if each < len(frames)))
-        own = [depth for depth in path.own if depth >= around]
-        # In a library's module, past its decorators.
+        frames = path.frames or (_TORCH_LOADER,)
+        common_depth = min(self._common_depth, len(frames) - 1)
+        start = max(common_depth, *(depth for depth in path.module_starts if depth < len(frames)))
+        user_depths = [depth for depth in path.user_depths if depth >= common_depth]
+        # In a library's module, prefer the `forward` frame to those of its decorators.
         forwards = [frame for frame in frames[start:] if frame.function == "forward"]
         inside = frames[start] if path.module else frames[-1]
-        line = frames[own[-1]] if own and own[-1] >= start else next(iter(forwards), inside)
+        line = (
+            frames[user_depths[-1]]
+            if user_depths and user_depths[-1] >= start
+            else next(iter(forwards), inside)
+        )
         is_layer = path.module and path.module_starts[-1] >= len(path.frames)
         return {
-            "stack": frames[around:],
+            "stack": frames[common_depth:],
             "line": line,
-            "where": frames[own[-1]] if own else line,
+            "where": frames[user_depths[-1]] if user_depths else line,
             "module": path.module,
             "layer": path.module_class if is_layer else "",
             "is_checkpointed": path.is_checkpointed,
         }
 
     def loading_step(self, node: int) -> str:
-        """The transform or, outside any, the call by which the innermost library was entered."""
+        """Name the transform or, outside one, the call that entered the innermost library."""
         path = self._paths[node]
         if path.module:
             return path.module_class
         above = len(path.frames) if path.fetching_from is None else path.fetching_from
-        if len(path.frames) <= above or len(path.frames) - 1 in path.own:
+        if len(path.frames) <= above or len(path.frames) - 1 in path.user_depths:
             return ""
         packages = [re.sub(r".*-packages/|/.*|\.py$", "", frame.file) for frame in path.frames]
         first = len(packages) - 1
-        while first > above and packages[first - 1] == packages[-1] and first - 1 not in path.own:
+        while (
+            first > above
+            and packages[first - 1] == packages[-1]
+            and first - 1 not in path.user_depths
+        ):
             first -= 1
         return f"{packages[-1]}: {path.frames[first].function}"
