@@ -188,9 +188,8 @@ def _validate(layers: list[Layer]) -> Config:
     plugins: dict[str, dict[str, Any]] = {}
     for settings, where in layers:
         names: dict[str, str] = {}
-        if "opt" in map(
-            _key, settings
-        ):  # `opt` also overrides the enable_* switches of earlier layers.
+        # `opt` also overrides the enable_* switches of earlier layers.
+        if "opt" in map(_key, settings):
             values = {key: value for key, value in values.items() if key not in SWITCHES}
         for given, value in settings.items():
             if by_plugin := _plugin_settings(str(given), value):
