@@ -14,27 +14,32 @@ if TYPE_CHECKING:
 else:  # it is only for type checkers, and Python 3.9 lacks it
     dataclass_transform = lambda **_: lambda cls: cls  # noqa: E731
 
-#: Names the worker's folder, which holds these files.
+#: Holds the path of the worker's folder. The `_FILE` constants below name files in that folder.
 FOLDER_VARIABLE = "PERFADVISOR_WORKER"
-#: The file in which a worker is to note its imports; and the arguments of a script's template.
+#: If this is set, the worker records which config files the script reads.
 CONFIGS_VARIABLE = "PERFADVISOR_NOTE_CONFIGS"
-#: Says which file was mapped read-only in place of being copied.
+#: Explains which file was memory-mapped read-only instead of being copied.
 READ_ONLY_MAP_FILE = "read-only-map"
-NOTING_VARIABLE, FORK_SERVER_VARIABLE = "PERFADVISOR_NOTE_IMPORTS", "PERFADVISOR_FORK_SERVER"
-#: For a fork of that template: how many of the script's last arguments to replace, and with what.
+#: Holds the path of the file in which a worker records its imports.
+NOTING_VARIABLE = "PERFADVISOR_NOTE_IMPORTS"
+#: Holds the arguments of a script's fork server.
+FORK_SERVER_VARIABLE = "PERFADVISOR_FORK_SERVER"
+#: Tells a forked worker how many of the script's last arguments to replace, and with what.
 ARGUMENTS_VARIABLE = "PERFADVISOR_ARGUMENTS"
 INSTRUCTIONS_FILE, HEARTBEAT_FILE, CURVE_FILE = "instructions", "heartbeat", "curve"
-#: On this signal, a worker's processes add their stacks to that file.
+#: On this signal, each of a worker's processes appends its Python stack to this file.
 STACKS_SIGNAL, STACKS_FILE = 61, "stacks"
-#: Why the clock was stopped. A script may do other work between the two halves of an epoch's start.
+#: Reasons for pausing the clock. An epoch's start has two parts, because a script may do other work
+#: between creating the loader's iterator and fetching the first batch.
 EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
 #: The phase in which a rank waits for the others.
 WAITING = "all_reduce"
-# Stale gradients and lost momentum show only in a second step, and a rare flipped ReLU in one.
+# Stale gradients and lost momentum show only in a second step. A second step also helps to tell a
+# real difference from a ReLU that happened to flip in just one.
 CHECKED_STEPS = 2
-#: A first step, a lead-up, two checked steps and a turn.
+#: Enough for a first step, the steps before the check, two checked steps and a timed block.
 MIN_SCRIPT_STEPS = 8
-#: Two of `CheckReport.settings`.
+#: Two keys of `CheckReport.settings`.
 WEIGHTS_SETTING, BATCHES_SETTING = "the number of weights", "the number of batches in an epoch"
 
 _TAG = "__message__"
@@ -43,7 +48,7 @@ Reply = TypeVar("Reply")
 
 
 class Sendable:
-    """Its attributes can cross between processes, and its constructor takes them back."""
+    """An object that can be sent between processes. Its constructor must accept its attributes."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -52,7 +57,7 @@ class Sendable:
 
 @dataclass_transform(field_specifiers=(field,))
 class Message(Sendable):
-    """Each subclass is a dataclass."""
+    """The base class of all messages. Each subclass automatically becomes a dataclass."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__()
@@ -60,24 +65,24 @@ class Message(Sendable):
 
 
 def encode(value: object) -> bytes:
-    """One line of JSON."""
+    """Return the value as one line of JSON."""
 
-    def fields(each: object) -> object:
-        if not isinstance(each, Sendable):
-            return str(each)
-        return {_TAG: type(each).__name__, **vars(each)}
+    def fields(item: object) -> object:
+        if not isinstance(item, Sendable):
+            return str(item)
+        return {_TAG: type(item).__name__, **vars(item)}
 
     return json.dumps(value, default=fields).encode() + b"\n"
 
 
 def decode(line: bytes, expected: type[Reply]) -> Reply:
-    found = json.loads(line, object_hook=lambda d: _TYPES[d.pop(_TAG)](**d) if _TAG in d else d)
-    if not isinstance(found, expected):
-        raise TypeError(f"expected {expected.__name__}, and got {type(found).__name__}")
-    return found
+    value = json.loads(line, object_hook=lambda d: _TYPES[d.pop(_TAG)](**d) if _TAG in d else d)
+    if not isinstance(value, expected):
+        raise TypeError(f"expected {expected.__name__}, but got {type(value).__name__}")
+    return value
 
 
-# What a worker starts with
+# Messages that a worker starts with
 
 
 class PluginSpec(Message):
@@ -88,7 +93,7 @@ class PluginSpec(Message):
 
 
 class Profiling(Message):
-    """Which steps of a `run` are inside PROFILE, and what marks them."""
+    """The options of `run`: how many steps are in the PROFILE range, and how to record them."""
 
     steps: int | None = None
     warm_up: int = 3
@@ -98,38 +103,40 @@ class Profiling(Message):
 
 
 class Proof(Message):
-    """One whole run of `verify`."""
+    """The settings of one full run of `verify`."""
 
     steps: int | None = None
-    #: Above 0, it seeds the harmless noise of a rerun of the baseline.
+    #: If above 0, this is a rerun of the baseline, and the number seeds the noise that is added.
     rerun: int = 0
-    #: That noise includes other augmentations.
+    #: Whether the rerun also uses different random numbers for augmentation.
     different_rng: bool = False
 
 
 class ShortEpochs(Message):
-    #: Those of the training's loader, and how many of them each epoch keeps.
+    """Cuts each epoch short, so that a rehearsal soon reaches the end of one."""
+
+    #: The number of batches in the training loader, and how many of them each epoch keeps.
     batches: int
     kept: int
 
 
 class Mode(Message):
     checking: bool = False
-    #: For `advise`: where the script's objects come from is noted, and its loaders can be followed.
+    #: For `advise`: record where the script creates its objects, and allow tracing its loaders.
     live_profile: bool = False
-    #: The host memory in which the ranks may keep their first weights, for the numerics check.
+    #: The host memory that the ranks may use to keep their initial weights for the numerics check.
     spare_bytes: int = 0
-    #: A checked step may draw random numbers, which compiled code must then draw alike.
+    #: Whether a checked step may use random numbers. Compiled code must then use the eager ones.
     may_use_rng: bool = True
-    #: From a template, if the target can have one.
+    #: Whether to start from a fork server, if the target supports one.
     forked: bool = False
     notes_imports: bool = False
     notes_sources: bool = False
     pin_allocator: bool = True
-    #: Two workers shuffle alike in every epoch, whatever else they draw.
+    #: Makes two workers shuffle alike in every epoch, whatever other random numbers they use.
     same_batches: bool = False
     short_epochs: ShortEpochs | None = None
-    #: The worker goes on through the script's later trainings.
+    #: Whether the worker continues through the script's later trainings.
     to_the_end: bool = False
     show_output: bool = False
     keep_losses: bool = False
@@ -141,55 +148,58 @@ class Instructions(Message):
     label: str
     plugins: list[PluginSpec] = field(default_factory=list)
     mode: Mode = field(default_factory=Mode)
-    #: The coordinator's socket. Without one, the worker runs to its own end.
+    #: The coordinator's socket. Without one, the worker runs until its training ends.
     address: str | None = None
-    #: Where the copy of a script's folder is, if it runs in one.
+    #: The location of the copy of the script's folder, if the script runs in a copy.
     copied_under: str = ""
-    #: What only this kind of target needs.
+    #: Settings that are specific to the kind of target.
     setup: Message | None = None
-    #: On several nodes: this one's name, and the first one's port for this worker's ranks.
+    #: With several nodes: this node's name, and the first node's port for this worker's ranks.
     node: str = ""
     port: int = 0
     write_limit: int = 2**62
-    #: Which of a script's trainings is measured, from 1.
+    #: Which of the script's trainings is measured, counted from 1.
     training: int = 1
 
 
-# How a worker ends badly
+# Failures of a worker
 
 FaultKind = Literal[
     "error",
-    "out_of_memory",  # it might have run, had it been the only worker; also of a port in use
-    "lost_peer",  # only the effect of another rank's fault
+    "out_of_memory",  # or a busy GPU or port: it might have run as the only worker
+    "lost_peer",  # a consequence of another rank's fault
     "unsupported",  # perfadvisor cannot work on this training
-    "too_old",  # the script's Python or torch, for perfadvisor itself
-    "needs_newer",  # a plugin, than the script's Python or torch
+    "too_old",  # the script's Python or torch is too old for perfadvisor
+    "needs_newer",  # a plugin needs a newer Python or torch than the script's
     "exited",
     "hung",
     "no_step",
-    "finished",  # a script came to its own end
+    "finished",  # the script ran to its end
 ]
 
 
 class Fault(Message):
     kind: FaultKind
-    #: For the user alone.
+    #: The explanation for the user. Code should decide by `kind`.
     text: str
     rank: int | None = None
-    #: False for an error that a script may yet catch.
+    #: False for an error that the script may still catch.
     is_fatal: bool = True
-    #: Those that a script took before it finished or failed.
+    #: The number of steps that the script took before it finished or failed.
     steps: int = 0
-    #: If it happened on another than the first.
+    #: The node on which it happened, unless that is the first node.
     node: str = ""
 
     def is_like(self, other: Fault) -> bool:
-        """The same error after as many steps. Its line may differ, since an edit moves lines."""
-        texts = {each.text.rpartition(" (")[0] or each.text for each in (self, other)}
+        """Whether both are the same error after the same number of steps.
+
+        The line number may differ, since an edit moves lines.
+        """
+        texts = {fault.text.rpartition(" (")[0] or fault.text for fault in (self, other)}
         return self.steps == other.steps and len(texts) == 1
 
 
-# What a worker says
+# A worker's replies
 
 
 class Ready(Message):
@@ -198,13 +208,13 @@ class Ready(Message):
 
 
 class Gathered(Message):
-    """Every rank's reply, where each rank has a coordinator of its own."""
+    """The replies of all ranks, for a launch in which each rank has its own coordinator."""
 
     replies: list[Any]
 
 
 class Lap(Message):
-    """The seconds of one step: in each phase, and for each reason that the clock was stopped."""
+    """The seconds that one step spent in each phase, and in each kind of pause."""
 
     phases: dict[str, float]
     pauses: dict[str, float]
@@ -213,26 +223,27 @@ class Lap(Message):
 class BlockTiming(Message):
     seconds: float
     phases: dict[str, float]
-    #: Each time that the clock was stopped: why, and for how many of those seconds.
+    #: The reason and the seconds of each pause of the clock. `seconds` includes the pauses.
     pauses: list[tuple[str, float]] = field(default_factory=list)
     page_faults: int = 0
     samples: int = 0
     laps: list[Lap] = field(default_factory=list)
-    #: Of a text, without its padding.
+    #: The number of text tokens, without padding.
     tokens: int = 0
 
 
 class Answer(Message):
-    """What a plugin that is not active makes of a training."""
+    """What a plugin reports about a training before it is applied."""
 
     unavailable: str | None = None
     in_effect: bool = False
     choices: list[str] = field(default_factory=list)
-    #: It can be switched on and off between steps.
+    #: Whether it can be switched on and off between steps.
     switches: bool = False
-    #: It has a hook that may freeze the step or the optimizer, so that others' switches miss them.
+    #: Whether it has a hook that may capture the step or the optimizer. Switching another plugin on
+    #: or off would then have no effect.
     takes_over: bool = False
-    #: The fields of each `Edit` that it wrote for this very training, in place of its own `patch`.
+    #: The fields of each `Edit` that it wrote for this training. They replace its static `patch`.
     edits: list[dict[str, str]] | None = None
 
 
@@ -249,49 +260,49 @@ class Site(Message):
     line: int
     end_line: int | None = None
     end_column: int | None = None
-    #: Where a model was made: the expressions that were that very object in this frame afterwards,
-    #: such as "model" or "trainer.model". A wrapper of torch's around it counts as the model.
+    #: Only where a model was created: the expressions that referred to it in this frame afterwards,
+    #: such as "model" or "trainer.model". A torch wrapper around the model counts as the model.
     holders: list[str] = field(default_factory=list)
 
 
 class Observation(Message):
-    """An object that a script made, or a call in it."""
+    """An object that a script created, or a call that it made."""
 
     kind: str
     #: The user's own frames, innermost first.
     stack: list[Site]
-    #: The class, or the method.
+    #: The name of the class or the method.
     name: str = ""
-    #: Those that are trained.
+    #: The number of trained parameters.
     parameters: int = 0
     fused: bool = False
     batch: int | None = None
     workers: int = 0
-    #: It was called or constructed by the user's own line, and not by a library on its behalf.
+    #: Whether the user's own code made the call, rather than a library on its behalf.
     is_direct: bool = True
-    #: The keywords that its constructor takes. None if it takes any.
+    #: The keywords that its constructor accepts, or None if it accepts any.
     accepts: list[str] | None = None
-    #: Of a forward pass: what it returns, and the keys or places in that of fp32 tensors.
+    #: For a forward pass: the kind of output, and the keys or indices of its fp32 tensors.
     gives: Literal["tensor", "mapping", "sequence", "other"] = "other"
     floats: list[str | int] = field(default_factory=list)
     length: int = 0
-    #: The places of its arguments that are tensors on the model's device.
+    #: The positions of the arguments that are tensors on the model's device.
     tensor_arguments: list[int] = field(default_factory=list)
-    #: Of a model: the methods of `nn.Module` that it overrides, and a child with all its weights.
+    #: For a model: the `nn.Module` methods that it overrides, and a child that has all its weights.
     own_methods: list[str] = field(default_factory=list)
     inner: str = ""
-    #: Of a model that only wraps a network: the class of that.
+    #: For a model that only wraps a network: the network's class.
     network: str = ""
-    #: Of a model that the steps call only in parts: the names of those.
+    #: For a model of which the steps call only parts: the names of those parts.
     parts: list[str] = field(default_factory=list)
 
 
 class Option(Message):
-    """One that the script's command line takes."""
+    """An option that the script's command line accepts."""
 
     #: Such as `--num-workers`, or `data.num_workers` for a key that is set as `KEY=VALUE`.
     word: str
-    #: "open" is a part of a config that takes further keys, each set as `WORD` + `KEY=VALUE`.
+    #: "open" is a config section that accepts new keys, each set as `WORD` + `KEY=VALUE`.
     kind: Literal["switch", "value", "key", "open"]
     #: The variable that it sets or, if it is "open", the class that it is passed to.
     name: str
@@ -301,13 +312,16 @@ class Option(Message):
 
 
 class Framework(Message):
-    """One that takes part in the training. The last three are as in `FrameworkRun`."""
+    """A framework that takes part in the training.
+
+    See `FrameworkRun` for `options`, `companions` and `statements`.
+    """
 
     name: str
     title: str
-    #: The call that takes its options. Its name is the class of the object that was configured.
+    #: The call that receives its options. `call.name` is the class of the configured object.
     call: Observation | None = None
-    #: The names of that class and of those that it inherits from.
+    #: The names of that class and of its base classes.
     classes: list[str] = field(default_factory=list)
     options: dict[str, dict[str, str]] = field(default_factory=dict)
     companions: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -315,19 +329,19 @@ class Framework(Message):
 
 
 class Schedule(Message):
-    """How long the training is, in optimizer steps. None is unknown."""
+    """The length of the training, in optimizer steps. None means unknown."""
 
     steps: int | None = None
-    #: False if something that cannot be foreseen may end it sooner, or skip steps.
+    #: False if something unpredictable may end the training sooner, or skip steps.
     is_exact: bool = False
-    #: Where that number comes from, in words.
+    #: Says in words where `steps` comes from.
     source: str = ""
-    #: 0 is never, or only after the last step.
+    #: 0 means never, or only after the last step.
     validates_every: int | None = None
     saves_every: int | None = None
-    #: The optimizer steps that were taken before the probe counted the first.
+    #: The number of optimizer steps that were taken before the probe began to count.
     uncounted: int = 0
-    #: Which of the script's trainings this is, from 1, and where others seem to follow.
+    #: Which of the script's trainings this is, counted from 1, and where later ones seem to start.
     training: int = 1
     later_trainings: list[Site] = field(default_factory=list)
 
@@ -338,7 +352,7 @@ class ScriptFacts(Message):
     backend: str | None = None
     #: "FSDP2", "FSDP1" or "DTensor".
     sharding: str | None = None
-    #: The place, among the optimizers, of the one that ends a step.
+    #: The index of the optimizer whose update ends a step.
     anchor: int | None = None
     backwards_per_step: int = 1
     start_seconds: float = 0.0
@@ -347,13 +361,13 @@ class ScriptFacts(Message):
     options: list[Option] = field(default_factory=list)
     schedule: Schedule = field(default_factory=Schedule)
     batches_in_an_epoch: int | None = None
-    #: The user's modules and configs, if the worker `notes_sources`.
+    #: The user's modules and config files. They are only recorded with `Mode.notes_sources`.
     sources: list[str] = field(default_factory=list)
-    #: Of the integrations that could not read their framework.
+    #: The errors of integrations that could not inspect their framework.
     errors: list[str] = field(default_factory=list)
 
     def of_kind(self, *kinds: str) -> list[Observation]:
-        return [each for kind in kinds for each in self.observations if each.kind == kind]
+        return [seen for kind in kinds for seen in self.observations if seen.kind == kind]
 
 
 class Status(Message):
@@ -370,23 +384,24 @@ class Status(Message):
     finite: bool = True
     parameters: int = 0
     loader_workers: int = 0
-    #: The batches that each of them may have ready.
+    #: The number of batches that each loader worker may have ready.
     prefetch_factor: int = 0
-    #: For each plugin: its words for the table; and the plugin and hook that took its job.
+    #: For each plugin: its detail text for the table.
     details: list[str | None] = field(default_factory=list)
+    #: For each plugin that was preempted: the plugin that did its job instead, and the hook.
     preempted: list[tuple[str, str] | None] = field(default_factory=list)
     steps_per_epoch: int | None = None
     losses: list[float] = field(default_factory=list)
     script: ScriptFacts | None = None
-    #: On several nodes, this rank's.
+    #: With several nodes: the name of this rank's node.
     node: str = ""
-    #: Several nodes may be one machine, and share the memory that is free there.
+    #: Identifies the machine, since several nodes may run on one and share its free memory.
     machine: str = ""
     free_bytes: int = 2**62
 
 
 class Distance(Message):
-    """Of one tensor from the baseline's, after a checked step. The figures are norms."""
+    """How far one tensor is from the baseline's after a checked step. The figures are norms."""
 
     group: str
     index: int
@@ -397,7 +412,7 @@ class Distance(Message):
     size: int = 0
     actual: float = 0.0
     error: float = 0.0
-    #: What rounding the stored value alone explains.
+    #: The error that rounding the stored value would cause by itself.
     resolution: float = 0.0
     finite: bool = True
 
@@ -406,7 +421,7 @@ class CheckReport(Message):
     steps: list[list[Distance]]
     overflowed: list[bool]
     finite: bool
-    #: A checksum of each sample, from the loader and after the plugins.
+    #: A checksum of each sample, as it left the loader and after the plugins changed it.
     loaded: list[int]
     used: list[int]
     settings: dict[str, Any]
@@ -414,30 +429,30 @@ class CheckReport(Message):
     noise: float = 0.0
     #: A checksum of the weights before their first update.
     start: int = 0
-    #: Whether the checked steps drew from torch's generators.
+    #: Whether the checked steps used torch's random number generators.
     drew: bool = True
-    #: Of the tensors that the script holds where it calls its model, by their variables.
+    #: The dtypes of the tensors that the script holds where it calls its model, by variable name.
     types: dict[str, str] = field(default_factory=dict)
-    #: Of the first tensor that a script gave its model, in each checked call.
+    #: The shape of the first tensor that the script passed to its model, in each checked call.
     shapes: list[list[int]] = field(default_factory=list)
-    #: For each sample and each of its tensors, checksums with and without what may be padding.
+    #: For each tensor of each sample: checksums with and without what may be padding.
     unpadded: list[list[list[int]]] = field(default_factory=list)
-    #: For each plugin.
+    #: These two have one entry for each plugin.
     in_effect: list[bool | None] = field(default_factory=list)
     details: list[str | None] = field(default_factory=list)
 
 
 class CastLoss(Message):
-    """What a cast to 16 bits did to values that depend on no weight."""
+    """The precision that a cast to 16 bits cost values that depend on no weight."""
 
     site: Site
     module: str
-    #: Their error, as a share of their spread.
+    #: The error of the values, as a share of their spread.
     share: float
 
 
 class RunSummary(Message):
-    """What a script's real run leaves behind."""
+    """The summary that a script's real run writes when it ends."""
 
     status: Status
     steps: int
@@ -446,22 +461,22 @@ class RunSummary(Message):
 
 
 class CurvePart(Message):
-    """What one rank of a whole run has to add since its last part."""
+    """What one rank of a full run has recorded since it last wrote a part."""
 
     rank: int
-    #: Of each step. None where no loss was seen.
+    #: The loss of each step, or None where no loss was seen.
     losses: list[float | None]
-    #: The step at which an optimization stepped aside, its name, and why.
+    #: The step, the name and the reason for each optimization that fell back.
     fallbacks: list[tuple[int, str, str]]
-    #: In its first part.
+    #: Only the first part has a status.
     status: Status | None = None
 
 
-# What a worker is asked, between two steps
+# Requests, which a worker serves between two steps
 
 
 class Request(Message, Generic[Reply]):
-    """Each rank gives one `Reply`."""
+    """A request to a worker. Each rank answers with one `Reply`."""
 
 
 class RunBlock(Request[BlockTiming]):
@@ -469,15 +484,15 @@ class RunBlock(Request[BlockTiming]):
     lead_in: int = 0
     measured: bool = False
     by_phase: bool = True
-    #: Which of its cores the first rank starts from.
+    #: The index, among its allowed cores, of the core on which the first rank starts the block.
     core: int | None = None
-    #: The lead-in uses up the batches that the loader has prefetched.
+    #: Whether the lead-in steps use up the batches that the loader has prefetched.
     empties_queue: bool = False
     trace_into: str | None = None
 
 
 class Switch(Request[bool]):
-    """Have just these on, beside the plugins that the worker started with."""
+    """Switch exactly these plugins on, in addition to those that the worker started with."""
 
     plugins: list[PluginSpec]
     forget_peak: bool = False
@@ -489,11 +504,12 @@ class AskPlugin(Request[Answer]):
 
 class CheckSteps(Request[CheckReport]):
     folder: str
-    #: The baseline records; a control disturbs its weights; `replay` takes the recorded batches.
+    #: The baseline sets `record`. A control perturbs its weights by `noise`. With `replay`, the
+    #: worker trains on the recorded batches.
     record: bool = False
     noise: float = 0.0
     replay: bool = False
-    #: A control also rounds its activations and their gradients to so many significant bits.
+    #: A control also rounds its activations and their gradients to this many significant bits.
     bits: int = 0
 
 
@@ -513,7 +529,7 @@ class GetStatus(Request[Status]):
     pass
 
 
-# What the process that reads the plugins' cards says
+# Replies of the process that reads the plugins' metadata
 
 
 class Machine(Message):
@@ -526,7 +542,7 @@ class Machine(Message):
 
 
 class Description(Message):
-    #: The fields of its `Optimization`, unchecked.
+    #: The fields of the plugin's `Optimization`, not yet validated.
     metadata: dict[str, Any] | None = None
     unavailable: str | None = None
     error: str = ""

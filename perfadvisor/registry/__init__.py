@@ -1,1 +1,1 @@
-"""Finds the plugins, reads their cards, and puts those that were asked for in order."""
+"""Finds the plugins, reads their metadata, and puts the requested ones in order."""

@@ -1,4 +1,7 @@
-"""Finds the plugins, and reads their cards in a subprocess: they import torch and may be broken."""
+"""Finds the plugins and reads their metadata.
+
+A subprocess does the reading, because plugins import torch and may be broken.
+"""
 
 import contextlib
 import hashlib
@@ -60,7 +63,7 @@ def file_plugins(files: Sequence[Path]) -> list[PluginInfo]:
 
 
 def package_path(module: str) -> Path | None:
-    """The file or folder of a module's top-level package, found without importing it."""
+    """Return the file or folder of a module's top-level package, without importing it."""
     spec = importlib.util.find_spec(module.partition(".")[0])
     if spec is None:
         return None
@@ -69,10 +72,13 @@ def package_path(module: str) -> Path | None:
 
 
 def _cache_file(installed: Sequence[PluginInfo]) -> Path:
-    """Named for everything that could change an answer."""
+    """Return the cache's path. Its name is a hash of everything that could change an answer."""
     watched = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
     for path in sorted({package_path(plugin.location) or Path() for plugin in installed}):
-        watched += [path] if path.suffix else sorted(path.rglob("*.py")) if path.name else []
+        if path.suffix:
+            watched.append(path)
+        elif path.name:
+            watched += sorted(path.rglob("*.py"))
     facts = [
         sys.executable,
         [*PluginInfo.__dataclass_fields__, *Machine.__annotations__, *Description.__annotations__],
@@ -90,7 +96,10 @@ def _cache_file(installed: Sequence[PluginInfo]) -> Path:
 
 
 def _ask_once(scratch: Scratch, locations: Sequence[str], machine: bool) -> list[Any]:
-    """The machine's facts, then an answer for each plugin up to the first that kills or hangs."""
+    """Return the machine's facts, then each plugin's description.
+
+    If a plugin crashes or hangs the subprocess, the list ends with that plugin's error.
+    """
     folder = scratch.new_folder()
     answers, log = folder / "answers", folder / "log"
     answers.touch()
@@ -103,15 +112,15 @@ def _ask_once(scratch: Scratch, locations: Sequence[str], machine: bool) -> list
         if answers.stat().st_size > size:
             size, deadline = answers.stat().st_size, time.monotonic() + IMPORT_SECONDS
     tree.kill()
-    lines = [decode(line, object) for line in answers.read_bytes().splitlines()]
+    replies = [decode(line, object) for line in answers.read_bytes().splitlines()]
     output_text = log.read_text(errors="replace")
-    if not lines:
+    if not replies:
         raise torch_failure(output_text)
-    if len(lines) <= len(locations):
+    if len(replies) <= len(locations):
         hung = f"the process hung for {IMPORT_SECONDS} s"
-        how = hung if code is None else exit_fault("the process", code).text
-        lines.append(Description(error=how, traceback=output_text))
-    return lines
+        cause = hung if code is None else exit_fault("the process", code).text
+        replies.append(Description(error=cause, traceback=output_text))
+    return replies
 
 
 def _ask(
@@ -125,16 +134,17 @@ def _ask(
 
 
 def completed(plugin: PluginInfo, answer: Description) -> PluginInfo:
+    """Return the plugin with the metadata from its description, or with the load error."""
     problem = answer.error
     if answer.metadata:
         try:
-            found = read_plugin_info(answer.metadata)
+            info = read_plugin_info(answer.metadata)
         except ValidationError as error:
             fault = error.errors()[0]
             problem = f"its Optimization has a bad {fault['loc'][0]}: {fault['msg']}"
         else:
-            if _NAME.fullmatch(found.name):
-                return found.changed(
+            if _NAME.fullmatch(info.name):
+                return info.changed(
                     location=plugin.location,
                     source=plugin.source,
                     is_built_in=plugin.is_built_in,
@@ -154,21 +164,25 @@ def read_catalog(
     cache = _cache_file(installed)
     machine, answers = None, {}
     if not fresh:
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError):  # an unreadable cache is rebuilt below
             machine, answers = decode(cache.read_bytes(), list)
     if machine and not machine.gpus and Path("/dev/nvidiactl").exists():
-        machine = None  # CUDA may have been mended since
+        machine = None  # CUDA may have been fixed since
     unread = [plugin for plugin in installed + given if plugin.location not in answers]
     if unread or machine is None:
         facts, new = _ask(scratch, unread, machine is None)
         machine, answers = machine or facts, answers | new
-        # A failure may be passing, and a file may read others: neither is remembered.
-        lasting = {key: a for key, a in answers.items() if a.metadata and not key.startswith("/")}
+        # Failures may be temporary, and a plugin file may import other files. Neither is cached.
+        cacheable = {
+            location: answer
+            for location, answer in answers.items()
+            if answer.metadata and not location.startswith("/")
+        }
         with contextlib.suppress(OSError, Failure):  # a read-only home only makes it slower
             cache.parent.mkdir(parents=True, exist_ok=True)
             for outdated in sorted(cache.parent.glob("*.json"), key=os.path.getmtime)[:-20]:
                 outdated.unlink()
-            write_atomically(cache, encode([machine, lasting]))
+            write_atomically(cache, encode([machine, cacheable]))
     plugins = [completed(plugin, answers[plugin.location]) for plugin in installed + given]
     plugins.sort(key=lambda plugin: plugin.order)
     return Catalog(with_settings(plugins, settings or {}), machine)

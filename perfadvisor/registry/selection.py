@@ -1,4 +1,4 @@
-"""From the names that a user gave to the optimizations, in the order to apply them in."""
+"""Turns the names that a user gave into optimizations, in the order in which to apply them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def find(plugins: Sequence[PluginInfo], name: str) -> PluginInfo:
     if matches:
         return matches[0]
     broken_files = [plugin for plugin in plugins if plugin.is_file and plugin.error]
-    if len(broken_files) == 1:  # it failed before it could say its name
+    if len(broken_files) == 1:  # it failed before it could report its name
         return broken_files[0].changed(name=name)
     raise unknown("optimization", name, (plugin.name for plugin in plugins))
 
@@ -32,16 +32,19 @@ def find(plugins: Sequence[PluginInfo], name: str) -> PluginInfo:
 def with_settings(
     plugins: Sequence[PluginInfo], given: Mapping[str, Mapping[str, Any]]
 ) -> list[PluginInfo]:
-    """Each value gets the type of the setting's default."""
+    """Return the plugins with the user's settings, each converted to its default's type."""
     changed: dict[str, dict[str, Any]] = {}
     for name, values in given.items():
         plugin = find(plugins, name)
-        own = changed.setdefault(plugin.location, dict(plugin.settings))
-        for key, value in () if plugin.error else values.items():
-            if key not in own:
-                raise unknown(f"setting of {plugin.name}", key, own, "" if own else "it has none")
+        settings = changed.setdefault(plugin.location, dict(plugin.settings))
+        if plugin.error:
+            continue
+        for key, value in values.items():
+            if key not in settings:
+                hint = "" if settings else "it has none"
+                raise unknown(f"setting of {plugin.name}", key, settings, hint)
             try:
-                own[key] = TypeAdapter(type(plugin.settings[key])).validate_python(value)
+                settings[key] = TypeAdapter(type(plugin.settings[key])).validate_python(value)
             except ValidationError as error:
                 problem = error.errors()[0]["msg"].replace("Input should", "it should")
                 raise BadInput(f"{plugin.name}.{key} cannot be {value!r}: {problem}.") from None
@@ -51,7 +54,7 @@ def with_settings(
 
 
 def _with_requirements(chosen: list[PluginInfo], plugins: Sequence[PluginInfo]) -> list[PluginInfo]:
-    for plugin in chosen:  # grows as it goes
+    for plugin in chosen:  # the list grows during the loop
         for name in plugin.requires:
             if not any(other.answers_to(name) for other in chosen):
                 if not any(other.answers_to(name) for other in plugins):
@@ -61,13 +64,18 @@ def _with_requirements(chosen: list[PluginInfo], plugins: Sequence[PluginInfo]) 
 
 
 def in_order(chosen: list[PluginInfo]) -> list[PluginInfo]:
-    """The order given, except where a card must follow another."""
+    """Return the plugins in the given order, except where one must follow another."""
     ordered: list[PluginInfo] = []
 
     def add(plugin: PluginInfo, waiting: list[PluginInfo]) -> None:
         if plugin in waiting:
-            circle = " after ".join(c.name for c in [*waiting[waiting.index(plugin) :], plugin])
-            raise BadInput(f"no order has {circle}. Leave one out, or change its `after`.")
+            cycle = " after ".join(
+                link.name for link in [*waiting[waiting.index(plugin) :], plugin]
+            )
+            raise BadInput(
+                f"these optimizations cannot be ordered: {cycle}. "
+                "Leave one out, or change its `after`."
+            )
         if plugin not in ordered:
             for other in chosen:
                 if other.is_among([*plugin.after, *plugin.requires]):
@@ -89,7 +97,7 @@ def reject_conflicts(chosen: Sequence[PluginInfo]) -> None:
 def select(
     plugins: Sequence[PluginInfo], names: Sequence[str], allow_conflicts: bool = False
 ) -> list[PluginInfo]:
-    """The optimizations asked for by name, with those that they require, in order."""
+    """Return the named optimizations and those that they require, in order."""
     chosen: list[PluginInfo] = []
     for entry in names:
         name, _, choice = entry.partition("=")
@@ -97,7 +105,8 @@ def select(
             continue
         if asks_for_all([name]) and not with_name(plugins, name):
             raise BadInput(
-                "--opt all is for ladder and search, which settle the rivals among them."
+                "--opt all is for ladder and search, which choose between conflicting "
+                "optimizations. Name the ones that you want."
             )
         plugin = find(plugins, name.strip())
         if all(plugin.location != other.location for other in chosen):
@@ -109,13 +118,17 @@ def select(
 
 
 def select_defaults(plugins: Sequence[PluginInfo], target: HostName) -> list[PluginInfo]:
-    """What a ladder tries without --opt. Installed rivals are settled as it climbs."""
+    """Return what a ladder tries without --opt.
+
+    Installed plugins may conflict with each other. The ladder chooses between them as it runs.
+    """
     reject_conflicts([plugin for plugin in plugins if plugin.is_file])
-    return _select_many(plugins, [c for c in plugins if target in c.default_for or c.is_file])
+    defaults = [plugin for plugin in plugins if target in plugin.default_for or plugin.is_file]
+    return _select_many(plugins, defaults)
 
 
 def select_working(plugins: Sequence[PluginInfo], names: Sequence[str]) -> list[PluginInfo]:
-    """For a command that cannot go on without one of them."""
+    """Like `select`, but raise if one of the chosen plugins could not be loaded."""
     chosen = select(plugins, names)
     for plugin in chosen:
         if plugin.error:
@@ -128,12 +141,17 @@ def asks_for_all(names: Sequence[str]) -> bool:
 
 
 def select_all(plugins: Sequence[PluginInfo], names: Sequence[str]) -> list[PluginInfo]:
-    """For `--opt all`. Other names beside it give a choice, or add what `all` leaves out."""
+    """Return the plugins for `--opt all`.
+
+    Other names beside `all` give a plugin its choice, or add a plugin that `all` leaves out.
+    """
     named = select(
         plugins, [name for name in names if not asks_for_all([name])], allow_conflicts=True
     )
-    for_speed = (c for c in plugins if c.goal != "memory" and c.changes != "batches")
-    others = [c for c in for_speed if all(c.name != n.name for n in named)]
+    for_speed = (
+        plugin for plugin in plugins if plugin.goal != "memory" and plugin.changes != "batches"
+    )
+    others = [plugin for plugin in for_speed if all(plugin.name != other.name for other in named)]
     return _select_many(plugins, others, named)
 
 
@@ -141,25 +159,29 @@ def _select_many(
     plugins: Sequence[PluginInfo], wanted: Sequence[PluginInfo], named: Sequence[PluginInfo] = ()
 ) -> list[PluginInfo]:
     others = [
-        find(plugins, c.name).unnamed() for c in wanted if c.unless_named != "skip" or c.is_file
+        find(plugins, plugin.name).unnamed()
+        for plugin in wanted
+        if plugin.unless_named != "skip" or plugin.is_file
     ]
     chosen = sorted([*named, *others], key=lambda plugin: plugin.order)
     for plugin in chosen:
-        missing = [name for name in plugin.requires if not any(c.answers_to(name) for c in plugins)]
+        missing = [
+            name for name in plugin.requires if not any(other.answers_to(name) for other in plugins)
+        ]
         if missing:
             plugin.error, plugin.requires = f"it requires {missing[0]}, which is not installed", []
     return in_order(_with_requirements(chosen, plugins))
 
 
 def prerequisites(plugin: PluginInfo, ladder: Sequence[PluginInfo]) -> list[PluginInfo]:
-    """Everything that `card` needs, directly or not, in ladder order."""
+    """Return everything that `plugin` requires, directly or indirectly, in ladder order."""
     needed = [plugin]
     for other in reversed(ladder):
-        if other.name != plugin.name and any(other.is_among(c.requires) for c in needed):
+        if other.name != plugin.name and any(other.is_among(user.requires) for user in needed):
             needed.append(other)
     return needed[:0:-1]
 
 
 def needs(plugin: PluginInfo, other: PluginInfo, ladder: Sequence[PluginInfo]) -> bool:
-    """Directly or not."""
-    return any(each.name == other.name for each in prerequisites(plugin, ladder))
+    """Whether `plugin` requires `other`, directly or indirectly."""
+    return any(required.name == other.name for required in prerequisites(plugin, ladder))

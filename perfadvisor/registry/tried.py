@@ -1,4 +1,4 @@
-"""Makes rungs of the script's own switches: `--try "ARGS"` and `--try-env NAME=VALUE`."""
+"""Turns `--try "ARGS"` and `--try-env NAME=VALUE` into rungs."""
 
 import re
 import shlex
@@ -14,7 +14,7 @@ _BLANK = PluginInfo(
 _OPTION = re.compile(r"(--?[A-Za-z][\w.-]*)|\+*([A-Za-z][\w./@-]*)=")
 
 
-def _of_arguments(text: str, command: Sequence[str]) -> PluginInfo:
+def _from_arguments(text: str, command: Sequence[str]) -> PluginInfo:
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -22,35 +22,45 @@ def _of_arguments(text: str, command: Sequence[str]) -> PluginInfo:
     if not words:
         raise BadInput('--try is empty. Give your script\'s arguments, as in --try "--amp".')
     if Path(command[0]).name.endswith("sh") and "-c" in command[1:2]:
-        raise BadInput("--try adds to the end of the command, which sh -c ignores. Use a file.")
+        raise BadInput(
+            "--try appends arguments to the command, which sh -c ignores. "
+            "Put the command in a shell script that passes its arguments on."
+        )
     return _BLANK.changed(name=f"try {shlex.join(words)}", arguments=words)
 
 
-def _of_variable(text: str) -> PluginInfo:
+def _from_variable(text: str) -> PluginInfo:
     name, has_value, value = text.strip().partition("=")
     if not (has_value and re.fullmatch(r"[A-Za-z_]\w*", name)):
         raise BadInput(f"--try-env takes NAME=VALUE, such as OMP_NUM_THREADS=4, not {text!r}.")
     if name == "PYTHONPATH":
-        raise BadInput("perfadvisor needs PYTHONPATH to reach the script. Use compare for that.")
+        raise BadInput(
+            "--try-env cannot set PYTHONPATH, because perfadvisor uses it to attach to the script. "
+            "Use compare instead."
+        )
     return _BLANK.changed(name=f"env {name}={value}", variables={name: value})
 
 
 def _what_it_sets(plugin: PluginInfo) -> set[str]:
     options = filter(None, map(_OPTION.match, plugin.arguments))
-    return {*plugin.variables, *(found[1] or found[2] for found in options)}
+    return {*plugin.variables, *(match[1] or match[2] for match in options)}
 
 
 def tried_plugins(
     arguments: Sequence[str], variables: Sequence[str], command: Sequence[str]
 ) -> list[PluginInfo]:
-    """Two that set the same option are rivals."""
+    """Return a plugin for each --try and --try-env. Two that set the same option conflict."""
     if (arguments or variables) and not command:
         raise BadInput("--try and --try-env are for your own script. Name it after --.")
-    every = [*(_of_arguments(text, command) for text in arguments), *map(_of_variable, variables)]
-    plugins = list({plugin.name: plugin for plugin in every}.values())
+    parsed = [
+        *(_from_arguments(text, command) for text in arguments),
+        *map(_from_variable, variables),
+    ]
+    plugins = list({plugin.name: plugin for plugin in parsed}.values())
     for plugin in plugins:
-        rivals = (
-            c for c in plugins if c is not plugin and _what_it_sets(c) & _what_it_sets(plugin)
-        )
-        plugin.conflicts = [rival.name for rival in rivals]
+        plugin.conflicts = [
+            other.name
+            for other in plugins
+            if other is not plugin and _what_it_sets(other) & _what_it_sets(plugin)
+        ]
     return plugins

@@ -1,1 +1,1 @@
-"""The types that are stored: results, and the cards of plugins."""
+"""The data that perfadvisor stores: its results, and plugins' metadata."""

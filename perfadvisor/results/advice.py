@@ -29,13 +29,13 @@ class Spread(BaseModel):
 
 
 class GpuFigures(BaseModel):
-    """Percentages are of the time from the first GPU event to the last."""
+    """How the GPU spent its time. Percentages cover its first event to its last."""
 
     idle_percent: float
     compute_percent: float
     copy_percent: float
     communication_percent: float
-    #: Of the communication, the share that runs beside compute.
+    #: The share of the communication that overlaps with compute.
     overlap_percent: float | None
     kernels: int
     kernel_ms: float
@@ -43,10 +43,10 @@ class GpuFigures(BaseModel):
 
     @classmethod
     def over(cls, ranks: Sequence[Self]) -> Self | None:
-        """The mean of each percentage, and the sum of the rest."""
+        """Merge the ranks' figures: average the percentages, and sum the rest."""
         merged = {}
         for name in cls.model_fields:
-            values = [value for each in ranks if (value := getattr(each, name)) is not None]
+            values = [value for rank in ranks if (value := getattr(rank, name)) is not None]
             combine = statistics.fmean if name.endswith("_percent") else sum
             merged[name] = combine(values) if values else None
         return cls.model_validate(merged) if ranks else None
@@ -64,41 +64,41 @@ class Bar(BaseModel):
     name: str
     start_ms: float
     end_ms: float
-    #: Below 1 where gaps too narrow to draw were closed.
+    #: The share of the bar that was busy. It is below 1 where tiny gaps were merged into the bar.
     busy_share: float = 1
 
 
 class Collective(BaseModel):
     name: str
     ms: float
-    #: The part that no compute hides.
+    #: The time that does not overlap with compute.
     exposed_ms: float
 
 
 class RankFigures(BaseModel):
-    """Times are per step or, with no steps, of the whole trace."""
+    """One rank's figures. Times are per step, or for the whole trace if it has no steps."""
 
     rank: int
     source: str
     steps: int
     step_ms: Spread | None
-    #: The time that the figures are taken from.
+    #: The length of the traced time that the figures come from.
     traced_ms: float
-    #: The host's time in each phase, and that of the kernels which each phase launched.
+    #: The host's time in each phase. `gpu_phases_ms` has the time of each phase's kernels.
     phases_ms: dict[str, float]
     gpu_phases_ms: dict[str, float]
     gpu: GpuFigures | None
     compute_ms: float
-    #: For other ranks, with nothing to compute meanwhile.
+    #: The time spent waiting for other ranks with nothing to compute.
     waiting_ms: float
-    #: None where no loading was observed.
+    #: Null if no data loading was observed.
     loader_wait_percent: float | None
     launch_lag_us: float | None
     top_kernels: list[Top]
     top_operators: list[Top]
     one_step: list[Bar]
     collectives: list[Collective] = []
-    #: Where a live training ran on several.
+    #: The rank's node, if a live training ran on several.
     node: str | None = None
 
 
@@ -106,7 +106,7 @@ class Recommendation(BaseModel):
     id: str
     title: str
     evidence: str
-    #: The most that fixing it could gain: for each step, and of the whole run if that is known.
+    #: The most that a fix could save per step. The percentage is of the whole run, if known.
     saving_ms: float
     saving_percent: float
     max_speedup: float
@@ -114,18 +114,18 @@ class Recommendation(BaseModel):
     edit: str | None
     command: str | None
     where: Where | None = None
-    #: What findings are ranked by.
+    #: The estimate by which findings are ranked.
     likely_speedup: float | None = None
-    #: Null for time outside the step.
+    #: The most that a step could speed up. Null if the finding is about time outside the step.
     max_step_speedup: float | None = None
 
 
 class Share(BaseModel):
-    """What a line, a module or a part of the loading takes, for each step."""
+    """The time per step of a line, a module or a part of the data loading."""
 
     name: str
     where: Where | None = None
-    #: The host's time, and how much of that is in the backward pass.
+    #: The host's time. `backward_ms` is the part of it that is in the backward pass.
     host_ms: float
     backward_ms: float
     gpu_ms: float
@@ -143,47 +143,47 @@ class Flame(BaseModel):
 
 
 class Memory(BaseModel):
-    """Bytes on the training's device, for one rank."""
+    """One rank's memory on the training device, in bytes."""
 
     weights: int
     gradients: int
     optimizer: int
-    #: The most that a forward pass adds.
+    #: The most memory that a forward pass adds.
     activations: int | None
 
 
 class AdviseResult(Result):
     kind: Literal["advise"] = "advise"
-    #: False for a trace that is too short, is start-up only, or lacks its accelerator's kernels.
+    #: False if the trace is too short, shows only start-up, or lacks the accelerator's kernels.
     diagnosed: bool
     steps: int
     step_ms: float | None
     phases_ms: dict[str, float]
-    #: None where no loading was observed.
+    #: Null if no data loading was observed.
     loader_wait_percent: float | None
     gpu: GpuFigures | None
     straggler: int | None
     findings: list[Recommendation]
-    #: The entry of `ranks` that the findings and the step's figures are of.
+    #: The index in `ranks` of the rank that the findings and the step's figures describe.
     judged: Annotated[int, Field(ge=0)]
     ranks: list[RankFigures]
-    #: Findings worth under 2%, and those that would matter only on a GPU.
+    #: Findings worth under 2%. `gpu_findings` has those that would matter only on a GPU.
     minor_findings: list[Recommendation] = []
     gpu_findings: list[Recommendation] = []
-    #: The rest is only of a live training. The step under the profiler; `step_ms` is without it.
+    #: The step time with the profiler on. This key and those below need a live training.
     profiled_step_ms: float | None = None
     lines: list[Share] = []
     modules: list[Share] = []
-    #: Its percentages are of the time that a batch takes to make.
+    #: The parts of the data loading. Their percentages are of the time to make one batch.
     loading: list[Share] = []
     flame: list[Flame] = []
     memory: Memory | None = None
     whole_run: TimeSplit | None = None
-    #: A script's optimizer steps in its whole run, if they are known.
+    #: The number of optimizer steps in the script's whole run, if known.
     total_steps: int | None = None
 
     @model_validator(mode="after")
     def _has_the_judged_rank(self) -> Self:
         if self.judged >= len(self.ranks):
-            raise ValueError("judged is no entry of ranks")
+            raise ValueError("judged is not a valid index into ranks")
         return self

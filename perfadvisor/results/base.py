@@ -1,4 +1,7 @@
-"""What all results share. Keys are only ever added; anything else needs a new SCHEMA."""
+"""The fields that all results share.
+
+Keys may only be added. Any other change needs a new SCHEMA.
+"""
 
 import json
 import math
@@ -53,8 +56,9 @@ class Environment(BaseModel):
 
 
 def _finite(value: Any) -> Any:
+    """Return the value with each NaN and infinity replaced by None, since JSON has neither."""
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
@@ -69,7 +73,7 @@ class Result(BaseModel):
 
     schema_version: int = Field(default=SCHEMA, alias="schema")
     created: str = Field(default_factory=_now)
-    #: The command that repeats it.
+    #: The command that reproduces this result.
     invocation: str | None = None
     environment: Environment
     settings: dict[str, Any]
@@ -77,6 +81,9 @@ class Result(BaseModel):
     warnings: list[str] = []
 
     def to_json(self) -> str:
-        """A name that is not UTF-8 is escaped, which pydantic's own writer would refuse."""
+        """Return the result as JSON, with secrets masked.
+
+        This avoids pydantic's own writer, which refuses a file name that is not valid UTF-8.
+        """
         fields = masked_data(_finite(self.model_dump(by_alias=True)))
         return json.dumps(fields, indent=1, ensure_ascii=False, default=str) + "\n"

@@ -14,7 +14,7 @@ class Facility(BaseModel):
 
 
 class Clause(BaseModel):
-    """One part of the plugin contract, for one plugin."""
+    """The outcome of one clause of the plugin contract, for one plugin."""
 
     plugin: str
     clause: str

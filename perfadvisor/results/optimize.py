@@ -16,34 +16,34 @@ class BeforeAndAfter(BaseModel):
 class Change(BaseModel):
     name: str
     summary: str
-    #: Of the gain, by the phases that it acts on. None if it is the only change.
+    #: Its share of the gain, estimated from the phases that it acts on. Null for a sole change.
     share: float | None = None
 
 
 class OptimizeResult(HandedOver):
     kind: Literal["optimize"] = "optimize"
-    #: False if it was interrupted, or ran out of time.
+    #: False if the command was interrupted or ran out of time.
     complete: bool = False
     recommended: list[str] = []
     changes: list[Change] = []
     total_steps: int | None = None
-    #: Of the whole run. Null where its length is unknown.
+    #: The duration of the whole run. The values are null if its length is unknown.
     run_seconds: BeforeAndAfter = BeforeAndAfter()
     step_ms: BeforeAndAfter = BeforeAndAfter()
     peak_memory_bytes: BeforeAndAfter = BeforeAndAfter()
-    #: Of what is recommended: for the whole run or, where its length is unknown, for a step.
+    #: The recommendation's speedup: of the whole run if its length is known, otherwise of a step.
     speedup: Interval | None = None
-    #: Of the steps in the last comparison, also if nothing is recommended; and its rounds.
+    #: The verdict on step time in the last comparison, even if nothing is recommended.
     verdict: Verdict | None = None
     rounds: list[Round] = []
     numerics: Numerics | None = None
-    #: Its batches differ, so its speedup is in samples or tokens a second.
+    #: Whether the batches differ from the baseline's. The speedup is then in samples or tokens/s.
     another_training: bool = False
-    #: What the optimized program was run through, in words.
+    #: The events that the optimized program was run through, such as validation, in words.
     went_through: list[str] = []
-    #: By optimization: why it is not handed over.
+    #: The reason why each dropped optimization is not handed over.
     dropped: dict[str, str] = {}
-    #: The step's FLOP/s over this device's rate for matrix products.
+    #: The step's FLOP/s as a share of this device's matrix multiplication rate.
     flop_share: float | None = None
-    #: What only the user can decide.
+    #: The decisions that only the user can make.
     decisions: list[str] = []

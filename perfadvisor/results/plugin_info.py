@@ -12,10 +12,11 @@ from perfadvisor.protocol import PluginSpec
 
 
 def spelling(name: str) -> str:
+    """Normalize a name, so that case and separators do not matter."""
     return re.sub(r"[-_.\s]", "", name).lower()
 
 
-#: How an `Edit` at each place is shown to a user, who is to make it by hand.
+#: How an `Edit` is shown to a user who will make it by hand, for each value of `Edit.at`.
 _RECIPES = {
     "forward": "with {code}: output = model(inputs)",
     "loader": "DataLoader(..., {code})",
@@ -35,7 +36,7 @@ def _as_recipe(edit: Edit) -> str:
 
 @dataclass
 class PluginInfo(Optimization):
-    """A plugin's metadata, with where the plugin came from, or why it could not be loaded."""
+    """A plugin's metadata, plus where the plugin came from and why it could not load, if so."""
 
     summary: str = ""
     #: A module's name, or a file's absolute path.
@@ -46,7 +47,7 @@ class PluginInfo(Optimization):
     traceback: str = ""
     unavailable: str | None = None
     choice: str | None = None
-    #: Of `--try` and `--try-env`: what the script's command is given.
+    #: The arguments and variables that `--try` and `--try-env` add to the script's command.
     arguments: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
 
@@ -60,6 +61,7 @@ class PluginInfo(Optimization):
 
     @property
     def is_tried(self) -> bool:
+        """Whether it comes from `--try` or `--try-env`."""
         return bool(self.arguments or self.variables)
 
     @property
@@ -75,10 +77,11 @@ class PluginInfo(Optimization):
         return PluginSpec(self.location, self.choice, dict(self.settings))
 
     def within(self, host: HostName) -> "PluginInfo":
+        """Return the plugin without its requirements, if they do not apply in this host."""
         return self if host in self.requires_in else self.changed(requires=())
 
     def unnamed(self) -> "PluginInfo":
-        """As it is tried if the user has not named it."""
+        """Return the form in which the plugin is tried when the user has not named it."""
         if self.unless_named != "no_edit":
             return self
         return self.changed(edit=self.recipe, patch=(), own_options=(), framework_options={})
@@ -87,12 +90,13 @@ class PluginInfo(Optimization):
         return self.changed(choice=choice)
 
     def filled(self, code: str) -> str:
+        """Fill the plugin's settings and choice into the placeholders of `code`."""
         for name, value in {**self.settings, "choice": self.choice or ""}.items():
             code = code.replace(f"{{{name}}}", str(value))
         return code
 
     def answers_to(self, name: str) -> bool:
-        if self.is_tried:  # where 0.1 is not 01
+        if self.is_tried:  # the name holds arguments, and `spelling` would confuse 0.1 with 01
             return name == self.name
         return spelling(name) in map(spelling, [self.name, *self.aliases])
 
@@ -103,12 +107,12 @@ class PluginInfo(Optimization):
         return other.is_among(self.conflicts) or self.is_among(other.conflicts)
 
 
-#: Checks the types of a plugin's metadata, which arrives as JSON.
+#: Validates the types of a plugin's metadata, which arrives as JSON.
 read_plugin_info = TypeAdapter(PluginInfo).validate_python
 
 
 def tried(stack: Sequence[PluginInfo]) -> tuple[list[str], dict[str, str]]:
-    """The arguments and the variables that its cards give the script."""
+    """Return the arguments and the environment variables that the stack adds to the script."""
     variables = {name: value for plugin in stack for name, value in plugin.variables.items()}
     return [word for plugin in stack for word in plugin.arguments], variables
 
@@ -128,6 +132,6 @@ def stack_label(stack: Sequence[PluginInfo]) -> str:
 
 
 def describe_stack(stack: Sequence[PluginInfo]) -> dict[str, Any]:
-    """For a result's settings."""
-    own = {plugin.name: dict(plugin.settings) for plugin in stack if plugin.settings}
-    return {"optimizations": [plugin.label for plugin in stack], "plugins": own}
+    """Return the stack's entries for a result's `settings`."""
+    settings = {plugin.name: dict(plugin.settings) for plugin in stack if plugin.settings}
+    return {"optimizations": [plugin.label for plugin in stack], "plugins": settings}

@@ -10,7 +10,7 @@ from perfadvisor.results.timing import LadderResult
 
 
 class Trial(BaseModel):
-    """Two stacks that a search compared. Only results of earlier releases have its outcome."""
+    """Two stacks that a search compared. Only results of earlier releases store the outcome."""
 
     stage: Literal["climb", "retry", "pair", "prune"] = "climb"
     reference: list[str]
@@ -20,7 +20,7 @@ class Trial(BaseModel):
 
 
 class BatchSize(BaseModel):
-    """A rough reading of what is recommended, or else the baseline, at another batch size."""
+    """A rough timing at another batch size, of the recommended stack or else the baseline."""
 
     batch_size: int
     samples_per_second: float | None = None
@@ -36,5 +36,5 @@ class SearchResult(LadderResult, OptimizeResult):
 
     @property
     def has_an_answer(self) -> bool:
-        """That of an earlier release has only its rungs."""
+        """False for a result of an earlier release, which has only its rungs."""
         return self.step_ms.before is not None

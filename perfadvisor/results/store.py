@@ -1,4 +1,4 @@
-"""Reading saved results."""
+"""Reads and validates saved results."""
 
 import json
 import re
@@ -22,12 +22,12 @@ _TYPES: tuple[type[Result], ...] = (
     *(training.TrainResult, training.ScaleResult, training.ResumeResult, DoctorResult),
     *(VerifyResult, OptimizeResult),
 )
-KINDS = {each.model_fields["kind"].default: each for each in _TYPES}
+KINDS = {model.model_fields["kind"].default: model for model in _TYPES}
 _SAVES_MEMORY = re.compile(r"it saves (no|\d+% of the peak) memory")
 
 
 def _with_goals(result: Result) -> Result:
-    """The first release stored a rung's goal only as words in its reason."""
+    """Fill in the rungs' goals, which the first release stored only as words in the reason."""
     for rung in result.rungs if isinstance(result, timing.LadderResult) else ():
         if "goal" not in rung.model_fields_set and _SAVES_MEMORY.search(rung.reason or ""):
             rung.goal = "memory"
@@ -47,7 +47,7 @@ def read_result(path: Path) -> Result:
     except RecursionError:
         raise BadInput(f"{path} is nested too deeply to be a result. {advice}") from None
     except ValueError as error:
-        raise BadInput(f"{path} is not whole JSON ({error}). {advice}") from None
+        raise BadInput(f"{path} is not valid JSON ({error}). {advice}") from None
     schema = stored.get("schema") if isinstance(stored, dict) else None
     if not isinstance(schema, int) or schema < 1:
         raise BadInput(f"{path} is not a perfadvisor result: it has no schema number. {advice}")
@@ -58,8 +58,8 @@ def read_result(path: Path) -> Result:
         )
     kind = str(stored.get("kind"))
     if kind not in KINDS:
-        raise BadInput(f"{path} is a result of the kind {kind!r}. {advice}")
-    # An earlier release stored its command as it was typed.
+        raise BadInput(f"{path} is a result of the unknown kind {kind!r}. {advice}")
+    # An earlier release stored the command unmasked, so its secrets must be masked here.
     settings = stored["settings"] if isinstance(stored.get("settings"), dict) else {}
     remember(map(str, (stored.get("invocation"), settings.get("command"))))
     try:

@@ -7,16 +7,17 @@ from perfadvisor.results.base import Positive
 
 
 class TimeSplit(BaseModel):
-    """From steps watched with no profiler. Start-up is left out."""
+    """How a run's time is split, measured without a profiler. Start-up is left out."""
 
     steps_watched: int
     seconds_watched: float
     step_ms: Positive
     steps_percent: float
     outside: list[Outside]
-    #: What may be missing from it.
+    #: Says what the observation may have missed.
     unseen: str
 
-    def speedup(self, of_a_step: float) -> float:
+    def speedup(self, step_speedup: float) -> float:
+        """Return the speedup of the whole run, given the speedup of a step."""
         share = self.steps_percent / 100
-        return 1 / (1 - share + share / of_a_step)
+        return 1 / (1 - share + share / step_speedup)

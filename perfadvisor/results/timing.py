@@ -11,7 +11,7 @@ from perfadvisor.results.time_split import TimeSplit
 
 
 class Round(BaseModel):
-    """One turn of each side, as mean step times."""
+    """One timed block of the reference and one of the candidate, as mean step times."""
 
     pair: int
     candidate_first: bool
@@ -19,8 +19,7 @@ class Round(BaseModel):
     candidate_ms: Positive
     reference_steps: int
     candidate_steps: int
-    #: Where the sides' batches differ: the tokens or else the samples in a step, by which the
-    #: times are divided.
+    #: If the batches differ: the tokens, or else samples, per step. Times are divided by this.
     reference_work: Positive | None = None
     candidate_work: Positive | None = None
 
@@ -28,14 +27,14 @@ class Round(BaseModel):
 class Figures(BaseModel):
     step_ms: Positive | None = None
     samples_per_second: float | None = None
-    #: Of a text, without its padding.
+    #: Text tokens per second, without padding.
     tokens_per_second: float | None = None
-    #: A phase that was not observed is absent.
+    #: The time in each phase. A phase that was not observed is absent.
     phases_ms: dict[str, float] | None = None
     peak_memory_bytes: int | None = None
     page_faults_per_step: float | None = None
     warm_up_seconds: float | None = None
-    #: Of a script: from its start, or its fork, to the end of its first step.
+    #: For a script: the time from its start or fork to the end of its first step.
     start_seconds: float | None = None
     epoch_start_ms: float | None = None
     precision: str | None = None
@@ -45,7 +44,7 @@ class Figures(BaseModel):
 
 
 class PhaseSaving(BaseModel):
-    """Milliseconds a step, with their 95% interval."""
+    """The milliseconds per step that one phase saves, with their 95% interval."""
 
     phase: str
     ms: float
@@ -53,39 +52,40 @@ class PhaseSaving(BaseModel):
     high: float
 
 
-class _Ruling(BaseModel):
+class _Outcome(BaseModel):
     name: str
     verdict: Verdict
     kept: bool = False
     reason: str | None = None
 
 
-class Rung(Figures, _Ruling):
+class Rung(Figures, _Outcome):
     #: The text after `=` in `--opt workers=4`.
     choice: str | None = None
     detail: str | None = None
     numerics: Numerics | None = None
-    #: Against the rungs `on_top_of`.
+    #: The speedup over the stack in `on_top_of`.
     speedup: Interval | None = None
-    #: The kept rungs that it was measured on and against, and their figures in the same rounds.
+    #: The kept rungs that it was added to. `reference` has their figures from the same rounds.
     on_top_of: list[str] = []
     reference: Figures | None = None
-    #: What its start costs beyond that of the stack below, and the steps that win this back.
+    #: The extra start-up time, compared with the stack below.
     one_off_seconds: float | None = None
+    #: The number of steps after which that time is won back.
     pays_back_after_steps: int | None = None
-    #: What it was judged by.
+    #: The goal by which the rung was judged.
     goal: Goal = "speed"
-    #: A share of the peak of the stack below.
+    #: The memory saved, as a share of the peak of the stack below.
     memory_saved: float | None = None
-    #: The step's FLOP/s over this device's rate for matrix products at the rung's precision.
+    #: The step's FLOP/s as a share of this device's matrix multiplication rate at this precision.
     flop_share: float | None = None
-    #: It was timed inside one process. The `pair` of a round is then its block.
+    #: Whether it was timed inside one process. A round's `pair` then numbers its group of rounds.
     switched: bool = False
-    #: Of the phase that it acts on, if that was shown to be shorter.
+    #: The saving in the phase that it acts on, if that phase was shown to be shorter.
     phase_saving: PhaseSaving | None = None
-    #: It is `unavailable` only because it could not gain enough here. Name it to have it measured.
+    #: Whether it is `unavailable` only because it could gain too little. Name it to measure it.
     left_out: bool = False
-    #: Its batches are not the baseline's, so its speedup is in tokens or samples a second.
+    #: Whether the batches differ from the baseline's. The speedup is then in samples or tokens/s.
     another_training: bool = False
     log: str | None = None
     rounds: list[Round] = []
@@ -99,20 +99,20 @@ class Rung(Figures, _Ruling):
 
 
 class Advice(BaseModel):
-    """One thing to write into the script. Without a file, it is a trainer's option or a recipe."""
+    """One edit to make to the script. Without a `file`, it is a trainer's option or a recipe."""
 
     optimization: str
     code: str
     file: str | None = None
     line: int | None = None
-    #: Of a notebook. The line is then within it.
+    #: The cell, in a notebook. `line` then counts within that cell.
     cell: int | None = None
     in_patch: bool = False
-    #: It is an option of the script's own, and is in `own_command`.
+    #: Whether it is one of the script's own options, and so appears in `own_command`.
     in_command: bool = False
-    #: Why this edit is not to be made: it was tried, and did not do what was measured.
+    #: Why not to make this edit, if it was tried and did not behave like the measured plugin.
     withheld: str | None = None
-    #: When the optimization hurts.
+    #: Says when the optimization hurts.
     caution: str | None = None
 
     @property
@@ -121,16 +121,16 @@ class Advice(BaseModel):
 
 
 class Patch(BaseModel):
-    """The patched script, raced against the script as it stands."""
+    """The patched script, benchmarked against the unchanged script."""
 
-    #: The diff or, if only a notebook is edited, its copy.
+    #: The path of the diff, or of the edited copy if only a notebook is edited.
     file: str
     #: The edited copy of a notebook.
     notebook: str | None = None
     verdict: Verdict | None = None
     speedup: Interval | None = None
     reason: str | None = None
-    #: Of the patched script, against the stack that was measured.
+    #: The numerics check of the patched script against the stack that was measured.
     numerics: Numerics | None = None
     rounds: list[Round] = []
 
@@ -148,15 +148,15 @@ class Patch(BaseModel):
 
 
 class HandedOver(Result):
-    """A result that ends with what to do."""
+    """A result that ends by telling the user what to change."""
 
     edits: list[Advice] = []
     patch: Patch | None = None
-    #: The script's command, with those of its own options that the edits set.
+    #: The script's command, extended by those of its own options that the edits set.
     own_command: str | None = None
-    #: What to run once the patch, if it is usable, is applied. None if nothing is handed over.
+    #: The command to run after applying the patch, if usable. Null if nothing is handed over.
     optimized_command: list[str] | None = None
-    #: The optimizations that this command turns on with `perfadvisor run`, and not by an edit.
+    #: The optimizations that this command turns on through `perfadvisor run` instead of an edit.
     left_to_run: list[str] = []
     #: The SHA-256 of each of the user's modules, configs and plugin files that took part.
     sources: dict[str, str] = {}
@@ -171,47 +171,49 @@ class LadderResult(HandedOver):
     total_verdict: Verdict | None = None
     total_reason: str | None = None
     total_numerics: Numerics | None = None
-    #: The rungs that the total is of. In the first release it was of all that were kept.
+    #: The rungs that the total covers. It is null in the first release, where it covered all kept.
     total_of: list[str] | None = None
-    #: False if the total is only the product of the rungs' speedups, with no race of its own.
+    #: False if the total was not benchmarked itself, but is the product of the rungs' speedups.
     total_is_measured: bool = True
-    #: The baseline's figures and the final stack's, when the total had a race of its own.
+    #: The figures of the baseline and of the final stack, if the total was benchmarked itself.
     total_figures: tuple[Figures, Figures] | None = None
     steps_per_epoch: int | None = None
-    #: A script's optimizer steps in its whole run, if they are known.
+    #: The number of optimizer steps in the script's whole run, if known.
     total_steps: int | None = None
     seconds_saved_per_epoch: float | None = None
-    #: How a script's time was split. Only results of earlier releases have it.
+    #: How the script's time was split. Only results of earlier releases have it.
     whole_run: TimeSplit | None = None
-    #: Of a script whose length is known: the total, with start-up, one-off costs and validation.
+    #: The total including start-up, one-off costs and validation, for a script of known length.
     whole_run_speedup: Interval | None = None
-    #: For each rank. The rates are FLOP/s, by precision.
+    #: The FLOPs of one step on one rank.
     flops_per_step: int | None = None
+    #: The device's matrix multiplication rate in FLOP/s, by precision.
     matmul_rates: dict[str, float] = {}
-    #: The --budget under which every `unclear` rung would likely be settled.
+    #: The --budget with which every `unclear` rung would probably get a verdict.
     suggested_budget: int | None = None
-    #: Optimizations that could run here, and were not tried.
+    #: The optimizations that could run here but were not tried.
     untried: list[str] = []
-    #: The longer proof: of what is recommended and, if there are any, of its patch and options.
+    #: The `verify` commands for the recommended stack, and for its patch and options if any.
     verify_commands: list[str] = []
-    #: The first is named `baseline`.
+    #: The rungs. The first is named `baseline`.
     rungs: Annotated[list[Rung], Field(min_length=1)]
     total_rounds: list[Round] = []
 
     def in_total(self) -> list[Rung]:
         names = self.total_of
-        return [r for r in self.rungs[1:] if (r.kept if names is None else r.name in names)]
+        if names is None:
+            return [rung for rung in self.rungs[1:] if rung.kept]
+        return [rung for rung in self.rungs[1:] if rung.name in names]
 
     def unrecommended_in_total(self) -> list[Rung]:
-        """A part of the total, but not recommended."""
         return [rung for rung in self.in_total() if rung.name not in self.recommended]
 
     def share_saved(self) -> float | None:
-        """Of a step, if the total can stand for the recommended stack."""
-        stands = self.recommended and all(
-            r.verdict == "no_change" for r in self.unrecommended_in_total()
+        """Return the share of a step saved, if the total holds for the recommended stack."""
+        holds = self.recommended and all(
+            rung.verdict == "no_change" for rung in self.unrecommended_in_total()
         )
-        return 1 - 1 / self.total.value if stands and self.total and self.total.value > 1 else None
+        return 1 - 1 / self.total.value if holds and self.total and self.total.value > 1 else None
 
 
 class RunResult(Result):
@@ -221,9 +223,9 @@ class RunResult(Result):
     samples_per_second: float | None
     peak_memory_bytes: int
     parameters: int
-    #: The mean over the ranks for each step; None where it was not finite.
+    #: The loss of each warm-up step, averaged over the ranks, or null if it was not finite.
     warm_up_losses: list[float | None]
-    #: Those inside PROFILE. Both lists are empty for a script.
+    #: The losses of the steps inside the PROFILE range. Both lists are empty for a script.
     losses: list[float | None]
 
 
@@ -234,7 +236,7 @@ class CompareRow(BaseModel):
     speedup: Interval | None = None
     verdict: Verdict | None = None
     note: str | None = None
-    #: It ran in the first result, and fails or changes results in the second.
+    #: Whether it ran in the first result, but fails or changes results in the second.
     broken: bool = False
 
     @property
@@ -252,7 +254,7 @@ class CompareResult(Result):
     kind: Literal["compare"] = "compare"
     verdict: Verdict
     speedup: Interval
-    #: The rung that the verdict is of: the slowest, or else the highest.
+    #: The rung that decides the verdict: the slowest, or else the highest.
     decided_by: str
     rungs: list[CompareRow]
     differences: list[Difference]

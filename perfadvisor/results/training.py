@@ -10,7 +10,7 @@ from perfadvisor.results.timing import Round
 
 
 class Epoch(BaseModel, Sendable):
-    """Counted from 1. A loss is None where it was not finite, or there was no validation."""
+    """One epoch, counted from 1. A loss is null if it was not finite or not measured."""
 
     epoch: int
     steps: int
@@ -20,7 +20,7 @@ class Epoch(BaseModel, Sendable):
     valid_loss: float | None
     valid_top1: float | None
     valid_samples: int | None
-    #: Since the training began.
+    #: The seconds since the training began.
     seconds: float
 
 
@@ -84,12 +84,13 @@ class Scaling(BaseModel):
     note: str | None = None
     step_ms: float | None = None
     samples_per_second: float | None = None
-    #: Of the throughput, against the smallest count of ranks; and that over the ideal.
+    #: The speedup in throughput over the smallest number of ranks.
     speedup: Interval | None = None
+    #: The speedup as a share of the ideal speedup.
     efficiency: Interval | None = None
     all_reduce_share: float | None = None
     slowest_rank: int | None = None
-    #: How much longer its own work takes than a typical other rank's.
+    #: How much longer the slowest rank's own work takes than that of a typical other rank.
     slowest_rank_excess: float | None = None
     rounds: list[Round] = []
 

@@ -8,14 +8,14 @@ from perfadvisor.results.base import Interval, Result, Verdict
 
 
 class Curves(BaseModel):
-    """The first rank's training loss, as its mean in each window of steps."""
+    """The first rank's training loss, averaged over each window of steps."""
 
-    #: The first of each window.
+    #: The first step of each window.
     steps: list[int]
     baseline: list[float]
     candidate: list[float]
     reruns: list[list[float]]
-    #: How far the candidate may be from the baseline.
+    #: How far the candidate may be from the baseline in each window.
     tolerance: list[float]
 
 
@@ -23,14 +23,14 @@ class VerifyResult(Result):
     kind: Literal["verify"] = "verify"
     verdict: Literal["same", "differs", "unclear", "failed"]
     reason: str | None = None
-    #: The first that differs or fails, counted from 0.
+    #: The first step that differs or fails, counted from 0.
     first_step: int | None = None
-    #: Those that the baseline took.
+    #: The number of steps that the baseline took.
     steps: int
-    #: Of the whole run's wall time, from the start of its process.
+    #: The speedup in the whole run's wall time, measured from the start of its process.
     speedup: Interval | None = None
     speed_verdict: Verdict | None = None
-    #: The baseline's run, and each of its reruns.
+    #: The duration of the baseline's run, and of each of its reruns.
     baseline_seconds: list[float] = []
     candidate_seconds: float | None = None
     curves: Curves | None = None

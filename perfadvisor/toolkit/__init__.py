@@ -1,11 +1,17 @@
-"""Helpers for plugins. The built-in optimizations use nothing else of perfadvisor's.
+"""Helpers for plugins. The built-in optimizations use these, and no perfadvisor internals.
 
 Most of these wrap a private part of torch that differs between its releases. Two larger helpers
 are modules of their own: `toolkit.datasets` and `toolkit.deferred`.
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
 from perfadvisor.toolkit.autograd import leaves_behind, nodes_behind
 from perfadvisor.toolkit.queries import has_shards, is_compiled, why_no_bf16
+from perfadvisor.worker import torch_compat as _torch_compat
 from perfadvisor.worker.process import is_user_file
 from perfadvisor.worker.torch_compat import (
     BatchNorm,
@@ -28,6 +34,7 @@ from perfadvisor.worker.torch_compat import (
     end_loader_workers,
     every_sharded_module,
     finish_batches,
+    foreach_mul,
     forward_hooks,
     free_bytes,
     give_next,
@@ -36,7 +43,6 @@ from perfadvisor.worker.torch_compat import (
     is_sharded,
     is_view,
     let_unscale,
-    multiplied,
     multiply_each,
     name_of,
     next_batch_of,
@@ -49,10 +55,6 @@ from perfadvisor.worker.torch_compat import (
     sharding_of,
     silence_compiled_backward,
     stored_values,
-    tree_flatten,
-    tree_leaves,
-    tree_map_only,
-    tree_unflatten,
     unscale_and_check,
     unscales,
     unsharded_class,
@@ -79,6 +81,7 @@ __all__ = [
     "end_loader_workers",
     "every_sharded_module",
     "finish_batches",
+    "foreach_mul",
     "forward_hooks",
     "free_bytes",
     "give_next",
@@ -91,7 +94,6 @@ __all__ = [
     "is_view",
     "leaves_behind",
     "let_unscale",
-    "multiplied",
     "multiply_each",
     "name_of",
     "next_batch_of",
@@ -114,3 +116,23 @@ __all__ = [
     "unsharded_class",
     "why_no_bf16",
 ]
+
+
+def tree_flatten(tree: Any) -> tuple[list[Any], Any]:
+    """Return the leaves of nested tuples, lists and dicts, and a layout for `tree_unflatten`."""
+    return _torch_compat.tree_flatten(tree)
+
+
+def tree_unflatten(leaves: Iterable[Any], layout: Any) -> Any:
+    """Rebuild a nested structure from its leaves and the layout that `tree_flatten` returned."""
+    return _torch_compat.tree_unflatten(leaves, layout)
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """Return the leaves of nested tuples, lists and dicts."""
+    return _torch_compat.tree_leaves(tree)
+
+
+def tree_map_only(types: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Return a copy of a nested structure with `function` applied to each leaf of these types."""
+    return _torch_compat.tree_map_only(types, function, tree)

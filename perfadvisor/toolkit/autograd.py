@@ -9,18 +9,19 @@ from torch import Tensor
 
 
 def nodes_behind(ends: Iterable[Any], stops: Iterable[Any] = ()) -> list[Any]:
-    """These nodes, and all that they pass gradients to, short of `stops`."""
+    """Return these autograd nodes and all that they pass gradients to, stopping at `stops`."""
     seen = {None, *stops}
-    found = [node for node in dict.fromkeys(ends) if node not in seen]
-    seen.update(found)
-    for node in found:  # grows as it goes
+    nodes = [node for node in dict.fromkeys(ends) if node not in seen]
+    seen.update(nodes)
+    for node in nodes:  # the list grows during the loop
         for earlier, _ in node.next_functions:
             if earlier not in seen:
                 seen.add(earlier)
-                found.append(earlier)
-    return found
+                nodes.append(earlier)
+    return nodes
 
 
 def leaves_behind(ends: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> list[Tensor]:
-    nodes = nodes_behind((each.grad_fn for each in ends), (each.grad_fn for each in stops))
+    """Return the leaf tensors that get gradients from `ends`, without going past `stops`."""
+    nodes = nodes_behind((tensor.grad_fn for tensor in ends), (tensor.grad_fn for tensor in stops))
     return [node.variable for node in nodes if hasattr(node, "variable")]

@@ -1,8 +1,9 @@
-"""Puts a tensor's computation off, to see whether what follows has a cheaper way to its end.
+"""Defers a tensor's computation, in case the operations that follow have a cheaper equivalent.
 
-A `Plan` says what is known of such a tensor. `Shadows` follows plans beside a real pass, to find
-where they lead somewhere. There a `Deferred` then stands in for the tensor, and computes it as
-written as soon as anything is asked of it that its plan does not know.
+An `Expression`, called a plan below, describes a tensor that has not been computed. `Shadows`
+follows plans alongside a real forward pass, to find where they end in a cheaper equivalent. In
+those places a `Deferred` then stands in for the tensor. It computes the tensor as written as soon
+as an operation is applied that its plan does not know.
 """
 
 from __future__ import annotations
@@ -20,78 +21,91 @@ from torch.overrides import TorchFunctionMode
 
 from perfadvisor.worker import torch_compat
 
-_OTHER_NAMES = {"truediv": "div", "true_divide": "div", "rmul": "mul", "radd": "add"}
-#: These read no value.
-_ABOUT = ("size", "dim", "shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "numel")
+_SYNONYMS = {"truediv": "div", "true_divide": "div", "rmul": "mul", "radd": "add"}
+#: These attributes and methods read no tensor values.
+_METADATA = ("size", "dim", "shape", "dtype", "device", "ndim", "is_cuda", "requires_grad", "numel")
 _OPERATORS = "add sub mul truediv floordiv matmul pow mod"
 _OTHER_METHODS = "getitem setitem neg abs lt le gt ge eq ne len iter repr array reduce_ex deepcopy"
+#: A function that computes the final result in the cheaper way.
 Ending = Callable[[], Any]
 
 
 class Expression:
-    """Subclasses are frozen dataclasses."""
+    """Describes a tensor that has not been computed. Subclasses are frozen dataclasses."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
     def after(self, name: str, args: Any, kwargs: Any) -> Expression | Ending | None:
-        """Of a call whose `args` hold this plan: the next, a way to the result, or neither."""
+        """Return the outcome of a call whose `args` include this plan.
+
+        That is the next plan, a function that computes the result, or None for an unknown call.
+        """
         return None
 
     def is_first_of(self, args: Any) -> bool:
         return bool(args) and args[0] is self
 
     def cast(self, name: str, args: Any, kwargs: Any) -> torch.dtype | None:
-        """The type that it has after the call, if that changes no more than its type."""
+        """Return the dtype after the call, or None if the call changes more than the dtype."""
         if name in ("clone", "contiguous"):
             return self.dtype
         if name not in ("to", "type", "type_as", "float"):
             return None
         kind = self.dtype if name == "to" else torch.float32 if name == "float" else None
-        for each in (*args[1:], *kwargs.values()):
-            kind = each if isinstance(each, torch.dtype) else getattr(each, "dtype", kind)
-            place = each if isinstance(each, (str, torch.device)) else getattr(each, "device", None)
+        for value in (*args[1:], *kwargs.values()):
+            kind = value if isinstance(value, torch.dtype) else getattr(value, "dtype", kind)
+            place = (
+                value if isinstance(value, (str, torch.device)) else getattr(value, "device", None)
+            )
             if place is not None and torch.device(place).type != self.device.type:
                 return None
         return kind if kind is not None and kind.is_floating_point else None
 
 
 def plain_name(name: str) -> tuple[str, bool]:
-    """One for an operation's several spellings, and whether it is in place."""
+    """Return the canonical name of an operation, and whether this spelling works in place."""
     is_in_place = name in ("__iadd__", "__imul__", "__itruediv__")
     plain = name[3:-2] if is_in_place else name.strip("_")
-    return _OTHER_NAMES.get(plain, plain), is_in_place or (name[-1:] == "_" and name[0] != "_")
+    return _SYNONYMS.get(plain, plain), is_in_place or (name[-1:] == "_" and name[0] != "_")
 
 
 def argument(args: Any, kwargs: Any, place: int, name: str, default: Any = None) -> Any:
+    """Return a call's argument, whether it was passed by position or by keyword."""
     return args[place] if len(args) > place else kwargs.get(name, default)
 
 
 def unpacked(name: str, args: Any) -> Any:
-    """An einsum may be given its operands in a list."""
+    """Return the arguments with an einsum's operands unpacked, if they came as a list."""
     is_packed = name == "einsum" and len(args) == 2 and isinstance(args[1], (tuple, list))
     return [args[0], *args[1]] if is_packed else args
 
 
 def given_one_tensor(args: Any, kwargs: Any) -> bool:
-    given = [each for each in (*args, *kwargs.values()) if each is not None]
-    return bool(given) and isinstance(given[0], Tensor) and all(e is given[0] for e in given)
+    """Return whether all of a call's arguments, apart from None, are one and the same tensor."""
+    given = [value for value in (*args, *kwargs.values()) if value is not None]
+    return (
+        bool(given) and isinstance(given[0], Tensor) and all(value is given[0] for value in given)
+    )
 
 
 def result_type(tensor: Tensor) -> torch.dtype:
-    """Of a matrix product."""
+    """Return the dtype of a matrix product with this tensor, taking autocast into account."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
 
 
 def computed(value: Any) -> Any:
+    """Return the value with each `Deferred` computed, also inside lists and tuples."""
     if type(value) in (list, tuple):
-        return type(value)([computed(each) for each in value])
+        return type(value)([computed(item) for item in value])
     return value.compute() if isinstance(value, Deferred) else value
 
 
 class Deferred:
+    """Stands in for a tensor, and computes it only when an operation needs its values."""
+
     def __init__(self, plan: Expression, as_written: Ending) -> None:
         self.plan, self._as_written = plan, as_written
         self._value: Any = None
@@ -102,31 +116,31 @@ class Deferred:
         return self._value
 
     def apply_call(self, name: str, function: Any, args: Any, kwargs: Any) -> Any:
-        def run(mine: Deferred) -> Any:
-            given = [computed(mine if each is self else each) for each in args]
-            return function(*given, **{key: computed(each) for key, each in kwargs.items()})
+        def run(deferred: Deferred) -> Any:
+            given = [computed(deferred if value is self else value) for value in args]
+            return function(*given, **{key: computed(value) for key, value in kwargs.items()})
 
         name, is_in_place = plain_name(name)
         if self._value is not None:
             return run(self)
-        planned = [self.plan if each is self else computed(each) for each in args]
-        found = self.plan.after(name, planned, kwargs)
-        if not isinstance(found, Expression):
-            return run(self) if found is None else found()
+        planned = [self.plan if value is self else computed(value) for value in args]
+        outcome = self.plan.after(name, planned, kwargs)
+        if not isinstance(outcome, Expression):
+            return run(self) if outcome is None else outcome()
         if not is_in_place:
-            return Deferred(found, lambda: run(self))
+            return Deferred(outcome, lambda: run(self))
         before = Deferred(self.plan, self._as_written)
-        self.plan, self._as_written = found, lambda: run(before)
+        self.plan, self._as_written = outcome, lambda: run(before)
         return self
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = torch_compat.name_of(function)
         args, kwargs = unpacked(name, args), kwargs or {}
-        for each in args:
-            if isinstance(each, Deferred):
-                return each.apply_call(name, function, args, kwargs)
-        return function(*computed(args), **{key: computed(each) for key, each in kwargs.items()})
+        for value in args:
+            if isinstance(value, Deferred):
+                return value.apply_call(name, function, args, kwargs)
+        return function(*computed(args), **{key: computed(value) for key, value in kwargs.items()})
 
     def size(self, dim: int | None = None) -> Any:
         return torch.Size(self.plan.shape) if dim is None else self.plan.shape[dim]
@@ -147,11 +161,11 @@ class Deferred:
 
 
 def _method(name: str) -> Callable[..., Any]:
-    def call(mine: Deferred, *args: Any, **kwargs: Any) -> Any:
+    def call(deferred: Deferred, *args: Any, **kwargs: Any) -> Any:
         def as_written(value: Any, *rest: Any, **options: Any) -> Any:
             return getattr(value, name)(*rest, **options)
 
-        return mine.apply_call(name, as_written, (mine, *args), kwargs)
+        return deferred.apply_call(name, as_written, (deferred, *args), kwargs)
 
     return call
 
@@ -166,32 +180,36 @@ for _name in (
 
 @dataclass
 class Trail:
-    """What became of one plan, and of those that followed from it."""
+    """Records what happened to one plan, and to the plans that were derived from it."""
 
-    #: The module whose own code began it, and whether that was given a single tensor.
+    #: The module whose own code began the plan, and whether its input was a single tensor.
     module: nn.Module
     is_alone: bool
+    #: The lines, as "file:line", at which the plan began and ended.
     began: str
     ended: str = ""
+    #: The plan that led to the last ending.
     last: Expression | None = None
     endings: int = 0
     has_other_uses: bool = False
-    #: A tensor of it is returned to the script.
+    #: Whether one of its tensors is returned to the script.
     is_returned: bool = False
-    #: What was called on its result.
+    #: The names of the operations that were applied to its result.
     then: set[str] = field(default_factory=set)
 
 
 class Shadows(TorchFunctionMode):
+    """Follows plans alongside a real forward pass, and records a `Trail` for each."""
+
     def __init__(
         self, begin: Callable[[str, Any, Any, Any], tuple[Expression, Tensor] | None]
     ) -> None:
-        """`begin` gets each call's name, arguments and result."""
+        """`begin` gets each call's name, arguments and result. It may start a plan for a tensor."""
         super().__init__()
         self.trails: list[Trail] = []
         self.called: set[str] = set()
         self._begin, self._modules = begin, list[tuple[nn.Module, bool]]()
-        # They hold their tensors, so that no id is used twice.
+        # The entries keep their tensors alive, so that no id is reused.
         self._plans: dict[int, tuple[Expression, Trail, Tensor]] = {}
         self._results: dict[int, tuple[Trail, Any]] = {}
 
@@ -210,41 +228,45 @@ class Shadows(TorchFunctionMode):
 
     def _leave(self, module: nn.Module, _: Any, output: Any) -> None:
         del self._modules[-1:]
-        for each in vars(module).values():
-            if id(each) in self._plans:
-                self._plans[id(each)][1].has_other_uses = True
-        for each in () if self._modules else torch_compat.tree_leaves(output):
-            if id(each) in self._plans:
-                self._plans[id(each)][1].is_returned = True
+        for value in vars(module).values():
+            if id(value) in self._plans:
+                self._plans[id(value)][1].has_other_uses = True
+        if self._modules:
+            return
+        for value in torch_compat.tree_leaves(output):
+            if id(value) in self._plans:
+                self._plans[id(value)][1].is_returned = True
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
         owner = getattr(function, "__self__", None) if function.__name__ == "__get__" else function
         name, _ = plain_name(getattr(owner, "__name__", ""))
-        if name not in _ABOUT:
+        if name not in _METADATA:
             self._follow(name, unpacked(name, args), kwargs, result)
         return result
 
     def _follow(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         self.called.add(name)
-        given = [id(each) for each in torch_compat.tree_leaves((args, kwargs))]
+        given = [id(value) for value in torch_compat.tree_leaves((args, kwargs))]
         for key in filter(self._results.__contains__, given):
             self._results[key][0].then.add(name)
-        first = next((each for each in args if id(each) in self._plans), None)
+        first = next((value for value in args if id(value) in self._plans), None)
         for key in (key for key in given if key in self._plans and key != id(first)):
             self._plans[key][1].has_other_uses = True
         if first is not None:
             plan, trail, _ = self._plans[id(first)]
-            found = plan.after(name, [plan if each is first else each for each in args], kwargs)
-            trail.has_other_uses |= found is None
-            if isinstance(found, Expression):
-                self._plans[id(result)] = found, trail, result
-            elif found is not None:
+            outcome = plan.after(
+                name, [plan if value is first else value for value in args], kwargs
+            )
+            trail.has_other_uses |= outcome is None
+            if isinstance(outcome, Expression):
+                self._plans[id(result)] = outcome, trail, result
+            elif outcome is not None:
                 trail.endings, trail.last = trail.endings + 1, plan
                 trail.ended = torch_compat.current_user_line()
                 self._results[id(result)] = trail, result
-            if found is not None:
+            if outcome is not None:
                 return
         if self._modules and (begun := self._begin(name, args, kwargs, result)):
             self.trails.append(Trail(*self._modules[-1], torch_compat.current_user_line()))
@@ -252,19 +274,20 @@ class Shadows(TorchFunctionMode):
 
 
 class _Forward(functools.partial):  # type: ignore[type-arg]
-    """A copy of its module, or a saved one, gets the forward pass as it was written."""
+    """A replaced forward method. Copying or pickling its module restores the original method."""
 
     def __reduce__(self) -> Any:
         usual = self.args[-1]
-        if isinstance(usual, types.MethodType):  # which would be looked up on the instance
+        if isinstance(usual, types.MethodType):  # pickle would look it up on the instance
             return functools.partial, (usual.__func__, usual.__self__)
         return functools.partial, (usual,)
 
 
 def replace_forward(module: nn.Module, run: functools.partial[Any]) -> Callable[[], object]:
-    """`run` is given the old one first. Returns what puts that back.
+    """Replace a module's forward method with `run`, and return an undo function.
 
-    On the instance, so that a checkpoint's keys stay as they are.
+    `run` gets the old method after its bound arguments. The replacement is set on the instance, so
+    that a checkpoint's keys stay as they are.
     """
     before = vars(module).get("forward")
     module.forward = _Forward(run.func, *run.args, module.forward)

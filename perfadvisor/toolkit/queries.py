@@ -16,17 +16,20 @@ def _has_bf16(device: torch.device) -> bool:
 
 
 def why_no_bf16(training: Training) -> str | None:
+    """Return why the training's device cannot use bf16, or None if it can."""
     return None if _has_bf16(training.device) else "this GPU has no bf16; use amp=fp16"
 
 
 def has_shards(training: Training) -> bool:
+    """Return whether any of the training's models is sharded, with FSDP or DTensor."""
     return torch_compat.sharding_of(training.models) is not None
 
 
 def is_compiled(training: Training) -> bool:
+    """Return whether any part of the training's models has been compiled with `torch.compile`."""
     if not torch_compat.has_compiled():
         return False
-    # The count of graphs alone would also be raised by a compiled loss or optimizer.
+    # The count of graphs alone is not enough, since a compiled loss or optimizer also raises it.
     layers = [layer for model in training.models for layer in model.modules()]
     wrapped = set(map(id, torch_compat.wrapped_by_compile()))
     return any(torch_compat.compiled_call(layer) or id(layer) in wrapped for layer in layers)

@@ -1,1 +1,4 @@
-"""What runs in every measured process. Needs only the standard library, pluggy and torch."""
+"""The code that runs in every measured process.
+
+It needs only the standard library, pluggy and torch.
+"""

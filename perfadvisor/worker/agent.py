@@ -1,4 +1,4 @@
-"""Obeys the coordinator between steps.
+"""Serves the coordinator's requests between training steps.
 
 A user's script owns its training loop, so the loop calls `between_steps` after each step. Every
 request is therefore served by a generator, and each of its `yield`s lets one step run.
@@ -49,7 +49,7 @@ class Agent:
         check: Check | None,
         gather: Callable[[Any], list[Any]] | None = None,
     ) -> None:
-        """`complete` adds to a status what only the training loop's owner knows."""
+        """`complete` adds to a status the facts that only the training loop's owner knows."""
         self.samples, self.tokens = 0, Tokens()
         self._instructions = instructions
         self._phases = phases
@@ -61,8 +61,8 @@ class Agent:
         self._switchboard = Switchboard(phases.stack)
         self._requests = self._serve()
         if self._training.host == "script":
-            # A script may end in the middle of a request. torch crashes if its profiler is stopped
-            # only while Python shuts down. Unlike atexit, this also runs in an mp.spawn rank.
+            # A script may end in the middle of a request, and torch crashes if its profiler is
+            # stopped during Python's shutdown. Unlike atexit, this also runs in an mp.spawn rank.
             multiprocessing.util.Finalize(None, self._requests.close, exitpriority=0)
 
     def between_steps(self) -> None:
@@ -75,7 +75,7 @@ class Agent:
         lines = connection.makefile("rb")
         reply: object = protocol.Ready(self._training.rank, self._training.ranks)
         while True:
-            # Loader workers that prefetched during the wait would make the next turn too fast.
+            # Loader workers that prefetched during the wait would make the next block too fast.
             process.signal_children(signal.SIGSTOP)
             connection.sendall(
                 protocol.encode(protocol.Gathered(self._gather(reply)) if self._gather else reply)
@@ -83,7 +83,7 @@ class Agent:
             line = lines.readline()
             if not line:
                 process.signal_children(signal.SIGCONT)
-                # A script would catch an exception, and go on to evaluate and save.
+                # Exit at once: a script could catch an exception and go on to evaluate and save.
                 process.leave(gently=self._training.host == "workload")
             try:
                 reply = yield from self._answer(protocol.decode(line, Request))
@@ -98,8 +98,8 @@ class Agent:
                 forget_peak(self._training.device)
             return True
         if isinstance(request, protocol.GetStatus):
-            found = self._complete(status(self._phases.stack, self._has_stepped))
-            return replace(found, node=self._instructions.node)
+            current = self._complete(status(self._phases.stack, self._has_stepped))
+            return replace(current, node=self._instructions.node)
         process.signal_children(signal.SIGCONT)
         if isinstance(request, RunBlock):
             return (yield from self._run_block(request))
@@ -120,18 +120,18 @@ class Agent:
         clock, ranges = self._phases.clock, self._phases.ranges
         if block.core is not None:
             process.move_to_core(block.core + self._training.rank * self._training.cores)
-        with contextlib.ExitStack() as opened:
-            opened.enter_context(ranges.around_steps("stack " + self._instructions.label))
+        with contextlib.ExitStack() as contexts:
+            contexts.enter_context(ranges.around_steps("stack " + self._instructions.label))
             tracer = Tracer(self._phases, block.trace_into) if block.trace_into else None
             with emptying_loader_queues() if block.empties_queue else contextlib.nullcontext():
                 for _ in range(block.lead_in):
                     yield
             if tracer:
-                opened.enter_context(tracer.record())
+                contexts.enter_context(tracer.record())
             if block.measured:
-                opened.enter_context(ranges.around_steps("PROFILE"))
+                contexts.enter_context(ranges.around_steps("PROFILE"))
             if block.measured and self._instructions.mode.profiling.op_ranges:
-                opened.enter_context(operator_ranges(clock.synchronize))
+                contexts.enter_context(operator_ranges(clock.synchronize))
             self.samples = 0
             self.tokens.start(self._training)
             clock.start(block.by_phase)
@@ -154,21 +154,21 @@ class Agent:
         edits = plugin.call("edits", training=training)
         return Answer(
             in_effect=bool(plugin.call("in_effect", training=training)),
-            choices=[str(each) for each in plugin.call("choices", training=training) or ()],
+            choices=[str(choice) for choice in plugin.call("choices", training=training) or ()],
             switches=can_switch(plugin, self._phases.stack),
-            edits=None if edits is None else [vars(each) for each in edits],
+            edits=None if edits is None else [vars(edit) for edit in edits],
             takes_over=bool({"step", "optimizer"} & set(plugin.hooks)),
         )
 
     def _check_steps(self, request: CheckSteps) -> Generator[None, None, CheckReport]:
         assert self._check is not None
         stack, passes = self._phases.stack, (self._phases.forward, self._phases.backward)
-        rounding = Rounding(request.bits, lambda: any(each.is_open for each in passes))
-        # Compiled code cannot be followed.
+        rounding = Rounding(request.bits, lambda: any(phase.is_open for phase in passes))
+        # Rounding cannot intercept the operators inside compiled code.
         is_rounding = request.bits and not has_compiled()
         with rounding if is_rounding else contextlib.nullcontext(), accurate_batch_norm():
             report = yield from self._check.steps(request)
-        said = [plugin.call("in_effect", training=self._training) for plugin in stack.asked]
-        report.in_effect = [None if answer is None else bool(answer) for answer in said]
+        effects = [plugin.call("in_effect", training=self._training) for plugin in stack.asked]
+        report.in_effect = [None if effect is None else bool(effect) for effect in effects]
         report.details = status(stack).details
         return report

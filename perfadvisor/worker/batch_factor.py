@@ -1,4 +1,4 @@
-"""A plugin of our own that multiplies the batch size by its choice, for `search`'s advice."""
+"""An internal plugin that multiplies the batch size by its choice, for `search`'s advice."""
 
 from __future__ import annotations
 

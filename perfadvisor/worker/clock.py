@@ -1,4 +1,4 @@
-"""The time of a turn, and its share in each phase."""
+"""Measures the time of a block of steps, and how it divides among the phases."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _page_faults() -> int:
 
 
 class Clock:
-    """Wall time between two device synchronisations. Marks in between never synchronise."""
+    """Measures wall time between two device synchronisations. Phase marks never synchronise."""
 
     def __init__(self, training: Training) -> None:
         self._training = training
@@ -30,7 +30,7 @@ class Clock:
         self._marks: list[tuple[str, Any]] | None = None
         self._pauses: list[tuple[str, float]] | None = None
         self._paused_since: tuple[str, float] | None = None
-        #: At the end of each step: how many marks and stops there had been.
+        #: For each finished step: the index of its last mark, and the number of pauses so far.
         self._laps: list[tuple[int, int]] = []
         self._started = 0.0
         self._faults = 0
@@ -60,12 +60,12 @@ class Clock:
 
     @property
     def pause_kind(self) -> str:
-        """Why the clock is stopped, if it is."""
+        """The reason why the clock is paused, or "" if it is running."""
         since = self._paused_since
         return since[0] if since else ""
 
     def pause(self, kind: str) -> None:
-        """Stop the clock for work that is no part of a steady step."""
+        """Pause the clock for work that is not part of a steady step."""
         if self.pause_kind not in ("", kind):
             self.resume()
         if self._pauses is not None and self._paused_since is None:
@@ -82,7 +82,10 @@ class Clock:
             self._mark(self.phase)
 
     def bookmark(self, kind: str) -> Callable[[], None]:
-        """While the clock is stopped. Returns what keeps it stopped from then on, for `kind`."""
+        """Return a function that turns all time since the current pause began into a `kind` pause.
+
+        Call this while the clock is paused. Otherwise the function does nothing.
+        """
         marks, pauses, since = self._marks, self._pauses, self._paused_since
         counts = len(marks or ()), len(pauses or ())
 
@@ -102,7 +105,7 @@ class Clock:
         self._mark(self.phase)
 
     def lap(self) -> None:
-        """At the end of a step, if the steps are to be told apart."""
+        """Mark the end of a step, so that `stop` can report each step separately."""
         self._mark(self.phase)
         self._laps.append((len(self._marks or ()) - 1, len(self._pauses or ())))
 
@@ -112,17 +115,17 @@ class Clock:
         self.synchronize()
         seconds = time.perf_counter() - self._started
         marks, pauses = self._marks or [], self._pauses or []
-        reading = BlockTiming(
-            seconds, _sums(_stretches(marks)), pauses, _page_faults() - self._faults
+        timing = BlockTiming(
+            seconds, _sums(_durations(marks)), pauses, _page_faults() - self._faults
         )
-        for (first, earlier), (last, later) in zip([(0, 0), *self._laps], self._laps):
-            phases = _sums(_stretches(marks[first : last + 1]))
-            reading.laps.append(Lap(phases, _sums(pauses[earlier:later])))
+        for (first, first_pause), (last, end_pause) in zip([(0, 0), *self._laps], self._laps):
+            phases = _sums(_durations(marks[first : last + 1]))
+            timing.laps.append(Lap(phases, _sums(pauses[first_pause:end_pause])))
         self._marks = self._pauses = None
-        return reading
+        return timing
 
 
-def _stretches(marks: list[tuple[str, Any]]) -> Iterator[tuple[str, float]]:
+def _durations(marks: list[tuple[str, Any]]) -> Iterator[tuple[str, float]]:
     for (phase, begin), (_, end) in zip(marks, marks[1:]):
         if phase != _PAUSED:
             yield phase, end - begin if isinstance(begin, float) else begin.elapsed_time(end) / 1000

@@ -1,9 +1,9 @@
-"""Reads plugins' cards for the coordinator, which imports neither torch nor any plugin.
+"""Reads plugins' metadata for the coordinator, which imports neither torch nor any plugin.
 
     describe ANSWERS machine|plugins LOCATION...
 
-The first answer is the machine, or null. Each is written at once, so that the coordinator can
-tell which plugin crashed or hung.
+The first answer describes the machine, or is null. Each answer is written immediately, so that the
+coordinator can tell which plugin crashed or hung.
 """
 
 from __future__ import annotations
@@ -24,14 +24,17 @@ from perfadvisor.worker.plugin import Plugin
 
 
 def _has_apex() -> bool:
-    """PyPI's `apex` is another project, and a build for another torch does not load."""
+    """Whether NVIDIA's Apex loads.
+
+    PyPI's `apex` is an unrelated project, and a build for another torch fails to import.
+    """
     with contextlib.suppress(Exception):
         return bool(importlib.import_module("amp_C"))
     return False
 
 
 def _machine() -> tuple[Machine, Training]:
-    import torch  # a plugin's file alone may not need it
+    import torch  # reading a plugin file alone may not need it
 
     from perfadvisor.worker.process import usable_cores
 

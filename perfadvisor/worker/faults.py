@@ -1,6 +1,6 @@
-"""Why a worker failed: gives each error its kind, and leaves it for the coordinator to find.
+"""Classifies a worker's errors, and writes them to files for the coordinator to read.
 
-torch says what went wrong only in words, so this is the one place that reads them.
+torch reports what went wrong only as text, so this is the one place that parses that text.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from perfadvisor.protocol import FOLDER_VARIABLE, Fault, decode, encode
 from perfadvisor.worker import notebook
 from perfadvisor.worker.process import is_user_file
 
-#: What perfadvisor itself needs, and so what a plugin may take for granted.
+#: The versions that perfadvisor itself needs, and that a plugin may therefore assume.
 OUR_PYTHON, OUR_TORCH = (3, 11), (2, 11)
-# The last two are a GPU in exclusive-process mode, and a port.
-_NO_ROOM = (
+# The last two match a GPU in exclusive-process mode, and a port that is taken.
+_OUT_OF_RESOURCES = (
     "out of memory|memoryerror|allocate memory|alloc_failed|busy or unavailable|already in use"
 )
 _NOT_IN_TORCH = r"^(AttributeError: module|ImportError: .* from|ModuleNotFoundError: .*) 'torch"
@@ -34,7 +34,7 @@ _SIGNALS: dict[int, str] = {
 
 
 def describe_error(error: BaseException) -> str:
-    """One line: the error, and the user's line nearest to it."""
+    """Return one line with the error and the nearest line of the user's code."""
     if "exited unexpectedly" in str(error) and "killed by signal" in str(error.__cause__):
         return describe_error(error.__cause__ or error)  # only the cause names the signal
     lines = str(error).strip().splitlines() or [""]
@@ -48,19 +48,19 @@ def describe_error(error: BaseException) -> str:
 
 def _place(filename: str, line: int) -> str:
     if filename.endswith(notebook.SUFFIX):
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError):  # fall back to the plain line number
             cell = notebook.cell_at(notebook.read_cells(Path(filename)), line)
             return f"{Path(filename).name}, cell {cell.number}, line {line - cell.offset}"
     return f"{Path(filename).name}:{line}"
 
 
 def why_too_new(error: BaseException) -> str | None:
-    """For a plugin's error in an environment that is older than ours."""
+    """Blame a plugin's error on the script's old Python or torch. Return None if both are new."""
     version = sys.modules["torch"].__version__
     if sys.version_info >= OUR_PYTHON and version >= OUR_TORCH:
         return None
-    older = f"torch {version} and Python {platform.python_version()}"
-    return f"it cannot run on the script's {older}: {describe_error(error)}"
+    versions = f"torch {version} and Python {platform.python_version()}"
+    return f"it cannot run on the script's {versions}: {describe_error(error)}"
 
 
 def _is_in_a_hook(error: BaseException) -> bool:
@@ -74,15 +74,15 @@ def fault_of(error: BaseException) -> Fault:
         "gloo/transport|pair closure", str(error)
     )
     if from_gloo or type(error).__name__ in ("DistNetworkError", "DistStoreError"):
-        said = re.sub(r"^\[[^\]]*\] ", "", str(error).strip()).split(". ")[0].splitlines()[0]
-        return Fault("lost_peer", f"lost contact with another rank ({said[:200]})")
+        summary = re.sub(r"^\[[^\]]*\] ", "", str(error).strip()).split(". ")[0].splitlines()[0]
+        return Fault("lost_peer", f"lost contact with another rank ({summary[:200]})")
     if re.match(_NOT_IN_TORCH, text) and _is_in_a_hook(error) and (reason := why_too_new(error)):
         return Fault("needs_newer", reason)
-    return Fault("out_of_memory" if re.search(_NO_ROOM, text.lower()) else "error", text)
+    return Fault("out_of_memory" if re.search(_OUT_OF_RESOURCES, text.lower()) else "error", text)
 
 
 def exit_fault(subject: str, code: int) -> Fault:
-    """A negative `code` is a signal."""
+    """Return the fault for an exit code. A negative code is a signal."""
     if code >= 0:
         return Fault("exited", f"{subject} exited with code {code}")
     names = {known.value: known.name for known in signal.Signals} | _SIGNALS
@@ -91,14 +91,20 @@ def exit_fault(subject: str, code: int) -> Fault:
 
 
 def leave_fault(fault: Fault, folder: Path | None = None) -> None:
+    """Write the fault into the worker's folder, where `read_faults` finds it."""
+    # Outside a worker there is no folder. If the write fails, the coordinator still sees the exit
+    # code, and an error raised here would hide the one that is being reported.
     with contextlib.suppress(OSError, KeyError):
         folder = folder or Path(os.environ[FOLDER_VARIABLE])
-        name = f"{time.time_ns():020}-{os.getpid()}"  # by a clock that nodes have in common
+        name = f"{time.time_ns():020}-{os.getpid()}"  # wall time, which is comparable across nodes
         (folder / name).write_bytes(encode(fault))
         (folder / name).replace(folder / f"fault-{name}")
 
 
 def read_faults(folder: Path) -> list[Fault]:
-    """The cause first: the earliest, but for those that are known to be a cause or an effect."""
+    """Return the faults, with the likely cause first.
+
+    They are ordered by time, except for kinds that are known to be a cause or a consequence.
+    """
     faults = [decode(file.read_bytes(), Fault) for file in sorted(folder.glob("fault-*"))]
-    return sorted(faults, key=lambda each: {"unsupported": -1, "lost_peer": 1}.get(each.kind, 0))
+    return sorted(faults, key=lambda fault: {"unsupported": -1, "lost_peer": 1}.get(fault.kind, 0))

@@ -1,4 +1,4 @@
-"""How far a step is from what the device can do: its FLOPs, and the rate of matrix products."""
+"""Measures a step's FLOPs and the device's matrix multiplication rate, which bounds its speed."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import torch
 
 from perfadvisor.hooks import Training
 
-_SIDES = {"cpu": (512, 1024, 2048), "cuda": (4096, 8192, 16384)}
+_MATRIX_SIZES = {"cpu": (512, 1024, 2048), "cuda": (4096, 8192, 16384)}
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _REPEATS = 5
-#: A CPU that emulates 16 bits would need minutes for the next size.
+#: Larger sizes are skipped after one this slow: a CPU that emulates 16 bits would need minutes.
 _SLOW_SECONDS = 0.15
 
 
@@ -37,19 +37,22 @@ def _best_seconds(square: torch.Tensor, synchronize: Callable[[], None]) -> floa
 
 
 def matmul_rate(training: Training, precision: str, synchronize: Callable[[], None]) -> float:
-    """FLOP/s, the best of several sizes. It changes settings, so it is a worker's last job."""
+    """Return the best FLOP/s over several matrix sizes.
+
+    This changes global settings, so it must be a worker's last job.
+    """
     device, rate = training.device, 0.0
     torch.set_num_threads(training.cores)
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    for side in _SIDES[device.type]:
+    for size in _MATRIX_SIZES[device.type]:
         try:
-            square = torch.randn(side, side, device=device, dtype=_TYPES.get(precision))
+            square = torch.randn(size, size, device=device, dtype=_TYPES.get(precision))
             with torch.autocast(device.type, enabled=False):
                 seconds = _best_seconds(square, synchronize)
         except torch.cuda.OutOfMemoryError:
             break
-        rate = max(rate, 2 * side**3 / seconds)
+        rate = max(rate, 2 * size**3 / seconds)
         if seconds > _SLOW_SECONDS:
             break
     return rate

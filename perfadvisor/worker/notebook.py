@@ -1,6 +1,6 @@
 """Reads a notebook as Python, and runs it: `python -m perfadvisor.worker.notebook FILE`.
 
-Its code cells count as one file, with their lines numbered straight through.
+The code cells count as one file, whose lines are numbered consecutively across cells.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ from typing import Any
 
 SUFFIX = ".ipynb"
 MAX_BYTES = 256 * 2**20
-_MOST_MAGICS = 200
+_MAX_MAGICS = 200
 _MAGIC = re.compile(r"(\s*)(?:([\w, .]+)=\s*)?([%!].*|\?.*|[\w.]+\?\??)\s*")
-#: IPython takes these without their % too.
+#: IPython also accepts these magics without their %.
 _BARE_MAGIC = re.compile(r"(pip|conda|cd|ls|pwd|cat|cp|mv|rm|mkdir|env|run|time|matplotlib)( .*)?")
 #: These cell magics run their cell as Python.
 _PYTHON_CELL = re.compile(r"%%(time|capture|prun|memit)\b")
@@ -38,14 +38,14 @@ _RUN_MAGICS = ("%cd", "%env", "%set_env", "%run")
 
 @dataclass
 class Cell:
-    #: Among all cells, from 1.
+    #: The position among all cells, counted from 1.
     number: int
-    #: How many lines of code the cells before it have.
+    #: The number of code lines in the cells before it.
     offset: int
     written: list[str]
-    #: Line for line the same, as Python.
+    #: The lines of `written`, translated one for one into Python.
     code: list[str]
-    #: Shell commands and magics that are not run.
+    #: The number of shell commands and magics that are not run.
     skipped: int = 0
 
 
@@ -59,7 +59,10 @@ def _as_python(indent: str, target: str | None, magic: str) -> str | None:
 
 
 def _translate(cell: Cell) -> None:
-    """Only a line that Python refuses can be a magic: one in a string or a formula stays."""
+    """Replace the cell's magics with Python, in place.
+
+    Only a line that Python rejects can be a magic, so a % in a string or a formula is kept.
+    """
     code = cell.code
     code[:] = textwrap.dedent("\n".join(code)).split("\n")
     at, first = next(((n, line) for n, line in enumerate(code) if line), (0, ""))
@@ -71,7 +74,7 @@ def _translate(cell: Cell) -> None:
         cell.skipped = not code[at]
     elif sum(map(bool, code)) == 1 and _BARE_MAGIC.fullmatch(first) and " = " not in first:
         code[at] = f"%{first}"
-    for _ in range(_MOST_MAGICS):
+    for _ in range(_MAX_MAGICS):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -79,41 +82,40 @@ def _translate(cell: Cell) -> None:
             return
         except SyntaxError as error:
             at = min(error.lineno or 1, len(code)) - 1
-            if not (
-                found := _MAGIC.fullmatch("%" * bool(_BARE_MAGIC.fullmatch(code[at])) + code[at])
-            ):
-                # Only once it is reached, since a broken cell may come after the training.
+            prefix = "%" if _BARE_MAGIC.fullmatch(code[at]) else ""
+            if not (match := _MAGIC.fullmatch(prefix + code[at])):
+                # Raise only when the cell runs, since a broken cell may come after the training.
                 fault = f"cell {cell.number}, line {at + 1}: {error.msg}"
                 code[:] = [f"raise SyntaxError({fault!r})", *[""] * (len(code) - 1)]
                 return
-        python = _as_python(*found.groups())
-        cell.skipped += not (python or _PYTHON_CELL.match(found[3]))
-        code[at] = python or found[1] + (f"{found[2]}= []" if found[2] else "pass")
+        python = _as_python(*match.groups())
+        cell.skipped += not (python or _PYTHON_CELL.match(match[3]))
+        code[at] = python or match[1] + (f"{match[2]}= []" if match[2] else "pass")
         while cell.written[at].endswith("\\") and at + 1 < len(code):
             at += 1
             code[at] = ""
 
 
 def read_cells(path: Path) -> list[Cell]:
-    """Raises OSError, or a ValueError that says what is wrong."""
+    """Return the code cells. Raises OSError, or a ValueError that says what is wrong."""
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"it is over {MAX_BYTES >> 20} MiB; clear its outputs")
     cells, offset = [], 0
     try:
-        for number, each in enumerate(json.loads(path.read_bytes())["cells"], 1):
-            if each["cell_type"] == "code":
-                lines = re.split(r"\r\n|\r|\n", "".join(each["source"]))
+        for number, stored in enumerate(json.loads(path.read_bytes())["cells"], 1):
+            if stored["cell_type"] == "code":
+                lines = re.split(r"\r\n|\r|\n", "".join(stored["source"]))
                 cells.append(Cell(number, offset, lines, list(lines)))
                 offset += len(lines)
     except (KeyError, TypeError, RecursionError, ValueError):
-        raise ValueError("it is not a whole notebook of format 4") from None
+        raise ValueError("it is not a valid notebook of format 4") from None
     for cell in cells:
         _translate(cell)
     return cells
 
 
 def cell_at(cells: list[Cell], line: int) -> Cell:
-    """`line` is numbered straight through."""
+    """Return the cell that holds `line`, which is numbered consecutively across cells."""
     return next((cell for cell in reversed(cells) if cell.offset < line), cells[0])
 
 
@@ -121,27 +123,27 @@ def as_script(cells: list[Cell]) -> str:
     return "".join(f"{line}\n" for cell in cells for line in cell.code)
 
 
-def _magic(variables: dict[str, Any], name: str, given: str, text: str = "") -> None:
-    def value(found: re.Match[str]) -> str:
+def _magic(variables: dict[str, Any], name: str, arguments: str, text: str = "") -> None:
+    def value(match: re.Match[str]) -> str:
         try:
-            return str(eval(found[1] or found[2], variables))
+            return str(eval(match[1] or match[2], variables))
         except (NameError, SyntaxError):
-            return found[0]
+            return match[0]
 
-    given = re.sub(r"\{([^{}]+)\}|\$(\w+)", value, given).strip()
+    arguments = re.sub(r"\{([^{}]+)\}|\$(\w+)", value, arguments).strip()
     if name in ("%env", "%set_env"):
-        key, *values = re.split(r"\s*=\s*|\s+", given, maxsplit=1)
+        key, *values = re.split(r"\s*=\s*|\s+", arguments, maxsplit=1)
         os.environ.update(dict(zip([key], values)))
         return
-    words = shlex.split(given, comments=True)
+    words = shlex.split(arguments, comments=True)
     at = next(n for n, word in enumerate(words) if not word.startswith("-"))
     path = Path(" ".join(words[at:]) if name == "%cd" else words[at]).expanduser()
     if name == "%cd":
         os.chdir(path)
     elif name == "%run":
-        own, sys.argv = sys.argv, words[at:]
+        saved_argv, sys.argv = sys.argv, words[at:]
         variables.update(runpy.run_path(str(path.resolve()), variables, "__main__"))
-        sys.argv = own
+        sys.argv = saved_argv
     else:
         with path.open("a" if "-a" in words else "w", encoding="utf-8") as file:
             file.write(text + "\n")
@@ -150,10 +152,10 @@ def _magic(variables: dict[str, Any], name: str, given: str, text: str = "") -> 
 
 def run(path: Path) -> None:
     cells, name = read_cells(path), str(path)
-    # With no time of change, tracebacks and `inspect` never read the JSON in its place.
+    # Without a modification time, tracebacks and `inspect` never reload the JSON file instead.
     linecache.cache[name] = (0, None, as_script(cells).splitlines(True), name)
     os.chdir(path.parent)
-    os.environ["MPLBACKEND"] = "Agg"  # no window may wait to be closed
+    os.environ["MPLBACKEND"] = "Agg"  # a plot window would wait to be closed
     sys.argv[:], sys.path[0] = [name, *sys.argv[2:]], str(path.parent)
     vars(builtins).setdefault("display", print)
     vars(builtins).setdefault("get_ipython", lambda: None)
@@ -164,8 +166,8 @@ def run(path: Path) -> None:
         source = "\n" * cell.offset + "\n".join(cell.code)
         code = compile(source, name, "exec", flags, dont_inherit=True)
         flags |= code.co_flags & __future__.annotations.compiler_flag
-        if inspect.iscoroutine(waiting := eval(code, vars(main))):
-            importlib.import_module("asyncio").run(waiting)  # which is slow to import
+        if inspect.iscoroutine(result := eval(code, vars(main))):
+            importlib.import_module("asyncio").run(result)  # imported late, since that is slow
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The phases of a step. Entering one tells NVTX, the clock and the plugins."""
+"""The phases of a step. Entering a phase notifies NVTX, the clock and the plugins."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from perfadvisor.worker.ranges import Ranges
 Entered = list[AbstractContextManager[Any]]
 
 
-# Lean, with no ExitStack: only the side of a race that has the plugin pays for this.
+# This avoids ExitStack, since only the candidate in a benchmark would pay for its overhead.
 def _enter_plugins(stack: Stack, name: str) -> Entered:
     entered = []
     for hook in stack.phase_hooks:
@@ -30,7 +30,7 @@ def _exit_plugins(entered: Entered, error: tuple[Any, Any, Any] = (None, None, N
 
 
 class Phase:
-    """A reusable context manager; a class, because a generator costs several times as much."""
+    """A reusable context manager for one phase. A generator would cost several times as much."""
 
     def __init__(self, name: str, range_name: str, phases: Phases) -> None:
         self._name, self._range_name = name, range_name
@@ -63,15 +63,17 @@ class Phases:
         self.backward = Phase("backward", "backward", self)
         self.optimizer = Phase("optimizer", "optimizer.step", self)
         self._step_plugins: Entered = []
-        #: Between `advise` and a script's probe: it is told of each model call and its arguments;
-        #: it can have the loader end early; and it learns the devices of an `nn.DataParallel`.
+        #: These three connect `advise` to a script's probe. The probe calls this one with each
+        #: model call and its arguments.
         self.on_forward: Callable[[Any, Any, Any], None] | None = None
+        #: Asks the probe to end the loader's epoch early.
         self.ends_epoch = False
+        #: The number of devices of an `nn.DataParallel`, if the probe has seen one.
         self.data_parallel: int | None = None
 
     @contextmanager
     def as_one(self) -> Iterator[None]:
-        """Around a plugin that replaces the other phases, which then cannot be told apart."""
+        """Time a single "compute" phase, for a plugin that replaces the individual phases."""
         self.ranges.push("compute")
         outer = self.clock.switch("compute")
         yield

@@ -1,4 +1,4 @@
-"""Loading one plugin, and calling the plugins of a stack in order."""
+"""Loads a plugin, and calls the plugins of a stack in order."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ _PREFIX = "perfadvisor_"
 HOOKS = [name.removeprefix(_PREFIX) for name in vars(Hooks) if name.startswith(_PREFIX)]
 
 ONLY_FSDP2 = (
-    "the script uses FSDP1, whose flat weights no plugin can change. advise, compare and --try "
-    "work on it; for the rest, move to fully_shard"
+    "the script uses FSDP1, whose flattened weights plugins cannot change. advise, compare and "
+    "--try still work; for everything else, move to fully_shard"
 )
 
 
 class PluginError(Exception):
-    """A plugin does not keep to the contract."""
+    """A plugin violates the plugin contract."""
 
 
 def _import(location: str) -> ModuleType:
@@ -39,7 +39,8 @@ def _import(location: str) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, location)
         if spec is None or spec.loader is None:
             raise PluginError("a plugin must be a .py file")
-        sys.path.append(location.rpartition("/")[0])  # for its own helpers; last, to shadow nothing
+        # This lets it import its neighbours. The folder goes last, so that it shadows nothing.
+        sys.path.append(location.rpartition("/")[0])
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
@@ -56,16 +57,16 @@ class Plugin:
         manager = pluggy.PluginManager("perfadvisor")
         manager.add_hookspecs(Hooks)
         manager.register(self.module)
-        found = {hook: getattr(manager.hook, _PREFIX + hook).get_hookimpls() for hook in HOOKS}
-        self.hooks = {hook: impls[-1] for hook, impls in found.items() if impls}
-        self._refuse_dead_hooks(manager)
+        by_hook = {hook: getattr(manager.hook, _PREFIX + hook).get_hookimpls() for hook in HOOKS}
+        self.hooks = {hook: impls[-1] for hook, impls in by_hook.items() if impls}
+        self._reject_dead_hooks(manager)
         self.has_to_watch = "watch" in self.hooks
-        self._own: dict[str, Any] = {"choice": choice}
+        self._bound_arguments: dict[str, Any] = {"choice": choice}
         if any("settings" in impl.argnames for impl in self.hooks.values()):
-            self._own["settings"] = {**self.metadata().settings, **(settings or {})}
+            self._bound_arguments["settings"] = {**self.metadata().settings, **(settings or {})}
 
-    def _refuse_dead_hooks(self, manager: pluggy.PluginManager) -> None:
-        """A hook that is never called would be measured as an optimization that does nothing."""
+    def _reject_dead_hooks(self, manager: pluggy.PluginManager) -> None:
+        """Raise for a hook that would never be called, and so be measured as having no effect."""
         for name, value in vars(self.module).items():
             if not name.startswith(_PREFIX) or not callable(value):
                 continue
@@ -88,13 +89,14 @@ class Plugin:
     def call(self, hook: str, **arguments: Any) -> Any:
         if hook not in self.hooks:
             return None
-        # Directly: pluggy's caller costs a short step about 3%, and on one side of a race only.
-        arguments |= self._own
+        # Bypass pluggy's caller. It costs a short step about 3%, which only the candidate pays.
+        arguments |= self._bound_arguments
         impl = self.hooks[hook]
         return impl.function(*[arguments[name] for name in impl.argnames])
 
     @property
     def acts(self) -> bool:
+        """Whether it has a hook that can change a training."""
         return bool(set(self.hooks) - {"describe", "advise", "integration", "edits"})
 
     def why_unavailable(self, training: Training) -> str | None:
@@ -106,13 +108,13 @@ class Plugin:
         if reason := self.call("unavailable", training=training):
             return str(reason)
         if "step" in self.hooks and "model" not in self.hooks and training.host == "script":
-            return "it replaces the whole step, which a script keeps to itself"
+            return "it replaces the whole training step, which is not possible in your own script"
         return None
 
     def phase_hook(self, training: Training) -> Callable[[str], Any]:
-        """`perfadvisor_phase` with only the name left to give, since it runs six times a step."""
+        """Return `perfadvisor_phase` with all but the name bound: it runs six times a step."""
         impl = self.hooks["phase"]
-        known = {"training": training, **self._own}
+        known = {"training": training, **self._bound_arguments}
         if impl.argnames[:1] == ("name",):
             rest = [known[argument] for argument in impl.argnames[1:]]
             return (lambda name: impl.function(name, *rest)) if rest else impl.function
@@ -120,7 +122,7 @@ class Plugin:
 
 
 def load(spec: PluginSpec) -> Plugin | str:
-    """The plugin, which the coordinator could load; or why this older environment cannot."""
+    """Return the plugin, or the reason why the script's older environment cannot load it."""
     try:
         return Plugin(spec.location, spec.choice, spec.settings)
     except Exception as error:
@@ -130,12 +132,14 @@ def load(spec: PluginSpec) -> Plugin | str:
 
 
 def _in_call_order(plugins: list[Plugin], hook: str) -> list[Plugin]:
-    having = [plugin for plugin in plugins if hook in plugin.hooks]
-    return sorted(having, key=lambda p: p.hooks[hook].trylast - p.hooks[hook].tryfirst)
+    implementing = [plugin for plugin in plugins if hook in plugin.hooks]
+    return sorted(
+        implementing, key=lambda plugin: plugin.hooks[hook].trylast - plugin.hooks[hook].tryfirst
+    )
 
 
 class Stack:
-    """The active plugins. Hooks run in ladder order, but for `tryfirst` and `trylast`."""
+    """The active plugins. Hooks run in ladder order, except for `tryfirst` and `trylast`."""
 
     def __init__(
         self, plugins: Iterable[Plugin], training: Training, applied: Iterable[Plugin] = ()
@@ -146,53 +150,56 @@ class Stack:
         self.arrange(plugins)
 
     def arrange(self, plugins: Iterable[Plugin]) -> None:
-        #: Those that the coordinator asked for, and so hears of. A script may have `applied` more.
+        #: The plugins that the coordinator asked for, and gets reports on. The script itself may
+        #: have `applied` more.
         self.asked = list(plugins)
         by_location = {plugin.location: plugin for plugin in (*self.applied, *self.asked)}
         self.plugins = list(by_location.values())
-        #: Plugins whose hook was never reached, with the plugin that took the job, and the hook.
+        #: Maps a plugin whose hook was never reached to the plugin that did the job, and the hook.
         self.preempted: dict[Plugin, tuple[Plugin, str]] = {}
-        self._having = {hook: _in_call_order(self.plugins, hook) for hook in HOOKS}
-        #: Those that are to watch the next forward pass.
+        self._by_hook = {hook: _in_call_order(self.plugins, hook) for hook in HOOKS}
+        #: The plugins whose `watch` hook is to observe the next forward pass.
         self.watchers = [plugin for plugin in self.plugins if plugin.has_to_watch]
-        self.phase_hooks = [plugin.phase_hook(self.training) for plugin in self._having["phase"]]
+        self.phase_hooks = [plugin.phase_hook(self.training) for plugin in self._by_hook["phase"]]
 
     def drop(self, plugin: Plugin) -> None:
-        """None of its hooks is called any more."""
-        self._having = {
-            hook: [p for p in ps if p is not plugin] for hook, ps in self._having.items()
+        """Stop calling the plugin's hooks."""
+        self._by_hook = {
+            hook: [other for other in plugins if other is not plugin]
+            for hook, plugins in self._by_hook.items()
         }
         self.plugins.remove(plugin)
-        self.phase_hooks = [each.phase_hook(self.training) for each in self._having["phase"]]
+        self.phase_hooks = [other.phase_hook(self.training) for other in self._by_hook["phase"]]
 
     def has(self, hook: str) -> bool:
-        return bool(self._having[hook])
+        return bool(self._by_hook[hook])
 
     def each(self, hook: str, **arguments: Any) -> None:
-        """For the hooks that set something up."""
+        """Call a setup hook of every plugin, and count its time as setup time."""
         began = time.perf_counter()
-        for plugin in self._having[hook]:
+        for plugin in self._by_hook[hook]:
             plugin.call(hook, training=self.training, **arguments)
         self.setup_seconds += time.perf_counter() - began
 
     def handled(self, hook: str, needed: str | None = None, **arguments: Any) -> Any:
         """Offer a job to each plugin in turn, and return the answer of the one that did it.
 
-        Only one whose hook takes the `needed` argument can do it.
+        If `needed` is given, plugins whose hook does not take that argument are skipped.
         """
-        for index, plugin in enumerate(self._having[hook]):
+        for index, plugin in enumerate(self._by_hook[hook]):
             if needed and needed not in plugin.hooks[hook].argnames:
                 continue
             if answer := plugin.call(hook, training=self.training, **arguments):
-                for later in self._having[hook][index + 1 :]:
-                    if hook == "step" or "step" not in later.hooks:  # which is a job of its own
+                for later in self._by_hook[hook][index + 1 :]:
+                    # A plugin with a step hook still has that job to do.
+                    if hook == "step" or "step" not in later.hooks:
                         self.preempted[later] = plugin, hook
                 return answer
         return None
 
     def chain(self, hook: str, argument: str, value: Any) -> Any:
         """Pass a value through each plugin, which may replace it."""
-        for plugin in self._having[hook]:
+        for plugin in self._by_hook[hook]:
             result = plugin.call(hook, training=self.training, **{argument: value})
             value = value if result is None else result
         return value

@@ -1,4 +1,4 @@
-"""A worker's life as a process: its instructions, its children, its memory and its end."""
+"""Process-level helpers for a worker: its instructions, children, cores, memory and exit."""
 
 from __future__ import annotations
 
@@ -27,24 +27,24 @@ from perfadvisor.protocol import (
     decode,
 )
 
-#: As in `sandbox/plan.py`, which can neither import this nor be imported here.
+#: This repeats `sandbox/plan.py`, because neither module can import the other.
 IN_MEMORY_VARIABLE = "PERFADVISOR_WRITES_TO_MEMORY"
 _PR_SET_PDEATHSIG = 1
-#: For each of glibc's variables: the same option's number for `mallopt`, and its value in bytes.
+#: Maps each glibc variable to its option number for `mallopt`, and its value in bytes.
 PINNED_ALLOCATOR = {
     "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
     "MALLOC_TOP_PAD_": (-2, 2**26),
     "MALLOC_MMAP_THRESHOLD_": (-3, 2**25),
 }
 _PACKAGE = Path(__file__).resolve().parents[1]
-#: In a checkout, and as installed.
+#: The folders of perfadvisor's own code, both in a checkout and when installed.
 OUR_FOLDERS = (
     f"{_PACKAGE}/",
     *(f"{_PACKAGE.with_name(name)}/" for name in ("plugins", "integrations")),
     *(f"{_PACKAGE}_{name}/" for name in ("plugins", "integrations")),
 )
 _LIBRARY_FOLDERS = (f"{sysconfig.get_path('stdlib')}/", *OUR_FOLDERS)
-#: IPython's names for a cell, which is no file.
+#: Matches the file names that IPython gives to cells, which are not real files.
 _CELL = re.compile(r"/ipykernel_\d+/|ipython-input-")
 
 
@@ -57,7 +57,10 @@ def read_instructions() -> Instructions:
 
 
 def pin_allocator() -> None:
-    """Left alone, identical processes take 250 to 3,300 page faults a step, and differ by 18%."""
+    """Fix glibc's malloc thresholds, to make timings repeatable.
+
+    Without this, identical processes take 250 to 3,300 page faults a step, and differ by 18%.
+    """
     set_option = getattr(ctypes.CDLL(None), "mallopt", None)
     for name, (option, value) in PINNED_ALLOCATOR.items():
         if set_option and set_option(option, value):
@@ -73,15 +76,15 @@ def die_with_parent(*_: object) -> None:
 
 
 def show_stacks_when_asked() -> None:
-    """So that a hang can be blamed on the line that it is at."""
+    """Dump the stack on `STACKS_SIGNAL`, so that a hang can be traced to its line."""
     file = os.open(own_folder() / STACKS_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     faulthandler.register(STACKS_SIGNAL, file, all_threads=False)
 
 
 def free_port(address: str = "") -> int:
-    with socket.socket() as trial:
-        trial.bind((address, 0))
-        return int(trial.getsockname()[1])
+    with socket.socket() as probe:
+        probe.bind((address, 0))
+        return int(probe.getsockname()[1])
 
 
 def signal_children(number: signal.Signals) -> None:
@@ -92,7 +95,7 @@ def signal_children(number: signal.Signals) -> None:
 
 
 def move_to_core(number: int) -> None:
-    """Move this thread to the given one of its cores, and leave it free to move again."""
+    """Move this thread to the core with that index among its allowed ones, without pinning it."""
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[number % len(cores)]])
     os.sched_setaffinity(0, cores)
@@ -104,7 +107,7 @@ def _proc_bytes(file: str, field: bytes) -> int:
 
 
 def has_signal(pid: int, mask: bytes, number: int) -> bool:
-    """In one of the masks of its status, such as `SigCgt` for those that it catches."""
+    """Whether a signal is in a mask of /proc/PID/status, such as `SigCgt` for caught signals."""
     bits = Path(f"/proc/{pid}/status").read_bytes().partition(mask + b":")[2].split()[0]
     return bool(int(bits, 16) >> (number - 1) & 1)
 
@@ -116,23 +119,27 @@ def machine_id() -> str:
 
 @functools.cache
 def library_bytes() -> int:
-    """A template asks first: its forks do not inherit the pages that its imports touched."""
+    """Return the resident size of mapped files, as of the first call.
+
+    A fork server calls this before it forks, because its forks do not inherit the pages that its
+    imports touched.
+    """
     return _proc_bytes("self/status", b"RssFile")
 
 
 def peak_resident_bytes() -> int:
-    # Not getrusage: its peak is inherited from the process that started this one.
+    # getrusage would be wrong here, since it inherits the peak of the parent process.
     peak, touched = (_proc_bytes("self/status", field) for field in (b"VmHWM", b"RssFile"))
     return peak + max(0, library_bytes() - touched)
 
 
-def held_elsewhere_bytes() -> int:
-    """The memory that this process is the cause of: its loader's workers', and what it wrote."""
+def indirect_memory_bytes() -> int:
+    """Return the memory of this process's loader workers, plus the files it wrote to memory."""
     held = 0
     for child in multiprocessing.active_children():
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # the child may have just exited
             held += _proc_bytes(f"{child.pid}/smaps_rollup", b"Private_Dirty")
-    with contextlib.suppress(KeyError, OSError):
+    with contextlib.suppress(KeyError, OSError):  # the variable is unset if writes go to disk
         held += shutil.disk_usage(os.environ[IN_MEMORY_VARIABLE]).used
     return held
 
@@ -141,7 +148,8 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     for folder in control_groups("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # "max" is no limit, nor is -1
+            # Only one cgroup version's files exist. A quota of "max" or -1 means no limit.
+            with contextlib.suppress(OSError, ValueError):
                 quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
                 cores = min(cores, quota // period) if quota > 0 else cores
     return max(1, cores)
@@ -152,6 +160,7 @@ def free_host_bytes() -> int:
     # A container or a Slurm job has its own limit, at any level of its control group.
     for folder in control_groups("memory"):
         for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            # Only one cgroup version's files exist, and a limit of "max" means none.
             with contextlib.suppress(OSError, ValueError, KeyError):
                 lines = (folder / "memory.stat").read_text().splitlines()
                 taken = int(dict(map(str.split, lines))[used])
@@ -160,8 +169,8 @@ def free_host_bytes() -> int:
 
 
 def control_groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
-    """The folders of this process's group and of those above it, in cgroup v1 or v2."""
-    with contextlib.suppress(OSError):
+    """Yield the folders of this process's control group and its ancestors, in cgroup v1 or v2."""
+    with contextlib.suppress(OSError):  # without control groups there are no limits to find
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
@@ -171,6 +180,7 @@ def control_groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
 
 @functools.cache
 def is_user_file(filename: str) -> bool:
+    """Return whether a file is the user's own code, not Python's, a library's or perfadvisor's."""
     return bool(_CELL.search(filename)) or not (
         filename.startswith("<")
         or "-packages/" in filename + os.path.realpath(filename)
@@ -181,10 +191,14 @@ def is_user_file(filename: str) -> bool:
 
 
 def leave(gently: bool = True) -> NoReturn:
-    """End this process now. A profiler saves its last events in an exit handler, so it gets one."""
+    """End this process now.
+
+    With `gently`, exit handlers run if a profiler is attached, since it saves its last events
+    there.
+    """
     if gently and profiler_attached():
         sys.exit(0)
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # the script may have closed or replaced the stream
             stream.flush()
     os._exit(0)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-# With a profiler attached, nvtx caches every name for good, at about 400 bytes each.
+# With a profiler attached, nvtx caches every name forever, at about 400 bytes each.
 _STEPS_BETWEEN_CACHE_CLEARS = 1000
 
 
@@ -18,10 +18,10 @@ def _nothing(*_: Any) -> None:
 
 
 def _backend() -> tuple[Callable[[str], Any], Callable[[], Any], Callable[[], Any]]:
-    """How to push a range, pop one, and forget the names used so far."""
+    """Return the functions that push a range, pop a range, and clear the cache of names."""
     try:
         import nvtx
-    except ImportError:  # a script's own environment may have torch alone
+    except ImportError:  # a script's own environment may have only torch
         if torch.version.cuda is None:
             return _nothing, _nothing, _nothing
         return torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop, _nothing
@@ -30,11 +30,11 @@ def _backend() -> tuple[Callable[[str], Any], Callable[[], Any], Callable[[], An
 
 
 class Ranges:
-    """`stack NAME` > `PROFILE` > `epoch N` > `iteration N` > the phases."""
+    """The nested ranges: `stack NAME` > `PROFILE` > `epoch N` > `iteration N` > the phases."""
 
     def __init__(self, synchronize: Callable[[], None] | None = None) -> None:
         self._push, self._pop, self._forget_names = _backend()
-        #: Called at both ends of each range, so that it covers its kernels.
+        #: If set, this is called at both ends of each range, so that the range covers its kernels.
         self.synchronize = synchronize
         self._epoch: int | None = None
         self.steps = 0
@@ -66,7 +66,7 @@ class Ranges:
 
     @contextlib.contextmanager
     def shown_to_profiler(self) -> Iterator[None]:
-        """Each range is then also one of torch's profiler, which does not see NVTX."""
+        """Also report each range to torch's profiler, which does not see NVTX."""
         self._leave_epoch()
         push, pop = self._push, self._pop
         opened: list[Any] = []
@@ -88,7 +88,7 @@ class Ranges:
 
     @contextlib.contextmanager
     def around_steps(self, name: str) -> Iterator[None]:
-        """A range around whole steps. The epoch's range is cut at both ends, to stay inside."""
+        """Open a range around whole steps. The epoch's range is cut at both ends to fit inside."""
         self._leave_epoch()
         self.push(name)
         yield
@@ -98,7 +98,7 @@ class Ranges:
 
 @contextlib.contextmanager
 def operator_ranges(synchronize: Callable[[], None]) -> Iterator[None]:
-    """torch's own range around each operator."""
+    """Have torch emit an NVTX range around each operator."""
     # emit_nvtx synchronises CUDA at both ends, which raises where there is no GPU.
     emitter = torch.autograd.profiler.emit_nvtx()
     synchronize()

@@ -1,4 +1,4 @@
-"""Makes two processes draw the same random numbers, for the numerics check and for resuming."""
+"""Makes two processes use the same random numbers, for the numerics check and for resuming."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _seeded(seed: int) -> Iterator[None]:
 @contextlib.contextmanager
 def torch_seeded(seed: int, device: torch.device) -> Iterator[None]:
     on_gpu = [torch.cuda.default_generators[device.index or 0]] if device.type == "cuda" else []
-    states = {each: each.get_state() for each in (torch.default_generator, *on_gpu)}
+    states = {generator: generator.get_state() for generator in (torch.default_generator, *on_gpu)}
     for generator in states:
         generator.manual_seed(seed)
     try:
@@ -75,32 +75,34 @@ def torch_seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def seed_fresh_generators() -> None:
-    """Generators made without a seed take one from the system, which no other run repeats."""
+    """Give a seed to numpy generators that are created without one, so that runs repeat."""
     numpy = sys.modules.get("numpy")
     if numpy:
         make, seeds = numpy.random.default_rng, itertools.count()
         numpy.random.default_rng = lambda seed=None: make(next(seeds) if seed is None else seed)
 
 
-# It has torch's own signature, so that TorchScript can still compile its callers.
+# This has torch's own signature, so that TorchScript can still compile its callers.
 def _keep_all(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    # A copy where real dropout makes one, since the model may go on to change it in place.
+    # Copy where real dropout does, since the model may go on to change the result in place.
     return input.clone() if training and p > 0 and not inplace else input
 
 
 def switch_dropout_off() -> None:
-    """Dropout masks depend on memory format and on compiling, even from one seed."""
-    placeholders: dict[str, Any] = dict.fromkeys(_DROPOUTS, _keep_all)
-    placeholders["scaled_dot_product_attention"] = torch_compat.attention_without_dropout
-    real = {name: getattr(functional, name) for name in placeholders}
-    # In a template's fork, libraries have already imported them by name.
-    for title, module in list(sys.modules.items()):
-        is_library = type(module) is ModuleType and title.partition(".")[0] != "torch"
-        for name in placeholders if module is functional or is_library else ():
+    """Disable dropout, whose masks depend on memory format and compiling even with one seed."""
+    replacements: dict[str, Any] = dict.fromkeys(_DROPOUTS, _keep_all)
+    replacements["scaled_dot_product_attention"] = torch_compat.attention_without_dropout
+    real = {name: getattr(functional, name) for name in replacements}
+    # In a forked worker, libraries have already imported these functions by name.
+    for module_name, module in list(sys.modules.items()):
+        is_library = type(module) is ModuleType and module_name.partition(".")[0] != "torch"
+        if module is not functional and not is_library:
+            continue
+        for name in replacements:
             if vars(module).get(name) is real[name]:
-                setattr(module, name, placeholders[name])
+                setattr(module, name, replacements[name])
 
 
 def seed_loaders(variant: int = 0) -> None:
@@ -114,7 +116,7 @@ def seed_loaders(variant: int = 0) -> None:
         with _seeded(zlib.crc32(repr(indices).encode(), variant)):
             return fetch_indices(fetcher, indices)
 
-    # All workers of a stream draw alike, so one that is not sharded shows as repeated samples.
+    # All workers of a stream get the same seeds, so an unsharded stream shows as repeated samples.
     @functools.wraps(open_stream)
     def open_stream_seeded(fetcher: Any, *args: Any, **kwargs: Any) -> None:
         fetcher.fetches = 0
@@ -143,7 +145,7 @@ def seed_shuffles() -> None:
     def shuffle_seeded(sampler: Any) -> Iterator[int]:
         sampler.shuffles = getattr(sampler, "shuffles", 0) + 1
         order = shuffle(sampler)
-        with _seeded(sampler.shuffles):  # its first draw seeds a generator of its own
+        with _seeded(sampler.shuffles):  # the first index seeds the sampler's own generator
             first = list(itertools.islice(order, 1))
         yield from itertools.chain(first, order)
 

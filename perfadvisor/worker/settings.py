@@ -1,4 +1,4 @@
-"""What a training is set to, as the numerics check compares it."""
+"""Collects the settings of a training that the numerics check compares."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ _HYPERPARAMETERS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "
 
 
 def decisive_settings(training: Training) -> dict[str, Any]:
-    """What decides later steps, even where it leaves no mark on these."""
+    """Return the settings that affect later steps, even if the checked steps do not show them."""
     settings: dict[str, Any] = {}
-    groups = [g for optimizer in training.optimizers for g in optimizer.param_groups]
+    groups = [group for optimizer in training.optimizers for group in optimizer.param_groups]
     for name in _HYPERPARAMETERS:
-        # Counted by weight, so that splitting the groups hides nothing.
+        # Count per weight tensor, so that splitting the parameter groups hides no change.
         counts: collections.Counter[str] = collections.Counter()
         for group in groups:
             if (value := group.get(name)) is not None:
@@ -30,9 +30,9 @@ def decisive_settings(training: Training) -> dict[str, Any]:
         if counts:
             settings[name] = " and ".join(shares if len(counts) > 1 else counts)
     layers = [layer for model in training.models for layer in model.modules()]
-    rates = [m.p for m in layers if isinstance(m, Dropout) and m.training]
+    rates = [layer.p for layer in layers if isinstance(layer, Dropout) and layer.training]
     settings["the sum of the dropout rates"] = f"{sum(rates):.5g}"
-    settings[WEIGHTS_SETTING] = sum(w.numel() for _, w in tensors.weights(training))
+    settings[WEIGHTS_SETTING] = sum(weight.numel() for _, weight in tensors.weights(training))
     lengths = [loader_length(loader) for loader in training.loaders]
     settings[BATCHES_SETTING] = sum(length or 0 for length in lengths)
     return settings
@@ -41,12 +41,12 @@ def decisive_settings(training: Training) -> dict[str, Any]:
 def precision(training: Training) -> str:
     dtypes = {
         training.autocast_dtype,
-        *(w.dtype for _, w in tensors.weights(training)),
+        *(weight.dtype for _, weight in tensors.weights(training)),
         *(weight.dtype for weight in training.masters),
         *(
             group.mp_policy.param_dtype
-            for m in training.models
-            for group in shard_groups(m.modules())
+            for model in training.models
+            for group in shard_groups(model.modules())
         ),
     }
     if torch.bfloat16 in dtypes:

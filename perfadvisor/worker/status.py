@@ -1,4 +1,4 @@
-"""What a worker says of its machine and its training."""
+"""Builds a worker's report on its machine and its training."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from perfadvisor.protocol import Gpu, Status
 from perfadvisor.worker.plugin import Stack
 from perfadvisor.worker.process import (
     free_host_bytes,
-    held_elsewhere_bytes,
+    indirect_memory_bytes,
     machine_id,
     peak_resident_bytes,
 )
@@ -33,20 +33,24 @@ def _gpu(device: torch.device) -> Gpu:
 
 
 def forget_peak(device: torch.device) -> None:
-    """So that the next peak of memory is not that of a stack that was switched off."""
+    """Reset the memory peak, so that it does not include a stack that has been switched off."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(device)
         return
-    with contextlib.suppress(OSError, AttributeError):  # another kernel, or another C library
-        ctypes.CDLL(None).malloc_trim(0)
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+        malloc_trim(0)
+    # Some sandboxed kernels lack this file. The peak then stays an upper bound.
+    with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 
 def status(stack: Stack, has_stepped: bool = True) -> Status:
-    training, resident = stack.training, peak_resident_bytes() + held_elsewhere_bytes()
+    training, resident = stack.training, peak_resident_bytes() + indirect_memory_bytes()
     on_gpu = training.device.type == "cuda"
-    details = [p.call("detail", training=training) if has_stepped else None for p in stack.asked]
+    details = [
+        plugin.call("detail", training=training) if has_stepped else None for plugin in stack.asked
+    ]
     preempted = map(stack.preempted.get, stack.asked)
     return Status(
         device="cuda" if on_gpu else "cpu",
@@ -62,9 +66,13 @@ def status(stack: Stack, has_stepped: bool = True) -> Status:
         machine=machine_id(),
         memory_bytes=torch.cuda.max_memory_allocated(training.device) if on_gpu else resident,
         finite=weights_are_finite(training),
-        parameters=sum(p.numel() for model in training.models for p in model.parameters()),
+        parameters=sum(
+            weight.numel() for model in training.models for weight in model.parameters()
+        ),
         loader_workers=max((loader.num_workers for loader in training.loaders), default=0),
-        prefetch_factor=max((each.prefetch_factor or 0 for each in training.loaders), default=0),
+        prefetch_factor=max(
+            (loader.prefetch_factor or 0 for loader in training.loaders), default=0
+        ),
         details=[str(detail) if detail else None for detail in details],
-        preempted=[each and (each[0].metadata().name, each[1]) for each in preempted],
+        preempted=[by and (by[0].metadata().name, by[1]) for by in preempted],
     )

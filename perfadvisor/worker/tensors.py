@@ -1,4 +1,4 @@
-"""The tensors that make up the state of a training, and of a batch."""
+"""Finds the tensors that make up a training's state or a batch."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _across_models(training: Training, method: str) -> Iterator[tuple[str, torch
         yield from getattr(model, method)(prefix=prefix)
 
 
-def _once_each(named: Named) -> Named:
+def _deduplicated(named: Named) -> Named:
     first: dict[int, tuple[str, torch.Tensor]] = {}
     for name, tensor in named:
         first.setdefault(id(tensor), (name, tensor))
@@ -31,12 +31,17 @@ def optimized(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 
 
 def align_state(optimizer: torch.optim.Optimizer) -> None:
-    """A fused optimizer silently mixes up values if its state has another layout than a weight."""
+    """Give the optimizer's state the same memory layout as its weights.
+
+    A fused optimizer silently mixes up values if the two layouts differ.
+    """
     for parameter, state in optimizer.state.items():
-        for name, value in state.items() if isinstance(state, dict) else ():
-            alike = isinstance(value, torch.Tensor) and value.shape == parameter.shape
+        if not isinstance(state, dict):
+            continue
+        for name, value in state.items():
+            has_same_shape = isinstance(value, torch.Tensor) and value.shape == parameter.shape
             if (
-                alike
+                has_same_shape
                 and local(value) is value
                 and not value.is_sparse
                 and value.stride() != parameter.stride()
@@ -45,11 +50,13 @@ def align_state(optimizer: torch.optim.Optimizer) -> None:
 
 
 def weights(training: Training) -> Named:
-    """What the optimizers update: where a weight has a master, that stands for it."""
-    loose = (p for optimizer in training.optimizers for p in optimized(optimizer))
-    own = _across_models(training, "named_parameters")
-    named = [(name, training.masters.get(weight, weight)) for name, weight in own]
-    return _once_each(named + [(f"parameter {index}", p) for index, p in enumerate(loose)])
+    """Return the named weights. A weight that has a master copy is represented by that copy."""
+    in_optimizers = (p for optimizer in training.optimizers for p in optimized(optimizer))
+    in_models = _across_models(training, "named_parameters")
+    named = [(name, training.masters.get(weight, weight)) for name, weight in in_models]
+    return _deduplicated(
+        named + [(f"parameter {index}", p) for index, p in enumerate(in_optimizers)]
+    )
 
 
 @torch.no_grad()
@@ -59,7 +66,7 @@ def copy_from_masters(training: Training) -> None:
 
 
 def buffers(training: Training) -> Named:
-    return _once_each(list(_across_models(training, "named_buffers")))
+    return _deduplicated(list(_across_models(training, "named_buffers")))
 
 
 def weights_are_finite(training: Training) -> bool:
@@ -67,7 +74,7 @@ def weights_are_finite(training: Training) -> bool:
 
 
 def batch_tensors(batch: Any) -> list[torch.Tensor]:
-    # Tokenizers give a mapping that torch's tree functions do not know.
+    # Tokenizers return a mapping type that torch's tree functions do not know.
     leaves = tree_leaves(
         dict(batch) if hasattr(batch, "keys") and hasattr(batch, "items") else batch
     )

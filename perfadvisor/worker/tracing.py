@@ -1,4 +1,4 @@
-"""Records a PyTorch profiler trace with our phases in it, and what only a live run can show."""
+"""Records a PyTorch profiler trace with our phases, plus facts that only a live run can show."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from perfadvisor.worker import process
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.torch_compat import has_compiled, is_profiled, record_operators
 
-#: Each makes the host wait until the GPU has caught up.
+#: Each of these tensor methods makes the host wait until the GPU has caught up.
 _HOST_READS = ["item", "tolist", "cpu", "nonzero"]
 _HOST_READS += [f"__{name}__" for name in ("bool", "float", "int", "format", "repr")]
 _PROBE_BYTES = 2**22
@@ -33,7 +33,7 @@ def _seconds_per_fault() -> float:
     with mmap.mmap(-1, _PROBE_BYTES, flags=mmap.MAP_PRIVATE) as fresh:
         faults, began = _usage().ru_minflt, time.perf_counter()
         fresh[:: mmap.PAGESIZE] = bytes(_PROBE_BYTES // mmap.PAGESIZE)
-        fresh.close()  # giving pages back is part of their cost
+        fresh.close()  # freeing the pages is part of their cost
         return (time.perf_counter() - began) / max(1, _usage().ru_minflt - faults)
 
 
@@ -42,7 +42,7 @@ def _usage() -> Any:
 
 
 def _stop_recording_in_child() -> None:
-    if _recording and is_profiled():  # or a loader's worker would fill its memory for good
+    if _recording and is_profiled():  # or a loader worker's memory would grow without end
         record_operators(False)
 
 
@@ -55,7 +55,7 @@ class PageFaults:
         self._before = _usage()
 
     def so_far(self) -> tuple[int, float]:
-        """How many, and their seconds."""
+        """Return the number of page faults so far, and an estimate of their seconds."""
         after = _usage()
         faults = after.ru_minflt - self._before.ru_minflt
         return faults, min(after.ru_stime - self._before.ru_stime, faults * _seconds_per_fault())
@@ -72,24 +72,24 @@ class Tracer:
         if self._training.device.type == "cuda":
             activities.append(torch.profiler.ProfilerActivity.CUDA)
         self._profiler = torch.profiler.profile(activities=activities, profile_memory=for_lines)
-        self._profiler.prepare_trace()  # slow, so some steps should follow before `record`
+        self._profiler.prepare_trace()  # this is slow, so let some steps run before `record`
         self._faults, self._first_step = PageFaults(), phases.ranges.steps
 
-    def _watching(self, owner: Any, name: str) -> Any:
+    def _counting_calls(self, owner: Any, name: str) -> Any:
         original = getattr(owner, name)
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def counted(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling() and self._phases.clock.phase != "data":
                 caller = sys._getframe(1)
-                is_there = owner is not torch.Tensor or args[0].device == self._training.device
-                if is_there and process.is_user_file(caller.f_code.co_filename):
+                is_on_device = owner is not torch.Tensor or args[0].device == self._training.device
+                if is_on_device and process.is_user_file(caller.f_code.co_filename):
                     self._reads[caller.f_code.co_filename, caller.f_lineno, name.strip("_")] += 1
             return original(*args, **kwargs)
 
-        return mock.patch.object(owner, name, watched)
+        return mock.patch.object(owner, name, counted)
 
-    def _faults_a_step(self) -> tuple[float, float]:
-        """Since the last call."""
+    def _faults_per_step(self) -> tuple[float, float]:
+        """Return the page faults and their milliseconds per step, since the last call."""
         steps, (faults, seconds) = self._phases.ranges.steps, self._faults.so_far()
         taken, self._faults, self._first_step = steps - self._first_step, PageFaults(), steps
         return (faults / taken, 1000 * seconds / taken) if taken else (0.0, 0.0)
@@ -100,10 +100,10 @@ class Tracer:
             # Compiled code would notice the patches, and compile again.
             if not (has_compiled() or self._for_lines):
                 for name in _HOST_READS:
-                    patches.enter_context(self._watching(torch.Tensor, name))
-                patches.enter_context(self._watching(torch.cuda, "synchronize"))
+                    patches.enter_context(self._counting_calls(torch.Tensor, name))
+                patches.enter_context(self._counting_calls(torch.cuda, "synchronize"))
             self._phases.clock.synchronize()
-            faults_before, first_step = self._faults_a_step(), self._first_step
+            faults_before, first_step = self._faults_per_step(), self._first_step
             self._profiler.start_trace()
             _recording.add(self)
             try:
@@ -113,8 +113,9 @@ class Tracer:
                 _recording.remove(self)
                 record_operators(True)
                 self._phases.clock.synchronize()
-                # The steps before may still be warming up, and the profiler's own buffers fault.
-                faults = min(faults_before, self._faults_a_step())
+                # Both counts can be too high: earlier steps may still be warming up, and the
+                # profiler's own buffers cause faults.
+                faults = min(faults_before, self._faults_per_step())
                 self._save(faults, max(1, self._first_step - first_step))
 
     def _save(self, faults: tuple[float, float], steps: int) -> None:
@@ -124,7 +125,9 @@ class Tracer:
             "page_faults": faults[0],
             "page_fault_ms": faults[1],
             "allocator_is_tuned": "MALLOC_TRIM_THRESHOLD_" in os.environ,
-            "host_reads": {f"{Path(f).name}:{line} ({how})": n for f, line, how, n in reads},
+            "host_reads": {
+                f"{Path(file).name}:{line} ({method})": count for file, line, method, count in reads
+            },
             "host_read_places": reads,
         }
         self._profiler.add_metadata_json("perfadvisor", json.dumps(facts))

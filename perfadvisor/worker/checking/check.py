@@ -1,4 +1,4 @@
-"""Single steps from the baseline's own states.
+"""Takes single steps from the baseline's recorded states, for the numerics check.
 
 The baseline records its state before and after each checked step. Any other worker copies the
 state before a step into its own tensors, takes the step, and reports how far its result is from
@@ -26,22 +26,25 @@ from perfadvisor.worker import repeatable, settings, tensors, torch_compat
 from perfadvisor.worker.checking import samples
 from perfadvisor.worker.torch_compat import local
 
+#: The name of the part that holds a whole gradient's root mean square.
 _OVERALL = "overall"
-#: A sample with fewer values that are not zero is mostly chance.
-_FEWEST_TELLING = 16
-#: So many samples tell another data set, or another order, as well as all of them do.
-_MOST_UNPADDED = 256
-_KEPT_BATCHES, _MOST_KEPT_VALUES = 8, 2**22
+#: A sampled tensor with fewer non-zero values than this is mostly chance, and is not compared.
+_MIN_NONZERO_VALUES = 16
+#: This many data samples are enough to reveal a different data set or a different order.
+_MAX_UNPADDED_SAMPLES = 256
+_KEPT_BATCHES, _MAX_KEPT_VALUES = 8, 2**22
 
 # Keyed by group and position, not by name: a plugin may wrap a layer, which renames its weights.
 State = dict[tuple[str, int, str], torch.Tensor]
 
 
 def _fingerprints(batch: Any) -> list[int]:
-    """One checksum for each sample."""
-    found = tensors.batch_tensors(batch)
+    """Return one checksum for each sample of the batch."""
+    parts = tensors.batch_tensors(batch)
     columns = [
-        samples.on_host(t).contiguous() for t in found if len(t) == len(found[0]) and t.numel()
+        samples.on_host(part).contiguous()
+        for part in parts
+        if len(part) == len(parts[0]) and part.numel()
     ]
     sums = [0] * (len(columns[0]) if columns else 0)
     for column in columns:
@@ -52,7 +55,7 @@ def _fingerprints(batch: Any) -> list[int]:
 
 
 def _without_padding(row: torch.Tensor) -> list[int]:
-    """Its checksum, and those without the repeats at its end and at its start."""
+    """Return the row's checksums: whole, without trailing repeats, and without leading repeats."""
     forms = [row]
     if row.ndim and row.numel():
         flat = row.reshape(len(row), -1)
@@ -62,11 +65,11 @@ def _without_padding(row: torch.Tensor) -> list[int]:
 
 
 def _unpadded_fingerprints(batch: Any) -> list[list[list[int]]]:
-    found = tensors.batch_tensors(batch)
-    columns = [samples.on_host(t).contiguous() for t in found if len(t) == len(found[0])]
+    parts = tensors.batch_tensors(batch)
+    columns = [samples.on_host(part).contiguous() for part in parts if len(part) == len(parts[0])]
     return [
         list(map(_without_padding, rows))
-        for rows in itertools.islice(zip(*columns), _MOST_UNPADDED)
+        for rows in itertools.islice(zip(*columns), _MAX_UNPADDED_SAMPLES)
     ]
 
 
@@ -76,7 +79,7 @@ def _raw_bytes(row: torch.Tensor) -> bytes:
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    """Over the finite values."""
+    """Return the norm of the finite values."""
     flat = tensor.reshape(-1)
     square = float(torch.dot(flat, flat))
     if math.isfinite(square):
@@ -92,8 +95,8 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).float()
 
 
-def _say_in_update(gradient: torch.Tensor) -> torch.Tensor | float:
-    """How much each element of an adaptive update counts.
+def _update_weighting(gradient: torch.Tensor) -> torch.Tensor | float:
+    """Return how much each element of an adaptive optimizer's update counts in the comparison.
 
     Adam turns the rounding noise around a true zero, as in attention's key bias, into a full step.
     """
@@ -106,9 +109,9 @@ class Check:
         self, training: Training, spare_bytes: int = 2**30, may_use_rng: bool = True
     ) -> None:
         self._training, self._spare_bytes = training, spare_bytes
-        #: Each weight and buffer before the first update. None if there is no room for them.
-        self._first: dict[torch.Tensor, torch.Tensor] | None = {}
-        self._start = self._most = 0
+        #: Each weight and buffer before the first update, or None if they do not fit in memory.
+        self._initial_values: dict[torch.Tensor, torch.Tensor] | None = {}
+        self._start_checksum = self._sample_size = 0
         self._loaded: list[int] = []
         self._used: list[int] = []
         self._unpadded: list[list[list[int]]] = []
@@ -117,54 +120,62 @@ class Check:
         self._batches: list[list[torch.Tensor]] | None = None
         self._replay: list[list[torch.Tensor]] = []
         self._buffer_order: list[str] = []
-        self._capturing = self._from_first = False
+        self._capturing = self._fills_from_initial = False
         #: See `CheckReport.types`.
         self.types: dict[str, str] = {}
-        #: Told the name of the method, when a batch is copied to the device.
+        #: This is called with the method's name when a batch is copied to the device, blocking.
         self.on_copy: Callable[[str], None] = lambda method: None
         training.is_checked = True
         repeatable.switch_dropout_off()
         repeatable.seed_loaders()
-        if may_use_rng:  # only then, since the race's compiled code cannot be reused with this
+        # Only if needed, since this keeps the benchmark from reusing the compiled code.
+        if may_use_rng:
             torch_compat.compile_with_eager_rng()
         if training.host == "workload":
             # TF32's rounding would widen every tolerance a thousandfold. A plugin may turn it on.
             torch.backends.cudnn.allow_tf32 = False
 
     def keep_start(self) -> None:
-        """Just before an optimizer's first step."""
+        """Record a checksum and a copy of the weights, before an optimizer's first step."""
         weights = [local(weight) for _, weight in tensors.weights(self._training)]
         for weight in weights:
-            some = samples.sample(weight, samples.FEWEST).reshape(-1).view(torch.uint8)
-            self._start = zlib.crc32(_raw_bytes(some), self._start)
+            sampled = samples.sample(weight, samples.MIN_SAMPLE_SIZE).reshape(-1).view(torch.uint8)
+            self._start_checksum = zlib.crc32(_raw_bytes(sampled), self._start_checksum)
         self.keep_first_values()
 
     def keep_first_values(self) -> None:
-        """Of the tensors that are new since the last call, such as those of a frozen model."""
+        """Keep a copy of each tensor that is new since the last call, such as a frozen model's."""
         weights = [local(weight) for _, weight in tensors.weights(self._training)]
-        every = [*weights, *(local(buffer) for _, buffer in tensors.buffers(self._training))]
-        if sum(each.numel() * each.element_size() for each in every if not each.is_sparse) > (
-            self._spare_bytes / self._training.ranks
-        ):
-            self._first = None
-        if self._first is not None:
-            self._first |= {
-                each: samples.on_host(each) for each in every if each not in self._first
+        state = [*weights, *(local(buffer) for _, buffer in tensors.buffers(self._training))]
+        size = sum(
+            tensor.numel() * tensor.element_size() for tensor in state if not tensor.is_sparse
+        )
+        if size > self._spare_bytes / self._training.ranks:
+            self._initial_values = None
+        if self._initial_values is not None:
+            self._initial_values |= {
+                tensor: samples.on_host(tensor)
+                for tensor in state
+                if tensor not in self._initial_values
             }
 
     def forget_batches(self) -> None:
-        """Those of an earlier training."""
-        self._loaded, self._used, self._training.batches[:] = [], [], []
-        self._first, self._start, self.types, self._unpadded = {}, 0, {}, []
+        """Forget what was recorded during an earlier training of the script."""
+        self._loaded, self._used, self._unpadded = [], [], []
+        self._training.batches[:] = []
+        self._initial_values, self._start_checksum = {}, 0
+        self.types = {}
 
     def saw_loaded(self, batch: Any) -> None:
         self._loaded += _fingerprints(batch)
-        if self._training.host == "script" and len(self._unpadded) < _MOST_UNPADDED:
+        if self._training.host == "script" and len(self._unpadded) < _MAX_UNPADDED_SAMPLES:
             self._unpadded += _unpadded_fingerprints(batch)
-        if sum(each.numel() for each in tensors.batch_tensors(batch)) <= _MOST_KEPT_VALUES:
-            # A copy of the container, from which the script may pop its labels.
+        if sum(tensor.numel() for tensor in tensors.batch_tensors(batch)) <= _MAX_KEPT_VALUES:
+            # Copy the container, since the script may pop its labels from it.
             self._training.batches[:] = [*self._training.batches[-_KEPT_BATCHES:], copy.copy(batch)]
-        for tensor in tensors.batch_tensors(batch) if self._training.device.type != "cpu" else ():
+        if self._training.device.type == "cpu":
+            return
+        for tensor in tensors.batch_tensors(batch):
             for method in ("to", "cuda"):
                 setattr(
                     tensor, method, functools.partial(self._copy_batch, tensor.detach(), method)
@@ -178,19 +189,19 @@ class Check:
         return moved
 
     def saw_used(self, batch: Any) -> None:
-        """The batch after the plugins' changes."""
+        """Record the batch after the plugins changed it. When replaying, overwrite its values."""
         self._used += _fingerprints(batch)
-        found = tensors.batch_tensors(batch)
+        parts = tensors.batch_tensors(batch)
         if self._batches is not None:
-            self._batches.append([samples.on_host(tensor) for tensor in found])
+            self._batches.append([samples.on_host(tensor) for tensor in parts])
         if self._replay:
-            for mine, recorded in zip(found, self._replay.pop(0)):
-                if mine.shape == recorded.shape:
-                    mine.copy_(recorded)
+            for tensor, recorded in zip(parts, self._replay.pop(0)):
+                if tensor.shape == recorded.shape:
+                    tensor.copy_(recorded)
 
     def saw_inputs(self, inputs: Any) -> None:
-        found = tensors.batch_tensors(inputs) if self._capturing else []
-        self._shapes += [list(each.shape) for each in found[:1]]
+        parts = tensors.batch_tensors(inputs) if self._capturing else []
+        self._shapes += [list(tensor.shape) for tensor in parts[:1]]
 
     def saw_forward(self, *_: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
@@ -211,23 +222,26 @@ class Check:
     def saw_gradients(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         # GradScaler leaves the unscaling to a fused optimizer.
         scale = getattr(optimizer, "grad_scale", None)
-        for parameter in tensors.optimized(optimizer) if self._capturing else ():
+        if not self._capturing:
+            return
+        for parameter in tensors.optimized(optimizer):
             self._gradients.pop(id(parameter), None)
             if parameter.grad is not None:
                 gradient = local(parameter.grad)
-                parts = {"": samples.sample(gradient, self._most)}
-                if gradient.numel() > self._most:  # a sample may miss an embedding's few rows
+                parts = {"": samples.sample(gradient, self._sample_size)}
+                # A sample may miss the few rows of an embedding that have a gradient.
+                if gradient.numel() > self._sample_size:
                     parts[_OVERALL] = samples.root_mean_square(gradient)
                 divisor = 1 if scale is None else float(scale)
                 self._gradients[id(parameter)] = {
-                    part: each / divisor for part, each in parts.items()
+                    part: values / divisor for part, values in parts.items()
                 }
 
     def _buffers(self) -> tensors.Named:
-        """In the baseline's order, also where a plugin has added one of its own."""
-        mine = dict(named := tensors.buffers(self._training))
-        if self._buffer_order and all(name in mine for name in self._buffer_order):
-            return [(name, mine[name]) for name in self._buffer_order]
+        """Return the buffers in the baseline's order, even if a plugin has added its own."""
+        by_name = dict(named := tensors.buffers(self._training))
+        if self._buffer_order and all(name in by_name for name in self._buffer_order):
+            return [(name, by_name[name]) for name in self._buffer_order]
         return named
 
     def _live_state(self) -> State:
@@ -240,10 +254,13 @@ class Check:
                         state["optimizer state", index, name] = value
         for index, (_, buffer) in enumerate(self._buffers()):
             state["buffer", index, ""] = buffer
-        return {key: local(tensor) for key, tensor in state.items()}  # nothing is ever gathered
+        return {key: local(tensor) for key, tensor in state.items()}  # shards are never gathered
 
     def _snapshot(self) -> State:
-        state = {key: samples.sample(each, self._most) for key, each in self._live_state().items()}
+        state = {
+            key: samples.sample(tensor, self._sample_size)
+            for key, tensor in self._live_state().items()
+        }
         for index, (_, weight) in enumerate(tensors.weights(self._training)):
             for part, gradient in self._gradients.pop(id(weight), {}).items():
                 state["gradient", index, part] = gradient
@@ -251,27 +268,30 @@ class Check:
 
     @torch.no_grad()
     def _restore(self, recorded: State, noise: float) -> State:
-        """In place, since DDP, fused optimizers and CUDA graphs hold on to these tensors."""
+        """Load the recorded state, add `noise` to the weights, and return the resulting state.
+
+        It works in place, since DDP, fused optimizers and CUDA graphs hold on to these tensors.
+        """
         generator = torch.Generator().manual_seed(0)
         start: State = {}
         live = self._live_state()
         for key, tensor in live.items():
-            if key in recorded and samples.is_sample_of(recorded[key], tensor, self._most):
+            if key in recorded and samples.is_sample_of(recorded[key], tensor, self._sample_size):
                 values = recorded[key]
-                if tensor.numel() > self._most and not tensor.is_sparse:
+                if tensor.numel() > self._sample_size and not tensor.is_sparse:
                     self._fill_unsampled(key, live, values)
-                samples.put(values, tensor.data, self._most)
+                samples.put(values, tensor.data, self._sample_size)
                 if noise and key[0] == "update" and _is_inexact(tensor):
                     factors = 1 + noise * torch.randn(
                         values.shape, generator=generator, device="cpu"
                     )
                     tensor.data.mul_(samples.repeated(factors, tensor))
-                start[key] = samples.sample(tensor, self._most)
+                start[key] = samples.sample(tensor, self._sample_size)
         tensors.copy_from_masters(self._training)
         return start
 
     def _make_missing_state(self, recorded: State) -> None:
-        """After a loss scaler has skipped every update, there is none to copy the record into."""
+        """Create optimizer state to restore into, if a loss scaler has skipped every update."""
         weights = [weight for _, weight in tensors.weights(self._training)]
         with_state = {
             id(weights[i])
@@ -279,22 +299,25 @@ class Check:
             if group == "optimizer state" and i < len(weights)
         }
         for optimizer in self._training.optimizers:
-            own = [each for each in tensors.optimized(optimizer) if id(each) in with_state]
-            if own and not any(optimizer.state.values()):
-                gradients = [weight.grad for weight in own]
-                for weight in own:
+            stateful = [
+                weight for weight in tensors.optimized(optimizer) if id(weight) in with_state
+            ]
+            if stateful and not any(optimizer.state.values()):
+                gradients = [weight.grad for weight in stateful]
+                for weight in stateful:
                     weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                optimizer.step()  # whatever it does to the weights, they are restored next
-                for weight, gradient in zip(own, gradients):
+                optimizer.step()  # its effect on the weights is undone by the restore
+                for weight, gradient in zip(stateful, gradients):
                     weight.grad = gradient
 
     def _fill_unsampled(self, key: tuple[str, int, str], live: State, values: torch.Tensor) -> None:
         group, index, _ = key
         tensor = live[key]
-        first = (self._first or {}).get(tensor) if self._from_first else None
+        first = (self._initial_values or {}).get(tensor) if self._fills_from_initial else None
         if first is not None and first.shape == tensor.shape:
             tensor.data.copy_(first)
-        # A mask, a table or a preconditioner has a structure that repeats would destroy.
+        # Only weight-shaped state is filled with repeats, which would destroy the structure of a
+        # mask, a table or a preconditioner.
         elif (
             group != "buffer"
             and _is_inexact(tensor)
@@ -304,7 +327,7 @@ class Check:
 
     def _distances(self, start: State, before: State, after: State) -> list[Distance]:
         weights, buffers = tensors.weights(self._training), self._buffers()
-        mine = self._snapshot()
+        current = self._snapshot()
         adaptive = {
             index for _, index, part in after if part not in ("", "momentum_buffer", _OVERALL)
         }
@@ -315,11 +338,11 @@ class Check:
             name = f"{names[index][0] if index < len(names) else index} {part}".strip()
             expected = _real(recorded)
             if part == _OVERALL:
-                mine.setdefault(key, torch.zeros_like(recorded))
-            if key not in mine or mine[key].shape != recorded.shape:
+                current.setdefault(key, torch.zeros_like(recorded))
+            if key not in current or current[key].shape != recorded.shape:
                 distances.append(Distance(*key, name, _norm(expected), missing=True))
                 continue
-            actual = _real(mine[key])
+            actual = _real(current[key])
             # Rounding the stored value alone moves a small change by this much.
             resolution = torch.finfo(torch.float32).eps * _norm(expected)
             finite = bool(
@@ -328,10 +351,10 @@ class Check:
             if group in ("update", "buffer") and key in start:
                 expected, actual = expected - _real(before[key]), actual - _real(start[key])
             if group == "update" and index in adaptive and ("gradient", index, "") in after:
-                say = _say_in_update(_real(after["gradient", index, ""]))
-                expected, actual = expected * say, actual * say
-            is_sample = recorded.numel() == self._most
-            if is_sample and finite and 0 < int(expected.count_nonzero()) < _FEWEST_TELLING:
+                weighting = _update_weighting(_real(after["gradient", index, ""]))
+                expected, actual = expected * weighting, actual * weighting
+            is_sample = recorded.numel() == self._sample_size
+            if is_sample and finite and 0 < int(expected.count_nonzero()) < _MIN_NONZERO_VALUES:
                 continue
             distance = Distance(*key, name, _norm(expected), size=recorded.numel(), finite=finite)
             distance.actual, distance.error = _norm(actual), _norm(actual - expected)
@@ -347,21 +370,23 @@ class Check:
         for optimizer in self._training.optimizers:
             optimizer.register_step_pre_hook(self.saw_gradients)
         if record:
-            self._most = samples.most_values(len(tensors.weights(self._training)))
-            self._from_first = self._first is not None
+            self._sample_size = samples.max_sample_size(len(tensors.weights(self._training)))
+            self._fills_from_initial = self._initial_values is not None
             names = [name for name, _ in self._buffers()]
-            layout = names, self._most, self._from_first
+            layout = names, self._sample_size, self._fills_from_initial
             _save({"state": self._snapshot(), "layout": layout}, paths[0])
         else:
-            self._buffer_order, self._most, self._from_first = _load(paths[0])["layout"]
+            self._buffer_order, self._sample_size, self._fills_from_initial = _load(paths[0])[
+                "layout"
+            ]
         steps, overflowed, drew = [], [], False
         for number in range(CHECKED_STEPS):
             repeatable.seed_everything(1000 * number + self._training.rank)
             if record:
                 self._restore(_load(paths[number])["state"], noise=0.0)
-                self._batches, draws = [], repeatable.generator_states(self._training.device)
+                self._batches, rng_before = [], repeatable.generator_states(self._training.device)
                 yield
-                drew |= draws != repeatable.generator_states(self._training.device)
+                drew |= rng_before != repeatable.generator_states(self._training.device)
                 _save({"state": self._snapshot(), "batches": self._batches}, paths[number + 1])
                 finite = finite and tensors.weights_are_finite(self._training)
                 continue
@@ -387,7 +412,7 @@ class Check:
             settings.decisive_settings(self._training),
             settings.precision(self._training),
             request.noise,
-            self._start,
+            self._start_checksum,
             drew,
             self.types,
             self._shapes,
@@ -403,4 +428,6 @@ def _save(record: dict[str, Any], path: Path) -> None:
     try:
         torch.serialization.save(record, path)
     except (OSError, RuntimeError) as error:
-        raise OSError(f"no room for the numerics check in {path.parent}; set TMPDIR") from error
+        raise OSError(
+            f"no room for the numerics check in {path.parent}; set TMPDIR to a larger folder"
+        ) from error

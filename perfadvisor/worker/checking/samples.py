@@ -1,7 +1,7 @@
-"""Stands a sample in for a large tensor, so that the check's record does not grow with the model.
+"""Samples large tensors, so that the check's record does not grow with the model.
 
-Two workers must still start a step from the same values, sampled or not. So what was not sampled
-goes back to its first value, which seeded runs share, or is filled with repeats of the sample.
+Two workers must still start a step from the same values, including the unsampled ones. So those are
+reset to their initial values, which seeded runs share, or filled with repeats of the sample.
 """
 
 from __future__ import annotations
@@ -10,34 +10,37 @@ import functools
 
 import torch
 
-#: The values that are sampled from all the weights together, and the fewest from each.
-SAMPLED_VALUES, FEWEST = 2**20, 256
+#: How many values are sampled from all weights together, and at least from each tensor.
+SAMPLED_VALUES, MIN_SAMPLE_SIZE = 2**20, 256
 
 
-def most_values(tensors: int) -> int:
-    """For each tensor. It is odd, so that its repeats do not line up with the rows of a matrix."""
-    return max(FEWEST, SAMPLED_VALUES // max(1, tensors)) | 1
+def max_sample_size(tensors: int) -> int:
+    """Return how many values to sample from each tensor.
+
+    The number is odd, so that the sample's repeats do not line up with the rows of a matrix.
+    """
+    return max(MIN_SAMPLE_SIZE, SAMPLED_VALUES // max(1, tensors)) | 1
 
 
 @functools.cache
-def _positions(size: int, most: int, device: torch.device) -> torch.Tensor:
-    """One at random from each of `most` equal stretches, in an order that no layout changes."""
+def _positions(size: int, limit: int, device: torch.device) -> torch.Tensor:
+    """Return one random position in each of `limit` equal ranges, whatever the memory layout."""
     generator = torch.Generator().manual_seed(size)
-    within = torch.randint(size // most, (most,), generator=generator, device="cpu")
-    return (torch.arange(most, device="cpu") * size // most + within).to(device)
+    within = torch.randint(size // limit, (limit,), generator=generator, device="cpu")
+    return (torch.arange(limit, device="cpu") * size // limit + within).to(device)
 
 
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A dense copy."""
+    """Return a dense copy on the host."""
     tensor = tensor.detach()
     return (tensor.to_dense() if tensor.is_sparse else tensor).to("cpu", copy=True)
 
 
-def sample(tensor: torch.Tensor, most: int) -> torch.Tensor:
-    """A copy on the host: of all of it, if it is small."""
-    if tensor.numel() <= most:
+def sample(tensor: torch.Tensor, limit: int) -> torch.Tensor:
+    """Return a sample of the tensor on the host. A small tensor is copied whole."""
+    if tensor.numel() <= limit:
         return on_host(tensor)
-    return tensor.detach().to_dense().take(_where(tensor, most)).cpu()
+    return tensor.detach().to_dense().take(_positions_in(tensor, limit)).cpu()
 
 
 def root_mean_square(tensor: torch.Tensor) -> torch.Tensor:
@@ -46,12 +49,12 @@ def root_mean_square(tensor: torch.Tensor) -> torch.Tensor:
     return torch.div(torch.linalg.vector_norm(values, dtype=wide).cpu(), tensor.numel() ** 0.5)
 
 
-def _where(tensor: torch.Tensor, most: int) -> torch.Tensor:
-    return _positions(tensor.numel(), most, tensor.device)
+def _positions_in(tensor: torch.Tensor, limit: int) -> torch.Tensor:
+    return _positions(tensor.numel(), limit, tensor.device)
 
 
-def is_sample_of(values: torch.Tensor, tensor: torch.Tensor, most: int) -> bool:
-    return values.shape == ((most,) if tensor.numel() > most else tensor.shape)
+def is_sample_of(values: torch.Tensor, tensor: torch.Tensor, limit: int) -> bool:
+    return values.shape == ((limit,) if tensor.numel() > limit else tensor.shape)
 
 
 def repeated(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -59,7 +62,7 @@ def repeated(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 
 def fill(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """With repeats of `values`, in place."""
+    """Fill the tensor in place with repeats of `values`."""
     if not tensor.is_contiguous():
         return tensor.copy_(repeated(values, tensor))
     flat, values = tensor.view(-1), values.reshape(-1).to(tensor.device)
@@ -69,12 +72,13 @@ def fill(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def put(values: torch.Tensor, tensor: torch.Tensor, most: int) -> None:
-    if tensor.numel() <= most:
+def put(values: torch.Tensor, tensor: torch.Tensor, limit: int) -> None:
+    """Write a sample back to the positions that it was taken from."""
+    if tensor.numel() <= limit:
         tensor.copy_(values)
     elif not tensor.is_sparse:
-        # Not `put_`, which raises in a script that asks for deterministic algorithms.
+        # `put_` would raise in a script that asks for deterministic algorithms.
         flat = tensor.reshape(-1)
-        flat[_where(tensor, most)] = values.to(tensor)
+        flat[_positions_in(tensor, limit)] = values.to(tensor)
         if flat.data_ptr() != tensor.data_ptr():
             tensor.copy_(flat.view(tensor.shape))

@@ -1,1 +1,1 @@
-"""What `advise` learns inside a training, beyond a profiler's trace."""
+"""Collects what `advise` needs from inside a training, beyond the profiler's trace."""

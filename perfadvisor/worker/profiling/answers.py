@@ -1,4 +1,4 @@
-"""Answers what `advise` asks. As in the agent, each `yield` lets one step run."""
+"""Serves the requests of `advise`. As in the agent, each `yield` lets one step run."""
 
 from __future__ import annotations
 
@@ -53,36 +53,38 @@ def _read_clocks() -> Iterator[float]:
 
 
 def _module_names(models: list[torch.nn.Module]) -> dict[int, str]:
-    """Repeated blocks share a name, so that their times add up."""
+    """Return the modules' names by id. Repeated blocks share a name, so that their times add up."""
     return {
         id(module): re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
         for model in models
-        for name, module in model.named_modules(prefix=type(model).__name__ * (len(models) > 1))
+        for name, module in model.named_modules(
+            prefix=type(model).__name__ if len(models) > 1 else ""
+        )
     }
 
 
 @contextlib.contextmanager
 def following_lines(phases: Phases, into: str, own_folder: Path) -> Iterator[Lines]:
-    """What it gives is whole once it has ended."""
-    training, wanted = phases.stack.training, own_folder / messages.LOADER_WANTED_FILE
-    follower = LineTracer(_module_names(training.models), lambda: phases.clock.phase == "data")
+    """Trace lines and operators. The yielded `Lines` is complete only after the context exits."""
+    training, loader_flag = phases.stack.training, own_folder / messages.LOADER_WANTED_FILE
+    line_tracer = LineTracer(_module_names(training.models), lambda: phases.clock.phase == "data")
     tracer = Tracer(phases, into, for_lines=True)
     visits = tracer.file.with_suffix(".visits")
-    lines = Lines(follower.nodes, str(tracer.file), str(visits), [])
-    wanted.touch()
+    lines = Lines(line_tracer.nodes, str(tracer.file), str(visits), [])
+    loader_flag.touch()
     with tracer.record(), phases.ranges.around_steps("PROFILE"):
         lines.clock_times += _read_clocks()
-        with follower.following():
+        with line_tracer.following():
             yield lines
-        record_operators(True)  # a validation may have been the last thing
+        record_operators(True)  # a final validation may have turned this off
         lines.clock_times += _read_clocks()
-    wanted.unlink(missing_ok=True)
-    visits.write_bytes(follower.visits.tobytes())
+    loader_flag.unlink(missing_ok=True)
+    visits.write_bytes(line_tracer.visits.tobytes())
 
 
 def _bytes(values: Iterable[Any]) -> int:
-    held = (stored_values(each) for each in values if isinstance(each, torch.Tensor))
-    return sum(each.numel() * each.element_size() for each in held)
+    held = (stored_values(tensor) for tensor in values if isinstance(tensor, torch.Tensor))
+    return sum(tensor.numel() * tensor.element_size() for tensor in held)
 
 
 def facts(phases: Phases) -> Facts:
@@ -90,11 +92,13 @@ def facts(phases: Phases) -> Facts:
     weights = [weight for _, weight in tensors.weights(training)]
     states = (state for optimizer in training.optimizers for state in optimizer.state.values())
     for reason, stack in graph_breaks():
-        lines = [each for each in stack if is_followed(each.filename)]
-        own = [each for each in lines if is_user_file(each.filename)]
-        # A compiled `optimizer.step` meets the probe, which the script alone would not.
+        lines = [frame for frame in stack if is_followed(frame.filename)]
+        user_lines = [frame for frame in lines if is_user_file(frame.filename)]
+        # A compiled `optimizer.step` breaks its graph at the probe, which is not the script's
+        # fault.
         is_ours = any("/perfadvisor/worker/" in text for text in (reason, *map(str, stack)))
-        for frame in [] if is_ours else (own or lines)[-1:]:
+        if lines and not is_ours:
+            frame = (user_lines or lines)[-1]
             breaks[frame.filename, frame.lineno or 0] = reason.strip().partition("\n")[0]
     return Facts(
         weights=_bytes([*weights, *(buffer for _, buffer in tensors.buffers(training))]),

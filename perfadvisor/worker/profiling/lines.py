@@ -1,4 +1,7 @@
-"""Notes which line of Python runs when. torch's and Python's own files count as their caller."""
+"""Records which line of Python runs when.
+
+Time in the files of torch or of Python itself is charged to the line that called them.
+"""
 
 from __future__ import annotations
 
@@ -22,31 +25,31 @@ from perfadvisor.worker import process
 from perfadvisor.worker.profiling.messages import FETCHING, Frame, Node
 from perfadvisor.worker.torch_compat import MODULE_CALL, IndexFetcher, hide_from_compile
 
-#: Of 16 bytes each. A validation inside the followed steps would otherwise have no end.
-MOST_VISITS = 2_000_000
-_PASSED_OVER = (
+#: A visit takes 16 bytes. Without a limit, a validation among the traced steps could fill memory.
+MAX_VISITS = 2_000_000
+_SKIPPED_FOLDERS = (
     *(f"{Path(package.__file__ or '').parent}/" for package in (torch, pluggy)),
     *process.OUR_FOLDERS,
 )
 _FETCHING_FILE = IndexFetcher.fetch.__code__.co_filename
-#: While lines are followed: the trace function of before, and whether garbage was collected.
-_before: list[tuple[Any, bool]] = []
+#: While lines are traced: the previous trace function, and whether garbage collection was on.
+_saved_state: list[tuple[Any, bool]] = []
 
 
 def stop_following() -> None:
-    while _before:
-        debugger, collects = _before.pop()
-        sys.settrace(debugger)
-        if collects:
+    while _saved_state:
+        previous_trace, was_gc_enabled = _saved_state.pop()
+        sys.settrace(previous_trace)
+        if was_gc_enabled:
             gc.enable()
 
 
-os.register_at_fork(after_in_child=stop_following)  # a loader's worker may live for good
+os.register_at_fork(after_in_child=stop_following)  # a loader worker may never exit
 
 
 @functools.cache
 def is_followed(file: str) -> bool:
-    if "torchinductor" in file or "/inductor/" in file or file.startswith(_PASSED_OVER):
+    if "torchinductor" in file or "/inductor/" in file or file.startswith(_SKIPPED_FOLDERS):
         return False
     if process.is_user_file(file):
         return True
@@ -61,7 +64,7 @@ def describe(code: CodeType, line: int) -> Frame:
 
 
 def frames_of(frame: FrameType | None) -> list[FrameType]:
-    """Outermost first."""
+    """Return the frame and its callers, outermost first."""
     frames = []
     while frame:
         frames.append(frame)
@@ -71,9 +74,9 @@ def frames_of(frame: FrameType | None) -> list[FrameType]:
 
 class LineTracer:
     def __init__(self, names: Mapping[int, str], is_loading: Callable[[], bool]) -> None:
-        """`names` are those of the modules, by their ids."""
+        """`names` maps the id of each module to its name."""
         self.nodes = [Node(-1)]
-        #: A time, the node that runs from then on, and so on.
+        #: Flat pairs of a time and the index of the node that runs from then on.
         self.visits = array.array("d")
         self._names, self._is_loading = names, is_loading
         self._current = 0
@@ -88,17 +91,17 @@ class LineTracer:
 
     def _go_to(self, node: int) -> None:
         self._current = node
-        if len(self.visits) < 2 * MOST_VISITS:
+        if len(self.visits) < 2 * MAX_VISITS:
             self.visits.extend((time.perf_counter(), node))
             self.nodes[node].events += 1
         else:
             stop_following()
 
     def _on_call(self, frame: FrameType, event: str = "call", _: Any = None) -> Any:
-        """Returns the frame's own trace function, if it has any use for one."""
+        """Return a trace function for the frame, or None if it needs none."""
         code, caller = frame.f_code, self._current
         parent, has_lines = caller, is_followed(code.co_filename)
-        # A transform is known by its class, since the lines of all are alike.
+        # A data transform is labelled by its class, since the lines of all transforms look alike.
         if code is MODULE_CALL or (has_lines and code.co_name == "__call__" and self._is_loading()):
             owner = frame.f_locals.get("self")
             name, kind = self._names.get(id(owner)), type(owner).__name__
@@ -132,21 +135,25 @@ class LineTracer:
 
     @contextlib.contextmanager
     def following(self, with_callers: bool = True) -> Iterator[None]:
-        inner = (each for each in self._on_call.__code__.co_consts if isinstance(each, CodeType))
-        own = (self._on_call, self._go_to, self._region, describe, is_followed.__wrapped__)
-        hide_from_compile([*inner, *(function.__code__ for function in own)])
+        inner = (
+            constant
+            for constant in self._on_call.__code__.co_consts
+            if isinstance(constant, CodeType)
+        )
+        functions = (self._on_call, self._go_to, self._region, describe, is_followed.__wrapped__)
+        hide_from_compile([*inner, *(function.__code__ for function in functions)])
         frames = frames_of(sys._getframe()) if with_callers else []
-        # Those of a notebook's kernel or a launcher say nothing.
+        # Drop the outer frames of a notebook kernel or a launcher, which say nothing useful.
         while frames and not process.is_user_file(frames[0].f_code.co_filename):
             del frames[0]
         frames = [frame for frame in frames if is_followed(frame.f_code.co_filename)]
-        earlier = {id(frame): frame.f_trace for frame in frames}
+        previous_traces = {id(frame): frame.f_trace for frame in frames}
         self._current = 0
         for frame in frames:
             frame.f_trace = self._on_call(frame, "running")
-        del frames  # or their tensors would outlive them
-        _before.append((sys.gettrace(), gc.isenabled()))
-        gc.disable()  # a collection would be blamed on whichever line set it off
+        del frames  # or this would keep their tensors alive
+        _saved_state.append((sys.gettrace(), gc.isenabled()))
+        gc.disable()  # a collection would be blamed on whichever line triggered it
         sys.settrace(self._on_call)
         try:
             yield
@@ -154,4 +161,7 @@ class LineTracer:
             stop_following()
             self._go_to(0)
             for frame in frames_of(sys._getframe()):
-                frame.f_trace, frame.f_trace_lines = earlier.get(id(frame), frame.f_trace), True
+                frame.f_trace, frame.f_trace_lines = (
+                    previous_traces.get(id(frame), frame.f_trace),
+                    True,
+                )

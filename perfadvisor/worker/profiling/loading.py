@@ -1,4 +1,4 @@
-"""Follows the lines that make a batch, in a loader's own processes."""
+"""Traces the lines that make a batch, inside a loader's worker processes."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from perfadvisor.worker.profiling.lines import LineTracer
 from perfadvisor.worker.profiling.messages import LOADER_FILES, LOADER_WANTED_FILE, LoaderLines
 from perfadvisor.worker.torch_compat import IndexFetcher, StreamFetcher
 
-_PLAIN_BATCHES = 20
+_UNTRACED_BATCHES = 20
 
 
 class _Follower:
     def __init__(self, folder: Path) -> None:
         self._folder, self._batches = folder, 0
-        self._plain: list[float] = []
+        self._untraced_seconds: list[float] = []
         self._tracer = LineTracer({}, lambda: True)
 
     def fetch(self, original: Any, fetcher: Any, indices: Any) -> Any:
@@ -32,7 +32,10 @@ class _Follower:
         if not (self._folder / LOADER_WANTED_FILE).exists():
             began = time.perf_counter()
             batch = original(fetcher, indices)
-            self._plain[:] = [*self._plain[-_PLAIN_BATCHES:], time.perf_counter() - began]
+            self._untraced_seconds[:] = [
+                *self._untraced_seconds[-_UNTRACED_BATCHES:],
+                time.perf_counter() - began,
+            ]
             return batch
         with self._tracer.following(with_callers=False):
             batch = original(fetcher, indices)
@@ -45,20 +48,23 @@ class _Follower:
             nodes[int(node)].seconds += end - start
         del visits[:]
         self._batches += 1
-        plain = statistics.median(self._plain) if self._plain else None
+        untraced = statistics.median(self._untraced_seconds) if self._untraced_seconds else None
         partial = self._folder / f"partial-{os.getpid()}"
         with contextlib.suppress(OSError):  # the folder may be gone by now
-            partial.write_bytes(encode(LoaderLines(nodes, self._batches, plain)))
+            partial.write_bytes(encode(LoaderLines(nodes, self._batches, untraced)))
             partial.replace(self._folder / LOADER_FILES.replace("*", str(os.getpid())))
 
 
 def follow_loaders(folder: Path) -> list[tuple[Any, str, Any, Any]]:
-    """For the processes that are forked from now on. Returns what it patched, as the probe does."""
+    """Trace the loader processes that are forked from now on.
+
+    Returns the patches in the probe's format: (owner, name, original, replacement).
+    """
     follower, patched = _Follower(folder), []
-    for kind in (IndexFetcher, StreamFetcher):
-        ours = functools.partialmethod(_fetch, follower, kind.fetch)
-        patched.append((kind, "fetch", kind.fetch, ours))
-        kind.fetch = ours  # type: ignore[method-assign,assignment]
+    for fetcher_class in (IndexFetcher, StreamFetcher):
+        replacement = functools.partialmethod(_fetch, follower, fetcher_class.fetch)
+        patched.append((fetcher_class, "fetch", fetcher_class.fetch, replacement))
+        fetcher_class.fetch = replacement  # type: ignore[method-assign,assignment]
     return patched
 
 

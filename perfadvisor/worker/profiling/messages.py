@@ -1,4 +1,4 @@
-"""What a worker is asked for `advise`, and what it says."""
+"""The requests that `advise` sends to a worker, and the worker's replies."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ from dataclasses import field
 
 from perfadvisor.protocol import Lap, Message, Request, Site
 
-#: While the first is in a worker's folder, each loader process keeps a file of the second.
+#: While the first file exists in a worker's folder, each loader process traces its lines into a
+#: file that matches the second name.
 LOADER_WANTED_FILE, LOADER_FILES = "follow-the-loader", "loader-*"
-#: Holds a `Sample` with the length of a step that is taking long.
+#: Holds a `Sample` that says where a long delay between steps is spent, and how long it is so far.
 OVERDUE_FILE = "overdue"
-#: A range in the trace, by which its clock is set against that of the lines.
+#: A range in the trace that serves to align the profiler's clock with the line tracer's.
 CLOCK_RANGE = "perfadvisor clock"
 #: The `module_class` of the node at which a loader begins to make a batch.
 FETCHING = "fetching"
@@ -20,62 +21,62 @@ class Frame(Message):
     file: str
     line: int
     function: str
-    #: It is not a library's.
+    #: Whether it is the user's code, and not a library's.
     is_own: bool
 
 
 class Node(Message):
-    """One place in the tree of calls: a line, a module or, with neither, a checkpointed region."""
+    """A node of the call tree: a line, a module or, if it is neither, a checkpointed region."""
 
     parent: int
     frame: Frame | None = None
     module: str = ""
     module_class: str = ""
     runs: int = 0
-    #: How often the tracer was called here, which is what following it cost.
+    #: The number of tracer calls here, from which the tracing overhead is estimated.
     events: int = 0
-    #: Only in a loader's process.
+    #: This is only measured in a loader's process.
     seconds: float = 0.0
 
 
 class Lines(Message):
-    #: The first is the root.
+    #: The first node is the root.
     nodes: list[Node]
     trace_file: str
-    #: Pairs of doubles: a time, and the node that ran from then on.
+    #: The file holds pairs of doubles: a time, and the node that ran from then on.
     visits_file: str
-    #: The time inside each `CLOCK_RANGE`.
+    #: The line tracer's time inside each `CLOCK_RANGE`.
     clock_times: list[float]
 
 
 class LoaderLines(Message):
     nodes: list[Node]
     batches: int
-    #: Of a batch that was not followed.
+    #: The median time of a batch without tracing.
     plain_seconds: float | None
 
 
 class Sample(Message):
-    """Where the script was found, outside the phases of a step."""
+    """A place where the sampler found the script, outside the phases of a step."""
 
     lap: int
-    #: Why the clock was stopped, if it was.
+    #: The reason why the clock was paused, or "".
     pause_kind: str
     stack: list[Frame]
-    #: It was inside a module or a loader.
+    #: Whether the script was inside a module or a loader.
     in_torch: bool
     seconds: float
 
 
 class Padding(Message):
-    """Sums over the inputs of some forward passes."""
+    """Token counts, summed over the inputs of several forward passes."""
 
     source: str = ""
     tokens: int = 0
     real: int = 0
-    #: Without the columns that are padding in every row.
+    #: The tokens that remain without the columns that are padding in every row.
     trimmed: int = 0
-    #: The same over pairs of tokens, as attention has them.
+    #: Like `tokens` and `real`, but for the pairs of tokens that attention works on.
     pairs: int = 0
     real_pairs: int = 0
 
@@ -86,28 +87,28 @@ class Watched(Message):
     page_faults: int
     page_fault_seconds: float
     padding: Padding
-    #: Forward passes of a DDP model whose gradients will be all-reduced.
+    #: The number of DDP forward passes whose gradients will be all-reduced.
     synced_forwards: int
-    #: Those after the last step.
+    #: The samples from after the last step.
     tail: list[Sample] = field(default_factory=list)
 
 
 class Facts(Message):
-    #: In bytes.
+    #: These four are in bytes.
     weights: int
     gradients: int
     optimizer_state: int
     free_memory: int
-    #: The devices of an `nn.DataParallel`, if there is one.
+    #: The number of devices of an `nn.DataParallel`, if there is one.
     data_parallel: int | None
     graph_breaks: list[tuple[Site, str]] = field(default_factory=list)
 
 
 class Watch(Request[Watched]):
-    """Steps with no profiler."""
+    """Observe some steps without a profiler."""
 
     steps: int
-    #: The script's loader ends early, so that what follows an epoch is seen.
+    #: Whether to end the loader's epoch early, to see what the script does after an epoch.
     ends_epoch: bool = False
 
 

@@ -1,4 +1,4 @@
-"""Times steps with no profiler, and samples where the script is between them."""
+"""Times steps without a profiler, and samples where the script is between them."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from perfadvisor.worker.profiling.messages import Padding, Sample, Watched
 from perfadvisor.worker.torch_compat import MODULE_CALL
 from perfadvisor.worker.tracing import PageFaults
 
-#: Seldom, since each sample takes the interpreter from the script.
+#: The interval is long, because each sample takes the GIL from the script.
 _SAMPLE_SECONDS = 0.01
 _OVERDUE_SECONDS = 0.5
-_MOST_INPUTS = 32
+_MAX_INPUTS = 32
 
 
 class Watcher:
-    """It starts at the end of a step. Call `lap` at the end of each later one."""
+    """Observes steps. Create it at the end of a step, and call `lap` after each later one."""
 
     def __init__(self, phases: Phases, overdue_file: Path | None) -> None:
         self._phases, self._overdue_file = phases, overdue_file
@@ -47,14 +47,16 @@ class Watcher:
 
     def _saw_forward(self, module: Any, args: Any, kwargs: Any) -> None:
         self._phases.stack.training.detects_anomalies |= torch.is_anomaly_enabled()
-        if len(self._inputs) < _MOST_INPUTS:
+        if len(self._inputs) < _MAX_INPUTS:
             self._inputs.append(list(itertools.islice(padding.candidates("", (args, kwargs)), 8)))
         replicas: list[DistributedDataParallel] = self._phases.stack.training.replicas
-        self._synced_forwards += any(each.require_backward_grad_sync for each in replicas[-1:])
+        self._synced_forwards += any(
+            replica.require_backward_grad_sync for replica in replicas[-1:]
+        )
 
     def _keep_sampling(self) -> None:
         clock, main = self._phases.clock, threading.main_thread().ident or 0
-        last = noted = time.perf_counter()
+        last = last_written = time.perf_counter()
         lap, outside = 0, 0.0
         while not self._stopping.wait(_SAMPLE_SECONDS):
             seconds, last = time.perf_counter() - last, time.perf_counter()
@@ -62,20 +64,28 @@ class Watcher:
                 lap, outside = self._laps, 0.0
             if clock.phase != OTHER and not clock.pause_kind:
                 continue
-            places = [(f.f_code, f.f_lineno or 0) for f in frames_of(sys._current_frames()[main])]
+            places = [
+                (frame.f_code, frame.f_lineno or 0)
+                for frame in frames_of(sys._current_frames()[main])
+            ]
             sample = self._sample(lap, clock.pause_kind, places)
             sample.seconds, outside = sample.seconds + seconds, outside + seconds
-            if self._overdue_file and min(outside, last - noted) > _OVERDUE_SECONDS:
-                noted = last
+            if self._overdue_file and min(outside, last - last_written) > _OVERDUE_SECONDS:
+                last_written = last
+                # The file only helps to explain a timeout, and the next write tries again.
                 with contextlib.suppress(OSError):
                     self._overdue_file.write_bytes(
                         encode(Sample(**{**vars(sample), "seconds": outside}))
                     )
 
     def _sample(self, lap: int, pause_kind: str, places: list[tuple[Any, int]]) -> Sample:
-        in_torch = any(c is MODULE_CALL or c.co_filename == dataloader.__file__ for c, _ in places)
-        own = itertools.dropwhile(lambda at: not process.is_user_file(at[0].co_filename), places)
-        kept = [(code, line) for code, line in own if is_followed(code.co_filename)]
+        in_torch = any(
+            code is MODULE_CALL or code.co_filename == dataloader.__file__ for code, _ in places
+        )
+        from_user = itertools.dropwhile(
+            lambda at: not process.is_user_file(at[0].co_filename), places
+        )
+        kept = [(code, line) for code, line in from_user if is_followed(code.co_filename)]
         key = (lap, pause_kind, in_torch, *((id(code), line) for code, line in kept))
         if key not in self._samples:
             self._samples[key] = Sample(
@@ -94,9 +104,9 @@ class Watcher:
         self._phases.on_forward = None
         if self._overdue_file:
             self._overdue_file.unlink(missing_ok=True)
-        found = Padding()
+        total = Padding()
         for inputs in self._inputs:
-            padding.add_padding(found, inputs)
-        samples = [each for each in self._samples.values() if each.lap < len(laps)]
-        tail = [each for each in self._samples.values() if each.lap == len(laps)]
-        return Watched(laps, samples, faults, fault_seconds, found, self._synced_forwards, tail)
+            padding.add_padding(total, inputs)
+        samples = [sample for sample in self._samples.values() if sample.lap < len(laps)]
+        tail = [sample for sample in self._samples.values() if sample.lap == len(laps)]
+        return Watched(laps, samples, faults, fault_seconds, total, self._synced_forwards, tail)
