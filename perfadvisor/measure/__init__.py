@@ -1,1 +1,1 @@
-"""Lets workers take turns, and judges: policies, races, statistics and the numerics verdict."""
+"""Runs benchmarks and numerics checks on workers, and turns their results into verdicts."""

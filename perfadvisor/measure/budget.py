@@ -1,28 +1,28 @@
-"""The time that a whole command may take."""
+"""The time budget of a command, and of each benchmark in it."""
 
 import math
 import time
 from dataclasses import dataclass, field, replace
 
-#: A budget may be overrun by this share, or by one start of the training.
+#: A budget may be overrun by this share, or by one start of the training if that is longer.
 GRACE = 0.1
-#: For ending the workers, and saving and showing the result.
+#: The time that is reserved for ending the workers, and for saving and showing the result.
 CLOSING_SECONDS = 1.0
 
 
 @dataclass
 class Budget:
-    """Made once for a command. Each race gets a portion of it."""
+    """The seconds that a command may take. Each of its benchmarks gets a smaller `Budget`."""
 
     seconds: float
-    #: A budget that the user gave is kept even if a rung then gets too few pairs for a verdict.
+    #: The user gave this budget, so it is kept even if a rung gets too few pairs for a verdict.
     strict: bool
     began: float = field(default_factory=lambda: time.monotonic())
-    #: For a race: it gets more time if it is `unclear` at all, not only if it may hide a gain.
+    #: Extend the benchmark if it is `unclear` at all, not only if it may hide a large gain.
     is_thorough: bool = False
-    #: For a race: the rung acts on enough of the step to have a large gain to hide.
+    #: The benchmarked rung acts on enough of the step that a large gain is possible.
     may_gain_much: bool = True
-    #: For a race: the question is whether there is a gain, so it ends once that is beyond doubt.
+    #: End the benchmark once it is beyond doubt whether there is a gain, whatever its size.
     ends_when_clear: bool = False
 
     def spent(self) -> float:
@@ -32,22 +32,24 @@ class Budget:
         return self.seconds - self.spent()
 
     def lacks(self, seconds: float) -> bool:
-        """Only a budget that the user gave can be too short."""
+        """Whether less than `seconds` is left. Only a strict budget can be too short."""
         return self.strict and self.left() < seconds
 
     def unless_given(self, seconds: float) -> None:
+        """Set the budget to `seconds`, unless the user gave one."""
         if not self.strict:
             self.seconds = seconds
 
-    def portion(self, races: float = 1) -> "Budget":
-        """For one of `races` that share what is left."""
-        return Budget(self.left() / races, self.strict)
+    def portion(self, benchmarks: float = 1) -> "Budget":
+        """Return the budget for one of this many `benchmarks` that share the remaining time."""
+        return Budget(self.left() / benchmarks, self.strict)
 
     def afresh(self) -> "Budget":
+        """Return a copy whose clock starts now."""
         return replace(self, began=time.monotonic())
 
     def deadline(self, start_seconds: float) -> float:
-        """When even work that has begun is given up. The plan itself aims at `seconds`."""
+        """Return the time at which running work is aborted. Planning aims at `seconds` instead."""
         if not self.strict:
             return math.inf
         grace = max(GRACE * self.seconds, start_seconds)
@@ -58,6 +60,7 @@ class Budget:
 
 
 def rounded_up(seconds: float) -> int:
+    """Round up to two significant digits, and at least to a multiple of ten."""
     step: int = 10 ** max(1, math.floor(math.log10(seconds)) - 1)
     return math.ceil(seconds / step) * step
 

@@ -1,6 +1,5 @@
-"""The coordinator's half of the numerics check: the baseline's record, the controls, each stack."""
+"""The coordinator's half of the numerics check. It runs the workers that `numerics` judges."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -28,14 +27,16 @@ Judge = Callable[[CheckReport, CheckReport, CheckReport], numerics.Judgement]
 
 @dataclass
 class Checked:
+    """The result of one stack's numerics check."""
+
     judgement: numerics.Judgement
     #: Whether the last plugin of the stack says that it took effect.
     in_effect: bool | None
     detail: str | None = None
-    #: What its first steps took beyond the baseline's.
+    #: How much longer its first steps took than the baseline's.
     one_off_seconds: float = 0.0
     precision: str = "fp32"
-    #: What the first rank said.
+    #: The first rank's report.
     report: CheckReport | None = None
     #: The answers of the plugins that were asked about the training.
     answers: list[Answer] = field(default_factory=list)
@@ -43,16 +44,23 @@ class Checked:
 
 @dataclass
 class Checker:
+    """Checks whether a stack trains the same as a recorded reference run.
+
+    A control is a rerun of the reference with rounding-sized noise. Its distance from the reference
+    sets the tolerance.
+    """
+
     start: Callable[[Sequence[PluginInfo], Mode, Target | None], Worker]
     timeouts: Timeouts
     folder: str
     mode: Mode
     on_notice: Callable[[str], None]
-    #: What is on in the run that others are compared with.
+    on_warning: Callable[[str], None]
+    #: The plugins that are on in the reference run. With none, it is the baseline.
     reference: Sequence[PluginInfo] = ()
 
     def record(self, worker: Worker, lead_steps: int) -> None:
-        """`worker` is a baseline that has taken `lead_steps` since it was ready."""
+        """Record the reference's checked steps, on a worker that has warmed up for `lead_steps`."""
         self._lead_steps = lead_steps
         self.baseline = self._checked_steps(worker, record=True)
         self.mode.may_use_rng = any(report.drew for report in self.baseline)
@@ -60,17 +68,17 @@ class Checker:
         self._may_record_again = True
 
     def run_up_to_check(self, worker: Worker) -> float:
-        """Returns what the steps took beyond the baseline's."""
-        timed = TimedWorker(worker, self.timeouts)
-        timed.wait_until_ready()
-        seconds = timed.run_block(BlockSize(self._lead_steps)).step_seconds
+        """Run the warm-up steps. Return how much longer they took than the baseline's."""
+        timed_worker = TimedWorker(worker, self.timeouts)
+        timed_worker.wait_until_ready()
+        seconds = timed_worker.run_block(BlockSize(self._lead_steps)).step_seconds
         slowdown = seconds / self.timeouts.step_seconds
         if worker.stack and seconds > 1 and slowdown > 5:
             self.on_notice(
                 f"{stack_label(worker.stack)}: its first steps take {seconds:.1f} s each, "
                 f"{slowdown:.0f}× the baseline's. A few more will show whether that lasts."
             )
-        first = timed.status.script.first_step_seconds if timed.status.script else 0.0
+        first = timed_worker.status.script.first_step_seconds if timed_worker.status.script else 0.0
         return first + (seconds - self.timeouts.step_seconds) * self._lead_steps
 
     def _checked_steps(self, worker: Worker, **options: Any) -> list[CheckReport]:
@@ -78,9 +86,10 @@ class Checker:
         return worker.ask(CheckSteps(self.folder, **options), timeout)
 
     def _control(self, precisions: Sequence[str], stack: Sequence[PluginInfo]) -> list[CheckReport]:
-        bits = min((numerics.BITS[p] for p in precisions if p in numerics.BITS), default=0)
+        """Return the control's reports for the coarsest of these precisions. They are cached."""
+        bits = min((numerics.BITS[name] for name in precisions if name in numerics.BITS), default=0)
         precisions = [*precisions, *("bf16" for plugin in stack if plugin.changes == "gradients")]
-        noise = max(numerics.NOISE[each] for each in precisions)
+        noise = max(numerics.NOISE[name] for name in precisions)
         if (noise, bits) not in self._controls:
             with self.start(self.reference, self.mode, None) as worker:
                 self.run_up_to_check(worker)
@@ -93,14 +102,17 @@ class Checker:
         ranks = zip(self.baseline, reports, controls, strict=True)
         return numerics.worst_of([judge(*rank) for rank in ranks])
 
-    def _recorded_again(self, controls: list[CheckReport]) -> bool:
-        """If the control began otherwise: it is a fork, or the script draws a seed of its own."""
+    def _record_again_if_needed(self, controls: list[CheckReport]) -> bool:
+        """Record the reference again if the control started differently. Return whether it did.
+
+        That happens if the control is a fork, or if the script picks its own random seed.
+        """
         pairs = list(zip(self.baseline, controls, strict=True))
-        other_weights = any(mine.start != theirs.start for mine, theirs in pairs)
-        other_samples = any(mine.loaded != theirs.loaded for mine, theirs in pairs)
-        if not (self._may_record_again and (other_weights or other_samples)):
+        weights_differ = any(recorded.start != control.start for recorded, control in pairs)
+        samples_differ = any(recorded.loaded != control.loaded for recorded, control in pairs)
+        if not (self._may_record_again and (weights_differ or samples_differ)):
             return False
-        if other_weights:
+        if weights_differ:
             self.mode.spare_bytes = 0
         self._record_anew()
         self._may_record_again = False
@@ -112,30 +124,36 @@ class Checker:
             self.record(worker, self._lead_steps)
 
     def against(self, stack: Sequence[PluginInfo], folder: str) -> "Checker":
-        """One that compares with `stack`, in place of the baseline."""
+        """Return a checker whose reference run has `stack` applied."""
         other = replace(self, folder=folder, mode=replace(self.mode), reference=stack)
         other._lead_steps = self._lead_steps
         other._record_anew()
         return other
 
     def _adds_casts(self, stack: Sequence[PluginInfo], report: CheckReport) -> bool:
-        # Compiled code cannot be watched, and a precision is checked without it first.
+        """Whether the stack is uncompiled, and uses a 16-bit type that the reference does not."""
+        # Casts in compiled code cannot be observed, but a precision is first checked uncompiled.
         is_lower = (
             report.precision in ("bf16", "fp16") and self.baseline[0].precision != report.precision
         )
         return is_lower and not self.timeouts.may_compile(stack)
 
-    def _watch_casts(self, worker: Worker) -> list[CastLoss]:
-        """A worker's last job, and allowed to fail: not every script can be followed."""
-        with contextlib.suppress(WorkerFailed):
+    def _observe_casts(self, worker: Worker) -> list[CastLoss]:
+        """Return what casts to 16 bits lose. This can fail, so it is a worker's last job."""
+        try:
             ranks = worker.ask(WatchCasts(), self.timeouts.seconds(worker.stack, steps=4))
-            return [each for rank in ranks for each in rank]
-        return []
+        except WorkerFailed as failure:
+            self.on_warning(
+                f"The casts to 16 bits in {stack_label(worker.stack)} could not be checked for "
+                f"lost precision: {failure}."
+            )
+            return []
+        return [loss for losses in ranks for loss in losses]
 
-    def _baselines_casts(self) -> list[CastLoss]:
+    def _reference_casts(self) -> list[CastLoss]:
         with self.start(self.reference, self.mode, None) as worker:
             self.run_up_to_check(worker)
-            return self._watch_casts(worker)
+            return self._observe_casts(worker)
 
     def check(
         self,
@@ -143,37 +161,47 @@ class Checker:
         target: Target | None = None,
         ask: Sequence[PluginInfo] = (),
     ) -> Checked:
-        """With `target`, that training is checked in place of the baseline's own."""
+        """Check `stack` against the reference. Raises `WorkerFailed`.
+
+        With `target`, the stack runs on that training, such as an edited script. The plugins in
+        `ask` are asked about the training after the checked steps.
+        """
         different_rng = any(plugin.changes == "random_draws" for plugin in stack)
         with self.start(stack, self.mode, target) as worker:
             one_off = self.run_up_to_check(worker)
             reports = self._checked_steps(worker, replay=different_rng)
             seconds = self.timeouts.seconds(stack)
             answers = [worker.ask(AskPlugin(plugin.spec), seconds)[0] for plugin in ask]
-            casts = self._watch_casts(worker) if self._adds_casts(stack, reports[0]) else []
-        # A script's own option may pad its samples otherwise.
+            casts = self._observe_casts(worker) if self._adds_casts(stack, reports[0]) else []
+        # The reference's plugins may use different random numbers too.
         different_rng |= any(plugin.changes == "random_draws" for plugin in self.reference)
+        # In another target, one of the script's own options may pad the samples differently.
         judge: Judge = partial(
             numerics.judge, different_rng=different_rng, may_pad=target is not None
         )
         added = [plugin for plugin in stack if plugin not in self.reference]
         if changing_batches(added) or (len(added) == 1 and added[0].is_tried):
-            judge = numerics.judge_own_switch
-        elif any(plugin.is_tried for plugin in added):  # each of which has had that check alone
+            judge = numerics.judge_own_batches
+        elif any(plugin.is_tried for plugin in added):
+            # Each --try option has already been judged alone, by the branch above.
             judge = partial(numerics.judge_same_steps, different_rng=different_rng)
         if len(reports) != len(self.baseline):
-            return Checked(numerics.Judgement("differs", "it has another number of ranks"), None)
-        flawless = list(map(numerics.noise_free_control, self.baseline, reports))
-        # What passes at the tightest tolerance needs no control to widen it.
-        if (judgement := self._judge(reports, flawless, judge)).answer != "same":
+            return Checked(numerics.Judgement("differs", "its number of ranks differs"), None)
+        noise_free = list(map(numerics.noise_free_control, self.baseline, reports))
+        # A stack that passes at the tightest tolerance needs no control run.
+        if (judgement := self._judge(reports, noise_free, judge)).answer != "same":
             controls = self._control([self.baseline[0].precision, reports[0].precision], stack)
-            if self._recorded_again(controls):
-                again = self.check(stack, target, ask)  # which finds its caches warm
-                return replace(again, one_off_seconds=max(one_off, again.one_off_seconds))
+            if self._record_again_if_needed(controls):
+                # The second check finds the caches warm, so it may miss the one-off cost.
+                second_check = self.check(stack, target, ask)
+                return replace(
+                    second_check, one_off_seconds=max(one_off, second_check.one_off_seconds)
+                )
             judgement = self._judge(reports, controls, judge)
-        if numerics.harmful_casts(casts):
-            for worst in numerics.harmful_casts(casts, self._baselines_casts())[:1]:
-                judgement = numerics.judge_cast(worst)
-        said = reports[0]
-        in_effect, detail = (said.in_effect[-1], said.details[-1]) if stack else (None, None)
-        return Checked(judgement, in_effect, detail, one_off, said.precision, said, answers)
+        if numerics.harmful_casts(casts):  # only then is it worth running the reference again
+            harmful = numerics.harmful_casts(casts, self._reference_casts())
+            if harmful:
+                judgement = numerics.judge_cast(harmful[0])
+        report = reports[0]
+        in_effect, detail = (report.in_effect[-1], report.details[-1]) if stack else (None, None)
+        return Checked(judgement, in_effect, detail, one_off, report.precision, report, answers)

@@ -1,4 +1,4 @@
-"""What the first run of the baseline showed, and what each plugin made of it."""
+"""The result of the discovery run, which is the first run of the baseline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,21 +13,24 @@ from perfadvisor.results.plugin_info import PluginInfo
 
 @dataclass
 class Discovery:
+    """Facts about the baseline, and each plugin's answers about whether it applies to it."""
+
     statuses: list[Status]
     step_seconds: float
     samples_per_step: float
     start_seconds: float
-    #: By optimization: what it said, or how it took the worker down.
+    #: By optimization name: the plugin's answer, or the failure that asking it caused.
     answers: dict[str, Answer] = field(default_factory=dict)
     failures: dict[str, WorkerFailed] = field(default_factory=dict)
-    #: Seconds of a step in each phase.
+    #: The seconds that a step spends in each phase.
     phases: dict[str, float] = field(default_factory=dict)
-    #: Of one rank's step, if they could be counted.
+    #: The FLOPs of one rank's step, or None if they were not counted.
     flops: int | None = None
+    #: The FLOP/s of large matrix products, by precision.
     matmul_rates: dict[str, float] = field(default_factory=dict)
-    #: The start of each later worker, which is shorter if it is forked.
+    #: How long a later worker takes to start. A fork is quicker than the first start.
     restart_seconds: float = 0.0
-    #: Those that come before the checked steps.
+    #: The number of warm-up steps before the steps that the numerics check compares.
     lead_steps: int = 1
     tokens_per_step: float = 0.0
 
@@ -35,51 +38,65 @@ class Discovery:
     def precision(self) -> str:
         return self.statuses[0].precision
 
-    def take_step_times(self, blocks: Sequence[TimedBlock], timed: TimedWorker) -> None:
-        steps, names = sum(t.steps for t in blocks), {name for t in blocks for name in t.phases}
+    def set_step_times(self, blocks: Sequence[TimedBlock], worker: TimedWorker) -> None:
+        """Set the step time and its phases from these blocks."""
+        steps = sum(block.steps for block in blocks)
+        names = {name for block in blocks for name in block.phases}
         self.step_seconds = sum(block.seconds for block in blocks) / steps
-        self.phases = {name: sum(t.phases.get(name, 0.0) for t in blocks) / steps for name in names}
-        if timed.status.steps_per_epoch:
-            self.phases[EPOCH_START] = timed.per_step(timed.epoch_start(first=True) or 0.0)
+        self.phases = {
+            name: sum(block.phases.get(name, 0.0) for block in blocks) / steps for name in names
+        }
+        if worker.status.steps_per_epoch:
+            self.phases[EPOCH_START] = worker.per_step(worker.epoch_start(first=True) or 0.0)
 
-    def describes(self, statuses: list[Status]) -> bool:
-        def facts(ranks: list[Status]) -> list[object]:
-            return [(each.device, each.threads, each.loader_workers) for each in ranks]
+    def has_same_setup(self, statuses: list[Status]) -> bool:
+        """Whether these ranks have the baseline's devices, threads and loader workers."""
 
-        return facts(statuses) == facts(self.statuses)
+        def setup(ranks: list[Status]) -> list[object]:
+            return [(rank.device, rank.threads, rank.loader_workers) for rank in ranks]
 
-    def loader_is_tight(self, status: Status, step_seconds: float) -> bool:
-        """Whether those workers need over half of such a step for the baseline's loading."""
-        loading = self.phases.get("data", 0.0) * max(1, self.statuses[0].loader_workers)
-        return loading > status.loader_workers * step_seconds / 2 > 0
+        return setup(statuses) == setup(self.statuses)
+
+    def loader_barely_keeps_up(self, status: Status, step_seconds: float) -> bool:
+        """Whether the loader workers in `status` would be busy for over half of such a step."""
+        loading_seconds = self.phases.get("data", 0.0) * max(1, self.statuses[0].loader_workers)
+        return loading_seconds > status.loader_workers * step_seconds / 2 > 0
 
     def answer(self, plugin: PluginInfo) -> Answer:
         return self.answers.get(plugin.name, Answer())
 
     def with_edits(self, plugins: list[PluginInfo]) -> list[PluginInfo]:
-        """With the edits that their plugins wrote for this very training, where they did."""
+        """Return the plugins, each with any edits that it wrote for this particular training."""
         edited = []
         for plugin in plugins:
-            if (own := self.answer(plugin).edits) is not None:
-                plugin = plugin.changed(edit=plugin.recipe, patch=[Edit(**each) for each in own])  # type: ignore[arg-type]
+            if (edits := self.answer(plugin).edits) is not None:
+                plugin = plugin.changed(
+                    edit=plugin.recipe, patch=[Edit(**fields) for fields in edits]
+                )  # type: ignore[arg-type]
             edited.append(plugin)
         return edited
 
     def computes_in(self, plugin: PluginInfo) -> str | None:
+        """Return the precision that the plugin would compute in here, if it sets one."""
         choices = [plugin.choice, *self.answer(plugin).choices[:1]]
         return "fp16" if plugin.computes_in and "fp16" in choices else plugin.computes_in
 
     def needs_no_trial(self, plugin: PluginInfo) -> bool:
-        """Then there is nothing to check or to race."""
+        """Whether the plugin is broken, unavailable or already on, so that it is not tried."""
         answer = self.answer(plugin)
         return bool(
             plugin.error or plugin.name in self.failures or answer.unavailable or answer.in_effect
         )
 
     def switches(self, plugin: PluginInfo) -> bool:
-        # A peak of memory is surer from a process of its own.
+        """Whether the plugin can be timed by switching it on and off inside one process."""
+        # Peak memory is measured more reliably in a separate process.
         return self.answer(plugin).switches and plugin.goal == "speed"
 
     def lets_others_switch(self, plugin: PluginInfo) -> bool:
-        """Another's plugin may capture the step as it first finds it, as a CUDA graph does."""
+        """Whether other plugins can still be switched on and off while this one stays on.
+
+        A plugin may capture the step as it first finds it, as a CUDA graph does. Only for a
+        built-in one do we know that it does not.
+        """
         return plugin.is_built_in and not (plugin.slow_start or self.answer(plugin).takes_over)

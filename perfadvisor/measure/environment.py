@@ -1,4 +1,4 @@
-"""The hardware and software that a result was measured on."""
+"""Describes the hardware and software that a result was measured on."""
 
 import platform
 import re
@@ -19,7 +19,7 @@ def _cpu_name() -> str:
 
 def describe_environment(target: Target, statuses: list[Status], pinned: bool) -> Environment:
     status = statuses[0]
-    gpus = {each.gpu.uuid: each.gpu.name for each in statuses if each.gpu}
+    gpus = {rank.gpu.uuid: rank.gpu.name for rank in statuses if rank.gpu}
     placement, backend = target.describe_placement(statuses)
     return Environment(
         device=status.device,

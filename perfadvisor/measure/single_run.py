@@ -1,4 +1,4 @@
-"""One `run` of the reference workload: a fixed warm-up, then the steps inside PROFILE."""
+"""`perfadvisor run` on the reference workload: a fixed warm-up, then the steps inside PROFILE."""
 
 from collections.abc import Sequence
 
@@ -24,15 +24,21 @@ def run_result(
     samples_per_step: float,
 ) -> RunResult:
     status = statuses[0]
-    profiling = {name: v for name, v in vars(mode.profiling).items() if name != "trace_into"}
+    profiling = {
+        name: value for name, value in vars(mode.profiling).items() if name != "trace_into"
+    }
     return RunResult(
         environment=describe_environment(target, statuses, mode.pin_allocator),
         settings={**target.settings(), **describe_stack(plugins), **profiling},
         header=target.header(status, with_baseline=True),
-        details={plugin.name: d for plugin, d in zip(plugins, status.details, strict=False) if d},
+        details={
+            plugin.name: detail
+            for plugin, detail in zip(plugins, status.details, strict=False)
+            if detail
+        },
         step_ms=1000 * step_seconds,
         samples_per_second=samples_per_step / step_seconds or None,
-        peak_memory_bytes=max(each.memory_bytes for each in statuses),
+        peak_memory_bytes=max(rank.memory_bytes for rank in statuses),
         parameters=status.parameters,
         warm_up_losses=[],
         losses=[],
@@ -60,9 +66,13 @@ def run_briefly(
     except WorkerFailed as failure:
         raise Failure(f"the run failed: {failure}") from None
     status = statuses[0]
-    losses = [sum(step) / len(step) for step in zip(*(s.losses for s in statuses), strict=True)]
-    starts = block.epoch_starts * (status.steps_per_epoch or 0)
-    step_seconds = block.step_seconds + (block.epoch_start_seconds / starts if starts else 0)
+    losses = [
+        sum(step) / len(step) for step in zip(*(rank.losses for rank in statuses), strict=True)
+    ]
+    steps_in_new_epochs = block.epoch_starts * (status.steps_per_epoch or 0)
+    step_seconds = block.step_seconds + (
+        block.epoch_start_seconds / steps_in_new_epochs if steps_in_new_epochs else 0
+    )
     result = run_result(target, plugins, mode, statuses, step_seconds, block.samples / steps)
     result.warnings = warnings
     result.warm_up_losses, result.losses = [*losses[:warm_up]], [*losses[warm_up:]]

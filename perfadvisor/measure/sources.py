@@ -1,4 +1,4 @@
-"""Ties a measurement to the files that ran: the script's modules and configs, and plugin files."""
+"""Detects source files that change during a measurement: modules, configs and plugin files."""
 
 import contextlib
 import hashlib
@@ -22,25 +22,34 @@ class SourceChanged(Failure):
 
 
 def _checksum(file: str) -> str:
+    """Return "" for a file that cannot be read, so that deleting one counts as a change."""
     with contextlib.suppress(OSError), Path(file).open("rb") as opened:
         return hashlib.file_digest(opened, "sha256").hexdigest()
     return ""
 
 
-def named_in(command: str) -> list[str]:
-    """Its shell scripts and its files of arguments, which Python does not import."""
-    found = re.findall(r"(?:@|^\./)([^\s'\"]+)|([^\s'\"]+\.(?:sh|bash|slurm))\b", command)
-    return [str(Path("".join(each)).absolute()) for each in found]
+def files_named_in(command: str) -> list[str]:
+    """Return the shell scripts and @argument files in a command, which no import would reveal."""
+    matches = re.findall(r"(?:@|^\./)([^\s'\"]+)|([^\s'\"]+\.(?:sh|bash|slurm))\b", command)
+    return [str(Path("".join(groups)).absolute()) for groups in matches]
 
 
 class Sources:
+    """The checksums of the files that a measurement depends on."""
+
     def __init__(self) -> None:
         self._began = time.time()
         self.checksums: dict[str, str] = {}
 
     def add(self, files: Iterable[str]) -> None:
-        """They have already run, so one that is newer than this command may not be what ran."""
-        for file in (f for f in filter(os.path.isfile, files) if not is_our_output(Path(f))):
+        """Track files that a worker has already run.
+
+        Raises `SourceChanged` if one was modified since this command began, because the worker may
+        have run the older version.
+        """
+        for file in filter(os.path.isfile, files):
+            if is_our_output(Path(file)):
+                continue
             self.checksums[shown_path(file)] = _checksum(file)
             if self._began < Path(file).stat().st_mtime <= time.time():
                 raise SourceChanged(shown_path(file))

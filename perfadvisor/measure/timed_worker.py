@@ -1,4 +1,4 @@
-"""One side of a pair: a worker, its warm-up and its measured turns."""
+"""Warms a worker up and times blocks of its steps."""
 
 import math
 import statistics
@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field, replace
 
 from perfadvisor.measure.blocks import (
-    LOADER_MATTERS,
+    LOADER_BOUND_SHARE,
     BlockSize,
     TimedBlock,
     block_size_for,
@@ -17,8 +17,8 @@ from perfadvisor.process.worker import Worker
 from perfadvisor.protocol import MIN_SCRIPT_STEPS, GetStatus, RunBlock, Status, Switch
 from perfadvisor.results.plugin_info import PluginInfo
 
-#: Warm-up ends when a block is no longer this much faster than the one before.
-SETTLED = 1.25
+#: Warm-up ends when a block is no longer this many times faster than the one before.
+SETTLED_RATIO = 1.25
 WARM_UP_BLOCK_SECONDS = 0.1
 MAX_WARM_UP_BLOCKS = 8
 #: fp16's loss scale is found, and CUDA graphs are captured, within about this many steps.
@@ -26,24 +26,33 @@ CUDA_WARM_UP_STEPS = 20
 #: Batches prefetched during start-up make steps too fast until the queue has drained.
 DRAINING_STEPS_PER_WORKER = 10
 MAX_DRAINING_SECONDS = 0.5
-#: A turn this many times as slow as the warm ones is a late compilation, if the stack compiles.
-ONE_OFF = 10
+#: If the stack compiles, a block this many times slower than a warm one is taken for a late
+#: compilation.
+ONE_OFF_SLOWDOWN = 10
 MAX_ONE_OFFS = 2
+#: How long `rough_step_seconds` times a worker for.
 ROUGH_SECONDS = 0.8
 
 
 @dataclass
 class TimedWorker:
+    """The baseline or the candidate of a benchmark: a worker, with the blocks timed on it.
+
+    In an in-process benchmark, two of these share one worker, and each switches it to its own
+    `stack`.
+    """
+
     worker: Worker
     timeouts: Timeouts
     warm_up: list[TimedBlock] = field(default_factory=list)
     blocks: list[TimedBlock] = field(default_factory=list)
     statuses: list[Status] = field(default_factory=list)
+    #: Blocks that were left out of the measurement because they included a late compilation.
     one_offs: list[TimedBlock] = field(default_factory=list)
     steps_taken: int = 0
-    #: What the worker is switched to for this side, if it serves both.
+    #: The stack to switch a shared worker to. None if the worker is not shared.
     stack: list[PluginInfo] | None = None
-    #: How many of those it was started with.
+    #: How many plugins at the front of `stack` the worker was started with. They stay on.
     fixed: int = 0
 
     def wait_until_ready(self, seconds: float | None = None) -> None:
@@ -54,7 +63,7 @@ class TimedWorker:
         self.steps_taken = self.worker.steps_taken
 
     def switch(self, forget_peak: bool = False) -> bool:
-        """Returns whether the worker was on the other side."""
+        """Switch a shared worker to this stack. Return whether a switch was made."""
         if self.stack is None or (self.stack == self.worker.stack and not forget_peak):
             return False
         self.worker.stack = self.stack
@@ -66,7 +75,7 @@ class TimedWorker:
         self.switch()
         self.statuses = self.worker.ask(GetStatus(), self.timeouts.seconds(self.worker.stack))
         if script := self.status.script:
-            # So that no turn runs into the training's end, and into whatever follows that.
+            # No block may run past the training's end, into whatever the script does next.
             steps = (script.schedule.steps or 0) - script.schedule.uncounted
             if MIN_SCRIPT_STEPS <= steps < self.timeouts.step_limit and steps > self.steps_taken:
                 self.timeouts.step_limit = steps
@@ -78,11 +87,13 @@ class TimedWorker:
     def run_block(
         self, size: BlockSize, measured: bool = False, lead_in_after_switch: bool = True
     ) -> TimedBlock:
-        if self.switch() and lead_in_after_switch:  # its first step meets what the other side left
+        """Run and record one block of steps. Unless it is `measured`, it counts as warm-up."""
+        if self.switch() and lead_in_after_switch:
+            # The first step after a switch is affected by the other stack, so it is not timed.
             size = replace(size, lead_in=max(1, size.lead_in))
         timeout = self.timeouts.seconds(self.worker.stack, size.steps + size.lead_in)
-        # Cores differ in speed and a process tends to stay on one, which made identical workers
-        # differ by several percent. So both sides start each round from the same core.
+        # Cores differ in speed and a process tends to stay on one, which can make identical workers
+        # differ by several percent. So both workers start each round on the same core.
         core = len(self.blocks) // 2 if measured and self.status.device == "cpu" else None
         core = core if self.stack is None else None
         request = RunBlock(
@@ -98,20 +109,24 @@ class TimedWorker:
         return block
 
     def _is_one_off(self, block: TimedBlock) -> bool:
-        """As when a short last batch recompiles. One that keeps coming back is counted."""
+        """Whether the block included a late compilation, as a short last batch can cause.
+
+        After `MAX_ONE_OFFS` of them, they count as part of the step time.
+        """
         return (
             self.timeouts.may_compile(self.worker.stack)
             and len(self.one_offs) < MAX_ONE_OFFS
-            and block.seconds > 1 + ONE_OFF * block.steps * self.warm_up[-1].step_seconds
+            and block.seconds > 1 + ONE_OFF_SLOWDOWN * block.steps * self.warm_up[-1].step_seconds
         )
 
     def has_room_for(self, size: BlockSize) -> bool:
+        """Whether the script has enough steps left for such a block."""
         return self.worker.steps_taken + size.steps + size.lead_in < self.timeouts.step_limit
 
     def shortened(self, size: BlockSize) -> BlockSize:
-        """So that a short script has room for a warm-up and a few turns."""
-        most = max(1, self.timeouts.step_limit // 8)
-        return replace(size, steps=min(size.steps, most), lead_in=min(size.lead_in, most))
+        """Limit the size, so that a short script has steps for a warm-up and a few blocks."""
+        max_steps = max(1, self.timeouts.step_limit // 8)
+        return replace(size, steps=min(size.steps, max_steps), lead_in=min(size.lead_in, max_steps))
 
     def warm_up_once(self) -> None:
         self.run_block(self.warm_up_size())
@@ -121,7 +136,7 @@ class TimedWorker:
         if self.warm_up:
             last = self.warm_up[-1]
             steps = max(1, round(WARM_UP_BLOCK_SECONDS / last.step_seconds))
-            if steps > 1 or last.loader_share > LOADER_MATTERS:
+            if steps > 1 or last.loader_share > LOADER_BOUND_SHARE:
                 cycle = max(1, self.status.loader_workers)
                 steps = math.ceil(steps / cycle) * cycle
         return self.shortened(BlockSize(steps))
@@ -136,12 +151,15 @@ class TimedWorker:
         if self.status.device == "cuda" and self.steps_taken < CUDA_WARM_UP_STEPS:
             return False
         before, last = blocks[-2].step_seconds, blocks[-1].step_seconds
-        workers = self.status.loader_workers
-        draining = min(DRAINING_STEPS_PER_WORKER, MAX_DRAINING_SECONDS / last) * workers
-        settled = len(blocks) >= MAX_WARM_UP_BLOCKS or before < last * SETTLED
-        return bool(settled and self.steps_taken >= draining)
+        loader_workers = self.status.loader_workers
+        draining_steps = (
+            min(DRAINING_STEPS_PER_WORKER, MAX_DRAINING_SECONDS / last) * loader_workers
+        )
+        settled = len(blocks) >= MAX_WARM_UP_BLOCKS or before < last * SETTLED_RATIO
+        return bool(settled and self.steps_taken >= draining_steps)
 
     def warm_up_alone(self) -> BlockSize:
+        """Wait for the worker, warm it up, and return a good size for its timed blocks."""
         self.wait_until_ready()
         while not self.is_warm:
             self.warm_up_once()
@@ -152,6 +170,7 @@ class TimedWorker:
         return self.shortened(size)
 
     def rough_step_seconds(self) -> float:
+        """Warm the worker up and time it briefly. The result includes a share of epoch starts."""
         size = self.warm_up_alone()
         until = time.monotonic() + ROUGH_SECONDS
         while not self.blocks or (time.monotonic() < until and self.has_room_for(size)):
@@ -161,21 +180,24 @@ class TimedWorker:
         return statistics.fmean(block.step_seconds for block in self.blocks) + self.per_step(start)
 
     def per_step(self, epoch_start: float) -> float:
+        """Spread the seconds of one epoch's start over the steps of that epoch."""
         return epoch_start / steps if (steps := self.status.steps_per_epoch) else 0.0
 
     @property
     def warm_up_seconds(self) -> float:
-        """What the first steps took beyond steady ones."""
+        """The one-off cost: the setup, and how much longer the first steps took than later ones."""
         steady = statistics.fmean(block.step_seconds for block in self.blocks)
         extra = sum(block.seconds - block.steps * steady for block in self.warm_up + self.one_offs)
         first = self.status.script.first_step_seconds - steady if self.status.script else 0.0
         return max(0.0, extra + first) + self.status.setup_seconds
 
     def epoch_start(self, first: bool) -> float | None:
-        """The loader's start-up in the first epoch, or its mean in the later ones."""
+        """Return the loader's start-up time in the `first` epoch, or their mean in later ones."""
         if first:
             before_ready = self.status.script and self.status.script.first_epoch_start
-            return before_ready or sum(t.epoch_start_seconds for t in self.warm_up[:1]) or None
+            return (
+                before_ready or sum(block.epoch_start_seconds for block in self.warm_up[:1]) or None
+            )
         blocks = self.warm_up[1:] + self.blocks
         count = sum(block.epoch_starts for block in blocks)
         return sum(block.epoch_start_seconds for block in blocks) / count if count else None

@@ -1,4 +1,4 @@
-"""How long to wait for a worker, and how many steps its script has."""
+"""Decides how long to wait for a worker, and tracks how many steps its script has."""
 
 import math
 import sys
@@ -11,22 +11,26 @@ from perfadvisor.results.plugin_info import PluginInfo
 
 HANG_SECONDS = 60
 SLOW_START_SECONDS = 1800
-#: A rung this many times slower than the baseline is still waited for.
-SLOWEST_RUNG = 40
-#: The baseline's limit, before anything is known of it.
+#: A rung may be this many times slower than the baseline before it counts as hung.
+MAX_SLOWDOWN = 40
+#: The timeout for the baseline, while nothing is known about its speed.
 FIRST_START_SECONDS = 300
 
 
 def own_error_warnings(error: Fault | None) -> list[str]:
     if error is None:
         return []
-    return [f"The script itself fails after {error.steps:,} steps, which were used: {error.text}."]
+    return [
+        f"The script itself fails after {error.steps:,} steps, so only those were measured: "
+        f"{error.text}."
+    ]
 
 
 @dataclass
 class Timeouts:
-    """How long to wait for a worker before calling it hung, from what the baseline needed."""
+    """The limits that all workers of one training share, learned mostly from the baseline."""
 
+    #: The timeout that the user gave, if any.
     given: float | None = None
     start_seconds: float = 0.0
     step_seconds: float = 0.0
@@ -35,17 +39,20 @@ class Timeouts:
     slow_start: bool = False
     #: How many steps a script takes before it ends, once it has been seen to end.
     step_limit: int = sys.maxsize
-    #: When the command's budget is spent.
+    #: The monotonic time at which the command's budget is spent.
     deadline: float = math.inf
-    #: A loader has been seen to set the pace, so every turn first empties its queue.
+    #: Prefetch bias has been found, so every timed block first empties the loader's queue.
     empties_queues: bool = False
-    #: Whether the script, as it stands, fails in the same way after as many steps.
+    #: Tells whether the unchanged script fails in the same way after the same number of steps.
     fails_by_itself: Callable[[Fault], bool] = lambda fault: True
-    #: The error that the script comes to by itself, after enough steps to be measured.
+    #: The error that the unchanged script runs into, after enough steps to be measured.
     own_error: Fault | None = None
 
     def learn_length(self, failure: WorkerFailed) -> bool:
-        """Whether a script came to its end or its own error, so that it can be started again."""
+        """Lower `step_limit` if the failure was only the script's end, or its own late error.
+
+        Returns whether it did, in which case the caller can start the script again.
+        """
         fault = failure.fault
         if not MIN_SCRIPT_STEPS <= fault.steps < self.step_limit:
             return False
@@ -60,11 +67,12 @@ class Timeouts:
         return self.slow_start or any(plugin.slow_start for plugin in stack)
 
     def seconds(self, stack: Sequence[PluginInfo], steps: int = 1, starting: bool = False) -> float:
+        """Return how long to wait for a worker with this stack before calling it hung."""
         if self.given is not None:
             return self.given + (self.start_seconds if starting else 0) + steps * self.step_seconds
         if not self.step_seconds:
             return self.first_start_seconds if starting else FIRST_START_SECONDS
         if self.may_compile(stack):
             return SLOW_START_SECONDS
-        expected = steps * self.step_seconds * SLOWEST_RUNG + starting * 5 * self.start_seconds
+        expected = steps * self.step_seconds * MAX_SLOWDOWN + starting * 5 * self.start_seconds
         return max(HANG_SECONDS, expected)

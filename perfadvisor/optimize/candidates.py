@@ -1,4 +1,4 @@
-"""From the profile to the optimizations that are worth trying, the likeliest first."""
+"""Picks from the profile the optimizations that are worth trying, the most promising first."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -10,32 +10,36 @@ from perfadvisor.results.plugin_info import PluginInfo
 
 #: The least share of a step that an optimization must be likely to save.
 WORTH_TRYING = 0.01
-#: Both the cost of compiling and its gain are guesses, so the run must pay it back this often.
+#: The cost of compiling and its gain are both guesses, so the run must repay the cost this many
+#: times.
 PAYBACK_MARGIN = 2
 
 
 @dataclass
 class Candidate:
+    """An optimization on the shortlist."""
+
     plugin: PluginInfo
-    #: Of a step: a guess at first, and then what its trial showed.
+    #: The share of a step that it saves: a guess at first, and then the result of its trial.
     share: float
-    #: A finding has named it; the user has.
+    #: A finding of the profile recommends it.
     is_found: bool = False
+    #: The user asked for it by name.
     is_asked: bool = False
 
 
 @dataclass
 class Shortlist:
     candidates: list[Candidate] = field(default_factory=list)
-    #: By optimization: why it is not tried, although it could run here.
+    #: By optimization name: why it is not tried, although it could run here.
     left_out: dict[str, str] = field(default_factory=dict)
-    #: Those that compile, where the run's length is unknown: about how many steps pay that back.
+    #: For each compiler, if the run's length is unknown: about how many steps would pay it back.
     break_even: dict[str, int] = field(default_factory=dict)
 
 
 def _share_by_findings(plugin: PluginInfo, findings: Sequence[Recommendation]) -> float | None:
-    named = [each for each in findings if plugin.is_among(each.optimizations)]
-    return max((1 - 1 / (each.likely_speedup or 1) for each in named), default=None)
+    named = [finding for finding in findings if plugin.is_among(finding.optimizations)]
+    return max((1 - 1 / (finding.likely_speedup or 1) for finding in named), default=None)
 
 
 def shortlist(
@@ -46,29 +50,34 @@ def shortlist(
     findings: Sequence[Recommendation],
     steps: int | None,
 ) -> Shortlist:
-    """`usual` are tried without a finding, and `asked` whatever the profile says."""
-    found = Shortlist()
-    for plugin in (plugin for plugin in plugins if not discovery.needs_no_trial(plugin)):
+    """Return the optimizations to try, and why others are left out.
+
+    The `usual` ones need no finding, and the `asked` ones are tried whatever the profile says.
+    """
+    result = Shortlist()
+    for plugin in plugins:
+        if discovery.needs_no_trial(plugin):
+            continue
         by_findings = _share_by_findings(plugin, findings)
         share = by_findings or prospects.likely_share(plugin, discovery.phases)
         is_asked = plugin.name in asked
         keeps_the_training = plugin.changes != "batches" and plugin.goal != "memory"
         if is_asked:
-            found.candidates.append(Candidate(plugin, share, is_asked=True))
+            result.candidates.append(Candidate(plugin, share, is_asked=True))
         elif not (keeps_the_training and (by_findings or plugin.name in usual)):
             continue
         elif reason := prospects.too_slow(plugin, discovery):
-            found.left_out[plugin.name] = reason
+            result.left_out[plugin.name] = reason
         elif share < WORTH_TRYING:
             continue
         elif not plugin.slow_start:
-            found.candidates.append(Candidate(plugin, share, bool(by_findings)))
+            result.candidates.append(Candidate(plugin, share, bool(by_findings)))
         elif steps is None:
-            found.break_even[plugin.name] = prospects.steps_to_pay_back(discovery, share)
+            result.break_even[plugin.name] = prospects.steps_to_pay_back(discovery, share)
         elif reason := prospects.cannot_pay_back(plugin, discovery, share / PAYBACK_MARGIN, steps):
-            found.left_out[plugin.name] = reason
+            result.left_out[plugin.name] = reason
         else:
-            found.candidates.append(Candidate(plugin, share, bool(by_findings)))
-    # What compiles comes last, since it must see the model as the others leave it.
-    found.candidates.sort(key=lambda each: (each.plugin.slow_start, -each.share))
-    return found
+            result.candidates.append(Candidate(plugin, share, bool(by_findings)))
+    # Compilers come last, since they must see the model after the others have changed it.
+    result.candidates.sort(key=lambda candidate: (candidate.plugin.slow_start, -candidate.share))
+    return result

@@ -1,9 +1,9 @@
-"""The whole run's length before and after a proposal, from its comparison and the rehearsals."""
+"""Estimates a proposal's effect on the whole run, from its benchmark and the rehearsals."""
 
 import statistics
 from dataclasses import dataclass
 
-from perfadvisor.measure.runner import READING_SECONDS
+from perfadvisor.measure.runner import BASELINE_TIMING_SECONDS
 from perfadvisor.optimize.proving import Proposal, Prover
 from perfadvisor.optimize.rehearsal import BETWEEN_STEPS
 from perfadvisor.optimize.run_time import RunTime, extra_between_steps
@@ -11,56 +11,69 @@ from perfadvisor.protocol import EPOCH_START, Schedule
 from perfadvisor.results.base import Interval
 from perfadvisor.results.plugin_info import changing_batches
 
-#: What `perfadvisor run` takes before the script starts, to read the plugins and stage the probe.
+#: The time that `perfadvisor run` needs to read the plugins and stage the probe, before the script
+#: starts.
 RUN_START_SECONDS = 1.0
 
 
 @dataclass
 class Estimator:
+    """Turns a faster step into a speedup of the whole run, with the costs outside the steps."""
+
     prover: Prover
 
     @property
-    def _run(self) -> tuple[Schedule, int, int | None]:
+    def _real_run(self) -> tuple[Schedule, int, int | None]:
+        """The real run's schedule, its number of steps, and its steps in an epoch."""
         status = self.prover.discovery.statuses[0]
         schedule = status.script.schedule if status.script else Schedule()
         return schedule, self.prover.steps or 0, status.steps_per_epoch
 
     def _between_steps(self, proposal: Proposal | None) -> tuple[float, float]:
-        """The whole run's seconds of validation and saving: the original's, and the proposal's."""
-        original, own = self.prover.rehearsed_original, proposal.rehearsal if proposal else None
-        are_both_whole = own and original and own.has_ended and original.has_ended
+        """Return the whole run's seconds of validation and saving, without and with the change."""
+        original, proposed = (
+            self.prover.rehearsed_original,
+            proposal.rehearsal if proposal else None,
+        )
+        have_both_ended = proposed and original and proposed.has_ended and original.has_ended
         is_slow = proposal and any(plugin.slow_start for plugin in proposal.stack)
-        if not (own and original) or are_both_whole or is_slow:
-            both = original or own, own or original
-            before, after = (e.seconds_between_steps(*self._run) if e else 0.0 for e in both)
+        if not (proposed and original) or have_both_ended or is_slow:
+            both = original or proposed, proposed or original
+            before, after = (
+                run.seconds_between_steps(*self._real_run) if run else 0.0 for run in both
+            )
             return before, after
-        before = after = own.seconds_between_steps(*self._run)
+        before = after = proposed.seconds_between_steps(*self._real_run)
         for kind in BETWEEN_STEPS:
-            # The first is the slowest, so only as many as both have had are compared.
-            pairs = list(zip(original.times(kind), own.times(kind), strict=False))
-            gap = statistics.fmean(theirs - ours for theirs, ours in pairs) if pairs else 0.0
-            before += gap * (own.count(kind, *self._run) + own.has_ended)  # one more at its end
+            # The first time is the slowest, so the same number from each run is compared.
+            pairs = list(zip(original.times(kind), proposed.times(kind), strict=False))
+            gap = statistics.fmean(old - new for old, new in pairs) if pairs else 0.0
+            # A script that reached its end did it once more there.
+            before += gap * (proposed.count(kind, *self._real_run) + proposed.has_ended)
         return max(0.0, before), after
 
     def run_time(self, proposal: Proposal | None) -> RunTime | None:
-        """Of the original. None if its length is unknown."""
-        # With other batches the gain is for each sample, and the run may have more of those.
+        """Return the original's run time, or None if it is unknown or cannot be compared."""
+        # With different batches the gain is per sample, and the run may have more samples.
         if not (steps := self.prover.steps) or (proposal and changing_batches(proposal.stack)):
             return None
         discovery, outcome = self.prover.discovery, proposal.outcome if proposal else None
         step = discovery.step_seconds + discovery.phases.get(EPOCH_START, 0.0)
-        if outcome and outcome.reference.step_ms:  # each reading counts by its length
-            timed = sum(e.reference_ms * e.reference_steps for e in outcome.rounds) / 1000
+        if outcome and outcome.reference.step_ms:  # weigh both readings by their length
+            timed_seconds = (
+                sum(round_.reference_ms * round_.reference_steps for round_ in outcome.rounds)
+                / 1000
+            )
             readings = step, outcome.reference.step_ms / 1000
-            step = statistics.fmean(readings, [max(READING_SECONDS, step), timed])
-        # The first start shared the machine with the fork server's, and may have filled caches.
+            step = statistics.fmean(readings, [max(BASELINE_TIMING_SECONDS, step), timed_seconds])
+        # The first start ran beside the fork server's and with cold caches, so take the quickest.
         runs = self.prover.rehearsed_original, proposal.rehearsal if proposal else None
         cold = (run.cold_start_seconds for run in runs if run)
         start = min([discovery.start_seconds, *filter(None, cold)])
         return RunTime(steps, start, step, self._between_steps(proposal)[0])
 
     def extra_seconds(self, proposal: Proposal, is_worst_case: bool = False) -> float:
-        """What the change costs once, and between the steps."""
+        """Return the seconds that the proposal adds outside the steps: once, and between them."""
         assert proposal.outcome is not None
         before, after = proposal.outcome.reference, proposal.outcome.candidate
         warming = extra_between_steps(before.warm_up_seconds or 0, after.warm_up_seconds or 0)
@@ -68,27 +81,33 @@ class Estimator:
         extra = max(proposal.one_off_seconds, warming, starting)
         if self.prover.is_script and not all(plugin.is_tried for plugin in proposal.plugins):
             extra += RUN_START_SECONDS
-        original, own = self._between_steps(proposal)
-        extra += max(0.0, own - original) if is_worst_case else extra_between_steps(original, own)
+        original, proposed = self._between_steps(proposal)
+        extra += (
+            max(0.0, proposed - original)
+            if is_worst_case
+            else extra_between_steps(original, proposed)
+        )
         run = proposal.rehearsal
-        if run and any(
-            plugin.slow_start for plugin in proposal.stack
-        ):  # as a short last batch does
+        if run and any(plugin.slow_start for plugin in proposal.stack):
+            # A compiler may compile again later in the run, as for a short last batch.
             extra += extra_between_steps(
                 len(run.laps) * (after.step_ms or 0) / 1000, run.stepping_seconds
             )
         return extra
 
     def speedup(self, proposal: Proposal) -> Interval:
-        """Of the whole run or, where its length is unknown, of a step."""
+        """Return the speedup of the whole run or, if its length is unknown, of a step."""
         assert proposal.outcome is not None
-        of_a_step, run = proposal.outcome.estimate.interval, self.run_time(proposal)
+        step_speedup, run = proposal.outcome.estimate.interval, self.run_time(proposal)
         if run is None:
-            return of_a_step
-        found = run.speedup(of_a_step, self.extra_seconds(proposal))
-        found.low = run.speedup(of_a_step, self.extra_seconds(proposal, is_worst_case=True)).low
-        return found
+            return step_speedup
+        speedup = run.speedup(step_speedup, self.extra_seconds(proposal))
+        speedup.low = run.speedup(
+            step_speedup, self.extra_seconds(proposal, is_worst_case=True)
+        ).low
+        return speedup
 
     def is_a_gain(self, proposal: Proposal) -> bool:
+        """Whether the steps are proven faster, and the whole run is shorter even at worst."""
         assert proposal.outcome is not None
         return proposal.outcome.estimate.verdict == "faster" and self.speedup(proposal).low > 1

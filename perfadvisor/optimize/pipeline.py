@@ -1,4 +1,4 @@
-"""From a profile to a proven proposal: choose, check, rehearse, compare, and bisect on failure."""
+"""Turns a shortlist into a proven proposal: chooses, checks, rehearses and benchmarks a stack."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,19 +10,19 @@ from perfadvisor.optimize import rehearsal
 from perfadvisor.optimize.candidates import Candidate
 from perfadvisor.optimize.choosing import Chooser, stack_of
 from perfadvisor.optimize.estimating import Estimator
-from perfadvisor.optimize.proving import FAILS, LATER, Proposal, Prover, first_to_fail
+from perfadvisor.optimize.proving import FAILS, FAILS_LATER, Proposal, Prover, first_to_fail
 from perfadvisor.optimize.trials import Trials
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.registry.selection import needs
 from perfadvisor.results.plugin_info import PluginInfo
 
-#: Without --budget: these seconds, or the time of so many start-ups and steps if that is longer.
+#: Without --budget, the limit is these seconds, or this many start-ups and steps if that is longer.
 SECONDS, START_UPS, STEPS = 120, 6, 60
-#: Each further comparison is another chance of a false gain.
-MOST_COMPARISONS = 2
-#: The plan aims at this share of the limit, since a pair that has begun is finished.
+#: Each further benchmark is another chance of a false gain.
+MAX_COMPARISONS = 2
+#: The plan aims at this share of the limit, since a pair that has begun is always finished.
 PLANNED_SHARE = 0.92
-#: Of the limit, for the trials.
+#: Without --budget, in-process trials get at least this share of the limit.
 TRYING_SHARE = 0.09
 NO_GAIN = "no gain was shown"
 
@@ -33,15 +33,18 @@ def usual_limit(start_seconds: float, step_seconds: float) -> float:
 
 @dataclass
 class Pipeline:
+    """Drops optimizations from the chosen stack until one stack is proven, or the time is up."""
+
     prover: Prover
     plugins: Sequence[PluginInfo]
     budget: Budget
     on_seconds_left: Callable[[float], None]
     is_thorough: bool = False
-    #: By optimization, why it is not handed over.
+    #: By optimization name: why it is not handed over.
     dropped: dict[str, str] = field(default_factory=dict)
-    #: The latest that was timed; and one that has passed everything.
+    #: The latest proposal that was benchmarked.
     compared: Proposal | None = None
+    #: The proposal that passed everything, if one did.
     proven: Proposal | None = None
 
     def __post_init__(self) -> None:
@@ -59,17 +62,18 @@ class Pipeline:
 
     @property
     def proving_seconds(self) -> float:
-        """What is reserved before anything else is done."""
+        """The time that proving one stack needs. It is reserved before any trial is run."""
         checks = (3 if self.prover.is_script else 1) * forecast.check_seconds(self._discovery)
-        checks += self._discovery.start_seconds * self.prover.is_script  # a rehearsal is not forked
+        if self.prover.is_script:
+            checks += self._discovery.start_seconds  # a rehearsal is not forked
         return (
             checks + forecast.cross_process(self._discovery).allowed + 2 * self.rehearsing_seconds
         )
 
     def run(self, candidates: Sequence[Candidate]) -> None:
-        """Raises `OutOfTime`. What was found until then stays."""
-        for plugin in (each.plugin for each in candidates if each.plugin.is_tried):
-            if why := self.prover.objection_to_own_switch(plugin):
+        """Choose and prove a stack. If it raises `OutOfTime`, the results so far stay valid."""
+        for plugin in (candidate.plugin for candidate in candidates if candidate.plugin.is_tried):
+            if why := self.prover.why_tried_option_fails(plugin):
                 self.dropped[plugin.name] = why
         chooser = Chooser(
             self.plugins,
@@ -80,43 +84,52 @@ class Pipeline:
             0 if self.budget.strict else TRYING_SHARE * self.budget.seconds,
             dropped=self.dropped,
         )
-        kept = chooser.choose([e for e in candidates if e.plugin.name not in self.dropped])
+        kept = chooser.choose(
+            [candidate for candidate in candidates if candidate.plugin.name not in self.dropped]
+        )
         comparisons = 0
-        while kept and comparisons < MOST_COMPARISONS and not self.proven:
+        while kept and comparisons < MAX_COMPARISONS and not self.proven:
             stack = stack_of(kept, self.plugins)
             self.on_seconds_left(max(self.budget.left(), self.proving_seconds))
-            if objection := self.prover.objection_to_numerics(stack):
-                culprit = first_to_fail(stack, self.prover.objection_to_numerics, objection)
+            if reason := self.prover.why_numerics_fail(stack):
+                culprit = first_to_fail(stack, self.prover.why_numerics_fail, reason)
                 kept = self._without(kept, *culprit)
                 continue
             kept = self._prove(proposal := self.prover.propose(stack), kept)
             comparisons += proposal.outcome is not None
-            # A second comparison of steps that gained nothing is not worth an overrun.
+            # After a benchmark that showed no gain, a second one is not worth overrunning the
+            # budget.
             is_late = self.budget.left() < self.proving_seconds
             if self.compared and is_late:
                 break
-        for each in kept if not self.proven else ():
-            self.dropped.setdefault(each.plugin.name, "there was no time to prove it")
+        if not self.proven:
+            for candidate in kept:
+                self.dropped.setdefault(candidate.plugin.name, "there was no time to prove it")
 
     def _without(self, kept: list[Candidate], culprit: PluginInfo, why: str) -> list[Candidate]:
+        """Drop the culprit and whatever requires it. Return the remaining candidates."""
         self.dropped[culprit.name] = why
-        needing = [each for each in kept if needs(each.plugin, culprit, self.plugins)]
-        self.dropped |= {each.plugin.name: f"it requires {culprit.name}" for each in needing}
-        return [each for each in kept if each.plugin.name not in self.dropped]
+        dependents = [
+            candidate for candidate in kept if needs(candidate.plugin, culprit, self.plugins)
+        ]
+        self.dropped |= {
+            candidate.plugin.name: f"it requires {culprit.name}" for candidate in dependents
+        }
+        return [candidate for candidate in kept if candidate.plugin.name not in self.dropped]
 
     def _prove(self, proposal: Proposal, kept: list[Candidate]) -> list[Candidate]:
-        """Returns what is left to try, if it fails."""
+        """Rehearse and benchmark the proposal. If it fails, return the candidates to try next."""
         if self.prover.is_script:
             proposal.rehearsal = self.prover.rehearse(
                 proposal.stack, proposal.plugins, proposal.target
             )
             if failure_later := proposal.rehearsal.failure:
-                return self._after_a_failure(proposal, kept, LATER + str(failure_later))
+                return self._after_a_failure(proposal, kept, FAILS_LATER + str(failure_later))
             # Whatever speeds the steps up may slow validation down.
             self.prover.rehearse_the_original(beside=proposal)
         seconds, is_strict = self.budget.left(), self.budget.strict
         self.on_seconds_left(max(seconds, forecast.cross_process(self._discovery).least))
-        # It takes the pairs that a verdict needs, but is not extended to get a better one.
+        # The benchmark gets the minimum number of pairs, but no extension for a clearer verdict.
         budget = Budget(seconds if is_strict else max(1.0, seconds), is_strict, may_gain_much=False)
         budget.ends_when_clear = True
         try:
@@ -125,17 +138,18 @@ class Pipeline:
             return self._after_a_failure(proposal, kept, f"{FAILS}: {failure}")
         self.compared = proposal
         if proposal.outcome.diverged:
-            return self._the_surer_half(kept, "its weights became NaN")
+            return self._drop_least_certain(kept, "its weights became NaN")
         if not self.estimator.is_a_gain(proposal):
             is_faster = proposal.outcome.estimate.verdict == "faster"
-            why = "the steps get faster, but not surely the whole run" if is_faster else NO_GAIN
-            return self._the_surer_half(kept, why)
+            why = "the steps get faster, but the whole run may not" if is_faster else NO_GAIN
+            return self._drop_least_certain(kept, why)
         self.proven = proposal
         return kept
 
     def _after_a_failure(
         self, proposal: Proposal, kept: list[Candidate], why: str
     ) -> list[Candidate]:
+        """Drop the optimization that is to blame. If only the edits are, try again with plugins."""
         self.compared, edits = None, proposal.edits
         if blamed := self.prover.blame(proposal.stack, proposal.has_edits, why):
             return self._without(kept, *blamed)
@@ -143,9 +157,15 @@ class Pipeline:
         proposal.take(edits.withheld(why))
         return self._prove(proposal, kept)
 
-    def _the_surer_half(self, kept: list[Candidate], why: str) -> list[Candidate]:
-        """What compiles is the first to go, since it had no trial and costs the most."""
-        surer = sorted((e for e in kept if not e.plugin.slow_start), key=lambda each: -each.share)
+    def _drop_least_certain(self, kept: list[Candidate], why: str) -> list[Candidate]:
+        """Drop the compilers or, if there are none, the half of the stack that saves the least.
+
+        Compilers go first because they had no trial and cost the most.
+        """
+        surer = sorted(
+            (candidate for candidate in kept if not candidate.plugin.slow_start),
+            key=lambda candidate: -candidate.share,
+        )
         surer = surer if len(surer) < len(kept) else surer[: len(surer) // 2]
-        self.dropped |= {each.plugin.name: why for each in kept if each not in surer}
+        self.dropped |= {candidate.plugin.name: why for candidate in kept if candidate not in surer}
         return surer

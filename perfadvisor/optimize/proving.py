@@ -1,4 +1,4 @@
-"""Proves one stack as it would be handed over: its numerics, a rehearsed run, and its speed."""
+"""Proves a stack as it would be handed over: by numerics, a rehearsal, and a benchmark."""
 
 import contextlib
 import math
@@ -26,17 +26,19 @@ from perfadvisor.results.base import Numerics
 from perfadvisor.results.plugin_info import PluginInfo, changing_batches, tried
 from perfadvisor.script.editing import patching
 
-#: How the reasons begin for which an optimization is dropped as faulty.
+#: The reason for dropping a faulty optimization begins with one of these.
 FAILS, CHANGES = "it fails", "it changes the training"
-LATER = f"{FAILS} later in the run: "
+FAILS_LATER = f"{FAILS} later in the run: "
 
 
 @dataclass
 class Proposal:
-    """A stack, and the program that has it: the edited script, with plugins for the rest."""
+    """A stack, and the program that implements it: the edited script, plus plugins for the rest."""
 
     stack: list[PluginInfo]
+    #: The part of the stack that is applied by plugins, since no edit covers it.
     plugins: list[PluginInfo]
+    #: The edited script, or None if nothing is edited.
     target: Target | None = None
     edits: patching.Edits | None = None
     numerics: Numerics | None = None
@@ -47,40 +49,45 @@ class Proposal:
 
     @property
     def has_edits(self) -> bool:
-        """That its plugins could take the place of."""
+        """Whether it has edits that plugins could replace, if the edits turn out to fail."""
         return bool(
             self.edits and any(not method.plugin.is_tried for method in self.edits.confirmed)
         )
 
     def take(self, edits: patching.Edits) -> None:
+        """Use these edits from now on."""
         self.edits, self.plugins, self.target = edits, edits.plugins, edits.script()
-        self.outcome = self.rehearsal = None  # those were of another program
+        self.outcome = self.rehearsal = None  # they were measured on a different program
 
 
 def first_to_fail(
-    stack: Sequence[PluginInfo], objection: Callable[[list[PluginInfo]], str | None], whole: str
+    stack: Sequence[PluginInfo], why_fails: Callable[[list[PluginInfo]], str | None], reason: str
 ) -> tuple[PluginInfo, str]:
-    """Bisects a stack to which there is the objection `whole`. Returns the culprit, and why."""
+    """Bisect a stack that fails for `reason`. Return the first plugin that breaks it, and why."""
     passing, failing = 0, len(stack)
     while failing - passing > 1:
         middle = (passing + failing) // 2
-        if found := objection(list(stack[:middle])):
-            failing, whole = middle, found
+        if prefix_reason := why_fails(list(stack[:middle])):
+            failing, reason = middle, prefix_reason
         else:
             passing = middle
-    return stack[failing - 1], whole
+    return stack[failing - 1], reason
 
 
 @dataclass
 class Prover:
+    """Runs the checks, rehearsals and benchmark that a stack must pass to be handed over."""
+
     runner: Runner
     discovery: Discovery
     has_patch: bool
-    #: Of the real run.
+    #: The number of steps in the user's real run, if it is known.
     steps: int | None
     on_activity: Callable[[str], None]
-    #: What each stack's first steps took beyond the baseline's, with cold caches.
+    #: By optimization name: how much longer its first steps took than the baseline's, with cold
+    #: caches.
     _one_offs: dict[str, float] = field(default_factory=dict)
+    #: The verdicts of the numerics checks on the latest stack.
     _answers: list[Numerics] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     rehearsed_original: Rehearsal | None = None
@@ -90,23 +97,31 @@ class Prover:
         return self.runner.target.kind == "script"
 
     def _check(self, stack: list[PluginInfo]) -> Checked:
-        """Only the first check of a compiler finds its cache cold, whatever its answer is."""
+        """Check the stack, and note its one-off costs.
+
+        They are noted whatever the verdict is, since only a compiler's first check finds its cache
+        cold.
+        """
         checked, script = self.runner.check(stack), self.discovery.statuses[0].script
-        usual = script.first_step_seconds if script else 0.0
-        for plugin in (plugin for plugin in stack if plugin.slow_start or plugin.is_tried):
-            seconds = extra_between_steps(usual, checked.one_off_seconds)
-            if plugin.slow_start or plugin.name not in self._one_offs:
+        baseline_seconds = script.first_step_seconds if script else 0.0
+        seconds = extra_between_steps(baseline_seconds, checked.one_off_seconds)
+        for plugin in stack:
+            if plugin.slow_start or (plugin.is_tried and plugin.name not in self._one_offs):
                 self._one_offs[plugin.name] = max(seconds, self._one_offs.get(plugin.name, 0.0))
         return checked
 
-    def objection_to_numerics(self, stack: list[PluginInfo]) -> str | None:
-        # The wide tolerance of 16 bits would hide a fault of the others.
+    def why_numerics_fail(self, stack: list[PluginInfo]) -> str | None:
+        """Return why the stack fails the numerics check, or None if it passes."""
         self._answers = []
-        exact = [plugin for plugin in stack if not plugin.computes_in]
-        needs_own = any(
-            not plugin.is_built_in or "data" in plugin.saves or not plugin.patch for plugin in exact
+        # The wide tolerance of a lower precision could hide a fault in the other plugins.
+        full_precision = [plugin for plugin in stack if not plugin.computes_in]
+        needs_own_check = any(
+            not plugin.is_built_in or "data" in plugin.saves or not plugin.patch
+            for plugin in full_precision
         )
-        for checked_stack in [exact, stack] if needs_own and exact != stack else [stack]:
+        for checked_stack in (
+            [full_precision, stack] if needs_own_check and full_precision != stack else [stack]
+        ):
             self.on_activity("checking that it trains the same")
             try:
                 checked = self._check(checked_stack)
@@ -117,8 +132,11 @@ class Prover:
             self._answers.append(checked.judgement.answer)
         return None
 
-    def objection_to_own_switch(self, plugin: PluginInfo) -> str | None:
-        """For `--try`, of which only the check can tell whether it changes the batches."""
+    def why_tried_option_fails(self, plugin: PluginInfo) -> str | None:
+        """Return why a --try option fails its check, or None if it passes.
+
+        Only this check can tell whether the option changes the batches, so it records that too.
+        """
         self.on_activity(f"checking {plugin.name}")
         try:
             judgement = self._check([plugin]).judgement
@@ -129,14 +147,15 @@ class Prover:
         return f"{CHANGES}: {judgement.reason}" if judgement.answer == "differs" else None
 
     def propose(self, stack: list[PluginInfo], may_withhold: bool = False) -> Proposal:
-        """For a stack that has just passed the numerics check.
+        """Build the proposal for a stack that has just passed the numerics check.
 
-        With no time to run its edits, this raises `OutOfTime`, unless it `may_withhold` them.
+        For a script, this makes the edits and checks them. If there is no time for that, it raises
+        `OutOfTime` or, with `may_withhold`, leaves the edits out.
         """
         stack = self.discovery.with_edits(stack)
         proposal = Proposal(stack, stack)
-        slow = (self._one_offs.get(plugin.name, 0.0) for plugin in stack)
-        proposal.one_off_seconds = max(slow, default=0.0)
+        one_offs = (self._one_offs.get(plugin.name, 0.0) for plugin in stack)
+        proposal.one_off_seconds = max(one_offs, default=0.0)
         if self.is_script:
             self.on_activity("running the edits")
             status = self.discovery.statuses[0]
@@ -144,7 +163,7 @@ class Prover:
             try:
                 if edits.unrun and self.has_patch:  # the budget ended while they ran
                     raise OutOfTime
-                why = self._objection_to_both(edits)
+                why = self._why_combination_fails(edits)
             except OutOfTime:
                 if not may_withhold:
                     raise
@@ -155,8 +174,11 @@ class Prover:
         proposal.numerics = "unclear" if is_unclear else "same"
         return proposal
 
-    def _objection_to_both(self, edits: patching.Edits) -> str | None:
-        """Edits and plugins have each been checked, but together they act in another order."""
+    def _why_combination_fails(self, edits: patching.Edits) -> str | None:
+        """Return why the edits and the remaining plugins fail together, or None if they pass.
+
+        Each has passed alone, but together they are applied in a different order.
+        """
         self._answers += filter(None, [edits.confirmation.numerics])
         if changing_batches(edits.stack) or not (edits.plugins and (script := edits.script())):
             return None
@@ -168,6 +190,7 @@ class Prover:
         return judgement.reason if judgement.answer == "differs" else None
 
     def compare(self, proposal: Proposal, budget: Budget) -> BenchmarkResult:
+        """Benchmark the proposal against the user's original, in fresh processes."""
         self.on_activity("timing it against the original")
         return self.runner.benchmark_cross_process(
             [], proposal.plugins, budget, proposal.target, proposal.stack
@@ -175,23 +198,26 @@ class Prover:
 
     @cached_property
     def original(self) -> Rehearsal:
+        """The full rehearsal of the unchanged script. It runs on first use."""
         self.on_activity("running the original with short epochs")
         with self.runner.cold_starts_if(True):
             return rehearse(self.runner, self.discovery, [], None, self.steps)
 
     def rehearse_the_original(self, beside: Proposal | None = None) -> None:
-        """As far as it takes to compare its validation and saving with those of `beside`."""
-        own = beside.rehearsal if beside else None
-        # With no validation between its steps, all that there is to compare is at its end.
-        has_only_an_end = own and own.has_ended and not own.times("validation")
+        """Rehearse the original far enough to compare its validation and saving with `beside`."""
+        proposed = beside.rehearsal if beside else None
+        # If the script does not validate between steps, only its end can be compared.
+        has_only_an_end = proposed and proposed.has_ended and not proposed.times("validation")
         is_slow = beside and any(plugin.slow_start for plugin in beside.stack)
-        if "original" in vars(self) or not own or has_only_an_end or is_slow:
+        if "original" in vars(self) or not proposed or has_only_an_end or is_slow:
             self.rehearsed_original = self.original
-        elif self.rehearsed_original is None and any(map(own.times, BETWEEN_STEPS)):
+        elif self.rehearsed_original is None and any(map(proposed.times, BETWEEN_STEPS)):
             self.on_activity("running the original with short epochs")
             is_brief = short_epochs(self.discovery) is not None
-            found = rehearse(self.runner, self.discovery, [], None, self.steps, is_brief=is_brief)
-            self.rehearsed_original = found
+            rehearsal = rehearse(
+                self.runner, self.discovery, [], None, self.steps, is_brief=is_brief
+            )
+            self.rehearsed_original = rehearsal
 
     def rehearse(
         self,
@@ -200,55 +226,71 @@ class Prover:
         target: Target | None = None,
         may_fork: bool = False,
     ) -> Rehearsal:
-        """Its failure is None if the original fails as soon, with epochs that short."""
+        """Rehearse a stack, in the form of these `plugins` on `target`.
+
+        If the original fails just as early with short epochs, the failure becomes a warning.
+        """
         self.on_activity("running it through validation and saving")
         may_compile = any(plugin.slow_start for plugin in stack)
-        # What is handed over must have run once as the user will start it, launcher and all.
+        # What is handed over must run once exactly as the user will start it, with its launcher.
         with self.runner.cold_starts_if(not may_fork or any(tried(stack))):
-            found = rehearse(self.runner, self.discovery, plugins, target, self.steps, may_compile)
-        if found.has_timed_out:
-            hung = Fault("hung", f"it stood between two steps for {found.seconds:.0f} s")
-            found.failure = WorkerFailed(hung, stack, "")
-        if stack and found.has_ended and len(found.laps) + 1 < self._steps_to_the_end():
-            with contextlib.suppress(OutOfTime):  # the script may catch an error, and stop
-                if len(self.original.laps) > len(found.laps):
-                    early = Fault("error", f"it ends early, after {len(found.laps) + 1} steps")
-                    found.failure = WorkerFailed(early, stack, "")
-                    return found
-        if found.failure:
-            # With no time to ask the original, the failure stands.
+            run = rehearse(self.runner, self.discovery, plugins, target, self.steps, may_compile)
+        if run.has_timed_out:
+            hung = Fault("hung", f"it was stuck between two steps for {run.seconds:.0f} s")
+            run.failure = WorkerFailed(hung, stack, "")
+        if stack and run.has_ended and len(run.laps) + 1 < self._steps_to_the_end():
+            # The script may have caught an error that the stack caused, and stopped.
+            try:
+                if len(self.original.laps) > len(run.laps):
+                    early = Fault("error", f"it ends early, after {len(run.laps) + 1} steps")
+                    run.failure = WorkerFailed(early, stack, "")
+                    return run
+            except OutOfTime:
+                self.warnings.append(
+                    f"With the changes, the rehearsal ended after {len(run.laps) + 1} steps. "
+                    "There was no time to check whether the original ends there too."
+                )
+        if run.failure:
+            # If there is no time to rehearse the original, the failure stands.
             with contextlib.suppress(OutOfTime):
-                if why := self._why_no_fault_of_its_own(found, found.failure.fault):
+                if why := self._warning_if_original_fails(run, run.failure.fault):
                     self.warnings.append(why)
-                    found.failure = None
-        return found
+                    run.failure = None
+        return run
 
     def _steps_to_the_end(self) -> float:
-        """Of a rehearsal."""
+        """Return the steps that a rehearsal should take before the script ends."""
         steps, epoch = self.steps or math.inf, self.discovery.statuses[0].steps_per_epoch
         return (
             STEPS_IN_AN_EPOCH * steps / epoch if epoch and short_epochs(self.discovery) else steps
         )
 
-    def _why_no_fault_of_its_own(self, found: Rehearsal, fault: Fault) -> str | None:
-        original, unknown = self.original, "so what follows has not run with the changes"
-        if found.has_timed_out and original.has_timed_out and len(original.laps) <= len(found.laps):
-            return f"The script's work between two steps took too long to wait for, {unknown}."
-        own = original.failure.fault if original.failure else None
-        if own and (own.is_like(fault) or 0 < own.steps < fault.steps):
-            return f"With short epochs the script itself fails, {unknown}: {own.text}."
+    def _warning_if_original_fails(self, run: Rehearsal, fault: Fault) -> str | None:
+        """Return a warning if the original hangs or fails too, which clears the stack."""
+        original = self.original
+        consequence = "so the rest of the run was not tested with the changes"
+        if run.has_timed_out and original.has_timed_out and len(original.laps) <= len(run.laps):
+            return f"The script's work between two steps took too long to wait for, {consequence}."
+        original_fault = original.failure.fault if original.failure else None
+        if original_fault and (
+            original_fault.is_like(fault) or 0 < original_fault.steps < fault.steps
+        ):
+            return (
+                f"With short epochs the script itself fails, {consequence}: {original_fault.text}."
+            )
         return None
 
-    def objection_to_rehearsal(self, stack: list[PluginInfo]) -> str | None:
+    def why_rehearsal_fails(self, stack: list[PluginInfo]) -> str | None:
+        """Return why the stack fails a rehearsal as plugins, without edits, or else None."""
         failure = self.rehearse(stack, stack, may_fork=True).failure
-        return LATER + str(failure) if failure else None
+        return FAILS_LATER + str(failure) if failure else None
 
     def blame(
         self, stack: list[PluginInfo], has_edits: bool, why: str
     ) -> tuple[PluginInfo, str] | None:
-        """For a stack that has failed as it would be handed over. None if only its edits do."""
+        """Return the optimization that broke a proposal and why, or None if only edits fail."""
         with contextlib.suppress(OutOfTime):
-            if has_edits and not self.objection_to_rehearsal(stack):
+            if has_edits and not self.why_rehearsal_fails(stack):
                 return None
-            return first_to_fail(stack, self.objection_to_rehearsal, why)
+            return first_to_fail(stack, self.why_rehearsal_fails, why)
         return stack[-1], f"{why}; there was no time to tell which optimization is to blame"

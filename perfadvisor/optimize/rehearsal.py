@@ -1,4 +1,4 @@
-"""Runs a script with short epochs, so that it soon validates, saves and comes to its end."""
+"""Runs a script with short epochs, so that it soon validates, saves and reaches its end."""
 
 import math
 import statistics
@@ -16,25 +16,27 @@ from perfadvisor.protocol import EPOCH_START, FIRST_BATCH, Lap, Mode, Schedule, 
 from perfadvisor.results.plugin_info import PluginInfo
 
 STEPS_IN_AN_EPOCH = 2
-#: It stops after these seconds, once it has been through an epoch's end, if there is one.
+#: A rehearsal stops after these seconds, but not before it has passed the end of a shortened epoch.
 SECONDS = 8.0
-#: For a validation that is far longer than the steps.
-MOST_SECONDS = 90.0
-#: A run with no more short epochs than this is left to reach its end.
+#: The longest wait between two steps. It allows for a validation that is far longer than a step.
+MAX_PAUSE_SECONDS = 90.0
+#: A run with at most this many epochs is rehearsed to its end.
 FEW_EPOCHS = 5
 BETWEEN_STEPS = ("validation", "saving")
 
 
 @dataclass
 class Rehearsal:
+    """What happened in one run with short epochs."""
+
     #: The steps after the first.
     laps: list[Lap] = field(default_factory=list)
-    #: Up to the first step's end, if it was not forked.
+    #: The time up to the end of the first step, or None if the worker was forked.
     cold_start_seconds: float | None = None
-    #: From the first step's end, to where it stopped.
+    #: The time from the end of the first step until the rehearsal stopped.
     seconds: float = 0.0
     has_ended: bool = False
-    #: It was stopped in the middle of something, after `MOST_SECONDS`.
+    #: It was stopped because it took no step for `MAX_PAUSE_SECONDS`.
     has_timed_out: bool = False
     failure: WorkerFailed | None = None
 
@@ -43,27 +45,33 @@ class Rehearsal:
         return sum(sum(lap.phases.values()) for lap in self.laps)
 
     def went_through(self) -> list[str]:
-        """In words."""
+        """List, for the user, the parts of a run that the rehearsal covered."""
         kinds = {EPOCH_START: "an epoch's end", "validation": "validation", "saving": "a save"}
-        seen = [words for kind, words in kinds.items() if any(kind in e.pauses for e in self.laps)]
+        seen = [
+            words for kind, words in kinds.items() if any(kind in lap.pauses for lap in self.laps)
+        ]
         return [*seen, *(["the script's end"] if self.has_ended else [])]
 
     def times(self, kind: str) -> list[float]:
-        """The seconds of each validation, or of each save."""
+        """Return the seconds of each pause of this kind, such as "validation" or "saving"."""
         return [lap.pauses[kind] for lap in self.laps if kind in lap.pauses]
 
     def count(self, kind: str, schedule: Schedule, steps: int, epoch: int | None) -> int:
-        """How often the real run does that, if it has that many `steps`, and as many an `epoch`."""
+        """Return how often a real run of this many `steps` has such a pause.
+
+        `epoch` is the number of steps in one of its epochs.
+        """
         seen = [lap for lap in self.laps if kind in lap.pauses]
         period = schedule.validates_every if kind == "validation" else schedule.saves_every
         if seen and all(EPOCH_START in lap.pauses for lap in seen):
             period = period or epoch
-        # What comes in every step is a part of the step. The last one is in the script's end.
+        # Work in every step counts as part of the step. The last pause is counted with the script's
+        # end.
         is_periodic = seen and period and period > 1
         return max(len(seen), steps // period - self.has_ended if period and is_periodic else 0)
 
     def seconds_between_steps(self, schedule: Schedule, steps: int, epoch: int | None) -> float:
-        """Of the real run."""
+        """Estimate the real run's total time outside its steps and epoch starts."""
         starting = sum(sum(self.times(kind)) for kind in (EPOCH_START, FIRST_BATCH))
         seconds = max(0.0, self.seconds - self.stepping_seconds - starting)
         for kind in filter(self.times, BETWEEN_STEPS):
@@ -73,6 +81,7 @@ class Rehearsal:
 
 
 def short_epochs(discovery: Discovery) -> ShortEpochs | None:
+    """Return how to cut each epoch to `STEPS_IN_AN_EPOCH` steps, or None if that does not apply."""
     status = discovery.statuses[0]
     batches = status.script.batches_in_an_epoch if status.script else None
     if not (batches and status.steps_per_epoch and status.steps_per_epoch > STEPS_IN_AN_EPOCH):
@@ -89,39 +98,45 @@ def rehearse(
     may_compile: bool = False,
     is_brief: bool = False,
 ) -> Rehearsal:
-    """`steps` are those of the real run. One that `is_brief` stops after its first epoch."""
-    found, epoch = Rehearsal(), discovery.statuses[0].steps_per_epoch
+    """Run the script with short epochs, and return what happened.
+
+    `steps` is the length of the real run. With `is_brief`, it stops after its first epoch.
+    """
+    run, epoch = Rehearsal(), discovery.statuses[0].steps_per_epoch
     cut = short_epochs(discovery)
     is_short = bool(cut and steps and epoch and steps / epoch <= FEW_EPOCHS)
     runner.close_idle_worker()
     with runner.start(plugins, Mode(short_epochs=cut, to_the_end=True), target) as worker:
         began = time.monotonic()
         try:
-            (timed := TimedWorker(worker, runner.timeouts)).wait_until_ready()
+            timed_worker = TimedWorker(worker, runner.timeouts)
+            timed_worker.wait_until_ready()
             if not worker.processes.launch.may_fork:
-                found.cold_start_seconds = time.monotonic() - began
+                run.cold_start_seconds = time.monotonic() - began
             began = time.monotonic()
-            most = max(MOST_SECONDS, 4 * FEW_EPOCHS * discovery.step_seconds)
-            most *= 4 if may_compile else 1
+            max_pause = max(MAX_PAUSE_SECONDS, 4 * FEW_EPOCHS * discovery.step_seconds)
+            max_pause *= 4 if may_compile else 1
             while True:
-                worker.deadline = min(runner.timeouts.deadline, time.monotonic() + most)
+                worker.deadline = min(runner.timeouts.deadline, time.monotonic() + max_pause)
                 stretch = 1 if cut else math.ceil(0.3 / discovery.step_seconds)
-                found.laps += watch_steps(timed, stretch)[0].laps
-                found.seconds = time.monotonic() - began
-                # The first step after an epoch's end shows what that has left behind.
-                is_through = not cut or any(EPOCH_START in lap.pauses for lap in found.laps)
-                is_through |= len(found.laps) > 4 * STEPS_IN_AN_EPOCH  # the cut did not take
-                is_uncut = len(found.laps) > (FEW_EPOCHS + 1) * STEPS_IN_AN_EPOCH
-                is_through |= is_brief and bool(found.times("validation"))
-                is_done = is_brief or (found.seconds > SECONDS and (is_uncut or not is_short))
-                if is_through and is_done:
-                    return found
+                run.laps += watch_steps(timed_worker, stretch)[0].laps
+                run.seconds = time.monotonic() - began
+                # Run one step into the next epoch, which shows whether the epoch's end broke
+                # anything.
+                is_past_epoch = not cut or any(EPOCH_START in lap.pauses for lap in run.laps)
+                # If no epoch has ended by now, shortening the epochs did not work.
+                is_past_epoch |= len(run.laps) > 4 * STEPS_IN_AN_EPOCH
+                is_uncut = len(run.laps) > (FEW_EPOCHS + 1) * STEPS_IN_AN_EPOCH
+                is_past_epoch |= is_brief and bool(run.times("validation"))
+                is_done = is_brief or (run.seconds > SECONDS and (is_uncut or not is_short))
+                if is_past_epoch and is_done:
+                    return run
         except WorkerFailed as failure:
-            found.has_ended = failure.fault.kind == "finished"
-            found.failure = None if found.has_ended else failure
+            run.has_ended = failure.fault.kind == "finished"
+            run.failure = None if run.has_ended else failure
         except OutOfTime:
             if time.monotonic() > runner.timeouts.deadline:
                 raise
-            found.has_timed_out = True
-        found.seconds = time.monotonic() - began
-    return found
+            run.has_timed_out = True
+        run.seconds = time.monotonic() - began
+    return run

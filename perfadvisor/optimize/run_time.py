@@ -1,4 +1,4 @@
-"""The seconds of a whole run, before and after a change. Pure functions."""
+"""Computes the length of a whole run, before and after a change. All functions are pure."""
 
 import math
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from perfadvisor.results.base import Interval
 @dataclass(frozen=True)
 class RunTime:
     steps: int
-    #: From the command's start to its first step's end.
+    #: The time from the command's start to the end of its first step.
     start_seconds: float
-    #: With its share of each epoch's start.
+    #: The time of a step, with its share of each epoch's start.
     step_seconds: float
-    #: Validation, saving, and all that follows the last step.
+    #: The total time of validation, saving, and whatever follows the last step.
     other_seconds: float = 0.0
 
     @property
@@ -22,15 +22,20 @@ class RunTime:
         return self.start_seconds + (self.steps - 1) * self.step_seconds + self.other_seconds
 
     def changed(self, step_speedup: float, extra_seconds: float) -> float:
-        """The seconds with faster steps, for a cost that comes once."""
+        """Return the run's seconds with faster steps and a one-off cost of `extra_seconds`."""
         saved = (self.steps - 1) * self.step_seconds * (1 - 1 / step_speedup)
         return self.seconds - saved + extra_seconds
 
-    def speedup(self, of_a_step: Interval, extra_seconds: float) -> Interval:
-        ends = {name: self.seconds / self.changed(each, extra_seconds) for name, each in of_a_step}
+    def speedup(self, step_speedup: Interval, extra_seconds: float) -> Interval:
+        ends = {
+            name: self.seconds / self.changed(value, extra_seconds) for name, value in step_speedup
+        }
         return Interval(**ends)
 
 
 def extra_between_steps(before: float, after: float) -> float:
-    """Each was timed once. So a gain there is never counted, and a loss only beyond the noise."""
+    """Return how much longer `after` is than `before`, beyond the variance between processes.
+
+    Each was timed only once, so a gain is never counted.
+    """
     return max(0.0, after - before * math.exp(MAX_PROCESS_GAP))

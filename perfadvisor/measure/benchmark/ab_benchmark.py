@@ -1,4 +1,8 @@
-"""Races two configurations, which take turns in random order, until the interval will do."""
+"""The A/B benchmark: times a reference and a candidate in alternating blocks, in random order.
+
+The reference is the stack that the candidate is compared with. Subclasses provide the workers,
+`stats` computes the interval, and `stopping` decides when there are enough pairs.
+"""
 
 import abc
 import math
@@ -23,13 +27,15 @@ from perfadvisor.protocol import EPOCH_START, Status
 from perfadvisor.results.plugin_info import PluginInfo
 from perfadvisor.results.timing import Figures, Round
 
-#: A slow side takes fewer steps in a turn than a side that is this many times faster, once so
-#: many turns have shown that.
+#: A stack that is this many times slower than the other gets blocks with fewer steps, once this
+#: many blocks have shown it.
 UNEQUAL_BLOCKS, UNEQUAL_AFTER = 2.5, 3
 
 
 @dataclass
 class BenchmarkResult:
+    """The rounds of a benchmark, the speedup that they show, and each stack's figures."""
+
     rounds: list[Round]
     estimate: stats.Estimate
     reference: Figures
@@ -37,69 +43,72 @@ class BenchmarkResult:
     #: The candidate's weights went NaN or infinite while the reference's did not.
     diverged: bool = False
     seconds: float = 0.0
-    #: For each side and each of its ranks, the seconds in each phase.
+    #: For the reference and for the candidate: each rank's seconds in each phase.
     phases_by_rank: list[list[dict[str, float]]] = field(default_factory=list)
-    #: What the candidate's ranks last said of themselves.
+    #: The statuses of the candidate's ranks.
     statuses: list[Status] = field(default_factory=list)
-    #: The candidate's plugins, in the order that those statuses have them in.
+    #: The candidate's plugins, in the order in which those statuses list them.
     stack: list[PluginInfo] = field(default_factory=list)
-    #: For each pair, the reference's milliseconds in each phase less the candidate's.
+    #: For each pair, the milliseconds that the candidate saves in each phase of a step.
     phase_savings: list[dict[str, float]] = field(default_factory=list)
 
     @property
     def work_ratio(self) -> float | None:
-        """Of a candidate's step to a reference's, if the race was by tokens or samples."""
-        before = sum(each.reference_work or 0 for each in self.rounds)
-        return sum(each.candidate_work or 0 for each in self.rounds) / before if before else None
+        """The candidate's tokens or samples a step over the reference's, if those were compared."""
+        before = sum(round_.reference_work or 0 for round_ in self.rounds)
+        return (
+            sum(round_.candidate_work or 0 for round_ in self.rounds) / before if before else None
+        )
 
     @property
     def seconds_to_settle(self) -> float:
-        """How much longer it would have taken to settle an `unclear`."""
+        """About how much longer the benchmark would have needed to get a clear verdict."""
         return (stats.pairs_to_settle(self.estimate) / self.estimate.pairs - 1) * self.seconds
 
 
-def _figures(timed_workers: Sequence[TimedWorker], starts: Sequence[float]) -> Figures:
+def _figures(timed_workers: Sequence[TimedWorker], epoch_starts: Sequence[float]) -> Figures:
+    """Average one stack's workers, each of which has its epoch start spread over its steps."""
     phases: dict[str, float] = defaultdict(float)
     step_seconds = 0.0
-    for timed, start in zip(timed_workers, starts, strict=True):
-        share = timed.per_step(start)
-        step_seconds += (statistics.fmean(t.step_seconds for t in timed.blocks) + share) / len(
-            timed_workers
-        )
-        for block in timed.blocks:
+    for worker, start in zip(timed_workers, epoch_starts, strict=True):
+        share = worker.per_step(start)
+        step_seconds += (
+            statistics.fmean(block.step_seconds for block in worker.blocks) + share
+        ) / len(timed_workers)
+        for block in worker.blocks:
             for phase, seconds in block.phases.items():
                 phases[phase] += (
-                    1000 * seconds / block.steps / len(timed.blocks) / len(timed_workers)
+                    1000 * seconds / block.steps / len(worker.blocks) / len(timed_workers)
                 )
         if share:
             phases[EPOCH_START] += 1000 * share / len(timed_workers)
-    blocks = [block for timed in timed_workers for block in timed.blocks]
-    steps, scripts = (
-        sum(block.steps for block in blocks),
-        [timed.status.script for timed in timed_workers],
-    )
+    blocks = [block for worker in timed_workers for block in worker.blocks]
+    steps = sum(block.steps for block in blocks)
+    scripts = [worker.status.script for worker in timed_workers]
     return Figures(
         step_ms=1000 * step_seconds,
         samples_per_second=sum(block.samples for block in blocks) / steps / step_seconds or None,
         tokens_per_second=sum(block.tokens for block in blocks) / steps / step_seconds or None,
         phases_ms=phases,
-        peak_memory_bytes=max(s.memory_bytes for timed in timed_workers for s in timed.statuses),
+        peak_memory_bytes=max(
+            status.memory_bytes for worker in timed_workers for status in worker.statuses
+        ),
         page_faults_per_step=sum(block.page_faults for block in blocks) / steps,
-        warm_up_seconds=max(timed.warm_up_seconds for timed in timed_workers),
-        start_seconds=min((e.start_seconds for e in scripts if e), default=None),
-        epoch_start_ms=1000 * statistics.fmean(starts) or None,
+        warm_up_seconds=max(worker.warm_up_seconds for worker in timed_workers),
+        start_seconds=min((script.start_seconds for script in scripts if script), default=None),
+        epoch_start_ms=1000 * statistics.fmean(epoch_starts) or None,
         precision=timed_workers[0].status.precision,
     )
 
 
 def _phase_savings(pair: Sequence[TimedWorker]) -> dict[str, float]:
-    before, after = (_figures([timed], [0.0]).phases_ms or {} for timed in pair)
+    before, after = (_figures([worker], [0.0]).phases_ms or {} for worker in pair)
     return {name: ms - after.get(name, 0.0) for name, ms in before.items()}
 
 
 def _phases_by_rank(timed_workers: Sequence[TimedWorker]) -> list[dict[str, float]]:
     sums: list[dict[str, float]] = [defaultdict(float) for _ in timed_workers[0].statuses]
-    for block in (block for timed in timed_workers for block in timed.blocks):
+    for block in (block for worker in timed_workers for block in worker.blocks):
         for total, phases in zip(sums, block.phases_by_rank, strict=True):
             for phase, seconds in phases.items():
                 total[phase] += seconds
@@ -109,50 +118,64 @@ def _phases_by_rank(timed_workers: Sequence[TimedWorker]) -> list[dict[str, floa
 def block_sizes(
     pair: Sequence[TimedWorker], in_one_process: bool = False, rounds: Sequence[Round] = ()
 ) -> list[BlockSize]:
-    """Both sides take as many steps, unless each of one's turns so far has been far slower.
+    """Return each worker's block size. They match unless one has been far slower in every block.
 
-    Where one step in many does far more, as a rollout does, shorter turns would mostly miss it.
+    Equal blocks are safer: if one step in many does far more work, as with a rollout, shorter
+    blocks would mostly miss it.
     """
-    seen = [[block.step_seconds for block in timed.warm_up[1:] or timed.warm_up] for timed in pair]
-    times = [each[-1] for each in seen]
+    step_times = [
+        [block.step_seconds for block in worker.warm_up[1:] or worker.warm_up] for worker in pair
+    ]
+    typical = [history[-1] for history in step_times]
     if rounds:
-        seen = [[r.reference_ms / 1000 for r in rounds], [r.candidate_ms / 1000 for r in rounds]]
-        times = list(map(statistics.median, seen))
-    slower = seen[times.index(max(times))]
-    equal = len(slower) < UNEQUAL_AFTER or min(slower) < UNEQUAL_BLOCKS * min(times)
+        step_times = [
+            [round_.reference_ms / 1000 for round_ in rounds],
+            [round_.candidate_ms / 1000 for round_ in rounds],
+        ]
+        typical = list(map(statistics.median, step_times))
+    slower = step_times[typical.index(max(typical))]
+    same_steps = len(slower) < UNEQUAL_AFTER or min(slower) < UNEQUAL_BLOCKS * min(typical)
     sizes = []
-    for timed, seconds in zip(pair, times, strict=True):
-        loading = max(each.warm_up[-1].loader_share for each in (pair if equal else [timed]))
-        status, step_seconds = timed.status, statistics.fmean(times) if equal else seconds
+    for worker, seconds in zip(pair, typical, strict=True):
+        loading = max(
+            other.warm_up[-1].loader_share for other in (pair if same_steps else [worker])
+        )
+        status, step_seconds = worker.status, statistics.fmean(typical) if same_steps else seconds
         size = block_size_for(
             status.device, step_seconds, status.loader_workers, loading, in_one_process
         )
-        if timed.timeouts.empties_queues and status.loader_workers:
-            size = prefetch_bias.from_an_empty_queue(timed, seconds)
-        sizes.append(timed.shortened(size))
-    most = max(size.steps for size in sizes)
-    return [replace(p, steps=most) if equal and most % p.steps == 0 else p for p in sizes]
+        if worker.timeouts.empties_queues and status.loader_workers:
+            size = prefetch_bias.from_an_empty_queue(worker, seconds)
+        sizes.append(worker.shortened(size))
+    max_steps = max(size.steps for size in sizes)
+    return [
+        replace(size, steps=max_steps) if same_steps and max_steps % size.steps == 0 else size
+        for size in sizes
+    ]
 
 
 def is_hopeless(pair: Sequence[TimedWorker]) -> bool:
-    """Far slower, and so slow that one more round would try the user's patience."""
+    """Whether the candidate is so slow that another round would only waste the user's time."""
     best = min(block.step_seconds for block in (*pair[1].blocks, pair[1].warm_up[-1]))
     return best > max(1.0, 5 * max(block.step_seconds for block in pair[0].blocks))
 
 
 class PrefetchBias(Exception):
-    """The rounds so far owe their gain to the loader's queue. Later ones will empty it first."""
+    """The gain so far is prefetch bias. The benchmark restarts, and empties the loader's queue."""
 
 
 @dataclass
 class ABBenchmark(abc.ABC):
+    """Times pairs of workers until the stopping rule is met."""
+
     timeouts: Timeouts
     monitor: Monitor
     on_estimate: Callable[[stats.Estimate], None]
+    #: Whether one process runs both stacks.
     switches: ClassVar[bool] = False
 
     def run(self, budget: Budget) -> BenchmarkResult:
-        """Unless the budget is strict, it takes longer if three pairs need that."""
+        """Run the benchmark. It may overrun a budget that is not strict, to get enough pairs."""
         try:
             return self._run(budget)
         except PrefetchBias:
@@ -161,12 +184,12 @@ class ABBenchmark(abc.ABC):
     def _run(self, budget: Budget) -> BenchmarkResult:
         began = time.monotonic()
         self._deadline = began + budget.left()
-        self._has_tried_loader = self.timeouts.empties_queues
-        #: What one more pair would take.
-        self._least_seconds = 0.0
+        self._has_checked_prefetch_bias = self.timeouts.empties_queues
+        #: The least that one more pair would take.
+        self._next_pair_seconds = 0.0
         self._pairs: list[list[TimedWorker]] = []
         self._rounds: list[Round] = []
-        starts: list[list[float]] = []
+        epoch_starts: list[list[float]] = []
         mark = self.monitor.mark()
         action, is_extended = Action.CONTINUE, False
         while action is Action.CONTINUE:
@@ -180,38 +203,39 @@ class ABBenchmark(abc.ABC):
                 if self._pairs:
                     break
                 raise
-            starts.append(self._epoch_starts(pair))
-            self._record(pair, orders, list(map(TimedWorker.per_step, pair, starts[-1])))
-            found = stats.estimate(self._rounds, self.switches)
-            # Beside a hog, one process of a pair can stall for as long as it lives.
+            epoch_starts.append(self._epoch_starts(pair))
+            self._record(pair, orders, list(map(TimedWorker.per_step, pair, epoch_starts[-1])))
+            estimate = stats.estimate(self._rounds, self.switches)
+            # On a busy machine, one process of a pair can be slow for its whole life, which would
+            # look like an obvious effect.
             if self.monitor.busy_share(mark) > 2 * BUSY_SHARE and not is_hopeless(pair):
-                found = replace(found, is_obvious=False)
-            self.on_estimate(found)
+                estimate = replace(estimate, is_obvious=False)
+            self.on_estimate(estimate)
             time_left = TimeLeft(
-                self._deadline - time.monotonic(), self._least_seconds, is_extended
+                self._deadline - time.monotonic(), self._next_pair_seconds, is_extended
             )
-            action = next_action(found, time_left, budget)
+            action = next_action(estimate, time_left, budget)
             if action is Action.EXTEND:
                 self._deadline += extension_seconds(budget)
                 action, is_extended = Action.CONTINUE, True
         if action is Action.STOP_AT_DEADLINE:
             final = stats.estimate(self._rounds, self.switches, is_final=True)
-            found = replace(found, half_width=final.half_width)
-        return self.sum_up(found, starts, began)
+            estimate = replace(estimate, half_width=final.half_width)
+        return self._summarize(estimate, epoch_starts, began)
 
-    def sum_up(
-        self, found: stats.Estimate, starts: list[list[float]], began: float
+    def _summarize(
+        self, estimate: stats.Estimate, epoch_starts: list[list[float]], began: float
     ) -> BenchmarkResult:
         references, candidates = zip(*self._pairs, strict=True)
         return BenchmarkResult(
             self._rounds,
-            found,
-            _figures(references, [start[0] for start in starts]),
-            _figures(candidates, [start[1] for start in starts]),
+            estimate,
+            _figures(references, [start[0] for start in epoch_starts]),
+            _figures(candidates, [start[1] for start in epoch_starts]),
             diverged=any(r.status.finite and not c.status.finite for r, c in self._pairs),
             seconds=time.monotonic() - began,
             phases_by_rank=[_phases_by_rank(references), _phases_by_rank(candidates)],
-            # Switched, the first warm-up is the one that found every cache cold.
+            # In one process, only the first warm-up found every cache cold.
             statuses=candidates[0 if self.switches else -1].statuses,
             stack=candidates[-1].stack or candidates[-1].worker.stack,
             phase_savings=list(map(_phase_savings, self._pairs)),
@@ -219,34 +243,53 @@ class ABBenchmark(abc.ABC):
 
     @abc.abstractmethod
     def _next_pair(self) -> tuple[list[TimedWorker], list[bool]]:
-        """Its sides with their turns, and for each round whether the candidate went first."""
+        """Time one more pair.
 
-    def _try_loader(self, candidate: TimedWorker, references: Sequence[TimedWorker]) -> None:
-        """Once in a race, when the candidate looks faster. Its worker must still be there."""
-        before = statistics.fmean(t.step_seconds for timed in references for t in timed.blocks)
+        Returns its reference and candidate workers, and for each round whether the candidate went
+        first.
+        """
+
+    def _check_prefetch_bias(
+        self, candidate: TimedWorker, references: Sequence[TimedWorker]
+    ) -> None:
+        """Raise `PrefetchBias` if the candidate only looks faster because of the loader's queue.
+
+        The test runs once in a benchmark, and needs the candidate's worker to be alive.
+        """
+        before = statistics.fmean(
+            block.step_seconds for worker in references for block in worker.blocks
+        )
         speedup = before / statistics.fmean(block.step_seconds for block in candidate.blocks)
-        for timed, sign in ((candidate, 1), *((each, -1 / len(references)) for each in references)):
-            speedup *= statistics.fmean(work or 1 for work in self.work_of([timed])[0]) ** sign
-        if self._has_tried_loader or math.log(speedup) < stats.THRESHOLD:
+        for worker, exponent in (
+            (candidate, 1),
+            *((reference, -1 / len(references)) for reference in references),
+        ):
+            speedup *= (
+                statistics.fmean(work or 1 for work in self._work_per_step([worker])[0]) ** exponent
+            )
+        if self._has_checked_prefetch_bias or math.log(speedup) < stats.THRESHOLD:
             return
         if prefetch_bias.has_prefetch_bias(
             candidate, speedup, self._epoch_starts([candidate] * 2)[0]
         ):
             self.timeouts.empties_queues = True
             raise PrefetchBias
-        self._has_tried_loader = True
+        self._has_checked_prefetch_bias = True
 
     def _epoch_starts(self, pair: Sequence[TimedWorker]) -> list[float]:
-        """Each side's loader start-up: from later epochs if both had one, else the first's."""
-        first = not all(timed.epoch_start(first=False) for timed in pair)
-        return [timed.epoch_start(first) or 0.0 for timed in pair]
+        """Return each loader's start-up time, from later epochs if both workers had any."""
+        first = not all(worker.epoch_start(first=False) for worker in pair)
+        return [worker.epoch_start(first) or 0.0 for worker in pair]
 
-    def work_of(self, pair: Sequence[TimedWorker]) -> list[list[float | None]]:
-        """For each side and turn, what a step's time is to be divided by."""
-        return [[None] * len(timed.blocks) for timed in pair]
+    def _work_per_step(self, pair: Sequence[TimedWorker]) -> list[list[float | None]]:
+        """Return the tokens or samples a step in each worker's blocks, or None to compare steps."""
+        return [[None] * len(worker.blocks) for worker in pair]
 
     def _record(self, pair: list[TimedWorker], orders: list[bool], shares: list[float]) -> None:
-        blocks = zip(orders, pair[0].blocks, pair[1].blocks, *self.work_of(pair), strict=False)
+        """Store the pair's rounds. `shares` are each worker's epoch start per step."""
+        blocks = zip(
+            orders, pair[0].blocks, pair[1].blocks, *self._work_per_step(pair), strict=False
+        )
         self._rounds += (
             Round(
                 pair=len(self._pairs),
@@ -262,11 +305,11 @@ class ABBenchmark(abc.ABC):
         )
         self._pairs.append(pair)
 
-    def _play_round(
+    def _run_round(
         self, pair: Sequence[TimedWorker], sizes: Sequence[BlockSize], orders: list[bool]
     ) -> None:
-        """Adds to `orders` whether the candidate went first."""
-        # Random, but balanced in each two rounds, so that going first favours neither.
+        """Time one block of each worker. Append to `orders` whether the candidate went first."""
+        # The order is random but balanced over every two rounds, so going first favours neither.
         orders.append(not orders[-1] if len(orders) % 2 else random.random() < 0.5)
         for index in (1, 0) if orders[-1] else (0, 1):
             pair[index].run_block(sizes[index], measured=True)

@@ -1,4 +1,4 @@
-"""A race in fresh pairs of workers, each of which has a luck of its own."""
+"""Benchmarks in fresh pairs of processes, so the interval covers the variance between processes."""
 
 import contextlib
 import math
@@ -14,19 +14,19 @@ from perfadvisor.measure.timed_worker import TimedWorker
 from perfadvisor.process.worker import Worker
 
 MIN_ROUNDS = 2
-#: Rounds for each pair, as a share of the time that the pair took to start. More pairs see more
-#: of the processes' luck; more rounds see less noise.
+#: A pair is timed for this share of the time that it took to start. More pairs sample more of the
+#: variance between processes, and more rounds average out more noise.
 MEASURE_PER_START = 0.6
 ROUNDS_WANTED = 6
 SECONDS_WANTED = 0.8
-#: An epoch that is this short is one turn, since its loader's pace differs from batch to batch.
+#: A shorter epoch is timed as one block, since its loader's pace differs from batch to batch.
 EPOCH_BLOCK_SECONDS = 3.0
 
 StartWorker = Callable[[], Worker]
 
 
-def _fewest_rounds(round_seconds: float) -> int:
-    """So that one pair can settle a large gain. Half of a round may be its lead-in."""
+def _min_rounds(round_seconds: float) -> int:
+    """Return the rounds that let one pair prove a large gain. Half of a round may be lead-in."""
     return max(
         MIN_ROUNDS, min(stats.OBVIOUS_ROUNDS, math.ceil(stats.OBVIOUS_MS / 500 / round_seconds))
     )
@@ -34,6 +34,8 @@ def _fewest_rounds(round_seconds: float) -> int:
 
 @dataclass
 class CrossProcessBenchmark(ABBenchmark):
+    """An A/B benchmark that starts a new baseline worker and candidate worker for every pair."""
+
     start_reference: StartWorker
     start_candidate: StartWorker
     #: Whole runs alternate, because two workers do not fit in memory.
@@ -41,19 +43,21 @@ class CrossProcessBenchmark(ABBenchmark):
     #: The second worker starts when the first is ready, so that neither autotunes under load.
     staggered: bool = False
     on_pair: Callable[[int], None] = lambda number: None
-    #: The sides' batches differ, so it is tokens or samples a second that are compared.
+    #: The two have different batches, so tokens or samples a second are compared, not step times.
     by_work: bool = False
-    #: Both sides take the same steps in every turn, so that each round compares the same batches.
-    in_step: bool = False
+    #: Both workers take the same steps in every block, so that a round compares the same batches.
+    lockstep: bool = False
 
-    def work_of(self, pair: Sequence[TimedWorker]) -> list[list[float | None]]:
-        for unit in ("tokens", "samples") if self.by_work else ():
+    def _work_per_step(self, pair: Sequence[TimedWorker]) -> list[list[float | None]]:
+        if not self.by_work:
+            return super()._work_per_step(pair)
+        for unit in ("tokens", "samples"):
             counts = [
-                [getattr(block, unit) / block.steps for block in timed.blocks] for timed in pair
+                [getattr(block, unit) / block.steps for block in worker.blocks] for worker in pair
             ]
             if all(map(all, counts)):
                 return counts
-        return super().work_of(pair)
+        return super()._work_per_step(pair)
 
     def _next_pair(self) -> tuple[list[TimedWorker], list[bool]]:
         self.on_pair(len(self._pairs) + 1)
@@ -61,24 +65,29 @@ class CrossProcessBenchmark(ABBenchmark):
         return self._alternate_runs() if self.one_at_a_time else self._alternate_blocks()
 
     def _measuring_seconds(self, start_seconds: float, round_seconds: float) -> float:
-        """Divide what is left evenly among as many pairs as fit, and at least three in all."""
+        """Return how long to time this pair, and update the forecast of the next pair's cost.
+
+        The remaining time is split evenly among as many pairs as fit, and at least `MIN_PAIRS` in
+        all.
+        """
         wanted = max(
             MEASURE_PER_START * start_seconds, ROUNDS_WANTED * round_seconds, SECONDS_WANTED
         )
-        self._least_seconds = start_seconds + max(
-            wanted / 3, _fewest_rounds(round_seconds) * round_seconds
+        self._next_pair_seconds = start_seconds + max(
+            wanted / 3, _min_rounds(round_seconds) * round_seconds
         )
         left = self._deadline - time.monotonic() + start_seconds
         pairs = max(1, stats.MIN_PAIRS - len(self._pairs), round(left / (start_seconds + wanted)))
         pairs = max(
-            1, min(pairs, int(left / self._least_seconds)), stats.MIN_PAIRS - len(self._pairs)
+            1, min(pairs, int(left / self._next_pair_seconds)), stats.MIN_PAIRS - len(self._pairs)
         )
-        return min((1 if self.in_step else 2) * wanted, left / pairs - 1.05 * start_seconds)
+        return min((1 if self.lockstep else 2) * wanted, left / pairs - 1.05 * start_seconds)
 
     def _alternate_blocks(self) -> tuple[list[TimedWorker], list[bool]]:
+        """Run a pair whose two workers are alive together and alternate short blocks."""
         began = time.monotonic()
         with contextlib.ExitStack() as workers:
-            # Neither side is always the first to start or to warm up.
+            # Neither worker is always the first to start or to warm up.
             order = random.sample((0, 1), 2)
             timed_workers = {}
             for index in order:
@@ -86,38 +95,45 @@ class CrossProcessBenchmark(ABBenchmark):
                 timed_workers[index] = TimedWorker(workers.enter_context(start()), self.timeouts)
                 if self.staggered:
                     timed_workers[index].wait_until_ready()
-            for timed in timed_workers.values():
-                if not timed.statuses:
-                    timed.wait_until_ready()
+            for timed_worker in timed_workers.values():
+                if not timed_worker.statuses:
+                    timed_worker.wait_until_ready()
             pair = [timed_workers[0], timed_workers[1]]
-            while cold := [timed for timed in timed_workers.values() if not timed.is_warm]:
-                size = max((timed.warm_up_size() for timed in cold), key=lambda each: each.steps)
-                for timed in timed_workers.values() if self.in_step else cold:
-                    timed.run_block(size if self.in_step else timed.warm_up_size())
-            with self.monitor.during([timed.worker for timed in pair]):
-                orders = self._play_rounds(pair, time.monotonic() - began)
+            while cold := [
+                timed_worker for timed_worker in timed_workers.values() if not timed_worker.is_warm
+            ]:
+                size = max(
+                    (timed_worker.warm_up_size() for timed_worker in cold),
+                    key=lambda size: size.steps,
+                )
+                for timed_worker in timed_workers.values() if self.lockstep else cold:
+                    timed_worker.run_block(size if self.lockstep else timed_worker.warm_up_size())
+            with self.monitor.during([timed_worker.worker for timed_worker in pair]):
+                orders = self._run_rounds(pair, time.monotonic() - began)
             if pair[1].blocks[0].steps != pair[1].status.steps_per_epoch:
-                self._try_loader(pair[1], pair[:1])
+                self._check_prefetch_bias(pair[1], pair[:1])
             return pair, orders
 
     @staticmethod
     def _whole_epoch(pair: list[TimedWorker]) -> BlockSize | None:
+        """Return a block of one whole epoch, if epochs are short and the loader has workers."""
         epoch = pair[0].status.steps_per_epoch
-        if not (epoch and any(timed.status.loader_workers for timed in pair)):
+        if not (epoch and any(worker.status.loader_workers for worker in pair)):
             return None
         is_short = (
             epoch * min(block.step_seconds for block in pair[0].warm_up) < EPOCH_BLOCK_SECONDS
         )
-        has_room = all(timed.has_room_for(BlockSize(MIN_ROUNDS * epoch)) for timed in pair)
+        has_room = all(worker.has_room_for(BlockSize(MIN_ROUNDS * epoch)) for worker in pair)
         return BlockSize(epoch) if is_short and has_room else None
 
-    def _play_rounds(self, pair: list[TimedWorker], start_seconds: float) -> list[bool]:
+    def _run_rounds(self, pair: list[TimedWorker], start_seconds: float) -> list[bool]:
         sizes = block_sizes(pair, rounds=self._rounds)
-        if self.in_step:
-            steps, lead_in = (max(getattr(p, name) for p in sizes) for name in ("steps", "lead_in"))
+        if self.lockstep:
+            steps = max(size.steps for size in sizes)
+            lead_in = max(size.lead_in for size in sizes)
             epoch = self._whole_epoch(pair)
-            sizes = [epoch or replace(each, steps=steps, lead_in=lead_in) for each in sizes]
-        last = [timed.warm_up[-1] for timed in pair]
+            sizes = [epoch or replace(size, steps=steps, lead_in=lead_in) for size in sizes]
+        last = [worker.warm_up[-1] for worker in pair]
         round_seconds = sum(
             (size.steps + size.lead_in) * block.step_seconds
             for size, block in zip(sizes, last, strict=True)
@@ -125,48 +141,47 @@ class CrossProcessBenchmark(ABBenchmark):
         until = time.monotonic() + self._measuring_seconds(start_seconds, round_seconds)
         orders: list[bool] = []
         while (
-            len(orders) < _fewest_rounds(round_seconds)
-            or time.monotonic() + round_seconds / 2 < until
+            len(orders) < _min_rounds(round_seconds) or time.monotonic() + round_seconds / 2 < until
         ):
             if orders and not all(map(TimedWorker.has_room_for, pair, sizes)):
                 break  # the script is about to end: the next pair starts it again
-            self._play_round(pair, sizes, orders)
+            self._run_round(pair, sizes, orders)
             if is_hopeless(pair):
                 break
-        for timed in pair:
-            timed.refresh_status()
+        for worker in pair:
+            worker.refresh_status()
         return orders
 
     def _alternate_runs(self) -> tuple[list[TimedWorker], list[bool]]:
+        """Run a pair whose second worker starts only after the first has ended."""
         candidate_first = bool(len(self._pairs) % 2)
         timed_workers = {}
         rounds = 0
         for index in (1, 0) if candidate_first else (0, 1):
             began = time.monotonic()
             with (self.start_reference, self.start_candidate)[index]() as worker:
-                timed = timed_workers[index] = TimedWorker(worker, self.timeouts)
-                if self.in_step and rounds:  # the very steps that the other side took
-                    timed.wait_until_ready()
-                    for each in timed_workers[1 - index].warm_up:
-                        timed.run_block(BlockSize(each.steps))
+                timed_worker = timed_workers[index] = TimedWorker(worker, self.timeouts)
+                # The second worker warms up on exactly the steps that the first one took.
+                if self.lockstep and rounds:
+                    timed_worker.wait_until_ready()
+                    for block in timed_workers[1 - index].warm_up:
+                        timed_worker.run_block(BlockSize(block.steps))
                 else:
-                    timed.warm_up_alone()
-                    [size] = block_sizes([timed])
-                block_seconds = (size.steps + size.lead_in) * timed.warm_up[-1].step_seconds
+                    timed_worker.warm_up_alone()
+                    [size] = block_sizes([timed_worker])
+                block_seconds = (size.steps + size.lead_in) * timed_worker.warm_up[-1].step_seconds
                 if not rounds:
                     start_seconds = time.monotonic() - began
-                    self._deadline -= start_seconds  # the other side has yet to start
+                    self._deadline -= start_seconds  # the second worker has yet to start
                     seconds = self._measuring_seconds(2 * start_seconds, 2 * block_seconds)
                     self._deadline += start_seconds
-                    rounds = max(
-                        _fewest_rounds(2 * block_seconds), int(seconds / 2 / block_seconds)
-                    )
+                    rounds = max(_min_rounds(2 * block_seconds), int(seconds / 2 / block_seconds))
                 with self.monitor.during([worker]):
-                    while len(timed.blocks) < rounds and (
-                        not timed.blocks or timed.has_room_for(size)
+                    while len(timed_worker.blocks) < rounds and (
+                        not timed_worker.blocks or timed_worker.has_room_for(size)
                     ):
-                        timed.run_block(size, measured=True)
-                timed.refresh_status()
+                        timed_worker.run_block(size, measured=True)
+                timed_worker.refresh_status()
                 if index and not candidate_first:
-                    self._try_loader(timed, [timed_workers[0]])
+                    self._check_prefetch_bias(timed_worker, [timed_workers[0]])
         return [timed_workers[0], timed_workers[1]], [candidate_first] * rounds

@@ -1,6 +1,7 @@
-"""Races two stacks inside one running process, which switches between them from turn to turn.
+"""Benchmarks two stacks inside one running process, which switches between them for each block.
 
-That needs no start and one copy of the model, and the process's luck is the same on both sides.
+This needs no worker starts and only one copy of the model, and the variance between processes
+cancels out.
 """
 
 import dataclasses
@@ -23,148 +24,169 @@ from perfadvisor.measure.timeouts import Timeouts
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
 from perfadvisor.results.plugin_info import PluginInfo
 
-#: A block is an even number of rounds, and lasts at least this long.
+#: A group has an even number of rounds, and lasts at least this long.
 GROUP_SECONDS = 0.25
-#: In a shorter script, most of the steps would go on warming both sides up again.
-FEWEST_STEPS = 200
+#: A script with fewer steps would spend most of them on warming both stacks up after each restart.
+MIN_IN_PROCESS_STEPS = 200
 
 
 class ReusableWorker:
-    """The one worker that stays, frozen, from one such race to the next."""
+    """Keeps one worker, frozen, from one in-process benchmark to the next."""
 
     def __init__(self, start: Callable[[Sequence[PluginInfo]], Worker], timeouts: Timeouts) -> None:
         self._start, self._timeouts = start, timeouts
-        self.timed: TimedWorker | None = None
+        self.current: TimedWorker | None = None
         self._fixed: list[PluginInfo] = []
-        #: From the fork, or the command's start, to the end of the first step.
+        #: The time from the fork, or the command's start, to the end of the first step.
         self.start_seconds = 0.0
 
     def open(self, fixed: Sequence[PluginInfo], seconds: float | None = None) -> TimedWorker:
-        if self.timed is None or self._fixed != list(fixed):
+        """Return the worker. It is started anew unless it was started with the `fixed` plugins."""
+        if self.current is None or self._fixed != list(fixed):
             self.close()
-            self.timed, self._fixed = TimedWorker(self._start(fixed), self._timeouts), list(fixed)
+            self.current, self._fixed = TimedWorker(self._start(fixed), self._timeouts), list(fixed)
             began = time.monotonic()
             try:
-                self.timed.wait_until_ready(seconds)
-                if not self.timed.steps_taken:
-                    self.timed.run_block(BlockSize(1))
+                self.current.wait_until_ready(seconds)
+                if not self.current.steps_taken:
+                    self.current.run_block(BlockSize(1))
             except BaseException:
                 self.close()
                 raise
             self.start_seconds = time.monotonic() - began
-        return self.timed
+        return self.current
 
     def close(self) -> None:
-        if self.timed:
-            self.timed.worker.close()
-        self.timed = None
+        if self.current:
+            self.current.worker.close()
+        self.current = None
 
 
-def _is_warm_enough(timed: TimedWorker) -> bool:
-    """A long step on a CPU has little to warm, and each turn after a switch has a lead-in."""
-    is_simple = timed.status.device == "cpu" and not timed.timeouts.may_compile(timed.stack or [])
-    return is_simple and bool(timed.warm_up) and timed.warm_up[0].seconds > GROUP_SECONDS
+def _is_warm_enough(worker: TimedWorker) -> bool:
+    """Whether one long CPU step has been run, which is enough if nothing compiles.
+
+    Such a step has little to warm up, and every block after a switch has a lead-in anyway.
+    """
+    is_simple = worker.status.device == "cpu" and not worker.timeouts.may_compile(
+        worker.stack or []
+    )
+    return is_simple and bool(worker.warm_up) and worker.warm_up[0].seconds > GROUP_SECONDS
 
 
 class InProcessBenchmark(ABBenchmark):
+    """An A/B benchmark in one process. A group of rounds takes the place of a pair of processes."""
+
     switches: ClassVar[bool] = True
 
     def __init__(
         self,
-        idle: ReusableWorker,
+        reusable: ReusableWorker,
         fixed: list[PluginInfo],
         stacks: Sequence[list[PluginInfo]],
         timeouts: Timeouts,
         monitor: Monitor,
         on_estimate: Callable[[Estimate], None],
     ) -> None:
-        """Both `stacks` start with the `fixed` plugins; the rest of each can be switched."""
-        self._idle, self._fixed, self._stacks = idle, fixed, stacks
+        """Both `stacks` begin with the `fixed` plugins. The rest of each can be switched."""
+        self._reusable, self._fixed, self._stacks = reusable, fixed, stacks
         super().__init__(timeouts, monitor, on_estimate)
         self._warm: list[TimedWorker] = []
         self._group_steps = 0
 
     def outcome(self, budget: Budget) -> BenchmarkResult | None:
-        """None if only fresh processes can tell: they also find out whose fault a failure is."""
+        """Run the benchmark, or return None if it has to be done in fresh processes.
+
+        That is so after any failure, since only separate processes show which stack caused it.
+        """
         try:
             outcome = self.run(budget)
             if self._is_finite():
                 return outcome
         except (WorkerFailed, _TooShort):
             pass
-        self._idle.close()
+        self._reusable.close()
         return None
 
     def _is_finite(self) -> bool:
-        """The sides share their weights, so there is no telling which of them broke those."""
-        timed = dataclasses.replace(self._warm[1])
-        timed.refresh_status()
-        return timed.status.finite
+        """Whether the weights are finite. Both stacks share them, so either may be at fault."""
+        worker = dataclasses.replace(self._warm[1])
+        worker.refresh_status()
+        return worker.status.finite
 
-    def sum_up(self, found: Estimate, starts: list[list[float]], began: float) -> BenchmarkResult:
-        if not self._warm:  # it ended, and there was no time to start it again
+    def _summarize(
+        self, estimate: Estimate, starts: list[list[float]], began: float
+    ) -> BenchmarkResult:
+        if not self._warm:  # the script ended, and there was no time to start it again
             raise OutOfTime
         references, candidates = zip(*self._pairs, strict=True)
-        blocks = [block for timed in candidates for block in timed.blocks]
-        self._try_loader(dataclasses.replace(self._warm[1], blocks=blocks), references)
-        return super().sum_up(found, starts, began)
+        blocks = [block for worker in candidates for block in worker.blocks]
+        self._check_prefetch_bias(dataclasses.replace(self._warm[1], blocks=blocks), references)
+        return super()._summarize(estimate, starts, began)
 
     def _epoch_starts(self, pair: Sequence[TimedWorker]) -> list[float]:
         return [self._epoch_start] * 2
 
     def _warm_up(self) -> None:
-        if self.timeouts.step_limit < FEWEST_STEPS:
+        if self.timeouts.step_limit < MIN_IN_PROCESS_STEPS:
             raise _TooShort
-        first = self._idle.open(self._fixed)
+        first = self._reusable.open(self._fixed)
         self._epoch_start = first.epoch_start(first=True) or 0.0
         blank = TimedWorker(
             first.worker, self.timeouts, statuses=first.statuses, fixed=len(self._fixed)
         )
         self._warm = [
-            dataclasses.replace(blank, stack=s, warm_up=[], one_offs=[]) for s in self._stacks
+            dataclasses.replace(blank, stack=stack, warm_up=[], one_offs=[])
+            for stack in self._stacks
         ]
-        for timed in self._warm:
-            timed.switch(forget_peak=True)
-            while not (timed.is_warm or _is_warm_enough(timed)):
-                timed.warm_up_once()
-            timed.refresh_status()
+        for timed_worker in self._warm:
+            timed_worker.switch(forget_peak=True)
+            while not (timed_worker.is_warm or _is_warm_enough(timed_worker)):
+                timed_worker.warm_up_once()
+            timed_worker.refresh_status()
 
     def _next_pair(self) -> tuple[list[TimedWorker], list[bool]]:
-        timed = self._idle.timed
-        needed = max(FEWEST_STEPS // 4, 2 * self._group_steps)
-        if timed and timed.worker.steps_taken + needed > self.timeouts.step_limit:
-            self._idle.close()
+        timed_worker = self._reusable.current
+        needed_steps = max(MIN_IN_PROCESS_STEPS // 4, 2 * self._group_steps)
+        if (
+            timed_worker
+            and timed_worker.worker.steps_taken + needed_steps > self.timeouts.step_limit
+        ):
+            self._reusable.close()
             self._warm = []
         try:
             if not self._warm:
                 began = time.monotonic()
                 self._warm_up()
-                if any(plugin.slow_start for plugin in self._stacks[1]):  # which is planned apart
-                    compiling = time.monotonic() - began
-                    # Its check will compile again, and must still fit in the command's budget.
-                    latest = self.timeouts.deadline - 1.5 * compiling
-                    self._deadline = min(self._deadline + compiling, latest)
+                # Compiling is budgeted separately, so it extends the benchmark's deadline.
+                if any(plugin.slow_start for plugin in self._stacks[1]):
+                    compile_seconds = time.monotonic() - began
+                    # The numerics check will compile again, and must still fit in the budget.
+                    latest = self.timeouts.deadline - 1.5 * compile_seconds
+                    self._deadline = min(self._deadline + compile_seconds, latest)
             return self._run_group()
-        except WorkerFailed:  # if the script only came to its end, it is started again
-            self._idle.close()
+        except WorkerFailed:  # the caller tries again if the script only reached its end
+            self._reusable.close()
             self._warm = []
             raise
 
     def _run_group(self) -> tuple[list[TimedWorker], list[bool]]:
         began = time.monotonic()
-        pair = [dataclasses.replace(timed, blocks=[]) for timed in self._warm]
+        pair = [dataclasses.replace(timed_worker, blocks=[]) for timed_worker in self._warm]
         sizes = block_sizes(pair, in_one_process=True, rounds=self._rounds)
         orders: list[bool] = []
         with self.monitor.during([pair[0].worker]):
             while not orders or len(orders) % 2 or time.monotonic() < began + GROUP_SECONDS:
-                self._play_round(pair, sizes, orders)
+                self._run_round(pair, sizes, orders)
                 if is_hopeless(pair):
                     break
-        self._group_steps = sum(block.steps for timed in pair for block in timed.blocks)
-        seconds = sum(block.seconds for timed in pair for block in timed.blocks)
-        self._least_seconds = min(seconds, self._least_seconds or seconds)  # not that of a stall
+        self._group_steps = sum(
+            block.steps for timed_worker in pair for block in timed_worker.blocks
+        )
+        seconds = sum(block.seconds for timed_worker in pair for block in timed_worker.blocks)
+        # The quickest group predicts the next one, since a slower one may have stalled.
+        self._next_pair_seconds = min(seconds, self._next_pair_seconds or seconds)
         return pair, orders
 
 
 class _TooShort(Exception):
-    pass
+    """The script has too few steps for an in-process benchmark."""

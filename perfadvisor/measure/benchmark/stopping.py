@@ -11,7 +11,7 @@ from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.stats import (
     MAX_PROCESS_GAP,
     MIN_PAIRS,
-    SMALL,
+    NO_CHANGE_LIMIT,
     SURE_WIDTH,
     THRESHOLD,
     TRIM_FROM_PAIRS,
@@ -69,7 +69,7 @@ def is_clear(estimate: Estimate) -> bool:
     """Whether there is a gain beyond doubt, or more pairs could not show one."""
     is_a_gain = estimate.log_speedup - CLEAR_WIDTHS * estimate.half_width > THRESHOLD
     most = estimate.log_speedup + estimate.half_width
-    is_none = most < THRESHOLD or (most < SMALL and estimate.log_speedup < THRESHOLD)
+    is_none = most < THRESHOLD or (most < NO_CHANGE_LIMIT and estimate.log_speedup < THRESHOLD)
     return (estimate.pairs >= MIN_PAIRS or estimate.is_obvious) and (is_a_gain or is_none)
 
 

@@ -1,1 +1,1 @@
-"""What a ladder tries, keeps and recommends, and how it spends its time."""
+"""Decides what a ladder tries, keeps and recommends, and how it spends its time."""

@@ -26,13 +26,13 @@ def _blamed(plugin: PluginInfo, failure: WorkerFailed, save_log: SaveLog) -> Run
 
 
 def failed_rung(plugin: PluginInfo, failure: WorkerFailed, save_log: SaveLog) -> Rung:
-    if any(each.name == plugin.name for each in failure.stack):
+    if any(other.name == plugin.name for other in failure.stack):
         return _blamed(plugin, failure, save_log)
     return _failed(plugin, f"the stack below it failed: {failure}", failure.output, save_log)
 
 
 def untried_rung(plugin: PluginInfo, discovery: Discovery, save_log: SaveLog) -> Rung:
-    """The rung of an optimization that the discovery run has shown to need no trial."""
+    """Return the rung of an optimization that the discovery run has shown to need no trial."""
     if plugin.error:
         return _failed(plugin, plugin.error, plugin.traceback, save_log)
     if failure := discovery.failures.get(plugin.name):
@@ -63,7 +63,7 @@ def check_plugin(
 
 
 def rejected_rung(plugin: PluginInfo, checked: Checked) -> Rung | None:
-    """The rung of an optimization that did not pass its check, or None if it passed."""
+    """Return the rung of an optimization that did not pass its check, or None if it passed."""
     judgement = checked.judgement
     rung = Rung(
         name=plugin.name, verdict="unavailable", choice=plugin.choice, numerics=judgement.answer

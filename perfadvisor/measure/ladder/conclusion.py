@@ -1,8 +1,7 @@
-"""A ladder's ending: the whole stack's check, its total, and what is recommended."""
+"""Ends a ladder: checks the whole stack, measures its total, and picks what to recommend."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from perfadvisor.measure import stats
 from perfadvisor.measure.benchmark.ab_benchmark import BenchmarkResult
@@ -21,6 +20,8 @@ Compare = Callable[[list[PluginInfo], Budget], BenchmarkResult]
 
 @dataclass
 class Conclusion:
+    """Writes the total and the recommendation into the ladder's result."""
+
     scheduler: Scheduler
     keep_all: bool
     each: bool
@@ -33,10 +34,14 @@ class Conclusion:
         self.result = self.state.result
 
     def _finalists(self) -> list[PluginInfo]:
+        """Return the stack whose total is to be measured."""
         return self.state.kept() if self.keep_all else self.state.winners(is_promising)
 
     def check_together(self) -> None:
-        """Rungs that pass alone can still be wrong together: drop the one that breaks the stack."""
+        """Check the whole stack, and drop rungs that break it, since they were only checked alone.
+
+        The culprit is the last rung of the shortest prefix that still fails.
+        """
         while len(kept := self._finalists()) > 1:
             self.runner.on_activity("checking the numerics of the whole stack")
             self.result.total_numerics = None
@@ -68,14 +73,16 @@ class Conclusion:
         self, plugin: PluginInfo, verdict: str, cause: str, below: Sequence[PluginInfo]
     ) -> None:
         rung = self.state.rung_of(plugin)
-        self.state.drop(plugin, f"together with {', '.join(c.name for c in below)}: {cause}")
+        self.state.drop(
+            plugin, f"together with {', '.join(other.name for other in below)}: {cause}"
+        )
         if verdict == "failed":
             rung.verdict = "failed"
         else:
             rung.verdict, rung.numerics = "changes_results", "differs"
 
     def recommend_so_far(self) -> None:
-        """What holds if the ladder ends now: the proven rungs, and the product of their gains."""
+        """Recommend the proven rungs and multiply their gains, in case the ladder ends now."""
         result, stack = self.result, self.state.winners(is_proven)
         if len(stack) > 1 and not self.runner.has_passed_together(stack):
             # Each has passed only by itself, so only one of them can be recommended.
@@ -93,19 +100,24 @@ class Conclusion:
             result.total_verdict = stats.verdict_of_interval(result.total) if result.total else None
 
     def _gains_multiply(self, stack: Sequence[PluginInfo]) -> bool:
+        """Whether each rung was timed on top of the earlier ones, and none has been replaced."""
         below = {name for plugin in stack for name in self.state.rung_of(plugin).on_top_of}
         has_replaced = not below <= {plugin.name for plugin in self.state.kept()}
         return not has_replaced and (not self.each or len(stack) == 1)
 
     def _only_benchmark(self) -> Rung | None:
-        """The only race, if it can stand for the total."""
-        raced = [rung for rung in self.result.rungs if rung.speedup]
-        if len(raced) != 1 or not raced[0].kept:
+        """Return the only timed rung, if its benchmark can serve as the total."""
+        timed_rungs = [rung for rung in self.result.rungs if rung.speedup]
+        if len(timed_rungs) != 1 or not timed_rungs[0].kept:
             return None
-        return None if (raced[0].switched or self.compare) and self._finalists() else raced[0]
+        return (
+            None
+            if (timed_rungs[0].switched or self.compare) and self._finalists()
+            else timed_rungs[0]
+        )
 
     def confirm(self) -> None:
-        """The total: what would be recommended against the baseline, in fresh processes."""
+        """Measure the total: the stack to recommend against the baseline, in fresh processes."""
         result, finalists, proven = self.result, self._finalists(), self.state.winners(is_proven)
         if rung := self._only_benchmark():
             result.total, result.total_verdict = rung.speedup, rung.verdict
@@ -113,12 +125,12 @@ class Conclusion:
             result.total_is_measured = True
         elif finalists:
             self._measure_total(finalists)
-            is_doubted = result.total_verdict != "faster" and not self.keep_all
-            if is_doubted and proven and proven != finalists:
+            is_unconfirmed = result.total_verdict != "faster" and not self.keep_all
+            if is_unconfirmed and proven and proven != finalists:
                 self._fall_back_on(proven)
 
     def _fall_back_on(self, proven: list[PluginInfo]) -> None:
-        """Until this smaller stack has had its own check and race, the first total stands."""
+        """Check and time only the proven rungs. Until that is done, the first total stands."""
         result = self.result
         if result.total and recommending.refutes(result.total, result.total_verdict or "unclear"):
             result.recommended = []
@@ -128,7 +140,9 @@ class Conclusion:
             answer = "differs"
         if answer == "differs":
             result.recommended = []
-            result.warnings.append(f"{stack_label(proven)} does not pass the check by itself.")
+            result.warnings.append(
+                f"{stack_label(proven)} fails the numerics check without the other rungs."
+            )
             return
         self._measure_total(proven)
         if result.total_verdict != "changes_results":
@@ -142,19 +156,21 @@ class Conclusion:
         self.runner.on_activity("total: measuring")
         try:
             budget = self.scheduler.budget_for(cost, [cost] * self.scheduler.later_benchmarks)
-            outcome = (self.compare or partial(self.runner.benchmark_cross_process, []))(
-                stack, budget
-            )
+            if self.compare:
+                outcome = self.compare(stack, budget)
+            else:
+                outcome = self.runner.benchmark_cross_process([], stack, budget)
         except WorkerFailed as failure:
             log = self.save_log("total", failure.output)
             result.total, result.total_verdict, result.recommended = None, "failed", []
             result.total_of, result.total_is_measured = [plugin.name for plugin in stack], True
             result.warnings.append(f"The total could not be measured: {failure}. Log: {log}")
             return
-        if not self.compare:  # which leaves the allocator alone, so its times are not the rungs'
+        # `compare` does not pin the allocator, so its times cannot be mixed with the rungs'.
+        if not self.compare:
             self.state.drift.apply([], stack, outcome)
-        found = outcome.estimate
-        result.total, result.total_verdict = found.interval, found.verdict
+        estimate = outcome.estimate
+        result.total, result.total_verdict = estimate.interval, estimate.verdict
         result.total_of, result.total_is_measured = [plugin.name for plugin in stack], True
         result.total_rounds = outcome.rounds
         result.total_figures = outcome.reference, outcome.candidate
@@ -163,9 +179,10 @@ class Conclusion:
             result.warnings.append("The whole stack's weights became NaN or infinite.")
         is_unclear = result.total_verdict == "unclear"
         result.total_reason = self.scheduler.why_unclear(outcome) if is_unclear else None
-        result.recommended = [plugin.name for plugin in self._confirmed(stack, found.interval)]
+        result.recommended = [plugin.name for plugin in self._confirmed(stack, estimate.interval)]
 
     def _confirmed(self, stack: list[PluginInfo], total: Interval) -> list[PluginInfo]:
+        """Return what to recommend, now that the total of `stack` has been measured."""
         verdict = self.result.total_verdict
         if verdict is None or verdict == "changes_results":
             return []

@@ -1,4 +1,4 @@
-"""How long each piece of a ladder takes, from what the survey's start and steps took."""
+"""Predicts how long each part of a ladder takes, from the discovery run's start and step times."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,24 +7,29 @@ from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.stats import MIN_PAIRS
 from perfadvisor.results.plugin_info import PluginInfo
 
-#: Without --budget, the most that a race gets if its steps and starts are short.
+#: Without --budget, a benchmark gets this long, unless its steps or starts are slow.
 IN_PROCESS_SECONDS, CROSS_PROCESS_SECONDS = 8.0, 14.0
-#: Some races are precise before their time is up, and some get more.
+#: A benchmark takes this many times its allowance on average: some end early, and some are
+#: extended.
 USUAL_SHARE = 1.15
-#: Of any race. It also has one pair or block, however long that takes.
-FEWEST_SECONDS = 1.5
-#: Compiling is mostly Python's work, as a start is: these seconds, and this many cold starts.
-COMPILE_SECONDS, COMPILE_STARTS, MOST_COMPILE_SECONDS = 20, 4, 120
-#: The steps of one block of rounds; of warming both sides up; and of one short fresh pair.
+#: Every benchmark gets at least this long. It also gets one pair or group, however long that takes.
+MIN_BENCHMARK_SECONDS = 1.5
+#: Compiling takes these seconds plus this many cold starts, up to a maximum. It scales with the
+#: start, since both are mostly Python's work.
+COMPILE_SECONDS, COMPILE_STARTS, MAX_COMPILE_SECONDS = 20, 4, 120
+#: The steps in one group of rounds, in warming both stacks up, and in one short pair of processes.
 GROUP_STEPS, WARM_UP_STEPS, PAIR_STEPS = 6, 2, 8
 
 
 @dataclass(frozen=True)
 class TimeNeeded:
-    #: What comes before any timing, or after it.
+    """The predicted seconds for one rung, or for the total."""
+
+    #: The work outside the benchmark: checking, compiling, and choosing a value.
     fixed: float
-    #: The race's least for a verdict on a large gain, and its allowance.
+    #: The least that the benchmark needs for a verdict on a large gain.
     least: float
+    #: What the benchmark gets when the user gave no budget.
     allowed: float
 
     @property
@@ -37,7 +42,7 @@ def check_seconds(discovery: Discovery) -> float:
 
 
 def compile_seconds(discovery: Discovery) -> float:
-    return min(MOST_COMPILE_SECONDS, COMPILE_SECONDS + COMPILE_STARTS * discovery.start_seconds)
+    return min(MAX_COMPILE_SECONDS, COMPILE_SECONDS + COMPILE_STARTS * discovery.start_seconds)
 
 
 def cross_process(discovery: Discovery) -> TimeNeeded:
@@ -58,8 +63,11 @@ def rung(discovery: Discovery, plugin: PluginInfo, in_process: bool) -> TimeNeed
     return TimeNeeded(fixed, warm_up + group + 0.5, allowed)
 
 
-def share_of(left: float, own: TimeNeeded, later: Sequence[TimeNeeded]) -> float:
-    """Of the seconds `left` of a budget, those for the race of `own`."""
-    every = [own, *later]
-    racing = left - sum(cost.fixed for cost in every)
-    return max(FEWEST_SECONDS, racing * own.allowed / sum(cost.allowed for cost in every))
+def share_of(left: float, current: TimeNeeded, later: Sequence[TimeNeeded]) -> float:
+    """Return how many of the seconds `left` go to the `current` benchmark."""
+    costs = [current, *later]
+    for_benchmarks = left - sum(cost.fixed for cost in costs)
+    return max(
+        MIN_BENCHMARK_SECONDS,
+        for_benchmarks * current.allowed / sum(cost.allowed for cost in costs),
+    )

@@ -27,6 +27,8 @@ Stack = list[PluginInfo]
 
 @dataclass
 class Ladder:
+    """Tries optimizations one at a time, and adds a rung to `result` for each."""
+
     result: LadderResult
     plugins: Stack
     runner: Runner
@@ -43,10 +45,10 @@ class Ladder:
     later_benchmarks: int = 0
     save_log: checking.SaveLog = lambda name, output: None
     on_rung: Callable[[Rung], None] = lambda rung: None
-    #: Is given the first rung's estimate so far, if its verdict will take a while.
+    #: This is called with the first rung's estimate so far, if its verdict will take a while.
     on_early: Callable[[PluginInfo, stats.Estimate], None] = lambda plugin, estimate: None
     on_seconds_left: Callable[[float], None] = lambda seconds: None
-    #: Times a stack as it would be handed over, which for a script means with its edits.
+    #: This times a stack as it would be handed over, which for a script means with its edits.
     compare: Compare | None = None
 
     def __post_init__(self) -> None:
@@ -81,9 +83,11 @@ class Ladder:
             except OutOfTime:
                 rung = self.scheduler.no_time(plugin)
             self._add(rung)
+        # Without this check, only the best single rung is recommended.
         with contextlib.suppress(OutOfTime):
             self.conclusion.check_together()
         self.conclusion.recommend_so_far()
+        # If the time runs out, the total stays an estimate, and the result marks it as one.
         with contextlib.suppress(OutOfTime):
             self.conclusion.confirm()
             self._time_the_baseline_alone()
@@ -91,13 +95,17 @@ class Ladder:
         self.result.complete = True
 
     def only_check(self) -> Stack:
-        """For `--no-measure`: check every rung and time none. Returns those that passed."""
+        """Check every rung and time none, for `--no-measure`. Return the ones that passed."""
         for plugin in self.plugins:
             self.result.rungs.append(rung := self._untimed(plugin) or self._only_check(plugin))
             self.on_rung(rung)
         self.conclusion.keep_all = True
-        with contextlib.suppress(OutOfTime):
+        try:
             self.conclusion.check_together()
+        except OutOfTime:
+            self.result.warnings.append(
+                "Each optimization was checked alone. There was no time to check them together."
+            )
         self.result.total_of, self.result.complete = [], True
         return self.state.kept()
 
@@ -126,7 +134,7 @@ class Ladder:
         self.on_rung(rung)
 
     def _untimed(self, plugin: PluginInfo) -> Rung | None:
-        """Its rung, if it cannot run here or is on already."""
+        """Return the plugin's rung if it cannot run here or is already on, and otherwise None."""
         if self.discovery.needs_no_trial(plugin):
             return checking.untried_rung(plugin, self.discovery, self.save_log)
         if reason := self.state.missing_prerequisite(plugin):
@@ -134,7 +142,7 @@ class Ladder:
         return None
 
     def _left_out(self, plugin: PluginInfo) -> Rung | None:
-        """Its rung, if it could not gain enough to be worth timing."""
+        """Return the plugin's rung if it cannot gain enough to be worth timing, or else None."""
         if self.scheduler.why_left_out(plugin) and not self.state.drift.of(self.state.kept()):
             # In the discovery run the loader had time to prefetch, so those phases may mislead.
             self._time_the_baseline_alone()
@@ -143,7 +151,11 @@ class Ladder:
         return None
 
     def _try(self, plugin: PluginInfo) -> Rung:
-        """Time it and check it, whichever is cheaper first."""
+        """Time and check one optimization, and return its rung.
+
+        One that can be switched inside a process is timed first. Any other is checked first, since
+        that is cheaper than timing it in fresh processes.
+        """
         cost, later = self.scheduler.cost(plugin), self.scheduler.costs_ahead(after=plugin)
         is_first = not self.state.has_timed_a_rung
         # The first rung is tried whatever the forecast says. The deadline still limits it.
@@ -189,7 +201,7 @@ class Ladder:
     def _check_afterwards(
         self, plugin: PluginInfo, reference: Stack, below: Stack, outcome: BenchmarkResult
     ) -> Rung:
-        """Check a rung that has been timed, unless it has lost and its check would be slow."""
+        """Check a timed rung, unless it gained nothing and its check would be slow."""
         estimate = outcome.estimate
         is_expensive = estimate.is_far_slower or plugin.slow_start
         has_lost = estimate.verdict != "faster" and not (self.keep_all or plugin.name in self.named)
@@ -203,7 +215,7 @@ class Ladder:
         if not alone:
             winners = self.state.winners(recommending.is_promising)
             earlier = [*plugin.after, *plugin.requires]
-            checked_on = [each for each in below if each in winners or each.is_among(earlier)]
+            checked_on = [other for other in below if other in winners or other.is_among(earlier)]
         try:
             checked = checking.check_plugin(self.runner, plugin, checked_on, alone)
         except OutOfTime:
@@ -223,6 +235,7 @@ class Ladder:
         below: Stack,
         outcome: BenchmarkResult,
     ) -> Rung:
+        """Turn a benchmark of `below` plus `plugin`, against `reference`, into a rung."""
         if preempted := rungs.preempted_rung(plugin, outcome):
             preempted.numerics = checked.judgement.answer if checked else None
             return preempted
@@ -237,11 +250,11 @@ class Ladder:
         below: Stack,
         outcome: BenchmarkResult,
     ) -> Rung:
-        """Decide whether it is kept. If so, it replaces the kept rungs that conflict with it."""
+        """Return the rung, and decide whether to keep it in place of any conflicting rungs."""
         rung = self._rung(plugin, checked, reference, below, outcome)
         if rung.verdict in ("unavailable", "changes_results"):
             return rung
-        replaced = [each for each in reference if each not in below]
+        replaced = [other for other in reference if other not in below]
         rung.kept = recommending.is_kept(
             rung, self.keep_all, self.scheduler.is_script, replaces_others=bool(replaced)
         )
@@ -252,18 +265,22 @@ class Ladder:
             what = f"{saved:.0%} of the peak memory" if saved > 0 else "no memory"
             rung.prepend_reason(f"it saves {what}")
         if replaced:
-            rung.prepend_reason(f"measured in place of {', '.join(e.name for e in replaced)}")
-        for other in replaced if rung.kept else ():
-            self.state.drop(other, f"{plugin.name} took its place")
+            rung.prepend_reason(
+                f"measured in place of {', '.join(other.name for other in replaced)}"
+            )
+        if rung.kept:
+            for other in replaced:
+                self.state.drop(other, f"{plugin.name} took its place")
         return rung
 
     def _show_early(self, plugin: PluginInfo, estimate: stats.Estimate, soon: float = 0.0) -> None:
+        """Show the estimate once, if the user's patience will have run out in `soon` seconds."""
         if self._patience and self._patience.left() < soon and estimate.verdict != "unclear":
             self._patience = None
             self.on_early(plugin, estimate)
 
     def _time_the_baseline_alone(self) -> None:
-        """Until a rung has been timed against it, the baseline has only a rough first reading."""
+        """Time the baseline against itself, if it has only the discovery run's rough time."""
         runner, seconds = self.runner, LONE_BASELINE_SECONDS
         if self.state.drift.of([]) or self.budget.lacks(seconds):
             return
@@ -272,7 +289,7 @@ class Ladder:
             outcome = runner.benchmark_in_process([], [], Budget(seconds, strict=True))
             outcome = outcome or runner.benchmark_cross_process([], [], Budget(seconds, True))
         except WorkerFailed as failure:
-            self.result.warnings.append(f"The baseline's time is only a first reading: {failure}.")
+            self.result.warnings.append(f"The baseline's step time is only rough: {failure}.")
             return
         self.state.drift.apply([], [], outcome)
         self._set_baseline(outcome.reference)

@@ -1,4 +1,4 @@
-"""What a rung is likely to gain, before it is tried."""
+"""Predicts what an optimization may gain before it is tried, and whether it is worth trying."""
 
 import math
 from collections.abc import Mapping
@@ -7,13 +7,13 @@ from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.ladder import forecast
 from perfadvisor.results.plugin_info import PluginInfo
 
-#: What a plugin that does not say is taken to save of the step.
+#: The share of the step that a plugin is assumed to save, if its metadata does not say.
 UNKNOWN_GAIN = 0.2
-#: No smaller gain is called `faster`.
+#: A smaller gain could never get the verdict `faster`.
 WORTH_TRYING = 0.02
-#: A card's guess at its share of a phase may be this many times too low.
+#: A plugin's own guess of the share of a phase that it saves may be this many times too low.
 UNDERESTIMATE = 2.5
-#: At this share of the baseline's rate for matrix products, a lower precision cannot win.
+#: A lower precision cannot win if its matrix products run below this share of the baseline's rate.
 HOPELESS_RATE = 0.5
 
 
@@ -25,22 +25,28 @@ def _share_saved(plugin: PluginInfo, phases: Mapping[str, float], boost: float =
 
 
 def likely_share(plugin: PluginInfo, phases: Mapping[str, float]) -> float:
+    """Return the share of the step that the plugin is likely to save."""
     return _share_saved(plugin, phases) if plugin.saves else UNKNOWN_GAIN
 
 
 def likely_gain(plugin: PluginInfo, phases: Mapping[str, float]) -> float:
-    # One that compiles is worth as much, but takes the time of several others to try.
+    """Return the plugin's priority: its likely share, discounted if it is slow to try."""
+    # Trying a compiler takes as long as trying several other optimizations.
     return likely_share(plugin, phases) / (4 if plugin.slow_start else 1)
 
 
 def most_saved(plugin: PluginInfo, phases: Mapping[str, float]) -> float:
-    """Known only for our own cards, whose phases we know to be all that they act on."""
+    """Return an upper limit on the share of the step that the plugin could save.
+
+    Only a built-in plugin is known to act on no other phases than those that it lists.
+    """
     return (
         _share_saved(plugin, phases, UNDERESTIMATE) if plugin.is_built_in and plugin.saves else 1.0
     )
 
 
 def too_short(plugin: PluginInfo, phases: Mapping[str, float]) -> str | None:
+    """Return a reason if the phases that the plugin acts on are too short for a gain."""
     if (most := most_saved(plugin, phases)) >= WORTH_TRYING:
         return None
     phase = max(plugin.saves, key=lambda name: plugin.saves[name]).replace("_", " ")
@@ -48,17 +54,18 @@ def too_short(plugin: PluginInfo, phases: Mapping[str, float]) -> str | None:
 
 
 def too_slow(plugin: PluginInfo, discovery: Discovery) -> str | None:
+    """Return a reason if the plugin's precision is too slow on this device."""
     precision = discovery.computes_in(plugin)
-    own, usual = (
+    rate, baseline_rate = (
         discovery.matmul_rates.get(name or "") for name in (precision, discovery.precision)
     )
-    if own and usual and own < HOPELESS_RATE * usual:
-        return f"matrix products are {usual / own:.1f} times slower in {precision} here"
+    if rate and baseline_rate and rate < HOPELESS_RATE * baseline_rate:
+        return f"matrix products are {baseline_rate / rate:.1f} times slower in {precision} here"
     return None
 
 
 def steps_to_pay_back(discovery: Discovery, share: float) -> int:
-    """Of compiling, if that saves this share of a step."""
+    """Return the steps after which compiling has paid back, if it saves this share of a step."""
     return math.ceil(forecast.compile_seconds(discovery) / (discovery.step_seconds * share))
 
 

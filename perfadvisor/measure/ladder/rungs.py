@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from perfadvisor.measure import stats
 from perfadvisor.measure.benchmark.ab_benchmark import BenchmarkResult
 from perfadvisor.measure.checker import Checked
-from perfadvisor.measure.ladder.recommending import WORTH_OF_MEMORY
+from perfadvisor.measure.ladder.recommending import MIN_MEMORY_SAVING
 from perfadvisor.measure.numerics import ANOTHER_TRAINING
 from perfadvisor.results.plugin_info import PluginInfo
 from perfadvisor.results.timing import PhaseSaving, Rung
@@ -19,7 +19,7 @@ MIN_PHASE_SAVING = 0.01
 
 
 def preempted_rung(plugin: PluginInfo, outcome: BenchmarkResult) -> Rung | None:
-    """The rung of an optimization whose job another plugin has taken, or None."""
+    """Return an `unavailable` rung if another plugin has taken over this one's hook, or None."""
     if preempted := outcome.statuses[0].preempted[outcome.stack.index(plugin)]:
         other, hook = preempted
         reason = f"its {hook} hook is never called, because {other} has taken that job"
@@ -33,7 +33,7 @@ def timed_rung(
     reference: Sequence[PluginInfo],
     outcome: BenchmarkResult,
 ) -> Rung:
-    """`outcome` timed a stack with `plugin` against the stack `reference`."""
+    """Return the rung for a benchmark of a stack with `plugin` against the stack `reference`."""
     estimate = outcome.estimate
     rung = Rung(
         **dict(outcome.candidate),
@@ -43,7 +43,7 @@ def timed_rung(
         verdict=estimate.verdict,
         speedup=estimate.interval,
         numerics=checked.judgement.answer if checked else None,
-        on_top_of=[each.name for each in reference],
+        on_top_of=[other.name for other in reference],
         reference=outcome.reference,
         rounds=outcome.rounds,
         detail=outcome.statuses[0].details[outcome.stack.index(plugin)],
@@ -55,7 +55,7 @@ def timed_rung(
     if cold and plugin.slow_start and cold.detail and not rung.switched:
         rung.detail = f"the first run {cold.detail}; the last {rung.detail}"
     one_off = cold.one_off_seconds if cold else 0.0
-    if any(each.slow_start and each not in outcome.stack for each in reference):
+    if any(other.slow_start and other not in outcome.stack for other in reference):
         # It replaces another compiler, whose start must not be subtracted from its own.
         one_off = max(one_off, rung.warm_up_seconds or 0.0)
     _add_costs(rung, one_off)
@@ -74,18 +74,18 @@ def _add_remarks(rung: Rung, plugin: PluginInfo, checked: Checked | None) -> Non
     elif checked and checked.judgement.answer == "unclear":
         rung.reason = f"numerics unclear: {checked.judgement.reason}"
     more_memory = -(rung.memory_saved or 0)
-    if plugin.goal == "speed" and more_memory > WORTH_OF_MEMORY:
+    if plugin.goal == "speed" and more_memory > MIN_MEMORY_SAVING:
         rung.prepend_reason(f"it takes {more_memory:.0%} more memory")
     if rung.speedup and rung.verdict == "slower" and not rung.another_training:
         rung.prepend_reason(f"a step takes {1 / rung.speedup.value:.3g}× as long")
 
 
 def _phase_saving(plugin: PluginInfo, outcome: BenchmarkResult) -> PhaseSaving | None:
-    """The time saved in the one phase that it acts on, which is far steadier than the step."""
+    """Return the time saved in the plugin's main phase, which is far less noisy than the step."""
     phases = [name for name, share in plugin.saves.items() if share > MAIN_PHASE_SHARE]
     if len(phases) != 1 or len(outcome.phase_savings) < stats.MIN_PAIRS:
         return None
-    saved = [each.get(phases[0], 0.0) for each in outcome.phase_savings]
+    saved = [savings.get(phases[0], 0.0) for savings in outcome.phase_savings]
     ms, width = statistics.fmean(saved), stats.half_width(saved)
     if ms - width < MIN_PHASE_SAVING * (outcome.reference.step_ms or 0):
         return None
@@ -93,6 +93,7 @@ def _phase_saving(plugin: PluginInfo, outcome: BenchmarkResult) -> PhaseSaving |
 
 
 def _add_costs(rung: Rung, cold_seconds: float) -> None:
+    """Fill in the memory saved, the one-off cost, and the steps that it takes to pay that back."""
     assert rung.reference and rung.speedup
     before, after = rung.reference.peak_memory_bytes, rung.peak_memory_bytes
     rung.memory_saved = 1 - after / before if before and after else None

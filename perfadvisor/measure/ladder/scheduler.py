@@ -1,4 +1,4 @@
-"""Which rung comes next, which is not worth its time, and how long each may take."""
+"""Decides which rung comes next, which ones to leave out, and how much time each one gets."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -11,18 +11,21 @@ from perfadvisor.measure.ladder import forecast, prospects
 from perfadvisor.measure.ladder.forecast import TimeNeeded, share_of
 from perfadvisor.measure.ladder.state import LadderState
 from perfadvisor.measure.runner import Runner
-from perfadvisor.measure.stats import LARGE
+from perfadvisor.measure.stats import LARGE_GAIN
 from perfadvisor.registry.selection import prerequisites
 from perfadvisor.results.plugin_info import PluginInfo
 from perfadvisor.results.timing import Rung
 
+#: How long the baseline is timed for, if no rung has been timed against it.
 LONE_BASELINE_SECONDS = 3
-#: Few races go on for more than this many times their usual time, whatever the budget.
-AMPLE = 3
+#: Few benchmarks run for more than this many times their usual time, whatever the budget.
+MAX_TIME_FACTOR = 3
 
 
 @dataclass
 class Scheduler:
+    """Orders a ladder's waiting rungs, and shares the budget among their benchmarks."""
+
     state: LadderState
     runner: Runner
     discovery: Discovery
@@ -37,8 +40,8 @@ class Scheduler:
         self.waiting = [plugin for plugin in self.state.plugins if plugin.name not in done]
 
     def begin(self) -> None:
-        """Notes the whole plan, from which an `unclear` rung's advice is worked out."""
-        self.wanted, self.races = self.seconds_wanted(), len(self.costs_ahead())
+        """Record the size of the whole plan, from which a larger --budget is suggested later."""
+        self.wanted, self.benchmark_count = self.seconds_wanted(), len(self.costs_ahead())
 
     def cost(self, plugin: PluginInfo) -> TimeNeeded:
         switches = self.runner.switch_plan([], [plugin]) is not None
@@ -48,56 +51,64 @@ class Scheduler:
         return not (self.discovery.needs_no_trial(plugin) or self.why_left_out(plugin))
 
     def costs_ahead(self, after: PluginInfo | None = None) -> list[TimeNeeded]:
-        """Of the waiting rungs, the total, and what follows that. `after` is about to race."""
+        """Return the costs of the waiting rungs, of the total, and of the benchmarks after it.
+
+        `after` is the rung that is about to be timed. Its own cost is not included.
+        """
         waiting = list(filter(self._will_be_timed, self.waiting))
-        racing = [*waiting, *filter(None, [after])]
-        raced = [rung for rung in self.state.result.rungs if rung.speedup]
+        to_time = [*waiting, *filter(None, [after])]
+        timed_rungs = [rung for rung in self.state.result.rungs if rung.speedup]
         is_only_benchmark = (
-            len(racing) == 1 and not raced and not self.discovery.switches(racing[0])
+            len(to_time) == 1 and not timed_rungs and not self.discovery.switches(to_time[0])
         )
-        totals = self.later_benchmarks + bool((racing or raced) and not is_only_benchmark)
+        totals = self.later_benchmarks + bool((to_time or timed_rungs) and not is_only_benchmark)
         return [*map(self.cost, waiting), *[forecast.cross_process(self.discovery)] * totals]
 
     def seconds_left(self) -> float:
+        """Return about how long the rest of the ladder will take."""
         expected = sum(cost.expected for cost in self.costs_ahead()) or LONE_BASELINE_SECONDS
         if not self.budget.strict:
             return expected
-        # Races take what a budget gives them, unless they are precise sooner.
-        room = self.runner.timeouts.deadline - self.budget.began - self.budget.spent()
-        least = min(room, self.seconds_for_a_verdict())
-        return max(least, min(AMPLE * expected, self.budget.left()))
+        # Benchmarks use all the time that the budget gives them, unless they are precise sooner.
+        until_deadline = self.runner.timeouts.deadline - self.budget.began - self.budget.spent()
+        minimum = min(until_deadline, self.seconds_for_a_verdict())
+        return max(minimum, min(MAX_TIME_FACTOR * expected, self.budget.left()))
 
     def seconds_wanted(self) -> float:
-        """The budget under which nothing is cut short."""
-        return self.budget.spent() + sum(c.fixed + c.allowed for c in self.costs_ahead())
+        """Return the budget with which no benchmark would be cut short."""
+        return self.budget.spent() + sum(cost.fixed + cost.allowed for cost in self.costs_ahead())
 
     def seconds_for_a_verdict(self) -> float:
+        """Return the least time in which any waiting rung could get a verdict."""
         costs = map(self.cost, filter(self._will_be_timed, self.waiting))
         return min((cost.fixed + cost.least for cost in costs), default=0.0)
 
     def budget_for(
         self, cost: TimeNeeded, later: Sequence[TimeNeeded], plugin: PluginInfo | None = None
     ) -> Budget:
+        """Return the budget for one benchmark, leaving time for the `later` ones."""
         if not self.budget.strict:
-            own = Budget(cost.allowed, strict=False)
+            budget = Budget(cost.allowed, strict=False)
             if plugin:
-                own.is_thorough = plugin.name in self.named
-                most = prospects.most_saved(plugin, self._phases())
-                own.may_gain_much = most > -math.expm1(-LARGE)
-            return own
-        # What cannot be afforded at all claims no share.
-        later = [each for each in later if each.fixed + each.least < self.budget.left()]
+                budget.is_thorough = plugin.name in self.named
+                max_share = prospects.most_saved(plugin, self._phases())
+                budget.may_gain_much = max_share > -math.expm1(-LARGE_GAIN)
+            return budget
+        # A later benchmark that cannot fit at all gets no share.
+        later = [other for other in later if other.fixed + other.least < self.budget.left()]
         return Budget(share_of(self.budget.left(), cost, later), strict=True)
 
     def no_time(self, plugin: PluginInfo) -> Rung:
-        # The plan may have been too hopeful, and a budget that has just failed is no advice.
+        """Return the rung of an optimization for which no time was left."""
+        # If the plan fitted the budget, it was too optimistic. Never suggest a budget that has just
+        # failed.
         wanted = self.wanted if self.wanted > self.budget.seconds else 2 * self.budget.seconds
         reason = f"not measured: no time was left; {self.suggest(wanted)}"
         return Rung(name=plugin.name, verdict="unclear", choice=plugin.choice, reason=reason)
 
     def why_unclear(self, outcome: BenchmarkResult) -> str:
-        """With the --budget under which every race gets the time that this one needs."""
-        more = self.races * outcome.seconds_to_settle
+        """Explain an `unclear` verdict, and suggest a budget that gives every rung as much time."""
+        more = self.benchmark_count * outcome.seconds_to_settle
         if not self.budget.strict:
             more += self.wanted - self.budget.spent()
         so_far = max(self.budget.seconds, self.budget.spent())
@@ -105,7 +116,7 @@ class Scheduler:
         return f"{outcome.estimate.why_unclear}; {advice}"
 
     def suggest(self, seconds: float) -> str:
-        """The result names one budget, the largest that any rung needs."""
+        """Raise the result's one suggested budget to `seconds`. Return the advice for the rung."""
         result = self.state.result
         result.suggested_budget = max(result.suggested_budget or 0, rounded_up(seconds))
         return "it needs a larger --budget"
@@ -115,6 +126,7 @@ class Scheduler:
         return (figures and figures.phases_ms) or self.discovery.phases
 
     def why_left_out(self, plugin: PluginInfo) -> str | None:
+        """Return why the plugin is not worth timing, or None if it should be timed."""
         is_required = any(
             plugin in prerequisites(other, self.state.plugins) for other in self.state.plugins
         )
@@ -131,17 +143,18 @@ class Scheduler:
     def next_plugin(self) -> PluginInfo:
         if not (self.may_reorder and self.is_script):
             return self.waiting[0]
-        free = [
+        ready = [
             plugin
             for plugin in self.waiting
             if not any(other.is_among([*plugin.after, *plugin.requires]) for other in self.waiting)
         ]
         phases, discovery = self._phases(), self.discovery
-        # The first verdict is quickest in one process. What compiles would do so again for each
-        # later rung, and a short phase may yet matter once the others have shrunk.
+        # An in-process benchmark gives the quickest first verdict. Compilers go last, or they would
+        # compile again for each later rung. Rungs that would be left out wait too, since a short
+        # phase may matter once the others have shrunk.
         is_first = not self.state.has_timed_a_rung
         return min(
-            free,
+            ready,
             key=lambda plugin: (
                 not discovery.needs_no_trial(plugin),
                 plugin.slow_start,

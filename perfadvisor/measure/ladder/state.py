@@ -1,4 +1,4 @@
-"""What a ladder has found so far: the rungs that are kept, and the stacks that they make."""
+"""Tracks a ladder's rungs so far, and the stack of optimizations that it has kept."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,19 +36,25 @@ class LadderState:
         return next(rung for rung in self.result.rungs[1:] if rung.name == plugin.name)
 
     def kept(self) -> list[PluginInfo]:
+        """Return the kept optimizations in order, each with the value that was chosen for it."""
         choices = {rung.name: rung.choice for rung in self.result.rungs[1:] if rung.kept}
-        return [each.choosing(choices[each.name]) for each in self.plugins if each.name in choices]
+        return [
+            plugin.choosing(choices[plugin.name])
+            for plugin in self.plugins
+            if plugin.name in choices
+        ]
 
     def kept_beside(self, plugin: PluginInfo) -> list[PluginInfo]:
-        """The kept stack, without what conflicts with `plugin` or requires something that does."""
+        """Return the kept stack without what conflicts with `plugin`, even by a prerequisite."""
         kept = self.kept()
         return [
-            each
-            for each in kept
-            if not any(map(plugin.conflicts_with, [each, *prerequisites(each, kept)]))
+            other
+            for other in kept
+            if not any(map(plugin.conflicts_with, [other, *prerequisites(other, kept)]))
         ]
 
     def missing_prerequisite(self, plugin: PluginInfo) -> str | None:
+        """Return the reason if `plugin` requires a rung that is neither kept nor already on."""
         for needed in prerequisites(plugin, self.plugins):
             rung = self.rung_of(needed)
             if not rung.kept and rung.verdict != "already_on":
@@ -64,7 +70,7 @@ class LadderState:
                 self.drop(other, f"it requires {plugin.name}, which was dropped")
 
     def resolve_conflicts(self) -> None:
-        """Of kept rungs that conflict, keep the fastest, so that the whole stack can run."""
+        """Keep only the fastest of any conflicting rungs, so that the whole stack can run."""
 
         def speedup(plugin: PluginInfo) -> float:
             interval = self.rung_of(plugin).speedup
@@ -78,4 +84,5 @@ class LadderState:
                 winners.append(plugin)
 
     def winners(self, wins: Callable[[Rung], bool]) -> list[PluginInfo]:
+        """Return the kept optimizations whose rung `wins`, with the ones that they need."""
         return recommending.stack_of(self.kept(), self.result.rungs[1:], wins)
