@@ -1,4 +1,4 @@
-"""The baseline as a plain hand-written loop, with nothing of perfadvisor in it.
+"""The built-in workload's baseline as a plain training loop that does not use perfadvisor.
 
 It gives the same losses as `perfadvisor run --data synthetic` with the same flags.
 """

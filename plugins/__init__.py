@@ -1,1 +1,1 @@
-"""The built-in optimizations: one file each, on the public API alone."""
+"""The built-in optimizations. Each has its own file, and uses only the public API."""

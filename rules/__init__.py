@@ -1,1 +1,1 @@
-"""The built-in advice rules: one file each, on the public API alone, and without torch."""
+"""The built-in advice rules. Each has its own file, and uses only the public API and no torch."""

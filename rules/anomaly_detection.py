@@ -1,11 +1,13 @@
-"""Autograd records a traceback for every operator, and checks every gradient."""
+"""Anomaly detection makes autograd record every operator's traceback and check every gradient."""
 
 from perfadvisor import Finding, Profile, hookimpl
 
-from .common import tried
+from .common import with_trial_figures
 
 
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
     title = "Anomaly detection is on"
-    return tried(profile, Finding("anomaly_detection", title, "", 0.0, ["anomaly_off"]))
+    return with_trial_figures(
+        profile, Finding("anomaly_detection", title, "", 0.0, ["anomaly_off"])
+    )

@@ -1,4 +1,4 @@
-"""Copies between host and GPU that no kernel hides."""
+"""Copies between the host and the GPU take time that no kernel overlaps."""
 
 from perfadvisor import Finding, Profile, hookimpl
 
@@ -19,7 +19,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         id="copy_bound",
         title="Pageable copies" if is_pageable else "Excessive copies",
         evidence=f"{profile.count('copy', 'HtoD|DtoH'):,.0f} copies take {total:,.1f} ms, and "
-        f"nothing hides {of_step(profile, profile.copy_wait_ms)}."
+        f"{of_step(profile, profile.copy_wait_ms)} of that overlaps no other work."
         + (f" {pageable / total:.0%} of the time is from pageable memory." if is_pageable else ""),
         saving_ms=profile.copy_wait_ms,
         optimizations=["pin_memory"] if is_pageable else [],

@@ -1,4 +1,4 @@
-"""Every step asks the driver for memory and gives it back, which waits for the whole GPU."""
+"""Every step allocates and frees GPU memory through the driver, which waits for the whole GPU."""
 
 from perfadvisor import Finding, Profile, hookimpl
 
@@ -23,5 +23,5 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         f"allocations, that takes {of_step(profile, ms)}.",
         saving_ms=min(ms, idle),
         edit="keep torch's caching allocator on: unset PYTORCH_NO_CUDA_MEMORY_CACHING and "
-        "PYTORCH_NO_HIP_MEMORY_CACHING, and call no empty_cache() in the loop",
+        "PYTORCH_NO_HIP_MEMORY_CACHING, and do not call empty_cache() in the loop",
     )

@@ -20,7 +20,8 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     return Finding(
         id="gradient_memsets",
         title="Gradient memsets",
-        evidence=f"{fills:,.0f} fills take {of_step(profile, cost)}, and are then added to.",
+        evidence=f"{fills:,.0f} zero fills take {of_step(profile, cost)}, and the backward pass "
+        "then has to add to the zeros.",
         saving_ms=2 * cost,
         optimizations=["set_to_none"],
         where=profile.sites.get("zero_grad"),

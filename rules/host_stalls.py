@@ -8,7 +8,7 @@ from .common import FREEING, busiest_line, of_step, stalled_ms
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> Finding | None:
     stalled = stalled_ms(profile)
-    # Waiting for the driver's memory is a finding of its own.
+    # Waiting for the driver to free memory is reported by `device_allocations`.
     if not stalled or profile.ms("call", FREEING) > stalled / 4:
         return None
     return Finding(
@@ -17,6 +17,6 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         evidence=f"The GPU idles for {of_step(profile, stalled)} in long gaps, outside the loader "
         "and the marked phases.",
         saving_ms=stalled,
-        edit="move logging, saving and loading by hand out of the step",
+        edit="move logging, saving and manual data loading out of the step",
         where=busiest_line(cost for cost in profile.costs if cost.phase == "other"),
     )

@@ -13,22 +13,24 @@ _ADVICE = {
     ),
     "epoch_start": ("Starting each epoch", "keep the loader's workers, or make the epochs longer"),
 }
-_LIKELY, _LIKELY_IF_ONCE = 0.6, 0.4
-#: Every training has to validate and save a little.
-_LEAST_SHARE = 0.01
+_LIKELY_SHARE, _LIKELY_IF_ONCE = 0.6, 0.4
+#: Smaller shares of the run are not reported, since every training has to validate and save.
+_MIN_SHARE = 0.01
 
 
 def _finding(work: Any, run_ms: float) -> Finding:
     title, edit = _ADVICE[work.kind]
-    length = f"{work.seconds:,.2f} s" if work.seconds >= 1 else f"{1000 * work.seconds:,.1f} ms"
-    length, share = "over " * (not work.is_finished) + length, f"{work.ms_a_step / run_ms:.0%}"
+    duration = f"{work.seconds:,.2f} s" if work.seconds >= 1 else f"{1000 * work.seconds:,.1f} ms"
+    if not work.is_finished:
+        duration = f"over {duration}"
+    share = f"{work.ms_a_step / run_ms:.0%}"
     every = f"every {work.every_steps:,.0f} steps" if work.every_steps >= 1.5 else "every step"
-    evidence = f"It takes {length} {every}, which is {share} of the run."
+    evidence = f"It takes {duration} {every}, which is {share} of the run."
     if is_once := work.times_seen == 1:
         evidence = (
-            f"It was seen once, for {length}. If it comes {every}, that is {share} of the run."
+            f"It was seen once, for {duration}. If it comes {every}, that is {share} of the run."
         )
-    evidence += " No faster step shortens it."
+    evidence += " A faster step does not shorten it."
     if len(work.lines) > 1:
         evidence += " Of that: " + ", ".join(f"{s:.0%} at {at}" for at, s in work.lines) + "."
     return Finding(
@@ -36,8 +38,8 @@ def _finding(work: Any, run_ms: float) -> Finding:
         title=title,
         evidence=evidence,
         saving_ms=work.ms_a_step,
-        likely_ms=(_LIKELY_IF_ONCE if is_once else _LIKELY) * work.ms_a_step,
-        optimizations=["persistent_workers"] * (work.kind == "epoch_start"),
+        likely_ms=(_LIKELY_IF_ONCE if is_once else _LIKELY_SHARE) * work.ms_a_step,
+        optimizations=["persistent_workers"] if work.kind == "epoch_start" else [],
         edit=edit,
         where=work.where,
         is_outside_step=True,
@@ -47,4 +49,4 @@ def _finding(work: Any, run_ms: float) -> Finding:
 @hookimpl
 def perfadvisor_advise(profile: Profile) -> list[Finding]:
     run_ms = profile.step_ms + sum(work.ms_a_step for work in profile.outside)
-    return [_finding(w, run_ms) for w in profile.outside if w.ms_a_step > _LEAST_SHARE * run_ms]
+    return [_finding(w, run_ms) for w in profile.outside if w.ms_a_step > _MIN_SHARE * run_ms]

@@ -4,10 +4,11 @@ from perfadvisor import Finding, Profile, hookimpl
 
 from .common import is_worth, of_step
 
-#: Any process takes a few.
+#: Every process has some page faults, so a smaller share of the step is not reported.
 FAULTING_SHARE = 0.04
-#: They are a symptom: an edit that makes fewer large tensors removes them as well.
-_LIKELY = 0.7
+#: Faults are a symptom, so the likely saving is lower: making fewer large tensors also removes
+#: them.
+_LIKELY_SHARE = 0.7
 _KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": "4000000000",
     "MALLOC_MMAP_THRESHOLD_": "33554432",
@@ -28,7 +29,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         title="Page faults",
         evidence=f"{profile.live['page_faults']:,.0f} page faults take {of_step(profile, ms)}.",
         saving_ms=saving,
-        likely_ms=_LIKELY * saving,
+        likely_ms=_LIKELY_SHARE * saving,
         optimizations=["pin_allocator"],
         edit="export " + " ".join(f"{name}={value}" for name, value in _KEEP_MEMORY.items()),
         variables=_KEEP_MEMORY,

@@ -7,7 +7,7 @@ def _work_ms(rank: Profile) -> float:
     return rank.compute_ms + rank.loader_wait_ms
 
 
-def _time_of(rank: Profile) -> str:
+def _describe_time(rank: Profile) -> str:
     rest = rank.step_ms - _work_ms(rank) - rank.communication_wait_ms
     return (
         f"Rank {rank.rank} computes for {rank.compute_ms:,.1f} ms, loads for "
@@ -21,19 +21,19 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     if profile.straggler is None:
         return None
     others = sorted(
-        (each for each in profile.ranks if each is not profile),
-        key=lambda each: each.step_ms - each.communication_wait_ms,
+        (rank for rank in profile.ranks if rank is not profile),
+        key=lambda rank: rank.step_ms - rank.communication_wait_ms,
     )
     typical = others[len(others) // 2]
     saving = typical.communication_wait_ms - profile.communication_wait_ms
     saving += profile.step_ms - typical.step_ms
-    evidence = f"{_time_of(profile)} {_time_of(typical)}"
+    evidence = f"{_describe_time(profile)} {_describe_time(typical)}"
     extra_work = _work_ms(profile) - _work_ms(typical)
     edit = "even out the ranks' batches and shards, and check that rank's GPU and disk"
     if extra_work < saving / 2:
         edit = "its host is the slow part: check that rank's cores, and any work that only it does"
     if len(profile.ranks) < profile.world_size:
-        # Ranks this uneven may have a slower one among those not seen, which explains all waiting.
+        # With ranks this uneven, an untraced one may be slower still, and explain all the waiting.
         saving = max(saving, typical.communication_wait_ms)
         evidence += f" Only {len(profile.ranks)} of {profile.world_size} ranks were traced."
     return Finding(

@@ -6,7 +6,7 @@ from .common import is_worth, of_step, phase_cost
 
 _FUSED = r"_fused_|Fused(Sgd|Adam|Optimizer|SGD|LAMB)|(Adam|SGD|LAMB\w*)Functor|^triton_"
 _PLUGINS = {r"#SGD\.": "fused_sgd", r"#AdamW?\.": "fused_adam"}
-#: A fused update still reads and writes each value once, of about three times without it.
+#: A fused update reads and writes each value once, and an unfused one about three times.
 SAVED_SHARE = 0.65
 
 

@@ -10,7 +10,7 @@ def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="flush_denormal",
         summary="treat denormal floats as zero on the CPU",
-        hurts="when values below 1e-38 matter",
+        hurts="Values below about 1e-38 become zero, which hurts a model that depends on them.",
         edit="torch.set_flush_denormal(True)",
     )
 

@@ -1,4 +1,4 @@
-"""No DataLoader; gradient accumulation, a GradScaler, and evaluation between steps."""
+"""A loop with gradient accumulation, a GradScaler, evaluation between steps and no DataLoader."""
 
 import torch
 from torch import nn

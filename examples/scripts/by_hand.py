@@ -1,4 +1,4 @@
-"""No optimizer object: the update is written out."""
+"""A loop that updates the weights by hand, without an optimizer object."""
 
 import torch
 

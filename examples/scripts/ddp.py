@@ -1,4 +1,4 @@
-"""Two DDP ranks on a fixed port: under torchrun, or by mp.spawn when run with plain python."""
+"""Two DDP ranks on a fixed port. Start it with torchrun, or with python to use mp.spawn."""
 
 import os
 

@@ -1,4 +1,7 @@
-"""torch.compile: fuses operators into generated kernels, after a one-off compilation."""
+"""Compile the model with torch.compile, which fuses its operators into generated kernels.
+
+The first steps pay for the compilation. Later steps run less Python and move less memory.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,8 @@ def perfadvisor_describe() -> Optimization:
         summary="torch.compile on the model",
         aliases=("torch_compile",),
         after=("nhwc", "sdpa", "checkpointing_off"),
-        hurts="in short runs, and when shapes keep changing, since each change compiles again",
+        hurts="Compiling can take longer than a short run saves. Input shapes that keep changing "
+        "cause recompiles.",
         patch=(Edit("model", "{model}.compile()"),),
         saves={"forward": 0.25, "backward": 0.25},
         own_options=("compile=true", "torch_compile=true", "torchcompile=inductor"),
@@ -30,11 +34,11 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
-def describe_mode(mode: str, **differences: Any) -> Optimization:
-    """The metadata of an optimization that is `compile` in another of torch.compile's modes."""
+def describe_mode(mode: str, **overrides: Any) -> Optimization:
+    """Return the metadata of an optimization that is `compile` in another compilation mode."""
     edit = Edit("model", f'{{model}}.compile(mode="{mode}")')
     return replace(
-        perfadvisor_describe(), patch=(edit,), own_options=(), default_for=(), **differences
+        perfadvisor_describe(), patch=(edit,), own_options=(), default_for=(), **overrides
     )
 
 

@@ -1,4 +1,7 @@
-"""torch.compile on each copy of a repeated block. They share their code, so it compiles once."""
+"""Compile each copy of the model's repeated block, instead of the whole model.
+
+The copies share their code, so torch.compile compiles it only once and training starts sooner.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,10 @@ from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
 
 from . import compiling
 
-FEWEST_COPIES = 2
+MIN_COPIES = 2
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-#: An edit lists no more containers than this. Beyond it, it finds the blocks by their class.
-_MOST_LISTED = 4
+#: An edit names at most this many containers. With more, it finds the blocks by their class.
+_MAX_LISTED = 4
 
 
 @hookimpl
@@ -30,7 +33,8 @@ def perfadvisor_describe() -> Optimization:
             *("compile", "compile_max_autotune", "compile_reduce_overhead"),
             *("activation_checkpointing", "pool_first", "winograd"),
         ),
-        hurts="nothing is fused across blocks, and each call of a block has its own overhead",
+        hurts="Nothing is fused across blocks, and each call of a compiled block adds some "
+        "overhead.",
         edit="for block in model.layers: block.compile()",
         saves={"forward": 0.26, "backward": 0.26},
         order=59,
@@ -39,88 +43,90 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
-def _name(module: nn.Module) -> str:
+def _class_name(module: nn.Module) -> str:
     return toolkit.unsharded_class(module).__name__
 
 
-def _repeated(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost children that have layers of their own, and twins."""
-    twins = collections.defaultdict(list)
+def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost blocks that have a sibling of the same class and weight shapes."""
+    copies = collections.defaultdict(list)
     for child in module.children():
         shapes = tuple(weight.shape for weight in child.parameters())
-        twins[toolkit.unsharded_class(child), shapes].append(child)
-    for (kind, weights), children in twins.items():
-        # torch's own containers have no name to tell them by, and no code to share.
-        is_block = kind not in _CONTAINERS and weights
-        if is_block and len(children) >= FEWEST_COPIES and any(children[0].children()):
+        copies[toolkit.unsharded_class(child), shapes].append(child)
+    for (layer_class, weight_shapes), children in copies.items():
+        # torch's own containers have no distinctive class name, and no code to share.
+        is_block = layer_class not in _CONTAINERS and weight_shapes
+        if is_block and len(children) >= MIN_COPIES and any(children[0].children()):
             yield from children
         else:
-            yield from (each for child in children for each in _repeated(child))
+            yield from (block for child in children for block in _repeated_blocks(child))
 
 
-def _names(models: list[nn.Module]) -> str:
-    blocks = [block for model in models for block in _repeated(model)]
-    return "+".join(dict.fromkeys(_name(block) for block in blocks))
+def _block_names(models: list[nn.Module]) -> str:
+    blocks = [block for model in models for block in _repeated_blocks(model)]
+    return "+".join(dict.fromkeys(_class_name(block) for block in blocks))
 
 
 def _blocks(models: list[nn.Module], choice: str | None) -> list[nn.Module]:
-    names = (choice or _names(models)).split("+")
-    return [each for model in models for each in model.modules() if _name(each) in names]
+    names = (choice or _block_names(models)).split("+")
+    return [layer for model in models for layer in model.modules() if _class_name(layer) in names]
 
 
 def _options(training: Training) -> dict[str, bool] | None:
-    # On a CPU, the compiler's own random numbers make dropout several times as slow as torch's.
+    # On a CPU, dropout is several times slower with the compiler's random numbers than with
+    # torch's.
     return {"fallback_random": True} if training.device.type == "cpu" else None
 
 
 def _containers(
     module: nn.Module, blocks: list[nn.Module], path: str
 ) -> dict[str, list[nn.Module]]:
-    """Those that hold nothing but blocks, by the code that iterates over each."""
+    """Return the containers that hold only blocks, keyed by the code that iterates over each."""
     children = list(module.children())
-    if isinstance(module, _CONTAINERS) and children and all(each in blocks for each in children):
+    if isinstance(module, _CONTAINERS) and children and all(child in blocks for child in children):
         return {f"{path}.values()" if isinstance(module, nn.ModuleDict) else path: children}
-    found = {}
+    containers = {}
     for name, child in module.named_children():
         if name.isidentifier() and not keyword.iskeyword(name):
-            # A private child is a wrapper's, which is not there yet when the model is made.
-            step = "" if name.startswith("_") else f".{name}"
+            # A private child belongs to a wrapper, which does not exist yet where the edit goes.
+            accessor = "" if name.startswith("_") else f".{name}"
         elif isinstance(module, nn.ModuleDict):
-            step = f"[{json.dumps(name)}]"
+            accessor = f"[{json.dumps(name)}]"
         else:
-            step = f"[{list(module).index(child)}]" if isinstance(module, _CONTAINERS) else ""
-        if step:
-            found.update(_containers(child, blocks, path + step))
-    return found
+            accessor = f"[{list(module).index(child)}]" if isinstance(module, _CONTAINERS) else ""
+        if accessor:
+            containers.update(_containers(child, blocks, path + accessor))
+    return containers
 
 
-def _loop(model: nn.Module, blocks: list[nn.Module], options: dict[str, bool] | None) -> str:
+def _loop_source(model: nn.Module, blocks: list[nn.Module], options: dict[str, bool] | None) -> str:
+    """Return the source of a loop that compiles the blocks, for the edit."""
     arguments = ['options={"fallback_random": True}'] if options else []
     call = f"block.compile({', '.join(arguments)})"
-    if any(type(each).compile is not nn.Module.compile for each in blocks):
+    if any(type(block).compile is not nn.Module.compile for block in blocks):
         call = f"torch.nn.Module.compile({', '.join(['block', *arguments])})"
     containers = _containers(model, blocks, "{model}")
-    has_all = {each for held in containers.values() for each in held} == set(blocks)
+    has_all = {block for members in containers.values() for block in members} == set(blocks)
     if has_all and len(containers) == 1:
         return f"for block in {next(iter(containers))}:\n\t{call}"
-    if has_all and len(containers) <= _MOST_LISTED:
+    if has_all and len(containers) <= _MAX_LISTED:
         return f"for stage in ({', '.join(containers)}):\n\tfor block in stage:\n\t\t{call}"
-    names = [json.dumps(name) for name in dict.fromkeys(map(_name, blocks))]
-    test = f"== {names[0]}" if len(names) == 1 else f"in ({', '.join(names)})"
-    return f"for block in {{model}}.modules():\n\tif type(block).__name__ {test}:\n\t\t{call}"
+    names = [json.dumps(name) for name in dict.fromkeys(map(_class_name, blocks))]
+    condition = f"== {names[0]}" if len(names) == 1 else f"in ({', '.join(names)})"
+    return f"for block in {{model}}.modules():\n\tif type(block).__name__ {condition}:\n\t\t{call}"
 
 
 @hookimpl
 def perfadvisor_unavailable(training: Training, choice: str | None) -> str | None:
     if training.models and not _blocks(training.models, choice):
-        return f"the model has no {choice or 'block that is repeated'}"
+        return f"the model has no {choice or 'repeated block'}"
     return compiling.why_no_compiler(training)
 
 
 @hookimpl
 def perfadvisor_choices(training: Training) -> list[str]:
-    """So that the result and the edit name the block."""
-    return [_names(training.models)]
+    """Return the blocks' class names as the one choice, so that the result and edit show them."""
+    return [_block_names(training.models)]
 
 
 @hookimpl
@@ -134,8 +140,8 @@ def perfadvisor_edits(training: Training, choice: str | None) -> list[Edit] | No
     edits = []
     for model in training.models:
         if blocks := _blocks([model], choice):
-            name = _name(model) if len(training.models) > 1 else ""
-            edits.append(Edit("model", _loop(model, blocks, _options(training)), name))
+            name = _class_name(model) if len(training.models) > 1 else ""
+            edits.append(Edit("model", _loop_source(model, blocks, _options(training)), name))
     return list(dict.fromkeys(edits)) or None
 
 

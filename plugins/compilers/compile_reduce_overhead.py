@@ -1,4 +1,7 @@
-"""torch.compile's reduce-overhead mode: the compiled passes are replayed as CUDA graphs."""
+"""Compile the model in torch.compile's reduce-overhead mode.
+
+The compiled passes are replayed as CUDA graphs, which saves launching each kernel from the host.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,12 @@ def perfadvisor_describe() -> Optimization:
         name="compile_reduce_overhead",
         summary="torch.compile with CUDA graphs of the forward and backward passes",
         aliases=("reduce_overhead",),
-        # A kept gradient would be a graph's output, which the next replay overwrites.
+        # A gradient that is kept between steps would be a graph's output, which the next replay
+        # overwrites.
         requires=("set_to_none",),
         conflicts=("compile", "compile_max_autotune", "cuda_graphs"),
-        hurts="when shapes change; and an output that is kept past its step must be cloned",
+        hurts="Each new input shape records another CUDA graph. An output that is kept past its "
+        "step must be cloned, because the next replay overwrites it.",
         saves={"forward": 0.4, "backward": 0.4},
         order=64,
     )

@@ -1,4 +1,4 @@
-"""What the modes of torch.compile share."""
+"""Helpers shared by the torch.compile optimizations."""
 
 from __future__ import annotations
 
@@ -14,26 +14,28 @@ from perfadvisor import Training, toolkit
 
 from .compile_fallback import Guard
 
-#: By optimization, the figures from before it first compiled. A rival may have run here too.
-_before: dict[str, tuple[float, int, int]] = {}
+#: For each optimization, the compiler's figures from before it first compiled. A conflicting
+#: optimization may have compiled in this process too.
+_figures_before: dict[str, tuple[float, int, int]] = {}
 
 
-def compile_model(name: str, model: torch.nn.Module, training: Training, **how: Any) -> None:
-    if name not in _before:
-        _before[name] = toolkit.compile_figures() if _before else (0.0, 0, 0)
-    toolkit.compile_in_place(model, **how)
+def compile_model(name: str, model: torch.nn.Module, training: Training, **options: Any) -> None:
+    if name not in _figures_before:
+        _figures_before[name] = toolkit.compile_figures() if _figures_before else (0.0, 0, 0)
+    toolkit.compile_in_place(model, **options)
     if training.is_real_run:
         toolkit.set_compiled_call(model, Guard(name, model, training))
 
 
 def undo(modules: list[torch.nn.Module]) -> Callable[[], None]:
+    """Return a function that restores each module's current call, compiled or not."""
     calls = [(module, toolkit.compiled_call(module)) for module in modules]
 
-    def put_back() -> None:
+    def restore() -> None:
         for module, call in calls:
             toolkit.set_compiled_call(module, call)
 
-    return put_back
+    return restore
 
 
 def why_no_compiler(training: Training) -> str | None:
@@ -45,6 +47,9 @@ def why_no_compiler(training: Training) -> str | None:
 
 
 def describe() -> str:
-    before = [(0.0, 0, 0), *_before.values()][-1]
-    seconds, recompiles, breaks = (a - b for a, b in zip(toolkit.compile_figures(), before))
+    """Return the compile time, recompiles and graph breaks of the latest optimization."""
+    before = [(0.0, 0, 0), *_figures_before.values()][-1]
+    seconds, recompiles, breaks = (
+        now - then for now, then in zip(toolkit.compile_figures(), before)
+    )
     return f"compiled in {seconds:.0f} s, {recompiles} recompiles, {breaks} graph breaks"

@@ -1,9 +1,10 @@
-"""Record the whole step once as a CUDA graph, and then launch it with a single call.
+"""Record the step once as a CUDA graph, and then launch all its kernels with a single call.
 
-A script keeps its step to itself, so there the two passes and the optimizer get a graph each.
+In the built-in workload, one graph holds the whole step. A script runs its own loop, so there the
+forward pass, the backward pass and the optimizer each get a graph (see `graph_capture`).
 
-A replay runs no Python, so whatever changes from step to step must live in a tensor: the batch,
-the learning rate and the loss scale.
+A replay runs no Python, so whatever changes from step to step must live in a tensor: the batch, the
+learning rate and the loss scale.
 """
 
 from __future__ import annotations
@@ -26,9 +27,11 @@ Pair = tuple[torch.Tensor, torch.Tensor]
 
 @dataclass
 class _Recording:
+    """The graph of the built-in workload's whole step."""
+
     steps: int = 0
     replays: int = 0
-    #: What the graph reads, and what it writes.
+    #: The graph reads `batch`, and writes `results` and `gradients`.
     batch: Pair | None = None
     results: Pair | None = None
     gradients: dict[torch.Tensor, torch.Tensor | None] = field(default_factory=dict)
@@ -54,7 +57,8 @@ def perfadvisor_describe() -> Optimization:
         requires=("fused_sgd",),
         requires_in=("workload",),
         conflicts=("compile_reduce_overhead", "ddp_compress", "activation_checkpointing"),
-        hurts="Python code in the step, other plugins' too, runs only while it is recorded",
+        hurts="Python code in the step, including that of other plugins, runs only while the "
+        "graph is recorded. A replay skips it.",
         edit="model = torch.cuda.make_graphed_callables(model, sample_inputs); or the whole step "
         "in torch.cuda.graph(graph), then copy each batch in and graph.replay()",
         saves={"zero_grad": 0.9, "forward": 0.4, "backward": 0.4, "optimizer": 0.5},
@@ -66,7 +70,7 @@ def perfadvisor_describe() -> Optimization:
 def _why_not(training: Training) -> str | None:
     if training.device.type != "cuda":
         return "needs CUDA"
-    if training.host == "script":  # whose all-reduce stays outside the graphs
+    if training.host == "script":  # a script's all-reduce stays outside the graphs
         return "a sharded model communicates inside its passes" if has_shards(training) else None
     if torch.distributed.is_initialized() and torch.distributed.get_backend() != "nccl":
         return "needs NCCL, with a GPU for each rank: gloo cannot be captured"
@@ -93,20 +97,20 @@ def perfadvisor_model(model: torch.nn.Module, training: Training) -> None:
         toolkit.set_compiled_call(model, GraphedModel(model, training))
 
 
-def _graphed(training: Training) -> list[GraphedModel]:
+def _graphed_models(training: Training) -> list[GraphedModel]:
     calls = map(toolkit.compiled_call, training.models)
-    return [each for each in calls if isinstance(each, GraphedModel)]
+    return [call for call in calls if isinstance(call, GraphedModel)]
 
 
 @hookimpl(tryfirst=True)
 def perfadvisor_backward(retain_graph: bool, training: Training) -> None:
-    if retain_graph and _graphed(training):
+    if retain_graph and _graphed_models(training):
         training.step_aside("cuda_graphs", "the script keeps its graph, with retain_graph=True")
 
 
 @hookimpl(trylast=True)
 def perfadvisor_optimizer_step(optimizer: torch.optim.Optimizer, training: Training) -> bool | None:
-    if not any(model.replays for model in _graphed(training)):
+    if not any(model.replays for model in _graphed_models(training)):
         return None
     return _optimizers.setdefault(optimizer, GraphedOptimizer()).step(optimizer) or None
 
@@ -115,17 +119,19 @@ def perfadvisor_optimizer_step(optimizer: torch.optim.Optimizer, training: Train
 def perfadvisor_optimizer(
     optimizer: torch.optim.Optimizer, training: Training
 ) -> torch.optim.Optimizer | None:
-    _optimizers.pop(optimizer, None)  # its state may have been loaded anew
+    _optimizers.pop(optimizer, None)  # its state may have been reloaded
     if training not in _recordings:
         return None
-    if not isinstance(optimizer, torch.optim.SGD):  # Apex's would bake the rate into the graph
+    # Apex's SGD would bake the learning rate into the graph.
+    if not isinstance(optimizer, torch.optim.SGD):
         names = ("params", "lr", "momentum", "dampening", "weight_decay", "nesterov")
         groups = [{name: group[name] for name in names} for group in optimizer.param_groups]
         optimizer = torch.optim.SGD(groups, fused=True)
     for group in optimizer.param_groups:
         group["lr"] = torch.tensor(float(group["lr"]), device=training.device)
-        for weight in group["params"] if group["momentum"] else ():
-            optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+        if group["momentum"]:
+            for weight in group["params"]:
+                optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
     return optimizer
 
 
@@ -164,7 +170,7 @@ def perfadvisor_step(
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
     replays = [_recordings.get(training, _Recording()).replays]
-    replays += [each.replays for each in _graphed(training)]
+    replays += [model.replays for model in _graphed_models(training)]
     return any(replays) and "cuda_graphs" not in training.stepped_aside
 
 
@@ -173,11 +179,13 @@ def perfadvisor_detail(training: Training) -> str:
     if training.host == "workload":
         recording = _recordings.get(training, _Recording())
         return f"{recording.steps - recording.replays} steps ran without the graph"
-    eager = sum(model.calls - model.replays for model in _graphed(training))
+    eager_calls = sum(model.calls - model.replays for model in _graphed_models(training))
     has_optimizer = any(
-        each in _optimizers and _optimizers[each].replays for each in training.optimizers
+        optimizer in _optimizers and _optimizers[optimizer].replays
+        for optimizer in training.optimizers
     )
     parts = "both passes and the optimizer" if has_optimizer else "both passes"
     return (
-        training.stepped_aside.get("cuda_graphs") or f"{parts}; {eager} calls ran without a graph"
+        training.stepped_aside.get("cuda_graphs")
+        or f"{parts}; {eager_calls} calls ran without a graph"
     )

@@ -1,7 +1,8 @@
-"""Augment a whole batch at once, on the device.
+"""Augment a whole batch at once on the device, instead of one image at a time in the loader.
 
-Images that are in one array, as CIFAR's are, move there for good, and take a single gather. Any
-other data set is read as it was, but for the last of its transforms.
+If all images are in one array, as CIFAR's are, that array moves to the device and each batch takes
+a single gather (see `batch_geometry`). Any other data set is read as before, and only its last
+transforms move to the device (see `transform_splitting`).
 """
 
 from __future__ import annotations
@@ -14,8 +15,9 @@ from torch.utils.data import DataLoader
 
 from perfadvisor import Optimization, Training, hookimpl, toolkit
 
-MOST_BYTES = 4 * 2**30  # a pixel's index then fits in 32 bits
-_ORDER = ("RandomCrop", "RandomHorizontalFlip", "RandomRotation", "ToTensor", "Normalize")
+MAX_BYTES = 4 * 2**30  # a pixel's index then fits in 32 bits
+_TRANSFORM_ORDER = ("RandomCrop", "RandomHorizontalFlip", "RandomRotation", "ToTensor", "Normalize")
+#: The latest `Batches`, so that a new loader need not move the same images to the device again.
 _latest: list[Any] = []
 
 
@@ -23,13 +25,14 @@ _latest: list[Any] = []
 def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="batch_augment",
-        summary="augmentation by the batch, on the device",
+        summary="augment whole batches on the device",
         aliases=("gpu_augment", "batched_augmentation"),
         changes="random_draws",
         conflicts=("workers", "persistent_workers", "pin_memory"),
-        hurts="its draws are other ones; CIFAR is held on the device whole, in 305 MiB",
-        edit="load the images as uint8, and augment each batch on the device, with a draw for "
-        "each image",
+        hurts="The augmentation uses different random numbers. A data set that is one array stays "
+        "on the device, which takes 305 MiB for CIFAR.",
+        edit="load the images as uint8, and augment each batch on the device, with separate "
+        "random numbers for each image",
         saves={"data": 0.9, "epoch_start": 1.0},
         order=55,
         default_for=("script",),
@@ -37,44 +40,57 @@ def perfadvisor_describe() -> Optimization:
 
 
 def _read_recipe(loader: DataLoader[Any]) -> Any:
-    """None unless the loader does exactly what this plugin would."""
+    """Return the loader's transforms as a `Recipe`, or None if no recipe does the same."""
     dataset: Any = loader.dataset
     reader = type(dataset).__getitem__.__qualname__
     if reader not in ("CIFAR10.__getitem__", "AugmentedImages.__getitem__"):
         return None
     if loader.collate_fn is not torch.utils.data.default_collate or dataset.target_transform:
         return None
-    steps = getattr(dataset.transform, "transforms", [dataset.transform])
-    names = [type(step).__qualname__ for step in steps]
-    ours = all(type(step).__module__ == "torchvision.transforms.transforms" for step in steps)
-    if not ours or names != [name for name in _ORDER if name in names or name == "ToTensor"]:
-        return None
-    from .batch_geometry import (
-        Recipe,  # it needs numpy, which a script without torchvision may lack
+    transforms = getattr(dataset.transform, "transforms", [dataset.transform])
+    names = [type(transform).__qualname__ for transform in transforms]
+    is_torchvision = all(
+        type(transform).__module__ == "torchvision.transforms.transforms"
+        for transform in transforms
     )
+    expected = [name for name in _TRANSFORM_ORDER if name in names or name == "ToTensor"]
+    if not is_torchvision or names != expected:
+        return None
+    # This import is late because it needs numpy, which a script without torchvision may lack.
+    from .batch_geometry import Recipe
 
     recipe = Recipe()
-    for name, step in zip(names, steps):
+    for name, transform in zip(names, transforms):
         if name == "RandomCrop":
-            plain = (step.fill, step.padding_mode, tuple(step.size))
-            if plain != (0, "constant", dataset.data.shape[1:3]) or type(step.padding) is not int:
+            crop = (transform.fill, transform.padding_mode, tuple(transform.size))
+            if (
+                crop != (0, "constant", dataset.data.shape[1:3])
+                or type(transform.padding) is not int
+            ):
                 return None
-            recipe.padding = step.padding
+            recipe.padding = transform.padding
         elif name == "RandomHorizontalFlip":
-            recipe.flip = step.p
+            recipe.flip = transform.p
         elif name == "RandomRotation":
-            if step.interpolation.value != "nearest" or step.expand or step.center or step.fill:
+            if (
+                transform.interpolation.value != "nearest"
+                or transform.expand
+                or transform.center
+                or transform.fill
+            ):
                 return None
-            recipe.degrees = step.degrees
+            recipe.degrees = transform.degrees
         elif name == "Normalize":
-            recipe.mean, recipe.std = (torch.as_tensor(v).tolist() for v in (step.mean, step.std))
+            recipe.mean, recipe.std = (
+                torch.as_tensor(v).tolist() for v in (transform.mean, transform.std)
+            )
     return recipe
 
 
 def _fits(loader: DataLoader[Any], recipe: Any) -> bool:
     count, height, width, _ = loader.dataset.data.shape  # type: ignore[attr-defined]
     return bool(
-        4 * count * (height + 2 * recipe.padding) * (width + 2 * recipe.padding) <= MOST_BYTES
+        4 * count * (height + 2 * recipe.padding) * (width + 2 * recipe.padding) <= MAX_BYTES
     )
 
 
@@ -89,18 +105,21 @@ def _split(loader: DataLoader[Any], training: Training) -> Any:
 def _why_not(loader: DataLoader[Any], training: Training) -> str | None:
     if ((recipe := _read_recipe(loader)) and _fits(loader, recipe)) or _split(loader, training):
         return None
-    return "it needs samples of one image whose last transforms are torchvision's usual ones"
+    return "it needs one image in each sample, and transforms that end with common torchvision ones"
 
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not training.loaders:
         return "the script uses no DataLoader"
-    untouched = (each for each in training.loaders if each.collate_fn is not _as_it_is)
-    return next(filter(None, (_why_not(each, training) for each in untouched)), None)
+    untouched = (
+        loader for loader in training.loaders if loader.collate_fn is not _already_collated
+    )
+    return next(filter(None, (_why_not(loader, training) for loader in untouched)), None)
 
 
-def _as_it_is(batch: Any) -> Any:
+def _already_collated(batch: Any) -> Any:
+    """Replace the loader's `collate_fn`, since the new data set returns whole batches."""
     return batch
 
 
@@ -112,10 +131,10 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
         # Some scripts build a new loader for every epoch.
         if not _latest or (_latest[0].source, _latest[0].recipe) != (loader.dataset, recipe):
             _latest[:] = [Batches(loader.dataset, recipe, training)]
-        # Through vars: the loader refuses a plain assignment.
+        # DataLoader refuses a plain assignment to some of these, so this goes through `vars`.
         vars(loader).update(
             dataset=_latest[0],
-            collate_fn=_as_it_is,
+            collate_fn=_already_collated,
             num_workers=0,
             prefetch_factor=None,
             persistent_workers=False,
@@ -125,11 +144,13 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
     elif training.host == "script" and (dataset := _split(loader, training)):
         from .transform_splitting import finish
 
-        # Not in `perfadvisor_batch`: the script may also validate on this loader.
+        # `perfadvisor_batch` would not do, because the script may also validate on this loader.
         toolkit.finish_batches(finish)
-        vars(loader).update(dataset=dataset, collate_fn=_as_it_is)
+        vars(loader).update(dataset=dataset, collate_fn=_already_collated)
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    return bool(training.loaders) and all(each.collate_fn is _as_it_is for each in training.loaders)
+    return bool(training.loaders) and all(
+        loader.collate_fn is _already_collated for loader in training.loaders
+    )

@@ -1,6 +1,7 @@
-"""torchvision's usual transforms, v1 and v2, on a whole batch, with a draw for each image.
+"""Batched forms of torchvision's common transforms, v1 and v2, for `batch_augment`.
 
-torchvision's own take a batch too, but draw once for all of it.
+Each image gets its own random numbers. torchvision's transforms also accept a batch, but would
+treat all its images the same.
 """
 
 from __future__ import annotations
@@ -24,8 +25,8 @@ def _uniform(images: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
     return torch.empty(len(images), 1, 1, 1, device=images.device).uniform_(low, high)
 
 
-def _sometimes(chance: float, step: Step, images: Tensor) -> Tensor:
-    return torch.where(_uniform(images) < chance, step(images), images)
+def _with_probability(probability: float, step: Step, images: Tensor) -> Tensor:
+    return torch.where(_uniform(images) < probability, step(images), images)
 
 
 def _to_float(images: Tensor) -> Tensor:
@@ -41,8 +42,8 @@ def crop(size: Any, sides: list[int], mode: str, images: Tensor) -> Tensor:
     images = nn.functional.pad(images, sides, mode)
     windows = images.unfold(2, size[0], 1).unfold(3, size[1], 1)
     count, _, down, across = windows.shape[:4]
-    places = [torch.randint(most, (count,), device=images.device) for most in (down, across)]
-    return windows[torch.arange(count, device=images.device), :, places[0], places[1]]
+    corners = [torch.randint(limit, (count,), device=images.device) for limit in (down, across)]
+    return windows[torch.arange(count, device=images.device), :, corners[0], corners[1]]
 
 
 def rotate(images: Tensor, degrees: Tensor, mode: str) -> Tensor:
@@ -65,7 +66,7 @@ def _grey(images: Tensor) -> Tensor:
     return 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:3]
 
 
-def _turn_hue(images: Tensor, turns: Tensor) -> Tensor:
+def _shift_hue(images: Tensor, turns: Tensor) -> Tensor:
     if images.shape[1] == 1:
         return images
     red, green, blue = images.split(1, 1)
@@ -78,9 +79,9 @@ def _turn_hue(images: Tensor, turns: Tensor) -> Tensor:
 
 
 def adjust(kind: str, images: Tensor, factors: Tensor) -> Tensor:
-    """Of images from 0 to 1."""
+    """Adjust the brightness, contrast, saturation or hue of images with values from 0 to 1."""
     if kind == "hue":
-        return _turn_hue(images, factors)
+        return _shift_hue(images, factors)
     other = images.new_zeros(()) if kind == "brightness" else _grey(images)
     other = other.mean((1, 2, 3), keepdim=True) if kind == "contrast" else other
     return (factors * images + (1 - factors) * other).clamp(0, 1)
@@ -88,60 +89,61 @@ def adjust(kind: str, images: Tensor, factors: Tensor) -> Tensor:
 
 def _jitter(ranges: dict[str, Any], images: Tensor) -> Tensor:
     values = _to_float(images).clone()
-    orders = torch.rand(len(images), len(ranges)).argsort(1)  # each image has its own
-    for turn in orders.T:
-        for number, (kind, (low, high)) in enumerate(ranges.items()):
-            own = (turn == number).nonzero().flatten().to(images.device)
-            values[own] = adjust(kind, values[own], _uniform(own, low, high))
+    orders = torch.rand(len(images), len(ranges)).argsort(1)  # each image has its own order
+    for choices in orders.T:
+        for index, (kind, (low, high)) in enumerate(ranges.items()):
+            selected = (choices == index).nonzero().flatten().to(images.device)
+            values[selected] = adjust(kind, values[selected], _uniform(selected, low, high))
     return _as_type_of(images, values * 255 if images.dtype == torch.uint8 else values)
 
 
 def _erase(scale: Any, ratio: Any, value: Any, images: Tensor) -> Tensor:
     count, _, height, width = images.shape
-    chance = torch.rand(2, count, _ERASING_ATTEMPTS, device=images.device)
-    area = height * width * (scale[0] + (scale[1] - scale[0]) * chance[0])
-    shape = (math.log(ratio[0]) + math.log(ratio[1] / ratio[0]) * chance[1]).exp()
-    tall, wide = (area * shape).sqrt().round(), (area / shape).sqrt().round()
-    fits = (tall < height) & (wide < width)
+    uniforms = torch.rand(2, count, _ERASING_ATTEMPTS, device=images.device)
+    area = height * width * (scale[0] + (scale[1] - scale[0]) * uniforms[0])
+    aspect = (math.log(ratio[0]) + math.log(ratio[1] / ratio[0]) * uniforms[1]).exp()
+    heights, widths = (area * aspect).sqrt().round(), (area / aspect).sqrt().round()
+    fits = (heights < height) & (widths < width)
     first = fits.float().argmax(1, keepdim=True)
     inside = fits.any(1).view(-1, 1, 1, 1)
-    for sizes, side, view in ((tall, height, (-1, 1)), (wide, width, (-1,))):
+    for sizes, side, view in ((heights, height, (-1, 1)), (widths, width, (-1,))):
         size = sizes.gather(1, first).view(-1, 1, 1, 1)
         start = (_uniform(images) * (side - size + 1)).floor()
-        places = torch.arange(side, device=images.device).view(view)
-        inside = inside & (places >= start) & (places < start + size)
+        positions = torch.arange(side, device=images.device).view(view)
+        inside = inside & (positions >= start) & (positions < start + size)
     if value in (None, "random"):  # as v2 and v1 spell it
         return torch.where(inside, torch.randn_like(images), images)
     return torch.where(inside, torch.as_tensor(value).to(images).view(-1, 1, 1), images)
 
 
 def _sides(padding: Any) -> list[int]:
-    given = [padding or 0] if padding is None or isinstance(padding, int) else list(padding)
-    return given * (4 // len(given))
+    """Expand torchvision's `padding` argument to four numbers."""
+    sides = [padding or 0] if padding is None or isinstance(padding, int) else list(padding)
+    return sides * (4 // len(sides))
 
 
-def _geometry(name: str, given: Any) -> Step | None:
+def _geometry(name: str, transform: Any) -> Step | None:
     if name in ("RandomHorizontalFlip", "RandomVerticalFlip"):
         axis = -1 if "Horizontal" in name else -2
-        return partial(_sometimes, given.p, partial(torch.flip, dims=[axis]))
-    if name not in ("RandomCrop", "RandomRotation") or given.fill != 0:
+        return partial(_with_probability, transform.p, partial(torch.flip, dims=[axis]))
+    if name not in ("RandomCrop", "RandomRotation") or transform.fill != 0:
         return None
     if name == "RandomCrop":
         mode = {"constant": "constant", "reflect": "reflect", "edge": "replicate"}
-        if given.pad_if_needed or given.padding_mode not in mode:
+        if transform.pad_if_needed or transform.padding_mode not in mode:
             return None
-        left, top, right, bottom = _sides(given.padding)
-        is_v2 = ".v2." in type(given).__module__  # which keeps them in the order of `pad`
+        left, top, right, bottom = _sides(transform.padding)
+        is_v2 = ".v2." in type(transform).__module__  # v2 stores them in the order that `pad` takes
         sides = [left, top, right, bottom] if is_v2 else [left, right, top, bottom]
-        return partial(crop, given.size, sides, mode[given.padding_mode])
-    how = getattr(given.interpolation, "value", given.interpolation)
-    if given.expand or given.center or how not in ("nearest", "bilinear"):
+        return partial(crop, transform.size, sides, mode[transform.padding_mode])
+    interpolation = getattr(transform.interpolation, "value", transform.interpolation)
+    if transform.expand or transform.center or interpolation not in ("nearest", "bilinear"):
         return None
-    return lambda images: rotate(images, _uniform(images, *given.degrees), how)
+    return lambda images: rotate(images, _uniform(images, *transform.degrees), interpolation)
 
 
 def for_batches(transform: Any) -> Step | None:
-    """None for a transform that has no form here. Images arrive as bytes."""
+    """Return the batched form of a transform, or None if it has none. Images arrive as uint8."""
     name = type(transform).__name__
     if not type(transform).__module__.startswith(_MODULES):
         return None
@@ -155,10 +157,14 @@ def for_batches(transform: Any) -> Step | None:
         return partial(_normalise, transform.mean, transform.std)
     if name == "ColorJitter":
         kinds = ("brightness", "contrast", "saturation", "hue")
-        return partial(_jitter, {k: given for k in kinds if (given := getattr(transform, k))})
+        return partial(
+            _jitter, {kind: bounds for kind in kinds if (bounds := getattr(transform, kind))}
+        )
     if name == "RandomGrayscale":
-        return partial(_sometimes, transform.p, lambda images: _as_type_of(images, _grey(images)))
+        return partial(
+            _with_probability, transform.p, lambda images: _as_type_of(images, _grey(images))
+        )
     if name == "RandomErasing":
         erase = partial(_erase, transform.scale, transform.ratio, transform.value)
-        return partial(_sometimes, transform.p, erase)
+        return partial(_with_probability, transform.p, erase)
     return _geometry(name, transform)

@@ -1,4 +1,7 @@
-"""Put samples of about the same length into a batch, so that little of it is padding."""
+"""Put samples of about the same length into each batch, so that little of it is padding.
+
+Every epoch keeps its samples, but they are grouped into different batches.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from perfadvisor import Optimization, Training, hookimpl
 
-#: The samples whose lengths are compared before a ladder tries it.
-TRIED_SAMPLES = 32
+#: The lengths of about this many samples are compared, to decide whether bucketing can help.
+COMPARED_SAMPLES = 32
 
 
 @hookimpl
@@ -24,9 +27,10 @@ def perfadvisor_describe() -> Optimization:
         aliases=("group_by_length", "length_bucketing"),
         after=("trim_padding",),
         changes="batches",
-        hurts="a batch is no random sample any more, and a mean over tokens favours short texts",
-        edit="sort each 16 batches' samples by length and cut them into batches again, in a "
-        "batch_sampler",
+        hurts="A batch is no longer a random sample, and a loss that is averaged over tokens "
+        "gives short texts more weight.",
+        edit="in a batch_sampler, sort the samples of every 16 batches by length, and split them "
+        "into batches again",
         saves={"forward": 0.4, "backward": 0.4},
         settings={"pool": 16},
         order=7,
@@ -35,7 +39,7 @@ def perfadvisor_describe() -> Optimization:
 
 
 def _length(sample: Any) -> int:
-    """Of its longest sequence, without the padding that it may have already."""
+    """Return the length of the sample's longest sequence, without any padding that it has."""
     if isinstance(sample, Mapping):
         mask = sample.get("attention_mask")
         return _length(list(sample.values())) if mask is None else int(torch.as_tensor(mask).sum())
@@ -52,7 +56,10 @@ def _length(sample: Any) -> int:
 
 
 class _Buckets:
-    """The loader's own batches, dealt again in pools. So each rank and epoch keeps its samples."""
+    """A batch sampler that regroups the loader's own batches by length, a pool at a time.
+
+    Samples never leave their pool, so each rank and each epoch keeps the samples that it had.
+    """
 
     def __init__(self, batches: Any, dataset: Any, pool: int) -> None:
         self._batches, self._dataset, self._pool = batches, dataset, pool
@@ -75,36 +82,39 @@ class _Buckets:
             # A short last batch stays last, where trainers expect it.
             last = [pool.pop()] if len(pool[-1]) < len(pool[0]) else []
             by_length = iter(sorted(itertools.chain(*pool), key=self._length_of))
-            dealt = [list(itertools.islice(by_length, len(batch))) for batch in pool]
-            # Seeded by the pool, so that the script's own random numbers stay as they are.
-            random.Random(repr(pool)).shuffle(dealt)
-            yield from dealt + last
+            regrouped = [list(itertools.islice(by_length, len(batch))) for batch in pool]
+            # The pool seeds the shuffle, so that the script's own random numbers are unchanged.
+            random.Random(repr(pool)).shuffle(regrouped)
+            yield from regrouped + last
 
 
-def _can_deal(loader: DataLoader[Any]) -> bool:
+def _can_regroup(loader: DataLoader[Any]) -> bool:
     return loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
 
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script":
-        return "images are all of one size"
-    loaders = list(filter(_can_deal, training.loaders))
+        return "the built-in workload's images are all the same size"
+    loaders = list(filter(_can_regroup, training.loaders))
     if training.models and not loaders:
         return "it needs a DataLoader that makes batches from indices"
-    for loader in [] if training.is_real_run else loaders:
+    if training.is_real_run:
+        return None
+    for loader in loaders:
         size = len(loader.dataset)  # type: ignore[arg-type]
         lengths = [
-            _length(loader.dataset[n]) for n in range(0, size, max(1, size // TRIED_SAMPLES))
+            _length(loader.dataset[n]) for n in range(0, size, max(1, size // COMPARED_SAMPLES))
         ]
         if min(lengths) > 0.9 * max(lengths) or not max(lengths):
-            return "its samples are all of about one length"
+            return "the samples all have about the same length"
     return None
 
 
 @hookimpl
 def perfadvisor_loader(loader: DataLoader[Any], settings: Mapping[str, Any]) -> None:
-    if _can_deal(loader):  # through vars: the loader refuses a plain assignment
+    # DataLoader refuses a plain assignment to `batch_sampler`, so this goes through `vars`.
+    if _can_regroup(loader):
         buckets = _Buckets(loader.batch_sampler, loader.dataset, max(1, settings["pool"]))
         vars(loader)["batch_sampler"] = buckets
 

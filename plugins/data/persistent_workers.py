@@ -1,4 +1,8 @@
-"""Keep the loader's workers from one epoch to the next, instead of starting them again."""
+"""Keep the loader's workers from one epoch to the next, instead of starting them again.
+
+Workers hold a copy of the data set. If the script changes it between epochs, the plugin falls back
+to starting new workers.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +16,8 @@ from perfadvisor.toolkit.datasets import first_change, state_of
 
 from .dataset_writes import line_that_changes
 
-#: For each loader that we made persistent: what its workers have a copy of.
-_copied: WeakKeyDictionary[DataLoader[Any], dict[str, object]] = WeakKeyDictionary()
+#: For each loader that was made persistent, the state of the data set that its workers copied.
+_worker_state: WeakKeyDictionary[DataLoader[Any], dict[str, object]] = WeakKeyDictionary()
 
 
 @hookimpl
@@ -23,7 +27,8 @@ def perfadvisor_describe() -> Optimization:
         summary="keep the loader's workers between epochs",
         after=("workers",),
         changes="nothing",
-        hurts="as an edit, the workers miss any change to the data set that you add later",
+        hurts="In an edited script, the workers will miss any change to the data set between "
+        "epochs that you add later.",
         patch=(Edit("loader", "persistent_workers=True"),),
         saves={"epoch_start": 0.9},
         own_options=("persistent_workers=true", "dataloader_persistent_workers=true"),
@@ -33,17 +38,18 @@ def perfadvisor_describe() -> Optimization:
 
 
 def _is_safe(loader: DataLoader[Any]) -> bool:
-    return not _follows_epochs(loader.dataset)
+    return not _tracks_epoch(loader.dataset)
 
 
-def _follows_epochs(dataset: Any) -> bool:
-    own = getattr(dataset, "__dict__", {})
+def _tracks_epoch(dataset: Any) -> bool:
+    """Whether the data set, or one that it wraps, keeps track of the epoch."""
+    attributes = getattr(dataset, "__dict__", {})
     inner = [
-        own.get("dataset"),
-        *(own["datasets"] if isinstance(own.get("datasets"), list) else ()),
+        attributes.get("dataset"),
+        *(attributes["datasets"] if isinstance(attributes.get("datasets"), list) else ()),
     ]
-    keeps_count = hasattr(type(dataset), "set_epoch") or any("epoch" in name for name in own)
-    return keeps_count or any(_follows_epochs(each) for each in inner if each is not None)
+    has_epoch = hasattr(type(dataset), "set_epoch") or any("epoch" in name for name in attributes)
+    return has_epoch or any(_tracks_epoch(wrapped) for wrapped in inner if wrapped is not None)
 
 
 @hookimpl
@@ -51,10 +57,13 @@ def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not training.loaders:
         return "the script uses no DataLoader"
     if not all(map(_is_safe, training.loaders)):
-        return "the data set is told the epoch, which persistent workers would miss"
-    is_measured = training.host == "script" and not training.is_real_run
-    for loader in training.loaders if is_measured else ():
-        if not loader.persistent_workers and (line := line_that_changes(loader, False)):
+        return "the data set tracks the epoch, and persistent workers would miss its changes"
+    if training.host != "script" or training.is_real_run:
+        return None
+    for loader in training.loaders:
+        if loader.persistent_workers:
+            continue
+        if line := line_that_changes(loader, within_an_epoch=False):
             return f"{line} changes the data set, which persistent workers would miss"
     return None
 
@@ -62,20 +71,20 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 @hookimpl
 def perfadvisor_loader(loader: DataLoader[Any]) -> None:
     if loader.num_workers and not loader.persistent_workers and _is_safe(loader):
-        _copied[loader] = {}
-        vars(loader)["persistent_workers"] = True  # the loader refuses a plain assignment
+        _worker_state[loader] = {}
+        vars(loader)["persistent_workers"] = True  # a plain assignment would raise an error
 
 
 @hookimpl
 def perfadvisor_epoch(loader: DataLoader[Any], training: Training) -> None:
-    if loader not in _copied:
+    if loader not in _worker_state:
         return
-    before, _copied[loader] = _copied[loader], state_of(loader)
-    if before and (name := first_change(before, _copied[loader])):
-        del _copied[loader]
+    before, _worker_state[loader] = _worker_state[loader], state_of(loader)
+    if before and (name := first_change(before, _worker_state[loader])):
+        del _worker_state[loader]
         vars(loader)["persistent_workers"] = False
         toolkit.end_loader_workers(loader)
-        why = f"the script changed {name}, which workers that stay would miss"
+        why = f"the script changed {name}, which persistent workers would miss"
         training.step_aside("persistent_workers", why)
 
 

@@ -1,4 +1,4 @@
-"""Page-locked batches and non-blocking copies, so that copying overlaps the GPU's work."""
+"""Pin batches in host memory and copy them without blocking, so copies overlap the GPU's work."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def perfadvisor_describe() -> Optimization:
         summary="pinned batches with non-blocking copies to the GPU",
         aliases=("pinned_memory", "non_blocking"),
         changes="nothing",
-        hurts="when the host is short of memory, since pinned pages cannot be swapped",
+        hurts="Pinned pages cannot be swapped out, which hurts on a host that is short of memory.",
         patch=(Edit("loader", "pin_memory=True"), Edit("copy", "non_blocking=True")),
         saves={"data": 0.3, "other": 0.3},
         own_options=("pin_memory=true", "pin_mem=true"),
@@ -42,22 +42,26 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
 
 
 def _without_blocking(copy: Any, *args: Any, **kwargs: Any) -> Any:
+    # A positional bool means that the caller has chosen `non_blocking` itself.
     if any(isinstance(argument, bool) for argument in args):
         return copy(*args, **kwargs)
     return copy(*args, **kwargs | {"non_blocking": True})
 
 
-def _is_ahead(tensor: torch.Tensor) -> bool:
-    """`prefetch` has copied it already."""
+def _is_prefetched(tensor: torch.Tensor) -> bool:
+    """Whether the `prefetch` plugin has already copied this tensor to the GPU."""
     return getattr(getattr(vars(tensor).get("to"), "func", None), "__name__", "") == "copied_ahead"
 
 
 @hookimpl
 def perfadvisor_batch(batch: Any, training: Training) -> None:
-    """Whoever copies a tensor of this batch to the GPU now does so without waiting."""
-    for tensor in tree_leaves(batch) if training.device.type == "cuda" else ():
-        if isinstance(tensor, torch.Tensor) and tensor.is_cpu and not _is_ahead(tensor):
-            # Through an alias: a reference to itself would keep pinned memory until a collection.
+    """Make `.to` and `.cuda` non-blocking on this batch's tensors."""
+    if training.device.type != "cuda":
+        return
+    for tensor in tree_leaves(batch):
+        if isinstance(tensor, torch.Tensor) and tensor.is_cpu and not _is_prefetched(tensor):
+            # An alias avoids a reference cycle, which would hold the pinned memory until the next
+            # garbage collection.
             alias = tensor.detach()
             for method in ("to", "cuda"):
                 setattr(tensor, method, partial(_without_blocking, getattr(alias, method)))

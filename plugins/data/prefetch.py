@@ -1,7 +1,8 @@
-"""Load the next batch, and copy it to the GPU, during this one's backward pass.
+"""Load the next batch, and copy it to the GPU, during the current batch's backward pass.
 
-That pass runs little Python and draws no random numbers. So a thread has the interpreter to itself,
-draws what the script would have drawn next, and never runs beside the script's own code.
+That pass runs little Python and uses no random numbers. So a background thread has the interpreter
+to itself, gets the random numbers that the script would have got next, and never runs at the same
+time as the script's own code.
 """
 
 from __future__ import annotations
@@ -22,17 +23,21 @@ from perfadvisor.toolkit.datasets import open_handle, watch
 
 from .dataset_writes import line_that_changes
 
-_CHECKPOINTS = "a checkpoint sets the CPU's random numbers back during the backward pass"
+_CHECKPOINTING_REASON = (
+    "gradient checkpointing resets the CPU's random state during the backward pass"
+)
 
 
 @dataclass
 class _Reader:
-    #: That of the latest batch, and whether one is being taken now.
+    #: A weak reference to the loader iterator that gave the latest batch.
     iterator: Callable[[], Any] = lambda: None
-    is_taking: bool = False
+    #: Whether the script is fetching a batch right now.
+    is_fetching: bool = False
     batches: int = 0
     stream: Any = None
     why_not: str | None = None
+    #: Returns the name of what has changed in the data set since the last read, or None.
     changed: Callable[[], str | None] = lambda: None
     holders: list[tuple[str, Any]] = field(default_factory=list)
 
@@ -48,7 +53,8 @@ def perfadvisor_describe() -> Optimization:
         aliases=("prefetcher", "read_ahead"),
         after=("workers", "pin_memory", "batch_augment"),
         changes="nothing",
-        hurts="it holds one more batch, and needs a spare core or a loader that waits for a disk",
+        hurts="It holds one more batch in memory. It gains only with a spare core, or with a "
+        "loader that waits for a disk.",
         edit="fetch the next batch in a thread; on a GPU, copy it with non_blocking=True on a "
         "torch.cuda.Stream of its own",
         saves={"data": 0.5},
@@ -57,25 +63,26 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
-def _of(training: Training) -> _Reader:
+def _reader_of(training: Training) -> _Reader:
     return _readers.setdefault(training, _Reader())
 
 
 @hookimpl
 @contextlib.contextmanager
 def perfadvisor_watch(training: Training) -> Iterator[None]:
-    def note() -> Any:
+    def on_checkpoint() -> Any:
         if not all(loader.num_workers for loader in training.loaders):
-            _of(training).why_not = _CHECKPOINTS
+            _reader_of(training).why_not = _CHECKPOINTING_REASON
         return contextlib.nullcontext()
 
-    put_back = toolkit.around_checkpoints(note, bypass=False)
+    restore = toolkit.around_checkpoints(on_checkpoint, bypass=False)
     try:
         yield
     finally:
-        put_back()
+        restore()
     if name := next(filter(None, map(open_handle, training.loaders)), None):
-        _of(training).why_not = f"{name} is open, and may belong to the script's own thread"
+        reader = _reader_of(training)
+        reader.why_not = f"{name} is open, and may not be safe to use from another thread"
 
 
 @hookimpl
@@ -87,40 +94,48 @@ def perfadvisor_unavailable(training: Training) -> str | None:
     has_workers = training.loaders and all(loader.num_workers for loader in training.loaders)
     if has_workers and training.device.type == "cpu":
         return "the loader's workers read ahead already, and on a CPU nothing is copied"
-    return _of(training).why_not
+    return _reader_of(training).why_not
 
 
 def _note_iterator(iterator: Any) -> None:
     for reader in _readers.values():
-        if reader.is_taking:
+        if reader.is_fetching:
             reader.iterator = weakref.ref(iterator)
 
 
 def copied_ahead(
     tensor: Tensor, ahead: list[Tensor], writes: int, method: str, *args: Any, **kwargs: Any
 ) -> Any:
-    """In place of a batch's `.to` and `.cuda`. The copy is given out once, as each would be."""
-    # An empty tensor shows where the script wants it.
-    place = getattr(tensor.new_empty([0] * tensor.dim()), method)(*args, **kwargs).device
-    is_ready = ahead and place == ahead[0].device and toolkit.count_writes(tensor) == writes
+    """Replace `.to` or `.cuda` on a batch's tensor, and return the prefetched copy if it fits.
+
+    The copy is returned only once, because each call would normally make a new one. `pin_memory`
+    recognises this function by its name.
+    """
+    # The same call on an empty tensor shows which device the script asks for.
+    device = getattr(tensor.new_empty([0] * tensor.dim()), method)(*args, **kwargs).device
+    is_ready = ahead and device == ahead[0].device and toolkit.count_writes(tensor) == writes
     return getattr(ahead.pop() if is_ready else tensor, method)(*args, **kwargs)
 
 
 def _read(
     read: Callable[[], Any], reader: _Reader, device: torch.device
 ) -> tuple[Any, list[Tensor]]:
+    """Read a batch in the background thread. Return it with its tensors' copies on the GPU."""
     if device.type != "cuda":
         return read(), []
     torch.cuda.set_device(device)
     batch, copies = read(), []
     reader.stream = reader.stream or torch.cuda.Stream(device)
     with torch.cuda.stream(reader.stream):
-        for each in toolkit.tree_leaves(dict(batch) if hasattr(batch, "keys") else batch):
-            if type(each) is Tensor and each.is_cpu and each.layout == torch.strided:
-                copies.append(each.pin_memory().to(device, non_blocking=True))
-                # Through an alias: a reference to itself would keep it until a collection.
-                known = each.detach(), copies[-1:], toolkit.count_writes(each)
-                vars(each).update({m: partial(copied_ahead, *known, m) for m in ("to", "cuda")})
+        for leaf in toolkit.tree_leaves(dict(batch) if hasattr(batch, "keys") else batch):
+            if type(leaf) is Tensor and leaf.is_cpu and leaf.layout == torch.strided:
+                copies.append(leaf.pin_memory().to(device, non_blocking=True))
+                # An alias avoids a reference cycle, which would keep the tensor until the next
+                # garbage collection.
+                bound = leaf.detach(), copies[-1:], toolkit.count_writes(leaf)
+                vars(leaf).update(
+                    {method: partial(copied_ahead, *bound, method) for method in ("to", "cuda")}
+                )
     return batch, copies
 
 
@@ -128,21 +143,22 @@ def _take(future: Any, reader: _Reader) -> Any:
     batch, copies = future.result()
     if copies:
         torch.cuda.current_stream().wait_stream(reader.stream)
-    for each in copies:  # or the copying stream could use its memory again too soon
-        each.record_stream(torch.cuda.current_stream())
+    # Without this, the copying stream could reuse the memory too soon.
+    for copy in copies:
+        copy.record_stream(torch.cuda.current_stream())
     reader.batches += 1
     return batch
 
 
 @contextlib.contextmanager
-def _taking(training: Training, reader: _Reader) -> Iterator[None]:
+def _fetching(training: Training, reader: _Reader) -> Iterator[None]:
     if name := reader.changed():
         training.step_aside("prefetch", f"the script changed {name} after a batch was read ahead")
-    reader.is_taking, reader.changed = True, lambda: None
+    reader.is_fetching, reader.changed = True, lambda: None
     try:
         yield
     finally:
-        reader.is_taking = False
+        reader.is_fetching = False
 
 
 @contextlib.contextmanager
@@ -151,21 +167,25 @@ def _reading_ahead(training: Training, reader: _Reader, iterator: Any, read: Any
         future = thread.submit(_read, read, reader, training.device)
         yield
     toolkit.give_next(iterator, partial(_take, future, reader))
-    if training.is_real_run and future.exception() is None:  # not at an epoch's end
-        # What is watched batch by batch leaves out large arrays.
-        if not reader.holders and (line := line_that_changes(training.loaders[-1], True, True)):
+    if training.is_real_run and future.exception() is None:  # at an epoch's end, the read raises
+        # The check after each batch skips large arrays, so the source is searched for writes to
+        # them.
+        loader = training.loaders[-1]
+        if not reader.holders and (
+            line := line_that_changes(loader, within_an_epoch=True, only_arrays=True)
+        ):
             training.step_aside("prefetch", f"{line} changes the data set within an epoch")
-        reader.changed = watch(training.loaders[-1], reader.holders)
+        reader.changed = watch(loader, reader.holders)
 
 
 @hookimpl
 def perfadvisor_phase(name: str, training: Training) -> Any:
-    reader = _of(training)
+    reader = _reader_of(training)
     if training.host != "script" or reader.why_not or "prefetch" in training.stepped_aside:
         return None
     if name == "data":
         toolkit.allow_reading_ahead(_note_iterator)
-        return _taking(training, reader)
+        return _fetching(training, reader)
     iterator = reader.iterator() if name == "backward" else None
     if iterator is not None and (read := toolkit.next_batch_of(iterator)):
         return _reading_ahead(training, reader, iterator, read)
@@ -175,11 +195,13 @@ def perfadvisor_phase(name: str, training: Training) -> Any:
 @hookimpl
 def perfadvisor_switch(training: Training) -> Callable[[], object]:
     def forget() -> None:
-        _readers[training] = _Reader(why_not=_of(training).why_not, stream=_of(training).stream)
+        _readers[training] = _Reader(
+            why_not=_reader_of(training).why_not, stream=_reader_of(training).stream
+        )
 
     return forget
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    return bool(_of(training).batches)
+    return bool(_reader_of(training).batches)

@@ -1,4 +1,7 @@
-"""Takes the end of any data set's transforms out of its samples, for the batch to be given."""
+"""Moves the last transforms of any data set from each sample to the whole batch.
+
+`batch_augment` uses this when the images are not in one array.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,14 @@ from perfadvisor.toolkit.deferred import Deferred, Expression, computed
 
 from .batch_transforms import TO_TENSOR, Step, for_batches
 
-#: Enough to meet a later transform that acts on few of them.
+#: This many samples are enough to run into a later transform that acts on only a few of them.
 TRIED_SAMPLES = 24
 #: A script's device is known only after its first batch.
 _devices: list[Callable[[], torch.device]] = []
 
 
-class _Pixels(Deferred):
-    """An image that has yet to have the `rest` of its transforms."""
+class _DeferredImage(Deferred):
+    """An image whose remaining transforms, `rest`, have not been applied yet."""
 
     def __init__(self, pixels: Tensor, rest: list[Any], as_written: Callable[[], Any]) -> None:
         super().__init__(Expression(), as_written)
@@ -38,8 +41,8 @@ class _Pixels(Deferred):
 
 
 @dataclass
-class _Later:
-    """Stands in for the last transforms of a list."""
+class _DeferredTransforms:
+    """Replaces the last transforms of a list, and defers them where it can."""
 
     rest: list[Any]
 
@@ -58,11 +61,11 @@ class _Later:
             pixels = image
         else:
             return self._as_written(image, *others)
-        return _Pixels(pixels, self.rest, lambda: self._as_written(image))
+        return _DeferredImage(pixels, self.rest, lambda: self._as_written(image))
 
 
 def _makes_a_tensor(transforms: list[Any]) -> bool:
-    return any(type(each).__name__ in TO_TENSOR for each in transforms)
+    return any(type(transform).__name__ in TO_TENSOR for transform in transforms)
 
 
 def _may_transform(holder: Any) -> bool:
@@ -70,17 +73,17 @@ def _may_transform(holder: Any) -> bool:
 
 
 def _swaps(holders: list[Any]) -> Iterator[tuple[dict[str, Any], str, Any]]:
-    """Where there are transforms that have a form for batches, and what is to stand there."""
+    """Yield each attribute that ends in batchable transforms, as (dict, name, replacement)."""
     for holder in holders:
-        own = getattr(holder, "__dict__", {})
-        if type(holder).__name__ == "Compose" and isinstance(own.get("transforms"), list):
-            first, rest = list(own["transforms"]), list[Any]()
+        attributes = getattr(holder, "__dict__", {})
+        if type(holder).__name__ == "Compose" and isinstance(attributes.get("transforms"), list):
+            first, rest = list(attributes["transforms"]), list[Any]()
             while first and for_batches(first[-1]):
                 rest.insert(0, first.pop())
             if rest:
-                yield own, "transforms", [*first, _Later(rest)]
-        elif isinstance(holder, Dataset) and for_batches(own.get("transform")):
-            yield own, "transform", _Later([own["transform"]])
+                yield attributes, "transforms", [*first, _DeferredTransforms(rest)]
+        elif isinstance(holder, Dataset) and for_batches(attributes.get("transform")):
+            yield attributes, "transform", _DeferredTransforms([attributes["transform"]])
 
 
 @dataclass
@@ -89,57 +92,76 @@ class Waiting:
 
     leaves: list[Any]
     layout: Any
-    place: int
-    #: In one tensor, if they are of one size.
+    image_index: int
+    #: This holds a single tensor if the images are all the same size.
     images: list[Tensor]
     rest: list[Any]
 
     def finished(self, device: torch.device) -> Any:
         steps: list[Step] = list(filter(None, map(for_batches, self.rest)))
-        images = [each.to(device) for each in self.images]
-        while len({each.shape[1:] for each in images}) > 1 and steps:  # until a crop evens them
+        images = [image.to(device) for image in self.images]
+        # Images of different sizes are transformed one by one, until a crop makes them equal.
+        while len({image.shape[1:] for image in images}) > 1 and steps:
             images = list(map(steps.pop(0), images))
         batch = torch.cat(images) if len(images) > 1 else images[0]
         for step in steps:
             batch = step(batch)
-        self.leaves[self.place] = batch.contiguous()
+        self.leaves[self.image_index] = batch.contiguous()
         return toolkit.tree_unflatten(self.leaves, self.layout)
 
 
 def _split(samples: Sequence[Any], collate: Callable[[Any], Any]) -> Waiting | None:
-    """None unless each sample has one image, which the data set has left as it was given."""
+    """Collate the samples with their image deferred, or return None if that is not possible.
+
+    Each sample must have exactly one image, which the data set has not used since its transforms.
+    """
     flat = [toolkit.tree_flatten(sample) for sample in samples]
-    place = next((n for n, each in enumerate(flat[0][0]) if isinstance(each, _Pixels)), None)
-    if place is None or any(layout != flat[0][1] for _, layout in flat):
+    image_index = next(
+        (index for index, leaf in enumerate(flat[0][0]) if isinstance(leaf, _DeferredImage)), None
+    )
+    if image_index is None or any(layout != flat[0][1] for _, layout in flat):
         return None
-    found = [leaves[place] for leaves, _ in flat]
+    deferred = [leaves[image_index] for leaves, _ in flat]
     if not all(
-        isinstance(e, _Pixels) and e.is_untouched and e.rest is found[0].rest for e in found
+        isinstance(image, _DeferredImage) and image.is_untouched and image.rest is deferred[0].rest
+        for image in deferred
     ):
         return None
-    others = [each for n, each in enumerate(flat[0][0]) if n != place]
-    # A mask or a second view may have been meant to get the same draws.
-    if any(isinstance(each, _Pixels) for each in others):
+    others = [leaf for index, leaf in enumerate(flat[0][0]) if index != image_index]
+    # A mask or a second view may need the same random numbers as the image.
+    if any(isinstance(leaf, _DeferredImage) for leaf in others):
         return None
-    if not all(type(e) in (int, float, str, bool) or getattr(e, "ndim", 2) < 2 for e in others):
+    if not all(
+        type(leaf) in (int, float, str, bool) or getattr(leaf, "ndim", 2) < 2 for leaf in others
+    ):
         return None
-    images = [each.pixels[None] for each in found]
-    images = [torch.cat(images)] if len({each.shape for each in images}) == 1 else images
-    mark = torch.zeros(0, 0, 0)
-    blanks = [([*own[:place], mark, *own[place + 1 :]], layout) for own, layout in flat]
+    images = [image.pixels[None] for image in deferred]
+    images = [torch.cat(images)] if len({image.shape for image in images}) == 1 else images
+    # An empty tensor takes each image's place, to show where collating puts the images.
+    placeholder = torch.zeros(0, 0, 0)
+    blanks = [
+        ([*values[:image_index], placeholder, *values[image_index + 1 :]], layout)
+        for values, layout in flat
+    ]
     leaves, layout = toolkit.tree_flatten(
-        collate([toolkit.tree_unflatten(*each) for each in blanks])
+        collate([toolkit.tree_unflatten(*blank) for blank in blanks])
     )
-    place = next(n for n, each in enumerate(leaves) if getattr(each, "ndim", 0) == 4)
-    return Waiting(leaves, layout, place, images, found[0].rest)
+    image_index = next(index for index, leaf in enumerate(leaves) if getattr(leaf, "ndim", 0) == 4)
+    return Waiting(leaves, layout, image_index, images, deferred[0].rest)
 
 
 class SplitDataset(Dataset[Any]):
-    """Its batches are `Waiting`. Single samples, and other loaders' batches, are as they were."""
+    """Wraps a data set so that its batches are `Waiting`.
+
+    Single samples, and other loaders of the same data set, are unchanged.
+    """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        own = {"source": loader.dataset, "_collate": loader.collate_fn}
-        vars(self).update(own, _holders=[e for _, e in holders_of(loader) if _may_transform(e)])
+        attributes = {"source": loader.dataset, "_collate": loader.collate_fn}
+        vars(self).update(
+            attributes,
+            _holders=[holder for _, holder in holders_of(loader) if _may_transform(holder)],
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:  # such as another `transform`
         setattr(self.source, name, value)
@@ -154,50 +176,60 @@ class SplitDataset(Dataset[Any]):
         return self.source[index]
 
     def _read(self, indices: Sequence[Any]) -> list[Any]:
-        several = getattr(self.source, "__getitems__", None)
-        return several(indices) if several else [self.source[index] for index in indices]
+        read_batch = getattr(self.source, "__getitems__", None)
+        return read_batch(indices) if read_batch else [self.source[index] for index in indices]
 
-    def put_off(self, indices: Sequence[Any]) -> list[Any]:
+    def read_deferred(self, indices: Sequence[Any]) -> list[Any]:
+        """Read samples with their last transforms deferred."""
         with contextlib.ExitStack() as swapped:
-            # Looked for each time, since a script may change its transforms as it goes.
-            for own, name, replacement in list(_swaps(self._holders)):
-                swapped.callback(own.__setitem__, name, own[name])
-                own[name] = replacement
+            # The transforms are looked up each time, since a script may change them as it runs.
+            for attributes, name, replacement in list(_swaps(self._holders)):
+                swapped.callback(attributes.__setitem__, name, attributes[name])
+                attributes[name] = replacement
             return self._read(indices)
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
-        waiting = _split(self.put_off(indices), self._collate)
+        waiting = _split(self.read_deferred(indices), self._collate)
         return waiting or self._collate(self._read(indices))
 
     def gives_the_same(self, index: int) -> bool:
-        """A later transform of v2's would pass over an image that is put off, and say nothing."""
-        found = []
-        for read in (self.put_off, self._read):
+        """Whether deferring the transforms leaves this sample unchanged.
+
+        It may not: a later v2 transform silently skips a deferred image.
+        """
+        results = []
+        for read in (self.read_deferred, self._read):
             torch.default_generator.manual_seed(index)
             random.seed(index)
             np.random.seed(index)
             leaves = computed(toolkit.tree_leaves(read([index])))
-            found.append([each for each in leaves if isinstance(each, Tensor)])
-        return len(found[0]) == len(found[1]) and all(map(torch.equal, *found))
+            results.append([leaf for leaf in leaves if isinstance(leaf, Tensor)])
+        return len(results[0]) == len(results[1]) and all(map(torch.equal, *results))
 
 
 def finish(batch: Any) -> Any:
+    """Apply the deferred transforms to a `Waiting` batch. Return any other batch unchanged."""
     return batch.finished(_devices[-1]()) if isinstance(batch, Waiting) else batch
 
 
 def split(loader: DataLoader[Any], training: Training) -> SplitDataset | None:
-    """If some samples show that it can be. The script's random numbers stay as they are."""
-    is_plain = loader.collate_fn is torch.utils.data.default_collate
-    if not is_plain or isinstance(loader.dataset, IterableDataset):
+    """Return a `SplitDataset` if trial samples show that it gives the same images, else None.
+
+    The trial leaves the script's random state unchanged.
+    """
+    collates_by_default = loader.collate_fn is torch.utils.data.default_collate
+    if not collates_by_default or isinstance(loader.dataset, IterableDataset):
         return None
     states = random.getstate(), np.random.get_state()
-    with contextlib.suppress(Exception), torch.random.fork_rng([]):  # its indices may be no numbers
+    # The trial may fail in any way, for example if the indices are not integers. The loader is then
+    # left alone, and `batch_augment` reports that it is unavailable.
+    with contextlib.suppress(Exception), torch.random.fork_rng([]):
         try:
             dataset = SplitDataset(loader)
-            can_wait = isinstance(dataset.__getitems__([0]), Waiting)
-            tried = range(0, len(dataset), max(1, len(dataset) // TRIED_SAMPLES))
+            can_defer = isinstance(dataset.__getitems__([0]), Waiting)
+            indices = range(0, len(dataset), max(1, len(dataset) // TRIED_SAMPLES))
             _devices[:] = [lambda: training.device]
-            return dataset if can_wait and all(map(dataset.gives_the_same, tried)) else None
+            return dataset if can_defer and all(map(dataset.gives_the_same, indices)) else None
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])

@@ -1,7 +1,7 @@
 """Exchange gradients only in the last backward pass before an update, under DDP or FSDP2.
 
-Which pass is the last is foreseen from the steps so far. An exchange too many does no harm, so near
-the ends of an epoch, where scripts cut an accumulation short, every pass has one.
+The plugin predicts which pass is the last from the steps so far. An extra exchange does no harm, so
+every pass exchanges near the start and end of an epoch, where scripts cut an accumulation short.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ _NAME = "accumulate_no_sync"
 
 
 @dataclass
-class _Count:
-    #: The backward passes of this step so far, and of the one before the last.
+class _State:
+    #: The number of backward passes in this step so far, and in the step before the previous one.
     passes: int = 0
-    earlier: int = 0
+    earlier_passes: int = 0
     is_steady: bool = False
     batches: int = 0
     batches_in_epoch: float = math.inf
-    #: The exchange is off, by our doing.
+    #: Whether this plugin has turned the exchange off.
     is_holding: bool = False
     skipped: int = 0
     script_skips: bool = False
@@ -38,7 +38,7 @@ class _Count:
     step_skips: bool | None = None
 
 
-_counts: WeakKeyDictionary[Training, _Count] = WeakKeyDictionary()
+_states: WeakKeyDictionary[Training, _State] = WeakKeyDictionary()
 
 
 @hookimpl
@@ -48,7 +48,8 @@ def perfadvisor_describe() -> Optimization:
         summary="no exchange of gradients while they are being accumulated",
         aliases=("no_sync", "ddp_no_sync", "fsdp_no_sync"),
         conflicts=("ddp_static_graph",),
-        hurts="under FSDP2, every rank holds whole gradients until the last pass",
+        hurts="Under FSDP2, every rank holds unsharded gradients until the last pass, which takes "
+        "more memory.",
         edit="for all but the last pass: with model.no_sync() under DDP, or "
         "model.set_requires_gradient_sync(False) under FSDP2",
         saves={"backward": 0.3},
@@ -58,21 +59,21 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
-def _of(training: Training) -> _Count:
-    return _counts.setdefault(training, _Count())
+def _state_of(training: Training) -> _State:
+    return _states.setdefault(training, _State())
 
 
-def _exchanges(training: Training) -> bool:
+def _is_exchange_on(training: Training) -> bool:
     groups = toolkit.shard_groups(sharded(training))
-    flags = [each.require_backward_grad_sync for each in training.replicas]
+    flags = [replica.require_backward_grad_sync for replica in training.replicas]
     return all([*flags, *(group.reduce_grads for group in groups)])
 
 
 def _hold(training: Training, is_holding: bool) -> None:
-    _of(training).is_holding = is_holding
+    _state_of(training).is_holding = is_holding
     for replica in training.replicas:
         replica.require_backward_grad_sync = not is_holding
-        replica.require_forward_param_sync = True  # buffers are sent as often as they were
+        replica.require_forward_param_sync = True  # buffers are still broadcast in every pass
     for module in sharded(training):
         module.set_requires_gradient_sync(not is_holding, recurse=False)
 
@@ -80,9 +81,11 @@ def _hold(training: Training, is_holding: bool) -> None:
 @hookimpl
 @contextlib.contextmanager
 def perfadvisor_watch(training: Training) -> Iterator[None]:
-    is_off = not _exchanges(training)
+    is_off = not _is_exchange_on(training)
     yield
-    _of(training).script_skips = is_off or not (_of(training).is_holding or _exchanges(training))
+    _state_of(training).script_skips = is_off or not (
+        _state_of(training).is_holding or _is_exchange_on(training)
+    )
 
 
 @hookimpl
@@ -90,40 +93,44 @@ def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script" or (training.models and training.backward_passes < 2):
         return "no gradients are accumulated"
     if len(training.optimizers) > 1:
-        return "its backward passes are for several optimizers"
+        return "the script's backward passes are for several optimizers"
     if any(replica.static_graph for replica in training.replicas):
         return "DDP's static graph cannot skip an exchange"
-    is_alone = training.models and not (training.replicas or sharded(training))
-    return "needs DDP or FSDP2" if is_alone else None
+    is_not_distributed = training.models and not (training.replicas or sharded(training))
+    return "needs DDP or FSDP2" if is_not_distributed else None
 
 
 @hookimpl
 def perfadvisor_epoch(loader: Any, training: Training) -> None:
-    count = _of(training)
-    count.batches, count.batches_in_epoch = 0, math.inf
+    state = _state_of(training)
+    state.batches = 0
+    state.batches_in_epoch = math.inf
+    # A stream has no length. If its epoch ends mid-accumulation, `_catch_up` does the exchange.
     with contextlib.suppress(TypeError, NotImplementedError):
-        count.batches_in_epoch = len(loader)
+        state.batches_in_epoch = len(loader)
 
 
 @hookimpl
 def perfadvisor_batch(training: Training) -> None:
-    _of(training).batches += 1
+    _state_of(training).batches += 1
 
 
 def _may_skip(training: Training) -> bool:
-    count, usual = _of(training), training.backward_passes
-    if count.script_skips or _NAME in training.stepped_aside or not torch.is_grad_enabled():
+    state, passes_per_step = _state_of(training), training.backward_passes
+    if state.script_skips or _NAME in training.stepped_aside or not torch.is_grad_enabled():
         return False
-    if count.step_skips is None:
-        # A trainer may take a whole step's batches, and one more, before it uses the first.
-        is_inside = usual + 1 < count.batches < count.batches_in_epoch - usual + 1
-        may = count.is_steady and (is_inside or not training.loaders)
-        count.step_skips = _all_ranks_agree(may and len(training.optimizers) == 1, training)
-    return count.step_skips and count.passes + 1 < usual
+    if state.step_skips is None:
+        # A trainer may fetch a whole step's batches, and one more, before it uses the first.
+        is_mid_epoch = (
+            passes_per_step + 1 < state.batches < state.batches_in_epoch - passes_per_step + 1
+        )
+        could_skip = state.is_steady and (is_mid_epoch or not training.loaders)
+        state.step_skips = _all_ranks_agree(could_skip and len(training.optimizers) == 1, training)
+    return state.step_skips and state.passes + 1 < passes_per_step
 
 
 def _all_ranks_agree(answer: bool, training: Training) -> bool:
-    """Their loaders may be of other lengths, or only one of them may be read."""
+    """Whether every rank answers yes. Their loaders may differ in length, or only one be read."""
     if training.backward_passes < 2 or not (training.replicas or sharded(training)):
         return False
     answers = torch.tensor(int(answer), device=training.device)
@@ -132,22 +139,23 @@ def _all_ranks_agree(answer: bool, training: Training) -> bool:
 
 
 @contextlib.contextmanager
-def _backward(training: Training) -> Iterator[None]:
+def _counting_backward(training: Training) -> Iterator[None]:
     yield
-    _of(training).passes += 1
-    _of(training).skipped += _of(training).is_holding
+    _state_of(training).passes += 1
+    _state_of(training).skipped += _state_of(training).is_holding
 
 
 @torch.no_grad()
 def _catch_up(training: Training) -> None:
-    if not (_of(training).is_holding and _of(training).passes):
+    """Exchange the held gradients now, because they are needed earlier than predicted."""
+    if not (_state_of(training).is_holding and _state_of(training).passes):
         return
-    training.step_aside(_NAME, "an update came early, and its gradients were exchanged only then")
+    training.step_aside(_NAME, "an update came early, so its gradients were exchanged late")
     _hold(training, False)
     for module in sharded(training):
         toolkit.reduce_held_gradients(module)
     for replica in training.replicas:
-        for gradient in (each.grad for each in replica.parameters() if each.grad is not None):
+        for gradient in (weight.grad for weight in replica.parameters() if weight.grad is not None):
             gradient /= replica.process_group.size()
             torch.distributed.all_reduce(gradient, group=replica.process_group)
 
@@ -159,20 +167,22 @@ def perfadvisor_setup(training: Training) -> None:
 
 @hookimpl
 def perfadvisor_phase(name: str, training: Training) -> Any:
-    count = _of(training)
+    state = _state_of(training)
     if name == "step":
-        count.is_steady = count.earlier == training.backward_passes
-        count.earlier, count.passes, count.step_skips = training.backward_passes, 0, None
-    elif name == "forward" and ((skips := _may_skip(training)) or count.is_holding):
+        state.is_steady = state.earlier_passes == training.backward_passes
+        state.earlier_passes = training.backward_passes
+        state.passes = 0
+        state.step_skips = None
+    elif name == "forward" and ((skips := _may_skip(training)) or state.is_holding):
         _hold(training, skips)
-    elif name == "zero_grad" and count.is_holding:
+    elif name == "zero_grad" and state.is_holding:
         toolkit.drop_held_gradients(sharded(training))
     elif name == "optimizer":
         _catch_up(training)
-    return _backward(training) if name == "backward" else None
+    return _counting_backward(training) if name == "backward" else None
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    count = _of(training)
-    return count.script_skips or bool(count.skipped and _NAME not in training.stepped_aside)
+    state = _state_of(training)
+    return state.script_skips or bool(state.skipped and _NAME not in training.stepped_aside)

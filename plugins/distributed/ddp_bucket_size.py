@@ -1,4 +1,7 @@
-"""Another size for DDP's buckets: small ones start sooner, and large ones need fewer calls."""
+"""Change the size of DDP's gradient buckets.
+
+Small buckets start their all-reduce sooner, and large ones need fewer calls.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +11,17 @@ from perfadvisor import Optimization, Training, hookimpl
 
 from .ddp_support import why_no_ddp
 
-_USUAL_MIB = 50  # twice torch's own
+_DEFAULT_MIB = 50  # twice torch's default
 
 
 @hookimpl
 def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="ddp_bucket_size",
-        summary="another size of DDP's buckets; a ladder finds it, or give ddp_bucket_size=MIB",
+        summary="a different DDP bucket size; a ladder finds it, or give ddp_bucket_size=MIB",
         aliases=("bucket_size", "bucket_cap_mb"),
-        hurts="too large a bucket leaves no backward pass to hide its all-reduce behind",
+        hurts="If a bucket is too large, its all-reduce starts too late to overlap the backward "
+        "pass.",
         edit="DistributedDataParallel(..., bucket_cap_mb=N)",
         saves={"backward": 0.04},
         order=53,
@@ -27,8 +31,10 @@ def perfadvisor_describe() -> Optimization:
 
 def _mib(choice: str | None) -> int:
     if choice is not None and not (choice.isdecimal() and int(choice)):
-        raise ValueError(f"ddp_bucket_size={choice} is no size; write it like ddp_bucket_size=50")
-    return int(choice or _USUAL_MIB)
+        raise ValueError(
+            f"ddp_bucket_size={choice} is not a size; write it like ddp_bucket_size=50"
+        )
+    return int(choice or _DEFAULT_MIB)
 
 
 @hookimpl

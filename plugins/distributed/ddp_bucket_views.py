@@ -1,4 +1,4 @@
-"""Let gradients be views into DDP's buckets, which saves two copies and their memory."""
+"""Make gradients views into DDP's buckets, which saves two copies and their memory."""
 
 from typing import Any
 
@@ -14,7 +14,8 @@ def perfadvisor_describe() -> Optimization:
         summary="gradients as views into DDP's buckets",
         aliases=("bucket_views", "gradient_as_bucket_view"),
         changes="nothing",
-        hurts="`detach_()` on a gradient raises; with set_to_none, one of the copies comes back",
+        hurts="Calling detach_() on a gradient raises an error. With set_to_none, only one of the "
+        "two copies is saved.",
         edit="DistributedDataParallel(..., gradient_as_bucket_view=True)",
         saves={"backward": 0.05},
         order=51,

@@ -1,4 +1,7 @@
-"""Stop DDP's search for unused parameters, and its extra all-reduce, where none is unused."""
+"""Turn off DDP's `find_unused_parameters` for a model that uses all its parameters.
+
+That saves a walk of the autograd graph and an extra all-reduce in every step.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ from perfadvisor.toolkit import leaves_behind
 
 from .ddp_support import why_no_ddp
 
+#: The name of a parameter that was seen to get no gradient.
 _unused: WeakKeyDictionary[Training, str] = WeakKeyDictionary()
 
 
@@ -24,7 +28,7 @@ def perfadvisor_describe() -> Optimization:
         summary="DDP without find_unused_parameters, where no parameter is unused",
         aliases=("no_find_unused", "find_unused_parameters_off"),
         changes="nothing",
-        hurts="DDP raises in any later step that leaves a parameter out",
+        hurts="DDP raises an error if a later step leaves a parameter unused.",
         edit="DistributedDataParallel(..., find_unused_parameters=False)",
         patch=(Edit("keyword", "find_unused_parameters=False"),),
         remedies={"Expected to have finished reduction": "some steps leave a parameter unused"},
@@ -39,16 +43,18 @@ def perfadvisor_describe() -> Optimization:
 @hookimpl
 @contextlib.contextmanager
 def perfadvisor_watch(training: Training) -> Iterator[None]:
-    def look(model: torch.nn.Module, _: Any, output: Any) -> None:
-        ends = [e for e in toolkit.tree_leaves(output) if isinstance(e, torch.Tensor)]
-        used = set(map(id, leaves_behind(ends)))
-        for name, weight in model.named_parameters() if used else ():
+    def note_unused(model: torch.nn.Module, _: Any, output: Any) -> None:
+        tensors = [leaf for leaf in toolkit.tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+        used = set(map(id, leaves_behind(tensors)))
+        if not used:
+            return
+        for name, weight in model.named_parameters():
             if weight.requires_grad and id(weight) not in used:
                 _unused.setdefault(training, name)
 
     with contextlib.ExitStack() as hooks:
         for replica in training.replicas:
-            hooks.enter_context(replica.module.register_forward_hook(look))
+            hooks.enter_context(replica.module.register_forward_hook(note_unused))
         yield
 
 

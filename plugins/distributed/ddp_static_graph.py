@@ -14,7 +14,8 @@ def perfadvisor_describe() -> Optimization:
         summary="DDP assumes that the graph never changes",
         aliases=("static_graph",),
         changes="nothing",
-        hurts="when the parameters in use change from step to step",
+        hurts="DDP fails or gives wrong gradients if the parameters in use change from step to "
+        "step.",
         edit="DistributedDataParallel(..., static_graph=True)",
         saves={"backward": 0.03},
         order=52,

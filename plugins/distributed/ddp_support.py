@@ -1,4 +1,4 @@
-"""What the options of DDP share."""
+"""Helpers shared by the DDP optimizations."""
 
 from __future__ import annotations
 

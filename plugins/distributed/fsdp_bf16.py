@@ -1,4 +1,4 @@
-"""FSDP2's own mixed precision: weights are gathered and used in bf16, and kept in fp32."""
+"""Use FSDP2's own mixed precision: weights are stored in fp32, but gathered and used in bf16."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def perfadvisor_describe() -> Optimization:
         summary="FSDP2's mixed precision: half the bytes to gather, and products in bf16",
         aliases=("fsdp_mixed_precision", "mp_policy"),
         conflicts=("amp", "bf16"),
-        hurts="unlike autocast it keeps no layer in fp32, and the model's outputs are bf16",
+        hurts="Unlike autocast, it keeps no layer in fp32, and the model's outputs are bf16.",
         patch=(Edit("keyword", _POLICY, "fully_shard"),),
         saves={"forward": 0.5, "backward": 0.5},
         computes_in="bf16",
@@ -44,10 +44,10 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 def perfadvisor_shard(options: dict[str, Any]) -> None:
     from torch.distributed.fsdp import MixedPrecisionPolicy
 
-    own = options.get("mp_policy") or MixedPrecisionPolicy()
-    if own.param_dtype in (None, torch.float32):
+    policy = options.get("mp_policy") or MixedPrecisionPolicy()
+    if policy.param_dtype in (None, torch.float32):
         types = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32}
-        options["mp_policy"] = dataclasses.replace(own, **types)  # type: ignore[arg-type]
+        options["mp_policy"] = dataclasses.replace(policy, **types)  # type: ignore[arg-type]
 
 
 @hookimpl

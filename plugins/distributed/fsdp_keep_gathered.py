@@ -1,4 +1,4 @@
-"""Keep FSDP2's weights whole from the forward pass to the backward: one all-gather, not two."""
+"""Keep FSDP2's weights gathered after the forward pass, which saves the second all-gather."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from perfadvisor.toolkit import every_sharded_module, shard_groups
 
 from .fsdp_support import sharded, why_no_blocks
 
-#: Where each group was to be sharded after a forward pass, if anywhere.
-_as_written: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+#: Each group's original `post_forward_mesh_info`, which is None if it was not to be resharded.
+_original_mesh_info: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 @hookimpl
@@ -24,8 +24,8 @@ def perfadvisor_describe() -> Optimization:
         summary="FSDP2 keeps the weights gathered after the forward pass",
         aliases=("no_reshard", "no_reshard_after_forward", "zero2"),
         changes="nothing",
-        hurts="every rank holds all the weights at the end of the forward pass; as an edit, it "
-        "leaves stale weights in a model with no backward pass, such as a teacher",
+        hurts="Every rank holds all the weights at the end of the forward pass. In an edited "
+        "script, a model with no backward pass, such as a teacher, is left with stale weights.",
         patch=(Edit("keyword", "reshard_after_forward=False", "fully_shard"),),
         saves={"backward": 0.2},
         own_options=("reshard_after_forward=false", "fsdp_reshard_after_forward=false"),
@@ -40,11 +40,14 @@ def _is_trained(module: nn.Module) -> bool:
 
 
 def _keep_if_backward_follows(module: nn.Module, _: Any) -> None:
-    """Only a backward pass shards it again, and whole weights miss what happens to the shards."""
+    """Keep the weights gathered only if a backward pass will follow.
+
+    Nothing else reshards them, and gathered weights miss any update to the shards.
+    """
     for group in shard_groups([module]):
-        usual = _as_written.setdefault(group, group.post_forward_mesh_info)
+        original = _original_mesh_info.setdefault(group, group.post_forward_mesh_info)
         keeps = torch.is_grad_enabled() and _is_trained(module)
-        group.post_forward_mesh_info = None if keeps else usual
+        group.post_forward_mesh_info = None if keeps else original
 
 
 @hookimpl
@@ -54,23 +57,25 @@ def perfadvisor_shard(module: nn.Module) -> None:
 
 @hookimpl
 def perfadvisor_phase(name: str) -> None:
-    for group in _as_written if name == "optimizer" else ():
-        if group.post_forward_mesh_info is None and _as_written[group] is not None:
+    if name != "optimizer":
+        return
+    for group in _original_mesh_info:
+        if group.post_forward_mesh_info is None and _original_mesh_info[group] is not None:
             group.reshard()  # its backward pass may never have come
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    def keep(modules: list[Any]) -> bool:
+    def stay_gathered(modules: list[Any]) -> bool:
         return all(group.post_forward_mesh_info is None for group in shard_groups(modules))
 
-    if any(usual is not None for usual in _as_written.values()):
+    if any(original is not None for original in _original_mesh_info.values()):
         return True
-    own = sharded(training)
-    trained = list(filter(_is_trained, own))
-    others = [each for each in every_sharded_module() if each not in own]
-    # An edit that reaches a teacher too is not what was measured.
-    return keep(trained) and not (len(others) > 1 and keep(others))
+    model_modules = sharded(training)
+    trained = list(filter(_is_trained, model_modules))
+    others = [module for module in every_sharded_module() if module not in model_modules]
+    # An edit that also affects a teacher model is not what was measured.
+    return stay_gathered(trained) and not (len(others) > 1 and stay_gathered(others))
 
 
 perfadvisor_unavailable = hookimpl(why_no_blocks)

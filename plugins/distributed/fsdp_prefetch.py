@@ -1,4 +1,4 @@
-"""Have FSDP2 gather the next blocks' weights earlier than it would by itself."""
+"""Make FSDP2 gather the next blocks' weights earlier, so that the all-gathers overlap compute."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from perfadvisor.toolkit import prefetches_by_hand
 
 from .fsdp_support import sharded, why_no_blocks
 
-#: The sharded blocks in the order that they ran in, until they have been told of each other.
+#: The sharded blocks in the order that they ran. It is removed once their prefetching is set up.
 _order: WeakKeyDictionary[Training, list[Any]] = WeakKeyDictionary()
 
 
@@ -23,7 +23,7 @@ def perfadvisor_describe() -> Optimization:
         summary="FSDP2 starts the all-gathers of the next blocks early",
         aliases=("fsdp_explicit_prefetch", "forward_prefetch"),
         changes="nothing",
-        hurts="that many more blocks are whole at a time",
+        hurts="Each prefetched block holds its unsharded weights, which takes more memory.",
         edit="for i, block in enumerate(blocks): block.set_modules_to_forward_prefetch("
         "blocks[i + 1 : i + 3]), and set_modules_to_backward_prefetch with the two before it",
         saves={"forward": 0.1, "backward": 0.05},
@@ -39,7 +39,9 @@ def perfadvisor_watch(training: Training) -> Iterator[None]:
     ran: list[Any] = []
     with contextlib.ExitStack() as hooks:
         for block in sharded(training)[1:]:
-            hooks.enter_context(block.register_forward_pre_hook(lambda each, _: ran.append(each)))
+            hooks.enter_context(
+                block.register_forward_pre_hook(lambda module, _: ran.append(module))
+            )
         yield
     _order[training] = list(dict.fromkeys(ran))
 
@@ -48,9 +50,9 @@ def perfadvisor_watch(training: Training) -> Iterator[None]:
 def perfadvisor_phase(name: str, training: Training, settings: Mapping[str, Any]) -> None:
     blocks = _order.pop(training, []) if name == "step" else []
     count = settings["blocks"]
-    for place, block in enumerate(blocks):
-        block.set_modules_to_forward_prefetch(blocks[place + 1 :][:count])
-        block.set_modules_to_backward_prefetch(blocks[:place][::-1][:count])
+    for index, block in enumerate(blocks):
+        block.set_modules_to_forward_prefetch(blocks[index + 1 :][:count])
+        block.set_modules_to_backward_prefetch(blocks[:index][::-1][:count])
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""What the options of FSDP2 share."""
+"""Helpers shared by the FSDP2 optimizations."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from perfadvisor import Training, toolkit
 
 
 def sharded(training: Training) -> list[Any]:
-    """The modules that `fully_shard` was called on, outermost first."""
+    """Return the modules that `fully_shard` was called on, outermost first."""
     layers = (layer for model in training.models for layer in model.modules())
     return list(filter(toolkit.is_sharded, layers))
 
@@ -20,5 +20,5 @@ def why_no_fsdp(training: Training) -> str | None:
 
 def why_no_blocks(training: Training) -> str | None:
     if len(sharded(training)) == 1:
-        return "only the whole model is sharded, and that is gathered once as it is"
+        return "the model is sharded as a single unit, so it is already gathered only once"
     return why_no_fsdp(training)

@@ -13,7 +13,8 @@ def perfadvisor_describe() -> Optimization:
         name="cudnn_benchmark",
         summary="cuDNN autotuning of convolution algorithms",
         aliases=("cudnn", "cudnn_autotune"),
-        hurts="when input shapes keep changing, since each new shape is tuned again",
+        hurts="cuDNN tunes again for each new input shape, which slows training if the shapes "
+        "keep changing.",
         patch=(Edit("start", "torch.backends.cudnn.benchmark = True"),),
         saves={"forward": 0.1, "backward": 0.1},
         own_options=("cudnn_benchmark=true",),

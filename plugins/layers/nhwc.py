@@ -1,4 +1,4 @@
-"""Channels-last weights and inputs, so that convolutions need not convert their layout."""
+"""Store weights and inputs as channels-last, so that convolutions need not convert them."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ def perfadvisor_describe() -> Optimization:
         name="nhwc",
         summary="channels-last memory format for weights and inputs",
         aliases=("channels_last",),
-        hurts=".view() after a convolution must become .reshape(), and safetensors needs "
-        ".contiguous() weights",
+        hurts="A .view() after a convolution must become .reshape(). Weights need .contiguous() "
+        "before safetensors can save them.",
         patch=(Edit("model", "{model}.to(memory_format=torch.channels_last)"),),
         remedies={"view size is not compatible": "write .reshape(...) instead of .view(...)"},
         saves={"forward": 0.25, "backward": 0.25},
@@ -39,11 +39,9 @@ def _kernels(models: list[torch.nn.Module]) -> list[torch.nn.Parameter]:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not _kernels(training.models):
         return "the model has no 2-D convolutions"
-    return (
-        "sharded weights are cut into rows, which needs their plain layout"
-        if has_shards(training)
-        else None
-    )
+    if has_shards(training):
+        return "sharding splits the weights into rows, so they must stay contiguous"
+    return None
 
 
 @hookimpl
@@ -53,7 +51,8 @@ def perfadvisor_setup(training: Training) -> None:
     # safetensors refuses a channels-last tensor, which would cost a script its checkpoint.
     if training.host == "script" and importlib.util.find_spec("safetensors"):
         saving = importlib.import_module("safetensors.torch")
-        # Its inner function, because the script has imported the outer ones by name already.
+        # The inner function is patched, because the script has already imported the outer ones by
+        # name.
         for name in ("_flatten", "_flatten_as_ptr"):
             if (flatten := getattr(saving, name, None)) and not isinstance(flatten, partial):
                 setattr(saving, name, partial(_flatten_contiguous, flatten))
@@ -67,7 +66,7 @@ def _flatten_contiguous(flatten: Any, tensors: dict[str, torch.Tensor], *args: A
 def perfadvisor_model(model: torch.nn.Module) -> None:
     if sharding_of([model]):
         return
-    # Not model.to(), which raises if the model also has 3-D convolutions.
+    # `model.to()` would raise an error if the model also has 3-D convolutions.
     for kernel in _kernels([model]):
         kernel.data = kernel.data.to(memory_format=torch.channels_last)
         if kernel.grad is not None:
@@ -81,13 +80,13 @@ def perfadvisor_switch(training: Training) -> Callable[[], None] | None:
         return None
     layouts = [(kernel, kernel.stride()) for kernel in _kernels(training.models)]
 
-    def put_back() -> None:
+    def restore() -> None:
         for kernel, strides in layouts:
             kernel.data = kernel.data.new_empty_strided(kernel.shape, strides).copy_(kernel.data)
             if kernel.grad is not None:
                 kernel.grad = torch.empty_like(kernel).copy_(kernel.grad)
 
-    return put_back
+    return restore
 
 
 @hookimpl
@@ -100,7 +99,9 @@ def perfadvisor_input(tensor: torch.Tensor, training: Training) -> torch.Tensor 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool | None:
     # A 1×1 or one-channel kernel is in both formats at once, and proves nothing.
-    telling = [k for k in _kernels(training.models) if k.shape[1] > 1 and k.shape[2:].numel() > 1]
-    if not telling:
+    unambiguous = [
+        k for k in _kernels(training.models) if k.shape[1] > 1 and k.shape[2:].numel() > 1
+    ]
+    if not unambiguous:
         return None
-    return all(kernel.is_contiguous(memory_format=torch.channels_last) for kernel in telling)
+    return all(kernel.is_contiguous(memory_format=torch.channels_last) for kernel in unambiguous)

@@ -1,4 +1,4 @@
-"""Where batch norm, ReLU and max-pool follow each other, pool first.
+"""Where batch norm, ReLU and max-pool follow each other, do the pooling first.
 
 With a positive scale, batch norm and ReLU keep the order of values, so the same pixel wins either
 way. Only the statistics need every pixel; the rest of the work shrinks by the pooling's area.
@@ -24,7 +24,7 @@ def perfadvisor_describe() -> Optimization:
         summary="max-pool before batch norm and ReLU, on a CPU",
         requires=("nhwc",),
         conflicts=("compile", "activation_checkpointing"),
-        hurts="it leaves layers with hooks as they are, and gains nothing there",
+        hurts="Layers that have hooks run unchanged, so they gain nothing.",
         edit="take batch norm's statistics, then max-pool, then normalise and ReLU what is left",
         saves={"forward": 0.2, "backward": 0.25},
         order=27,
@@ -33,7 +33,7 @@ def perfadvisor_describe() -> Optimization:
 
 
 def _rows(images: torch.Tensor) -> torch.Tensor:
-    """Whole rows of pixels: over a few channels alone, torch's loops are mostly overhead."""
+    """Flatten to whole rows of pixels, since a loop over a few channels is mostly overhead."""
     return images.permute(0, 2, 3, 1).flatten(0, 1).flatten(1)
 
 
@@ -48,68 +48,70 @@ class _NormReluPool(torch.autograd.Function):
         norm.num_batches_tracked.add_(1)
         running = norm.running_mean, norm.running_var, norm.momentum
         mean, variance = torch.batch_norm_update_stats(images, *running)
-        spread = (variance + norm.eps).rsqrt()
+        inverse_std = (variance + norm.eps).rsqrt()
         window = pool.kernel_size, pool.stride, pool.padding, pool.dilation, pool.ceil_mode
-        pooled, winners = nn.functional.max_pool2d_with_indices(images, *window)
+        pooled, max_indices = nn.functional.max_pool2d_with_indices(images, *window)
         width = pooled.shape[3]
         centred = _rows(pooled).sub_(mean.repeat(width))
-        output = torch.addcmul(shift.repeat(width), centred, (scale * spread).repeat(width)).relu_()
+        output = torch.addcmul(
+            shift.repeat(width), centred, (scale * inverse_std).repeat(width)
+        ).relu_()
         output = _images(output, pooled.shape)
-        context.save_for_backward(images, scale, mean, spread, centred, winners, output)
+        context.save_for_backward(images, scale, mean, inverse_std, centred, max_indices, output)
         return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Any) -> Any:
-        images, scale, mean, spread, centred, winners, output = context.saved_tensors
+        images, scale, mean, inverse_std, centred, max_indices, output = context.saved_tensors
         count, channels, _, width = images.shape
-        passed = torch.ops.aten.threshold_backward(_rows(gradient), _rows(output), 0)
-        of_shift = passed.sum(0).view(-1, channels).sum(0)
-        of_scale = (passed * centred).sum(0).view(-1, channels).sum(0) * spread
+        grad_relu = torch.ops.aten.threshold_backward(_rows(gradient), _rows(output), 0)
+        grad_shift = grad_relu.sum(0).view(-1, channels).sum(0)
+        grad_scale = (grad_relu * centred).sum(0).view(-1, channels).sum(0) * inverse_std
         # Through the statistics, every pixel gets a share that is linear in its value.
-        gain, pixels = scale * spread, images.numel() // channels
-        slope = -gain * of_scale * spread / pixels
-        offset = -gain * of_shift / pixels - slope * mean
-        of_images = torch.addcmul(offset.repeat(width), _rows(images), slope.repeat(width))
-        lanes = torch.arange(channels).repeat(output.shape[3])
-        places = torch.add(lanes, _rows(winners), alpha=channels).view(count, -1)
-        passed.mul_(gain.repeat(output.shape[3]))
-        of_images.view(count, -1).scatter_add_(1, places, passed.view(count, -1))
-        return _images(of_images, images.shape), of_scale, of_shift, None, None
+        gain, pixels = scale * inverse_std, images.numel() // channels
+        slope = -gain * grad_scale * inverse_std / pixels
+        offset = -gain * grad_shift / pixels - slope * mean
+        grad_images = torch.addcmul(offset.repeat(width), _rows(images), slope.repeat(width))
+        channel_indices = torch.arange(channels).repeat(output.shape[3])
+        positions = torch.add(channel_indices, _rows(max_indices), alpha=channels).view(count, -1)
+        grad_relu.mul_(gain.repeat(output.shape[3]))
+        grad_images.view(count, -1).scatter_add_(1, positions, grad_relu.view(count, -1))
+        return _images(grad_images, images.shape), grad_scale, grad_shift, None, None
 
 
 def _applies(layers: list[Any], images: Any) -> bool:
     if list(map(type, layers)) != _PATTERN:
         return False
-    if any(map(toolkit.count_hooks, layers)):  # which it would not call
+    if any(map(toolkit.count_hooks, layers)):  # the fused pass would not call them
         return False
     norm, _, pool = layers
-    usual = norm.training and norm.affine and norm.track_running_stats and norm.momentum
-    plain = images.is_cpu and images.dtype == torch.float32 and not pool.return_indices
-    return bool(usual and plain and norm.weight.min() > 0)
+    is_usual_norm = norm.training and norm.affine and norm.track_running_stats and norm.momentum
+    is_supported = images.is_cpu and images.dtype == torch.float32 and not pool.return_indices
+    return bool(is_usual_norm and is_supported and norm.weight.min() > 0)
 
 
 def _run(chain: nn.Sequential, tensor: Any) -> Any:
-    waiting = list(chain)
-    while waiting:
-        if _applies(waiting[:3], tensor):
-            norm, _, pool, *waiting = waiting
+    remaining = list(chain)
+    while remaining:
+        if _applies(remaining[:3], tensor):
+            norm, _, pool, *remaining = remaining
             tensor = tensor.contiguous(memory_format=torch.channels_last)
             tensor = _NormReluPool.apply(tensor, norm.weight, norm.bias, norm, pool)
-            if not waiting or getattr(waiting[0], "inplace", False):
-                tensor = tensor.clone()  # backward needs it as it is
+            if not remaining or getattr(remaining[0], "inplace", False):
+                tensor = tensor.clone()  # the backward pass needs this output unmodified
         else:
-            tensor = waiting.pop(0)(tensor)
+            tensor = remaining.pop(0)(tensor)
     return tensor
 
 
 def _chains(models: list[nn.Module]) -> list[nn.Sequential]:
     return [
-        part
+        module
         for model in models
-        for part in model.modules()
-        if type(part) is nn.Sequential
-        and any(list(map(type, part))[i : i + 3] == _PATTERN for i in range(len(part)))
+        for module in model.modules()
+        if type(module) is nn.Sequential
+        and any(list(map(type, module))[i : i + 3] == _PATTERN for i in range(len(module)))
     ]
 
 
@@ -131,4 +133,4 @@ def perfadvisor_model(model: nn.Module) -> None:
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
     forwards = [vars(chain).get("forward") for chain in _chains(training.models)]
-    return bool(forwards) and all(getattr(each, "func", None) is _run for each in forwards)
+    return bool(forwards) and all(getattr(forward, "func", None) is _run for forward in forwards)

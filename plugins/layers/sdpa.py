@@ -1,7 +1,8 @@
-"""Attention that is written by hand, as torch's one fused operator.
+"""Replace handwritten attention with torch's fused `scaled_dot_product_attention`.
 
-It is found from what a module computes in one watched pass. From then on that module's products are
-put off, and so are computed as written if anything but attention follows.
+The plugin observes one forward pass to find the modules that compute attention. From then on, it
+defers their matrix products. If anything but attention follows a product, it is computed as
+written.
 """
 
 from __future__ import annotations
@@ -30,33 +31,36 @@ from perfadvisor.toolkit.deferred import (
 
 from .attention_matching import Attention, scores_of
 
-_ANY_LAYOUT = {"transpose", "permute", "reshape", "contiguous"}
+_LAYOUT_AGNOSTIC_CALLS = {"transpose", "permute", "reshape", "contiguous"}
 
 
 @dataclass
 class AttentionSite:
-    """A module that attends by hand."""
+    """A module with handwritten attention."""
 
     lines: str
     takes_any_layout: bool = False
-    #: The size at which its mask is causal, for as long as the module stays as it was seen.
+    #: The size at which its mask is causal. That holds while the module still matches
+    #: `fingerprint`.
     causal_size: tuple[int, ...] | None = None
-    seen: object = None
+    fingerprint: object = None
     has_fused: bool = False
 
 
 @dataclass
-class _Found:
+class _State:
     sites: WeakKeyDictionary[nn.Module, AttentionSite] = field(default_factory=WeakKeyDictionary)
-    has_watched: bool = False
+    has_observed: bool = False
     was_fused: bool = False
+    #: Whether a module has products and a softmax that cannot be fused.
     has_look_alike: bool = False
     is_on: bool = False
+    #: Whether the observed modules are to be patched at the start of the next step.
     is_due: bool = False
     undo: dict[int, Callable[[], object]] = field(default_factory=dict)
 
 
-_found: WeakKeyDictionary[Training, _Found] = WeakKeyDictionary()
+_states: WeakKeyDictionary[Training, _State] = WeakKeyDictionary()
 
 
 @hookimpl
@@ -65,7 +69,8 @@ def perfadvisor_describe() -> Optimization:
         name="sdpa",
         summary="attention written by hand, as scaled_dot_product_attention",
         aliases=("fused_attention", "flash_attention", "scaled_dot_product_attention"),
-        hurts="on a CPU it is fused only without dropout; its dropout masks are other ones",
+        hurts="On a CPU, attention is fused only without dropout. Dropout uses different random "
+        "numbers.",
         edit="F.scaled_dot_product_attention(q, k, v, attn_mask, dropout_p), in place of the "
         'lines that the table names; or the model\'s own attn_implementation="sdpa"',
         patch=(Edit("keyword", 'attn_implementation="sdpa"'),),
@@ -76,8 +81,8 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
-def _of(training: Training) -> _Found:
-    return _found.setdefault(training, _Found())
+def _state_of(training: Training) -> _State:
+    return _states.setdefault(training, _State())
 
 
 def _begin(name: str, args: Any, kwargs: Any, result: Any) -> tuple[Expression, Tensor] | None:
@@ -87,25 +92,36 @@ def _begin(name: str, args: Any, kwargs: Any, result: Any) -> tuple[Expression, 
     return (plan, result) if plan else None
 
 
-def _glance(module: nn.Module) -> object:
-    buffers = [(id(each), toolkit.count_writes(each)) for each in module.buffers(False)]
-    own = (each for name, each in vars(module).items() if name != "forward")
-    return buffers, [each if type(each) in (bool, int, float) else id(each) for each in own]
+def _fingerprint(module: nn.Module) -> object:
+    """Return a cheap summary of the module's attributes and buffers, which changes with them."""
+    buffers = [(id(buffer), toolkit.count_writes(buffer)) for buffer in module.buffers(False)]
+    attributes = (value for name, value in vars(module).items() if name != "forward")
+    return buffers, [
+        value if type(value) in (bool, int, float) else id(value) for value in attributes
+    ]
 
 
 def _site(module: nn.Module, trails: list[Trail]) -> AttentionSite | None:
+    """Return the module's site if all its attention can be fused, else None."""
     if type(module) is nn.MultiheadAttention:
-        is_unused = not any(each.has_other_uses or each.is_returned for each in trails)
+        is_unused = not any(trail.has_other_uses or trail.is_returned for trail in trails)
         return AttentionSite(f"{trails[0].began} (need_weights=False)") if is_unused else None
-    whole = [each for each in trails if each.endings]
-    if not whole or any(e.endings > 1 or e.has_other_uses or e.is_returned for e in whole):
+    complete = [trail for trail in trails if trail.endings]
+    if not complete or any(
+        trail.endings > 1 or trail.has_other_uses or trail.is_returned for trail in complete
+    ):
         return None
-    first, last = whole[0].began, whole[0].ended
+    first, last = complete[0].began, complete[0].ended
     site = AttentionSite(f"{first}-{last.rpartition(':')[2]}" if first != last else first)
-    site.takes_any_layout = all(each.then and each.then <= _ANY_LAYOUT for each in whole)
+    site.takes_any_layout = all(
+        trail.then and trail.then <= _LAYOUT_AGNOSTIC_CALLS for trail in complete
+    )
     # A mask that comes with the batch may be causal only by chance.
-    if all(e.is_alone and isinstance(e.last, Attention) and e.last.is_causal() for e in whole):
-        site.causal_size, site.seen = whole[0].last.shape[-2:], _glance(module)  # type: ignore[union-attr]
+    if all(
+        trail.is_alone and isinstance(trail.last, Attention) and trail.last.is_causal()
+        for trail in complete
+    ):
+        site.causal_size, site.fingerprint = complete[0].last.shape[-2:], _fingerprint(module)  # type: ignore[union-attr]
     return site
 
 
@@ -114,18 +130,23 @@ def _site(module: nn.Module, trails: list[Trail]) -> AttentionSite | None:
 def perfadvisor_watch(training: Training) -> Iterator[None]:
     with Shadows(_begin).following() as shadows:
         yield
-    found, by_module = _of(training), dict[nn.Module, list[Trail]]()
+    state = _state_of(training)
+    by_module: dict[nn.Module, list[Trail]] = {}
     for trail in shadows.trails:
         by_module.setdefault(trail.module, []).append(trail)
-    found.has_watched, found.was_fused = True, "scaled_dot_product_attention" in shadows.called
+    state.has_observed = True
+    state.was_fused = "scaled_dot_product_attention" in shadows.called
     for module, trails in by_module.items():
         if site := _site(module, trails):
-            found.sites[module] = site
-        found.has_look_alike |= not site and "softmax" in shadows.called
-    found.is_due = True  # not yet: a checkpoint may compute this pass again
+            state.sites[module] = site
+        state.has_look_alike |= not site and "softmax" in shadows.called
+    # Patching must wait, because gradient checkpointing may still recompute this pass.
+    state.is_due = True
 
 
 class _Deferring(TorchFunctionMode):
+    """Defers each product that could be attention's scores."""
+
     def __init__(self, site: AttentionSite) -> None:
         super().__init__()
         self._site, self._is_paused = site, False
@@ -145,88 +166,98 @@ class _Deferring(TorchFunctionMode):
         return Deferred(plan, as_written)
 
 
-def _fused(module: nn.Module, site: AttentionSite, usual: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not module.training:  # not by the grad mode, in which a checkpoint's two passes differ
-        return usual(*args, **kwargs)
-    if site.causal_size and not given_one_tensor(args, kwargs):  # the rest may shape its mask
+def _fused(
+    module: nn.Module, site: AttentionSite, original: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    # The grad mode would be the wrong test: it differs between a checkpoint's two passes.
+    if not module.training:
+        return original(*args, **kwargs)
+    # Other arguments may affect the mask.
+    if site.causal_size and not given_one_tensor(args, kwargs):
         site.causal_size = None
     with _Deferring(site):
-        output = usual(*args, **kwargs)
-    # Weights that are returned beside the result were seen to be dropped.
+        output = original(*args, **kwargs)
+    # Attention weights that are returned beside the result were seen to be unused, so they stay
+    # deferred.
     return output if type(output) in (tuple, list) else computed(output)
 
 
 def _without_weights(
-    module: nn.Module, site: AttentionSite, usual: Any, /, *args: Any, **kwargs: Any
+    module: nn.Module, site: AttentionSite, original: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Run `nn.MultiheadAttention` with `need_weights=False`, so that it can be fused."""
     if len(args) > 4 or not module.training:
-        return usual(*args, **kwargs)
+        return original(*args, **kwargs)
     site.has_fused = True
-    output, _ = usual(*args, **{**kwargs, "need_weights": False})
-    return output, Deferred(Expression(), lambda: usual(*args, **kwargs)[1])
+    output, _ = original(*args, **{**kwargs, "need_weights": False})
+    return output, Deferred(Expression(), lambda: original(*args, **kwargs)[1])
 
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
-    found = _of(training)
+    state = _state_of(training)
     if training.host != "script":
         return "the built-in models have no attention"
     has_switch = model_switches(training.models, "sdpa")
-    if not found.has_watched or found.sites or found.was_fused or found.undo or has_switch:
+    if not state.has_observed or state.sites or state.was_fused or state.undo or has_switch:
         return None
-    if found.has_look_alike:
-        return "its products around a softmax are no plain attention, or their weights are used"
+    if state.has_look_alike:
+        return "the products around its softmax are not standard attention, or the weights are used"
     return "the model has no attention written by hand"
 
 
 @hookimpl
 def perfadvisor_model(model: nn.Module, training: Training) -> None:
-    found = _of(training)
-    found.is_on = True
-    for each, turn_on in model_switches([model], "sdpa"):
-        found.undo[id(each)] = turn_on()
-        for part in each.modules():
-            found.sites.pop(part, None)
+    state = _state_of(training)
+    state.is_on = True
+    for owner, turn_on in model_switches([model], "sdpa"):
+        state.undo[id(owner)] = turn_on()
+        for part in owner.modules():
+            state.sites.pop(part, None)
     for module in model.modules():
-        if (site := found.sites.get(module)) and id(module) not in found.undo:
+        if (site := state.sites.get(module)) and id(module) not in state.undo:
             run = _without_weights if type(module) is nn.MultiheadAttention else _fused
-            found.undo[id(module)] = replace_forward(module, partial(run, module, site))
+            state.undo[id(module)] = replace_forward(module, partial(run, module, site))
 
 
 @hookimpl
 def perfadvisor_phase(name: str, training: Training) -> None:
-    found = _of(training)
-    if name == "step" and found.is_due:
-        found.is_due = False
+    state = _state_of(training)
+    if name == "step" and state.is_due:
+        state.is_due = False
         for model in training.models:
             perfadvisor_model(model, training)
-    for module, site in found.sites.items() if name == "forward" else ():
+    if name != "forward":
+        return
+    for module, site in state.sites.items():
         if site.causal_size and training.is_real_run and module.training:
-            site.causal_size = site.causal_size if _glance(module) == site.seen else None
+            site.causal_size = (
+                site.causal_size if _fingerprint(module) == site.fingerprint else None
+            )
 
 
 @hookimpl
 def perfadvisor_switch(training: Training) -> Callable[[], None]:
-    found = _of(training)
+    state = _state_of(training)
 
-    def put_back() -> None:
-        found.is_on = False
-        while found.undo:
-            found.undo.popitem()[1]()
+    def restore() -> None:
+        state.is_on = False
+        while state.undo:
+            state.undo.popitem()[1]()
 
-    return put_back
+    return restore
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    found = _of(training)
-    if found.sites:
-        return found.is_on and any(site.has_fused for site in found.sites.values())
-    return bool(found.undo) or (found.was_fused and not model_switches(training.models, "sdpa"))
+    state = _state_of(training)
+    if state.sites:
+        return state.is_on and any(site.has_fused for site in state.sites.values())
+    return bool(state.undo) or (state.was_fused and not model_switches(training.models, "sdpa"))
 
 
 @hookimpl
 def perfadvisor_detail(training: Training) -> str:
-    sites = list(_of(training).sites.values())
+    sites = list(_state_of(training).sites.values())
     places = ", ".join(list(dict.fromkeys(site.lines for site in sites))[:3])
     return f"in {len(sites)} modules: {places}" if sites else "by the model's own switch"

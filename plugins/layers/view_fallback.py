@@ -1,4 +1,4 @@
-"""Lets a real run go on when the script views a tensor that channels-last has made unviewable."""
+"""Lets a real run continue when the script's `.view()` fails on a channels-last tensor."""
 
 from __future__ import annotations
 
@@ -12,11 +12,20 @@ from perfadvisor import Training
 from perfadvisor.toolkit import compiled_call
 
 
-def _lay_out_plainly(training: Training, viewed: Tensor) -> None:
-    """The kernels, and all that must have their layout. `viewed` may be an alias of one."""
-    kernels = [each for model in training.models for each in model.parameters() if each.dim() == 4]
+def _make_contiguous(training: Training, viewed: Tensor) -> None:
+    """Make the kernels, their gradients and their optimizer state contiguous again.
+
+    `viewed` may be an alias of one of them, and then stays one.
+    """
+    kernels = [
+        weight for model in training.models for weight in model.parameters() if weight.dim() == 4
+    ]
     for kernel in kernels:
-        states = [each.state[kernel] for each in training.optimizers if kernel in each.state]
+        states = [
+            optimizer.state[kernel]
+            for optimizer in training.optimizers
+            if kernel in optimizer.state
+        ]
         for tensor in (kernel, kernel.grad, *(v for state in states for v in state.values())):
             if isinstance(tensor, Tensor) and tensor.shape == kernel.shape:
                 is_alias = viewed.is_set_to(tensor)
@@ -26,22 +35,23 @@ def _lay_out_plainly(training: Training, viewed: Tensor) -> None:
 
 
 def catch_failing_views(training: Training, name: str) -> None:
+    """Patch `Tensor.view`, so that a failure makes the optimization `name` fall back."""
     view: Callable[..., Tensor] = Tensor.view
 
     def view_or_fall_back(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         try:
             return view(tensor, *args, **kwargs)
         except RuntimeError as error:
-            is_real = type(tensor) in (Tensor, nn.Parameter)  # and no compiler's stand-in
+            is_real = type(tensor) in (Tensor, nn.Parameter)  # not a compiler's fake tensor
             if not (is_real and "view size is not compatible" in str(error)):
                 raise
         training.step_aside(name, "the script calls .view() on a channels-last tensor")
-        # A compiled pass and DDP's buckets hold on to the layouts, so for them it takes a copy.
+        # Compiled code and DDP's buckets depend on the layouts, so with them it views a copy.
         if tensor.grad_fn and (training.replicas or any(map(compiled_call, training.models))):
             return view(tensor.contiguous(), *args, **kwargs)
         with torch.no_grad():
-            _lay_out_plainly(training, tensor)
-            # The tensor itself, so that what is written through the view reaches it.
+            _make_contiguous(training, tensor)
+            # The tensor itself is changed, so that writes through the view reach it.
             tensor.data = tensor.data.contiguous()
         return view(tensor, *args, **kwargs)
 

@@ -1,7 +1,7 @@
-"""Winograd's 3×3 convolution, which needs a quarter to a half of the multiplications.
+"""Compute 3×3 convolutions by Winograd's algorithm, with a quarter to half the multiplications.
 
-cuDNN has it, but oneDNN does not use it for training. Each transform is a small matrix product, so
-autograd gives the backward pass the same saving.
+cuDNN has this algorithm, but oneDNN does not use it for training. Each transform is a small matrix
+product, so autograd gives the backward pass the same saving.
 """
 
 from __future__ import annotations
@@ -16,11 +16,12 @@ from torch import nn
 
 from perfadvisor import Optimization, Training, hookimpl
 
-#: Where a tile of 2 or 4 outputs is interpolated, besides at infinity. These keep fp32's accuracy.
+#: The interpolation points, besides infinity, for tiles of 2 and 4 outputs. They keep fp32's
+#: accuracy.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
-#: With fewer channels the transforms cost more than they save; on larger images, too.
+#: With fewer channels or larger images, the transforms cost more than they save.
 MIN_CHANNELS, MAX_SIDE = 64, 32
-#: Transforming the weights must pay off over this many tiles of the batch.
+#: Transforming the weights pays off only if the batch has at least this many tiles.
 MIN_TILES = 128
 _convolved: WeakSet[nn.Module] = WeakSet()
 
@@ -32,7 +33,8 @@ def perfadvisor_describe() -> Optimization:
         summary="Winograd's algorithm for 3×3 convolutions of small images, on a CPU",
         requires=("nhwc",),
         conflicts=("compile",),
-        hurts="its rounding error is about three times as large, and it keeps more activations",
+        hurts="Its rounding error is about three times that of a direct convolution, and it keeps "
+        "more activations in memory.",
         edit="transform tiles and weights, multiply them with torch.bmm, and transform back",
         saves={"forward": 0.06, "backward": 0.06},
         order=26,
@@ -47,7 +49,10 @@ def _powers(tile: int, count: int) -> torch.Tensor:
 
 @cache
 def _transforms(tile: int, side: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For the kernel; and along one side, into all tiles (padding included) and out of them."""
+    """Return the matrices that transform the kernel, the input and the output.
+
+    The last two act along one side of the image, on all its tiles at once, and include the padding.
+    """
     span, tiles = tile + 2, math.ceil(side / tile)
     with torch.inference_mode(False):
         into = torch.zeros(span, tiles, tiles * tile + 2, dtype=torch.float64)
@@ -77,19 +82,23 @@ def convolve(images: torch.Tensor, weight: torch.Tensor, tile: int) -> torch.Ten
     return output.view(count, side, side, -1).permute(0, 3, 1, 2)
 
 
-def _forward(layer: nn.Conv2d, usual: Any, images: torch.Tensor) -> Any:
+def _forward(layer: nn.Conv2d, original: Any, images: torch.Tensor) -> Any:
     side = images.shape[-1]
-    is_plain = images.is_cpu and images.dtype == torch.float32 and images.dim() == 4
-    if is_plain and images.shape[2] == side <= MAX_SIDE and not torch.is_autocast_enabled("cpu"):
+    is_supported = images.is_cpu and images.dtype == torch.float32 and images.dim() == 4
+    if (
+        is_supported
+        and images.shape[2] == side <= MAX_SIDE
+        and not torch.is_autocast_enabled("cpu")
+    ):
         for tile in (4, 2):
             if len(images) * (side // tile) ** 2 >= MIN_TILES:
                 _convolved.add(layer)
                 output = convolve(images, layer.weight, tile)
                 return output if layer.bias is None else output + layer.bias.view(-1, 1, 1)
-    return usual(images)
+    return original(images)
 
 
-def _suited(models: list[nn.Module]) -> list[nn.Conv2d]:
+def _eligible_layers(models: list[nn.Module]) -> list[nn.Conv2d]:
     return [
         layer
         for model in models
@@ -104,18 +113,18 @@ def _suited(models: list[nn.Module]) -> list[nn.Conv2d]:
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.device.type != "cpu":
-        return "on a GPU, cuDNN has its own"
-    if training.models and not _suited(training.models):
+        return "on a GPU, cuDNN does this already"
+    if training.models and not _eligible_layers(training.models):
         return f"the model has no plain 3×3 convolution of {MIN_CHANNELS} channels or more"
     return None
 
 
 @hookimpl
 def perfadvisor_model(model: nn.Module) -> None:
-    for layer in _suited([model]):
+    for layer in _eligible_layers([model]):
         layer.forward = partial(_forward, layer, layer.forward)  # type: ignore[method-assign]
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    return any(layer in _convolved for layer in _suited(training.models))
+    return any(layer in _convolved for layer in _eligible_layers(training.models))

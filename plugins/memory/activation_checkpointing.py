@@ -1,4 +1,4 @@
-"""Keep only each block's input, and compute the block again in the backward pass."""
+"""Save memory: keep only each block's input, and recompute the block in the backward pass."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def perfadvisor_describe() -> Optimization:
         aliases=("gradient_checkpointing", "checkpointing"),
         goal="memory",
         conflicts=("compile", "compile_reduce_overhead", "compile_max_autotune"),
-        hurts="each step runs most of the forward pass twice",
+        hurts="Each step runs most of the forward pass twice.",
         edit="torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False) for each block",
         order=90,
         default_for=(),
@@ -36,7 +36,7 @@ def _is_list(module: nn.Module) -> bool:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost members of a list of layers that have layers of their own."""
+    """Yield the outermost members of a Sequential or ModuleList that have layers of their own."""
     for child in module.children():
         if _is_list(module) and any(child.children()) and not _is_list(child):
             yield child
@@ -44,25 +44,25 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-class _SpareBuffers:
-    """Or the second pass would move batch norm's running statistics a second time."""
+class _ScratchBuffers:
+    """Swaps in copies of the buffers, so that recomputing does not update batch norm twice."""
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
-        self._parts = [part for layer in layers for part in layer.modules()]
+        self._submodules = [module for layer in layers for module in layer.modules()]
 
     def __enter__(self) -> None:
-        self._kept = [dict(own_buffers(part)) for part in self._parts]
-        for part, buffers in zip(self._parts, self._kept):
-            own_buffers(part).update({n: b.clone() for n, b in buffers.items() if b is not None})
+        self._originals = [dict(own_buffers(module)) for module in self._submodules]
+        for module, buffers in zip(self._submodules, self._originals):
+            own_buffers(module).update({n: b.clone() for n, b in buffers.items() if b is not None})
 
     def __exit__(self, *_: object) -> None:
-        for part, buffers in zip(self._parts, self._kept):
-            own_buffers(part).update(buffers)
+        for module, buffers in zip(self._submodules, self._originals):
+            own_buffers(module).update(buffers)
 
 
 def _recomputed(function: Any, layers: Sequence[nn.Module], /, *args: Any, **kwargs: Any) -> Any:
     def contexts() -> tuple[Any, Any]:
-        return contextlib.nullcontext(), _SpareBuffers(layers)
+        return contextlib.nullcontext(), _ScratchBuffers(layers)
 
     bound = partial(function, **kwargs)
     return checkpoint(bound, *args, use_reentrant=False, context_fn=contexts)
@@ -88,7 +88,9 @@ def _run_in_segments(chain: nn.Sequential, tensor: Any) -> Any:
 
 
 def _chains(model: nn.Module) -> list[nn.Module]:
-    return [part for part in model.modules() if type(part) is nn.Sequential and len(part) > 3]
+    return [
+        module for module in model.modules() if type(module) is nn.Sequential and len(module) > 3
+    ]
 
 
 @hookimpl
@@ -103,17 +105,21 @@ def perfadvisor_model(model: nn.Module) -> None:
     for _, turn_on in model_switches([model], "checkpointing"):
         turn_on()
         return
-    # On the instance, and not in a wrapper, so that the keys of a checkpoint stay as they are.
+    # `forward` is replaced on the instance, because a wrapper would change a checkpoint's keys.
     blocks = list(_blocks(model))
-    for part in blocks or _chains(model):
-        part.forward = partial(_run_block if blocks else _run_in_segments, part)  # type: ignore[arg-type]
+    for module in blocks or _chains(model):
+        module.forward = partial(_run_block if blocks else _run_in_segments, module)  # type: ignore[arg-type]
 
 
-def _count(training: Training) -> int:
-    forwards = (vars(part).get("forward") for m in training.models for part in m.modules())
-    return sum(getattr(each, "func", None) in (_run_block, _run_in_segments) for each in forwards)
+def _count_checkpointed(training: Training) -> int:
+    forwards = (vars(module).get("forward") for m in training.models for module in m.modules())
+    return sum(
+        getattr(forward, "func", None) in (_run_block, _run_in_segments) for forward in forwards
+    )
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    return bool(_count(training) or model_switches(training.models, "no_checkpointing"))
+    return bool(
+        _count_checkpointed(training) or model_switches(training.models, "no_checkpointing")
+    )

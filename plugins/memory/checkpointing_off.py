@@ -1,4 +1,8 @@
-"""Keep the activations that a script computes twice, where there is memory for them."""
+"""Turn off a script's gradient checkpointing, if there is enough memory for the activations.
+
+That saves recomputing them in the backward pass. The plugin observes one pass to estimate how much
+memory the longest batch would need.
+"""
 
 from __future__ import annotations
 
@@ -14,30 +18,32 @@ from torch.overrides import TorchFunctionMode
 from perfadvisor import Edit, Optimization, Training, hookimpl, model_switches, toolkit
 from perfadvisor.toolkit.datasets import most_growth
 
-#: Of the free memory, for the longest batch.
-ROOM = 0.7
+#: The longest batch may take at most this share of the free memory.
+MAX_MEMORY_SHARE = 0.7
 
 
 @dataclass
-class _Found:
-    #: What the checkpointed regions allocate for the longest batch. None until a pass was watched.
-    needed: int | None = None
-    free: int = 0
+class _State:
+    #: The bytes that checkpointed regions allocate for the longest batch. None until it is
+    #: observed.
+    needed_bytes: int | None = None
+    free_bytes: int = 0
+    #: Whether checkpointing is to be turned off at the start of the next step.
     is_due: bool = False
     undo: list[Callable[[], object]] = field(default_factory=list)
 
 
-_found: WeakKeyDictionary[Training, _Found] = WeakKeyDictionary()
+_states: WeakKeyDictionary[Training, _State] = WeakKeyDictionary()
 
 
 @hookimpl
 def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="checkpointing_off",
-        summary="no gradient checkpointing, where the memory is there",
+        summary="no gradient checkpointing, if there is enough memory",
         aliases=("no_checkpointing", "gradient_checkpointing_off"),
         conflicts=("activation_checkpointing",),
-        hurts="on a device with less memory than this one",
+        hurts="Training may run out of memory on a device with less memory than this one.",
         edit="call each block itself, in place of checkpoint(block, ...)",
         patch=(Edit("keyword", "gradient_checkpointing=False"),),
         saves={"backward": 0.33},
@@ -50,7 +56,9 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
-class _Counting(TorchFunctionMode):
+class _AllocationCounter(TorchFunctionMode):
+    """Adds up the bytes of the tensors that are created inside checkpointed regions."""
+
     def __init__(self) -> None:
         super().__init__()
         self.allocated = self._depth = 0
@@ -65,83 +73,89 @@ class _Counting(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        for each in toolkit.tree_leaves(result) if self._depth else ():
-            if type(each) is torch.Tensor and not toolkit.is_view(each):
-                self.allocated += each.numel() * each.element_size()
-        if self._depth and function.__name__ == "scaled_dot_product_attention" and result.is_cpu:
-            # With dropout it keeps its weights, their mask and their product.
+        if not self._depth:
+            return result
+        for leaf in toolkit.tree_leaves(result):
+            if type(leaf) is torch.Tensor and not toolkit.is_view(leaf):
+                self.allocated += leaf.numel() * leaf.element_size()
+        if function.__name__ == "scaled_dot_product_attention" and result.is_cpu:
+            # With dropout, this keeps three fp32 tensors: the weights, their mask and their
+            # product.
             self.allocated += 3 * 4 * result.shape[:-1].numel() * result.shape[-2]
         return result
 
 
-def _of(training: Training) -> _Found:
-    return _found.setdefault(training, _Found())
+def _state_of(training: Training) -> _State:
+    return _states.setdefault(training, _State())
 
 
 @hookimpl
 @contextlib.contextmanager
 def perfadvisor_watch(training: Training) -> Iterator[None]:
-    found, counting = _of(training), _Counting()
-    if found.needed is not None:
+    state, counter = _state_of(training), _AllocationCounter()
+    if state.needed_bytes is not None:
         yield
         return
-    put_back = toolkit.around_checkpoints(counting.region, bypass=False)
+    restore = toolkit.around_checkpoints(counter.region, bypass=False)
     try:
-        with counting:
+        with counter:
             yield
     finally:
-        put_back()
-    growth = max(map(most_growth, training.loaders), default=1) if counting.allocated else 1
-    found.needed = round(counting.allocated * growth)
-    found.free = toolkit.free_bytes(training.device, training.ranks)
-    found.is_due = True  # not yet: other plugins may still be watching the same calls
+        restore()
+    growth = max(map(most_growth, training.loaders), default=1) if counter.allocated else 1
+    state.needed_bytes = round(counter.allocated * growth)
+    state.free_bytes = toolkit.free_bytes(training.device, training.ranks)
+    # The change must wait, because other plugins may still be observing the same calls.
+    state.is_due = True
 
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
-    found = _of(training)
-    if training.host != "script" or found.needed == 0:
+    state = _state_of(training)
+    if training.host != "script" or state.needed_bytes == 0:
         return "nothing is checkpointed"
-    if found.needed is not None and found.needed > ROOM * found.free:
-        return f"its longest batch may take {found.needed >> 20:,} MiB of {found.free >> 20:,} free"
+    if state.needed_bytes is not None and state.needed_bytes > MAX_MEMORY_SHARE * state.free_bytes:
+        needed_mib, free_mib = state.needed_bytes >> 20, state.free_bytes >> 20
+        return f"the longest batch may need {needed_mib:,} MiB, too much of the {free_mib:,} free"
     return None
 
 
 @hookimpl
 def perfadvisor_setup(training: Training) -> None:
-    found = _of(training)
-    found.is_due = False
-    if found.needed and not found.undo and not perfadvisor_unavailable(training):
-        found.undo.append(toolkit.around_checkpoints(contextlib.nullcontext, bypass=True))
-        # Compiled code has checkpoints of its own, so a model with a switch is told as well.
-        found.undo += [
+    state = _state_of(training)
+    state.is_due = False
+    if state.needed_bytes and not state.undo and not perfadvisor_unavailable(training):
+        state.undo.append(toolkit.around_checkpoints(contextlib.nullcontext, bypass=True))
+        # Compiled code handles checkpoints itself, so the model's own switch is used too, if it has
+        # one.
+        state.undo += [
             turn_on() for _, turn_on in model_switches(training.models, "no_checkpointing")
         ]
 
 
 @hookimpl
 def perfadvisor_phase(name: str, training: Training) -> None:
-    if name == "step" and _of(training).is_due:
+    if name == "step" and _state_of(training).is_due:
         perfadvisor_setup(training)
 
 
 @hookimpl
 def perfadvisor_switch(training: Training) -> Callable[[], None]:
-    found = _of(training)
+    state = _state_of(training)
 
-    def put_back() -> None:
-        while found.undo:
-            found.undo.pop()()
+    def restore() -> None:
+        while state.undo:
+            state.undo.pop()()
 
-    return put_back
+    return restore
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    return bool(_of(training).undo)
+    return bool(_state_of(training).undo)
 
 
 @hookimpl
 def perfadvisor_detail(training: Training) -> str:
-    kept = f"it keeps up to {(_of(training).needed or 0) >> 20:,} MiB more"
-    return perfadvisor_unavailable(training) or kept
+    detail = f"it keeps up to {(_state_of(training).needed_bytes or 0) >> 20:,} MiB more"
+    return perfadvisor_unavailable(training) or detail

@@ -16,7 +16,8 @@ def perfadvisor_describe() -> Optimization:
         summary="the optimizer's batched (foreach) update",
         aliases=("foreach_sgd", "multi_tensor"),
         conflicts=("fused_sgd", "fused_adam"),
-        hurts="it needs memory for one more copy of the weights; on a CPU it is still a loop",
+        hurts="It needs memory for one more copy of the weights. On a CPU it still loops over the "
+        "parameters, and gains little.",
         patch=(Edit("optimizer", "foreach=True"),),
         saves={"optimizer": 0.4},
         order=36,
@@ -28,7 +29,9 @@ def perfadvisor_describe() -> Optimization:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if any("foreach" not in optimizer.defaults for optimizer in training.optimizers):
         return "the optimizer has no batched update"
-    if any(group.get("fused") for each in training.optimizers for group in each.param_groups):
+    if any(
+        group.get("fused") for optimizer in training.optimizers for group in optimizer.param_groups
+    ):
         return "the optimizer is fused, which does the same in fewer kernels"
     return None
 
@@ -43,7 +46,11 @@ def perfadvisor_optimizer(optimizer: torch.optim.Optimizer) -> None:
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
     by_default = training.device.type == "cuda"
-    flags = [group.get("foreach") for each in training.optimizers for group in each.param_groups]
+    flags = [
+        group.get("foreach")
+        for optimizer in training.optimizers
+        for group in optimizer.param_groups
+    ]
     return bool(flags) and all(by_default if flag is None else flag for flag in flags)
 
 

@@ -1,4 +1,4 @@
-"""One fused kernel for the whole Adam or AdamW update."""
+"""Run the whole Adam or AdamW update in one fused kernel, instead of several per parameter."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import torch
 from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.toolkit import let_unscale
 
-from .fusing import follow, undo, why_not_fusable
+from .fusing import keep_fused, undo, why_not_fusable
 
 
 @hookimpl
@@ -16,7 +16,7 @@ def perfadvisor_describe() -> Optimization:
         name="fused_adam",
         summary="torch's fused Adam and AdamW update",
         aliases=("fused_adamw",),
-        hurts="its state must have the layout of its parameters",
+        hurts="The optimizer's state must have the same memory layout as its parameters.",
         patch=(Edit("optimizer", "fused=True", "Adam"), Edit("optimizer", "fused=True", "AdamW")),
         saves={"optimizer": 0.7},
         own_options=("fused=true",),
@@ -40,7 +40,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 @hookimpl
 def perfadvisor_optimizer(optimizer: torch.optim.Optimizer, training: Training) -> None:
     if _is_adam(optimizer) and not why_not_fusable([optimizer]):
-        follow("fused_adam", optimizer, training, _fuse)
+        keep_fused("fused_adam", optimizer, training, _fuse)
         _fuse(optimizer)
 
 
@@ -48,7 +48,9 @@ def _fuse(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         group.update(fused=True, foreach=False)
     for parameter, state in optimizer.state.items():
-        if "step" in state:  # from a checkpoint; the fused kernel counts on the device
+        # State from a checkpoint counts its steps on the CPU, but the fused kernel does so on the
+        # device.
+        if "step" in state:
             state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.float32)
     let_unscale(optimizer)
 

@@ -1,4 +1,4 @@
-"""One fused kernel for the whole SGD update, instead of several for each parameter."""
+"""Run the whole SGD update in one fused kernel, instead of several per parameter."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from perfadvisor import Edit, Optimization, Training, hookimpl
 from perfadvisor.toolkit import let_unscale
 
-from .fusing import follow, undo, why_not_fusable
+from .fusing import keep_fused, undo, why_not_fusable
 
 
 @hookimpl
@@ -18,8 +18,9 @@ def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="fused_sgd",
         summary="fused SGD update: NVIDIA Apex's where installed, else torch's",
-        after=("amp_o2",),  # which hands it fp32 weights
-        hurts="sparse gradients crash it; its state must have the layout of its parameters",
+        after=("amp_o2",),  # amp_o2 gives the optimizer its fp32 weights
+        hurts="Sparse gradients make it crash. The optimizer's state must have the same memory "
+        "layout as its parameters.",
         patch=(Edit("optimizer", "fused=True", "SGD"),),
         saves={"optimizer": 0.7},
         own_options=("fused=true",),
@@ -28,7 +29,7 @@ def perfadvisor_describe() -> Optimization:
 
 
 def _apex_class() -> Any:
-    """Apex's FusedSGD, if this is NVIDIA's Apex and it was built with its CUDA extensions."""
+    """Return Apex's FusedSGD if NVIDIA's Apex is installed with its CUDA extensions."""
     try:
         from apex.multi_tensor_apply import multi_tensor_applier
         from apex.optimizers import FusedSGD
@@ -39,7 +40,7 @@ def _apex_class() -> Any:
 
 def _apex_for(training: Training) -> Any:
     # A script keeps its own optimizer object, which its scheduler and checkpoints refer to.
-    # Apex's cannot unscale, so a GradScaler would wait for the GPU in every step.
+    # Apex's optimizer cannot unscale, so a GradScaler would wait for the GPU in every step.
     is_suited = training.host == "workload" and not training.scales_its_loss
     return _apex_class() if training.device.type == "cuda" and is_suited else None
 
@@ -72,7 +73,7 @@ def perfadvisor_optimizer(
             **{name: optimizer.defaults[name] for name in settings},
         )
         return replacement
-    follow("fused_sgd", optimizer, training, _fuse)
+    keep_fused("fused_sgd", optimizer, training, _fuse)
     _fuse(optimizer)
     return None
 

@@ -1,4 +1,4 @@
-"""What the fused and batched optimizers share."""
+"""Helpers shared by the fused and foreach optimizers."""
 
 from __future__ import annotations
 
@@ -13,11 +13,16 @@ from perfadvisor import Training
 from perfadvisor.toolkit import let_unscale, unscales
 
 _UNFUSED = {"fused": None, "foreach": None}
-_followed: WeakSet[torch.optim.Optimizer] = WeakSet()
+_hooked: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
 def why_not_fusable(optimizers: Iterable[torch.optim.Optimizer]) -> str | None:
-    groups = (group for each in optimizers for group in each.param_groups if not group.get("fused"))
+    groups = (
+        group
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        if not group.get("fused")
+    )
     for parameter in (parameter for group in groups for parameter in group["params"]):
         if parameter.dtype not in (torch.float32, torch.float64):
             return "a fused optimizer can silently skip parameters that are not fp32"
@@ -27,34 +32,39 @@ def why_not_fusable(optimizers: Iterable[torch.optim.Optimizer]) -> str | None:
 
 
 def _unscale(optimizer: Any, trained: list[torch.Tensor]) -> None:
-    """What a GradScaler has left to the fused kernel in this step."""
-    scale, found = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
-    for weight in trained if found is not None else ():
+    """Do the unscaling and overflow skipping that a GradScaler left to the fused kernel."""
+    scale, found_inf = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
+    if found_inf is None:
+        return
+    for weight in trained:
         if weight.grad is not None:
-            weight.grad = None if found else weight.grad / (1.0 if scale is None else float(scale))
-    if found is not None:
-        optimizer.grad_scale = optimizer.found_inf = None
+            weight.grad = (
+                None if found_inf else weight.grad / (1.0 if scale is None else float(scale))
+            )
+    optimizer.grad_scale = optimizer.found_inf = None
 
 
-def follow(
+def keep_fused(
     name: str, optimizer: torch.optim.Optimizer, training: Training, fuse: Callable[[Any], object]
 ) -> None:
-    """In a real run: `fuse` again when more is trained, and give up on what cannot be fused."""
-    own = [
+    """In a real run, `fuse` again when the trained weights change, or fall back if need be."""
+    original_flags = [
         {flag: group.get(flag) for flag in ("fused", "foreach")} for group in optimizer.param_groups
     ]
-    known: list[int] = []
+    trained_ids: list[int] = []
 
     def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if name in training.stepped_aside:
             return
         groups = optimizer.param_groups
-        trained = [each for group in groups for each in group["params"] if each.requires_grad]
-        is_sparse = any(each.grad is not None and each.grad.is_sparse for each in trained)
-        if known == list(map(id, trained)) and not is_sparse:
+        trained = [weight for group in groups for weight in group["params"] if weight.requires_grad]
+        is_sparse = any(weight.grad is not None and weight.grad.is_sparse for weight in trained)
+        if trained_ids == list(map(id, trained)) and not is_sparse:
             return
-        known[:] = map(id, trained)
-        for group, flags in zip(groups, itertools.chain(own, itertools.repeat(_UNFUSED))):
+        trained_ids[:] = map(id, trained)
+        for group, flags in zip(
+            groups, itertools.chain(original_flags, itertools.repeat(_UNFUSED))
+        ):
             group.update(flags)
         if why := why_not_fusable([optimizer]):
             training.step_aside(name, why)
@@ -63,31 +73,32 @@ def follow(
         else:
             fuse(optimizer)
 
-    if training.is_real_run and optimizer not in _followed:
-        _followed.add(optimizer)
+    if training.is_real_run and optimizer not in _hooked:
+        _hooked.add(optimizer)
         optimizer.register_step_pre_hook(before_step)
 
 
 def undo(training: Training) -> Callable[[], None]:
-    optimizers = {each: unscales(each) for each in training.optimizers}
-    groups = [group for each in optimizers for group in each.param_groups]
+    """Return a function that restores the optimizers' current flags and step counters."""
+    optimizers = {optimizer: unscales(optimizer) for optimizer in training.optimizers}
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     flags: list[dict[str, object]] = [
         {name: group[name] for name in ("fused", "foreach") if name in group} for group in groups
     ]
-    states = (state for each in optimizers for state in each.state.values())
+    states = (state for optimizer in optimizers for state in optimizer.state.values())
     # An unfused Adam that counted its steps on the GPU would wait for each count.
-    counts = [
-        (s, s["step"].device)
-        for s in states
-        if isinstance(s, dict) and torch.is_tensor(s.get("step"))
+    step_devices = [
+        (state, state["step"].device)
+        for state in states
+        if isinstance(state, dict) and torch.is_tensor(state.get("step"))
     ]
 
-    def put_back() -> None:
+    def restore() -> None:
         for optimizer, did_unscale in optimizers.items():
             let_unscale(optimizer, did_unscale)
-        for group, own in zip(groups, flags):
-            group.update(own)
-        for state, device in counts:
+        for group, original in zip(groups, flags):
+            group.update(original)
+        for state, device in step_devices:
             state["step"] = state["step"].to(device)
 
-    return put_back
+    return restore

@@ -1,4 +1,7 @@
-"""Drop the gradients instead of filling them with zeros: no memsets, and no adding to zero."""
+"""Set gradients to None instead of filling them with zeros.
+
+That saves the memsets, and the backward pass then assigns each gradient instead of adding to it.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,8 @@ def perfadvisor_describe() -> Optimization:
         summary="set gradients to None instead of filling them with zeros",
         aliases=("zero_grad_set_to_none",),
         changes="nothing",
-        hurts="as an edit, it changes results when a parameter gets no gradient in some steps",
+        hurts="In an edited script, results change if a parameter gets no gradient in some steps, "
+        "because the optimizer then skips it.",
         patch=(Edit("zero_grad", "set_to_none=True"),),
         saves={"zero_grad": 0.9, "backward": 0.02},
         order=40,
@@ -35,7 +39,7 @@ def perfadvisor_zero_grad(
     if "set_to_none" in training.stepped_aside:
         return None
     if training.is_real_run and fills:
-        parameters = [each for each in parameters if each.grad is not None]
+        parameters = [weight for weight in parameters if weight.grad is not None]
         _dropped.setdefault(training, set()).update(map(id, parameters))
     for parameter in parameters:
         parameter.grad = None
@@ -44,8 +48,13 @@ def perfadvisor_zero_grad(
 
 @hookimpl(tryfirst=True)
 def perfadvisor_optimizer_step(optimizer: torch.optim.Optimizer, training: Training) -> None:
-    """An optimizer skips a weight with no gradient, where momentum and decay would move it."""
-    for group in optimizer.param_groups if training in _dropped else ():
+    """Give a weight that got no gradient its zeros back, and fall back.
+
+    Otherwise the optimizer would skip the weight, although momentum and decay should still move it.
+    """
+    if training not in _dropped:
+        return
+    for group in optimizer.param_groups:
         for parameter in group["params"]:
             is_missing = parameter.requires_grad and parameter.grad is None
             if is_missing and id(parameter) in _dropped[training]:

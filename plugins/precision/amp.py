@@ -1,4 +1,7 @@
-"""Automatic mixed precision: convolutions and matrix products in 16 bits, over fp32 weights."""
+"""Use automatic mixed precision: convolutions and matrix products run in 16 bits.
+
+The weights stay in fp32. Give `amp=bf16` or `amp=fp16` to choose the type; fp16 adds loss scaling.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
 from perfadvisor.toolkit import has_shards
 
 from . import loss_scaling
-from .fp32_outputs import autocast, has_other_exits
+from .fp32_outputs import autocast, exposes_activations
 
 
 @hookimpl
@@ -21,7 +24,7 @@ def perfadvisor_describe() -> Optimization:
         name="amp",
         summary="mixed precision: autocast, with loss scaling for fp16",
         aliases=("autocast", "mixed_precision", "amp_o1"),
-        hurts="on a CPU without bf16 instructions, where it is many times slower",
+        hurts="bf16 is much slower on CPUs without bf16 instructions.",
         patch=(Edit("forward", 'torch.autocast("{device}", dtype=torch.bfloat16)'),),
         saves={"forward": 0.5, "backward": 0.5},
         computes_in="bf16",
@@ -42,14 +45,15 @@ def perfadvisor_unavailable(training: Training, choice: str | None) -> str | Non
 
 @hookimpl
 def perfadvisor_model(training: Training, choice: str | None) -> None:
-    loss_scaling.scaler(training, choice)  # now, so that the optimizer's plugins know of it
+    # The scaler is created now, so that the optimizer's plugins know about it.
+    loss_scaling.scaler(training, choice)
     if has_shards(training) and (why := perfadvisor_unavailable(training, choice)):
         training.step_aside("amp", why)
 
 
 @hookimpl
 def perfadvisor_choices(training: Training) -> list[str]:
-    """So that the result and the edits name the type, where it is not the usual one."""
+    """Choose fp16 explicitly on a GPU without bf16, so that the result and the edits name it."""
     return ["fp16"] if training.host == "script" and toolkit.why_no_bf16(training) else []
 
 
@@ -65,7 +69,7 @@ def perfadvisor_phase(
 
 @hookimpl
 def perfadvisor_edits(training: Training) -> list[Edit] | None:
-    return [] if has_other_exits(training) else None
+    return [] if exposes_activations(training) else None
 
 
 @hookimpl

@@ -1,6 +1,6 @@
-"""Apex's O2 in native torch: 16-bit weights, with fp32 batch norm and fp32 master weights.
+"""Train with 16-bit weights, fp32 batch norm and fp32 master weights, like Apex's O2.
 
-Unlike autocast, it casts nothing between layers, and DDP sends half as many bytes.
+It needs only torch. Unlike autocast, it casts nothing between layers, and DDP sends half the bytes.
 """
 
 from __future__ import annotations
@@ -20,7 +20,8 @@ def perfadvisor_describe() -> Optimization:
         summary="16-bit weights over fp32 master weights and batch norm (Apex's O2)",
         aliases=("o2",),
         conflicts=("amp", "bf16"),
-        hurts="layers that need fp32, such as a softmax over many values, no longer get it",
+        hurts="Layers that need fp32, such as a softmax over many values, run in 16 bits and lose "
+        "accuracy.",
         edit="model.half() except batch norm; step fp32 copies of the weights, and copy them back",
         saves={"forward": 0.5, "backward": 0.5},
         order=12,
@@ -41,7 +42,8 @@ def perfadvisor_model(model: torch.nn.Module, training: Training, choice: str | 
     if training.host == "script":
         return
     half = loss_scaling.half_type(training, choice)
-    loss_scaling.scaler(training, choice)  # now, so that the optimizer's plugins know of it
+    # The scaler is created now, so that the optimizer's plugins know about it.
+    loss_scaling.scaler(training, choice)
     for layer in (layer for layer in model.modules() if not isinstance(layer, BatchNorm)):
         for buffer in layer.buffers(recurse=False):
             buffer.data = buffer.data.to(half) if buffer.is_floating_point() else buffer.data
@@ -55,7 +57,7 @@ def perfadvisor_model(model: torch.nn.Module, training: Training, choice: str | 
 @hookimpl
 def perfadvisor_optimizer(optimizer: torch.optim.Optimizer, training: Training) -> None:
     for weight, master in training.masters.items():
-        # Another plugin may have changed the weight's layout since.
+        # Another plugin may have changed the weight's layout since the master was made.
         master.data = torch.empty_like(weight, dtype=master.dtype).copy_(master.data)
     for group in optimizer.param_groups:
         group["params"] = [training.masters.get(weight, weight) for weight in group["params"]]
@@ -81,12 +83,12 @@ def perfadvisor_optimizer_step(
             master.grad = None
         elif master.grad is None:
             master.grad = torch.empty_like(master)
-    moved = {w: master for w, master in training.masters.items() if w.grad is not None}
+    updated = {w: master for w, master in training.masters.items() if w.grad is not None}
     with torch.no_grad():
-        copy_each([m.grad for m in moved.values()], [w.grad for w in moved])  # type: ignore[misc]
+        copy_each([m.grad for m in updated.values()], [w.grad for w in updated])  # type: ignore[misc]
         if not loss_scaling.step(optimizer, training, choice):
             optimizer.step()
-        copy_each(list(moved), list(moved.values()))
+        copy_each(list(updated), list(updated.values()))
     return True
 
 

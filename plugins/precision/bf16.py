@@ -1,4 +1,4 @@
-"""`amp` with its type fixed to bfloat16, which has fp32's range and so needs no loss scaling."""
+"""Use `amp` with bfloat16, which has fp32's range and so needs no loss scaling."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""What the 16-bit precisions share: the choice of type, and loss scaling for fp16."""
+"""Helpers shared by the 16-bit optimizations: the choice of type, and loss scaling for fp16.
+
+The built-in workload uses torch's GradScaler, and a script gets a `HiddenScaler`.
+"""
 
 from __future__ import annotations
 
@@ -23,19 +26,19 @@ OWN_OPTIONS = (
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _scalers: WeakKeyDictionary[Training, torch.amp.GradScaler] = WeakKeyDictionary()
 _hidden_scalers: WeakKeyDictionary[Training, HiddenScaler] = WeakKeyDictionary()
-#: With a lower scale, it is the forward pass that overflows, and no scale can help.
-_LOWEST_SCALE = 2.0**-4
+#: If the scale falls below this, it is the forward pass that overflows, and no scale can help.
+_MIN_SCALE = 2.0**-4
 
 
 def half_type(training: Training, choice: str | None) -> torch.dtype:
     if choice not in (None, *_TYPES):
-        raise ValueError(f"{choice} is no 16-bit type; choose fp16 or bf16")
-    usual = training.device.type == "cuda" and training.host == "workload"
-    return _TYPES[choice or ("fp16" if usual or why_no_bf16(training) else "bf16")]
+        raise ValueError(f"{choice} is not a 16-bit type; choose fp16 or bf16")
+    prefers_fp16 = training.device.type == "cuda" and training.host == "workload"
+    return _TYPES[choice or ("fp16" if prefers_fp16 or why_no_bf16(training) else "bf16")]
 
 
 def scaler(training: Training, choice: str | None) -> torch.amp.GradScaler | None:
-    """The workload's."""
+    """Return the built-in workload's GradScaler, or None for bf16 or a script."""
     if training.host == "script" or half_type(training, choice) != torch.float16:
         return None
     if training not in _scalers:
@@ -66,6 +69,7 @@ def around_an_update(training: Training, choice: str | None) -> AbstractContextM
 def backward_anywhere(
     loss: torch.Tensor, retain_graph: bool, training: Training, choice: str | None
 ) -> bool | None:
+    """Run a scaled backward pass in a script or the built-in workload, if one is needed."""
     if (hidden := _hidden_scaler(training, choice)) is None:
         return backward(loss, training, choice)
     leaves = leaves_of(loss, training)
@@ -73,15 +77,15 @@ def backward_anywhere(
         training.step_aside("amp", "the script's gradient hooks would see fp16's loss scale")
         return None
     hidden.backward(loss, leaves, retain_graph, training)
-    if training.is_real_run and hidden.scale < _LOWEST_SCALE:
+    if training.is_real_run and hidden.scale < _MIN_SCALE:
         training.step_aside("amp", "values overflow fp16 whatever the loss scale")
     return True
 
 
 def backward(loss: torch.Tensor, training: Training, choice: str | None) -> bool | None:
-    """The workload's."""
-    if scaling := scaler(training, choice):
-        scaling.scale(loss).backward()
+    """Run the built-in workload's backward pass through its GradScaler, if it has one."""
+    if grad_scaler := scaler(training, choice):
+        grad_scaler.scale(loss).backward()
         return True
     return None
 
@@ -89,21 +93,21 @@ def backward(loss: torch.Tensor, training: Training, choice: str | None) -> bool
 def step(optimizer: torch.optim.Optimizer, training: Training, choice: str | None) -> bool | None:
     if hidden := _hidden_scaler(training, choice):
         return hidden.skips(optimizer, training) or None
-    if scaling := scaler(training, choice):
-        scaling.step(optimizer)
-        scaling.update()
+    if grad_scaler := scaler(training, choice):
+        grad_scaler.step(optimizer)
+        grad_scaler.update()
         return True
     return None
 
 
 def save(training: Training, choice: str | None) -> dict[str, Any] | None:
-    scaling = scaler(training, choice)
-    return scaling.state_dict() if scaling else None
+    grad_scaler = scaler(training, choice)
+    return grad_scaler.state_dict() if grad_scaler else None
 
 
 def load(state: dict[str, Any], training: Training, choice: str | None) -> None:
-    if scaling := scaler(training, choice):
-        scaling.load_state_dict(state)
+    if grad_scaler := scaler(training, choice):
+        grad_scaler.load_state_dict(state)
 
 
 def describe(training: Training, choice: str | None) -> str:

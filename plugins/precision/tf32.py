@@ -17,7 +17,8 @@ def perfadvisor_describe() -> Optimization:
         name="tf32",
         summary="TF32 Tensor Cores for fp32 matrix products and convolutions",
         aliases=("allow_tf32",),
-        hurts="where products need all of fp32's precision",
+        hurts="Matrix products keep only 10 bits of mantissa, which hurts a model that needs full "
+        "fp32 precision.",
         patch=(Edit("start", _ON),),
         saves={"forward": 0.3, "backward": 0.3},
         own_options=("tf32=true", "allow_tf32=true"),
@@ -35,7 +36,8 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_setup() -> None:
-    # Only these two flags: mixing them with `fp32_precision` makes later reads raise.
+    # Only these two flags are set, because mixing them with `fp32_precision` makes later reads
+    # raise.
     torch.backends.cuda.matmul.allow_tf32 = True
     torch.backends.cudnn.allow_tf32 = True
 
@@ -51,11 +53,11 @@ def perfadvisor_in_effect() -> bool:
 @hookimpl
 def perfadvisor_switch() -> Callable[[], None] | None:
     try:
-        now = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    except RuntimeError:
+        current = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    except RuntimeError:  # the script uses `fp32_precision`, so the flags cannot be restored
         return None
 
-    def put_back() -> None:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = now
+    def restore() -> None:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = current
 
-    return put_back
+    return restore

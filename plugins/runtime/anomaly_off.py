@@ -1,4 +1,7 @@
-"""Switch off autograd's anomaly detection, a debugging aid that is easily left on."""
+"""Switch off autograd's anomaly detection, a debugging aid that is easily left on.
+
+While it is on, autograd records a traceback for every operator and checks every gradient for NaN.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +20,7 @@ def perfadvisor_describe() -> Optimization:
         summary="autograd's anomaly detection off",
         aliases=("no_anomaly", "anomaly", "anomaly_detection_off", "detect_anomaly_off"),
         changes="nothing",
-        hurts="a NaN in the backward pass no longer raises an error",
+        hurts="A NaN in the backward pass no longer raises an error.",
         patch=(Edit("call", _OFF, "set_detect_anomaly"), Edit("call", _OFF, "detect_anomaly")),
         saves={"forward": 0.5, "backward": 0.5},
         own_options=("detect_anomaly=false",),
@@ -28,7 +31,7 @@ def perfadvisor_describe() -> Optimization:
 
 @hookimpl
 def perfadvisor_phase() -> None:
-    # In every phase, because a script may switch it on again in every step.
+    # This runs in every phase, because a script may switch detection on again in every step.
     torch.set_anomaly_enabled(False, False)
 
 
@@ -39,5 +42,5 @@ def perfadvisor_in_effect(training: Training) -> bool:
 
 @hookimpl
 def perfadvisor_switch() -> Callable[[], None]:
-    now = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
-    return partial(torch.set_anomaly_enabled, *now)
+    current = torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+    return partial(torch.set_anomaly_enabled, *current)

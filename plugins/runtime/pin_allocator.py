@@ -1,4 +1,4 @@
-"""glibc keeps the memory that a step frees, so that the next step need not fault it in again."""
+"""Make glibc keep the memory that a step frees, so that the next step has fewer page faults."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import platform
 
 from perfadvisor import Optimization, hookimpl
 
-#: For each of glibc's variables: the same option's number for `mallopt`, and its value in bytes.
+#: For each of glibc's environment variables: the matching `mallopt` option, and its value in bytes.
 _OPTIONS = {
     "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
     "MALLOC_TOP_PAD_": (-2, 2**26),
@@ -23,7 +23,7 @@ def perfadvisor_describe() -> Optimization:
         name="pin_allocator",
         summary="keep freed host memory for the next step, which saves page faults",
         changes="nothing",
-        hurts="the process keeps its peak of host memory to its end",
+        hurts="The process holds on to its peak amount of host memory until it exits.",
         edit="export " + " ".join(f"{name}={value}" for name, (_, value) in _OPTIONS.items()),
         saves={"forward": 0.1, "backward": 0.1, "optimizer": 0.1},
         order=3,
@@ -39,7 +39,7 @@ def perfadvisor_unavailable() -> str | None:
 @hookimpl
 def perfadvisor_setup() -> None:
     if not perfadvisor_unavailable():
-        _accepted[:] = [bool(ctypes.CDLL(None).mallopt(*each)) for each in _OPTIONS.values()]
+        _accepted[:] = [bool(ctypes.CDLL(None).mallopt(*option)) for option in _OPTIONS.values()]
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""Another count of compute threads: fewer for small layers, more where cores stand idle."""
+"""Change the number of CPU threads. Small layers want fewer, and idle cores allow more."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ _applied: list[bool] = []
 def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="threads",
-        summary="another count of CPU threads; a ladder finds it, or give threads=N",
+        summary="a different number of CPU threads; a ladder finds it, or give threads=N",
         aliases=("num_threads", "cpu_threads", "thread_count"),
         after=("workers", "batch_augment"),
-        hurts="threads that outnumber the free cores wait for each other",
+        hurts="With more threads than free cores, the threads wait for each other.",
         patch=(Edit("start", "torch.set_num_threads({choice})"),),
         saves={"forward": 0.1, "backward": 0.1},
         order=56,
@@ -24,7 +24,7 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
-def _count(training: Training, choice: str | None) -> int:
+def _thread_count(training: Training, choice: str | None) -> int:
     if choice is not None and not (choice.isdecimal() and int(choice)):
         raise ValueError(f"threads={choice} is not a count; write it like threads=4")
     return int(choice or training.cores)
@@ -37,18 +37,19 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 @hookimpl
 def perfadvisor_choices(training: Training) -> list[str]:
-    counts = dict.fromkeys(max(1, training.cores // share) for share in (1, 2, 4))
+    counts = dict.fromkeys(max(1, training.cores // divisor) for divisor in (1, 2, 4))
     return [str(count) for count in counts if count != torch.get_num_threads()]
 
 
 @hookimpl
 def perfadvisor_setup(training: Training, choice: str | None) -> None:
-    torch.set_num_threads(_count(training, choice))
+    torch.set_num_threads(_thread_count(training, choice))
     _applied.append(True)
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training, choice: str | None) -> bool:
-    if choice is None and not _applied:  # a baseline is best only if there is no other count to try
+    # A baseline already has the best count only if there is no other count to try.
+    if choice is None and not _applied:
         return not perfadvisor_choices(training)
-    return torch.get_num_threads() == _count(training, choice)
+    return torch.get_num_threads() == _thread_count(training, choice)
