@@ -1,1 +1,1 @@
-"""Starts, keeps and ends worker processes, and gives them scratch space."""
+"""Starts, supervises and ends worker processes, and gives them scratch space."""

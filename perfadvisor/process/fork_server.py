@@ -1,11 +1,11 @@
 """Forks fresh workers from a process that has imported torch and done nothing else.
 
 Importing torch takes longer than measuring a pair does, and an interval narrows with the number
-of pairs. The template has no model, no thread pool and no plugin; each worker makes its own.
+of pairs. The fork server has no model, thread pool or plugin; each worker makes its own.
 
     python -m perfadvisor.process.fork_server MODULE [SOCKET]
 
-Each worker runs MODULE's `main()`. Without a socket, this process is itself the one worker.
+Each worker runs MODULE's `main()`. Without a socket, this process is itself the only worker.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ from perfadvisor.worker.process import library_bytes
 
 
 def _scramble_heap() -> None:
-    """Workers of one template must not repeat each other's luck in where their tensors land."""
+    """Randomize the heap, so that forks vary in memory layout as fresh processes would."""
     allocate = ctypes.CDLL(None).malloc
     for _ in range(random.randrange(200)):
         allocate(random.randrange(1, 1 << random.randrange(4, 19)))
@@ -45,7 +45,7 @@ def _become_worker(control: int, output: int, variables: dict[str, str]) -> None
 
 
 def fork_on_request(descriptor: int) -> None:
-    """Returns in each fork, which has a keeper of its own."""
+    """Fork once per request on the socket. This returns only in the forks, each under a keeper."""
     library_bytes()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(fileno=descriptor) as requests:
@@ -55,14 +55,15 @@ def fork_on_request(descriptor: int) -> None:
                 os._exit(0)
             if os.fork() == 0:
                 break
-            for each in descriptors:
-                os.close(each)
+            for received in descriptors:
+                os.close(received)
     _become_worker(descriptors[0], descriptors[1], json.loads(message))
 
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    gc.disable()  # collecting while torch is imported takes a second and frees nothing
+    """Pause garbage collection during slow imports, and freeze the objects that they create."""
+    gc.disable()  # garbage collection during torch's import takes a second and frees nothing
     yield
     gc.freeze()
     gc.enable()

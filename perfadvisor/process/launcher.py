@@ -17,7 +17,7 @@ import psutil
 from perfadvisor import protocol
 from perfadvisor.process import hanging
 from perfadvisor.process.keeper import remove_tree
-from perfadvisor.process.nodes import Parts
+from perfadvisor.process.nodes import RemoteParts
 from perfadvisor.process.scratch import Kept, Scratch, entry_command
 from perfadvisor.process.target import Launch, Target
 from perfadvisor.protocol import Fault, Instructions, Mode
@@ -25,21 +25,23 @@ from perfadvisor.results.plugin_info import PluginInfo, stack_label, tried
 from perfadvisor.worker.faults import exit_fault, read_faults
 from perfadvisor.worker.process import free_port
 
-#: A rank that lost its peer may end a moment before the peer's own end is seen.
-_PEERS_END_SECONDS, _EXPLAINING_SECONDS = 1, 2
-#: Of a longer log, half of this is kept from its start and half from its end.
-_MOST_LOG_BYTES = 2**28
+#: A rank that lost its peer may exit a moment before the peer's own exit is seen.
+_PEERS_END_SECONDS = 1
+#: How long the other nodes get to report where they hang.
+_EXPLAINING_SECONDS = 2
+#: A longer log is cut in the middle.
+_MAX_LOG_BYTES = 2**28
 
 
 @dataclass(frozen=True)
 class Part:
-    """Of a worker that spans several nodes: this node's name, and the port where they meet."""
+    """This node's share of a worker that spans several nodes: its name and the rendezvous port."""
 
     node: str = ""
     port: int = 0
 
 
-def instruct(
+def write_instructions(
     folder: Path,
     launch: Launch,
     stack: Sequence[PluginInfo],
@@ -47,7 +49,10 @@ def instruct(
     address: str | None = None,
     part: Part | None = None,
 ) -> None:
-    specs, label, part = [plugin.spec for plugin in stack], stack_label(stack), part or Part()
+    """Write the instructions file that the worker reads when it starts."""
+    specs = [plugin.spec for plugin in stack]
+    label = stack_label(stack)
+    part = part or Part()
     instructions = Instructions(
         label, specs, mode, address, launch.copied_under, launch.setup, part.node, part.port
     )
@@ -57,11 +62,11 @@ def instruct(
 
 def _variables(scratch: Scratch, launch: Launch) -> dict[str, str]:
     shared = {
-        # Shared, so that only the first worker of a stack compiles it in full.
+        # The cache is shared, so that only the first worker of a stack compiles it in full.
         "TORCHINDUCTOR_CACHE_DIR": str(scratch.folder / "inductor"),
         **os.environ,
         "PYTHONUNBUFFERED": "1",
-        # It would take a frozen rank for one whose watchdog hangs. We notice hangs ourselves.
+        # NCCL's monitor would mistake a frozen rank for a hang. We detect hangs ourselves.
         "TORCH_NCCL_ENABLE_MONITORING": "0",
         **launch.variables,
     }
@@ -75,12 +80,12 @@ def _command(launch: Launch) -> list[str]:
 
 
 def start_fork_server(scratch: Scratch, target: Target) -> None:
-    """Ahead of its first fork, so that it imports meanwhile."""
+    """Start the fork server ahead of its first fork, so that it imports in the meantime."""
     launch = target.launch(scratch.new_folder(), Mode(forked=True))
     scratch.fork_server(_command(launch), _variables(scratch, launch), launch.fork_server)
 
 
-def too_much_written(limit: int) -> str:
+def write_limit_message(limit: int) -> str:
     return (
         f"it wrote over {limit / 2**30:.3g} GiB, which is the limit for one measuring run. Have it "
         "save less often while it is measured, or raise --write-limit"
@@ -89,16 +94,17 @@ def too_much_written(limit: int) -> str:
 
 def _bytes_in(folder: Path, changed_since: float) -> int:
     total = 0
-    for inside, _, names in os.walk(folder):
+    for parent, _, names in os.walk(folder):
         for name in names:
-            with contextlib.suppress(OSError):
-                about = Path(inside, name).lstat()
-                total += 512 * about.st_blocks * (about.st_mtime >= changed_since)
+            with contextlib.suppress(OSError):  # the script may just have deleted it
+                info = Path(parent, name).lstat()
+                if info.st_mtime >= changed_since:
+                    total += 512 * info.st_blocks
     return total
 
 
 class Processes:
-    """One tree of processes for each rank that we start, or one for a script."""
+    """The processes of one worker: a tree for each rank that we start, or one tree for a script."""
 
     def __init__(
         self,
@@ -110,9 +116,9 @@ class Processes:
         part: Part | None = None,
     ) -> None:
         self.folder = scratch.new_folder()
-        self.parts: Parts | None = None
+        self.parts: RemoteParts | None = None
         self._script: psutil.Process | None = None
-        self._most_free, self._began = shutil.disk_usage(self.folder).free, time.time()
+        self._max_free_bytes, self._began = shutil.disk_usage(self.folder).free, time.time()
         if scratch.nodes:
             part = Part(scratch.nodes.own_name, free_port())
             self.parts = scratch.nodes.start(
@@ -124,16 +130,17 @@ class Processes:
                 port=part.port,
             )
         self.launch = launch = target.launch(self.folder, mode)
-        self._least_shared = shutil.disk_usage("/dev/shm").used if launch.copied_under else 0
+        self._min_shared_bytes = shutil.disk_usage("/dev/shm").used if launch.copied_under else 0
         arguments, variables = tried(stack)
         launch.variables = variables | launch.variables
         if isinstance(launch.program, list):
             launch.program = [*launch.program, *arguments]
-        instruct(self.folder, launch, stack, mode, address, part)
+        write_instructions(self.folder, launch, stack, mode, address, part)
         shared = _variables(scratch, launch)
-        if part:  # each worker has a store of its own, and not that of a torchrun around us
+        if part:  # each worker needs its own store, not that of a torchrun that started us
             shared.pop("TORCHELASTIC_USE_AGENT_STORE", None)
-        # Inductor keeps its precompiled header, seconds of work, under TMPDIR and nowhere else.
+        # Inductor always keeps its precompiled header under TMPDIR, so that folder is linked to the
+        # shared cache. Without the link, a worker only takes some seconds longer to start.
         with contextlib.suppress(KeyError, OSError):
             (cache := scratch.folder / "inductor").mkdir(exist_ok=True)
             (self.folder / f"torchinductor_{getpass.getuser()}").symlink_to(cache)
@@ -141,49 +148,58 @@ class Processes:
         with (self.folder / "log").open("ab") as log:
             output = sys.stderr.fileno() if mode.show_output else log.fileno()
             for rank in launch.ranks or (None,):
-                own = {protocol.FOLDER_VARIABLE: str(self.folder), "TMPDIR": str(self.folder)}
-                own |= launch.own_variables
+                per_process = {
+                    protocol.FOLDER_VARIABLE: str(self.folder),
+                    "TMPDIR": str(self.folder),
+                }
+                per_process |= launch.own_variables
                 if rank is not None:
-                    own["RANK"] = str(rank)
+                    per_process["RANK"] = str(rank)
                 if launch.may_fork:
                     fork_server = scratch.fork_server(_command(launch), shared, launch.fork_server)
-                    tree = scratch.fork(fork_server, own, output)
+                    tree = scratch.fork(fork_server, per_process, output)
                 else:
-                    tree = scratch.start(_command(launch), shared | own, output)
+                    tree = scratch.start(_command(launch), shared | per_process, output)
                 self.trees[rank] = tree
 
     def exit_codes(self) -> list[int | None]:
-        """Those here, and then one for each other node."""
+        """Return the exit code of each local tree, then of each other node. None means running."""
         if self.parts:
             self.parts.nodes.listen()
         elsewhere = self.parts.exit_codes.values() if self.parts else ()
         return [*(tree.exit_code() for tree in self.trees.values()), *elsewhere]
 
-    def has_ended(self, how_many: Callable[..., bool] = any, wait_seconds: float = 0) -> bool:
-        """Whether `any` or `all` of the trees have."""
+    def has_ended(self, quantifier: Callable[..., bool] = any, wait_seconds: float = 0) -> bool:
+        """Whether `any` or `all` of the trees have ended, waiting up to `wait_seconds` for that."""
         deadline = time.monotonic() + wait_seconds
-        while not (ended := how_many(code is not None for code in self.exit_codes())):
+        while not (ended := quantifier(code is not None for code in self.exit_codes())):
             if time.monotonic() >= deadline:
                 break
             time.sleep(0.02)
         return ended
 
     def fault(self) -> Fault:
-        """A rank that died without a word is the cause; the others only lost their peer."""
+        """Return the root cause of a failure.
+
+        A rank that died without reporting a fault is the cause, since the others only lost their
+        peer.
+        """
         self.has_ended(all, _PEERS_END_SECONDS)
         codes = dict(zip(self.trees, self.exit_codes(), strict=False))
         faults = read_faults(self.folder)
-        for rank, code in codes.items() if len(codes) > 1 else ():
-            if code and all(fault.rank != rank for fault in faults):
-                return exit_fault(f"rank {rank}", code)
-        for node, code in self.parts.exit_codes.items() if self.parts else ():
-            has_cause = any(each.node == node or each.kind != "lost_peer" for each in faults)
-            if code and not has_cause:
-                return exit_fault(f"the process on {node}", code)
+        if len(codes) > 1:
+            for rank, code in codes.items():
+                if code and all(fault.rank != rank for fault in faults):
+                    return exit_fault(f"rank {rank}", code)
+        if self.parts:
+            for node, code in self.parts.exit_codes.items():
+                has_cause = any(fault.node == node or fault.kind != "lost_peer" for fault in faults)
+                if code and not has_cause:
+                    return exit_fault(f"the process on {node}", code)
         ended = [exit_fault("the process", code) for code in codes.values() if code is not None]
         return [*faults, *ended, Fault("exited", "the process lost one of its ranks")][0]
 
-    def _all(self) -> Iterator[psutil.Process]:
+    def _all_processes(self) -> Iterator[psutil.Process]:
         for tree in self.trees.values():
             with contextlib.suppress(psutil.Error):
                 keeper = psutil.Process(tree.pid)
@@ -191,76 +207,84 @@ class Processes:
 
     def cpu_seconds(self) -> float:
         total = 0.0
-        for process in self._all():
+        for process in self._all_processes():
             with contextlib.suppress(psutil.Error):
                 total += sum(process.cpu_times()[:4])
         return total
 
     def _bytes_written(self) -> int:
         total = 0
-        for process in self._all():
-            with contextlib.suppress(psutil.Error, AttributeError):  # a kernel that does not count
+        for process in self._all_processes():
+            with contextlib.suppress(psutil.Error, AttributeError):  # some kernels do not count I/O
                 total += process.io_counters().write_bytes
         return total
 
     def where_it_hangs(self) -> Fault | None:
         if self.parts:
             self.parts.tell("explain")
-        found = hanging.where_it_hangs(self._all(), self.folder)
+        fault = hanging.where_it_hangs(self._all_processes(), self.folder)
         if self.parts:
             self.has_ended(wait_seconds=_EXPLAINING_SECONDS)
-        return found
+        return fault
 
     def _bytes_in_shared_memory(self) -> int:
-        """In the files of /dev/shm, as the script sees it. A loader's batches have no names."""
+        """Return the size of the script's files in /dev/shm.
+
+        A loader's batches have no file names there, so they do not count.
+        """
         if self.launch.why_no_step is None:
             return 0
         if self._script is None:
-            self._script = next(itertools.islice(self._all(), 1, None), None)
+            self._script = next(itertools.islice(self._all_processes(), 1, None), None)
         if self._script is None:
             return 0
         folder = Path(f"/proc/{self._script.pid}/root/dev/shm")
         try:
             used = shutil.disk_usage(folder).used
-        except OSError:  # it has ended
+        except OSError:  # the script has ended
             return 0
-        # A layer of its own starts empty. Adding files up is slow, so that waits until it matters.
-        self._least_shared = min(self._least_shared, used)
-        grown = used - self._least_shared
-        is_much = grown > self.launch.write_limit / 4
-        return min(grown, _bytes_in(folder, self._began)) if is_much else 0
+        # An overlay on /dev/shm starts empty. Summing file sizes is slow, so it is done only after
+        # usage has grown a lot.
+        self._min_shared_bytes = min(self._min_shared_bytes, used)
+        grown = used - self._min_shared_bytes
+        is_near_limit = grown > self.launch.write_limit / 4
+        return min(grown, _bytes_in(folder, self._began)) if is_near_limit else 0
 
     def written_too_much(self) -> Fault | None:
-        """Adding its files up is slow, so that waits until the disk has lost as much."""
+        """Return a fault if the worker has exceeded its write limit.
+
+        Summing file sizes is slow, so it is done only once the disk has lost half of the limit.
+        """
         limit = self.launch.write_limit - self._bytes_in_shared_memory()
         free = shutil.disk_usage(self.folder).free
-        self._most_free = max(self._most_free, free)
-        if (lost := self._most_free - free) <= limit / 2:
+        self._max_free_bytes = max(self._max_free_bytes, free)
+        if (lost := self._max_free_bytes - free) <= limit / 2:
             return None
-        if self.launch.copied_under:  # the copies keep their times
+        if self.launch.copied_under:  # copied files keep their old times, so they are not counted
             written = _bytes_in(self.folder, self._began)
-        else:  # a file has no name while it is copied into the layer, or if it is a temporary one
+        else:  # a temporary file, or one being copied into the overlay, has no name to list
             written = max(_bytes_in(self.folder, 0), min(lost, self._bytes_written()))
         if written <= limit:
             return None
-        self._most_free = free
-        return Fault("error", too_much_written(self.launch.write_limit))
+        self._max_free_bytes = free
+        return Fault("error", write_limit_message(self.launch.write_limit))
 
     def kill(self) -> None:
         for tree in self.trees.values():
             tree.kill()
 
     def output(self) -> str:
-        parts = []
+        sections = []
         for path in [*sorted(self.folder.glob("log of *")), self.folder / "log"]:
             with contextlib.suppress(OSError), path.open("rb") as log:
-                parts += [f"--- the {path.name} ---"] * bool(self.parts)
-                if (excess := path.stat().st_size - _MOST_LOG_BYTES) > 0:
-                    parts.append(log.read(_MOST_LOG_BYTES // 2).decode(errors="replace"))
-                    parts.append(f"--- {excess:,} bytes are left out ---")
+                if self.parts:
+                    sections.append(f"--- the {path.name} ---")
+                if (excess := path.stat().st_size - _MAX_LOG_BYTES) > 0:
+                    sections.append(log.read(_MAX_LOG_BYTES // 2).decode(errors="replace"))
+                    sections.append(f"--- {excess:,} bytes are left out ---")
                     log.seek(excess, os.SEEK_CUR)
-                parts.append(log.read().decode(errors="replace"))
-        return "\n".join(parts)
+                sections.append(log.read().decode(errors="replace"))
+        return "\n".join(sections)
 
     def close(self) -> None:
         self.kill()

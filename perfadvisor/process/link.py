@@ -1,8 +1,9 @@
-"""A connection between two nodes of one job: lines of JSON over TLS.
+"""A connection between two nodes of one job, which carries lines of JSON over TLS.
 
-The nodes share a key and no certificate, and the standard library has no pre-shared keys before
-Python 3.13. So the TLS session is anonymous, and each node then signs that very session with the
-key, which no one in between can repeat in another. The listening node speaks only after that.
+The nodes share a key but no certificate, and the standard library has no pre-shared keys before
+Python 3.13. So the TLS session is anonymous, and each node then signs that session's channel
+binding with the key. A man in the middle cannot reuse the signature in another session. The
+listening node sends nothing until it has checked its peer's signature.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from typing import Any
 
 from perfadvisor.errors import Failure
 
-#: Until a peer has proved itself, it gets this long, and this many bytes of a line.
+#: These limit the wait for a peer, and the length of its lines, until it has authenticated.
 GREETING_SECONDS, GREETING_BYTES = 3, 2**12
 Message = dict[str, Any]
 
@@ -24,7 +25,7 @@ class NodeLost(Failure):
 
 
 class Stranger(Exception):
-    """The peer is of another job, or is no perfadvisor at all."""
+    """The peer belongs to another job, or is not perfadvisor at all."""
 
 
 def _context(is_first: bool) -> ssl.SSLContext:
@@ -46,10 +47,10 @@ def _context(is_first: bool) -> ssl.SSLContext:
 class Link:
     def __init__(self, connection: socket.socket, name: str) -> None:
         self.connection, self.name = connection, name
-        self._held = bytearray()
+        self._buffer = bytearray()
 
     def greet(self, key: bytes, is_first: bool, about: Message) -> Message:
-        """Returns what the peer says about itself."""
+        """Authenticate both ends, send `about`, and return what the peer says about itself."""
 
         def signature(of_first: bool) -> bytes:
             session = secured.get_channel_binding("tls-unique")
@@ -72,14 +73,14 @@ class Link:
             if is_first:
                 secured.sendall(signature(True) + b"\n")
             secured.sendall(json.dumps(about).encode() + b"\n")
-            theirs = dict(json.loads(read_line()))
+            about_peer = dict(json.loads(read_line()))
         except (OSError, ValueError):
             raise Stranger from None
         self.connection.settimeout(None)
-        return theirs
+        return about_peer
 
     def give_up_after(self, seconds: float) -> None:
-        """A dead machine says nothing, so the kernel keeps asking."""
+        """Turn on TCP keepalive, since a dead machine never closes its connection."""
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in (
             (socket.TCP_NODELAY, 1),
@@ -90,10 +91,10 @@ class Link:
             self.connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
     def _lost(self, error: OSError | None) -> NodeLost:
-        how = "it stopped answering" if isinstance(error, TimeoutError) else "its command ended"
+        cause = "it stopped answering" if isinstance(error, TimeoutError) else "its command ended"
         if error and not isinstance(error, TimeoutError | ConnectionError | ssl.SSLError):
-            how = str(error.strerror).lower()
-        return NodeLost(f"{self.name} was lost: {how}. Start the command again on every node.")
+            cause = str(error.strerror).lower()
+        return NodeLost(f"{self.name} was lost: {cause}. Start the command again on every node.")
 
     def send(self, kind: str, **fields: Any) -> None:
         try:
@@ -102,17 +103,17 @@ class Link:
             raise self._lost(error) from None
 
     def receive(self) -> list[Message]:
-        """Those that are whole. It blocks only if nothing has arrived."""
+        """Return the messages that have arrived in full. It blocks only if no data has arrived."""
         try:
             data = self.connection.recv(1 << 20)
         except OSError as error:
             raise self._lost(error) from None
         if not data:
             raise self._lost(None)
-        self._held += data
+        self._buffer += data
         if b"\n" not in data:
             return []
-        *lines, self._held = self._held.split(b"\n")
+        *lines, self._buffer = self._buffer.split(b"\n")
         return list(map(json.loads, lines))
 
     def close(self) -> None:

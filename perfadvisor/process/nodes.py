@@ -1,4 +1,4 @@
-"""The first node's handle on the others, each of which runs its part of every worker."""
+"""The first node's handle on the other nodes, each of which runs its part of every worker."""
 
 import base64
 import contextlib
@@ -13,21 +13,21 @@ from typing import Any
 from perfadvisor.errors import Failure
 from perfadvisor.process.link import Link, Message, NodeLost
 
-#: For a node to end its part of a worker.
+#: How long a node may take to end its part of a worker.
 _CLOSING_SECONDS = 30
 
 
 @dataclass
-class Parts:
-    """Of one worker, on the other nodes."""
+class RemoteParts:
+    """The parts of one worker that run on the other nodes."""
 
     nodes: "Nodes"
     number: int
-    #: The first node's own for this worker. The others' faults and losses arrive in it.
+    #: The worker's folder on the first node. The other nodes' faults and losses are copied into it.
     folder: Path
     exit_codes: dict[str, int | None]
     on_line: Callable[[tuple[str, int], bytes], None] = lambda rank, line: None
-    #: The nodes that have yet to say that it is gone there.
+    #: The nodes that have not yet confirmed that their part has ended.
     open: set[str] = field(default_factory=set)
 
     def tell(self, kind: str, **fields: Any) -> None:
@@ -49,43 +49,46 @@ class Parts:
                     file.write(base64.b64decode(message["content"]))
 
     def close(self) -> None:
-        if not self.nodes.is_whole or self.number not in self.nodes.parts:
+        if not self.nodes.are_all_connected or self.number not in self.nodes.parts:
             return
         self.tell("close")
-        until = time.monotonic() + _CLOSING_SECONDS
-        while self.open and time.monotonic() < until:
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while self.open and time.monotonic() < deadline:
             self.nodes.listen(0.25)
         del self.nodes.parts[self.number]
         if self.open:
-            self.nodes.is_whole = False
+            self.nodes.are_all_connected = False
             raise NodeLost(f"{min(self.open)} was lost: it stopped answering.")
 
 
 class Nodes:
     def __init__(self, own_name: str, links: Sequence[Link], are_apart: bool) -> None:
         self.own_name, self.links = own_name, links
-        #: No two of them are one machine.
+        #: Whether every node is a different machine.
         self.are_apart = are_apart
-        self.parts: dict[int, Parts] = {}
-        self.is_whole = True
+        self.parts: dict[int, RemoteParts] = {}
+        #: This turns False once a node is lost or has failed.
+        self.are_all_connected = True
         self._numbers = itertools.count()
         self._selector = selectors.EpollSelector()
         for link in links:
             self._selector.register(link.connection, selectors.EVENT_READ, link)
 
     def fileno(self) -> int:
-        """Readable when any node has something to say."""
+        """Return a descriptor that is readable whenever any node has sent something."""
         return self._selector.fileno()
 
-    def start(self, folder: Path, **what: Any) -> Parts:
+    def start(self, folder: Path, **fields: Any) -> RemoteParts:
         names = [link.name for link in self.links]
-        parts = Parts(self, next(self._numbers), folder, dict.fromkeys(names), open=set(names))
+        parts = RemoteParts(
+            self, next(self._numbers), folder, dict.fromkeys(names), open=set(names)
+        )
         self.parts[parts.number] = parts
-        parts.tell("start", scratch=str(folder.parent), **what)
+        parts.tell("start", scratch=str(folder.parent), **fields)
         return parts
 
     def listen(self, seconds: float = 0) -> None:
-        """Raises `NodeLost`, or the `Failure` that ended another node's command."""
+        """Handle incoming messages. Raise `NodeLost`, or the `Failure` that ended another node."""
         try:
             for key, _ in self._selector.select(seconds):
                 for message in key.data.receive():
@@ -94,12 +97,12 @@ class Nodes:
                     if parts := self.parts.get(message["worker"]):
                         parts.take(key.data.name, message)
         except Failure:
-            self.is_whole = False
+            self.are_all_connected = False
             raise
 
     def end(self, code: int, text: str) -> None:
         for link in self.links:
-            with contextlib.suppress(NodeLost):
+            with contextlib.suppress(NodeLost):  # the remaining nodes must still be told
                 link.send("end", code=code, text=text)
         for link in self.links:
             link.close()

@@ -18,13 +18,13 @@ class Ranks:
         selector: selectors.BaseSelector,
         on_line: Callable[[int, bytes], None],
     ) -> None:
-        """`on_line` gets a connection's number, and its line. An empty one is its end.
+        """Listen for ranks. `on_line` gets a connection's number and a line, or b"" when it closes.
 
-        Whoever has the `selector` calls the data of each key that is ready.
+        The owner of `selector` must call the `data` of each key that is ready.
         """
         self._selector, self._on_line = selector, on_line
         self._connections: list[tuple[socket.socket, int]] = []
-        # A file, since a script has a network of its own, and with it its own abstract sockets.
+        # The socket is a file, since an abstract socket is not visible in the script's network.
         self.address = str(folder / "coordinator")
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self.address)
@@ -38,22 +38,22 @@ class Ranks:
         self._connections.append((connection, struct.unpack("3i", credentials)[0]))
         self._selector.register(connection, selectors.EVENT_READ, receive)
 
-    def _receive(self, number: int, connection: socket.socket, held: bytearray) -> None:
+    def _receive(self, number: int, connection: socket.socket, buffer: bytearray) -> None:
         data = b""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # a broken connection counts as closed
             data = connection.recv(1 << 16)
-        held += data
+        buffer += data
         if not data:
             self._selector.unregister(connection)
             self._on_line(number, b"")
         elif data.endswith(b"\n"):
-            line = bytes(held)
-            held.clear()
+            line = bytes(buffer)
+            buffer.clear()
             self._on_line(number, line)
 
     def send(self, request: bytes) -> None:
         for connection, _ in self._connections:
-            with contextlib.suppress(OSError):  # a dead rank is noticed while collecting
+            with contextlib.suppress(OSError):  # a dead rank is noticed when replies are collected
                 connection.sendall(request)
         self.signal(signal.SIGCONT)
 
@@ -62,12 +62,12 @@ class Ranks:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def one_is_gone(self) -> bool:
-        # Its socket can stay open in the loader workers that it forked.
+    def has_dead_rank(self) -> bool:
+        # A dead rank's socket can stay open in the loader workers that it forked.
         return any(not Path(f"/proc/{pid}").exists() for _, pid in self._connections)
 
     def close(self) -> None:
-        for each in (self._listener, *(connection for connection, _ in self._connections)):
-            with contextlib.suppress(KeyError, ValueError):
-                self._selector.unregister(each)
-            each.close()
+        for endpoint in (self._listener, *(connection for connection, _ in self._connections)):
+            with contextlib.suppress(KeyError, ValueError):  # it may be unregistered already
+                self._selector.unregister(endpoint)
+            endpoint.close()

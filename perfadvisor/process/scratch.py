@@ -19,14 +19,15 @@ from perfadvisor.errors import Failure
 from perfadvisor.process.nodes import Nodes
 from perfadvisor.protocol import FORK_SERVER_VARIABLE
 
-_LONGEST_TMPDIR = 45
-# Under a profiler, which adds a thread to every process, Python would warn of the keeper's fork.
-_LEAST_ROOM = 2**22
+_MAX_TMPDIR_LENGTH = 45
+_MIN_FREE_BYTES = 2**22
+# -Wignore: a profiler adds a thread to every process, so Python would warn when the keeper forks.
 _KEEPER = (sys.executable, "-I", "-S", "-Wignore", str(Path(__file__).with_name("keeper.py")))
 
 
-def require_room(folder: Path | str, least: int) -> None:
-    if (free := shutil.disk_usage(folder).free) < least:
+def require_room(folder: Path | str, min_bytes: int) -> None:
+    """Raise `Failure` if the folder's disk has fewer than `min_bytes` free."""
+    if (free := shutil.disk_usage(folder).free) < min_bytes:
         raise Failure(
             f"no space left in TMPDIR: {tempfile.gettempdir()} has {free >> 10:,} KiB free. "
             "Free some, or set TMPDIR to another folder."
@@ -38,47 +39,47 @@ def entry_command(module: str) -> list[str]:
 
 
 class Kept:
-    """A process tree under a keeper, which sends its pid and at last the exit code."""
+    """A process tree under a keeper, which reports its own pid first and the exit code last."""
 
     def __init__(self, control: socket.socket) -> None:
         self._control = control
         self._code: int | None = None
-        #: 0 if the keeper never started.
+        #: The keeper's pid, or 0 if it never started.
         self.pid = self._read_number(0)
 
-    def _read_number(self, if_gone: int) -> int:
+    def _read_number(self, default: int) -> int:
         with contextlib.suppress(OSError, ValueError), self._control.makefile("rb", 0) as lines:
             return int(lines.readline())
-        return if_gone
+        return default
 
     def exit_code(self, wait_seconds: float | None = 0) -> int | None:
-        """The command's exit code, negative for a signal, or None while it runs."""
+        """Return the command's exit code (negative for a signal), or None while it runs."""
         if self._code is None and select.select([self._control], [], [], wait_seconds)[0]:
             self._code = self._read_number(-signal.SIGKILL)
             self._control.close()
         return self._code
 
     def kill(self) -> None:
-        """Returns when the whole tree is gone."""
+        """Kill the whole tree, and wait until it is gone."""
         if self._code is None:
             self._control.shutdown(socket.SHUT_WR)
             self.exit_code(wait_seconds=None)
 
 
 class Scratch:
-    #: How long a template may take over its imports.
+    #: How long a fork server may take to finish its imports.
     fork_server_seconds: float | None = None
 
     def __init__(self, nodes: Nodes | None = None) -> None:
-        #: The other nodes of the job, on which every worker has a part too.
+        #: The other nodes of the job, each of which runs a part of every worker.
         self.nodes = nodes
 
     def __enter__(self) -> Self:
         # Loader workers put sockets in here, and a socket's path is limited to 107 bytes.
-        parent = None if len(tempfile.gettempdir()) <= _LONGEST_TMPDIR else "/tmp"
-        require_room(parent or tempfile.gettempdir(), _LEAST_ROOM)
+        parent = None if len(tempfile.gettempdir()) <= _MAX_TMPDIR_LENGTH else "/tmp"
+        require_room(parent or tempfile.gettempdir(), _MIN_FREE_BYTES)
         self.folder = Path(tempfile.mkdtemp(prefix="perfadvisor-", dir=parent)).resolve()
-        # Every keeper holds this pipe too, so the folder goes only after its last writer.
+        # Every keeper holds this pipe too, so the folder is removed only after all have ended.
         read_end, self._in_use = os.pipe()
         remover = subprocess.Popen(
             [*_KEEPER, "remove", str(self.folder)], stdin=read_end, start_new_session=True
@@ -111,40 +112,43 @@ class Scratch:
         output: IO[bytes] | int,
         inherit: Sequence[int] = (),
     ) -> Kept:
-        control, theirs = socket.socketpair()
-        with theirs:
+        control, keeper_end = socket.socketpair()
+        with keeper_end:
             keeper = subprocess.Popen(
                 [*_KEEPER, "run", *command],
-                stdin=theirs.fileno(),
+                stdin=keeper_end.fileno(),
                 stdout=output,
                 stderr=output,
                 env=variables,
                 pass_fds=[self._in_use, *inherit],
                 start_new_session=True,
             )
-        self._keepers = [each for each in (*self._keepers, keeper) if each.poll() is None]
+        self._keepers = [process for process in (*self._keepers, keeper) if process.poll() is None]
         self._trees.append(Kept(control))
         return self._trees[-1]
 
     def fork_server(
         self, command: Sequence[str], shared: Mapping[str, str], script_arguments: Sequence[str]
     ) -> str:
-        """Starts one unless it is running, and returns its key.
+        """Start a fork server unless a matching one is running, and return its key.
 
-        A script's command line is its own, so its template gets its arguments in a variable.
+        A script's command line must stay unchanged, so its fork server gets its arguments in an
+        environment variable.
         """
         # A thread count or an allocator setting cannot be changed after the fork.
-        key = f"template{hash((*command, *sorted(shared.items())))}"
+        key = f"fork-server{hash((*command, *sorted(shared.items())))}"
         log = self.folder / f"{key}.log"
         if key not in self._fork_servers or self._fork_servers[key][0].exit_code() is not None:
-            requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            requests, server_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
             variables = {**shared, "TMPDIR": str(self.folder)}
             if script_arguments:
-                variables[FORK_SERVER_VARIABLE] = json.dumps([*script_arguments, theirs.fileno()])
+                variables[FORK_SERVER_VARIABLE] = json.dumps(
+                    [*script_arguments, server_end.fileno()]
+                )
             else:
-                command = [*command, str(theirs.fileno())]
-            with theirs, log.open("wb") as file:
-                fork_server = self.start(command, variables, file, [theirs.fileno()])
+                command = [*command, str(server_end.fileno())]
+            with server_end, log.open("wb") as file:
+                fork_server = self.start(command, variables, file, [server_end.fileno()])
             self._fork_servers[key] = fork_server, requests
         return key
 
@@ -152,12 +156,15 @@ class Scratch:
         for fork_server, _ in self._fork_servers.values():
             fork_server.kill()
 
-    def fork(self, key: str, own: Mapping[str, str], output: int) -> Kept:
-        """Like `start`, from a template."""
-        control, theirs = socket.socketpair()
-        with theirs, contextlib.suppress(OSError):
-            descriptors = [theirs.fileno(), output]
-            socket.send_fds(self._fork_servers[key][1], [json.dumps(own).encode()], descriptors)
+    def fork(self, key: str, variables: Mapping[str, str], output: int) -> Kept:
+        """Start a process tree as `start` does, but by forking it from the fork server `key`."""
+        control, keeper_end = socket.socketpair()
+        # If the fork server has died, no pid arrives, and the failure is raised below.
+        with keeper_end, contextlib.suppress(OSError):
+            descriptors = [keeper_end.fileno(), output]
+            socket.send_fds(
+                self._fork_servers[key][1], [json.dumps(variables).encode()], descriptors
+            )
         if not select.select([control], [], [], self.fork_server_seconds)[0]:
             self._fork_servers[key][0].kill()
         self._trees.append(Kept(control))

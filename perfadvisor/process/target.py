@@ -1,4 +1,4 @@
-"""What the coordinator needs to know of the training that it runs: the workload, or a script."""
+"""The coordinator's interface to the training that it runs: the built-in workload, or a script."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,19 +16,20 @@ class Launch:
     variables: dict[str, str]
     #: A command line, or a module of ours with a `main()`.
     program: list[str] | str
-    #: The ranks to start, a process for each. Without any, the program starts its own.
+    #: The ranks to start, each in its own process. If it is empty, the program starts its own.
     ranks: Sequence[int] = field(default_factory=list)
     may_fork: bool = False
-    #: For a command line that is forked: what its template is told, and each fork's own variables.
+    #: The arguments for a script's fork server.
     fork_server: list[str] = field(default_factory=list)
+    #: The variables that differ between workers. Unlike `variables`, they are set after the fork.
     own_variables: dict[str, str] = field(default_factory=dict)
     setup: Message | None = None
     copied_under: str = ""
     write_limit: int = 2**62
     training: int = 1
-    #: From a fault's text and the output: what to do about it, if it is the sandbox's doing.
+    #: Takes a fault's text and the output. Returns advice if the sandbox caused the fault.
     remedy: Callable[[str, str], str | None] = lambda fault, output: None
-    #: For a command that may end, or never step: see `script.target.why_no_step`.
+    #: This is set for a script, which may end or never step. See `script.target.why_no_step`.
     why_no_step: Callable[[Path, int | None], Fault | None] | None = None
 
 
@@ -38,25 +39,26 @@ class Target(Protocol):
 
     @property
     def steps_before_ready(self) -> int:
-        """Steps that a worker has taken when it first reports."""
+        """The number of steps that a worker has taken when it first reports."""
 
     def launch(self, folder: Path, mode: Mode) -> Launch: ...
 
     def plan_fork_server(self, statuses: list[Status]) -> bool:
-        """While a worker `notes_imports`. Returns whether a `forked` worker will be one.
+        """Plan a fork server from the imports that a worker records. Return whether that worked.
 
-        It is asked as the worker starts, with no `statuses`, and else after its first step.
+        This is called with no `statuses` as the worker starts and, if that fails, again after its
+        first step.
         """
 
     def finish_preloading(self) -> None:
-        """Its template is to import no more."""
+        """Tell the fork server to stop importing."""
 
     def for_other_nodes(self) -> dict[str, Any]:
-        """What tells it from the target that each of them has made of its own command line."""
+        """Return what the other nodes need to turn their own target into this one."""
 
     def settings(self) -> dict[str, Any]: ...
 
     def describe_placement(self, statuses: list[Status]) -> tuple[str, str | None]:
-        """Where the ranks run, in words, and their DDP backend."""
+        """Return a description of where the ranks run, and their DDP backend."""
 
     def header(self, status: Status, with_baseline: bool = False) -> dict[str, str]: ...

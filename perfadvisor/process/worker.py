@@ -19,12 +19,13 @@ from perfadvisor.worker.faults import read_faults
 from perfadvisor.worker.process import profiler_attached
 
 _POLL_SECONDS = 0.25
-_LAST_WORDS_SECONDS = 5
-_FULL_BYTES = 2**18
+_EXIT_WAIT_SECONDS = 5
+#: With less free space than this, a failure is blamed on the full disk.
+_MIN_FREE_BYTES = 2**18
 _NOT_ONE_JOB = "its copies on the nodes do not form one process group. Start it as a single task"
 _STILL_STARTING = (
-    "it was still starting{at}, or it trains where no step is seen: outside the main thread, or "
-    "inside torch.compile"
+    "it was still starting{at}, or it trains where perfadvisor cannot see a step: outside the "
+    "main thread, or inside torch.compile"
 )
 
 
@@ -32,22 +33,29 @@ class WorkerFailed(Exception):
     def __init__(
         self, fault: Fault, stack: Sequence[PluginInfo], output: str, remedy: str | None = None
     ) -> None:
-        remedies = [fix for c in stack for sign, fix in c.remedies.items() if sign in fault.text]
-        remedies += [remedy] if remedy else []
+        remedies = [
+            fix
+            for plugin in stack
+            for symptom, fix in plugin.remedies.items()
+            if symptom in fault.text
+        ]
+        if remedy:
+            remedies.append(remedy)
         where = f"on {fault.node}: " if fault.node else ""
         super().__init__("; ".join([where + fault.text, *remedies]))
         self.fault, self.stack, self.output = fault, stack, output
 
 
 def failure_of(processes: Processes, fault: Fault, stack: Sequence[PluginInfo]) -> WorkerFailed:
-    require_room(processes.folder, _FULL_BYTES)  # then it could not even say why it failed
+    # On a full disk, the worker could not even have written why it failed.
+    require_room(processes.folder, _MIN_FREE_BYTES)
     output = processes.output()
     remedy = None if fault.kind == "finished" else processes.launch.remedy(fault.text, output)
     return WorkerFailed(fault, stack, output, remedy)
 
 
 class OutOfTime(Exception):
-    """The command's budget is spent. The worker that was being waited for is of no more use."""
+    """The command's budget is spent. The worker that was being awaited can no longer be used."""
 
 
 class Worker:
@@ -59,20 +67,21 @@ class Worker:
         mode: Mode,
         deadline: float = math.inf,
     ) -> None:
-        #: What is on now, with any that were switched on.
+        #: The optimizations that are on now, including those that were switched on later.
         self.stack = list(stack)
         self.steps_taken, self.deadline = target.steps_before_ready, deadline
-        #: The connections in the order of their ranks, and what each has replied.
+        #: The connections in rank order, and the latest reply of each.
         self._order: list[Hashable] = []
         self._replies: dict[Hashable, Any] = {}
-        self._has_lost_a_rank, self._next_look = False, time.monotonic() + _POLL_SECONDS
+        self._has_lost_a_rank = False
+        self._next_check = time.monotonic() + _POLL_SECONDS
         self._selector = selectors.DefaultSelector()
-        self._ranks = Ranks(scratch.new_folder(), self._selector, self._take)
+        self._ranks = Ranks(scratch.new_folder(), self._selector, self._on_line)
         self.processes = Processes(scratch, target, stack, mode, self._ranks.address)
-        self._parts = self.processes.parts
-        if self._parts:
-            self._parts.on_line = self._take
-            nodes = self._parts.nodes
+        self._remote = self.processes.parts
+        if self._remote:
+            self._remote.on_line = self._on_line
+            nodes = self._remote.nodes
             self._selector.register(nodes.fileno(), selectors.EVENT_READ, nodes.listen)
 
     def __enter__(self) -> Self:
@@ -84,19 +93,20 @@ class Worker:
     def wait_until_ready(self, seconds: float) -> None:
         self._collect(seconds)
         ranks = {
-            key: each.rank if isinstance(each, Ready) else 0 for key, each in self._replies.items()
+            key: reply.rank if isinstance(reply, Ready) else 0
+            for key, reply in self._replies.items()
         }
         self._order = sorted(ranks, key=ranks.__getitem__)
         is_script = self.processes.launch.why_no_step is not None
-        if is_script and self._parts and len({*ranks.values()}) <= len(self._parts.nodes.links):
+        if is_script and self._remote and len({*ranks.values()}) <= len(self._remote.nodes.links):
             raise self._failed(Fault("error", _NOT_ONE_JOB))
 
     def ask(self, request: Request[Reply], seconds: float) -> list[Reply]:
-        """Thaw the ranks, and return each one's reply. They freeze again as they answer."""
+        """Resume the ranks, send the request, and return their replies. They then freeze again."""
         self._replies.clear()
         line = protocol.encode(request)
-        if self._parts:
-            self._parts.tell("ask", request=line.decode())
+        if self._remote:
+            self._remote.tell("ask", request=line.decode())
         self._ranks.send(line)
         self._collect(seconds)
         if isinstance(first := next(iter(self._replies.values())), Gathered):
@@ -112,7 +122,8 @@ class Worker:
         self._selector.close()
         self.processes.close()
 
-    def _take(self, connection: Hashable, line: bytes) -> None:
+    def _on_line(self, connection: Hashable, line: bytes) -> None:
+        """Store a rank's reply. An empty line means that its connection has closed."""
         if line:
             self._replies[connection] = protocol.decode(line, object)
         self._has_lost_a_rank |= not line
@@ -127,38 +138,39 @@ class Worker:
         return isinstance(first, Gathered) or len(self._replies) >= max(1, expected)
 
     def _collect(self, seconds: float) -> None:
+        """Wait for every rank's reply. Raise if there is no sign of life for `seconds`."""
         waited, heartbeat = 0.0, b""
         while not self._all_have_replied():
             if self._has_lost_a_rank:
-                raise self._failure()
+                raise self._diagnose_exit()
             began = time.monotonic()
             if began > self.deadline:
                 raise OutOfTime
             for key, _ in self._selector.select(_POLL_SECONDS):
                 key.data()
-            # Capped, so that time spent suspended (Ctrl-Z) is not taken for a hang.
+            # This is capped, so that time spent suspended (Ctrl-Z) does not count as a hang.
             waited += min(time.monotonic() - began, 4 * _POLL_SECONDS)
-            if time.monotonic() < self._next_look:
+            if time.monotonic() < self._next_check:
                 continue
-            self._next_look = time.monotonic() + _POLL_SECONDS
+            self._next_check = time.monotonic() + _POLL_SECONDS
             if fault := self.processes.written_too_much():
                 raise self._failed(fault)
             if self._all_have_replied():
                 continue
-            self._look_for_faults()
+            self._check_for_faults()
             if heartbeat != (latest := self._heartbeat()):
                 waited, heartbeat = 0.0, latest
             if waited > seconds:
                 raise self._hung(seconds)
         if not isinstance(next(iter(self._replies.values())), Gathered):
-            # Not sooner: a rank that is done may still be serving its peers' all-reduce.
+            # No rank is frozen sooner, since one that has replied may still serve an all-reduce.
             self._ranks.signal(signal.SIGSTOP)
-            if self._parts:
-                self._parts.tell("freeze")
+            if self._remote:
+                self._remote.tell("freeze")
 
-    def _look_for_faults(self) -> None:
-        if self.processes.has_ended() or self._ranks.one_is_gone():
-            raise self._failure()
+    def _check_for_faults(self) -> None:
+        if self.processes.has_ended() or self._ranks.has_dead_rank():
+            raise self._diagnose_exit()
         explain, trees = self.processes.launch.why_no_step, self.processes.trees
         if not explain or self._has_answered:
             return
@@ -166,31 +178,32 @@ class Worker:
             raise self._failed(fault)
 
     def _hung(self, seconds: float) -> WorkerFailed:
-        processes, found = self.processes, self.processes.where_it_hangs()
-        at = f" at {found.text}" if found else ""
+        processes, location = self.processes, self.processes.where_it_hangs()
+        at = f" at {location.text}" if location else ""
         fault = Fault("hung", f"hung{at}")
-        if found and found.is_fatal:
-            fault = found
+        if location and location.is_fatal:
+            fault = location
         elif processes.launch.why_no_step and not self._has_answered:
             fault = Fault("no_step", _STILL_STARTING.format(at=at))
         fault.text += f" (waited {seconds:.0f} s; --timeout raises this limit)"
         return self._failed([*read_faults(processes.folder), fault][0])
 
     def _heartbeat(self) -> bytes:
-        """A script's count of its steps, then a number that changes while it is alive."""
-        with contextlib.suppress(OSError):
+        """Return a script's heartbeat: its step count, then a number that changes as it runs."""
+        with contextlib.suppress(OSError):  # the worker may not have written it yet
             return (self.processes.folder / protocol.HEARTBEAT_FILE).read_bytes()
         return b""
 
     def _failed(self, fault: Fault) -> WorkerFailed:
         return failure_of(self.processes, fault, self.stack)
 
-    def _failure(self) -> WorkerFailed:
+    def _diagnose_exit(self) -> WorkerFailed:
+        """Work out why the worker ended or lost a rank."""
         processes, explain = self.processes, self.processes.launch.why_no_step
         # A script's launcher takes a while to end.
-        patience = _LAST_WORDS_SECONDS * (5 if explain else 1)
-        if processes.has_ended(wait_seconds=patience) and not any(processes.exit_codes()):
-            processes.has_ended(all, patience if self._parts else 0)
+        wait_seconds = _EXIT_WAIT_SECONDS * (5 if explain else 1)
+        if processes.has_ended(wait_seconds=wait_seconds) and not any(processes.exit_codes()):
+            processes.has_ended(all, wait_seconds if self._remote else 0)
         if explain and (certain := explain(processes.folder, processes.trees[None].pid)):
             return self._failed(certain)
         # A wrapper such as `python train.py | tee log` exits with 0 after a crash.

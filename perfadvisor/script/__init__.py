@@ -1,1 +1,1 @@
-"""A user's script as a target: staging the probe, protecting files, and editing the source."""
+"""Handles a user's script: stages the probe, protects the user's files, and edits the source."""

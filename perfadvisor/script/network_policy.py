@@ -1,11 +1,11 @@
-"""What a measured script may reach: a server only if allowed, and never a tracker or an upload."""
+"""Decides what a measured script may reach: servers only if allowed, never trackers or uploads."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from perfadvisor.integration import integrations
 
-#: Measuring runs would fill a dashboard with dozens of stubs.
+#: Experiment trackers are off, or measuring would fill the user's dashboard with dozens of runs.
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_MODE": "DISABLED",
@@ -23,28 +23,31 @@ _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 @dataclass
 class Network:
-    """One for a command. Every copy of its target has the same."""
+    """The network policy of one command, which all copies of its target share."""
 
-    #: Empty while it is closed.
+    #: Why the network is open. It is empty while the network is closed.
     why_open: str = ""
     #: Frameworks are told that they are offline, unless the user has allowed the network.
     is_wanted: bool = False
 
     def variables(self) -> dict[str, str]:
-        found = _TRACKERS_OFF | ({} if self.why_open else _ON_LOOPBACK)
-        for each in integrations():
-            found |= {**each.variables, **({} if self.is_wanted else each.offline_variables)}
-        return found
+        variables = _TRACKERS_OFF | ({} if self.why_open else _ON_LOOPBACK)
+        for integration in integrations():
+            variables |= {
+                **integration.variables,
+                **({} if self.is_wanted else integration.offline_variables),
+            }
+        return variables
 
     def describe(self) -> str:
         if not self.why_open:
             return "closed: the script reaches no server"
         return (
-            f"OPEN, because {self.why_open}. The usual trackers and Hub uploads are off; whatever "
-            "else the script sends is sent"
+            f"OPEN, because {self.why_open}. The usual trackers and Hub uploads are off, but "
+            "nothing else that the script sends is blocked"
         )
 
 
 def tracking_variables(folder: Path) -> dict[str, str]:
-    """A file store, since mlflow-skinny has no database."""
+    """Point MLflow at a file store in the worker's folder, since mlflow-skinny has no database."""
     return {"MLFLOW_TRACKING_URI": (folder / "mlruns").as_uri()}

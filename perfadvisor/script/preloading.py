@@ -1,7 +1,7 @@
-"""Makes the script's own interpreter a template, before it runs the script's first line.
+"""Turns the script's own interpreter into a fork server, before the script's first line runs.
 
-It follows the notes of the script's first run, and imports the same libraries, but none of the
-user's modules. Each fork then runs the whole script as Python would have, with those imports done.
+The server follows the notes from the script's first run, and imports the same libraries but none of
+the user's modules. Each fork then runs the whole script as usual, with those imports already done.
 """
 
 import ast
@@ -25,7 +25,8 @@ from perfadvisor.script.sandbox.running import Overlays
 from perfadvisor.worker.probe.import_hooks import module_file
 from perfadvisor.worker.process import is_user_file, own_folder
 
-_OF_ONE_WORKER = (
+#: These variables differ for each worker, so the fork server does not copy them from the notes.
+_PER_WORKER_VARIABLES = (
     FOLDER_VARIABLE,
     NOTING_VARIABLE,
     "TMPDIR",
@@ -36,6 +37,7 @@ END_OF_NOTES = b"None\n"
 
 
 def _follow(path: Path) -> Iterator[Any]:
+    """Yield the notes as they are written, like `tail -f`, until `END_OF_NOTES`."""
     line = b""
     with path.open("rb") as notes:
         notes.readline()
@@ -54,30 +56,32 @@ def _set_variable(key: str, value: Any) -> None:
 
 
 def _import_as_the_script_does(notes: Path) -> dict[str, str]:
-    """Returns the file of each of the script's modules, its own included."""
+    """Import the script's libraries in its order. Return the file of every module that it uses."""
     files: dict[str, str] = {}
     before_the_script: dict[str, Any] = {}
     for name, file, changes in _follow(notes):
         # A library may read a variable only once, as torch does OMP_NUM_THREADS.
-        for key in changes.keys() - _OF_ONE_WORKER:
-            # The first note has those that the interpreter started with.
+        for key in changes.keys() - _PER_WORKER_VARIABLES:
+            # The first note holds the variables that the interpreter started with, which stay set.
             if files and os.environ.get(key) != changes[key]:
                 before_the_script.setdefault(key, os.environ.get(key))
             _set_variable(key, changes[key])
         files[name] = file
         if not is_user_file(file) and not is_user_file(files.get(name.split(".")[0], file)):
-            with contextlib.suppress(Exception):  # some can be imported only by their own library
+            with contextlib.suppress(
+                Exception
+            ):  # some modules work only if their library imports them
                 importlib.import_module(name)
     for key, value in before_the_script.items():  # each fork's script sets them again
         _set_variable(key, value)
     return files
 
 
-def _compile_own_modules(files: dict[str, str]) -> None:
-    """What a fork compiles is thrown away with its layer, so each would do it again."""
+def _compile_user_modules(files: dict[str, str]) -> None:
+    """Compile the user's modules once, since each fork's bytecode is discarded with its overlay."""
     compiled, compile_source = {}, SourceFileLoader.source_to_code
     for name, file in files.items():
-        with contextlib.suppress(OSError, SyntaxError, ValueError):
+        with contextlib.suppress(OSError, SyntaxError, ValueError):  # each fork then compiles it
             if is_user_file(file) and file.endswith(".py"):
                 loader = SourceFileLoader(name, file)
                 compiled[file, loader.get_data(file)] = loader.get_code(name)
@@ -89,29 +93,31 @@ def _compile_own_modules(files: dict[str, str]) -> None:
     SourceFileLoader.source_to_code = source_to_code  # type: ignore[method-assign,assignment]
 
 
-def _require_faithful(files: dict[str, str]) -> None:
+def _require_same_as_fresh_start(files: dict[str, str]) -> None:
+    """Exit if a fork would not behave like a fresh start of the script."""
     for name, file in files.items():
-        # A library may put another of its files in a module's place, so its package decides.
-        is_settled = "." in name and name.partition(".")[0] in files
-        mine = module_file(name)
-        if mine and (is_user_file(file) or (mine != file and not is_settled)):
+        # A library may swap a submodule for another of its files, so only its package is compared.
+        is_submodule = "." in name and name.partition(".")[0] in files
+        loaded = module_file(name)
+        if loaded and (is_user_file(file) or (loaded != file and not is_submodule)):
             sys.exit(f"the script finds another module named {name}")
     if threading.active_count() > 1:
-        sys.exit("an import started a thread, which a fork would lack")
+        sys.exit("an import started a thread, which a fork would not inherit")
 
 
 def serve(arguments: str, run_own_sitecustomize: Callable[[], None]) -> None:
-    """Returns in each fork."""
+    """Preload the script's libraries, and fork on request. This returns only in the forks."""
     file, plan, requests = json.loads(arguments)
-    own = Path(tempfile.mkdtemp(dir=Path(file).parent))
-    (overlays := Overlays()).mount_new_layers(SandboxPlan(*json.loads(plan)), own)
+    server_folder = Path(tempfile.mkdtemp(dir=Path(file).parent))
+    overlays = Overlays()
+    overlays.mount_new_layers(SandboxPlan(*json.loads(plan)), server_folder)
     run_own_sitecustomize()
     with importing():
         files = _import_as_the_script_does(Path(file))
-        _compile_own_modules(files)
-    _require_faithful(files)
+        _compile_user_modules(files)
+    _require_same_as_fresh_start(files)
     fork_on_request(requests)
-    overlays.hand_to_script(own_folder())
+    overlays.confine_script(own_folder())
     if changed := os.environ.pop(ARGUMENTS_VARIABLE, None):
         count, words = json.loads(changed)
         sys.argv[len(sys.argv) - count :] = words

@@ -1,4 +1,4 @@
-"""Chooses the strongest way that this system allows to keep a script from doing harm."""
+"""Chooses the strongest sandbox that this system supports."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from perfadvisor.script.sandbox.plan import PLAN_FILE, SandboxPlan
 
 _SANDBOX = (sys.executable, "-I", "-S", str(Path(__file__).with_name("sandbox") / "__main__.py"))
 _TRIAL_SECONDS = 300
-#: What one worker may write: at most this, and this share of the free disk or of the memory.
+#: A worker may write at most this many bytes, and at most this share of the free disk or of memory.
 WRITE_LIMIT, DISK_SHARE, MEMORY_SHARE = 16 * 2**30, 1 / 4, 1 / 8
 
 
@@ -25,12 +25,13 @@ WRITE_LIMIT, DISK_SHARE, MEMORY_SHARE = 16 * 2**30, 1 / 4, 1 / 8
 class Protection:
     method: str
     description: str
-    #: What a script could still change.
+    #: What a script could still change under this method.
     gap: str | None
-    #: Why no stronger method works here; and why the network cannot be closed, if it cannot.
+    #: Why no stronger method works here.
     cause: str = ""
+    #: Why the network cannot be closed. It is empty if it can.
     why_network_stays_open: str = ""
-    #: What one worker may write: to disk, and where only memory can hold it.
+    #: How much one worker may write to disk, and how much if its writes are held in memory.
     disk_bytes: int = WRITE_LIMIT
     memory_bytes: int = 2**30
 
@@ -49,11 +50,13 @@ class Protection:
         replacements: Mapping[str, str],
         closes_network: bool = False,
     ) -> list[str]:
+        """Write the sandbox's plan into `folder`, and return the command that runs inside it."""
         plan = self.plan(scratch, replacements, closes_network)
         (folder / PLAN_FILE).write_text(json.dumps(plan))
         return [*_SANDBOX, str(folder / PLAN_FILE), *command]
 
     def copied_under(self, folder: Path) -> str:
+        """Return the root of the project's copy, or "" if this method makes no copy."""
         return "" if self.method == "overlay" else str(folder.resolve() / "copy")
 
 
@@ -75,15 +78,15 @@ METHODS = (
 
 
 def _refusal(protection: Protection, scratch: Scratch, closes_network: bool) -> str:
-    """Empty if it works."""
-    folder, nothing = scratch.new_folder(), [sys.executable, "-I", "-S", "-c", ""]
-    command = protection.wrap(nothing, folder, scratch.folder, {}, closes_network)
+    """Run an empty program in the sandbox. Return why that failed, or "" if it worked."""
+    folder, empty_program = scratch.new_folder(), [sys.executable, "-I", "-S", "-c", ""]
+    command = protection.wrap(empty_program, folder, scratch.folder, {}, closes_network)
     with (folder / "log").open("wb") as log:
         trial = scratch.start(command, os.environ, log)
     code = trial.exit_code(_TRIAL_SECONDS)
     trial.kill()
-    said = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
-    return "" if code == 0 else said.removeprefix("cannot protect your files: ") or "it failed"
+    last_line = (folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
+    return "" if code == 0 else last_line.removeprefix("cannot protect your files: ") or "it failed"
 
 
 def strongest_protection(scratch: Scratch, write_limit: int | None = None) -> Protection:
@@ -92,8 +95,10 @@ def strongest_protection(scratch: Scratch, write_limit: int | None = None) -> Pr
     causes: list[str] = []
     for method in METHODS:
         protection = replace(method, disk_bytes=disk, memory_bytes=max(memory, 2**20))
-        closing = _refusal(protection, scratch, closes_network=True)
-        if not (cause := closing and _refusal(protection, scratch, closes_network=False)):
-            return replace(protection, cause="; ".join(causes), why_network_stays_open=closing)
+        network_refusal = _refusal(protection, scratch, closes_network=True)
+        if not (cause := network_refusal and _refusal(protection, scratch, closes_network=False)):
+            return replace(
+                protection, cause="; ".join(causes), why_network_stays_open=network_refusal
+            )
         causes.append(cause)
     raise Failure(f"cannot protect your files: {causes[-1]}")

@@ -1,4 +1,4 @@
-"""`perfadvisor run -- COMMAND`: the real run, which keeps its files, terminal and exit code."""
+"""Runs `perfadvisor run -- COMMAND`, where the script keeps its files, terminal and exit code."""
 
 import contextlib
 import os
@@ -11,19 +11,25 @@ from pathlib import Path
 
 from perfadvisor.errors import BadInput
 from perfadvisor.measure.single_run import run_result
-from perfadvisor.process.launcher import instruct
+from perfadvisor.process.launcher import write_instructions
 from perfadvisor.protocol import FOLDER_VARIABLE, Mode, RunSummary, decode
 from perfadvisor.results.plugin_info import PluginInfo
 from perfadvisor.results.timing import RunResult
 from perfadvisor.script.target import ScriptTarget, why_no_step
 from perfadvisor.worker.process import die_with_parent, has_signal
 
-_PASSED_ON = {signal.Signals[f"SIG{n}"] for n in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2")}
+_FORWARDED_SIGNALS = {
+    signal.Signals[f"SIG{n}"] for n in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2")
+}
 _WITNESS_SECONDS = 0.1
 
 
 class _Witness:
-    """A process beside the script that takes no signal, and so shows which were sent to all."""
+    """A process beside the script that blocks signals, so that they stay pending and visible.
+
+    A signal that reached the witness was sent to the whole job. The script then has it already, and
+    must not get it twice.
+    """
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(["sleep", "infinity"], preexec_fn=self._prepare)
@@ -31,10 +37,10 @@ class _Witness:
     @staticmethod
     def _prepare() -> None:
         die_with_parent()
-        signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+        signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED_SIGNALS)
 
-    def has_had(self, number: int) -> bool:
-        """Slurm and systemd signal the processes one after another, so it waits a moment."""
+    def has_received(self, number: int) -> bool:
+        """Whether the signal arrived. It waits briefly: Slurm and systemd signal one by one."""
         time.sleep(_WITNESS_SECONDS)
         return has_signal(self._process.pid, b"ShdPnd", number)
 
@@ -44,10 +50,13 @@ class _Witness:
 
 
 def _run_passing_signals(command: Sequence[str], variables: dict[str, str]) -> int:
+    """Run the command, forward the signals that reached only us, and return its exit code."""
     # An ignored signal, as under nohup, must stay ignored in the script.
-    passed_on = {number for number in _PASSED_ON if signal.getsignal(number) != signal.SIG_IGN}
+    forwarded = {
+        number for number in _FORWARDED_SIGNALS if signal.getsignal(number) != signal.SIG_IGN
+    }
     arrived: list[int] = []
-    handlers = {n: signal.signal(n, lambda number, _: arrived.append(number)) for n in passed_on}
+    handlers = {n: signal.signal(n, lambda number, _: arrived.append(number)) for n in forwarded}
     witness = _Witness()
     try:
         child = subprocess.Popen(command, env=variables, preexec_fn=die_with_parent)
@@ -55,8 +64,10 @@ def _run_passing_signals(command: Sequence[str], variables: dict[str, str]) -> i
             with contextlib.suppress(subprocess.TimeoutExpired):
                 return child.wait(_WITNESS_SECONDS)
             if numbers := [arrived.pop(0) for _ in list(arrived)]:
-                has_left = os.getpgid(child.pid) != os.getpgrp()  # as `timeout` does
-                for number in (n for n in numbers if has_left or not witness.has_had(n)):
+                has_own_group = (
+                    os.getpgid(child.pid) != os.getpgrp()
+                )  # `timeout` makes its own group
+                for number in (n for n in numbers if has_own_group or not witness.has_received(n)):
                     child.send_signal(number)
                 witness.close()
                 witness = _Witness()
@@ -69,8 +80,9 @@ def _run_passing_signals(command: Sequence[str], variables: dict[str, str]) -> i
 def run_script(
     target: ScriptTarget, plugins: Sequence[PluginInfo], mode: Mode, folder: Path
 ) -> tuple[int, RunResult | None]:
-    """Returns the exit code, negative for a signal, and the figures if it took any step."""
-    instruct(folder, launch := target.launch(folder, mode), plugins, mode)
+    """Return the exit code (negative for a signal), and the result if the script took a step."""
+    launch = target.launch(folder, mode)
+    write_instructions(folder, launch, plugins, mode)
     variables = {**os.environ, **launch.variables, FOLDER_VARIABLE: str(folder)}
     code = _run_passing_signals(target.program, variables)
     ranks = [decode(file.read_bytes(), RunSummary) for file in sorted(folder.glob("summary-*"))]

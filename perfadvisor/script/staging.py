@@ -1,4 +1,4 @@
-"""Puts the probe on a script's path, also where its environment has no perfadvisor."""
+"""Validates a command, and puts the probe on its path even if its environment lacks perfadvisor."""
 
 import contextlib
 import json
@@ -21,11 +21,12 @@ from perfadvisor.worker import notebook
 from perfadvisor.worker.probe import import_hooks
 
 LOST_PROBE = (
-    "perfadvisor reaches a script through PYTHONPATH, so python's -I, -E and -S, and a wrapper "
-    "that resets PYTHONPATH, lose it. In a wrapper, write PYTHONPATH=yours:$PYTHONPATH"
+    "perfadvisor attaches through PYTHONPATH, which does not work with python's -I, -E or -S, or "
+    "with a wrapper that resets PYTHONPATH. In a wrapper, write PYTHONPATH=yours:$PYTHONPATH"
 )
 _VERSIONS_SECONDS = 30
-# For any Python, 2 too. The version is read from the file, since importing torch takes seconds.
+# This prints the version of any Python, even Python 2. It reads torch's version from a file, since
+# importing torch takes seconds.
 _PRINT_VERSIONS = """
 import sys
 sys.path[:] = filter(None, sys.path)
@@ -48,34 +49,41 @@ def parse_command(flag: str, text: str) -> list[str]:
 
 
 def _require_new_enough(python: str) -> None:
-    """Behind any other program, the probe refuses when torch is imported."""
+    """Refuse an old Python or torch before anything runs.
+
+    If this check cannot run, or the command starts with another program, the probe makes the same
+    check when the script imports torch.
+    """
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        said = subprocess.run(
+        output = subprocess.run(
             [python, "-B", "-c", _PRINT_VERSIONS],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_VERSIONS_SECONDS,
         ).stdout.decode(errors="replace")
-        for name, version in re.findall(r"^(Python|torch)=(\S+)$", said, re.MULTILINE):
+        for name, version in re.findall(r"^(Python|torch)=(\S+)$", output, re.MULTILINE):
             if refusal := startup.why_too_old(name, version):
                 raise BadInput(f"{refusal}.")
 
 
 def _split_variables(command: Sequence[str]) -> tuple[list[str], list[str]]:
-    """`env NAME=VALUE`, if the command starts with that, and the rest."""
+    """Split a command into its leading `env NAME=VALUE ...`, if it has one, and the rest."""
     count = len(list(takewhile(lambda word: re.match(r"\w+=", word), command[1:-1])))
     count = count + 1 if count and command[0] == "env" else 0
     return list(command[:count]), list(command[count:])
 
 
 def notebook_of(command: Sequence[str]) -> Path | None:
-    """For `train.ipynb`, or `python train.ipynb` to choose the environment."""
+    """Return the notebook that the command runs, as `train.ipynb` or `python train.ipynb`."""
     _, command = _split_variables(command)
-    at = Path(command[0]).name.startswith("python") and not command[0].endswith(notebook.SUFFIX)
+    program = command[0]
+    is_python = Path(program).name.startswith("python") and not program.endswith(notebook.SUFFIX)
+    at = 1 if is_python else 0
     return next((Path(w) for w in command[at : at + 1] if w.endswith(notebook.SUFFIX)), None)
 
 
 def runnable(command: Sequence[str]) -> list[str]:
+    """Return the command to execute. A notebook is run through perfadvisor's notebook module."""
     if notebook_of(command) is None:
         return list(command)
     variables, command = _split_variables(command)
@@ -90,9 +98,7 @@ def validate_command(command: Sequence[str]) -> None:
         except OSError as error:
             raise BadInput(f"cannot read {path}: {error.strerror}. Check its path.") from None
         except ValueError as error:
-            raise BadInput(
-                f"cannot run {path}: {error}. Mend it in Jupyter, and save it."
-            ) from None
+            raise BadInput(f"cannot run {path}: {error}. Fix it in Jupyter, and save it.") from None
         command = runnable(command)
     program = command[0]
     if not shutil.which(program):
@@ -115,21 +121,21 @@ def validate_command(command: Sequence[str]) -> None:
 
 
 def stage(folder: Path, plugins: Sequence[PluginInfo]) -> dict[str, str]:
-    """Returns the variables that make every Python process under a command load the probe."""
+    """Stage the probe in `folder`. Return the variables that make every Python process load it."""
     first, last = folder / "first", folder / "last"
     first.mkdir()
     last.mkdir()
     shutil.copy(startup.__file__, first / "sitecustomize.py")
     shutil.copy(import_hooks.__file__, first / "perfadvisor_import_hooks.py")
-    ours, modules = (
-        ("perfadvisor", "perfadvisor_integrations", "perfadvisor_plugins"),
-        installed_modules(),
-    )
+    our_packages = ("perfadvisor", "perfadvisor_integrations", "perfadvisor_plugins")
+    modules = installed_modules()
     locations = [*modules, *(plugin.location for plugin in plugins if not plugin.is_file)]
-    for name in {*ours, "pluggy", *(each.partition(".")[0] for each in locations)}:
+    for name in {*our_packages, "pluggy", *(location.partition(".")[0] for location in locations)}:
         if path := package_path(name):
-            ((first if name in ours else last) / (name + path.suffix)).symlink_to(path)
-    guarded = {name.partition(".")[0] for each in integrations() for name in each.guards}
+            ((first if name in our_packages else last) / (name + path.suffix)).symlink_to(path)
+    guarded = {
+        name.partition(".")[0] for integration in integrations() for name in integration.guards
+    }
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, (str(first), os.environ.get("PYTHONPATH")))),
         MODULES_VARIABLE: json.dumps(modules),

@@ -5,18 +5,18 @@ from perfadvisor.protocol import Observation, Schedule, ScriptFacts, Status
 from perfadvisor.results.places import place
 
 
-def _at(*observations: Observation) -> str:
-    """Where the first of them is."""
+def _location(*observations: Observation) -> str:
+    """Return " (file:line)" for the first observation, or "" if its location is unknown."""
     sites = observations[0].stack if observations else []
     return f" ({place(sites[0].file, sites[0].line)})" if sites else ""
 
 
 def _step(facts: ScriptFacts, steps_per_epoch: int | None) -> str:
     if facts.anchor is None:
-        where = _at(*facts.of_kind("backward"))
+        where = _location(*facts.of_kind("backward"))
         return f"one backward pass{where} and the update after it; there is no optimizer object"
     optimizers, calls = facts.of_kind("optimizer"), facts.of_kind("step")
-    where = _at(*(calls[facts.anchor :] or calls[-1:]))
+    where = _location(*(calls[facts.anchor :] or calls[-1:]))
     passes = plural(facts.backwards_per_step, "backward pass", "es")
     text = f"{passes}, ending with {optimizers[facts.anchor].name}.step(){where}"
     if len(optimizers) > 1:
@@ -25,35 +25,38 @@ def _step(facts: ScriptFacts, steps_per_epoch: int | None) -> str:
 
 
 def total_steps(status: Status, is_picked: bool = False) -> int | None:
-    """Of the whole run. With several trainings that is unknown, unless the user has picked one."""
-    found = status.script.schedule if status.script else Schedule()
-    is_whole = is_picked or not (found.later_trainings or found.training > 1)
-    return found.steps if found.is_exact and is_whole else None
+    """Return the steps of the whole run. With several trainings, the user must have picked one."""
+    schedule = status.script.schedule if status.script else Schedule()
+    is_whole = is_picked or not (schedule.later_trainings or schedule.training > 1)
+    return schedule.steps if schedule.is_exact and is_whole else None
 
 
 def _models(facts: ScriptFacts) -> str:
-    found = [
-        f"{m.network} in " * bool(m.network and not m.parts)
-        + f"{m.name}{_at(m)}, {m.parameters:,} trained parameters"
-        + (f", called through {', '.join(m.parts)}" if m.parts else "")
-        for m in facts.of_kind("owner") or facts.of_kind("model")
+    descriptions = [
+        (f"{model.network} in " if model.network and not model.parts else "")
+        + f"{model.name}{_location(model)}, {model.parameters:,} trained parameters"
+        + (f", called through {', '.join(model.parts)}" if model.parts else "")
+        for model in facts.of_kind("owner") or facts.of_kind("model")
     ]
-    return "; ".join(found) or "no nn.Module was seen"
+    return "; ".join(descriptions) or "no nn.Module was seen"
 
 
 def _other_models(facts: ScriptFacts) -> str:
-    frozen = [f"{each.name}{_at(each)}, frozen" for each in facts.of_kind("frozen")]
-    teachers = [f"{each.name}{_at(each)}, without gradients" for each in facts.of_kind("teacher")]
+    frozen = [f"{model.name}{_location(model)}, frozen" for model in facts.of_kind("frozen")]
+    teachers = [
+        f"{model.name}{_location(model)}, without gradients" for model in facts.of_kind("teacher")
+    ]
     return "; ".join(frozen + teachers)
 
 
 def _loaders(facts: ScriptFacts) -> str:
-    found = [
-        f"{each.name}{_at(each)}, batch {each.batch or 'by its sampler'}, {each.workers} workers"
-        for each in facts.of_kind("loader")
+    descriptions = [
+        f"{loader.name}{_location(loader)}, batch {loader.batch or 'by its sampler'}, "
+        f"{loader.workers} workers"
+        for loader in facts.of_kind("loader")
     ]
-    found += (f"{each.name}{_at(each)}" for each in facts.of_kind("feed"))
-    return "; ".join(found) or "none was found, so the time for data is not observed"
+    descriptions += (f"{feed.name}{_location(feed)}" for feed in facts.of_kind("feed"))
+    return "; ".join(descriptions) or "none was found, so the time for data is not observed"
 
 
 def _length(schedule: Schedule, given: int | None) -> str:
@@ -80,8 +83,8 @@ def _length(schedule: Schedule, given: int | None) -> str:
 
 def _trainings(schedule: Schedule) -> str:
     if not schedule.later_trainings:
-        return f"this is training {schedule.training}" * (schedule.training > 1)
-    places = ", ".join(str(place(each.file, each.line)) for each in schedule.later_trainings[:3])
+        return f"this is training {schedule.training}" if schedule.training > 1 else ""
+    places = ", ".join(str(place(site.file, site.line)) for site in schedule.later_trainings[:3])
     return (
         f"this is training {schedule.training}, and more seems to follow ({places}). "
         f"--training {schedule.training + 1} measures the next one"
@@ -91,17 +94,18 @@ def _trainings(schedule: Schedule) -> str:
 def describe(
     facts: ScriptFacts, steps_per_epoch: int | None, given_steps: int | None = None
 ) -> dict[str, str]:
+    """Return the rows of the header that describes a script, by their labels."""
     validation, saving = facts.of_kind("validation", "other_loader"), facts.of_kind("saving")
-    errors = [f"could not read {each}" for each in facts.errors]
+    errors = [f"could not read {error}" for error in facts.errors]
     rows = {
         "Step": _step(facts, steps_per_epoch),
         "Model": _models(facts),
         "Also runs": _other_models(facts),
-        "Optimizer": "; ".join(o.name + _at(o) for o in facts.of_kind("optimizer")) or "none",
+        "Optimizer": "; ".join(o.name + _location(o) for o in facts.of_kind("optimizer")) or "none",
         "Loader": _loaders(facts),
-        "Framework": ", ".join([*(each.title for each in facts.frameworks), *errors]),
+        "Framework": ", ".join([*(framework.title for framework in facts.frameworks), *errors]),
         "Run": _length(facts.schedule, given_steps),
         "Trainings": _trainings(facts.schedule),
-        "Left out": f"start-up, validation{_at(*validation)} and saving{_at(*saving)}",
+        "Left out": f"start-up, validation{_location(*validation)} and saving{_location(*saving)}",
     }
     return {label: text for label, text in rows.items() if text}

@@ -20,7 +20,7 @@ import psutil
 from perfadvisor.errors import plural
 from perfadvisor.hooks import HostName
 from perfadvisor.process.keeper import TERMINAL_VARIABLE
-from perfadvisor.process.launcher import too_much_written
+from perfadvisor.process.launcher import write_limit_message
 from perfadvisor.process.target import Launch
 from perfadvisor.protocol import (
     ARGUMENTS_VARIABLE,
@@ -41,13 +41,14 @@ from perfadvisor.script.staging import LOST_PROBE, notebook_of, runnable
 from perfadvisor.script.startup import SAW_PYTHON, SAW_TORCH, TOO_OLD
 from perfadvisor.worker.notebook import read_cells
 
-#: For an interpreter to come as far as its `sitecustomize`.
+#: How long an interpreter may take to reach its `sitecustomize`.
 _FIRST_NOTE_SECONDS = 5
-_FULL = "No space left|disk is full|file write failed|unexpected pos"
+_DISK_FULL = "No space left|disk is full|file write failed|unexpected pos"
+#: Maps a part of an error message that the sandbox can cause to advice for the user.
 _REMEDIES = {
-    "Value too large for defined data type": "that file has another owner or group, and without "
-    "root a measuring run can change only the newest of those, in this folder. Give the script an "
-    "output folder of its own",
+    "Value too large for defined data type": "that file has another owner or group. Without "
+    "root, a measuring run can change only the newest such files in this folder. Give the script "
+    "an output folder of its own",
     "Read-only file system": "a measuring run cannot write there. Give the script an output folder "
     "inside this one",
 }
@@ -71,11 +72,16 @@ def _runs_torch(keeper: int) -> bool:
 
 
 def why_no_step(folder: Path, keeper: int | None = None) -> Fault | None:
-    """For a command that ended without a step or, given its keeper, one that is sure to."""
+    """Explain why a command ended without a training step.
+
+    If the pid of its `keeper` is given, the command may still be running. The result is then None
+    unless it is already certain that no step will be seen.
+    """
     if (folder / TOO_OLD).exists() and (refusal := (folder / TOO_OLD).read_text()):
         return Fault("too_old", refusal)
     if keeper is not None and (not _runs_torch(keeper) or (folder / SAW_TORCH).exists()):
         return None
+    # The heartbeat's third field, if there is one, is the number of the last training that ran.
     with contextlib.suppress(OSError, IndexError):
         trainings = plural(int((folder / HEARTBEAT_FILE).read_bytes().split()[2]), "training")
         return Fault("no_step", f"it has only {trainings}. Give --training a lower number")
@@ -92,10 +98,10 @@ def why_no_step(folder: Path, keeper: int | None = None) -> Fault | None:
 
 
 @dataclass(frozen=True)
-class Forking:
-    """What the script's template is started from."""
+class ForkServerPlan:
+    """What is needed to start the script's fork server."""
 
-    #: The command that was noted, and the command line of the interpreter that trained in it.
+    #: The command whose imports were recorded, and the command line of its training interpreter.
     program: list[str]
     interpreter: list[str]
     notes: Path
@@ -106,15 +112,15 @@ class ScriptTarget:
     command: list[str]
     staged: Mapping[str, str]
     scratch: Path
-    #: None for the real run, which writes normally.
+    #: This is None for the real run, which writes its files normally.
     protection: Protection | None
-    #: Files that the script is to find changed: for each, where its new content is.
+    #: Maps each file that the script should see changed to the file that has its new content.
     replacements: Mapping[str, str] = field(default_factory=dict)
     kind: ClassVar[HostName] = "script"
     steps_before_ready: ClassVar[int] = 1
-    forking: Forking | None = None
+    fork_plan: ForkServerPlan | None = None
     network: Network = field(default_factory=Network)
-    #: As the user gave them.
+    #: The values of --training and --total-steps, if the user gave them.
     training: int | None = None
     total_steps: int | None = None
 
@@ -125,7 +131,8 @@ class ScriptTarget:
     def launch(self, folder: Path, mode: Mode) -> Launch:
         if self.protection is None:
             return Launch(dict(self.staged), self.program)
-        protection, is_closed = self.protection, not self.network.why_open
+        protection = self.protection
+        is_closed = not self.network.why_open
         command = protection.wrap(self.program, folder, self.scratch, self.replacements, is_closed)
         variables = {**self.staged, **self.network.variables(), **_terminal_variables()}
         launch = Launch(variables, command, why_no_step=why_no_step)
@@ -134,14 +141,16 @@ class ScriptTarget:
         launch.write_limit = protection.disk_bytes
         launch.remedy = functools.partial(self._remedy, folder)
         launch.own_variables |= tracking_variables(folder)
-        if mode.forked and (forking := self.forking):
-            launch.program, launch.fork_server = forking.interpreter, [str(forking.notes)]
+        if mode.forked and (fork_plan := self.fork_plan):
+            launch.program, launch.fork_server = fork_plan.interpreter, [str(fork_plan.notes)]
             launch.fork_server.append(json.dumps(protection.plan(self.scratch, {}, is_closed)))
             launch.may_fork = True
-            old, new = forking.program, self.program
+            old, new = fork_plan.program, self.program
             if old != new:  # only the script's own arguments can have changed
-                same = len(list(takewhile(bool, map(operator.eq, old, new))))
-                launch.own_variables[ARGUMENTS_VARIABLE] = json.dumps([len(old) - same, new[same:]])
+                common_words = len(list(takewhile(bool, map(operator.eq, old, new))))
+                launch.own_variables[ARGUMENTS_VARIABLE] = json.dumps(
+                    [len(old) - common_words, new[common_words:]]
+                )
         elif mode.notes_imports:
             launch.own_variables[NOTING_VARIABLE] = str(self._notes)
         if mode.notes_sources:
@@ -151,13 +160,13 @@ class ScriptTarget:
         return launch
 
     def _remedy(self, folder: Path, fault: str, output: str) -> str | None:
-        said = fault + output[-2000:]
-        if self.protection and (folder / IN_MEMORY_FILE).exists() and re.search(_FULL, said):
-            return too_much_written(self.protection.memory_bytes)
-        with contextlib.suppress(OSError):
-            if re.search("read-only|SIGSEGV", said):
+        text = fault + output[-2000:]
+        if self.protection and (folder / IN_MEMORY_FILE).exists() and re.search(_DISK_FULL, text):
+            return write_limit_message(self.protection.memory_bytes)
+        with contextlib.suppress(OSError):  # the file exists only if a guard made a map read-only
+            if re.search("read-only|SIGSEGV", text):
                 return (folder / READ_ONLY_MAP_FILE).read_text()
-        return next((remedy for sign, remedy in _REMEDIES.items() if sign in fault), None)
+        return next((remedy for symptom, remedy in _REMEDIES.items() if symptom in fault), None)
 
     @property
     def has_launcher(self) -> bool:
@@ -174,20 +183,22 @@ class ScriptTarget:
         if not (self.protection and self.protection.method == "overlay"):
             return False
         if not self.has_launcher:
-            until = time.monotonic() + _FIRST_NOTE_SECONDS
-            while not (words := interpreter.command_line(self._notes)) and time.monotonic() < until:
+            deadline = time.monotonic() + _FIRST_NOTE_SECONDS
+            while (
+                not (words := interpreter.command_line(self._notes)) and time.monotonic() < deadline
+            ):
                 time.sleep(0.01)
             if words and words[1:] == self.program[1:]:
-                self.forking = Forking(self.program, words, self._notes)
+                self.fork_plan = ForkServerPlan(self.program, words, self._notes)
         elif len(statuses) == 1 and statuses[0].script and not statuses[0].script.backend:
             path = self.staged["PYTHONPATH"]
-            if found := interpreter.behind_a_launcher(self._notes, self.program, path):
-                self.forking = Forking(self.program, *found)
-        return self.forking is not None
+            if launched := interpreter.behind_a_launcher(self._notes, self.program, path):
+                self.fork_plan = ForkServerPlan(self.program, *launched)
+        return self.fork_plan is not None
 
     def finish_preloading(self) -> None:
-        assert self.forking is not None
-        with self.forking.notes.open("ab") as notes:
+        assert self.fork_plan is not None
+        with self.fork_plan.notes.open("ab") as notes:
             notes.write(END_OF_NOTES)
 
     def for_other_nodes(self) -> dict[str, Any]:

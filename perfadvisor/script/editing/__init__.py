@@ -1,1 +1,1 @@
-"""From the recommended optimizations to edits and options that have been shown to do the same."""
+"""Turns recommended optimizations into edits and options, and confirms that they do the same."""

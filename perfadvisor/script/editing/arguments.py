@@ -21,8 +21,8 @@ def _followed_by(
     return argument.with_changes(whitespace_after_arg=whitespace)
 
 
-def _bare(line_break: cst.ParenthesizedWhitespace) -> cst.ParenthesizedWhitespace:
-    """Without its comments."""
+def _without_comments(line_break: cst.ParenthesizedWhitespace) -> cst.ParenthesizedWhitespace:
+    """Return the line break without its comments."""
     return line_break.with_changes(first_line=cst.TrailingWhitespace(), empty_lines=[])
 
 
@@ -40,15 +40,15 @@ def with_keywords(call: cst.Call, keywords: Mapping[str, cst.BaseExpression]) ->
     between: cst.BaseParenthesizableWhitespace = _SPACE
     after_last = between
     if isinstance(before, cst.ParenthesizedWhitespace) and (others or has_comma):
-        # One argument to a line. A comment stays on the line that it is about.
-        between = after_last = _bare(before)
+        # The call has one argument per line. A comment stays on the line that it describes.
+        between = after_last = _without_comments(before)
         if isinstance(closing, cst.ParenthesizedWhitespace):
             after_last = closing.with_changes(indent=before.indent, last_line=before.last_line)
-            closing = _bare(closing)
+            closing = _without_comments(closing)
     arguments = [
         *others,
         _followed_by(last, after_last),
-        *(_followed_by(each, between) for each in added[:-1]),
+        *(_followed_by(argument, between) for argument in added[:-1]),
         _followed_by(added[-1], closing, has_comma),
     ]
     return call.with_changes(args=arguments)
@@ -59,10 +59,13 @@ def with_entries(
     defaults: Mapping[str, cst.BaseExpression],
     overrides: Mapping[str, cst.BaseExpression],
 ) -> cst.Dict:
-    """For `**unpacked`, which may hold the same keys, so that a keyword would raise."""
+    """Return `{**defaults, **unpacked, **overrides}`, written out.
+
+    A plain keyword beside `**unpacked` would raise if the dictionary held the same key.
+    """
     first, last = (
-        [cst.DictElement(cst.SimpleString(f'"{key}"'), value) for key, value in each.items()]
-        for each in (defaults, overrides)
+        [cst.DictElement(cst.SimpleString(f'"{key}"'), value) for key, value in entries.items()]
+        for entries in (defaults, overrides)
     )
     if isinstance(unpacked, cst.IfExp | cst.BooleanOperation) and not unpacked.lpar:
         unpacked = unpacked.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])

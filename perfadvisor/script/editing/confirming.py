@@ -17,11 +17,11 @@ from perfadvisor.script.target import ScriptTarget
 class Confirmation:
     runner: Runner
     status: Status
-    #: Why, by optimization.
+    #: For each optimization whose edits all failed, the reason.
     withheld: dict[str, str] = field(default_factory=dict)
-    #: For each option of the script's own that was tried and not taken, why.
-    passed_over: list[str] = field(default_factory=list)
-    #: Of the last ways that passed.
+    #: A warning for each of the script's own options that was tried and rejected.
+    rejected_options: list[str] = field(default_factory=list)
+    #: The result of the numerics check on the last methods that passed.
     numerics: Numerics | None = None
 
     def __post_init__(self) -> None:
@@ -33,13 +33,16 @@ class Confirmation:
         return EditPlan(self.status, list(self.command), list(methods))
 
     def edited(self, plan: EditPlan) -> ScriptTarget:
+        """Return a target that runs the edited script, without changing the user's files."""
         folder = self.runner.scratch.new_folder()
         copies: dict[str, str] = {}
         for number, (file, content) in enumerate(plan.editor.changed_files().items()):
-            Path(copies.setdefault(file, str(folder / str(number)))).write_bytes(content)
+            copies[file] = str(folder / str(number))
+            Path(copies[file]).write_bytes(content)
         return dataclasses.replace(self._script, command=plan.command, replacements=copies)
 
     def _objection(self, methods: Sequence[EditMethod]) -> str | None:
+        """Run the edited script. Return how it differs from what was measured, or None."""
         stack = [method.plugin for method in methods]
         try:
             checked, measured = self.runner.check_edits(stack, self.edited(self.plan(methods)))
@@ -51,7 +54,8 @@ class Confirmation:
                 return f"it does not turn {plugin.name} on"
         if checked.precision != measured.precision:
             return f"it computes in {checked.precision}, and {measured.precision} was measured"
-        # A project that has its own option is written for the types which that gives.
+        # Output types matter only for our own edit of the forward pass. A project with its own
+        # precision option already handles the types that the option produces.
         if all(method.edits_at("forward") for method in methods if method.plugin.computes_in):
             for name, kind in checked.report.types.items():
                 if measured.types.get(name, kind) != kind:
@@ -62,22 +66,25 @@ class Confirmation:
         return None
 
     def choose(self, choices: Sequence[Sequence[EditMethod]]) -> list[EditMethod]:
-        """Of each optimization's ways, the first that passes."""
-        if not choices or not (objection := self._objection(first := [w[0] for w in choices])):
-            return [methods[0] for methods in choices]
+        """Return the first method of each optimization that passes its check."""
+        preferred = [methods[0] for methods in choices]
+        if not preferred or not (objection := self._objection(preferred)):
+            return preferred
         passed: list[EditMethod] = []
         for methods in choices:
             objections = []
             for method in methods:
                 tried = [*passed, method]
-                if not (found := objection if tried == first else self._objection(tried)):
+                if not (reason := objection if tried == preferred else self._objection(tried)):
                     passed = tried
                     break
-                objections.append(found)
+                objections.append(reason)
                 if method.settings:
-                    own = ", ".join(setting.advice for setting in method.settings)
-                    said = f"For {method.plugin.name}, the script's own option was tried ({own})"
-                    self.passed_over.append(f"{said}, but {found}.")
+                    options = ", ".join(setting.advice for setting in method.settings)
+                    attempt = (
+                        f"For {method.plugin.name}, the script's own option was tried ({options})"
+                    )
+                    self.rejected_options.append(f"{attempt}, but {reason}.")
             else:
                 self.withheld[methods[0].plugin.name] = objections[-1]
         return passed

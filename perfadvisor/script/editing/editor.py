@@ -1,4 +1,4 @@
-"""Makes the mechanical edits of an optimization in the user's own files."""
+"""Makes an optimization's automatic edits in the user's own files."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -24,43 +24,44 @@ from perfadvisor.script.editing.syntax import (
     positional,
 )
 
-#: Beyond these, an argument that an edit sets might already be given by position.
-_MOST_POSITIONAL = {"loader": 5, "optimizer": 6, "zero_grad": 0, "copy": 1}
-_OLD_STATE = "# only for a new run: a fused optimizer mixes up state saved in the old layout"
+#: If a call has more positional arguments, it may already pass the one that an edit would set.
+_MAX_POSITIONAL = {"loader": 5, "optimizer": 6, "zero_grad": 0, "copy": 1}
+_RESUME_WARNING = "# only for a new run: a fused optimizer mixes up state saved in the old layout"
 
 
 def _advice(plugin: PluginInfo, places: Iterator[Place]) -> list[Advice]:
+    """Make the edits by consuming `places`, and return a piece of advice for each."""
     try:
         distinct = dict.fromkeys(places)
     except (cst.ParserSyntaxError, RecursionError) as error:
         is_invalid = isinstance(error, cst.ParserSyntaxError)
         why = "its code is not valid Python" if is_invalid else "the file is nested too deeply"
         return [Advice(optimization=plugin.name, code=plugin.recipe or plugin.name, withheld=why)]
-    found = []
-    for each in distinct:
-        where = place(each.file, each.line)
-        advice = Advice(optimization=plugin.name, code=each.code, in_patch=each.is_made)
+    result = []
+    for edit in distinct:
+        where = place(edit.file, edit.line)
+        advice = Advice(optimization=plugin.name, code=edit.code, in_patch=edit.is_made)
         advice.file, advice.line, advice.cell = where.file, where.line, where.cell
-        found.append(advice)
-    return found
+        result.append(advice)
+    return result
 
 
-def _split(argument: str) -> tuple[str, str]:
+def _split_keyword(argument: str) -> tuple[str, str]:
     name, _, value = argument.partition("=")
     return name.strip(), value.strip()
 
 
-def _takes(seen: Observation, keyword: str) -> bool:
-    return seen.is_direct and (seen.accepts is None or keyword in seen.accepts)
+def _accepts_keyword(observation: Observation, keyword: str) -> bool:
+    return observation.is_direct and (observation.accepts is None or keyword in observation.accepts)
 
 
 def _always_is(syntax: Syntax, callee: cst.BaseExpression, name: str) -> bool:
-    """Whether it stands for the class of this name: directly, by an alias, or in a `partial`."""
+    """Whether `callee` is always the class `name`: directly, by an alias, or in a `partial`."""
     if isinstance(callee, cst.Call):
         is_partial = called_name(callee) == "partial" and bool(callee.args)
         return is_partial and _always_is(syntax, callee.args[0].value, name)
     names = {code_of(callee), *syntax.full_names(callee)}
-    if any(each.rpartition(".")[2] == name for each in names):
+    if any(dotted.rpartition(".")[2] == name for dotted in names):
         return True
     bindings = syntax.bindings(callee.value, callee) if isinstance(callee, cst.Name) else []
     value = syntax.assigned_value(bindings[0]) if len(bindings) == 1 else None
@@ -76,7 +77,7 @@ class Editor:
 
     @property
     def outside(self) -> list[tuple[str, str]]:
-        """The variables that an edit would have cut off from their effect, with its values."""
+        """The variables that could not be changed in the code, with the values that they need."""
         return self._keywords.outside
 
     def changed_files(self) -> dict[str, bytes]:
@@ -86,35 +87,37 @@ class Editor:
         return self._project.diff()
 
     def edit(self, plugin: PluginInfo, edits: Sequence[Edit]) -> list[Advice]:
-        return _advice(plugin, (each for edit in edits for each in self._places(plugin, edit)))
+        return _advice(
+            plugin, (location for edit in edits for location in self._places(plugin, edit))
+        )
 
     def configure(
         self, plugin: PluginInfo, edit: FrameworkEdit, others: Collection[str]
     ) -> list[Advice]:
-        """In the framework's call. `others` are the keywords that other edits set there."""
+        """Edit the framework's call. `others` are the keywords that other edits set there."""
         return _advice(plugin, self._in_frameworks_call(edit, others))
 
     def _in_frameworks_call(self, edit: FrameworkEdit, others: Collection[str]) -> Iterator[Place]:
-        seen = edit.framework.call
-        assert seen is not None
-        by_hand = Place(seen.stack[0].file, seen.stack[0].line, str(edit), False)
-        found = self._project.call_at(seen.stack[0], seen.name)
-        if not (found and all(_takes(seen, name) for name in edit.keywords)):
+        observation = edit.framework.call
+        assert observation is not None
+        by_hand = Place(observation.stack[0].file, observation.stack[0].line, str(edit), False)
+        located = self._project.call_at(observation.stack[0], observation.name)
+        if not (located and all(_accepts_keyword(observation, name) for name in edit.keywords)):
             yield by_hand
             return
-        source, call = found
+        source, call = located
         if edit.statement:
             yield self._before_call(source, call, edit.statement) or by_hand
         for name, value in edit.keywords.items():
-            yield self._keywords.set(source, call, name, value, seen.stack)
+            yield self._keywords.set(source, call, name, value, observation.stack)
         for name, value in edit.companions.items():
             is_set = name in others or given_value(source.syntax, call, name)
-            if not is_set and _takes(seen, name):
+            if not is_set and _accepts_keyword(observation, name):
                 yield self._keywords.add(source, call, name, value, is_default=True)
 
     def _before_call(self, source: Source, call: cst.Call, code: str) -> Place | None:
         owner = code_of(call.func.value) if isinstance(call.func, cst.Attribute) else ""
-        # Any other expression might make a second object.
+        # Evaluating any other expression again might create a second object.
         is_named = re.fullmatch(r"[\w.]+", owner) or "{owner}" not in code
         if not (is_named and (statement := source.syntax.statement_of(call))):
             return None
@@ -127,73 +130,80 @@ class Editor:
 
     def _places(self, plugin: PluginInfo, edit: Edit) -> Iterator[Place]:
         code = plugin.filled(edit.code)
-        if edit.at not in ("forward", "model"):  # which have the script's own device at hand
+        if edit.at not in ("forward", "model"):  # those two use the script's own device
             code = code.replace("{device}", self._device)
         if edit.at == "start":
             return self._at_start(code)
         if edit.at == "call":
             return self._replace_calls(edit.name, code)
         if edit.at == "keyword":
-            return self._in_every_call(edit.name, *_split(code))
+            return self._in_every_call(edit.name, *_split_keyword(code))
         method = {"model": self._after_model, "forward": self._around_forward}.get(edit.at)
         kinds = ("model", "frozen") if edit.at == "model" else (edit.at,)
         return (
-            (method or self._in_call)(seen, code) or self._by_hand(seen, code)
-            for seen in self._facts.of_kind(*kinds)
-            if seen.stack and edit.name in ("", seen.name)
+            (method or self._in_call)(observation, code) or self._by_hand(observation, code)
+            for observation in self._facts.of_kind(*kinds)
+            if observation.stack and edit.name in ("", observation.name)
         )
 
-    def _by_hand(self, seen: Observation, code: str) -> Place:
-        if seen.kind in _MOST_POSITIONAL:
-            code = f"{seen.name or seen.kind}(..., {code})"
+    def _by_hand(self, observation: Observation, code: str) -> Place:
+        """Describe an edit that the user must make by hand."""
+        if observation.kind in _MAX_POSITIONAL:
+            code = f"{observation.name or observation.kind}(..., {code})"
         code = code.replace('"{device}"', "device.type").replace("{device}", self._device)
         code = code.replace("{model}", "model").expandtabs(4)
-        return Place(seen.stack[0].file, seen.stack[0].line, code, False)
+        return Place(observation.stack[0].file, observation.stack[0].line, code, False)
 
-    def _in_call(self, seen: Observation, code: str) -> Place | None:
-        (keyword, value), name = _split(code), seen.name or seen.kind
-        is_constructor = seen.kind in ("loader", "optimizer")
-        for depth, site in enumerate(seen.stack[:1] if is_constructor else seen.stack):
-            if not (found := self._project.call_at(site, name)):
+    def _in_call(self, observation: Observation, code: str) -> Place | None:
+        (keyword, value), name = _split_keyword(code), observation.name or observation.kind
+        is_constructor = observation.kind in ("loader", "optimizer")
+        for depth, site in enumerate(
+            observation.stack[:1] if is_constructor else observation.stack
+        ):
+            if not (located := self._project.call_at(site, name)):
                 continue
-            source, call = found
-            fits = _takes(seen, keyword) if is_constructor else called_name(call) == name
-            fits = fits and len(positional(call)) <= _MOST_POSITIONAL[seen.kind]
-            if (
-                seen.kind == "optimizer"
-            ):  # a factory's call also makes classes that lack the keyword
+            source, call = located
+            fits = (
+                _accepts_keyword(observation, keyword)
+                if is_constructor
+                else called_name(call) == name
+            )
+            fits = fits and len(positional(call)) <= _MAX_POSITIONAL[observation.kind]
+            if observation.kind == "optimizer":
+                # A call in a factory may also build classes that lack the keyword.
                 fits = fits and _always_is(source.syntax, call.func, name)
             if fits or (is_constructor and keyword_of(call, keyword)):
-                return self._keywords.set(source, call, keyword, value, seen.stack[depth:])
+                return self._keywords.set(source, call, keyword, value, observation.stack[depth:])
         return None
 
     def _resumes_a_fused_optimizer(self) -> bool:
-        if not any(each.fused for each in self._facts.of_kind("optimizer")):
+        if not any(optimizer.fused for optimizer in self._facts.of_kind("optimizer")):
             return False
         sources = self._project.mentioning("load_state_dict")
-        calls = (call for each in sources for call in each.syntax.all(cst.Call))
+        calls = (call for source in sources for call in source.syntax.all(cst.Call))
         return any(called_name(call) == "load_state_dict" for call in calls)
 
-    def _after_model(self, seen: Observation, code: str) -> Place | None:
+    def _after_model(self, observation: Observation, code: str) -> Place | None:
         if "memory_format" in code and self._resumes_a_fused_optimizer():
-            return self._by_hand(seen, f"{code}  {_OLD_STATE}")
-        return models.insert_after_model(self._project, seen, code, self._device)
+            return self._by_hand(observation, f"{code}  {_RESUME_WARNING}")
+        return models.insert_after_model(self._project, observation, code, self._device)
 
-    def _around_forward(self, seen: Observation, code: str) -> Place | None:
+    def _around_forward(self, observation: Observation, code: str) -> Place | None:
         project = self._project
-        for source, call in filter(None, map(project.call_at, seen.stack * ("autocast" in code))):
-            if own := forward.own_autocast(source.syntax, call):
-                shown = f"turn on the script's own {code_of(own)}"
-                return Place.at(source.syntax, own, shown, False)
-        if not (seen.is_direct and (found := project.call_at(seen.stack[0]))):
+        callers = observation.stack if "autocast" in code else []
+        for source, call in filter(None, map(project.call_at, callers)):
+            if existing := forward.own_autocast(source.syntax, call):
+                shown = f"turn on the script's own {code_of(existing)}"
+                return Place.at(source.syntax, existing, shown, False)
+        if not (observation.is_direct and (located := project.call_at(observation.stack[0]))):
             return None
-        source, call = found
+        source, call = located
         code = re.sub(r'(?<!")\{device\}|\{device\}(?!")', self._device, code)
-        sites = (site for each in self._facts.of_kind("forward") for site in each.stack[:1])
-        calls = {each for _, each in filter(None, map(project.call_at, sites))}
+        sites = (site for observed in self._facts.of_kind("forward") for site in observed.stack[:1])
+        calls = {other for _, other in filter(None, map(project.call_at, sites))}
         statement = source.syntax.statement_of(call)
-        is_alone = [source.syntax.statement_of(each) for each in calls].count(statement) == 1
-        shown_code = forward.put_in_context(source, call, seen, code, is_alone)
+        is_alone = [source.syntax.statement_of(other) for other in calls].count(statement) == 1
+        shown_code = forward.put_in_context(source, call, observation, code, is_alone)
         return Place.at(source.syntax, call, shown_code) if shown_code else None
 
     def _in_every_call(self, function: str, name: str, value: str) -> Iterator[Place]:
@@ -205,31 +215,34 @@ class Editor:
     def _replace_calls(self, name: str, code: str) -> Iterator[Place]:
         for source in self._project.mentioning(name):
             syntax = source.syntax
-            for call in (each for each in syntax.all(cst.Call) if called_name(each) == name):
+            for call in (node for node in syntax.all(cst.Call) if called_name(node) == name):
                 tests = [n.test for n in syntax.ancestors(call) if isinstance(n, cst.If)]
-                given = [each.value for each in call.args]
-                given += (test for test in tests if "__name__" not in code_of(test))
-                # The same function keeps the name that the script has for it.
-                own = re.sub(rf"^[\w.]*\b{re.escape(name)}(?=\()", code_of(call.func), code)
-                if chosen := [each for each in given if not is_literal(each)]:
-                    yield self._keywords.set_elsewhere(syntax, chosen[0], str("False" not in code))
-                elif source.provide_torch(own, call):
-                    source.replace(call, own)
-                    yield Place.at(syntax, call, own)
+                inputs = [argument.value for argument in call.args]
+                inputs += (test for test in tests if "__name__" not in code_of(test))
+                # If the edit calls the same function, keep the script's name for it.
+                replacement = re.sub(rf"^[\w.]*\b{re.escape(name)}(?=\()", code_of(call.func), code)
+                if variable_inputs := [value for value in inputs if not is_literal(value)]:
+                    yield self._keywords.set_elsewhere(
+                        syntax, variable_inputs[0], str("False" not in code)
+                    )
+                elif source.provide_torch(replacement, call):
+                    source.replace(call, replacement)
+                    yield Place.at(syntax, call, replacement)
 
     def _at_start(self, code: str) -> Iterator[Place]:
+        """Insert code after the imports, or change the script's assignment to the same target."""
         target, _, value = code.partition(" = ")
         sources = self._project.mentioning(target.rpartition(".")[2]) if value else []
-        own = [
+        assignments = [
             (syntax, assign.value)
-            for syntax in (each.syntax for each in sources)
+            for syntax in (candidate.syntax for candidate in sources)
             for assign in syntax.all(cst.Assign)
             if isinstance(name := assign.targets[0].target, cst.Attribute)
             and target.endswith(f".{name.attr.value}")
             and target in {code_of(name), *syntax.full_names(name)}
         ]
-        if own:  # the script would set it back
-            yield from (self._keywords.change(syntax, old, value) for syntax, old in own)
+        if assignments:  # change the script's assignments, which would undo a new one
+            yield from (self._keywords.change(syntax, old, value) for syntax, old in assignments)
             return
         for source in filter(None, map(self._project.source, self._project.files)):
             if last := source.last_import():

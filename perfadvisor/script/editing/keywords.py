@@ -13,41 +13,43 @@ from perfadvisor.script.editing.syntax import Syntax, called_name, code_of, keyw
 
 
 def _unpacked(call: cst.Call) -> list[cst.BaseExpression]:
-    return [each.value for each in call.args if each.star == "**"]
+    return [argument.value for argument in call.args if argument.star == "**"]
 
 
 def given_value(syntax: Syntax, call: cst.Call, name: str) -> cst.BaseExpression | None:
-    """As a keyword, in a dictionary that the call unpacks, or in the `partial` that it calls."""
+    """Return the value that a call passes for `name`: directly, through `**`, or by a `partial`."""
     if keyword := keyword_of(call, name):
         return keyword.value
     for dictionary in _unpacked(call):
         if value := (values.entries(syntax, dictionary) or {}).get(name):
             return value
-    for each in syntax.values_of(call.func) if isinstance(call.func, cst.Name) else ():
-        is_partial = isinstance(each, cst.Call) and called_name(each) == "partial"
-        if is_partial and (keyword := keyword_of(cst.ensure_type(each, cst.Call), name)):
+    for callee in syntax.values_of(call.func) if isinstance(call.func, cst.Name) else ():
+        is_partial = isinstance(callee, cst.Call) and called_name(callee) == "partial"
+        if is_partial and (keyword := keyword_of(cst.ensure_type(callee, cst.Call), name)):
             return keyword.value
     return None
 
 
 def _is_fixed_everywhere(syntax: Syntax, name: str) -> bool:
-    """Whether the file gives this key values, and only fixed ones."""
-    found = [a.value for a in syntax.all(cst.Arg) if a.keyword and a.keyword.value == name]
-    found += (e.value for e in syntax.all(cst.DictElement) if code_of(e.key)[1:-1] == name)
-    return bool(found) and all(map(values.is_fixed, found))
+    """Whether the file sets this key at least once, and always to a fixed value."""
+    assigned = [a.value for a in syntax.all(cst.Arg) if a.keyword and a.keyword.value == name]
+    assigned += (e.value for e in syntax.all(cst.DictElement) if code_of(e.key)[1:-1] == name)
+    return bool(assigned) and all(map(values.is_fixed, assigned))
 
 
 def _operand(value: cst.BaseExpression) -> str:
+    """Return the value's code, in parentheses if it needs them next to an operator."""
     is_tight = value.lpar or isinstance(value, cst.Name | cst.Attribute | cst.Subscript | cst.Call)
     return code_of(value) if is_tight else f"({code_of(value)})"
 
 
 def _shown(syntax: Syntax, value: cst.BaseExpression, new: str) -> str:
-    """The line that has `value`, in short, with `new` in its place."""
+    """Return a short form of the line that contains `value`, with `new` in its place."""
     match parent := syntax.parent(value):
         case cst.Arg(keyword=keyword) if isinstance(call := syntax.parent(parent), cst.Call):
             argument = f"{keyword.value}={new}" if keyword else new
-            return f"{called_name(call)}({'..., ' * bool(keyword or call.args[1:])}{argument})"
+            others = "..., " if keyword or call.args[1:] else ""
+            return f"{called_name(call)}({others}{argument})"
         case cst.Assign(targets=[cst.AssignTarget(target=name), *_]) | cst.AnnAssign(target=name):
             return f"{code_of(name)} = {new}"
         case cst.Param():
@@ -64,12 +66,14 @@ class Keywords:
     outside: list[tuple[str, str]] = field(default_factory=list)
 
     def set_elsewhere(self, syntax: Syntax, old: cst.BaseExpression, new: str) -> Place:
+        """Record a value that cannot be changed in the code, and ask the user to change it."""
         self.outside.append((last_name(old), new))
         return Place.at(syntax, old, f"make {code_of(old)} {new}, where it comes from", False)
 
     def change(
         self, syntax: Syntax, old: cst.BaseExpression, new: str, stack: Sequence[Site] = ()
     ) -> Place:
+        """Replace a value where it originates, unless that would change something else too."""
         tracer = values.ValueTracer(stack, self.project.syntax, self.project.is_imported)
         origin = tracer.origin(syntax, old)
         if origin.can_change and origin.override:
@@ -86,13 +90,13 @@ class Keywords:
     def add(
         self, source: Source, call: cst.Call, name: str, new: str, is_default: bool = False
     ) -> Place:
-        """With `is_default`, a dictionary that the call unpacks may still set it otherwise."""
+        """Add a keyword. With `is_default`, a dictionary that the call unpacks can override it."""
         syntax, shown = source.syntax, f"{called_name(call)}(..., {name}={new})"
         if not source.provide_torch(new, call):
             return Place.at(syntax, call, shown, False)
-        if all(values.entries(syntax, each) is not None for each in _unpacked(call)):
+        if all(values.entries(syntax, dictionary) is not None for dictionary in _unpacked(call)):
             source.add_keyword(call, name, new)
-        else:  # what the dictionary has from outside the file must still win
+        else:  # a value that the dictionary gets from outside the file must still win
             source.add_entry(call, name, new, not is_default and _is_fixed_everywhere(syntax, name))
         return Place.at(syntax, call, shown)
 
@@ -103,5 +107,5 @@ class Keywords:
             return self.change(source.syntax, old, new, stack)
         count = keyword_of(call, "num_workers")
         if name == "persistent_workers" and count and not values.is_fixed(count.value):
-            new = f"{_operand(count.value)} > 0"  # or a count of 0 would now raise
+            new = f"{_operand(count.value)} > 0"  # a loader with 0 workers would raise otherwise
         return self.add(source, call, name, new)

@@ -1,4 +1,4 @@
-"""The ways to keep an optimization without perfadvisor, the one that a maintainer prefers first."""
+"""Lists the ways to keep an optimization without perfadvisor, in the order a maintainer prefers."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ class EditMethod:
     plugin: PluginInfo
     kind: Literal["options", "framework", "code"]
     settings: Sequence[Setting] = ()
-    #: Options that are set too, unless the command or another way sets them.
+    #: Options that are set too, unless the command or another method sets them.
     companions: Sequence[Setting] = ()
     framework_edit: FrameworkEdit | None = None
 
@@ -35,7 +35,10 @@ class EditMethod:
 
 
 def _as_measured(plugin: PluginInfo) -> PluginInfo:
-    """A card speaks of bf16, also if fp16 was chosen. Loss scaling is no mechanical edit."""
+    """Rewrite the plugin's metadata for fp16 if that was chosen, since it describes bf16.
+
+    The automatic edit is dropped, because loss scaling must be added by hand.
+    """
     if not (plugin.computes_in == "bf16" and plugin.choice == "fp16"):
         return plugin
 
@@ -50,7 +53,7 @@ def _as_measured(plugin: PluginInfo) -> PluginInfo:
 
 @dataclass
 class EditPlan:
-    """Some ways, taken together."""
+    """Several edit methods applied together, with the resulting command and advice."""
 
     status: Status
     command: list[str]
@@ -58,12 +61,12 @@ class EditPlan:
     advice: list[Advice] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        # Only here, since LibCST takes most of a second to import.
+        # This import is deferred, since LibCST takes most of a second to load.
         from perfadvisor.script.editing.editor import Editor
 
         self.editor = Editor(self.status)
         for method in self.methods:
-            self.advice += self._take(method)
+            self.advice += self._apply(method)
         for method in self.methods:
             for setting in method.companions:
                 if not setting.is_given_in(self.command):
@@ -74,7 +77,7 @@ class EditPlan:
         advice = Advice(optimization=plugin.name, code=setting.advice, in_command=True)
         return [advice] if self.command != before else []
 
-    def _take(self, method: EditMethod) -> list[Advice]:
+    def _apply(self, method: EditMethod) -> list[Advice]:
         plugin = method.plugin
         if plugin.is_tried:
             self.command = with_tried(self.command, [plugin])
@@ -84,27 +87,31 @@ class EditPlan:
             return [Advice(optimization=plugin.name, code=what, in_command=True)]
         if method.kind == "code":
             return self.editor.edit(plugin, plugin.patch)
-        found = [each for setting in method.settings for each in self._set(plugin, setting)]
+        advice = [item for setting in method.settings for item in self._set(plugin, setting)]
         if edit := method.framework_edit:
-            edits = filter(None, (each.framework_edit for each in self.methods))
+            edits = filter(None, (other.framework_edit for other in self.methods))
             others = {name for e in edits if e.framework is edit.framework for name in e.keywords}
-            found += self.editor.configure(plugin, edit, others)
+            advice += self.editor.configure(plugin, edit, others)
         # No option covers the script's own copies to the device.
-        copies = self.editor.edit(plugin, [each for each in plugin.patch if each.at == "copy"])
-        return found + [each for each in copies if each.in_patch]
+        copies = self.editor.edit(
+            plugin, [change for change in plugin.patch if change.at == "copy"]
+        )
+        return advice + [item for item in copies if item.in_patch]
 
 
 def _as_options(
     plugin: PluginInfo, edit: FrameworkEdit, options: Sequence[Option]
 ) -> Iterator[EditMethod]:
-    """For a framework whose call is made by a library, from the command line or a config."""
+    """Yield methods for a framework that a library builds from the command line or a config."""
     keywords = [(name, as_typed(code) or "") for name, code in edit.keywords.items()]
     companions = [(name, as_typed(code) or "true") for name, code in edit.companions.items()]
     if all(value for _, value in keywords):
         names = [*edit.keywords, *edit.companions]
         for known in (own_options.keys_for(edit.framework.classes, names, options), options):
-            also = [each for pair in companions for each in settings_for([pair], known)]
-            yield EditMethod(plugin, "options", settings_for(keywords, known), also)
+            extra_settings = [
+                setting for pair in companions for setting in settings_for([pair], known)
+            ]
+            yield EditMethod(plugin, "options", settings_for(keywords, known), extra_settings)
 
 
 def _option_methods(
@@ -123,16 +130,20 @@ def _option_methods(
         yield EditMethod(plugin, "options", settings_for(pairs, options))
 
 
-def _is_mechanical(plan: EditPlan) -> bool:
-    """A framework's options work only together. Code may reach one loader and not another."""
-    made = [each.in_patch for each in plan.advice]
+def _is_automatic(plan: EditPlan) -> bool:
+    """Whether the plan's edits could be made automatically.
+
+    A framework's options work only together, so all must be made. A code edit is useful even if it
+    reaches one loader and not another.
+    """
+    made = [advice.in_patch for advice in plan.advice]
     return any(made) and (all(made) or plan.methods[0].kind == "code")
 
 
 def methods_for(
     status: Status, command: Sequence[str], plugin: PluginInfo
 ) -> tuple[list[EditMethod], list[Advice]]:
-    """The mechanical ones; and what to do by hand if there is none."""
+    """Return a plugin's automatic edit methods, and the advice for editing by hand instead."""
     assert status.script is not None
     if plugin.is_tried:
         return [EditMethod(plugin, "options")], []
@@ -156,28 +167,28 @@ def methods_for(
 
     words = [*plugins_own_code(status, plugin).values(), *map(str, edits), plugin.recipe]
     general = Advice(optimization=plugin.name, code=words[0] or "its plugin names no edit")
-    by_hand = [each.model_copy(update={"in_patch": False}) for each in plans[0].advice]
-    if edits and not in_files:  # the framework's option, and not a line that only starts it
+    by_hand = [advice.model_copy(update={"in_patch": False}) for advice in plans[0].advice]
+    if edits and not in_files:  # advise the framework's option, not a line that only starts it
         by_hand = []
-    mechanical = [plan.methods[0] for plan in plans if _is_mechanical(plan)]
+    mechanical = [plan.methods[0] for plan in plans if _is_automatic(plan)]
     return [*by_option.values(), *mechanical], by_hand or [general]
 
 
 def with_cautions(advice: Sequence[Advice], plugins: Sequence[PluginInfo]) -> list[Advice]:
-    """In the order of `cards`."""
-    found: list[Advice] = []
+    """Sort the advice in the order of `plugins`, and add each plugin's caution to its last item."""
+    ordered: list[Advice] = []
     for plugin in plugins:
-        if own := [each for each in advice if each.optimization == plugin.name]:
-            own[-1].caution = plugin.hurts or None
-        found += own
-    return found
+        if items := [item for item in advice if item.optimization == plugin.name]:
+            items[-1].caution = plugin.hurts or None
+        ordered += items
+    return ordered
 
 
 def advise(
     status: Status, plugins: Sequence[PluginInfo], command: Sequence[str] = ()
 ) -> tuple[list[Advice], "Editor"]:
-    """Each card's first way, which has not been run."""
-    every = [methods_for(status, command, plugin) for plugin in plugins]
-    plan = EditPlan(status, list(command), [methods[0] for methods, _ in every if methods])
-    by_hand = [each for methods, advice in every if not methods for each in advice]
+    """Return advice from each plugin's preferred method, without running it, and the editor."""
+    per_plugin = [methods_for(status, command, plugin) for plugin in plugins]
+    plan = EditPlan(status, list(command), [methods[0] for methods, _ in per_plugin if methods])
+    by_hand = [item for methods, advice in per_plugin if not methods for item in advice]
     return with_cautions([*plan.advice, *by_hand], plugins), plan.editor

@@ -1,4 +1,4 @@
-"""Puts a statement about a model after the line that makes it, under a name that it has there."""
+"""Inserts a statement after the line that creates a model, using the model's name at that line."""
 
 import re
 from collections.abc import Iterator
@@ -16,32 +16,36 @@ _WRAPPERS = re.compile(r"DDP|FSDP|\w*DataParallel|fully_shard")
 
 def _targets(node: cst.CSTNode) -> Iterator[str]:
     if isinstance(node, cst.Assign):
-        yield from (name for each in node.targets for name in _targets(each.target))
+        yield from (name for assigned in node.targets for name in _targets(assigned.target))
     elif isinstance(node, cst.AnnAssign):
         yield from _targets(node.target)
     elif isinstance(node, cst.Tuple | cst.List):
-        yield from (name for each in node.elements for name in _targets(each.value))
+        yield from (name for element in node.elements for name in _targets(element.value))
     elif isinstance(node, cst.Name | cst.Attribute | cst.Subscript):
         yield code_of(node)
 
 
 def _holder(statement: cst.SimpleStatementLine, site: Site) -> str | None:
-    """What the statement assigns, if that was the model, or else the part of it that was."""
-    found: list[tuple[int, str]] = []
+    """Return the expression for the model: the statement's target, or the part that holds it."""
+    candidates: list[tuple[int, str]] = []
     for target in _targets(statement.body[0]):
-        spelt = target.replace("'", '"')
-        rests = (each.removeprefix(spelt) for each in site.holders if each.startswith(spelt))
-        found += ((len(rest), target + rest) for rest in rests if rest[:1] in ("", ".", "["))
-    return min(found)[1] if found else None
+        normalized = target.replace("'", '"')
+        rests = (
+            holder.removeprefix(normalized)
+            for holder in site.holders
+            if holder.startswith(normalized)
+        )
+        candidates += ((len(rest), target + rest) for rest in rests if rest[:1] in ("", ".", "["))
+    return min(candidates)[1] if candidates else None
 
 
 def _wraps(syntax: Syntax, statement: cst.SimpleStatementLine) -> bool:
     calls = syntax.all(cst.Call, statement)
-    return any(_WRAPPERS.fullmatch(called_name(each)) for each in calls)
+    return any(_WRAPPERS.fullmatch(called_name(call)) for call in calls)
 
 
-def _torchs_method(model: Observation, name: str) -> str:
-    """The start of a call that reaches torch's own method, where the model has another."""
+def _torch_method_call(model: Observation, name: str) -> str:
+    """Return the start of a call to torch's own method, even if the model overrides it."""
     if name not in model.own_methods:
         return f"{{model}}.{name}("
     if model.inner:
@@ -49,16 +53,20 @@ def _torchs_method(model: Observation, name: str) -> str:
     return f"torch.nn.Module.{name}({{model}}, "
 
 
-def insert_after_model(project: Project, seen: Observation, code: str, device: str) -> Place | None:
-    code = _METHOD.sub(lambda found: _torchs_method(seen, found[1]), code).replace(", )", ")")
+def insert_after_model(
+    project: Project, observation: Observation, code: str, device: str
+) -> Place | None:
+    code = _METHOD.sub(lambda match: _torch_method_call(observation, match[1]), code).replace(
+        ", )", ")"
+    )
     code = code.replace('"{device}"', "next({model}.parameters()).device.type")
     code = code.replace("{device}", device)
-    for site in seen.stack:
+    for site in observation.stack:
         source = project.source(site.file)
         if not (source and (statement := source.syntax.statement_at(site))):
             continue
         if _wraps(source.syntax, statement):
-            return None  # in `model = DDP(Net())`, it would have to come before the wrapper
+            return None  # in `model = DDP(Net())`, the new code would have to precede the wrapper
         if holder := _holder(statement, site):
             code = snippets.fitted(code, source.syntax, statement, {"model": holder})
             if not source.provide_torch(code, statement):

@@ -20,13 +20,13 @@ def as_marked_script(cells: Sequence[notebook.Cell]) -> str:
 
 
 def _margin(cell: notebook.Cell) -> str:
-    """The indentation that all its lines share, which Jupyter ignores."""
+    """Return the indentation that all lines of the cell share, which Jupyter ignores."""
     lines = [line for line in cell.written if line.strip()]
     return min((line[: len(line) - len(line.lstrip())] for line in lines), key=len, default="")
 
 
 def _as_written(cell: notebook.Cell, edited: list[str]) -> Iterator[str]:
-    """The lines that did not change are the user's own, with their magics."""
+    """Yield the edited cell's lines. Unchanged ones are the originals, with their magics."""
     changes = difflib.SequenceMatcher(None, cell.code, edited, autojunk=False).get_opcodes()
     for kind, start, end, new_start, new_end in changes:
         if kind == "equal":
@@ -41,7 +41,7 @@ def _as_written(cell: notebook.Cell, edited: list[str]) -> Iterator[str]:
 
 
 def edited_notebook(path: Path, raw: bytes, cells: Sequence[notebook.Cell], script: str) -> bytes:
-    """`script` is `as_marked_script(cells)` after its edits."""
+    """Return the edited notebook. `script` is `as_marked_script(cells)` after its edits."""
     content = json.loads(raw)
     for cell, code in zip(cells, script.split(f"{CELL_MARK}\n")[1:], strict=True):
         if (lines := code.removesuffix("\n").split("\n")) == cell.code:
@@ -50,7 +50,7 @@ def edited_notebook(path: Path, raw: bytes, cells: Sequence[notebook.Cell], scri
         *ended, last = _as_written(cell, lines)
         source = [*(f"{line}\n" for line in ended), *filter(None, [last])]
         stored["source"] = "".join(source) if isinstance(stored["source"], str) else source
-        # They came from other code.
+        # The outputs came from the code before the edit.
         stored["outputs"], stored["execution_count"] = [], None
     if not isinstance(content.get("metadata"), dict):
         content["metadata"] = {}
@@ -61,6 +61,7 @@ def edited_notebook(path: Path, raw: bytes, cells: Sequence[notebook.Cell], scri
 
 
 def _may_write(path: Path, original: Path) -> bool:
+    """Whether the path is unused, or holds an earlier edited copy of `original`."""
     if not (path.exists() or path.is_symlink()):
         return True
     try:
@@ -78,6 +79,6 @@ def wanted_path(original: Path, patch_file: Path) -> Path:
 
 
 def free_path(original: Path, wanted: Path) -> Path:
-    """`wanted`, or that name with a number if it is taken by anything but an earlier copy."""
+    """Return `wanted`, or a numbered name if anything but an earlier copy is already there."""
     numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in itertools.count(2))
-    return next(each for each in itertools.chain([wanted], numbered) if _may_write(each, original))
+    return next(path for path in itertools.chain([wanted], numbered) if _may_write(path, original))

@@ -1,4 +1,4 @@
-"""The script's own way to turn an optimization on: a flag, or a key of its config."""
+"""Finds the script's own way to turn an optimization on: a flag, or a key of its config."""
 
 import ast
 import json
@@ -31,34 +31,34 @@ class Setting:
         return f"pass {' '.join(self.words)}" if self.words else f"leave out {self.option.word}"
 
     def _find(self, command: Sequence[str]) -> tuple[slice, str] | None:
-        """The words that last set this option, and their value."""
+        """Return the position of the last words that set this option, and the value they give."""
         spellings = {self.option.word, *self.option.aliases}
-        for place, word in reversed(list(enumerate(command))):
+        for index, word in reversed(list(enumerate(command))):
             name, joined, value = word.partition("=")
-            if name not in spellings or not place:
+            if name not in spellings or not index:
                 continue
-            # An option for a boolean may also stand alone.
-            has_next = place + 1 < len(command) and not _FLAG.match(command[place + 1])
+            # A boolean option may also appear without a value.
+            has_next = index + 1 < len(command) and not _FLAG.match(command[index + 1])
             if self.option.kind == "value" and not joined and has_next:
-                return slice(place, place + 2), command[place + 1]
-            return slice(place, place + 1), value if joined else "true"
+                return slice(index, index + 2), command[index + 1]
+            return slice(index, index + 1), value if joined else "true"
         return None
 
     def is_given_in(self, command: Sequence[str]) -> bool:
-        """With any value."""
+        """Whether the command sets this option, to any value."""
         return self._find(command) is not None
 
     def put_into(self, command: Sequence[str]) -> list[str]:
-        """In the place of the last value that it has there."""
+        """Return the command with this setting, which replaces the option's last value if any."""
         words = list(command)
-        place, value = self._find(command) or (slice(len(words), None), "")
+        span, value = self._find(command) or (slice(len(words), None), "")
         if self.value != (value.lower() if self.value in ("true", "false") else value):
-            words[place] = self.words
+            words[span] = self.words
         return words
 
 
 def as_typed(code: str) -> str | None:
-    """A Python literal, as on a command line. None for any other code."""
+    """Return a Python literal as it is typed on a command line, or None for any other code."""
     try:
         value = ast.literal_eval(code)
         return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
@@ -67,44 +67,47 @@ def as_typed(code: str) -> str | None:
 
 
 def known_options(declared: Sequence[Option], command: Sequence[str]) -> list[Option]:
-    """With those that only the command shows, for a script that reads its arguments by itself."""
-    if command[1:2] == ["-c"]:  # its arguments would not reach the script
+    """Return the declared options, and those that only the command shows.
+
+    A script that parses its arguments by hand declares none. Options for evaluation are left out.
+    """
+    if command[1:2] == ["-c"]:  # arguments after `-c CODE` would not reach the script
         return []
-    spellings = {word for each in declared for word in (each.word, *each.aliases)}
-    given = (found for word in command[1:] if (found := _GIVEN_KEY.match(word)))
+    spellings = {word for option in declared for word in (option.word, *option.aliases)}
+    given = (match for word in command[1:] if (match := _GIVEN_KEY.match(word)))
     extra = [Option(m[1], "key", m[2].rpartition(".")[2]) for m in given if m[1] not in spellings]
-    every = [*extra, *declared]
-    return [each for each in every if not _FOR_EVALUATION.search(each.word)]
+    options = [*extra, *declared]
+    return [option for option in options if not _FOR_EVALUATION.search(option.word)]
 
 
-def _plain(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub("^(use|enable)", "", spelling(name))
 
 
 def _settings(name: str, values: str, options: Sequence[Option]) -> Iterator[Setting]:
-    for option in (each for each in options if each.kind != "open"):
+    for option in (candidate for candidate in options if candidate.kind != "open"):
         allowed = ["true", "false"] if option.kind == "switch" else option.choices
         fitting = [value for value in values.split("|") if value in allowed or not allowed]
-        if fitting and _plain(name) in (_plain(option.name), _plain(option.word)):
+        if fitting and _normalized(name) in (_normalized(option.name), _normalized(option.word)):
             yield Setting(option, fitting[0])
 
 
 def settings_for(wanted: Iterable[tuple[str, str]], options: Sequence[Option]) -> list[Setting]:
-    """For each name and its value, which may have other spellings after `|`.
+    """Return a setting for each name and value. A value may list other spellings after `|`.
 
-    Empty if the script has no option for the first.
+    The result is empty if the script has no option for the first name.
     """
-    found = [next(_settings(name, values, options), None) for name, values in wanted]
-    return list(filter(None, found)) if found and found[0] else []
+    settings = [next(_settings(name, values, options), None) for name, values in wanted]
+    return list(filter(None, settings)) if settings and settings[0] else []
 
 
 def keys_for(
     classes: Sequence[str], names: Iterable[str], options: Sequence[Option]
 ) -> list[Option]:
-    """The keys for these keywords, in the part of a config that is passed to one of `classes`."""
-    parts = [each.word for each in options if each.kind == "open" and each.name in classes]
-    # A key that the config has already is set as it is, and not added.
-    known = {each.word.lstrip("+"): each for each in options if each.kind == "key"}
+    """Return config keys for these keywords, in the section that is passed to one of `classes`."""
+    parts = [option.word for option in options if option.kind == "open" and option.name in classes]
+    # A key that the config already has is overridden, not added.
+    known = {option.word.lstrip("+"): option for option in options if option.kind == "key"}
     return [
         known.get(f"{part.lstrip('+')}{name}", Option(f"{part}{name}", "key", name))
         for part in parts[:1]

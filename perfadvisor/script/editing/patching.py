@@ -1,4 +1,4 @@
-"""What is handed over for a script: the edits, their check, the patch, and the command to run."""
+"""Prepares what a script's user gets: the edits, their check, the patch and the command to run."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -19,26 +19,27 @@ from perfadvisor.script.editing.writing import on_the_copy, write_edits
 from perfadvisor.script.target import ScriptTarget
 
 
-def _standing_alone(methods: Sequence[EditMethod], stack: Sequence[PluginInfo]) -> list[EditMethod]:
-    """Without the ways that depend on an optimization which only `perfadvisor run` can give."""
+def _self_contained(methods: Sequence[EditMethod], stack: Sequence[PluginInfo]) -> list[EditMethod]:
+    """Drop the methods that depend on an optimization which only `perfadvisor run` can turn on."""
 
     def depends(method: EditMethod, plugin: PluginInfo) -> bool:
-        # A line that changes the model runs before any plugin does, which may be the wrong order.
+        # An edited line that changes the model runs before any plugin, which may be too early.
         must_follow = method.edits_at("model") and plugin.is_among(method.plugin.after)
         return must_follow or plugin.is_among(method.plugin.requires)
 
     edited = {method.plugin.name for method in methods}
     unedited = [plugin for plugin in stack if plugin.name not in edited]
-    kept = [method for method in methods if not any(depends(method, each) for each in unedited)]
-    return kept if len(kept) == len(methods) else _standing_alone(kept, stack)
+    kept = [method for method in methods if not any(depends(method, other) for other in unedited)]
+    return kept if len(kept) == len(methods) else _self_contained(kept, stack)
 
 
 def _confirmed(
     confirmation: Confirmation, choices: Sequence[Sequence[EditMethod]], stack: Sequence[PluginInfo]
 ) -> list[EditMethod]:
-    possible = _standing_alone([methods[0] for methods in choices], stack)
+    """Return the methods that pass their check, and that depend on none that failed."""
+    possible = _self_contained([methods[0] for methods in choices], stack)
     chosen = confirmation.choose([methods for methods in choices if methods[0] in possible])
-    if len(kept := _standing_alone(chosen, stack)) == len(chosen):
+    if len(kept := _self_contained(chosen, stack)) == len(chosen):
         return chosen
     return _confirmed(confirmation, [[method] for method in kept], stack)
 
@@ -46,8 +47,12 @@ def _confirmed(
 def _with_requirements(
     plugins: Sequence[PluginInfo], stack: Sequence[PluginInfo]
 ) -> list[PluginInfo]:
-    """`run` would add these by itself, but without the choices that were measured."""
-    needed = [c for c in stack if c in plugins or any(c.is_among(p.requires) for p in plugins)]
+    """Add what the plugins require. `run` would add it too, but without the measured choices."""
+    needed = [
+        plugin
+        for plugin in stack
+        if plugin in plugins or any(plugin.is_among(p.requires) for p in plugins)
+    ]
     return needed if len(needed) == len(plugins) else _with_requirements(needed, stack)
 
 
@@ -58,8 +63,8 @@ def _choose(
     has_patch: bool,
     warnings: list[str],
 ) -> tuple[list[EditMethod], list[EditMethod]]:
-    """The ways that have run as they are handed over, and those that are only advice."""
-    # An option is only a guess until it has run. Code is run when it is to go into a patch.
+    """Return the methods that have run in the form handed over, and those that are only advice."""
+    # An option is only a guess until it has run. A code edit is run only if it goes into a patch.
     to_run = [
         [method for method in methods if has_patch or method.kind == "options"]
         for methods in choices
@@ -67,18 +72,21 @@ def _choose(
     to_run = list(filter(None, to_run))
     try:
         if not has_patch and all(methods[0].plugin.is_tried for methods in to_run):
-            confirmed = [methods[0] for methods in to_run]  # what was tried has run as it is
+            confirmed = [methods[0] for methods in to_run]  # a --try has already run in this form
         else:
             confirmed = _confirmed(confirmation, to_run, stack)
     except OutOfTime:
         confirmation.numerics = None
         warnings.append("The edits were not run: no time was left.")
-        left = [
+        remaining = [
             methods[0] for methods in choices if methods[0].plugin.name not in confirmation.withheld
         ]
-        return [], _standing_alone(left, stack)
-    names, unrun = {method.plugin.name for method in confirmed}, []
-    for methods in () if has_patch else choices:
+        return [], _self_contained(remaining, stack)
+    if has_patch:
+        return confirmed, []
+    names = {method.plugin.name for method in confirmed}
+    unrun: list[EditMethod] = []
+    for methods in choices:
         if methods[0].plugin.name not in names:
             unrun += [method for method in methods if method.kind != "options"][:1]
     return confirmed, unrun
@@ -86,13 +94,15 @@ def _choose(
 
 @dataclass
 class Edits:
-    """What has been chosen, and run, for some optimizations. Nothing is written yet."""
+    """The edits that were chosen and run for a stack. Nothing has been written yet."""
 
     stack: Sequence[PluginInfo]
     confirmation: Confirmation
-    #: By optimization: its mechanical ways, and what to do by hand.
-    every: dict[str, tuple[list[EditMethod], list[Advice]]]
+    #: For each optimization: its automatic edit methods, and the advice for editing by hand.
+    all_methods: dict[str, tuple[list[EditMethod], list[Advice]]]
+    #: The methods that have run and passed.
     confirmed: list[EditMethod]
+    #: The methods that are offered only as advice, and have not run.
     unrun: list[EditMethod]
     has_patch: bool
 
@@ -101,32 +111,37 @@ class Edits:
         return self.confirmation.plan([*self.confirmed, *self.unrun])
 
     @cached_property
-    def unreached(self) -> list[PluginInfo]:
+    def not_covered(self) -> list[PluginInfo]:
+        """The optimizations that the confirmed edits do not fully turn on."""
         advice = self.plan.advice
-        in_part = {
-            e.optimization for e in advice if not (e.in_command or (self.has_patch and e.in_patch))
+        incomplete = {
+            edit.optimization
+            for edit in advice
+            if not (edit.in_command or (self.has_patch and edit.in_patch))
         }
-        reached = {method.plugin.name for method in self.confirmed} - in_part
+        reached = {method.plugin.name for method in self.confirmed} - incomplete
         return [plugin for plugin in self.stack if plugin.name not in reached]
 
     @property
     def plugins(self) -> list[PluginInfo]:
-        """Those that `perfadvisor run` must turn on."""
-        return _with_requirements([c for c in self.unreached if not c.is_tried], self.stack)
+        """The optimizations that `perfadvisor run` must turn on."""
+        return _with_requirements(
+            [plugin for plugin in self.not_covered if not plugin.is_tried], self.stack
+        )
 
     def withheld(self, why: str) -> "Edits":
-        """Without any edit, so that `perfadvisor run` turns all of them on. A `--try` stays."""
+        """Return a copy with no edits except `--try`, so that `perfadvisor run` turns all on."""
         tried = [method for method in self.confirmed if method.plugin.is_tried]
-        self.confirmation.withheld |= {w.plugin.name: why for w in self.confirmed if w not in tried}
+        self.confirmation.withheld |= {
+            method.plugin.name: why for method in self.confirmed if method not in tried
+        }
         return replace(self, confirmed=tried, unrun=[])
 
     def script(self) -> ScriptTarget | None:
-        """With the edits that have run. None if there are none."""
-        return (
-            self.confirmation.edited(self.confirmation.plan(self.confirmed))
-            if self.confirmed
-            else None
-        )
+        """Return the script with the confirmed edits, or None if there are none."""
+        if not self.confirmed:
+            return None
+        return self.confirmation.edited(self.confirmation.plan(self.confirmed))
 
 
 def prepare(
@@ -136,16 +151,19 @@ def prepare(
     has_patch: bool,
     warnings: list[str],
 ) -> Edits:
+    """Choose an edit method for each optimization, and confirm the choices by running them."""
     confirmation = Confirmation(runner, status)
-    every = {plugin.name: methods_for(status, confirmation.command, plugin) for plugin in stack}
-    choices = [methods for methods, _ in every.values() if methods]
+    all_methods = {
+        plugin.name: methods_for(status, confirmation.command, plugin) for plugin in stack
+    }
+    choices = [methods for methods, _ in all_methods.values() if methods]
     confirmed, unrun = _choose(confirmation, choices, stack, has_patch, warnings)
-    warnings += confirmation.passed_over
-    return Edits(stack, confirmation, every, confirmed, unrun, has_patch)
+    warnings += confirmation.rejected_options
+    return Edits(stack, confirmation, all_methods, confirmed, unrun, has_patch)
 
 
 def _why_no_patch(edits: Edits, has_own_options: bool) -> str:
-    from perfadvisor.script.editing.project import Project  # which imports LibCST
+    from perfadvisor.script.editing.project import Project  # imported late: LibCST is slow
 
     if edits.confirmation.withheld:
         return "its edits were withheld"
@@ -155,9 +173,11 @@ def _why_no_patch(edits: Edits, has_own_options: bool) -> str:
     files = Project(script).files if script and edits.stack else []
     for file in filter(is_outside, files):
         return f"{file} is outside this folder, and a patch cannot reach it"
-    if any(methods for methods, _ in edits.every.values()):
-        return "its edits depend on an optimization that has none"
-    return "none of the edits is mechanical" if edits.stack else "there is no optimization to keep"
+    if any(methods for methods, _ in edits.all_methods.values()):
+        return "its edits depend on an optimization that has no edit"
+    return (
+        "no edit can be made automatically" if edits.stack else "there is no optimization to keep"
+    )
 
 
 def deliver(
@@ -166,15 +186,20 @@ def deliver(
     patch_file: Path | None,
     run_words: Callable[[Sequence[PluginInfo]], list[str]],
 ) -> None:
-    """Writes the patch, and gives `result` its edits and its command.
+    """Write the patch, and put the edits and the command to run into `result`.
 
-    `run_words` gives the start of the `perfadvisor run` command for some cards, up to its `--`.
+    `run_words` returns the start of the `perfadvisor run` command for some plugins, up to its `--`.
     """
     plan, confirmation = edits.plan, edits.confirmation
     planned = {method.plugin.name for method in plan.methods}
-    by_hand = [e for name, (_, own) in edits.every.items() if name not in planned for e in own]
-    for each in by_hand:
-        each.withheld = confirmation.withheld.get(each.optimization, each.withheld)
+    by_hand = [
+        item
+        for name, (_, advice) in edits.all_methods.items()
+        if name not in planned
+        for item in advice
+    ]
+    for edit in by_hand:
+        edit.withheld = confirmation.withheld.get(edit.optimization, edit.withheld)
     result.edits = with_cautions([*plan.advice, *by_hand], edits.stack)
 
     patch = result.patch = write_edits(plan, patch_file, result.warnings) if patch_file else None
@@ -188,7 +213,7 @@ def deliver(
         result.warnings.append(f"{patch_file} was not written: {why}.")
     if edits.stack:
         command = with_tried(
-            own_command if edits.confirmed else confirmation.command, edits.unreached
+            own_command if edits.confirmed else confirmation.command, edits.not_covered
         )
         result.optimized_command = [*(run_words(edits.plugins) if edits.plugins else ()), *command]
         result.left_to_run = [plugin.name for plugin in edits.plugins]

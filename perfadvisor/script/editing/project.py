@@ -17,7 +17,7 @@ from perfadvisor.worker import notebook
 
 @dataclass(frozen=True)
 class Place:
-    """An edit, as the user is shown it."""
+    """An edit as it is shown to the user. If `is_made` is False, the user must make it by hand."""
 
     file: str
     line: int
@@ -31,9 +31,16 @@ class Place:
 
 class Project:
     def __init__(self, facts: ScriptFacts) -> None:
-        seen = [*facts.observations, *(each.call for each in facts.frameworks if each.call)]
-        #: The script itself is the first.
-        self.files = list(dict.fromkeys(s.file for each in seen for s in reversed(each.stack)))
+        observations = [
+            *facts.observations,
+            *(framework.call for framework in facts.frameworks if framework.call),
+        ]
+        #: The script itself comes first.
+        self.files = list(
+            dict.fromkeys(
+                site.file for observation in observations for site in reversed(observation.stack)
+            )
+        )
         self._sources: dict[str, Source | None] = {}
 
     def source(self, file: str) -> Source | None:
@@ -47,7 +54,9 @@ class Project:
         return source.syntax if source else None
 
     def source_of(self, syntax: Syntax) -> Source:
-        return next(each for each in self._sources.values() if each and each.syntax is syntax)
+        return next(
+            source for source in self._sources.values() if source and source.syntax is syntax
+        )
 
     def call_at(self, site: Site, name: str = "") -> tuple[Source, cst.Call] | None:
         source = self.source(site.file)
@@ -55,9 +64,10 @@ class Project:
         return (source, call) if source and call else None
 
     def _mentions(self, file: str, word: str) -> bool:
-        """Searching a file costs far less than parsing it."""
+        """Whether the file contains the word. Searching a file costs far less than parsing it."""
         if file.endswith(notebook.SUFFIX):
             return bool((syntax := self.syntax(file)) and word in syntax.text)
+        # A file that cannot be read cannot be edited either.
         with contextlib.suppress(OSError), Path(file).open("rb") as opened:
             return word.encode() in opened.read(MAX_SOURCE_BYTES)
         return False
@@ -67,10 +77,12 @@ class Project:
         return list(filter(None, map(self.source, files)))
 
     def is_imported(self, syntax: Syntax, name: str) -> bool:
-        """Whether another file may take this name from that one."""
+        """Whether another of the script's files may import this name from the given file."""
         path = syntax.path
         module = re.escape(path.parent.name if path.stem == "__init__" else path.stem)
-        others = (each.syntax.text for each in self.mentioning(name) if each.syntax is not syntax)
+        others = (
+            source.syntax.text for source in self.mentioning(name) if source.syntax is not syntax
+        )
         return any(re.search(rf"(?m)^\s*(from|import)\b.*\b{module}\b", text) for text in others)
 
     def changed_files(self) -> dict[str, bytes]:
@@ -78,7 +90,7 @@ class Project:
         return {file: content for file, content in changed if content}
 
     def diff(self) -> bytes:
-        """Without notebooks, since a diff of their JSON would not survive a save."""
+        """Return a unified diff. It omits notebooks, whose JSON changes whenever they are saved."""
         return b"".join(
             source.diff(os.path.relpath(file))
             for file, source in sorted(self._sources.items())

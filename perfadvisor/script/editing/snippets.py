@@ -22,31 +22,38 @@ class _Rewriter(cst.CSTTransformer):
 
 
 @functools.lru_cache(maxsize=256)
-def _own_names(code: str) -> tuple[cst.Module, dict[str, set[cst.CSTNode]]]:
-    """The names that the code brings into its scope, each with the nodes that spell it."""
+def _defined_names(code: str) -> tuple[cst.Module, dict[str, set[cst.CSTNode]]]:
+    """Parse the code. Return it with the names that it defines, and the nodes that spell each."""
     wrapper = metadata.MetadataWrapper(cst.parse_module(code), unsafe_skip_copy=True)
     scope = wrapper.resolve(metadata.ScopeProvider)[wrapper.module]
     assert scope is not None
-    found: dict[str, set[cst.CSTNode]] = {}
-    for each in scope.assignments:
-        # What is read before it is bound, as in `x = f(x)`, is a variable of the script's.
-        is_new = all(access.referents for access in scope.accesses[each.name])
-        if type(each) is metadata.Assignment and is_new:
-            spelt = {getattr(each.node, "name", each.node), *(a.node for a in each.references)}
-            found.setdefault(each.name, set()).update(spelt)
-    return wrapper.module, found
+    nodes_by_name: dict[str, set[cst.CSTNode]] = {}
+    for binding in scope.assignments:
+        # A name that is read before it is bound, as in `x = f(x)`, belongs to the script.
+        is_new = all(access.referents for access in scope.accesses[binding.name])
+        if type(binding) is metadata.Assignment and is_new:
+            nodes = {
+                getattr(binding.node, "name", binding.node),
+                *(a.node for a in binding.references),
+            }
+            nodes_by_name.setdefault(binding.name, set()).update(nodes)
+    return wrapper.module, nodes_by_name
 
 
 def fitted(code: str, syntax: Syntax, at: cst.CSTNode, holes: Mapping[str, str]) -> str:
-    """With each `{hole}` filled in, and with other names where the script uses its own."""
+    """Fill in each `{hole}`, and rename the code's variables that clash with the script's."""
     for hole in holes:
         code = code.replace(f"{{{hole}}}", f"__{hole}__")
-    module, own = _own_names(code)
+    module, defined = _defined_names(code)
     renamed: dict[cst.CSTNode, cst.CSTNode] = {}
-    for name, nodes in own.items():
+    for name, nodes in defined.items():
         if name.strip("_") not in holes and not syntax.is_free(name, at):
-            others = (f"{name}_{number}" for number in itertools.count(2))
-            free = next(each for each in others if syntax.is_free(each, at) and each not in code)
+            candidates = (f"{name}_{number}" for number in itertools.count(2))
+            free = next(
+                candidate
+                for candidate in candidates
+                if syntax.is_free(candidate, at) and candidate not in code
+            )
             renamed |= dict.fromkeys(nodes, cst.Name(free))
     code = module.visit(_Rewriter(renamed.get)).code
     for hole, text in holes.items():
@@ -55,7 +62,7 @@ def fitted(code: str, syntax: Syntax, at: cst.CSTNode, holes: Mapping[str, str])
 
 
 def statements(code: str, step: str, is_top_level: bool) -> list[Statement]:
-    """Each level of indentation in `code` becomes `step`."""
+    """Parse the code into statements, with `step` as each level of indentation."""
 
     def lay_out(_: cst.CSTNode, node: cst.CSTNode) -> cst.CSTNode:
         if isinstance(node, cst.IndentedBlock):
@@ -65,7 +72,7 @@ def statements(code: str, step: str, is_top_level: bool) -> list[Statement]:
     module = cst.parse_module(code if is_top_level else code.replace("\n\n\n", "\n\n"))
     module = module.visit(_Rewriter(lay_out))
     return [
-        *(each.with_changes(leading_lines=module.header) for each in module.body[:1]),
+        *(first.with_changes(leading_lines=module.header) for first in module.body[:1]),
         *module.body[1:],
     ]
 

@@ -1,4 +1,4 @@
-"""Small changes to a Python file that leave the rest of it, byte for byte, as it was."""
+"""Makes small changes to a Python file, and leaves the rest of it the same byte for byte."""
 
 import difflib
 import io
@@ -19,20 +19,20 @@ from perfadvisor.script.editing.syntax import Syntax, code_of, split_lines
 @dataclass
 class _CallChange:
     keywords: dict[str, cst.BaseExpression] = field(default_factory=dict)
-    #: Entries for the dictionary that it unpacks, before and after the dictionary's own.
+    #: Entries to put before and after those of the dictionary that the call unpacks.
     defaults: dict[str, cst.BaseExpression] = field(default_factory=dict)
     overrides: dict[str, cst.BaseExpression] = field(default_factory=dict)
     casts_to_float: bool = False
-    #: The variable that takes its result, in a statement of its own.
+    #: If set, the call moves into a statement of its own, which assigns it to this variable.
     moved_to: str = ""
 
 
 @dataclass
 class _StatementChange:
-    #: By their code, so that the same code goes in once.
+    #: New statements are keyed by their code, so that the same code is inserted only once.
     before: dict[str, list[Statement]] = field(default_factory=dict)
     after: dict[str, list[Statement]] = field(default_factory=dict)
-    #: The comments above the statement are about what goes before it too.
+    #: Whether the comments above the statement also describe the code inserted before it.
     shares_comments: bool = False
     context: cst.BaseExpression | None = None
     #: If set, only this call goes into the context, ahead of the statement.
@@ -41,10 +41,10 @@ class _StatementChange:
 
 def _is_import(statement: cst.CSTNode) -> bool:
     lines = statement.body if isinstance(statement, cst.SimpleStatementLine) else ()
-    return any(isinstance(each, cst.Import | cst.ImportFrom) for each in lines)
+    return any(isinstance(line, cst.Import | cst.ImportFrom) for line in lines)
 
 
-def _is_torchs(statement: cst.CSTNode) -> bool:
+def _imports_torch(statement: cst.CSTNode) -> bool:
     code = code_of(statement.with_changes(leading_lines=[]))
     return code.split()[1].partition(".")[0].rstrip(",") == "torch"
 
@@ -67,7 +67,7 @@ class Source:
         self.calls[call].keywords[name] = cst.parse_expression(code)
 
     def add_entry(self, call: cst.Call, name: str, code: str, overrides: bool) -> None:
-        """To the last dictionary that the call unpacks."""
+        """Add an entry to the last dictionary that the call unpacks."""
         change = self.calls[call]
         (change.overrides if overrides else change.defaults)[name] = cst.parse_expression(code)
 
@@ -84,7 +84,7 @@ class Source:
         self.statements[statement].context = cst.parse_expression(context)
 
     def move_out(self, call: cst.Call, statement: cst.CSTNode, context: str, name: str) -> None:
-        """Into `with context: name = call`, which comes before all else that is put there."""
+        """Move the call into `with context: name = call`, ahead of all other inserted code."""
         self.wrap(statement, context)
         self.calls[call].moved_to = name
         self.statements[statement].moved_call = call
@@ -101,19 +101,23 @@ class Source:
         return [list(block) for is_import, block in groups if is_import]
 
     def last_import(self) -> Statement | None:
-        """The end of the imports that bring in torch, or else of the first ones."""
+        """Return the last statement of the import block with torch, or else of the first block."""
         blocks = self._import_blocks()
-        lines = [self.syntax.line(each.node) for each in self._torch_imports(self.syntax.module)]
-        own = [b for b in blocks if lines and self.syntax.line(b[-1]) >= min(lines)]
-        own = own or [block for block in blocks if any(map(_is_torchs, block))] or blocks
-        return own[0][-1] if own else None
+        lines = [
+            self.syntax.line(binding.node) for binding in self._torch_imports(self.syntax.module)
+        ]
+        preferred = [b for b in blocks if lines and self.syntax.line(b[-1]) >= min(lines)]
+        preferred = (
+            preferred or [block for block in blocks if any(map(_imports_torch, block))] or blocks
+        )
+        return preferred[0][-1] if preferred else None
 
     def _torch_imports(self, at: cst.CSTNode) -> list[metadata.Assignment]:
         bindings = self.syntax.bindings("torch", at)
-        return [each for each in bindings if isinstance(each, metadata.ImportAssignment)]
+        return [binding for binding in bindings if isinstance(binding, metadata.ImportAssignment)]
 
     def provide_torch(self, code: str, at: cst.CSTNode) -> bool:
-        """Imports torch if `code` needs it at that node. False if that cannot be done."""
+        """Import torch if `code` needs it at that node. Return False if that cannot be done."""
         syntax = self.syntax
         if not snippets.uses_torch(cst.parse_module(code)):
             return True
@@ -123,7 +127,10 @@ class Source:
         if any(e.scope is not syntax.scope(at) or syntax.line(e.node) <= line for e in imports):
             return True
         blocks = [block for block in self._import_blocks() if syntax.line(block[0]) <= line]
-        if first := next((each for block in blocks for each in block if _is_torchs(each)), None):
+        if first := next(
+            (statement for block in blocks for statement in block if _imports_torch(statement)),
+            None,
+        ):
             self.insert_before(first, "import torch")
             self.statements[first].shares_comments = True
         elif blocks:
@@ -133,11 +140,11 @@ class Source:
     # The result
 
     def changed(self) -> bytes | None:
-        """The new content of the file, or None if it is the same."""
+        """Return the new content of the file, or None if it is unchanged."""
         syntax = self.syntax
         if not (self.replacements or self.calls or self.statements):
             return None
-        text = _with_own_lines(syntax, syntax.module.visit(_Applier(self)).code)
+        text = _restore_unedited_lines(syntax, syntax.module.visit(_Applier(self)).code)
         if text == syntax.text:
             return None
         if syntax.cells is not None:
@@ -146,16 +153,20 @@ class Source:
 
     def diff(self, name: str) -> bytes:
         raw = self.syntax.raw
-        before, after = (io.BytesIO(each).readlines() for each in (raw, self.changed() or raw))
+        before, after = (
+            io.BytesIO(content).readlines() for content in (raw, self.changed() or raw)
+        )
         # `patch` needs a tab after a name with spaces.
-        old, new = (os.fsencode(f"{side}/{name}") + b"\t" * (" " in name) for side in "ab")
+        old, new = (
+            os.fsencode(f"{prefix}/{name}") + (b"\t" if " " in name else b"") for prefix in "ab"
+        )
         lines = difflib.diff_bytes(difflib.unified_diff, before, after, old, new)
-        unended = b"\n\\ No newline at end of file\n"
-        return b"".join(line if line.endswith(b"\n") else line + unended for line in lines)
+        no_newline = b"\n\\ No newline at end of file\n"
+        return b"".join(line if line.endswith(b"\n") else line + no_newline for line in lines)
 
 
-def _with_own_lines(syntax: Syntax, edited: str) -> str:
-    """LibCST drops a few rare kinds of whitespace, so lines without an edit come from the file."""
+def _restore_unedited_lines(syntax: Syntax, edited: str) -> str:
+    """Take the unedited lines from the file, since LibCST drops a few rare kinds of whitespace."""
     printed, lines = split_lines(syntax.printed), split_lines(edited)
     if printed != syntax.lines and len(printed) == len(syntax.lines):
         for old, new, count in difflib.SequenceMatcher(None, printed, lines).get_matching_blocks():
@@ -171,7 +182,7 @@ class _Applier(cst.CSTTransformer):
     def __init__(self, source: Source) -> None:
         self._source, self._syntax = source, source.syntax
         changed = [*source.replacements, *source.calls, *source.statements]
-        self._to_visit = {each for node in changed for each in self._syntax.ancestors(node)}
+        self._to_visit = {ancestor for node in changed for ancestor in self._syntax.ancestors(node)}
         self._moved: dict[cst.CSTNode, cst.Assign] = {}
 
     def on_visit(self, node: cst.CSTNode) -> bool:
@@ -189,12 +200,13 @@ class _Applier(cst.CSTTransformer):
     def _call(self, original: cst.Call, call: cst.Call) -> cst.BaseExpression:
         change = self._source.calls[original]
         if change.defaults or change.overrides:
-            last = [each for each in call.args if each.star == "**"][-1]
+            last = [argument for argument in call.args if argument.star == "**"][-1]
             merged = arguments.with_entries(last.value, change.defaults, change.overrides)
-            given = [
-                each.with_changes(value=merged) if each is last else each for each in call.args
+            new_arguments = [
+                argument.with_changes(value=merged) if argument is last else argument
+                for argument in call.args
             ]
-            call = call.with_changes(args=given)
+            call = call.with_changes(args=new_arguments)
         call = arguments.with_keywords(call, change.keywords)
         if change.casts_to_float:
             call = cst.Call(cst.Attribute(call, cst.Name("float")))
@@ -206,8 +218,8 @@ class _Applier(cst.CSTTransformer):
     def _statements(self, original: Statement, statement: Statement) -> list[Statement]:
         change, above = self._source.statements[original], list(statement.leading_lines)
         statement = statement.with_changes(leading_lines=[])
-        before = [each for block in change.before.values() for each in block]
-        after = [each for block in change.after.values() for each in block]
+        before = [inserted for block in change.before.values() for inserted in block]
+        after = [inserted for block in change.after.values() for inserted in block]
         if change.context:
             moved = change.moved_call and cst.SimpleStatementLine([self._moved[change.moved_call]])
             block = cst.IndentedBlock(
@@ -218,27 +230,29 @@ class _Applier(cst.CSTTransformer):
         if not before:
             return self._spaced(original, [statement.with_changes(leading_lines=above), *after])
         # New code belongs to the cell of the statement that it is for.
-        marks = (n for n, e in enumerate(above, 1) if notebook_copy.CELL_MARK in code_of(e))
+        marks = (n for n, line in enumerate(above, 1) if notebook_copy.CELL_MARK in code_of(line))
         count = len(above) if change.shares_comments else max(marks, default=0)
         first = before[0].with_changes(leading_lines=[*above[:count], *before[0].leading_lines])
         statement = statement.with_changes(leading_lines=above[count:])
         return self._spaced(original, [first, *before[1:], statement, *after])
 
     def _spaced(self, original: Statement, statements: list[Statement]) -> list[Statement]:
-        """With the usual blank lines around a new definition, and after the imports."""
+        """Add the usual blank lines around a new definition, and after the imports."""
         block: Any = self._syntax.parent(original)
         gap = [BLANK_LINE] * (2 if block is self._syntax.module else 1)
         earlier = block.body[: block.body.index(original)][-1:]
         spaced = []
-        for previous, each in zip([*(earlier or [None]), *statements], statements, strict=False):
-            lines, is_first = list(each.leading_lines), each is statements[0]
+        for previous, statement in zip(
+            [*(earlier or [None]), *statements], statements, strict=False
+        ):
+            lines, is_first = list(statement.leading_lines), statement is statements[0]
             starts_a_cell = any(notebook_copy.CELL_MARK in code_of(line) for line in lines)
             comments = list(itertools.dropwhile(lambda line: not line.comment, lines))
             if previous is None or starts_a_cell:
                 pass
-            elif _is_definition(each) or (_is_definition(previous) and not is_first):
+            elif _is_definition(statement) or (_is_definition(previous) and not is_first):
                 lines = [*gap, *comments]
-            elif not is_first and _is_import(previous) and not _is_import(each):
+            elif not is_first and _is_import(previous) and not _is_import(statement):
                 lines = [BLANK_LINE, *comments]
-            spaced.append(each.with_changes(leading_lines=lines))
+            spaced.append(statement.with_changes(leading_lines=lines))
         return spaced

@@ -26,12 +26,12 @@ def code_of(node: cst.CSTNode) -> str:
 
 
 def split_lines(text: str) -> list[str]:
-    """As Python does, which takes no form feed for a line's end."""
+    """Split lines as Python's parser does. Unlike `str.splitlines`, it ignores form feeds."""
     return re.findall(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+", text)
 
 
 def last_name(value: cst.CSTNode) -> str:
-    """`workers`, for `workers`, `args.workers` or `config["workers"]`."""
+    """Return `workers` for each of `workers`, `args.workers` and `config["workers"]`."""
     match value:
         case cst.Name(value=name) | cst.Attribute(attr=cst.Name(value=name)):
             return name
@@ -45,11 +45,11 @@ def called_name(call: cst.Call) -> str:
 
 
 def keyword_of(call: cst.Call, name: str) -> cst.Arg | None:
-    return next((each for each in call.args if each.keyword and each.keyword.value == name), None)
+    return next((arg for arg in call.args if arg.keyword and arg.keyword.value == name), None)
 
 
 def positional(call: cst.Call) -> list[cst.Arg]:
-    return [each for each in call.args if not each.keyword and each.star != "**"]
+    return [arg for arg in call.args if not arg.keyword and arg.star != "**"]
 
 
 def is_literal(value: cst.CSTNode) -> bool:
@@ -78,7 +78,7 @@ class _Index(cst.CSTVisitor):
 
 
 class Syntax:
-    """It never changes, so that all plans can share it."""
+    """A parsed file. It never changes, so all plans can share it."""
 
     def __init__(self, path: Path, raw: bytes) -> None:
         self.path, self.raw = path, raw
@@ -97,10 +97,12 @@ class Syntax:
         self.module.visit(index := _Index())
         self._parents, self._by_type = index.parents, index.by_type
         self.lines = split_lines(self.text)
-        #: For each line here, its number when it runs, where no marks stand between the cells.
-        self._numbers = [0]
+        #: Maps each line number here to its number at run time, when there are no cell marks.
+        self._runtime_lines = [0]
         for line in self.lines:
-            self._numbers.append(self._numbers[-1] + (line != f"{notebook_copy.CELL_MARK}\n"))
+            self._runtime_lines.append(
+                self._runtime_lines[-1] + (line != f"{notebook_copy.CELL_MARK}\n")
+            )
 
     @functools.cached_property
     def printed(self) -> str:
@@ -109,59 +111,68 @@ class Syntax:
     # Nodes
 
     def all(self, kind: type[Node], inside: cst.CSTNode | None = None) -> list[Node]:
-        found = (each for each in self._by_type.get(kind, ()) if isinstance(each, kind))
-        return [n for n in found if inside is None or n is inside or inside in self.ancestors(n)]
+        nodes = (node for node in self._by_type.get(kind, ()) if isinstance(node, kind))
+        return [n for n in nodes if inside is None or n is inside or inside in self.ancestors(n)]
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
         return self._parents[node]
 
     def ancestors(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
-        """From the inside out."""
+        """Yield the node's ancestors, innermost first."""
         while node in self._parents:
             yield (node := self._parents[node])
 
     def enclosing(self, node: cst.CSTNode, kind: type[Node]) -> Node | None:
-        return next((each for each in self.ancestors(node) if isinstance(each, kind)), None)
+        return next(
+            (ancestor for ancestor in self.ancestors(node) if isinstance(ancestor, kind)), None
+        )
 
     def start(self, node: cst.CSTNode) -> tuple[int, int]:
         start = self._positions[node].start
-        return self._numbers[start.line], start.column
+        return self._runtime_lines[start.line], start.column
 
     def line(self, node: cst.CSTNode) -> int:
         return self.start(node)[0]
 
     def end_line(self, node: cst.CSTNode) -> int:
-        return self._numbers[self._positions[node].end.line]
+        return self._runtime_lines[self._positions[node].end.line]
 
     def _end_column(self, node: cst.CSTNode) -> int:
-        """Python counts bytes of UTF-8, and LibCST characters."""
+        """Return the end column in UTF-8 bytes, as Python counts it. LibCST counts characters."""
         end = self._positions[node].end
         return len(self.lines[end.line - 1][: end.column].encode())
 
     def call_at(self, site: Site, name: str = "") -> cst.Call | None:
-        """Before Python 3.11 a site has only a line, and `name` tells its calls apart."""
+        """Return the one call at a site, or None if there is none or it is ambiguous.
+
+        Before Python 3.11 a site has only a line, so `name` tells the calls on that line apart.
+        """
         if site.end_column is not None:
-            found = [call for call in self.all(cst.Call) if self.end_line(call) == site.end_line]
-            found = [call for call in found if self._end_column(call) == site.end_column]
+            calls = [call for call in self.all(cst.Call) if self.end_line(call) == site.end_line]
+            calls = [call for call in calls if self._end_column(call) == site.end_column]
         else:
-            found = [call for call in self.all(cst.Call) if self.line(call) == site.line]
-            found = [call for call in found if called_name(call) == name] or found
-        return found[0] if len(found) == 1 else None
+            calls = [call for call in self.all(cst.Call) if self.line(call) == site.line]
+            calls = [call for call in calls if called_name(call) == name] or calls
+        return calls[0] if len(calls) == 1 else None
 
     def statement_at(self, site: Site) -> cst.SimpleStatementLine | None:
         if site.end_column is not None:
             call = self.call_at(site)
             return self.statement_of(call) if call else None
         calls = (call for call in self.all(cst.Call) if self.line(call) == site.line)
-        found = {self.statement_of(call) for call in calls}
-        return found.pop() if len(found) == 1 else None
+        statements = {self.statement_of(call) for call in calls}
+        return statements.pop() if len(statements) == 1 else None
 
     def statement_of(self, node: cst.CSTNode) -> cst.SimpleStatementLine | None:
-        """The simple statement around a node, if it has its lines to itself."""
-        for each in self.ancestors(node):
-            if isinstance(each, cst.SimpleStatementLine):
-                return each if len(each.body) == 1 and isinstance(each.body[0], _SIMPLE) else None
-            if isinstance(each, cst.Lambda | cst.BaseSuite | cst.BaseStatement):
+        """Return the simple statement around a node, unless it shares a line with another."""
+        for ancestor in self.ancestors(node):
+            if isinstance(ancestor, cst.SimpleStatementLine):
+                return (
+                    ancestor
+                    if len(ancestor.body) == 1 and isinstance(ancestor.body[0], _SIMPLE)
+                    else None
+                )
+            if isinstance(ancestor, cst.Lambda | cst.BaseSuite | cst.BaseStatement):
                 break
         return None
 
@@ -178,25 +189,27 @@ class Syntax:
 
     @functools.cached_property
     def _reads(self) -> dict[str, list[metadata.Access]]:
-        found = collections.defaultdict(list)
-        for access in (each for scope in set(self._scopes.values()) for each in scope.accesses):
+        by_name = collections.defaultdict(list)
+        for access in (read for scope in set(self._scopes.values()) for read in scope.accesses):
             if isinstance(access.node, cst.Name):
-                found[access.node.value].append(access)
-        return found
+                by_name[access.node.value].append(access)
+        return by_name
 
     def scope(self, node: cst.CSTNode) -> metadata.Scope:
         return next(self._scopes[n] for n in (node, *self.ancestors(node)) if n in self._scopes)
 
     def bindings(self, name: str, at: cst.CSTNode) -> list[metadata.Assignment]:
-        """All that bind the variable which this name means at that node."""
-        return [each for each in self.scope(at)[name] if isinstance(each, metadata.Assignment)]
+        """Return every assignment to the variable that this name refers to at that node."""
+        return [
+            binding for binding in self.scope(at)[name] if isinstance(binding, metadata.Assignment)
+        ]
 
     def uses(self, binding: metadata.Assignment) -> list[cst.CSTNode]:
         reads = self._reads.get(binding.name, ())
-        return [each.node for each in reads if binding in each.scope[binding.name]]
+        return [read.node for read in reads if binding in read.scope[binding.name]]
 
     def assigned_value(self, binding: metadata.Assignment) -> cst.BaseExpression | None:
-        """For `name = value`, with no other target."""
+        """Return the value if the binding has the form `name = value`, with no other target."""
         parent = self.parent(binding.node)
         if isinstance(parent, cst.AnnAssign):
             return parent.value
@@ -207,14 +220,14 @@ class Syntax:
         return list(filter(None, map(self.assigned_value, self.bindings(name.value, name))))
 
     def is_free(self, name: str, at: cst.CSTNode) -> bool:
-        """Whether binding it at that node would hide or overwrite nothing."""
+        """Whether the name can be bound at that node without hiding or overwriting anything."""
         # A name that is read and never bound may come from `import *`.
-        is_unbound = any(not each.scope[name] for each in self._reads.get(name, ()))
+        is_unbound = any(not read.scope[name] for read in self._reads.get(name, ()))
         return name not in self.scope(at) and not is_unbound
 
     def full_names(self, node: cst.CSTNode) -> set[str]:
-        """`torch.backends.cudnn.benchmark` for `cudnn.benchmark`, by the file's imports."""
-        return {each.name for each in self.scope(node).get_qualified_names_for(node)}
+        """Resolve a name, such as `cudnn.benchmark`, to its full names by the file's imports."""
+        return {qualified.name for qualified in self.scope(node).get_qualified_names_for(node)}
 
 
 @functools.lru_cache(maxsize=64)
@@ -226,9 +239,9 @@ def _parse(path: Path, raw: bytes) -> Syntax | None:
 
 
 def read_syntax(path: Path) -> Syntax | None:
-    """None for a file that cannot be edited. Parsing is slow, so each content is parsed once."""
-    most = notebook.MAX_BYTES if path.suffix == notebook.SUFFIX else MAX_SOURCE_BYTES
+    """Parse a file, or return None if it cannot be edited. Parsing is slow, so it is cached."""
+    max_bytes = notebook.MAX_BYTES if path.suffix == notebook.SUFFIX else MAX_SOURCE_BYTES
     try:
-        return _parse(path, path.read_bytes()) if path.stat().st_size <= most else None
+        return _parse(path, path.read_bytes()) if path.stat().st_size <= max_bytes else None
     except OSError:
         return None

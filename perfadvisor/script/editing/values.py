@@ -20,23 +20,24 @@ from perfadvisor.script.editing.syntax import (
 
 
 def is_fixed(value: cst.CSTNode) -> bool:
-    """Whether replacing it takes no choice away from whoever runs the script."""
-    # A word on the command line that turns something on still does so once that is always on.
+    """Whether the value can be replaced without taking a choice away from the script's user."""
+    # `"--flag" in sys.argv` counts too: the flag still gives its effect once that is always on.
     is_switch = re.fullmatch(r"""["'][^"']*["'] in sys\.argv""", code_of(value))
     return is_literal(value) or bool(is_switch)
 
 
 @dataclass
 class Origin:
-    """As far back as a value could be followed."""
+    """The earliest place to which a value could be traced."""
 
     syntax: Syntax
     value: cst.BaseExpression
-    #: The names that it goes by on its way, any of which may be an option of the script's.
+    #: The names that the value passes through. Any of them may be an option of the script.
     names: list[str] = field(default_factory=list)
-    #: Something else reads it on its way, and would change with it.
+    #: Whether other code reads the value too, and would be affected by a change.
     is_shared: bool = False
-    #: For a default that other calls rely on too: the observed call, and the keyword to add there.
+    #: If the value is a default that other calls rely on: the observed call, and the keyword to add
+    #: to it.
     override: tuple[Syntax, cst.Call, str] | None = None
 
     @property
@@ -45,20 +46,20 @@ class Origin:
 
 
 def _role(syntax: Syntax, use: cst.CSTNode) -> object:
-    """Uses have the same role if they are the same argument of the same function."""
+    """Return a key that is equal for uses that are the same argument of the same function."""
     argument = syntax.parent(use)
     if not (
         isinstance(argument, cst.Arg) and isinstance(call := syntax.parent(argument), cst.Call)
     ):
         return use
-    place = (
+    position = (
         argument.keyword.value if argument.keyword else argument.star or call.args.index(argument)
     )
-    return called_name(call), place
+    return called_name(call), position
 
 
 def entries(syntax: Syntax, value: cst.BaseExpression) -> dict[str, cst.BaseExpression] | None:
-    """Of a dictionary that is written out, and only ever unpacked. None for any other value."""
+    """Return the entries of a literal dictionary that is only ever unpacked, or else None."""
     if isinstance(value, cst.Name):
         bindings = syntax.bindings(value.value, value)
         if len(bindings) != 1 or not (assigned := syntax.assigned_value(bindings[0])):
@@ -68,11 +69,14 @@ def entries(syntax: Syntax, value: cst.BaseExpression) -> dict[str, cst.BaseExpr
         value = assigned
     pairs: list[tuple[str, cst.BaseExpression]]
     if isinstance(value, cst.Dict):
-        keys = (getattr(each, "key", None) for each in value.elements)
+        keys = (getattr(element, "key", None) for element in value.elements)
         names = [key.raw_value if isinstance(key, cst.SimpleString) else "" for key in keys]
-        pairs = [(name, each.value) for name, each in zip(names, value.elements, strict=True)]
+        pairs = [(name, element.value) for name, element in zip(names, value.elements, strict=True)]
     elif isinstance(value, cst.Call) and code_of(value.func) == "dict":
-        pairs = [(each.keyword.value if each.keyword else "", each.value) for each in value.args]
+        pairs = [
+            (argument.keyword.value if argument.keyword else "", argument.value)
+            for argument in value.args
+        ]
     else:
         return None
     return dict(pairs) if all(name for name, _ in pairs) else None
@@ -85,6 +89,7 @@ def _owner(syntax: Syntax, function: cst.FunctionDef) -> cst.ClassDef | None:
 
 
 def _callers_name(syntax: Syntax, function: cst.FunctionDef) -> str:
+    """Return the name by which the function is called, which for `__init__` is its class's."""
     owner = _owner(syntax, function)
     return (owner if owner and function.name.value == "__init__" else function).name.value
 
@@ -92,8 +97,8 @@ def _callers_name(syntax: Syntax, function: cst.FunctionDef) -> str:
 def _argument(
     syntax: Syntax, function: cst.FunctionDef, parameter: cst.Param, call: cst.Call
 ) -> cst.BaseExpression | None:
-    """What the call passes for the parameter, or its default. None if that cannot be told."""
-    decorators = {code_of(each.decorator) for each in function.decorators}
+    """Return what the call passes for the parameter, or its default, or None if that is unknown."""
+    decorators = {code_of(decorator.decorator) for decorator in function.decorators}
     declared = function.params
     if decorators - {"staticmethod", "classmethod"} or parameter.star:
         return None  # a decorator may pass anything
@@ -103,12 +108,12 @@ def _argument(
     if (owner := _owner(syntax, function)) and "staticmethod" not in decorators:
         is_on_class = code_of(call.func) == f"{owner.name.value}.{function.name.value}"
         ordered = ordered if is_on_class and not decorators else ordered[1:]
-    for each, argument in zip(ordered, positional(call), strict=False):
+    for declared_parameter, argument in zip(ordered, positional(call), strict=False):
         if argument.star:
             return None
-        if each is parameter:
+        if declared_parameter is parameter:
             return argument.value
-    return None if any(each.star == "**" for each in call.args) else parameter.default
+    return None if any(other.star == "**" for other in call.args) else parameter.default
 
 
 @dataclass
@@ -120,37 +125,38 @@ class ValueTracer:
     is_imported: Callable[[Syntax, str], bool]
 
     def origin(self, syntax: Syntax, value: cst.BaseExpression) -> Origin:
-        found, visited = Origin(syntax, value), set()
+        origin, visited = Origin(syntax, value), set()
         roles: set[object] = set()
-        while not is_literal(found.value) and found.value not in visited:
-            visited.add(found.value)
-            found.names += filter(None, [last_name(found.value)])
-            roles.add(_role(found.syntax, found.value))
-            if not self._step(found, roles):
+        while not is_literal(origin.value) and origin.value not in visited:
+            visited.add(origin.value)
+            origin.names += filter(None, [last_name(origin.value)])
+            roles.add(_role(origin.syntax, origin.value))
+            if not self._step(origin, roles):
                 break
-        return found
+        return origin
 
-    def _step(self, found: Origin, roles: set[object]) -> bool:
-        syntax, name = found.syntax, found.value
+    def _step(self, origin: Origin, roles: set[object]) -> bool:
+        """Move `origin` back by one assignment or call. Return whether that was possible."""
+        syntax, name = origin.syntax, origin.value
         if (
             not isinstance(name, cst.Name)
             or len(bindings := syntax.bindings(name.value, name)) != 1
         ):
             return False
         [binding] = bindings
-        found.is_shared |= any(_role(syntax, use) not in roles for use in syntax.uses(binding))
+        origin.is_shared |= any(_role(syntax, use) not in roles for use in syntax.uses(binding))
         if isinstance(binding.node, cst.Param):
-            return self._step_to_caller(found, binding.node)
+            return self._step_to_caller(origin, binding.node)
         if isinstance(binding.scope, metadata.GlobalScope):
-            found.is_shared |= self.is_imported(syntax, name.value)
-        found.is_shared |= isinstance(binding.scope, metadata.ClassScope)
+            origin.is_shared |= self.is_imported(syntax, name.value)
+        origin.is_shared |= isinstance(binding.scope, metadata.ClassScope)
         if (value := syntax.assigned_value(binding)) is None:
             return False
-        found.value = value
+        origin.value = value
         return True
 
-    def _step_to_caller(self, found: Origin, parameter: cst.Param) -> bool:
-        syntax = found.syntax
+    def _step_to_caller(self, origin: Origin, parameter: cst.Param) -> bool:
+        syntax = origin.syntax
         function = syntax.parent(syntax.parent(parameter))
         if not isinstance(function, cst.FunctionDef):
             return False
@@ -160,15 +166,15 @@ class ValueTracer:
         if (value := _argument(syntax, function, parameter, caller[1])) is None:
             return False
         if value is not parameter.default:
-            found.syntax = caller[0]
+            origin.syntax = caller[0]
         else:
-            mentions = [each for each in syntax.all(cst.Name) if each.value == name]
-            # Its definition, and the observed call.
+            mentions = [node for node in syntax.all(cst.Name) if node.value == name]
+            # Two mentions are expected: the definition and the observed call.
             if caller[0] is not syntax or len(mentions) > 2 or self.is_imported(syntax, name):
-                found.override = (*caller, parameter.name.value)
-                found.is_shared |= not is_literal(value)
-                found.is_shared |= parameter in function.params.posonly_params
-        found.value = value
+                origin.override = (*caller, parameter.name.value)
+                origin.is_shared |= not is_literal(value)
+                origin.is_shared |= parameter in function.params.posonly_params
+        origin.value = value
         return True
 
     def _caller(

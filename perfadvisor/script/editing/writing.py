@@ -27,16 +27,16 @@ def _write_copy(original: Path, content: bytes, patch_file: Path, warnings: list
 
 
 def _diff_path(patch_file: Path, diff: bytes) -> Path:
-    """A name that the user did not give must not be that of another file."""
+    """Return where to write the diff. A name that we derive never overwrites another file."""
     if patch_file.suffix != notebook.SUFFIX:
         return patch_file
     suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-    paths = (patch_file.with_name(f"{patch_file.stem}{each}.patch") for each in suffixes)
+    paths = (patch_file.with_name(f"{patch_file.stem}{suffix}.patch") for suffix in suffixes)
     return next(p for p in paths if not p.exists() or (p.is_file() and p.read_bytes() == diff))
 
 
 def write_edits(plan: EditPlan, patch_file: Path, warnings: list[str]) -> Patch | None:
-    """None if the plan changes no file."""
+    """Write the patch and the notebook's copy. Return None if the plan changes no file."""
     original, copy = notebook_of(plan.command), None
     if original and (content := plan.editor.changed_files().get(str(original.resolve()))):
         copy = str(_write_copy(original, content, patch_file, warnings))
@@ -47,7 +47,7 @@ def write_edits(plan: EditPlan, patch_file: Path, warnings: list[str]) -> Patch 
 
 
 def on_the_copy(command: Sequence[str], patch: Patch | None) -> list[str]:
-    """The command, with the edited copy in the place of its notebook."""
+    """Return the command with its notebook replaced by the edited copy."""
     words = list(command)
     if patch and patch.notebook:
         words[list(map(Path, words)).index(notebook_of(command) or Path())] = patch.notebook

@@ -1,4 +1,4 @@
-"""python __main__.py PLAN.json COMMAND..."""
+"""Runs a command in a sandbox: python __main__.py PLAN.json COMMAND..."""
 
 import importlib
 import sys

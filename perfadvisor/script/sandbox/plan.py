@@ -1,4 +1,4 @@
-"""What a sandbox is told."""
+"""The settings that the coordinator passes to a sandbox."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 PLAN_FILE = "sandbox.json"
-#: Left in a worker's folder if what it writes is held in memory; and then set for the script.
+#: If a worker's writes are held in memory, this file is left in its folder, and this variable is
+#: set for the script.
 IN_MEMORY_FILE, IN_MEMORY_VARIABLE = "writes-to-memory", "PERFADVISOR_WRITES_TO_MEMORY"
 
 
 class SandboxPlan(NamedTuple):
     method: str
     scratch: str
-    #: Files that the command is to find changed: for each, where its new content is.
+    #: Maps each file that the command should see changed to the file that has its new content.
     replacements: dict[str, str]
     closes_network: bool
-    #: The most that it may write, if the scratch space cannot hold a layer.
+    #: How much the command may write when the scratch disk cannot hold an overlay.
     memory_bytes: int
 
     @classmethod
