@@ -1,4 +1,4 @@
-"""Writes the generated parts of the docs from the code: python docs/generate.py"""
+"""Regenerates the tables in the docs that come from the code. Run: python docs/generate.py"""
 
 import dataclasses
 import importlib
@@ -12,8 +12,9 @@ import typer.main
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from perfadvisor import toolkit
 from perfadvisor.cli import app
-from perfadvisor.results.base import Result
+from perfadvisor.results.base import Result, Verdict
 from perfadvisor.results.store import KINDS
 from perfadvisor.workload.config import OTHER_NAMES, Config
 
@@ -37,12 +38,16 @@ def optimizations() -> str:
     plugins = [importlib.import_module(entry.module).perfadvisor_describe() for entry in entries]
     rows = []
     for plugin in sorted(plugins, key=lambda plugin: plugin.order):
-        rivals = [
+        conflicts = [
             c.name for c in plugins if c.name in plugin.conflicts or plugin.name in c.conflicts
         ]
-        notes = {"Also": plugin.aliases, "Requires": plugin.requires, "Rivals": sorted(rivals)}
+        notes = {
+            "Aliases": plugin.aliases,
+            "Requires": plugin.requires,
+            "Conflicts": sorted(conflicts),
+        }
         more = "".join(f". {title}: {code(*names)}" for title, names in notes.items() if names)
-        changes, hosts = plugin.changes.replace("_", " "), ", ".join(plugin.default_for)
+        changes, hosts = code(plugin.changes), ", ".join(plugin.default_for)
         rows.append([code(plugin.name), plugin.summary + more, changes, plugin.hurts, hosts])
     return table(["name", "what it does", "changes", "when it hurts", "default for"], rows)
 
@@ -59,7 +64,9 @@ def commands() -> str:
                 spelt = code(*(f"{flag} {each.metavar or ''}".strip() for flag in each.opts))
                 flags.setdefault((spelt, each.help), []).append(name)
     by_flag = [[flag, said, ", ".join(names)] for (flag, said), names in sorted(flags.items())]
-    return table(["command", "does"], rows) + "\n" + table(["flag", "meaning", "of"], by_flag)
+    return (
+        table(["command", "purpose"], rows) + "\n" + table(["flag", "meaning", "commands"], by_flag)
+    )
 
 
 def settings() -> str:
@@ -72,10 +79,25 @@ def settings() -> str:
     return table(["key", "default", "meaning"], rows)
 
 
+def helpers() -> str:
+    rows = []
+    for name in toolkit.__all__:
+        helper = getattr(toolkit, name)
+        if helper.__module__.startswith("perfadvisor"):
+            arguments = ", ".join(inspect.signature(helper).parameters)
+            summary = (inspect.getdoc(helper) or "").partition("\n")[0]
+            rows.append([code(f"{name}({arguments})"), summary])
+        else:  # an alias of something private in torch, whose docstring may change
+            rows.append([code(name), f"torch's {code(helper.__name__)}."])
+    return table(["name", "description"], rows)
+
+
 def _type(kind: object, seen: list[type[BaseModel]]) -> str:
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Annotated:
         return _type(parts[0], seen)
+    if kind == Verdict:
+        return "[verdict](#json)"
     if origin is typing.Literal:
         return " or ".join(f'`"{part}"`' for part in parts)
     if origin is tuple and len(set(parts)) == 2:
@@ -96,11 +118,14 @@ def _type(kind: object, seen: list[type[BaseModel]]) -> str:
 def results() -> str:
     seen: list[type[BaseModel]] = [Result, *KINDS.values()]
     parts = []
-    for model in seen:  # grows as it goes
+    for model in seen:  # _type appends the nested types that it meets
         own = [each for each in model.__mro__ if each.__module__.startswith("perfadvisor")]
         parent = next((each for each in own[1:] if issubclass(each, Result)), None)
         source = "".join(map(inspect.getsource, own))
-        comments = {key: said for said, key in re.findall(r"#: (.*)\n +(\w+):", source)}
+        comments = {
+            key: " ".join(comment.replace("#:", "").split())
+            for comment, key in re.findall(r"((?: +#: .*\n)+) +(\w+):", source)
+        }
         hints = typing.get_type_hints(model) if dataclasses.is_dataclass(model) else {}
         fields = {name: FieldInfo(annotation=hint) for name, hint in hints.items()}
         rows = [
@@ -109,15 +134,17 @@ def results() -> str:
             if not parent or name not in parent.model_fields or name == "kind"
         ]
         about = [inspect.cleandoc(model.__doc__)] if vars(model).get("__doc__") else []
-        about += [f"It has the keys of {_type(parent, seen)} too."] if parent else []
+        about += [f"It also has the keys of {_type(parent, seen)}."] if parent else []
         parts += [f"### {model.__name__}\n", *(f"{line}\n" for line in about)]
         parts.append(table(["key", "type", "note"], rows))
     return "\n".join(parts)
 
 
 def pages() -> dict[Path, str]:
-    """Each page as it should be."""
-    writers = {each.__name__: each for each in (optimizations, commands, settings, results)}
+    """Returns the content of each page with its tables regenerated."""
+    writers = {
+        each.__name__: each for each in (optimizations, commands, settings, helpers, results)
+    }
     return {
         path: _PART.sub(lambda found: found[1] + writers[found[2]]() + found[3], path.read_text())
         for path in DOCS.glob("*.md")

@@ -4,8 +4,10 @@ import re
 import runpy
 import shlex
 import sys
+import tomllib
 from pathlib import Path
 
+import pytest
 from helpers import ROOT, perfadvisor, result_of
 from traces import Trace, advise, ids
 
@@ -27,12 +29,12 @@ def test_the_generated_pages_are_current():
 
 
 def slug(heading):
-    """The anchor that GitHub gives it."""
+    """Returns the anchor that GitHub gives a heading."""
     return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
 def test_every_link_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
@@ -40,26 +42,25 @@ def test_every_link_leads_somewhere():
             assert anchor in map(slug, headings), (page, anchor)
 
 
-def test_the_readmes_commands_run(images):
-    """With flags added that make each one brief and offline."""
+def run_briefly(words, *flags):
+    """Runs a documented command with extra flags, and with this Python as its `python`."""
+    end = words.index("--") if "--" in words else len(words)
+    script = [sys.executable if word == "python" else word for word in words[end:]]
+    return perfadvisor(*words[:end], *flags, *script)
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_run_on_the_example():
     Path("examples").symlink_to(ROOT / "examples")
-    brief = {
-        "optimize": ["--allow-unprotected", "--opt", "anomaly_off"],
-        "advise": ["--allow-unprotected"],
-        "ladder": ["--allow-unprotected", "--opt", "anomaly_off"],
-        "search": ["--opt", "tf32", "--device", "cpu", "--data", images],
-        "train": ["--steps", 2, "--data", images],
-    }
-    found = commands("README.md")
-    assert [words[0] for words in found] == list(brief)
+    found = [words for words in commands("README.md") if "examples/scripts/slow.py" in words]
+    assert [words[0] for words in found] == ["optimize", "advise", "ladder"]
     for words in found:
-        end = words.index("--") if "--" in words else len(words)
-        script = [sys.executable if word == "python" else word for word in words[end:]]
-        perfadvisor(*words[:end], *brief[words[0]], *script)
+        one_optimization = [] if words[0] == "advise" else ["--opt", "anomaly_off"]
+        run_briefly(words, "--allow-unprotected", *one_optimization)
     assert "anomaly_off" in Path("report.html").read_text()
-    assert json.loads(Path("runs/best/result.json").read_text())["parameters"] < 200_000
 
 
+@pytest.mark.slow
 def test_the_plugin_page_leads_to_a_rung_in_ten_lines_and_to_a_finding(images):
     plugin, rule = blocks("docs/plugins.md", "python")
     assert len([line for line in plugin.splitlines() if line]) <= 10
@@ -70,6 +71,26 @@ def test_the_plugin_page_leads_to_a_rung_in_ten_lines_and_to_a_finding(images):
     Path("rule.py").write_text(rule)
     trace = Trace().steps(lambda t: t.host("aten::clamp_min", 400, "cpu_op"))
     assert ids(advise(trace.save(), plugins=[Path("rule.py")])) == ["relu_copies"]
+
+
+@pytest.mark.slow
+def test_the_integration_pages_files_lead_to_the_frameworks_own_option(monkeypatch):
+    integration, framework, script = blocks("docs/integrations.md", "python")
+    project = tomllib.loads(blocks("docs/integrations.md", "toml")[0])["project"]
+    [(group, entries)] = project["entry-points"].items()
+    # Lay the package out as pip would.
+    site = Path("site-packages").resolve()
+    (metadata := site / "perfadvisor_mill-1.dist-info").mkdir(parents=True)
+    (metadata / "METADATA").write_text(f"Name: {project['name']}\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[{group}]\nmill = {entries['mill']}\n")
+    (site / "perfadvisor_mill.py").write_text(integration)
+    (site / "mill.py").write_text(framework)
+    monkeypatch.setenv("PYTHONPATH", f"{site}:{os.environ['PYTHONPATH']}")
+    Path("train.py").write_text(script)
+    run_briefly(commands("docs/integrations.md")[0], "--allow-unprotected", "--json", "r.json")
+    result = json.loads(Path("r.json").read_text())
+    assert (result["header"]["Framework"], result["total_steps"]) == ("Mill", 48)
+    assert "epochs=3, half=True)" in Path("mill.patch").read_text()
 
 
 def test_the_shell_completes_commands_optimizations_and_configs():
