@@ -1,4 +1,4 @@
-"""Accelerate: its `Accelerator`, and `accelerate launch`."""
+"""The integration for Accelerate: its `Accelerator`, and `accelerate launch`."""
 
 from __future__ import annotations
 
@@ -31,23 +31,24 @@ class Accelerate(Integration):
 
     def find_run(self, frames: Sequence[FrameType]) -> FrameworkRun | None:
         if (optimizer := enclosing(frames, "AcceleratedOptimizer", "accelerate")) is None:
-            # It mixes precision only in what it has prepared, so its options are not offered.
+            # Accelerate has not prepared this optimizer. Mixed precision applies only to what it
+            # has prepared, so its options are not offered.
             state = sys.modules.get("accelerate.state")
             return FrameworkRun() if state and state.is_initialized() else None
-        accumulation = optimizer.gradient_state
-        steps_at_the_end = accumulation.sync_with_dataloader
+        gradient_state = optimizer.gradient_state
+        steps_at_loader_end = gradient_state.sync_with_dataloader
         return FrameworkRun(
-            accumulation=accumulation.num_steps if steps_at_the_end else None, options=_OPTIONS
+            accumulation=gradient_state.num_steps if steps_at_loader_end else None, options=_OPTIONS
         )
 
     def as_torchrun(self, command: str) -> str | None:
-        # Only up to the script, since what follows are its own arguments.
+        # Match only up to the script, since the arguments after that are the script's own.
         launcher = re.search(r"accelerate[ .-](commands\.)?launch( .*?\.py\b| .*)", command)
         if launcher is None:
             return None
         flags = launcher[2]
-        for own, torchruns in _TORCHRUN_FLAGS.items():
-            flags = re.sub(rf"(?<=\s)--{own}(?=[= ])", f"--{torchruns}", flags)
+        for accelerate_flag, torchrun_flag in _TORCHRUN_FLAGS.items():
+            flags = re.sub(rf"(?<=\s)--{accelerate_flag}(?=[= ])", f"--{torchrun_flag}", flags)
         address = re.search(r"--master-addr[= ](\S+)", flags)
         port = re.search(r"--master-port[= ](\S+)", flags)
         # With any rendezvous backend, the nodes meet at the main process.

@@ -1,4 +1,4 @@
-"""Hydra: every key of the script's config can be set on its command line."""
+"""The integration for Hydra, which lets the command line set every key of a script's config."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from perfadvisor import FrameworkRun, Integration, Option, hookimpl, is_instance
 
 
 def _config(frames: Sequence[FrameType]) -> Any:
-    """The one that Hydra handed to the script's main function, or None."""
+    """Return the config that Hydra passed to the script's main function, or None."""
     for inner, outer in zip(frames, frames[1:]):
         if outer.f_globals.get("__name__") == "hydra.core.utils":
             for value in inner.f_locals.values():
@@ -21,7 +21,8 @@ def _config(frames: Sequence[FrameType]) -> Any:
 
 
 def _options(config: dict[Any, Any], path: str) -> Iterator[Option]:
-    if path and "_target_" in config:  # its keys are passed to that class, and `+` adds one
+    # Hydra passes this section's keys to the `_target_` class, and `+` adds a new key.
+    if path and "_target_" in config:
         yield Option(f"+{path}", "open", str(config["_target_"]).rpartition(".")[2])
     for key, value in config.items():
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Lightning's `Trainer`, as `lightning` and as `pytorch_lightning`."""
+"""The integration for Lightning's `Trainer`, imported from `lightning` or `pytorch_lightning`."""
 
 from __future__ import annotations
 
@@ -30,46 +30,52 @@ def _steps_in_an_epoch(trainer: Any) -> int | None:
 
 
 def _steps_left(trainer: Any) -> int | None:
-    if not trainer.lightning_module.automatic_optimization:  # then a batch need not be a step
+    # With manual optimization, a batch may take any number of optimizer steps.
+    if not trainer.lightning_module.automatic_optimization:
         return None
-    schedules = (
-        type(each).__name__ == "GradientAccumulationScheduler" for each in trainer.callbacks
+    varies_accumulation = (
+        type(callback).__name__ == "GradientAccumulationScheduler" for callback in trainer.callbacks
     )
-    if any(schedules) or not 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
+    if any(varies_accumulation) or not 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
         return None
     return int(steps - trainer.global_step)
 
 
-def _validates_every(trainer: Any, epoch: int | None) -> int | None:
+def _validates_every(trainer: Any, epoch_steps: int | None) -> int | None:
     if not trainer.enable_validation:
         return 0
     batches, epochs = trainer.val_check_batch, trainer.check_val_every_n_epoch
     if batches is not None and batches < trainer.num_training_batches:
         return max(1, round(batches / trainer.accumulate_grad_batches))
-    return epoch * epochs if epoch and epochs and batches is not None else None
+    return epoch_steps * epochs if epoch_steps and epochs and batches is not None else None
 
 
-def _saves_every(trainer: Any, epoch: int | None, validation: int | None) -> int | None:
+def _saves_every(
+    trainer: Any, epoch_steps: int | None, validation_period: int | None
+) -> int | None:
     periods = []
-    for each in trainer.checkpoint_callbacks:
-        if steps := getattr(each, "_every_n_train_steps", 0):
+    for callback in trainer.checkpoint_callbacks:
+        if steps := getattr(callback, "_every_n_train_steps", 0):
             periods.append(steps)
-        elif epoch and (epochs := getattr(each, "every_n_epochs", 0)):
-            periods.append(validation if validation and epochs == 1 else epoch * epochs)
+        elif epoch_steps and (epochs := getattr(callback, "every_n_epochs", 0)):
+            periods.append(
+                validation_period if validation_period and epochs == 1 else epoch_steps * epochs
+            )
         else:
             return None
     return min(periods, default=0)
 
 
-def _may_stop_early(trainer: Any, steps: int | None, validation: int | None) -> bool:
-    if any(is_instance(each, "Timer", *_PACKAGES) for each in trainer.callbacks):
+def _may_stop_early(trainer: Any, steps: int | None, validation_period: int | None) -> bool:
+    if any(is_instance(callback, "Timer", *_PACKAGES) for callback in trainer.callbacks):
         return True
-    period = validation or _steps_in_an_epoch(trainer)
+    period = validation_period or _steps_in_an_epoch(trainer)
     checks = steps / period if steps and period else math.inf
-    # The first check sets the best score, so `patience` more must come before the last one.
+    # The first check only sets the best score. Stopping early then takes `patience` more checks,
+    # all before the last one.
     return any(
-        each.patience + 1 < checks or each.stopping_threshold is not None
-        for each in trainer.early_stopping_callbacks
+        callback.patience + 1 < checks or callback.stopping_threshold is not None
+        for callback in trainer.early_stopping_callbacks
     )
 
 
@@ -84,14 +90,14 @@ class Lightning(Integration):
     def find_run(self, frames: Sequence[FrameType]) -> FrameworkRun | None:
         if (trainer := enclosing(frames, "Trainer", *_PACKAGES)) is None:
             return None
-        epoch, steps = _steps_in_an_epoch(trainer), _steps_left(trainer)
-        validation = _validates_every(trainer, epoch)
+        epoch_steps, steps = _steps_in_an_epoch(trainer), _steps_left(trainer)
+        validation_period = _validates_every(trainer, epoch_steps)
         return FrameworkRun(
             model=trainer.lightning_module,
             total_steps=steps,
-            may_stop_early=_may_stop_early(trainer, steps, validation),
-            validates_every=validation,
-            saves_every=_saves_every(trainer, epoch, validation),
+            may_stop_early=_may_stop_early(trainer, steps, validation_period),
+            validates_every=validation_period,
+            saves_every=_saves_every(trainer, epoch_steps, validation_period),
             configured=trainer,
             options=_OPTIONS,
         )

@@ -1,4 +1,4 @@
-"""Transformers: its models, its Trainer and every subclass of that, such as TRL's and PEFT's."""
+"""The integration for Transformers: its models, its Trainer, and subclasses such as TRL's."""
 
 from __future__ import annotations
 
@@ -30,34 +30,35 @@ Switch = tuple[Any, Callable[[], Callable[[], object]]]
 
 
 def _options(arguments: Any) -> dict[str, dict[str, str]]:
-    # With any other optimizer, that option would replace the user's choice.
+    # The fused option is offered only for AdamW, since it would replace any other optimizer.
     is_adamw = arguments.optim == "adamw_torch"
     return {**_OPTIONS, **({"fused_adam": {"optim": '"adamw_torch_fused"'}} if is_adamw else {})}
 
 
 def _companions(arguments: Any) -> dict[str, dict[str, str]]:
     if arguments.device.type == "cuda":
-        # Compiling would turn TF32 on as well.
+        # The Trainer turns TF32 on when it compiles, unless `tf32` is given.
         keep_fp32 = {"tf32": "False"} if arguments.tf32 is None else {}
         return dict.fromkeys(("torch_compile", "torch_compile_mode"), keep_fp32)
     if getattr(arguments, "use_cpu", True):
         return {}
-    # Without it, the Trainer refuses 16 bits where there is no GPU.
+    # Without `use_cpu`, the Trainer refuses 16-bit training on a machine with no GPU.
     return {name: {"use_cpu": "not torch.cuda.is_available()"} for name in ("bf16", "fp16")}
 
 
 def _period(
-    trainer: Any, strategy: Any, steps: float | None, in_an_epoch: int | None
+    trainer: Any, strategy: Any, steps: float | None, epoch_steps: int | None
 ) -> int | None:
+    """Return the steps between two evaluations or saves: 0 for never, and None if unknown."""
     if strategy == "steps" and steps:
         return math.ceil(steps * trainer.state.max_steps) if steps < 1 else int(steps)
-    return in_an_epoch if strategy == "epoch" else 0 if strategy == "no" else None
+    return epoch_steps if strategy == "epoch" else 0 if strategy == "no" else None
 
 
 def _steps_in_an_epoch(trainer: Any) -> int | None:
     try:
         batches = len(trainer.callback_handler.train_dataloader)
-    except TypeError:  # a stream
+    except TypeError:  # a streaming data set has no length
         return None
     return math.ceil(batches / int(trainer.args.gradient_accumulation_steps))
 
@@ -68,9 +69,9 @@ def _use_sdpa(model: Any) -> Callable[[], object]:
 
 
 def _with_eager_attention(model: Any) -> Iterator[Any]:
-    """The outermost models in it that compute attention by hand, and need not."""
+    """Yield the outermost models in `model` that use eager attention but support SDPA."""
     if not hasattr(model, "set_attn_implementation"):
-        yield from (each for child in model.children() for each in _with_eager_attention(child))
+        yield from (inner for child in model.children() for inner in _with_eager_attention(child))
         return
     is_eager = model.config._attn_implementation == "eager" and not model.config.output_attentions
     if is_eager and model._supports_sdpa:
@@ -84,8 +85,12 @@ def _use_checkpointing(model: Any) -> Callable[[], object]:
     return disable or model.gradient_checkpointing_disable  # type: ignore[no-any-return]
 
 
-def _caches_keys(model: Any) -> bool:
-    """Only its own switch turns that cache off. In other models, batch norm would update twice."""
+def _has_kv_cache(model: Any) -> bool:
+    """Return whether the model has a key-value cache and its own checkpointing switch.
+
+    Only that switch turns the cache off. It is not used for other models, where recomputation would
+    update batch norm twice.
+    """
     has_cache = hasattr(getattr(model, "config", None), "use_cache")
     return has_cache and bool(getattr(model, "supports_gradient_checkpointing", False))
 
@@ -107,15 +112,19 @@ class Transformers(Integration):
     def find_run(self, frames: Sequence[FrameType]) -> FrameworkRun | None:
         if (trainer := enclosing(frames, "Trainer", "transformers")) is None:
             return None
-        arguments, epoch = trainer.args, _steps_in_an_epoch(trainer)
-        validation = getattr(arguments, "eval_strategy", None) or arguments.evaluation_strategy
+        arguments, epoch_steps = trainer.args, _steps_in_an_epoch(trainer)
+        eval_strategy = getattr(arguments, "eval_strategy", None) or arguments.evaluation_strategy
         callbacks = trainer.callback_handler.callbacks
         return FrameworkRun(
             model=trainer.model,
             total_steps=trainer.state.max_steps - trainer.state.global_step,
-            may_stop_early=any("EarlyStopping" in type(each).__name__ for each in callbacks),
-            validates_every=_period(trainer, validation, arguments.eval_steps, epoch),
-            saves_every=_period(trainer, arguments.save_strategy, arguments.save_steps, epoch),
+            may_stop_early=any(
+                "EarlyStopping" in type(callback).__name__ for callback in callbacks
+            ),
+            validates_every=_period(trainer, eval_strategy, arguments.eval_steps, epoch_steps),
+            saves_every=_period(
+                trainer, arguments.save_strategy, arguments.save_steps, epoch_steps
+            ),
             configured=arguments,
             options=_options(arguments),
             companions=_companions(arguments),
@@ -126,13 +135,13 @@ class Transformers(Integration):
 
     def model_switches(self, model: Any, feature: str) -> list[Switch]:
         if feature == "sdpa":
-            return [(each, partial(_use_sdpa, each)) for each in _with_eager_attention(model)]
+            return [(part, partial(_use_sdpa, part)) for part in _with_eager_attention(model)]
         if feature == "checkpointing":
-            outermost = list(filter(_caches_keys, model.modules()))[:1]
-            return [(each, partial(_use_checkpointing, each)) for each in outermost]
+            outermost = list(filter(_has_kv_cache, model.modules()))[:1]
+            return [(part, partial(_use_checkpointing, part)) for part in outermost]
         if feature == "no_checkpointing":
             parts = (p for p in model.modules() if getattr(p, "gradient_checkpointing", 0) is True)
-            return [(each, partial(_stop_checkpointing, each)) for each in parts]
+            return [(part, partial(_stop_checkpointing, part)) for part in parts]
         return []
 
 

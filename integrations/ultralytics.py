@@ -1,4 +1,4 @@
-"""Ultralytics: `YOLO(...).train(...)`, whose trainer builds its own model, loader and optimizer."""
+"""The integration for Ultralytics, whose trainer builds its own model, loader and optimizer."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def {name}(trainer):
 {{owner}}.add_callback("on_train_start", {name})"""
 _FUSE = 'for group in trainer.optimizer.param_groups:\n\t\tgroup["fused"] = True'
 _CALLBACKS = {
-    # By then the weight average has its own copy, so that the saved model keeps the plain layout.
+    # When this runs, the EMA already has its own copy, so the saved model keeps the default layout.
     "nhwc": ("use_channels_last", "trainer.model.to(memory_format=torch.channels_last)"),
     "fused_adam": ("use_fused_optimizer", _FUSE),
     "fused_sgd": ("use_fused_optimizer", _FUSE),
@@ -37,22 +37,29 @@ _CALLBACKS = {
 
 
 def _count_steps(loop: FrameType) -> int | None:
-    """The trainer accumulates more and more batches while it warms up, and across epochs."""
-    own, trainer = loop.f_locals, loop.f_locals["self"]
-    if not {"nb", "nw", "ni"} <= own.keys():  # a release with another loop
+    """Count the optimizer steps that remain, from the variables of the trainer's loop.
+
+    The trainer accumulates more and more batches during warm-up, and across epoch boundaries.
+    """
+    variables, trainer = loop.f_locals, loop.f_locals["self"]
+    if not {"nb", "nw", "ni"} <= variables.keys():  # this release has a different loop
         return None
-    batches, warm_up, last = own["nb"] * trainer.epochs, own["nw"], own["ni"]
-    nominal = own.get("acc0", trainer.args.nbs / trainer.batch_size)
+    batches, warm_up, last_stepped = (
+        variables["nb"] * trainer.epochs,
+        variables["nw"],
+        variables["ni"],
+    )
+    nominal = variables.get("acc0", trainer.args.nbs / trainer.batch_size)
     steps, accumulate = 1, trainer.accumulate
-    for batch in range(last + 1, min(batches, warm_up + 1)):
+    for batch in range(last_stepped + 1, min(batches, warm_up + 1)):
         accumulate = max(1, round(1 + (nominal - 1) * batch / warm_up))
-        if batch - last >= accumulate:
-            steps, last = steps + 1, batch
-    return int(steps + (batches - 1 - last) // accumulate)
+        if batch - last_stepped >= accumulate:
+            steps, last_stepped = steps + 1, batch
+    return int(steps + (batches - 1 - last_stepped) // accumulate)
 
 
-def _no_trackers(callbacks: ModuleType) -> None:
-    """Its trackers, its telemetry and its own platform all come in through this one function."""
+def _disable_trackers(callbacks: ModuleType) -> None:
+    """Disable the one function that adds trackers, telemetry and the Ultralytics platform."""
     turn_off(callbacks, {"add_integration_callbacks": None})
 
 
@@ -61,23 +68,23 @@ class Ultralytics(Integration):
     packages = ("ultralytics",)
     variables = {"YOLO_AUTOINSTALL": "false"}
     offline_variables = {"YOLO_OFFLINE": "true"}
-    guards = {"ultralytics.utils.callbacks.base": _no_trackers}
+    guards = {"ultralytics.utils.callbacks.base": _disable_trackers}
     option_calls = {"ultralytics.engine.model": "Model.train"}
 
     def find_run(self, frames: Sequence[FrameType]) -> FrameworkRun | None:
         if (trainer := enclosing(frames, "BaseTrainer", "ultralytics")) is None:
             return None
-        loop = next((each for each in frames if each.f_code.co_name == "_do_train"), None)
+        loop = next((frame for frame in frames if frame.f_code.co_name == "_do_train"), None)
         arguments, epochs = trainer.args, trainer.epochs - trainer.start_epoch
         steps = _count_steps(loop) if loop and not arguments.time else None
-        epoch = max(1, round(steps / epochs)) if steps else None
+        epoch_steps = max(1, round(steps / epochs)) if steps else None
         on_gpu = trainer.device.type == "cuda"
         return FrameworkRun(
             model=trainer.model,
             total_steps=steps,
             may_stop_early=0 < (arguments.patience or 0) < epochs - 1,
-            validates_every=epoch if arguments.val else 0,
-            saves_every=epoch if arguments.save else 0,
+            validates_every=epoch_steps if arguments.val else 0,
+            saves_every=epoch_steps if arguments.save else 0,
             options={**_OPTIONS, **(_CUDA_OPTIONS if on_gpu else {})},
             statements={
                 optimization: _CALLBACK.format(name=name, body=body)

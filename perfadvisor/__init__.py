@@ -51,7 +51,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The results need pydantic, which the environment of a measured script may lack."""
+    """Import the result classes lazily, since a script's environment may lack pydantic."""
     if name not in ("AdviseResult", "LadderResult"):
         raise AttributeError(f"module 'perfadvisor' has no attribute {name!r}")
     return getattr(importlib.import_module("perfadvisor.report.displayed"), name)

@@ -1,5 +1,8 @@
-"""The commands as functions. `ladder` and `advise` run in a process of their own, so that the
-caller needs no `__main__` guard, keeps its signal handlers, and may have used the GPU."""
+"""The commands as Python functions.
+
+`ladder` and `advise` run in a separate process, so the caller needs no `__main__` guard, keeps its
+signal handlers, and may already have used the GPU.
+"""
 
 from __future__ import annotations
 
@@ -19,26 +22,27 @@ if TYPE_CHECKING:
 _NESTED = (list, tuple, dict, type(None))
 
 
-def _as_list(given: Any) -> list[Any]:
-    is_one = isinstance(given, (str, os.PathLike)) or not isinstance(given, Iterable)
-    return [given] if is_one else list(given)
+def _as_list(value: Any) -> list[Any]:
+    is_single = isinstance(value, (str, os.PathLike)) or not isinstance(value, Iterable)
+    return [value] if is_single else list(value)
 
 
 def _flags(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, given in options.items():
-        flag = "--" + name.rstrip("_").replace("_", "-")  # `try` is a word of Python's own
-        if isinstance(given, Mapping):
-            given = [
+    """Turn keyword arguments into command-line flags."""
+    for name, option in options.items():
+        flag = "--" + name.rstrip("_").replace("_", "-")  # `try_` stands for the keyword `try`
+        if isinstance(option, Mapping):
+            option = [
                 f"{key}={json.dumps(value, default=str) if isinstance(value, _NESTED) else value}"
-                for key, value in given.items()
+                for key, value in option.items()
             ]
-        for value in _as_list(given) or (["none"] if name == "opt" else []):
+        for value in _as_list(option) or (["none"] if name == "opt" else []):
             if value is not None and value is not False:
                 yield flag if value is True else f"{flag}={value}"
 
 
 def _call(words: list[str], command: Command, options: dict[str, Any]) -> dict[str, Any]:
-    """Returns the result's fields."""
+    """Run a subcommand in a separate process, and return the fields of its result."""
     from perfadvisor.cli.calling import call
     from perfadvisor.script.staging import parse_command
 
@@ -50,9 +54,10 @@ def _call(words: list[str], command: Command, options: dict[str, Any]) -> dict[s
 
 
 def ladder(command: Command = None, **options: Any) -> LadderResult:
-    """`perfadvisor ladder`, on `command` or on the built-in workload.
+    """Run `perfadvisor ladder` on `command`, or on the built-in workload if there is none.
 
-    The options are its flags: `opt=["nhwc"], batch_size=64, keep_all=True, set={"lr": 0.1}`.
+    The keyword arguments are its flags, as in `opt=["nhwc"], batch_size=64, keep_all=True,
+    set={"lr": 0.1}`.
     """
     from perfadvisor.report.displayed import LadderResult
 
@@ -60,18 +65,22 @@ def ladder(command: Command = None, **options: Any) -> LadderResult:
 
 
 def advise(*traces: Word | Sequence[Word], command: Command = None, **options: Any) -> AdviseResult:
-    """`perfadvisor advise`, on `traces`, on `command`, or on the built-in workload."""
+    """Run `perfadvisor advise` on `traces`, on `command`, or on the built-in workload.
+
+    The other keyword arguments are its flags, as for `ladder`.
+    """
     from perfadvisor.report.displayed import AdviseResult
 
-    paths = [os.fspath(path) for each in traces for path in _as_list(each)]
+    paths = [os.fspath(path) for trace in traces for path in _as_list(trace)]
     words = [f"./{path}" if path.startswith("-") else path for path in paths]
     return AdviseResult(**_call(["advise", *words], command, options))
 
 
 def profile() -> AbstractContextManager[AdviseResult]:
-    """`with perfadvisor.profile() as result:` advises on the training steps run inside it.
+    """Profile the training steps inside `with perfadvisor.profile() as result:`.
 
-    They run in this process and train as usual. `result` is filled when the block ends.
+    The steps run in this process and train as usual. `result` is filled with advice when the block
+    ends.
     """
     from perfadvisor.commands.profile import profile_here
 
@@ -81,7 +90,8 @@ def profile() -> AbstractContextManager[AdviseResult]:
 def apply(*names: str, settings: Mapping[str, Any] | None = None) -> None:
     """Turn optimizations on for this script's training. Call it before the model is used.
 
-    A name is as in `--opt`, or the path of a plugin's file. `settings` are as in `--set`.
+    Each name is written as for `--opt`, or is the path of a plugin's file. `settings` holds what
+    `--set` would.
     """
     from perfadvisor.commands.apply import apply_here
 

@@ -1,11 +1,11 @@
-"""Failures that the user sees as one message, with no traceback; and help in wording them."""
+"""Errors that the user sees as one message with no traceback, and helpers for wording them."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class Failure(Exception):
-    """The job could not be done."""
+    """perfadvisor could not do what it was asked. The message says why."""
 
     exit_code = 1
 
@@ -21,6 +21,7 @@ def plural(count: int, noun: str, ending: str = "s") -> str:
 
 
 def unknown(kind: str, name: str, known: Iterable[str], choices: str = "") -> BadInput:
+    """Return the error for an unknown name, with the closest match and the valid choices."""
     names = list(known)
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""Where perfadvisor keeps its own files, and how any file is written."""
+"""Locates perfadvisor's own folders, and writes files without destroying the user's."""
 
 import contextlib
 import gzip
@@ -15,7 +15,7 @@ from perfadvisor.errors import BadInput, Failure
 PARTIAL_PREFIX = ".perfadvisor-"
 CONFIG_HEADING = "# Written by perfadvisor search.\n"
 _HEAD_BYTES = 2**16
-#: How each kind of output begins. The diffs of git and of `diff -u` begin otherwise.
+#: Matches the start of each kind of output. Diffs from git and `diff -u` start differently.
 _OUR_OUTPUT = re.compile(
     rb'\{\s*"schema": \d+,\s*"(created|plugins)":'
     rb"|<!doctype html>(?s:.{,500})<title>perfadvisor |## perfadvisor "
@@ -37,37 +37,42 @@ def expanded(path: str | Path) -> Path:
 
 
 def is_our_output(path: Path) -> bool:
-    opened = gzip.open if path.suffix == ".gz" else open
-    with contextlib.suppress(OSError, EOFError, zlib.error), opened(path, "rb") as file:
+    """Return whether perfadvisor wrote this file. An unreadable file counts as the user's."""
+    open_file = gzip.open if path.suffix == ".gz" else open
+    with contextlib.suppress(OSError, EOFError, zlib.error), open_file(path, "rb") as file:
         return bool(_OUR_OUTPUT.match(file.read(_HEAD_BYTES)))
     return False
 
 
-def _is_read_with(path: Path, given: Path) -> bool:
-    with contextlib.suppress(OSError):
-        if given.is_dir():
+def _is_part_of_input(path: Path, input_path: Path) -> bool:
+    """Return whether `path` is the input, or a file of the user's in that input folder."""
+    with contextlib.suppress(OSError):  # `samefile` raises if `path` does not exist yet
+        if input_path.is_dir():
             return (
-                given.resolve() in path.resolve().parents
+                input_path.resolve() in path.resolve().parents
                 and path.is_file()
                 and not is_our_output(path)
             )
-        return path.resolve() == given.resolve() or path.samefile(given)
+        return path.resolve() == input_path.resolve() or path.samefile(input_path)
     return False
 
 
 def refuse_named_in(path: Path, command: Sequence[str]) -> None:
-    """Such as the script itself, or the file in its `--config=FILE`."""
+    """Refuse to write a file that `command` names, such as the script or its `--config=FILE`."""
     names = {*command, *(part for word in command for part in re.split(r"[\s=;'\"@]", word))}
     for name in filter(os.path.isfile, map(os.path.expanduser, names)):
-        if _is_read_with(path, Path(name)):
+        if _is_part_of_input(path, Path(name)):
             raise BadInput(
                 f"writing {path} could overwrite your script's {name}. Give another name."
             )
 
 
 def refuse_overwriting(path: Path, inputs: Iterable[Path]) -> None:
-    """An input that is a folder stands for the files in it, but for earlier outputs."""
-    if any(_is_read_with(path, given) for given in inputs):
+    """Refuse to write over an input or a Python file.
+
+    An input that is a folder stands for all files in it, except perfadvisor's earlier outputs.
+    """
+    if any(_is_part_of_input(path, input_path) for input_path in inputs):
         raise BadInput(
             f"writing {path} would overwrite a file that this command needs. Give another name."
         )
@@ -83,11 +88,11 @@ def require_writable(path: Path, inputs: Iterable[Path] = (), is_patch: bool = F
         raise BadInput(f"cannot write {path}: it is a folder. Give a file name.")
     if path.exists() and not path.is_file():
         raise BadInput(f"cannot write {path}: it is not a regular file. Give a file name.")
-    # A notebook's copy finds a free name by itself.
+    # A patched notebook is written under a free name, so an existing one is no obstacle.
     is_taken = path.is_file() and path.stat().st_size and not (is_patch and path.suffix == ".ipynb")
     if is_taken and not is_our_output(path):
         raise BadInput(
-            f"{path} exists, and is no output of perfadvisor. Give another name, or remove it."
+            f"{path} exists, and perfadvisor did not write it. Give another name, or remove it."
         )
     try:
         with tempfile.TemporaryFile(dir=target.parent):
@@ -101,7 +106,10 @@ def require_writable(path: Path, inputs: Iterable[Path] = (), is_patch: bool = F
 def write_atomically(
     path: Path, content: str | bytes, durable: bool = False, is_private: bool = False
 ) -> None:
-    """A `durable` file is also whole after the machine loses power."""
+    """Write the file so that readers see either its old content or all of the new.
+
+    With `durable`, that also holds after the machine loses power.
+    """
     target = path.resolve()
     partial = target.with_name(f"{PARTIAL_PREFIX}{secrets.token_hex(4)}")
     try:

@@ -1,7 +1,10 @@
-"""The plugin contract: what a plugin says of itself, and the hooks that it may implement.
+"""The plugin contract: a plugin's metadata, and the hooks that it may implement.
 
-A hook takes any subset of the arguments listed here. Every hook that runs in the training may take
-`training`, `choice` (the text after `=` in `--opt name=choice`, or None) and `settings`.
+A plugin implements a hook with a function of the same name, decorated with `@hookimpl`. The
+function may take any subset of the hook's arguments. Every hook that runs inside the training
+process offers three common ones: `training` is the `Training` that the plugin acts on, `choice` is
+the text after `=` in `--opt name=choice` or None, and `settings` holds the values of the plugin's
+settings.
 """
 
 from __future__ import annotations
@@ -33,196 +36,281 @@ Settings = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Edit:
-    """A mechanical change to a script. `{choice}`, `{device}`, `{model}` and settings fill in.
+    """A mechanical change to a script's source that has the same effect as the plugin.
 
-    At "loader", "optimizer", "zero_grad" and "copy" (a batch's `.to`), `code` is one keyword
-    argument for that call. At "model" and "start" it is a statement, at "forward" a context
-    manager, and at "call" what replaces each call of the function `name`. At "keyword" it is an
-    argument for each call of `name` or, without a name, for each call that passes that keyword.
+    In `code`, perfadvisor fills in `{choice}`, `{device}`, `{model}` and the name of any of the
+    plugin's settings in braces. What `code` must be depends on `at`.
+
+    At "loader", "optimizer", "zero_grad" and "copy" (a batch's `.to` call), it is one keyword
+    argument for that call.
+
+    At "start" and "model", it is a statement that goes after the imports or after the model is
+    created. At "forward", it is a context manager that goes around the model's call.
+
+    At "call", it replaces each call of the function `name`. At "keyword", it is a keyword argument
+    for each call of `name` or, if there is no name, for each call that already passes that keyword.
     """
 
+    #: The edit applies at this place in the script.
     at: Literal[
         "start", "model", "forward", "loader", "optimizer", "zero_grad", "copy", "call", "keyword"
     ]
+    #: The edit writes this source code.
     code: str
-    #: At "optimizer" and "model", the only class that it is for.
+    #: At "optimizer" and "model", this limits the edit to one class. At "call" and "keyword", it
+    #: names the function whose calls are edited.
     name: str = ""
 
 
 @dataclass
 class Optimization:
-    """An optimization's card."""
+    """The metadata of an optimization, which `perfadvisor_describe` returns.
 
+    Only `name` and `summary` are required.
+    """
+
+    #: Users select the optimization by this name, as in `--opt NAME`. It has no `,` or `=`.
     name: str
+    #: This says in one line what the optimization does.
     summary: str
+    #: These other names also select the optimization.
     aliases: Sequence[str] = ()
-    #: Optimizations that come first when they are on the same ladder.
+    #: These optimizations come before this one when they are on the same ladder.
     after: Sequence[str] = ()
-    #: Optimizations that it cannot work without.
+    #: This optimization cannot work without these others.
     requires: Sequence[str] = ()
+    #: This optimization cannot be combined with these others.
     conflicts: Sequence[str] = ()
-    #: Chooses the control that the numerics check takes its tolerance from.
+    #: This says what the optimization may change about the training. The numerics check uses it to
+    #: choose the control run that sets its tolerance.
     changes: Changes = "rounding"
-    #: When it makes training slower or wrong.
+    #: This says, in a whole sentence, when the optimization makes training slower or wrong.
     hurts: str = ""
-    #: The code that gives the same effect without perfadvisor.
+    #: Users are shown this code as the way to get the same effect without perfadvisor.
     edit: str = ""
-    #: Its place on a ladder without --opt: lowest first.
+    #: A ladder without `--opt` is sorted by this number, lowest first.
     order: int = 1000
-    #: The kinds of training on which a ladder without --opt tries it.
+    #: A ladder without `--opt` tries the optimization on these hosts: the built-in workload, users'
+    #: scripts, or both.
     default_for: Sequence[HostName] = ("workload", "script")
-    #: Its first steps may take minutes, which is then not taken for a hang.
+    #: Set this if the first steps may take minutes, so that they are not mistaken for a hang.
     slow_start: bool = False
-    #: What `--patch` writes.
+    #: `--patch` writes these edits.
     patch: Sequence[Edit] = ()
-    #: By the name of an integration: that framework's option for it, as `Class(keyword=value)`.
+    #: This maps the name of an integration to that framework's own option for the optimization,
+    #: written as `Class(keyword=value)`.
     framework_options: Mapping[str, str] = field(default_factory=dict)
-    #: For a part of an error message, what the user can do about that error.
+    #: This maps a part of an error message to advice on what the user can do about that error.
     remedies: Mapping[str, str] = field(default_factory=dict)
-    #: For a phase, the share of it that may be saved: a guess, which orders the attempts.
+    #: This maps a phase to the share of its time that the optimization may save. A guess is enough:
+    #: perfadvisor uses it to decide what to try first.
     saves: Mapping[str, float] = field(default_factory=dict)
-    #: With "memory", it is kept if it saves memory, and is tried only when asked for by name.
-    #: With "both", it is kept if it is faster, or saves memory at the same speed.
+    #: This decides when the optimization is kept. With "speed", it must be faster. With "memory",
+    #: it must save memory, and it is tried only when the user names it. With "both", it must be
+    #: faster, or save memory at the same speed.
     goal: Goal = "speed"
-    #: Its own settings with their defaults, which also give their types. `--set NAME.KEY=VALUE`.
+    #: This maps each of the plugin's settings to its default, which also gives the setting's type.
+    #: Users change one with `--set NAME.KEY=VALUE`.
     settings: Mapping[str, bool | int | float | str] = field(default_factory=dict)
-    #: The type of its matrix products. Unless named, a script's ladder skips it where that is slow.
+    #: The optimization runs matrix multiplications in this 16-bit type. A script's ladder skips it
+    #: on hardware where that type is slow, unless the user names it.
     computes_in: Literal["bf16", "fp16"] | None = None
-    #: What scripts commonly call an option that does the same, as "NAME=VALUE". A value may have
-    #: other spellings after `|`. Further pairs, after spaces, are set too if the script has them.
+    #: These are common names of a script's own command-line option that does the same, each as
+    #: "NAME=VALUE". Other spellings of the value may follow after `|`. More pairs may follow after
+    #: spaces, and are set too if the script has those options.
     own_options: Sequence[str] = ()
-    #: The kinds of training in which it needs what it `requires`.
+    #: `requires` applies only on these hosts.
     requires_in: Sequence[HostName] = ("workload", "script")
-    #: For one that may go wrong late in a run, unless the user names it: "skip" never tries it, and
-    #: "no_edit" hands it over only as its plugin, which notices that.
+    #: This restricts an optimization that may go wrong late in a run, unless the user names it.
+    #: With "skip", it is not tried. With "no_edit", it is handed over only as a plugin, which can
+    #: notice the problem, and not as an edit. With "try", there is no restriction.
     unless_named: UnlessNamed = "try"
 
 
 @dataclass(eq=False)
 class Training:
-    """The training that a plugin acts on. The lists fill as the objects are met."""
+    """The training run that a plugin acts on.
 
+    Its lists fill up as perfadvisor discovers the objects, so they may be empty in an early hook.
+    """
+
+    #: The model trains on this device.
     device: torch.device
-    #: Whose training loop it is.
+    #: This says whose training loop is running: the built-in workload's or a user's script's.
     host: HostName
+    #: This is the global rank of this process.
     rank: int = 0
+    #: This is the number of ranks in the run, also called the world size.
     ranks: int = 1
-    #: CPU cores that this rank may use.
+    #: This rank may use this many CPU cores.
     cores: int = 1
+    #: These are the models that take part in the training, without DDP or compile wrappers.
     models: list[torch.nn.Module] = field(default_factory=list)
+    #: These are the optimizers that update the models.
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    #: These are the data loaders that feed the training steps.
     loaders: list[DataLoader[Any]] = field(default_factory=list)
-    # What was seen during the steps, for `perfadvisor_in_effect`:
+    #: Autocast was seen to use this type in the forward pass. It is None if autocast was off. This
+    #: field and the next three record what the steps did, for `perfadvisor_in_effect`.
     autocast_dtype: torch.dtype | None = None
+    #: This says whether `zero_grad` set the gradients to None. It is None if that was not seen.
     grads_set_to_none: bool | None = None
+    #: This is True if autograd's anomaly detection was on.
     detects_anomalies: bool = False
-    #: A batch was copied to the device without `non_blocking`.
+    #: This is True if a batch was copied to the device without `non_blocking`.
     copies_block: bool = False
-    #: For a weight that a plugin holds in 16 bits, the fp32 tensor that the optimizer updates.
+    #: This maps each weight that a plugin holds in 16 bits to the fp32 copy that the optimizer
+    #: updates.
     masters: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+    #: These are the `DistributedDataParallel` wrappers around the models.
     replicas: list[DistributedDataParallel] = field(default_factory=list)
-    #: A script's real run, which must go on. While it is measured, a failure should show instead.
+    #: This is True in a script's real run, where a plugin that cannot continue should fall back so
+    #: that the training goes on. It is False in a measurement, where the failure should show.
     is_real_run: bool = False
-    #: Why, by optimization.
+    #: This maps the name of each optimization that has fallen back to the reason.
     stepped_aside: dict[str, str] = field(default_factory=dict)
-    #: With a `GradScaler` of its own.
+    #: This is True if the training uses its own `GradScaler`.
     scales_its_loss: bool = False
-    #: Updates that a plugin left out, because its loss scale made the gradients overflow.
+    #: This counts the updates that a plugin skipped because its loss scale made the gradients
+    #: overflow.
     skipped_updates: int = 0
-    #: While a script is surveyed or checked: its latest batches, as its loaders gave them.
+    #: These are a script's latest batches, as its loaders returned them. They are kept only during
+    #: the discovery run and the numerics check.
     batches: list[Any] = field(default_factory=list)
-    #: Of a script's latest step.
+    #: A script's latest step had this many backward passes.
     backward_passes: int = 0
-    #: Its steps take the numerics check. A plugin may then choose the case that is hardest for it.
+    #: This is True if the steps run under the numerics check. A plugin may then choose the case
+    #: that is hardest for it.
     is_checked: bool = False
 
     def step_aside(self, name: str, why: str) -> None:
-        """Tell the user, once, that the optimization `name` has stopped acting."""
+        """Record that the optimization `name` has fallen back to the script's own behaviour.
+
+        The user is warned once, with `why` as the reason. The plugin itself must stop acting.
+        """
         if name not in self.stepped_aside and self.rank == 0:
-            print(f"perfadvisor: {name} steps aside: {why}", file=sys.stderr)
+            print(f"perfadvisor: {name} falls back: {why}", file=sys.stderr)
         self.stepped_aside.setdefault(name, why)
 
 
 class Hooks:
+    """The hooks that a plugin, an advice rule or an integration may implement.
+
+    When several plugins implement a hook, they are called in ladder order, except for those marked
+    `tryfirst` or `trylast`.
+    """
+
     @_hookspec
     def perfadvisor_describe(self) -> Optimization | None:
-        """Return the card. This is the only hook that a plugin must have."""
+        """Return the plugin's metadata. This is the only hook that a plugin must implement."""
 
     @_hookspec
     def perfadvisor_advise(self, profile: Profile) -> Finding | list[Finding] | None:
-        """A rule of `advise`. It runs in the coordinator, and takes only `profile`."""
+        """Return what an advice rule finds in `profile`, or None if it finds nothing.
+
+        `perfadvisor advise` calls this hook in the coordinator, not in the training process, so
+        `profile` is its only argument.
+        """
 
     @_hookspec
     def perfadvisor_integration(self) -> Any:
-        """In a module of the group `perfadvisor.integrations`: return its `Integration`."""
+        """Return the `Integration` that describes a framework.
+
+        This hook is called only on modules in the entry-point group `perfadvisor.integrations`.
+        """
 
     @_hookspec
     def perfadvisor_unavailable(
         self, training: Training, choice: str | None, settings: Settings
     ) -> str | None:
-        """Return why it cannot work here, or None. The lists in `training` may be empty."""
+        """Return the reason why the optimization cannot work here, or None if it can.
+
+        This hook is called before the optimization is tried. The lists in `training` may still be
+        empty.
+        """
 
     @_hookspec
     def perfadvisor_watch(
         self, training: Training, choice: str | None, settings: Settings
     ) -> AbstractContextManager[Any] | None:
-        """In a script: a context to enter once, uncompiled, from a model's call to `backward`.
+        """Return a context manager with which to observe one forward pass of a script, or None.
 
-        That is before the plugin is asked about the baseline, and in its first step when it is on.
+        The context lasts from a model's call until `backward`, and that pass runs uncompiled. It is
+        entered once before the plugin is asked about the baseline, and once in the first step in
+        which the plugin is on.
         """
 
     @_hookspec
     def perfadvisor_in_effect(
         self, training: Training, choice: str | None, settings: Settings
     ) -> bool | None:
-        """After a few steps: is it on? Asked of the baseline too, for `already_on`."""
+        """Return whether the optimization is active, or None if the plugin cannot tell.
+
+        This hook is called after a few steps. If it returns True for the baseline, the verdict is
+        `already_on`. If it returns False with the plugin on, the verdict is `unavailable`.
+        """
 
     @_hookspec
     def perfadvisor_choices(
         self, training: Training, choice: str | None, settings: Settings
     ) -> Sequence[str] | None:
-        """Values of `choice` for a ladder to try, in order, for as long as they get faster."""
+        """Return the values of `choice` that a ladder should try, or None.
+
+        The ladder tries them in order, for as long as each is faster than the one before.
+        """
 
     @_hookspec
     def perfadvisor_edits(
         self, training: Training, choice: str | None, settings: Settings
     ) -> Sequence[Edit] | None:
-        """In a script: the edits for this very training, in place of its card's `patch`.
+        """Return edits written for this particular script, in place of `Optimization.patch`.
 
-        An empty list says that no edit would do.
+        Return None to use `Optimization.patch`, or an empty list if no edit would work.
         """
 
     @_hookspec
     def perfadvisor_detail(
         self, training: Training, choice: str | None, settings: Settings
     ) -> str | None:
-        """After a few steps: a few words for the table on what it did."""
+        """Return a few words on what the optimization did, or None.
+
+        This hook is called after a few steps, and its text appears in the results table.
+        """
 
     @_hookspec
     def perfadvisor_switch(
         self, training: Training, choice: str | None, settings: Settings
     ) -> Callable[[], object] | None:
-        """Return a function that puts back what `setup`, `model` and `optimizer` would change now.
+        """Return a function that turns the optimization off again, or None.
 
-        With it, a ladder times the optimization inside one running process, and calls those hooks
-        between steps, many times. It must change nothing itself. None asks for fresh processes.
+        This hook lets a ladder time the optimization inside one running process. Many times,
+        between steps, the ladder calls this hook and then the `setup`, `model` and `optimizer`
+        hooks. The returned function must undo all that those three change. This hook must change
+        nothing itself. If it returns None, the optimization is timed in fresh processes.
         """
 
     @_hookspec
     def perfadvisor_setup(self, training: Training, choice: str | None, settings: Settings) -> None:
-        """Change settings of the process, once, before the first forward pass."""
+        """Change process-wide settings. This hook is called once, before the first forward pass."""
 
     @_hookspec
     def perfadvisor_model(
         self, model: torch.nn.Module, training: Training, choice: str | None, settings: Settings
     ) -> None:
-        """Change the model in place, before the optimizer's first step and before DDP."""
+        """Change `model` in place.
+
+        This hook is called for each model, before DDP wraps it and before the optimizer's first
+        step.
+        """
 
     @_hookspec
     def perfadvisor_ddp(
         self, options: dict[str, Any], training: Training, choice: str | None, settings: Settings
     ) -> None:
-        """Change the keyword arguments of `DistributedDataParallel` in place."""
+        """Change `options`, the keyword arguments of `DistributedDataParallel`, in place.
+
+        This hook is called just before DDP wraps a model.
+        """
 
     @_hookspec
     def perfadvisor_shard(
@@ -233,9 +321,10 @@ class Hooks:
         choice: str | None,
         settings: Settings,
     ) -> None:
-        """Just before `fully_shard(module, **options)`: change either in place.
+        """Change `module` or `options` in place, just before `fully_shard(module, **options)`.
 
-        It is the last moment at which the module's weights are whole. `model` comes after it.
+        This is the last moment at which the module's weights are unsharded. `perfadvisor_model` is
+        called later.
         """
 
     @_hookspec
@@ -246,7 +335,7 @@ class Hooks:
         choice: str | None,
         settings: Settings,
     ) -> None:
-        """Change the DDP wrapper in place, just after it was made."""
+        """Change `replica`, a DDP wrapper, in place, just after it has been created."""
 
     @_hookspec
     def perfadvisor_optimizer(
@@ -256,42 +345,53 @@ class Hooks:
         choice: str | None,
         settings: Settings,
     ) -> torch.optim.Optimizer | None:
-        """Change the optimizer in place, or return another.
+        """Change `optimizer` in place and return None, or return another optimizer to use.
 
-        Called before its first step, and again after a script has loaded its state.
+        This hook is called before the optimizer's first step, and again after a script has loaded
+        the optimizer's state.
         """
 
     @_hookspec
     def perfadvisor_loader(
         self, loader: DataLoader[Any], training: Training, choice: str | None, settings: Settings
     ) -> None:
-        """Change a training loader in place, before it is first iterated."""
+        """Change `loader`, a training data loader, in place, before it is first iterated."""
 
     @_hookspec
     def perfadvisor_epoch(
         self, loader: DataLoader[Any], training: Training, choice: str | None, settings: Settings
     ) -> None:
-        """In a script: a training loader is about to be iterated, for the first time or again."""
+        """Prepare `loader`, a training data loader, for an epoch.
+
+        This hook is called only in scripts, each time that the loader is about to be iterated.
+        """
 
     @_hookspec
     def perfadvisor_batch(
         self, batch: Any, training: Training, choice: str | None, settings: Settings
     ) -> Any:
-        """Return a replacement for a batch as the loader gave it, or None."""
+        """Return a replacement for `batch`, or None to keep it.
+
+        This hook is called for each batch that a training loader returns.
+        """
 
     @_hookspec
     def perfadvisor_input(
         self, tensor: torch.Tensor, training: Training, choice: str | None, settings: Settings
     ) -> torch.Tensor | None:
-        """Return a replacement for a tensor on its way into the model, or None."""
+        """Return a replacement for `tensor`, or None to keep it.
+
+        This hook is called for each tensor that is passed to the model as an argument.
+        """
 
     @_hookspec
     def perfadvisor_phase(
         self, name: str, training: Training, choice: str | None, settings: Settings
     ) -> AbstractContextManager[Any] | None:
-        """Return a context manager to enter around this phase, or None.
+        """Return a context manager to enter around the phase `name`, or None.
 
-        "step" holds "data", "zero_grad", "forward", "backward" and "optimizer".
+        The phase "step" is the whole step. It contains the phases "data", "zero_grad", "forward",
+        "backward" and "optimizer".
         """
 
     @_hookspec
@@ -304,9 +404,11 @@ class Hooks:
         choice: str | None,
         settings: Settings,
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """In the built-in workload: do all that follows "data", and return the loss and outputs.
+        """Run the whole step after the "data" phase, and return the loss and the outputs.
 
-        `compute(inputs, labels)` does that the usual way, with the other plugins' hooks.
+        This hook is called only in the built-in workload. `inputs` and `labels` are the batch, and
+        `compute(inputs, labels)` runs the step in the usual way, with the other plugins' hooks.
+        Return None to leave the step to the next plugin or to the workload.
         """
 
     @_hookspec
@@ -318,9 +420,10 @@ class Hooks:
         settings: Settings,
         fills: bool,
     ) -> bool | None:
-        """Clear the gradients and return True, or leave it to others with None.
+        """Clear the gradients of `parameters` and return True.
 
-        With `fills`, the training itself would fill them with zeros.
+        Return None to leave the work to the next plugin or to the training. `fills` is True if the
+        training asked to fill the gradients with zeros instead of setting them to None.
         """
 
     @_hookspec
@@ -332,9 +435,11 @@ class Hooks:
         settings: Settings,
         retain_graph: bool,
     ) -> bool | None:
-        """Run the backward pass and return True, or leave it to others with None.
+        """Run the backward pass of `loss` and return True.
 
-        A pass that retains its graph is offered only to a hook that takes `retain_graph`.
+        Return None to leave the work to the next plugin or to the training. A pass that retains its
+        graph is offered only to an implementation that takes `retain_graph`. A script's call with
+        any other option is not offered.
         """
 
     @_hookspec
@@ -345,16 +450,26 @@ class Hooks:
         choice: str | None,
         settings: Settings,
     ) -> bool | None:
-        """Step the optimizer and return True, or leave it to others with None."""
+        """Step `optimizer` and return True.
+
+        Return None to leave the work to the next plugin or to the training. A script's call with a
+        closure or any other argument is not offered.
+        """
 
     @_hookspec
     def perfadvisor_save_state(
         self, training: Training, choice: str | None, settings: Settings
     ) -> Any:
-        """Return what a checkpoint must hold for it: tensors, numbers, text, lists and dicts."""
+        """Return the plugin's state, for a checkpoint of `perfadvisor train`.
+
+        The state may consist of tensors, numbers, strings, lists and dicts.
+        """
 
     @_hookspec
     def perfadvisor_load_state(
         self, state: Any, training: Training, choice: str | None, settings: Settings
     ) -> None:
-        """Take back what `perfadvisor_save_state` returned, before a resumed run's first step."""
+        """Restore `state`, which `perfadvisor_save_state` returned.
+
+        This hook is called before the first step of a resumed run.
+        """

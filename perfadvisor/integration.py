@@ -1,7 +1,7 @@
 """The contract for framework integrations, and the list of those that are installed.
 
-An integration is a module in the entry-point group `perfadvisor.integrations`. The coordinator and
-the user's script both import it, so at its top it imports neither torch nor its framework.
+An integration is a module in the entry-point group `perfadvisor.integrations`. Both the coordinator
+and the user's script import it, so it must not import torch or its framework at the top level.
 """
 
 from __future__ import annotations
@@ -24,90 +24,129 @@ from perfadvisor.hooks import Hooks
 from perfadvisor.protocol import Option
 
 GROUP = "perfadvisor.integrations"
-#: The integrations' modules, as JSON. A script's own environment may not have the entry points.
+#: This environment variable lists the integrations' modules as JSON, because a script's own
+#: environment may not have the entry points.
 MODULES_VARIABLE = "PERFADVISOR_INTEGRATIONS"
 Undo = Callable[[], object]
 
 
 @dataclass
 class FrameworkRun:
-    """What a framework knows of the training that it runs. None is unknown."""
+    """What a framework knows about the training that it runs. None means unknown."""
 
-    #: The model as the user thinks of it, even if the steps call only its parts.
+    #: This is the model as the user thinks of it, even if the steps call only its parts.
     model: Any = None
-    #: Optimizer steps from this one to the last, if nothing ends the run early.
+    #: This many optimizer steps remain, including the current one, unless the run ends early.
     total_steps: int | None = None
-    #: Early stopping or a time limit may end it sooner.
+    #: Set this if early stopping or a time limit may end the run before `total_steps`.
     may_stop_early: bool = False
-    #: In optimizer steps. 0 is never, or only after the last step.
+    #: Validation runs once in this many optimizer steps. 0 means never, or only at the end.
     validates_every: int | None = None
+    #: A checkpoint is saved once in this many optimizer steps. 0 means never, or only at the end.
     saves_every: int | None = None
-    #: The framework skips the optimizer until it has this many batches, or the loader ends.
+    #: The framework skips the optimizer's step until it has accumulated this many batches, or until
+    #: the loader ends.
     accumulation: int | None = None
-    #: The `self` of the call in `Integration.option_calls` that set it up. None: the latest.
+    #: This is the `self` of the call in `Integration.option_calls` that configured this run. None
+    #: means the latest such call.
     configured: Any = None
-    #: By optimization, or by `NAME=CHOICE`: the keywords of that call that turn it on, as source
-    #: code. `{choice}` is filled in.
+    #: This maps an optimization's name, or `NAME=CHOICE`, to the keyword arguments of that call
+    #: which turn it on. The values are source code, in which `{choice}` is filled in.
     options: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    #: For a keyword, those that must be given with it, unless another edit sets them.
+    #: This maps a keyword to other keyword arguments that must be passed with it, unless another
+    #: edit sets them.
     companions: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    #: By optimization: code to put before that call, where the framework has no option for it.
-    #: `{owner}` becomes the object whose method is called, and a tab is one level of indentation.
+    #: This maps an optimization for which the framework has no option to code that goes before that
+    #: call. `{owner}` becomes the object whose method is called, and a tab stands for one level of
+    #: indentation.
     statements: Mapping[str, str] = field(default_factory=dict)
 
 
 class Integration:
-    """All that perfadvisor knows of one framework. Override what applies."""
+    """Everything that perfadvisor knows about one framework.
 
-    #: Its key in `Optimization.framework_options`, and the name that the user is shown.
+    Subclass it, set `name`, and override the other members that apply.
+    """
+
+    #: This is the integration's key in `Optimization.framework_options`.
     name = ""
+    #: The user sees the framework under this name.
     title = ""
-    #: Its top-level packages. Inside a script, it is asked only once one of them is imported.
+    #: These are the framework's top-level packages. Inside a script, the integration is consulted
+    #: only after one of them has been imported.
     packages: Sequence[str] = ()
-    #: Set in every measuring run, to turn telemetry and trackers off.
+    #: These environment variables are set in every measuring run, to turn off telemetry and
+    #: experiment trackers.
     variables: Mapping[str, str] = {}
-    #: Set as well, unless the script needs the network.
+    #: These environment variables are set as well, unless the script needs the network.
     offline_variables: Mapping[str, str] = {}
-    #: By module: what to do in a measuring run once it is imported, such as stopping uploads.
+    #: This maps a module's name to a function that prevents its side effects, such as uploads. In a
+    #: measuring run, the function is called with the module once that has been imported. An error
+    #: in the function fails the run.
     guards: Mapping[str, Callable[[ModuleType], None]] = {}
-    #: By module, as "Class.method": the calls to which users pass the framework's options.
+    #: This maps a module's name to the "Class.method" in it to which users pass the framework's
+    #: options.
     option_calls: Mapping[str, str] = {}
-    #: By optimization: how to get it with this framework, in words, for `advise`.
+    #: This maps an optimization's name to a phrase on how to get it with this framework, which
+    #: `advise` adds to its findings.
     remedies: Mapping[str, str] = {}
 
     def find_run(self, frames: Sequence[FrameType]) -> FrameworkRun | None:
-        """Called once, inside the first optimizer step, with its stack from the inside out."""
+        """Describe the running training, or return None if the framework has no part in it.
+
+        This method is called once, inside the first optimizer step. `frames` is the stack at that
+        moment, innermost first.
+        """
         return None
 
     def command_options(self, frames: Sequence[FrameType]) -> Iterable[Option]:
-        """What can be set on the script's command line, apart from argparse's options."""
+        """Return the options that the script's command line takes, apart from argparse's.
+
+        `frames` is the same stack that `find_run` is given.
+        """
         return ()
 
     def as_torchrun(self, command: str) -> str | None:
-        """If the command uses this framework's launcher: the same with torchrun's flags."""
+        """Translate a command that uses the framework's launcher into one with torchrun's flags.
+
+        Return None if `command` does not use that launcher.
+        """
         return None
 
     def is_trainer(self, thing: Any) -> bool:
-        """A data set may refer to the trainer, whose changes are no changes of the data."""
+        """Return whether `thing` is the framework's trainer.
+
+        A data set may refer to the trainer, and changes to the trainer must not be mistaken for
+        changes to the data.
+        """
         return False
 
     def model_switches(self, model: Any, feature: str) -> list[tuple[Any, Callable[[], Undo]]]:
-        """The parts of a model that have their own switch for a feature that is now off.
+        """Return the parts of `model` that have their own switch for `feature`, and have it off.
 
-        Each comes with a function that turns it on, and returns one that turns it off again. The
-        features are "sdpa", "checkpointing" and "no_checkpointing".
+        Each part is paired with a function that turns the feature on. That function returns
+        another, which turns it off again. The features are "sdpa", "checkpointing" and
+        "no_checkpointing".
         """
         return []
 
 
 def enclosing(frames: Sequence[FrameType], class_name: str, *packages: str) -> Any:
-    """The innermost `self` on the stack that is of this class of these packages, or a subclass."""
+    """Return the innermost `self` in `frames` that is an instance of the named class, or None.
+
+    The class must be defined in one of `packages`. Instances of its subclasses match too.
+    """
     selves = (f.f_locals.get("self") for f in frames if f.f_code.co_varnames[:1] == ("self",))
-    return next((each for each in selves if is_instance(each, class_name, *packages)), None)
+    return next(
+        (instance for instance in selves if is_instance(instance, class_name, *packages)), None
+    )
 
 
 def is_instance(thing: Any, class_name: str, *packages: str) -> bool:
-    """Like `isinstance`, without importing the class."""
+    """Return whether `thing` is an instance of the named class from one of `packages`.
+
+    Unlike `isinstance`, this does not need the class to be imported.
+    """
     return any(
         kind.__name__ == class_name and kind.__module__.partition(".")[0] in packages
         for kind in type(thing).__mro__
@@ -127,8 +166,8 @@ def _load(module: str) -> Integration:
     manager.add_hookspecs(Hooks)
     try:
         manager.register(importlib.import_module(module))
-        found = manager.hook.perfadvisor_integration()
-        if not (found and isinstance(found[0], Integration) and found[0].name):
+        results = manager.hook.perfadvisor_integration()
+        if not (results and isinstance(results[0], Integration) and results[0].name):
             raise TypeError("it needs a perfadvisor_integration hook that returns an Integration")
     except Exception as error:
         # Going on without it would leave its trackers on.
@@ -136,23 +175,30 @@ def _load(module: str) -> Integration:
             f"the integration {module} cannot be loaded: {type(error).__name__}: {error}. "
             "Upgrade or uninstall its package."
         ) from error
-    return found[0]
+    return results[0]
 
 
 @functools.cache
 def integrations() -> list[Integration]:
-    """All that are installed."""
+    """Return all installed integrations."""
     return [_load(module) for module in installed_modules()]
 
 
 def integrations_in_use() -> list[Integration]:
-    """Those whose framework this process has imported."""
-    return [each for each in integrations() if any(name in sys.modules for name in each.packages)]
+    """Return the integrations whose framework this process has imported."""
+    return [
+        integration
+        for integration in integrations()
+        if any(name in sys.modules for name in integration.packages)
+    ]
 
 
 def model_switches(models: Iterable[Any], feature: str) -> list[tuple[Any, Callable[[], Undo]]]:
-    """`Integration.model_switches`, of every framework in use."""
-    asked = integrations_in_use()
+    """Return `Integration.model_switches` for each of `models`, from every framework in use."""
+    in_use = integrations_in_use()
     return [
-        found for model in models for each in asked for found in each.model_switches(model, feature)
+        switch
+        for model in models
+        for integration in in_use
+        for switch in integration.model_switches(model, feature)
     ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -12,16 +11,19 @@ from typing import Any
 
 
 def holders_of(name: str, function: Any) -> Iterator[tuple[ModuleType, Any]]:
-    """Each module that has it under this name, and the object that it is bound to there."""
+    """Yield each module that holds `function` under `name`.
+
+    Each module is paired with the object that the function is bound to there, or with None.
+    """
     for module in list(sys.modules.values()):
-        # Not getattr, which wakes a lazy module.
-        own = vars(module).get(name) if issubclass(type(module), ModuleType) else None
-        if own is function or (type(own).__name__ == "method" and own.__func__ is function):  # type: ignore[union-attr]
-            yield module, None if own is function else own.__self__  # type: ignore[union-attr]
+        # getattr would make a lazy module import its contents.
+        held = vars(module).get(name) if issubclass(type(module), ModuleType) else None
+        if held is function or (type(held).__name__ == "method" and held.__func__ is function):  # type: ignore[union-attr]
+            yield module, None if held is function else held.__self__  # type: ignore[union-attr]
 
 
 class _NotSent(str):
-    """Stands for what a server would have answered: a repository, a commit, or a future of one."""
+    """A stand-in for a server's answer, such as a repository, a commit or a future."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -32,25 +34,35 @@ class _NotSent(str):
         return self
 
 
-def _forcing(function: Any, forced: Mapping[str, Any] | None) -> Callable[..., Any]:
+def _guarded(function: Any, forced: Mapping[str, Any] | None) -> Callable[..., Any]:
+    """Wrap `function` so that it gets the `forced` arguments, or is skipped if that is None."""
+
     @functools.wraps(function)
-    def harmless(*args: Any, **kwargs: Any) -> Any:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
         if forced is None:
             names = [kwargs.get("repo_id"), *args, "not-sent"]
-            return _NotSent(next(each for each in names if isinstance(each, str)))
-        given = inspect.signature(function).bind_partial(*args, **kwargs)
-        given.arguments.update(forced)
-        return function(*given.args, **given.kwargs)
+            return _NotSent(next(name for name in names if isinstance(name, str)))
+        bound = inspect.signature(function).bind_partial(*args, **kwargs)
+        bound.arguments.update(forced)
+        return function(*bound.args, **bound.kwargs)
 
-    return harmless
+    return guarded
 
 
 def turn_off(library: Any, calls: Mapping[str, Mapping[str, Any] | None]) -> None:
-    """For each "function" or "Class.method": the arguments to force on it, or None to skip it."""
+    """Disable functions of `library`, or force some of their arguments.
+
+    `calls` maps each "function" or "Class.method" to the arguments to force on it, or to None to
+    skip its calls altogether. A name that the library does not have is ignored.
+    """
     for path, forced in calls.items():
         *classes, name = path.split(".")
-        with contextlib.suppress(AttributeError):  # another release of it
+        try:
             owner = functools.reduce(getattr, classes, library)
-            setattr(owner, name, ours := _forcing(original := getattr(owner, name), forced))
-            for module, bound_to in holders_of(name, original):
-                setattr(module, name, ours if bound_to is None else MethodType(ours, bound_to))
+            original = getattr(owner, name)
+        except AttributeError:
+            continue  # this release of the library lacks it, so no script can call it
+        guarded = _guarded(original, forced)
+        setattr(owner, name, guarded)
+        for module, bound_to in holders_of(name, original):
+            setattr(module, name, guarded if bound_to is None else MethodType(guarded, bound_to))

@@ -1,4 +1,4 @@
-"""The contract test for plugin authors: the same code as `perfadvisor doctor --full`."""
+"""The contract test for plugin authors. It runs the same checks as `perfadvisor doctor --full`."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -20,9 +20,9 @@ def check_plugin(
     device: str = "auto",
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, str]:
-    """Raises AssertionError unless the plugin, given by name or file, keeps the contract.
+    """Raise AssertionError unless the plugin, given by name or file, keeps the contract.
 
-    Returns "passed" or "skipped" for each clause. One is skipped where the plugin says that it is
+    Return "passed" or "skipped" for each clause. A clause is skipped if the plugin says that it is
     unavailable, so assert on the result to be sure that it ran.
     """
     __tracebackhide__ = True
@@ -32,10 +32,12 @@ def check_plugin(
     logs: list[str] = []
     with Scratch() as scratch:
         catalog = read_catalog(scratch, [Path(name)] if name.endswith(".py") else [])
-        for own in [metadata for metadata in catalog.plugins if metadata.is_file]:
-            # It may be installed as well.
-            catalog.plugins = [c for c in catalog.plugins if c is own or c.name != own.name]
-            name = own.name
+        for from_file in [info for info in catalog.plugins if info.is_file]:
+            # The same plugin may also be installed, and then the file takes its place.
+            catalog.plugins = [
+                info for info in catalog.plugins if info is from_file or info.name != from_file.name
+            ]
+            name = from_file.name
         catalog.plugins = selection.with_settings(
             catalog.plugins, {name.partition("=")[0]: settings or {}}
         )

@@ -1,4 +1,4 @@
-"""Tells the ways out of a loop that its counters do not show."""
+"""Detects the ways to leave a loop that its counters do not show."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from perfadvisor.worker.loops.scopes import Scope, Unknown, is_variable
 from perfadvisor.worker.loops.source import called_name, calls_in, walk
 
 _SETTINGS = re.compile(r"arg|conf|cfg|opt|param|setting|flags|hp", re.IGNORECASE)
-#: Exceptions that end a training on purpose. Any other is an error, and no part of its plan.
+#: Matches exceptions that end a training on purpose. Any other is an error, and is not planned for.
 _STOPPING = re.compile(r"Stop|Exit|Interrupt|Done|Finish|Break|Prune")
 
 
 def is_exit(node: ast.AST) -> bool:
-    """`sys.exit()`, unless it reports an error."""
+    """Return whether this is a call such as `sys.exit()` that does not report an error."""
     call = node.value if isinstance(node, ast.Expr) else None
     if not (isinstance(call, ast.Call) and called_name(call) in ("exit", "quit", "_exit")):
         return False
@@ -39,8 +39,11 @@ def has_a_way_out(statements: Sequence[ast.stmt]) -> bool:
 
 
 def may_be_changed_unseen(test: ast.expr, scope: Scope) -> bool:
-    """For a condition that the loops do not assign to. A callback may, unless it is a setting."""
-    if isinstance(test, ast.BoolOp):  # the first part is what has decided it
+    """Return whether a callback could change a condition that the loops never assign to.
+
+    A variable whose name looks like a setting is assumed to stay the same.
+    """
+    if isinstance(test, ast.BoolOp):  # the first operand is the one that decided it
         return may_be_changed_unseen(test.values[0], scope)
     if any(called_name(call) == "len" for call in calls_in(test)):
         return True

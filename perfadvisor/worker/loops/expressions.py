@@ -1,4 +1,4 @@
-"""Translates a loop's expressions into code that needs only numbers, and none of the script."""
+"""Translates a loop's expressions into code that runs on numbers alone, without the script."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ from perfadvisor.worker.loops.source import called_name, walk
 
 #: The only functions that translated code calls.
 FUNCTIONS: dict[str, Any] = {
-    **{each.__name__: each for each in (len, int, float, bool, min, max, abs, round, range)},
+    **{func.__name__: func for func in (len, int, float, bool, min, max, abs, round, range)},
     "ceil": math.ceil,
     "floor": math.floor,
 }
 
 
-def plain(value: Any) -> Any:
-    """A number, a text or None, as Python's own type."""
+def to_builtin(value: Any) -> Any:
+    """Convert a number, a string or None to the built-in type. Raise `Unknown` for the rest."""
     if value is None or type(value) in (bool, str):
         return value
     if isinstance(value, numbers.Real):
@@ -34,30 +34,34 @@ def plain(value: Any) -> Any:
 
 class Translator:
     def __init__(self) -> None:
-        #: The variables that the loops change, and those among them that cannot be followed.
+        #: The variables that the loops change.
         self.changing: set[Hashable] = set()
+        #: The changing variables whose values cannot be followed.
         self.unknown: set[Hashable] = set()
-        #: For each one that translated code uses, its name there.
+        #: The name that each changing variable has in the translated code, if that uses it.
         self.names: dict[Hashable, str] = {}
-        #: What that code starts with: those variables, and the objects that it looks things up in.
+        #: The initial globals of that code: those variables, and the objects that it looks values
+        #: up in.
         self.values: dict[str, Any] = {}
-        #: What the other variables held, to see at a later step that they have not changed.
+        #: The values of the other variables, kept to confirm at a later step that they are the
+        #: same.
         self.constants: dict[str, str] = {}
-        self._objects: dict[int, str] = {}
+        self._object_names: dict[int, str] = {}
 
     def changes(self, node: ast.AST, scope: Scope) -> bool:
+        """Return whether the expression uses a variable that the loops change."""
         variables = filter(is_variable, walk(node))
-        return any(scope.key(each) in self.changing for each in variables)
+        return any(scope.key(variable) in self.changing for variable in variables)
 
     def translate(self, node: ast.AST, scope: Scope) -> str:
-        """What the loops do not change is worked out at once, and becomes a literal."""
+        """Return code for the expression. If the loops do not change it, that is a constant."""
         code = self._translate(node, scope)
         if self.changes(node, scope):
             return code
         return self.constant(self.evaluate(code))
 
     def test(self, node: ast.expr, scope: Scope) -> str:
-        """A condition. It is "True" or "False" if it is always that."""
+        """Return code for a condition, which is "True" or "False" if the condition is constant."""
         if isinstance(node, ast.BoolOp):
             return self._combine(node, scope)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
@@ -67,7 +71,10 @@ class Translator:
         return code if self.changes(node, scope) else str(self.evaluate(f"bool({code})"))
 
     def _combine(self, node: ast.BoolOp, scope: Scope) -> str:
-        """`args.limit and loss < args.limit` is known to be false where there is no limit."""
+        """Translate `and` or `or`, where one constant operand can make unknown ones irrelevant.
+
+        For example, `args.limit and loss < args.limit` is false if there is no limit.
+        """
         is_or = isinstance(node.op, ast.Or)
         parts = []
         for value in node.values:
@@ -77,7 +84,7 @@ class Translator:
                     return parts[-1]
         if len(parts) < len(node.values):
             raise Unknown
-        parts = [each for each in parts if each != str(not is_or)]
+        parts = [part for part in parts if part != str(not is_or)]
         return f"({(' or ' if is_or else ' and ').join(parts)})" if parts else str(not is_or)
 
     def evaluate(self, code: str) -> Any:
@@ -87,12 +94,13 @@ class Translator:
             raise Unknown from None
 
     def constant(self, value: Any) -> str:
+        """Return a literal for the value, or a name under which translated code can reach it."""
         with contextlib.suppress(Unknown):
-            literal = repr(plain(value))
+            literal = repr(to_builtin(value))
             return f"float({literal!r})" if literal in ("inf", "-inf", "nan") else literal
         if type(value) is range:
             return repr(value)
-        name = self._objects.setdefault(id(value), f"object_{len(self._objects)}")
+        name = self._object_names.setdefault(id(value), f"object_{len(self._object_names)}")
         self.values[name] = value
         return name
 
@@ -115,14 +123,14 @@ class Translator:
             try:
                 value = scope.value(node)
             except Unknown:
-                value = None  # it is assigned further on
-            value = plain(value)
+                value = None  # it is assigned later in the loop
+            value = to_builtin(value)
             self.values[self.names.setdefault(key, f"variable_{len(self.names)}")] = value
         return self.names[key]
 
     def _translate(self, node: ast.AST, scope: Scope) -> str:
-        def part(each: ast.AST) -> ast.expr:
-            return ast.Name(f"({self.translate(each, scope)})", ast.Load())
+        def part(child: ast.AST) -> ast.expr:
+            return ast.Name(f"({self.translate(child, scope)})", ast.Load())
 
         if isinstance(node, ast.Constant):
             return self.constant(node.value)
@@ -153,7 +161,7 @@ class Translator:
 
     def _call(self, call: ast.Call, scope: Scope) -> str:
         name, function = called_name(call), scope.value(call.func)
-        arguments = ", ".join(self.translate(each, scope) for each in call.args)
+        arguments = ", ".join(self.translate(argument, scope) for argument in call.args)
         # numpy has its own `ceil` and `floor`.
         if name in FUNCTIONS and (function is FUNCTIONS[name] or name in ("ceil", "floor")):
             return f"{name}({arguments})"

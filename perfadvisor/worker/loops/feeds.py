@@ -1,4 +1,4 @@
-"""Finds what gives a training loop its batches, where that is no DataLoader."""
+"""Finds the source of a training loop's batches when that is not a DataLoader."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from perfadvisor.worker.loops.iterables import is_progress_bar, passes_through
 from perfadvisor.worker.loops.scopes import Scope, Unknown, is_variable
 from perfadvisor.worker.loops.source import EnclosingLoop, called_name, calls_in
 
-_DEEPEST = 5
+_MAX_DEPTH = 5
 
 
 @dataclass
 class Feed:
+    """A generator or another iterable that supplies the batches."""
+
     name: str
-    #: What runs while a batch is made.
+    #: The code that runs while a batch is produced.
     codes: list[CodeType]
 
 
@@ -38,13 +40,13 @@ def _feed_of(value: Any) -> Feed | None:
     return None
 
 
-def _values(node: ast.expr, scope: Scope, depth: int = _DEEPEST) -> Iterator[Any]:
-    """The iterable under the wrappers, or else the function that made it."""
+def _values(node: ast.expr, scope: Scope, depth: int = _MAX_DEPTH) -> Iterator[Any]:
+    """Yield the iterables under wrappers such as `enumerate`, or the functions that made them."""
     if isinstance(node, ast.Call) and (
         passes_through(node) or called_name(node) in ("zip", "islice")
     ):
-        for each in node.args if called_name(node) == "zip" else node.args[:1]:
-            yield from _values(each, scope, depth)
+        for argument in node.args if called_name(node) == "zip" else node.args[:1]:
+            yield from _values(argument, scope, depth)
         return
     with contextlib.suppress(Unknown):
         yield scope.value(node.func if isinstance(node, ast.Call) else node)
@@ -57,5 +59,5 @@ def find_feed(frames: Sequence[FrameType], innermost: EnclosingLoop) -> Feed | N
     calls = (call for statement in loop.body for call in calls_in(statement))
     sources = [call.args[0] for call in calls if called_name(call) == "next" and call.args]
     sources += [loop.iter] if isinstance(loop, ast.For) else []
-    found = (_feed_of(value) for node in sources for value in _values(node, scope))
-    return next(filter(None, found), None)
+    feeds = (_feed_of(value) for node in sources for value in _values(node, scope))
+    return next(filter(None, feeds), None)

@@ -16,13 +16,15 @@ from perfadvisor.worker.process import is_user_file
 
 
 def _following(scope: Scope, path: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
-    blocks = [[scope.body], *(list(blocks_of(each)) for each in path)]
-    for statement, around in reversed(list(zip(path, blocks))):
-        block = next(each for each in around if statement in each)
+    """Yield the statements that come after the running one, from the innermost block outwards."""
+    blocks = [[scope.body], *(list(blocks_of(node)) for node in path)]
+    for statement, candidates in reversed(list(zip(path, blocks))):
+        block = next(candidate for candidate in candidates if statement in candidate)
         yield from block[block.index(statement) + 1 :]
 
 
 def _may_run(statements: Sequence[ast.stmt], scope: Scope) -> Iterator[ast.stmt]:
+    """Yield the statements, without the branches that a constant condition rules out."""
     translator = Translator()
     translator.changing.update(map(scope.key, assigned_in(statements)))
     for statement in statements:
@@ -36,7 +38,8 @@ def _may_run(statements: Sequence[ast.stmt], scope: Scope) -> Iterator[ast.stmt]
 
 
 def _repeats(loop: ast.stmt, scope: Scope) -> bool:
-    if not isinstance(loop, ast.For):  # a `while` around a whole training retries it
+    """Return whether a loop around a whole training may run it more than once."""
+    if not isinstance(loop, ast.For):  # a `while` around a whole training only retries it
         return False
     translator = Translator()
     with contextlib.suppress(Unknown):
@@ -46,30 +49,33 @@ def _repeats(loop: ast.stmt, scope: Scope) -> bool:
 
 
 def later_trainings(
-    frames: Sequence[FrameType], own: EnclosingLoop | None
+    frames: Sequence[FrameType], current_loop: EnclosingLoop | None
 ) -> Iterator[tuple[str, int]]:
-    """The file and the line of each. `own` is the outermost loop of this training."""
-    for depth, frame in enumerate(frames[: own.depth + 1] if own else frames):
+    """Yield the file and line of each later training.
+
+    `current_loop` is the outermost loop of the running training.
+    """
+    for depth, frame in enumerate(frames[: current_loop.depth + 1] if current_loop else frames):
         if not is_user_file(file := frame.f_code.co_filename):
             continue
         path = (scope := Scope.of(frame)).path
         running = calls_in(path[-1]) if path else []
-        if own and depth == own.depth:
-            path, running = path[: path.index(own.node) + 1], []
+        if current_loop and depth == current_loop.depth:
+            path, running = path[: path.index(current_loop.node) + 1], []
         elif len(running) > 1 and depth + 1 < len(frames):
             name = frames[depth + 1].f_code.co_name
-            running = [each for each in running if called_name(each) == name] or running[:1]
+            running = [call for call in running if called_name(call) == name] or running[:1]
 
-        def is_alike(call: ast.Call, running: list[ast.Call] = running) -> bool:
-            # `model.train()` only sets a mode.
-            is_plain = called_name(call) != "train" or call.args or call.keywords
+        def resembles_running_call(call: ast.Call, running: list[ast.Call] = running) -> bool:
+            # `model.train()` only sets a mode, so the name `train` alone proves nothing.
+            name_is_enough = called_name(call) != "train" or call.args or call.keywords
             return any(
-                ast.unparse(call.func) == ast.unparse(each.func)
-                or (is_plain and called_name(call) == called_name(each))
-                for each in running[:1]
+                ast.unparse(call.func) == ast.unparse(other.func)
+                or (name_is_enough and called_name(call) == called_name(other))
+                for other in running[:1]
             )
 
-        yield from ((file, each.lineno) for each in path[:-1] if _repeats(each, scope))
+        yield from ((file, outer.lineno) for outer in path[:-1] if _repeats(outer, scope))
         for statement in _may_run(list(_following(scope, path)), scope):
-            if trains(statement, scope, is_alike):
+            if trains(statement, scope, resembles_running_call):
                 yield file, statement.lineno

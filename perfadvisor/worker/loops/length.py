@@ -1,4 +1,4 @@
-"""The length of a training, from the loops around its step."""
+"""Works out the length of a training from the loops around its step."""
 
 from __future__ import annotations
 
@@ -14,14 +14,18 @@ from perfadvisor.worker.loops.source import EnclosingLoop
 
 
 def _period(after_steps: list[int] | None, steps: int) -> int | None:
-    """Where the loops show none, a callback may still do it. So that is unknown, and not never."""
+    """Return the usual number of steps between the events that follow `after_steps`.
+
+    If the loops show no event, a callback may still cause some. So the answer is then None
+    (unknown), and not 0 (never).
+    """
     if not after_steps or len(after_steps) == 1:
         return steps if after_steps == [steps] else None
     return statistics.median_low(b - a for a, b in zip(after_steps, after_steps[1:]))
 
 
 class LoopLength:
-    """It counts from two different steps, and believes the result only if both agree."""
+    """Counts the steps starting from two different steps, and trusts the result if both agree."""
 
     def __init__(self) -> None:
         self._skeletons: dict[int, Skeleton] = {}
@@ -29,11 +33,11 @@ class LoopLength:
     def look(
         self, frames: Sequence[FrameType], loop: EnclosingLoop, steps: int, batches: int | None
     ) -> None:
-        """Inside the training's step number `steps`. Raises `Unknown`."""
+        """Record the loops from inside step number `steps`. Raises `Unknown`."""
         self._skeletons[steps] = skeleton_of(frames[loop.depth :], loop.node, batches)
 
     def schedule(self, passes_in_a_step: Sequence[int], accumulation: int | None) -> Schedule:
-        """It tries each guess at how many passes of the innermost loop make one step."""
+        """Try each guess at how many iterations of the innermost loop make one step."""
         if len(self._skeletons) < 2:
             return Schedule()
         (early, first), (late, second) = self._skeletons.items()

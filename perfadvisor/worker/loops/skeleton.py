@@ -1,8 +1,8 @@
-"""Reduces the loops around a step to a small program that only counts, and runs that.
+"""Reduces the loops around a step to a skeleton, a small program that only counts, and runs it.
 
-The program keeps the loops, their counters, and the conditions that decide whether a step is taken
-or a loop is left. It goes on from the step that the script is in, so it counts the steps that are
-left. Accumulation, step limits and phases then need no rules of their own.
+The skeleton keeps the loops, their counters, and the conditions that decide whether a step is taken
+or a loop is left. It resumes from the step that the script is in, so it counts the steps that
+remain. Gradient accumulation, step limits and training phases then need no special cases.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ from perfadvisor.worker.loops.source import (
 )
 from perfadvisor.worker.process import is_user_file
 
-#: A longer run is not counted to its end. This many passes take about a second.
-MOST_PASSES = 5_000_000
+#: Counting gives up after this many loop iterations, which take about a second.
+MAX_PASSES = 5_000_000
 _LOOPS = (ast.For, ast.While)
 _ACTIVITIES = {"validations": activities.validates, "saves": activities.saves}
 _NOT_TRAINING = re.compile(rf"{activities.VALIDATION.pattern}|\b(False|None)\b")
@@ -50,10 +50,11 @@ class _Exit(Exception):
 
 @dataclass
 class Count:
-    #: With the one that the script is in.
+    #: The steps that remain, including the one that the script is in.
     steps: int
-    #: The counts of steps after which it validates, and saves. None if that is unknown.
+    #: The step counts after which the script validates, or None if they are unknown.
     validations: list[int] | None
+    #: The step counts after which the script saves, or None if they are unknown.
     saves: list[int] | None
 
 
@@ -66,38 +67,44 @@ class Skeleton:
     is_exact: bool
 
     def run(self, passes: int, stride: int = 1, steps_at_the_end: bool = False) -> Count:
-        """`passes` are those of the innermost loop so far. A library may step every `stride`."""
+        """Run the skeleton, and return what it counted. Raises `Unknown`.
+
+        `passes` is the number of iterations of the innermost loop so far. A library may step the
+        optimizer only once in `stride` iterations and, with `steps_at_the_end`, also on the last.
+        """
 
         def strided(start: int | None, length: int) -> Iterable[int]:
             start = min(stride, length) - 1 if start is None else start
-            has_rest = (length - 1 - start) % stride
-            if has_rest and not steps_at_the_end:
+            remainder = (length - 1 - start) % stride
+            if remainder and not steps_at_the_end:
                 raise Unknown
-            return itertools.chain(
-                range(max(0, start), length, stride), [length - 1] * bool(has_rest)
-            )
+            last = [length - 1] if remainder else []
+            return itertools.chain(range(max(0, start), length, stride), last)
 
         names = {**FUNCTIONS, **self.values, "Exit": _Exit, "Unknown": Unknown, "strided": strided}
-        names |= {"steps": 0, "passes": passes, "fuel": MOST_PASSES, "resuming": True}
+        names |= {"steps": 0, "passes": passes, "fuel": MAX_PASSES, "resuming": True}
         names |= {prefix + name: set() for name in _ACTIVITIES for prefix in ("", "maybe_")}
         try:
             with contextlib.suppress(_Exit):
                 exec(self.code, names)
         except Exception:
             raise Unknown from None
-        found = [sorted(names[n]) if names[f"maybe_{n}"] <= names[n] else None for n in _ACTIVITIES]
-        return Count(names["steps"], *found)
+        events = [
+            sorted(names[n]) if names[f"maybe_{n}"] <= names[n] else None for n in _ACTIVITIES
+        ]
+        return Count(names["steps"], *events)
 
 
 @dataclass
 class _Level:
-    """One frame of the stack."""
+    """One frame of the stack, which becomes one function of the skeleton."""
 
     scope: Scope
-    #: The statements that run again and again.
+    #: The statements that run repeatedly.
     region: list[ast.stmt]
-    #: The call that it is in, and what that gives to the parameters of the next level.
+    #: The call that the frame is executing.
     call: ast.Call
+    #: The parameters of the next level that this call passes changing values to, with those values.
     bound: list[tuple[Hashable, ast.expr]]
 
 
@@ -106,6 +113,7 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 
 def _running_call(scope: Scope, callee: FrameType | None) -> ast.Call:
+    """Return the call that the scope is executing. Raises `Unknown`."""
     statement = scope.path[-1]
     is_compound = any(blocks_of(statement))
     if is_compound or any(isinstance(node, ast.comprehension) for node in walk(statement)):
@@ -113,14 +121,18 @@ def _running_call(scope: Scope, callee: FrameType | None) -> ast.Call:
     if not (calls := calls_in(statement)):
         raise Unknown
     name = callee.f_code.co_name if callee else "step"
-    return next((each for each in calls if called_name(each) == name), calls[0])
+    return next((call for call in calls if called_name(call) == name), calls[0])
 
 
-def _frames_that_decide(frames: Sequence[FrameType]) -> Iterator[tuple[FrameType, Scope]]:
-    """A library's wrappers are left out. If one skips steps, the counts at two steps disagree."""
+def _deciding_frames(frames: Sequence[FrameType]) -> Iterator[tuple[FrameType, Scope]]:
+    """Yield the frames that control the steps: the user's own, and any that is inside a loop.
+
+    A library's wrappers are left out. If one of them skips steps, the counts made at two different
+    steps disagree, and the result is discarded.
+    """
     for frame in frames:
         scope, code = Scope.of(frame), frame.f_code
-        has_loop = any(isinstance(each, _LOOPS) for each in scope.path)
+        has_loop = any(isinstance(statement, _LOOPS) for statement in scope.path)
         if has_loop or (is_user_file(code.co_filename) and code.co_name != "<lambda>"):
             if not scope.path or code.co_flags & inspect.CO_GENERATOR:
                 raise Unknown
@@ -128,14 +140,16 @@ def _frames_that_decide(frames: Sequence[FrameType]) -> Iterator[tuple[FrameType
 
 
 class _Builder:
+    """Generates the source code of a skeleton."""
+
     def __init__(self, frames: Sequence[FrameType], outermost: Loop, batches: int | None) -> None:
         self._translator = Translator()
         self._iterables = Iterables(self._translator, batches)
         self._levels: list[_Level] = []
         self._is_exact = True
-        found = list(_frames_that_decide(frames))
-        for number, (frame, scope) in enumerate(found):
-            callee = found[number + 1][0] if number + 1 < len(found) else None
+        deciding = list(_deciding_frames(frames))
+        for number, (frame, scope) in enumerate(deciding):
+            callee = deciding[number + 1][0] if number + 1 < len(deciding) else None
             level = _Level(scope, scope.body, _running_call(scope, callee), [])
             if number:
                 self._bind(self._levels[-1], frame, scope)
@@ -147,37 +161,43 @@ class _Builder:
         self._innermost = loops[-1]
 
     def _bind(self, caller: _Level, frame: FrameType, scope: Scope) -> None:
+        """Mark as changing the parameters to which the caller passes a changing value."""
         code = frame.f_code
         if called_name(caller.call) != code.co_name:
             return
         parameters = code.co_varnames[: code.co_argcount]
-        for name, given in arguments_by_name(caller.call, parameters).items():
-            if self._translator.changes(given, caller.scope):
-                caller.bound.append((key := scope.key(ast.Name(name, ast.Load())), given))
+        for name, argument in arguments_by_name(caller.call, parameters).items():
+            if self._translator.changes(argument, caller.scope):
+                caller.bound.append((key := scope.key(ast.Name(name, ast.Load())), argument))
                 self._translator.changing.add(key)
 
     def _note_changes(self, level: _Level) -> None:
-        """What a function sets up before its loop is taken to be the same in every call."""
+        """Record the variables that this level changes.
+
+        Whatever a function sets up before its loop is assumed to be the same in every call, unless
+        it depends on a changing variable or is incremented.
+        """
         scope, translator = level.scope, self._translator
-        here = level.region.index(next(each for each in scope.path if each in level.region))
-        for statement in level.region[:here]:
+        position = level.region.index(next(outer for outer in scope.path if outer in level.region))
+        for statement in level.region[:position]:
             if translator.changes(statement, scope) or any(
                 isinstance(node, ast.AugAssign) for node in walk(statement)
             ):
                 translator.changing.update(map(scope.key, assigned_in([statement])))
-        translator.changing.update(map(scope.key, assigned_in(level.region[here:])))
+        translator.changing.update(map(scope.key, assigned_in(level.region[position:])))
 
     def build(self) -> Skeleton:
         translator, sizes = self._translator, None
-        # Each pass may find that another variable is needed, or that one cannot be followed.
+        # Translating may show that another variable is needed, or that one cannot be followed. So
+        # repeat until neither happens.
         while sizes != (sizes := (len(translator.names), len(translator.unknown))):
             self._is_exact = True
-            bodies = [self._block(each.region, n) for n, each in enumerate(self._levels)]
+            bodies = [self._block(level.region, n) for n, level in enumerate(self._levels)]
         for level in self._levels:
             nodes = (node for statement in level.region for node in walk(statement))
-            around = (h for each in level.scope.path for h in getattr(each, "handlers", ()))
+            handlers = (h for outer in level.scope.path for h in getattr(outer, "handlers", ()))
             if any(map(exits.raises_to_stop, nodes)) or any(
-                map(exits.catches_the_end_of_data, around)
+                map(exits.catches_the_end_of_data, handlers)
             ):
                 self._is_exact = False
         shared = ", ".join(["steps", "fuel", "resuming", *translator.names.values()])
@@ -188,10 +208,13 @@ class _Builder:
         return Skeleton(code, translator.values, translator.constants, self._is_exact)
 
     def _block(self, statements: Sequence[ast.stmt], level: int) -> list[str]:
+        """Translate statements. Those before the running one are skipped while resuming."""
         path = self._levels[level].scope.path
-        here = next((n for n, each in enumerate(statements) if each in path), 0)
-        parts = [self._statement(each, level) for each in statements]
-        before, rest = (list(itertools.chain(*each)) for each in (parts[:here], parts[here:]))
+        position = next((n for n, statement in enumerate(statements) if statement in path), 0)
+        parts = [self._statement(statement, level) for statement in statements]
+        before, rest = (
+            list(itertools.chain(*group)) for group in (parts[:position], parts[position:])
+        )
         return ["if not resuming:", *_indented(before), *rest] if before else rest
 
     def _statement(self, node: ast.stmt, level: int) -> list[str]:
@@ -206,21 +229,22 @@ class _Builder:
             )
             body = ["fuel -= 1", "if fuel < 0: raise Unknown", *self._block(node.body, level)]
             otherwise = self._block(node.orelse, level)
-            return [
-                *header,
-                *_indented(body),
-                *(["else:", *_indented(otherwise)] * bool(otherwise)),
-            ]
+            else_clause = ["else:", *_indented(otherwise)] if otherwise else []
+            return [*header, *_indented(body), *else_clause]
         if isinstance(node, ast.With):
-            self._lose([each.optional_vars for each in node.items if each.optional_vars], scope)
+            self._mark_unknown(
+                [item.optional_vars for item in node.items if item.optional_vars], scope
+            )
             return self._block(node.body, level)
         if isinstance(node, ast.Try):
             for handler in node.handlers:
-                for each in handler.body:
-                    self._unforeseen(each, level, not exits.catches_the_end_of_data(handler))
+                for statement in handler.body:
+                    self._skip_uncertain(
+                        statement, level, not exits.catches_the_end_of_data(handler)
+                    )
             return self._block([*node.body, *node.orelse, *node.finalbody], level)
         if any(blocks_of(node)):
-            self._unforeseen(node, level)
+            self._skip_uncertain(node, level)
             return self._activities(node, level)
         return self._simple(node, level)
 
@@ -234,29 +258,37 @@ class _Builder:
         return [*lines, "raise Exit"] if exits.is_exit(node) else lines
 
     def _takes_a_step(self, node: ast.stmt, level: int) -> bool:
+        """Return whether the statement makes the call that leads to the step. Raises `Unknown`."""
         running = self._levels[level].call
-        alike = [c for c in calls_in(node) if ast.unparse(c.func) == ast.unparse(running.func)]
-        others = [ast.unparse(each) for each in alike if ast.unparse(each) != ast.unparse(running)]
+        same_function = [
+            c for c in calls_in(node) if ast.unparse(c.func) == ast.unparse(running.func)
+        ]
+        other_arguments = [
+            ast.unparse(call) for call in same_function if ast.unparse(call) != ast.unparse(running)
+        ]
         # The same function with other arguments may validate, or may train on other data.
-        if level + 1 < len(self._levels) and not all(map(_NOT_TRAINING.search, others)):
+        if level + 1 < len(self._levels) and not all(map(_NOT_TRAINING.search, other_arguments)):
             raise Unknown
         scope, step = self._levels[level].scope, self._levels[-1].call
-        if not alike and activities.calls_inside(node, scope, step):  # it trains in another way
+        # The statement also reaches the step through a different function.
+        if not same_function and activities.calls_inside(node, scope, step):
             raise Unknown
-        return len(alike) > len(others)
+        return len(same_function) > len(other_arguments)
 
     def _step(self, level: int) -> list[str]:
         if level + 1 == len(self._levels):
             return ["steps += 1", "resuming = False"]
         scope, bound = self._levels[level].scope, self._levels[level].bound
-        given = [line for key, value in bound for line in self._assign(key, value, scope)]
-        return ["if not resuming:", *_indented(given), f"level_{level + 1}()"]
+        assignments = [line for key, value in bound for line in self._assign(key, value, scope)]
+        return ["if not resuming:", *_indented(assignments), f"level_{level + 1}()"]
 
     def _activities(self, node: ast.stmt, level: int) -> list[str]:
         scope = self._levels[level].scope
-        return [f"{name}.add(steps)" for name, does in _ACTIVITIES.items() if does(node, scope)]
+        return [
+            f"{name}.add(steps)" for name, detects in _ACTIVITIES.items() if detects(node, scope)
+        ]
 
-    def _lose(self, nodes: Iterable[ast.AST], scope: Scope) -> None:
+    def _mark_unknown(self, nodes: Iterable[ast.AST], scope: Scope) -> None:
         self._translator.unknown.update(map(scope.key, assigned_in(list(nodes))))  # type: ignore[arg-type]
 
     def _assign(self, key: Hashable, value: ast.expr, scope: Scope) -> list[str]:
@@ -272,26 +304,36 @@ class _Builder:
         value = getattr(node, "value", None)
         targets = getattr(node, "targets", None) or [getattr(node, "target", node)]
         if value is None or not all(map(is_variable, targets)):
-            self._lose([node], scope)
+            self._mark_unknown([node], scope)
             return []
         if isinstance(node, ast.AugAssign):
             value = ast.BinOp(node.target, node.op, value)
-        return [line for each in targets for line in self._assign(scope.key(each), value, scope)]
+        return [
+            line for target in targets for line in self._assign(scope.key(target), value, scope)
+        ]
 
     def _if(self, node: ast.If, level: int) -> list[str]:
         scope = self._levels[level].scope
         branches = [node.body, node.orelse]
-        running = next((b for b in branches if any(each in scope.path for each in b)), None)
+        running = next(
+            (b for b in branches if any(statement in scope.path for statement in b)), None
+        )
         if running is None and not self._matters(node, level):
             return []
         try:
             test = self._translator.test(node.test, scope)
         except Unknown:
-            unsure = [each for branch in branches if branch is not running for each in branch]
-            for each in unsure:
-                self._unforeseen(each, level)
+            uncertain = [
+                statement for branch in branches if branch is not running for statement in branch
+            ]
+            for statement in uncertain:
+                self._skip_uncertain(statement, level)
             self._is_exact &= running is None
-            maybe = [f"maybe_{line}" for each in unsure for line in self._activities(each, level)]
+            maybe = [
+                f"maybe_{line}"
+                for statement in uncertain
+                for line in self._activities(statement, level)
+            ]
             return maybe + self._block(running or [], level)
         if test in ("True", "False"):
             taken, dropped = branches if test == "True" else branches[::-1]
@@ -300,41 +342,55 @@ class _Builder:
             return self._block(taken, level)
         if running is not None:
             test = f"{running is node.body} if resuming else {test}"
-        body, otherwise = (_indented(self._block(each, level)) for each in branches)
+        body, otherwise = (_indented(self._block(branch, level)) for branch in branches)
         return [f"if {test}:", *body, "else:", *otherwise]
 
     def _matters(self, node: ast.stmt, level: int) -> bool:
-        """Or its condition need not be read, which may run a property of the user's."""
+        """Return whether the statement can affect the count.
+
+        If it cannot, its condition is not evaluated, since that could run a user's property.
+        """
         scope, jumps = self._levels[level].scope, (ast.Break, ast.Continue, ast.Return)
         return bool(
-            any(isinstance(each, jumps) or exits.is_exit(each) for each in walk(node))  # type: ignore[arg-type]
-            or any(scope.key(each) in self._translator.names for each in assigned_in([node]))
+            any(isinstance(child, jumps) or exits.is_exit(child) for child in walk(node))  # type: ignore[arg-type]
+            or any(
+                scope.key(variable) in self._translator.names for variable in assigned_in([node])
+            )
             or self._takes_a_step(node, level)
             or self._activities(node, level)
         )
 
-    def _unforeseen(self, node: ast.stmt, level: int, after_an_error: bool = False) -> None:
-        """For a statement that may or may not run, or a loop that is not around the step."""
+    def _skip_uncertain(self, node: ast.stmt, level: int, after_an_error: bool = False) -> None:
+        """Account for a statement that may or may not run, or a loop that is not around the step.
+
+        The variables that it assigns become unknown. If it can jump out, the count is not exact.
+        """
         scope = self._levels[level].scope
         if self._takes_a_step(node, level):
             raise Unknown
-        # Another loop's `i` does not disturb that of the training loop.
-        targets = {
-            id(n) for each in walk(node) if isinstance(each, ast.For) for n in walk(each.target)
+        # Another loop may reuse a name such as `i` without disturbing the training loop's counter.
+        loop_targets = {
+            id(n) for child in walk(node) if isinstance(child, ast.For) for n in walk(child.target)
         }
-        inside = [each for each in scope.path if isinstance(each, ast.For) and node in walk(each)]
-        counters = {scope.key(each) for loop in inside for each in assigned_in([loop.target])}  # type: ignore[list-item]
+        outer_loops = [
+            outer for outer in scope.path if isinstance(outer, ast.For) and node in walk(outer)
+        ]
+        counters = {scope.key(n) for loop in outer_loops for n in assigned_in([loop.target])}  # type: ignore[list-item]
         for variable in assigned_in([node]):
-            if id(variable) not in targets or scope.key(variable) in counters:
+            if id(variable) not in loop_targets or scope.key(variable) in counters:
                 self._translator.unknown.add(scope.key(variable))
-        loops = [each for each in walk(node) if isinstance(each, _LOOPS)]
-        own = {id(each) for loop in loops for each in walk(loop)}
-        # An error that makes it skip a batch is not planned for.
+        loops = [child for child in walk(node) if isinstance(child, _LOOPS)]
+        in_inner_loops = {id(child) for loop in loops for child in walk(loop)}
+        # Skipping a batch after an error is exceptional, so the count stays exact.
         jumps = (ast.Break,) if after_an_error else (ast.Break, ast.Continue)
         is_past_the_steps = level and node.lineno > (self._last_line(level))
-        for each in walk(node):
-            leaves = isinstance(each, ast.Return) and not is_past_the_steps
-            if leaves or exits.is_exit(each) or (isinstance(each, jumps) and id(each) not in own):
+        for child in walk(node):
+            leaves = isinstance(child, ast.Return) and not is_past_the_steps
+            if (
+                leaves
+                or exits.is_exit(child)
+                or (isinstance(child, jumps) and id(child) not in in_inner_loops)
+            ):
                 self._is_exact = False
 
     def _last_line(self, level: int) -> int:
@@ -347,7 +403,9 @@ class _Builder:
         scope, translator = self._levels[level].scope, self._translator
         items, name = self._iterables.items(node.iter, node.target, scope), f"_{node.lineno}"
         overwritten = set(map(scope.key, assigned_in(node.body)))
-        counters = [each for each in items.counters if scope.key(each[0]) not in overwritten]
+        counters = [
+            counter for counter in items.counters if scope.key(counter[0]) not in overwritten
+        ]
         counted = {scope.key(target) for target, _ in counters}
         translator.unknown.update(set(map(scope.key, assigned_in([node.target]))) - counted)  # type: ignore[list-item]
 
@@ -368,8 +426,9 @@ class _Builder:
 
 
 def skeleton_of(frames: Sequence[FrameType], outermost: Loop, batches: int | None) -> Skeleton:
-    """`frames` go from that of the `outermost` loop to the step. Raises `Unknown`.
+    """Build the skeleton of a training. Raises `Unknown`.
 
-    `batches` is the length of the training's loader, if it has just one.
+    `frames` run from the frame of the `outermost` loop to the step. `batches` is the length of the
+    training's loader, if there is exactly one.
     """
     return _Builder(frames, outermost, batches).build()

@@ -24,7 +24,7 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 class Position(NamedTuple):
-    """Where a frame was. Unlike the frame, it keeps no variable alive."""
+    """The place that a frame was executing. Unlike the frame, it keeps no variables alive."""
 
     code: CodeType
     line: int
@@ -40,10 +40,10 @@ def _may_hold_a_loop(filename: str) -> bool:
 
 
 def stack_frames() -> list[FrameType]:
-    """All that are running, from the inside out, but for our own innermost ones.
+    """Return the running frames, innermost first, without perfadvisor's own innermost ones.
 
-    One of those will hold the list. Were it in the list too, that cycle would keep every variable
-    of the script alive until the next garbage collection.
+    One of those will hold the list. If that frame were in the list too, the cycle would keep all of
+    the script's variables alive until the next garbage collection.
     """
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
@@ -55,7 +55,10 @@ def stack_frames() -> list[FrameType]:
 
 
 def training_frames() -> list[FrameType]:
-    """From the user's outermost frame inwards, without torch's, Python's and ours."""
+    """Return the frames from the user's outermost one inwards.
+
+    The frames of torch, of the standard library and of perfadvisor are left out.
+    """
     frames = stack_frames()[::-1]
     first = next((n for n, f in enumerate(frames) if is_user_file(f.f_code.co_filename)), 0)
     return [frame for frame in frames[first:] if _may_hold_a_loop(frame.f_code.co_filename)]
@@ -67,7 +70,7 @@ def positions_of(frames: Sequence[FrameType]) -> list[Position]:
 
 @functools.cache
 def parse(filename: str) -> ast.Module:
-    """Empty if there is no source."""
+    """Parse a file. The result is empty if its source is missing or invalid."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -84,7 +87,7 @@ def blocks_of(node: ast.AST) -> Iterator[list[ast.stmt]]:
 
 
 def walk(node: ast.AST) -> Iterator[ast.AST]:
-    """Like `ast.walk`, but not into the functions and classes that are only defined here."""
+    """Walk the tree like `ast.walk`, but skip nested functions, classes and lambdas."""
     if not isinstance(node, (*DEFINITIONS, ast.Lambda)):
         yield node
         for child in ast.iter_child_nodes(node):
@@ -92,58 +95,59 @@ def walk(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def calls_in(node: ast.AST) -> list[ast.Call]:
-    return [each for each in walk(node) if isinstance(each, ast.Call)]
+    return [child for child in walk(node) if isinstance(child, ast.Call)]
 
 
 def called_name(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
 
 
-def _holds(statement: ast.stmt, line: int) -> bool:
+def _spans_line(statement: ast.stmt, line: int) -> bool:
     return statement.lineno <= line <= (statement.end_lineno or 0)
 
 
 def locate(position: Position) -> tuple[list[ast.stmt], list[ast.stmt]]:
-    """The body of its function or module, and the nested statements that lead to its line."""
+    """Return the function's or module's body, and the nested statements that lead to the line."""
     body: list[ast.stmt] = parse(position.code.co_filename).body
     path: list[ast.stmt] = []
     inner = body
-    while found := next((each for each in inner if _holds(each, position.line)), None):
-        inner = [statement for block in blocks_of(found) for statement in block]
-        if isinstance(found, DEFINITIONS) and position.code.co_name != "<module>":
-            body, path = found.body, []
+    while enclosing := next((node for node in inner if _spans_line(node, position.line)), None):
+        inner = [statement for block in blocks_of(enclosing) for statement in block]
+        if isinstance(enclosing, DEFINITIONS) and position.code.co_name != "<module>":
+            body, path = enclosing.body, []
         else:
-            path.append(found)
+            path.append(enclosing)
     return body, path
 
 
 def definition_of(code: CodeType) -> ast.FunctionDef | None:
     for node in ast.walk(parse(code.co_filename)):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
+            first = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             if first == code.co_firstlineno:
                 return node
     return None
 
 
 class EnclosingLoop(NamedTuple):
-    #: The place of its frame in the stack, and the positions up to and including that frame.
+    #: The index of the loop's frame in the stack.
     depth: int
+    #: The positions of the stack, up to and including that frame.
     positions: Sequence[Position]
     node: Loop
 
     def encloses(self, other: Sequence[Position]) -> bool:
-        """Whether that stack came the same way to this loop, and is inside it."""
+        """Return whether the stack `other` reached this loop the same way, and is inside it."""
         return (
             len(other) > self.depth
             and list(other[: self.depth]) == list(self.positions[: self.depth])
             and other[self.depth].code is self.positions[self.depth].code
-            and _holds(self.node, other[self.depth].line)
+            and _spans_line(self.node, other[self.depth].line)
         )
 
 
 def enclosing_loops(positions: Sequence[Position]) -> list[EnclosingLoop]:
-    """From the outside in."""
+    """Return the loops around the positions of a stack, outermost first."""
     return [
         EnclosingLoop(depth, positions[: depth + 1], node)
         for depth, position in enumerate(positions)
@@ -152,6 +156,11 @@ def enclosing_loops(positions: Sequence[Position]) -> list[EnclosingLoop]:
     ]
 
 
-def own_loop(step: Sequence[Position], made: Sequence[Position]) -> EnclosingLoop | None:
-    """The outermost loop of one training. A loop that also makes its model repeats trainings."""
-    return next((loop for loop in enclosing_loops(step) if not loop.encloses(made)), None)
+def outermost_training_loop(
+    step: Sequence[Position], made_at: Sequence[Position]
+) -> EnclosingLoop | None:
+    """Return the outermost loop of one training, given where it steps and made its model.
+
+    A loop that also creates the model repeats whole trainings, so it does not count.
+    """
+    return next((loop for loop in enclosing_loops(step) if not loop.encloses(made_at)), None)

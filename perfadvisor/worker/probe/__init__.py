@@ -1,1 +1,1 @@
-"""What runs inside the script. It needs only the standard library, pluggy and torch."""
+"""The probe, which runs inside the script. It needs only the standard library, pluggy and torch."""

@@ -1,4 +1,4 @@
-"""Runs once torch is imported: puts the probe in place."""
+"""Installs the probe in a script's process, as soon as torch has been imported."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def _note_uncaught_errors() -> None:
 def attach() -> None:
     folder = process.own_folder()
     if not (folder / INSTRUCTIONS_FILE).exists():
-        return  # a process that outlived the command
+        return  # this process has outlived the perfadvisor command
     instructions = process.read_instructions()
     proof = instructions.mode.proof
     if instructions.mode.pin_allocator:
@@ -67,7 +67,7 @@ def _install(probe: Probe) -> None:
 
 
 def probe_of_this_process() -> Probe:
-    """The one that is measuring this script, or else one of its own."""
+    """Return the probe that is attached to this script, installing one if there is none."""
     if not _installed:
         _install(Probe(Instructions("applied"), None))
     return _installed[0]

@@ -1,4 +1,4 @@
-"""The probe of `with perfadvisor.profile()`, which must never cost the user's training."""
+"""The probe behind `with perfadvisor.profile()`. A failure here must never stop the training."""
 
 from __future__ import annotations
 
@@ -25,65 +25,72 @@ from perfadvisor.worker.status import status
 from perfadvisor.worker.torch_compat import PROFILER_STARTS, LoaderIterator, is_profiled
 from perfadvisor.worker.tracing import Tracer
 
-#: The block's length is not known, so what matters most comes first: after a step to warm up and
-#: a plain one, these.
-_FOLLOWED_STEPS, _TRACED_STEPS = 3, 3
+#: The length of the `with` block is unknown, so the most useful data is collected first. After a
+#: warm-up step and an unprofiled one, this many steps are profiled by line, and then traced.
+_LINE_PROFILED_STEPS, _TRACED_STEPS = 3, 3
 FEWEST_STEPS = 3
-#: The steps after these run unwatched, so that a whole training can be inside the block.
-_MOST_WATCHED = 5000
-_OTHER_PROFILER = "another profiler is running, and torch can have only one. Take one of them out"
+#: Steps beyond this many are not observed, so that a whole training can run inside the block.
+_MAX_OBSERVED_STEPS = 5000
+_OTHER_PROFILER = "another profiler is running, and torch can have only one. Remove one of them"
 
 
 class _Ended(Exception):
-    """The block has."""
+    """Thrown into the recording generator when the `with` block ends."""
 
 
 class Block:
+    """Profiles the training steps that run inside one `with` block."""
+
     def __init__(self, folder: Path) -> None:
         self.samples = self.steps = 0
-        #: The best trace so far is in it.
+        #: The folder that holds the best trace so far.
         self.traces = folder / "lines"
         self.watched: list[tuple[int, Watched]] = []
         self.found: tuple[Status, Facts, Lines] | None = None
-        #: Why it gave up, if it did.
+        #: Why profiling was abandoned, if it was.
         self.fault: str | None = None
         self._folder, self._patches = folder, list[patches.Patch]()
         self._probe = Probe(Instructions("profiled", mode=Mode(live_profile=True)), None)
         self._probe.make_follower = lambda: self
-        self._following = self._follow()
+        self._recorder = self._record()
 
     def __enter__(self) -> Block:
-        for each in gc.get_objects():
-            if issubclass(type(each), torch.optim.Optimizer):
-                self._probe.optimizers.earlier.add(each)
-            elif issubclass(type(each), LoaderIterator):
-                vars(each).setdefault("perfadvisor_pass", Pass(lambda: None, sys.maxsize))
+        for existing in gc.get_objects():
+            if issubclass(type(existing), torch.optim.Optimizer):
+                self._probe.optimizers.earlier.add(existing)
+            elif issubclass(type(existing), LoaderIterator):
+                vars(existing).setdefault("perfadvisor_pass", Pass(lambda: None, sys.maxsize))
         self._patches = patches.install(self._probe)
         self._patches += follow_loaders(self._folder)
         for owner, name in PROFILER_STARTS:
             original = getattr(owner, name)
-            self._patches.append((owner, name, original, ours := self._giving_way(original)))
-            setattr(owner, name, ours)
+            self._patches.append(
+                (owner, name, original, replacement := self._yielding_to_profiler(original))
+            )
+            setattr(owner, name, replacement)
         if is_profiled():
             self._end(_OTHER_PROFILER)
         return self
 
-    def _giving_way(self, start: Any) -> Any:
-        def give_way_and_start(profiler: Any) -> Any:
-            if self._probe.running is Running.SCRIPT:  # and not our own profiler
+    def _yielding_to_profiler(self, start: Any) -> Any:
+        """Wrap a profiler's start method, to end our profiling if the script starts its own."""
+
+        def stop_ours_and_start(profiler: Any) -> Any:
+            if self._probe.running is Running.SCRIPT:  # the script is starting it, not the probe
                 self._end(_OTHER_PROFILER)
             return start(profiler)
 
-        return give_way_and_start
+        return stop_ours_and_start
 
     def __exit__(self, *_: object) -> None:
         try:
             self._end()
         finally:
-            for owner, name, original, ours in self._patches[::-1]:
-                if vars(owner).get(name) is ours:  # `apply` may have put its own on top
+            for owner, name, original, replacement in self._patches[::-1]:
+                if vars(owner).get(name) is replacement:  # `apply` may have patched over it
                     setattr(owner, name, original)
-            # A scheduler that was made meanwhile keeps a patch, and with it the probe.
+            # A scheduler created inside the block keeps a patch alive, and with it the probe. So
+            # the probe must let go of the user's objects.
             probe, training = self._probe, self._probe.training
             for held in (training.models, training.optimizers, training.loaders, training.replicas):
                 held.clear()
@@ -93,7 +100,7 @@ class Block:
         self.fault = self.fault or fault
         self._probe.leave()
         try:
-            self._following.throw(_Ended)
+            self._recorder.throw(_Ended)
         except (_Ended, StopIteration):
             pass
         except Exception as error:
@@ -102,12 +109,12 @@ class Block:
     def between_steps(self) -> None:
         self.steps += 1
         try:
-            next(self._following, None)
+            next(self._recorder, None)
         except Exception as error:
             self.fault = describe_error(error)
 
     def _steps(self, count: int, after_each: Any = lambda: None) -> Generator[None, None, bool]:
-        """Returns whether the block goes on."""
+        """Wait for `count` steps. Return False if the block ends first."""
         with contextlib.suppress(_Ended):
             for _ in range(count):
                 yield
@@ -115,24 +122,25 @@ class Block:
             return True
         return False
 
-    def _watch(self, steps: int) -> Generator[None, None, bool]:
+    def _observe(self, steps: int) -> Generator[None, None, bool]:
         before, watcher = self.steps, Watcher(self._probe.phases, None)
-        goes_on = yield from self._steps(steps, watcher.lap)
+        is_open = yield from self._steps(steps, watcher.lap)
         self.watched.append((before, watcher.stop()))
-        return goes_on
+        return is_open
 
-    def _follow(self) -> Generator[None, None, None]:
+    def _record(self) -> Generator[None, None, None]:
+        """Record the profile. This generator is resumed after each step."""
         phases, traces = self._probe.phases, self._folder / "traces"
         for folder in (traces, self.traces):
             folder.mkdir()
-        if not (yield from self._watch(1)):
+        if not (yield from self._observe(1)):
             return
         with answers.following_lines(phases, str(self.traces), self._folder) as lines:
-            goes_on = yield from self._steps(_FOLLOWED_STEPS)
+            is_open = yield from self._steps(_LINE_PROFILED_STEPS)
         self.found = self._probe.complete(status(phases.stack)), answers.facts(phases), lines
-        if goes_on:
+        if is_open:
             with Tracer(phases, str(traces)).record(), phases.ranges.around_steps("PROFILE"):
-                goes_on = yield from self._steps(_TRACED_STEPS)
-        if goes_on:
+                is_open = yield from self._steps(_TRACED_STEPS)
+        if is_open:
             self.traces = traces
-            yield from self._watch(_MOST_WATCHED)
+            yield from self._observe(_MAX_OBSERVED_STEPS)

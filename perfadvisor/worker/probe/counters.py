@@ -11,7 +11,7 @@ from typing import Any
 from perfadvisor.protocol import HEARTBEAT_FILE
 from perfadvisor.worker.settings import loader_length
 
-#: What happens in this many steps running is part of the step, as an EMA's state_dict is.
+#: Work that happens in this many steps in a row is part of the step, like an EMA's `state_dict`.
 EVERY_STEP_AFTER = 3
 
 
@@ -25,16 +25,16 @@ class Counters:
         self.steps = 0
         self.epoch, self.iteration = -1, 0
         self.batches = self.backwards = 0
-        self._first_step = (0, 0)
+        self._counts_at_first_step = (0, 0)
         self._epochs_begun_late = 0
         self._latest_epoch_began = 0
-        self._habits: dict[str, tuple[int, int]] = {}
+        self._streaks: dict[str, tuple[int, int]] = {}
 
     def step_ended(self) -> None:
         self.steps += 1
         self.iteration += 1
         if self.steps == 1:
-            self._first_step = self.batches, self.backwards
+            self._counts_at_first_step = self.batches, self.backwards
 
     def loader_opened(self) -> None:
         if self.iteration or self.epoch < 0:
@@ -44,31 +44,32 @@ class Counters:
             self._latest_epoch_began = self.steps
 
     def bookmark(self) -> Callable[[], None]:
-        """Returns what forgets the epochs and the batches that are counted from now on."""
+        """Return a function that forgets the epochs and batches counted from now on."""
         names = ("epoch", "iteration", "batches", "_epochs_begun_late", "_latest_epoch_began")
         return functools.partial(vars(self).update, {name: vars(self)[name] for name in names})
 
     def happens_every_step(self, kind: str) -> bool:
-        """Notes that `kind` happens in this step."""
-        last_step, running = self._habits.get(kind, (-2, 0))
-        running = running + (self.steps - last_step) if self.steps - last_step <= 1 else 1
-        self._habits[kind] = self.steps, running
-        return running >= EVERY_STEP_AFTER
+        """Record that `kind` happens in this step, and return whether it does in every step."""
+        last_step, streak = self._streaks.get(kind, (-2, 0))
+        streak = streak + (self.steps - last_step) if self.steps - last_step <= 1 else 1
+        self._streaks[kind] = self.steps, streak
+        return streak >= EVERY_STEP_AFTER
 
     @functools.cached_property
     def _heartbeat_file(self) -> int:
         return os.open(self._folder / HEARTBEAT_FILE, os.O_WRONLY | os.O_CREAT)
 
     def heartbeat(self, steps: int, training: int) -> None:
-        """Tells the coordinator how long the script is, and that a long validation is no hang."""
+        """Tell the coordinator how far the script is, and that a long validation is not a hang."""
         self._heartbeats += 1
         os.pwrite(self._heartbeat_file, b"%12d %12d %6d" % (steps, self._heartbeats, training), 0)
 
-    # All without the first step, before which a script may read all its data for statistics.
+    # These averages leave out the first step, since a script may read all its data before that, to
+    # compute statistics.
 
     def backwards_per_step(self) -> int:
-        later = (self.backwards - self._first_step[1]) / max(1, self.steps - 1)
-        return round(later or self.backwards)
+        average = (self.backwards - self._counts_at_first_step[1]) / max(1, self.steps - 1)
+        return round(average or self.backwards)
 
     def steps_per_epoch(self, loaders: list[Any]) -> int | None:
         if self._epochs_begun_late:  # a script may leave its loader early, even after one batch
@@ -77,9 +78,9 @@ class Counters:
         return length and max(1, round(length / self._batches_per_step()))
 
     def _batches_per_step(self) -> int:
-        later = max(1, self.steps - 1)
-        return max(1, round((self.batches - self._first_step[0]) / later))
+        later_steps = max(1, self.steps - 1)
+        return max(1, round((self.batches - self._counts_at_first_step[0]) / later_steps))
 
     def passes_in_a_step(self, loaders: list[Any]) -> list[int]:
-        """How often the innermost loop may go round for one step, the likeliest first."""
+        """Return guesses at the innermost loop's iterations per step, the likeliest first."""
         return [self._batches_per_step()] if loaders else [1, self.backwards_per_step()]

@@ -1,7 +1,7 @@
-"""Follows a script's imports. Both the probe and `script/startup.py` use it.
+"""Hooks into a script's imports. Both the probe and `script/startup.py` use this module.
 
-The start-up file runs before perfadvisor may be imported, so it gets a copy of this one under the
-name `perfadvisor_import_hooks`. Both are written for Python 3.6.
+The start-up file runs before perfadvisor may be imported, so it gets a copy of this file under the
+name `perfadvisor_import_hooks`. Both files must stay valid on Python 3.6.
 """
 
 import contextlib
@@ -9,13 +9,17 @@ import importlib.util
 import sys
 from typing import Any
 
-#: The attribute of `sys` that has the configs which the script has read.
+#: The attribute of `sys` that holds the paths of the config files that the script has read.
 READ_VARIABLE = "perfadvisor_read"
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin")
 
 
 class AfterImport:
-    """Finds nothing itself: it adds a step to the end of one module's import."""
+    """An import hook that calls `then(module)` after one module has been imported.
+
+    If the module is in `sys.modules` already, `then` is called at once. Otherwise `first`, if
+    given, is called just before the module's code runs.
+    """
 
     def __init__(self, name: str, then: Any, first: Any = None) -> None:
         self._name, self._then, self._first = name, then, first
@@ -37,21 +41,24 @@ class AfterImport:
             return spec
         run_module = spec.loader.exec_module
 
-        def run_and_go_on(module: Any) -> None:
-            is_ours = module.__name__ == name  # an archive has one loader for all its modules
-            if is_ours and self._first:
+        def run_with_callbacks(module: Any) -> None:
+            is_target = module.__name__ == name  # a zip archive's modules share one loader
+            if is_target and self._first:
                 self._first()
             run_module(module)
-            if is_ours and self in sys.meta_path:
+            if is_target and self in sys.meta_path:
                 sys.meta_path.remove(self)
                 self._then(module)
 
-        spec.loader.exec_module = run_and_go_on
+        spec.loader.exec_module = run_with_callbacks
         return spec
 
 
 def module_file(name: str) -> str:
-    """Of an imported module, or empty. Not by `getattr`, which wakes a lazy one."""
+    """Return the file of an imported module, or "" if it has none.
+
+    This avoids `getattr`, which would make a lazy module import its contents.
+    """
     with contextlib.suppress(KeyError, AttributeError):
         return str(object.__getattribute__(sys.modules[name], "__dict__")["__file__"] or "")
     return ""

@@ -1,4 +1,4 @@
-"""The script's models: finding them under their wrappers, and handing them to the plugins."""
+"""Finds the script's models under their wrappers, and hands them to the plugins."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _UNSUPPORTED = {
 
 
 def unsupported_by(thing: Any) -> str | None:
-    """Why we cannot work on this model, weight or optimizer."""
+    """Return why perfadvisor cannot work on this model, weight or optimizer, or None."""
     for kind in type(thing).__mro__:
         for package, name in _UNSUPPORTED.items():
             if f"{kind.__module__}.".startswith(package + "."):
@@ -47,20 +47,23 @@ def unwrap(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def apply_plugins(model: torch.nn.Module, stack: Stack) -> list[torch.Tensor]:
-    """Returns the weights whose layout changed."""
+    """Run the plugins' `model` hooks, and return the weights whose memory layout changed."""
     before = {id(parameter): parameter.stride() for parameter in model.parameters()}
     stack.each("model", model=model)
     return [p for p in model.parameters() if before.get(id(p), p.stride()) != p.stride()]
 
 
 def to_fp32(output: Any) -> Any:
-    """What the script expects from its model: BCELoss and `.numpy()` raise on half precision."""
+    """Cast 16-bit outputs to fp32, as the script expects. BCELoss and `.numpy()` may need it."""
     halves = (torch.bfloat16, torch.float16)
     return tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype in halves else t, output)
 
 
 def drop_autocast(error: Exception, stack: Stack) -> bool:
-    """In a real run, for an error that 16 bits may have caused. Returns whether to try again."""
+    """In a real run, drop the autocast plugins if 16-bit types may have caused the error.
+
+    Return whether any was dropped, in which case the forward pass should be retried.
+    """
     if not (stack.training.is_real_run and re.search("BFloat16|Half|autocast", str(error))):
         return False
     culprits = [p for p in stack.plugins if "phase" in p.hooks and p.metadata().computes_in]
@@ -68,6 +71,8 @@ def drop_autocast(error: Exception, stack: Stack) -> bool:
         why = f"the model cannot run in 16 bits: {describe_error(error)}"
         stack.training.step_aside(plugin.metadata().name, why)
         stack.drop(plugin)
-    for replica in stack.training.replicas if culprits else ():
-        replica.require_forward_param_sync = False  # the other ranks have sent their buffers
+    if culprits:
+        for replica in stack.training.replicas:
+            # The failed forward pass has already synchronized the buffers with the other ranks.
+            replica.require_forward_param_sync = False
     return bool(culprits)

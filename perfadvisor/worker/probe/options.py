@@ -11,13 +11,13 @@ from typing import Any
 
 from perfadvisor.protocol import Option
 
-_MOST = 2000
+_MAX_OPTIONS = 2000
 
 
-def _of_parser(parser: argparse.ArgumentParser) -> Iterator[Option]:
+def _options_of(parser: argparse.ArgumentParser) -> Iterator[Option]:
     for action in parser._actions:
         if words := sorted(action.option_strings, key=lambda w: (w.startswith("--no"), -len(w))):
-            choices = list(map(str, action.choices or ()))[:_MOST]
+            choices = list(map(str, action.choices or ()))[:_MAX_OPTIONS]
             if action.nargs != 0:
                 yield Option(words[0], "value", action.dest, choices, words[1:])
             elif action.const is not False:
@@ -26,11 +26,11 @@ def _of_parser(parser: argparse.ArgumentParser) -> Iterator[Option]:
 
 class Options:
     def __init__(self) -> None:
-        # A script may parse its arguments before it imports torch, and so before we arrive.
-        found = (
-            each for each in gc.get_objects() if issubclass(type(each), argparse.ArgumentParser)
+        # A script may parse its arguments before it imports torch, and so before the probe exists.
+        existing = (
+            obj for obj in gc.get_objects() if issubclass(type(obj), argparse.ArgumentParser)
         )
-        self._parsers = list(found)
+        self._parsers = list(existing)
         parse = argparse.ArgumentParser.parse_known_args
 
         @functools.wraps(parse)
@@ -40,9 +40,10 @@ class Options:
 
         argparse.ArgumentParser.parse_known_args = note_and_parse  # type: ignore[method-assign,assignment]
 
-    def report(self, more: list[Option]) -> list[Option]:
-        found: list[Option] = []
-        with contextlib.suppress(Exception):  # they only improve the advice
-            found += (each for parser in self._parsers[-20:] for each in _of_parser(parser))
-        found += more
-        return list({each.word: each for each in found}.values())[:_MOST]
+    def report(self, framework_options: list[Option]) -> list[Option]:
+        """Return the options of the script's parsers, together with those of its frameworks."""
+        options: list[Option] = []
+        with contextlib.suppress(Exception):  # the options only improve the advice
+            options += (option for parser in self._parsers[-20:] for option in _options_of(parser))
+        options += framework_options
+        return list({option.word: option for option in options}.values())[:_MAX_OPTIONS]

@@ -30,6 +30,8 @@ Patch = tuple[Any, str, Any, Any]  # owner, name, original, replacement
 
 
 def _routed(probe: Probe, original: Any, handler: Callable[..., Any]) -> Any:
+    """Wrap `original` so that the script's own calls to it go to `handler`."""
+
     def routed(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not probe.is_listening():
             return original(*args, **kwargs)
@@ -43,7 +45,7 @@ def _module_call(probe: Probe) -> Any:
     original = torch.nn.Module.__call__
     check, script = probe.check, Running.SCRIPT
 
-    # Runs for every layer, so it is as short as it can be.
+    # This runs for every layer, so it does as little as possible.
     def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(module, *args, **kwargs)
@@ -59,51 +61,58 @@ def _module_call(probe: Probe) -> Any:
     return call
 
 
-def _noting_birth(probe: Probe, original: Any) -> Any:
+def _noting_creation(probe: Probe, original: Any) -> Any:
     @functools.wraps(original)
     def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if not is_dynamo_compiling() and probe.running is Running.SCRIPT:
-            probe.observations.born(self)
+            probe.observations.note_creation(self)
 
     return construct
 
 
 def install(probe: Probe) -> list[Patch]:
-    """Returns what it patched. Optimizer classes are added as the script uses them."""
-    done: list[Patch] = []
+    """Patch torch, and return the patches. Optimizer classes are added as the script uses them."""
+    installed: list[Patch] = []
 
-    def put(owner: Any, name: str, replacement: Any) -> None:
-        done.append((owner, name, getattr(owner, name), replacement))
+    def patch(owner: Any, name: str, replacement: Any) -> None:
+        installed.append((owner, name, getattr(owner, name), replacement))
         setattr(owner, name, replacement)
 
     def route(owner: Any, name: str, handler: Callable[..., Any]) -> None:
-        put(owner, name, _routed(probe, getattr(owner, name), handler))
+        patch(owner, name, _routed(probe, getattr(owner, name), handler))
 
     def route_steps(optimizer: Any) -> None:
-        is_inherited = any(type(optimizer).step is ours for *_, ours in done)
-        if not (is_inherited or any(o is type(optimizer) and n == "step" for o, n, *_ in done)):
+        is_inherited = any(type(optimizer).step is patched for *_, patched in installed)
+        if not (
+            is_inherited or any(o is type(optimizer) and n == "step" for o, n, *_ in installed)
+        ):
             route(type(optimizer), "step", probe.optimizer_step)
 
     for optimizer in list(probe.optimizers.earlier):
         route_steps(optimizer)
-        if own := vars(optimizer).get("step"):  # a scheduler's, which has kept the old method
-            unbound = _routed(probe, lambda _, *a, own=own, **k: own(*a, **k), probe.optimizer_step)
-            put(optimizer, "step", functools.wraps(own)(functools.partial(unbound, optimizer)))
+        # A scheduler wraps `step` on the instance, and its wrapper calls the unpatched method.
+        if wrapper := vars(optimizer).get("step"):
+            unbound = _routed(
+                probe, lambda _, *a, wrapper=wrapper, **k: wrapper(*a, **k), probe.optimizer_step
+            )
+            patch(
+                optimizer, "step", functools.wraps(wrapper)(functools.partial(unbound, optimizer))
+            )
 
     construct_optimizer = torch.optim.Optimizer.__init__
 
     @functools.wraps(construct_optimizer)
-    def construct_and_watch(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    def construct_and_track(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
         construct_optimizer(optimizer, *args, **kwargs)
         route_steps(optimizer)
         if probe.running is Running.SCRIPT:
             probe.optimizers.constructed(optimizer)
             probe.trainings.constructed(optimizer)
-            probe.observations.born(optimizer)
+            probe.observations.note_creation(optimizer)
 
-    put(torch.optim.Optimizer, "__init__", construct_and_watch)
-    put(torch.nn.Module, "__call__", _module_call(probe))
+    patch(torch.optim.Optimizer, "__init__", construct_and_track)
+    patch(torch.nn.Module, "__call__", _module_call(probe))
     route(torch.autograd, "backward", probe.backward)
     route(torch.nn.Module, "zero_grad", probe.zero_grad)
     route(torch.optim.Optimizer, "zero_grad", probe.zero_grad)
@@ -114,11 +123,13 @@ def install(probe: Probe) -> list[Patch]:
 
     def route_sharding(module: Any) -> None:
         original = module.fully_shard
-        ours = _routed(probe, original, probe.shard)
-        for each, _ in holders_of("fully_shard", original):
-            put(each, "fully_shard", ours)
+        patched = _routed(probe, original, probe.shard)
+        for holder, _ in holders_of("fully_shard", original):
+            patch(holder, "fully_shard", patched)
 
-    if probe.make_follower is None:  # a profiled block has no plugins, and leaves nothing behind
+    if (
+        probe.make_follower is None
+    ):  # `perfadvisor.profile()` has no plugins, and must leave no import hook behind.
         AfterImport(SHARDING_MODULE, route_sharding)
     route(DataLoader, "__iter__", probe.open_loader)
     route(DataLoader, MAKE_ITERATOR, probe.open_loader)  # for a subclass with its own `__iter__`
@@ -128,11 +139,13 @@ def install(probe: Probe) -> list[Patch]:
         route(torch, "save", probe.saving)
     if probe.curve:
         route(torch.amp.GradScaler, "scale", probe.scaler_scale)
-    if probe.observations.is_watching:
+    if probe.observations.is_observing:
         for kind in (torch.nn.Module, DataLoader):
-            put(kind, "__init__", _noting_birth(probe, kind.__init__))
+            patch(kind, "__init__", _noting_creation(probe, kind.__init__))
         # A model that is copied or unpickled is never constructed.
-        put(torch.nn.Module, "__setstate__", _noting_birth(probe, torch.nn.Module.__setstate__))
+        patch(
+            torch.nn.Module, "__setstate__", _noting_creation(probe, torch.nn.Module.__setstate__)
+        )
         if probe.make_follower is None:
             probe.frameworks.note_option_calls(probe.observations.configured)
-    return done
+    return installed

@@ -12,16 +12,16 @@ from perfadvisor.protocol import ShortEpochs
 
 
 def shorten_epochs(cut: ShortEpochs) -> None:
-    """At the batch sampler, so that every trainer and every wrapper sees the short length too.
+    """Patch `BatchSampler`, so that every trainer and wrapper sees the short length too.
 
-    The training's sampler is told by its length. Validation keeps all its batches.
+    The training's sampler is recognized by its length. Validation keeps all its batches.
     """
     length, batches = BatchSampler.__len__, BatchSampler.__iter__
 
     def is_cut(sampler: Any) -> bool:
         try:
             return length(sampler) == cut.batches
-        except TypeError:  # a stream's
+        except TypeError:  # a streaming data set has no length
             return False
 
     def short_length(sampler: Any) -> int:
@@ -33,9 +33,9 @@ def shorten_epochs(cut: ShortEpochs) -> None:
             return
         *full, last = itertools.islice(batches(sampler), cut.kept)
         yield from full
-        # The last one is as short as the real last batch, which a model may treat otherwise.
-        rest = 0 if sampler.drop_last else len(sampler.sampler) % sampler.batch_size
-        yield last[: rest or None]
+        # Make the last batch as small as the real last batch, which a model may treat differently.
+        remainder = 0 if sampler.drop_last else len(sampler.sampler) % sampler.batch_size
+        yield last[: remainder or None]
 
     BatchSampler.__len__ = short_length  # type: ignore[method-assign,assignment]
     BatchSampler.__iter__ = short_batches  # type: ignore[method-assign,assignment]

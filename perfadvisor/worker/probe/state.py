@@ -6,10 +6,10 @@ import enum
 
 
 class Stage(enum.Enum):
-    """A step normally goes from BETWEEN_STEPS to BEGUN, to FORWARD_DONE, and back to the first."""
+    """A step normally goes from BETWEEN_STEPS to BEGUN to FORWARD_DONE, and then starts over."""
 
     BETWEEN_STEPS = enum.auto()
-    #: It has loaded a batch or cleared its gradients, but has not called a model yet.
+    #: The script has loaded a batch or cleared its gradients, but has not called a model yet.
     BEGUN = enum.auto()
     #: Until the step ends, nothing that the script does counts as validation or saving.
     FORWARD_DONE = enum.auto()
@@ -19,12 +19,12 @@ class Stage(enum.Enum):
 
 
 class Running(enum.Enum):
-    """Who is running. The probe handles a torch call only if the script itself makes it."""
+    """Whose code is running. The probe handles a torch call only if the script itself makes it."""
 
     SCRIPT = enum.auto()
     #: Inside a call that the probe is handling, or in the probe's or a plugin's own code.
     PROBE = enum.auto()
-    #: Inside a model's forward pass, whose layers the numerics check watches for autocast.
+    #: Inside a model's forward pass, where the numerics check looks for autocast in the layers.
     MODEL = enum.auto()
-    #: The probe has left, and every patch that remains goes straight to torch.
+    #: The probe has detached, and every remaining patch calls straight through to torch.
     DETACHED = enum.auto()

@@ -1,4 +1,4 @@
-"""The plugin behind `--try` and `--try-env`. They act from outside, on the script's command."""
+"""The plugin behind `--try` and `--try-env`. It has no effect itself: those change the command."""
 
 from perfadvisor.hooks import Optimization, hookimpl
 

@@ -1,1 +1,1 @@
-"""Works out from their use which models, loaders and optimizers make up a training."""
+"""Works out which models, loaders and optimizers make up a training, from how they are used."""

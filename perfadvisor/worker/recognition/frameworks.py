@@ -1,4 +1,4 @@
-"""Asks the integrations about the training, and notes the calls that set their frameworks up."""
+"""Asks the integrations about the training, and records the calls that configure frameworks."""
 
 from __future__ import annotations
 
@@ -14,33 +14,36 @@ from perfadvisor.worker.faults import describe_error
 from perfadvisor.worker.probe.import_hooks import AfterImport
 
 
-def _plain(nested: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, str]]:
+def _as_dicts(nested: Mapping[str, Mapping[str, str]]) -> dict[str, dict[str, str]]:
     return {name: dict(values) for name, values in nested.items()}
 
 
 class _AtNextImport:
-    """An import hook that finds nothing, and calls a function once."""
+    """An import hook that calls a function once, at the next import. It never finds a module."""
 
     def __init__(self, call: Callable[[], None]) -> None:
         self._call = call
-        sys.meta_path = [self, *sys.meta_path]  # a new list, since the old one is being read
+        # This builds a new list, since Python may be iterating over the old one.
+        sys.meta_path = [self, *sys.meta_path]
 
     def find_spec(self, *_: Any) -> None:
-        sys.meta_path = [each for each in sys.meta_path if each is not self]
+        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
         self._call()
 
 
 class Frameworks:
     def __init__(self) -> None:
-        #: By integration, and by the id of the object that each configured, the latest last.
+        #: The option calls of each integration, keyed by the id of the configured object, with the
+        #: latest last. Each comes with the names of that object's classes.
         self._calls: dict[str, dict[int, tuple[Observation, list[str]]]] = {}
         self.found: list[Framework] = []
         self.runs: list[tuple[str, FrameworkRun]] = []
         self.options: list[Option] = []
-        #: For each integration that raised, what the user is told.
+        #: A message for the user about each integration that raised.
         self.errors: list[str] = []
 
     def note_option_calls(self, observe: Callable[[Any], Observation]) -> None:
+        """Wrap each call in `Integration.option_calls`, as soon as its module is imported."""
         for integration in integrations():
             for module, path in integration.option_calls.items():
                 AfterImport(module, functools.partial(self._wrap, integration.name, path, observe))
@@ -50,7 +53,8 @@ class Frameworks:
     ) -> None:
         owner, _, method = path.partition(".")
         if not hasattr(module, owner) or not hasattr(getattr(module, owner), method):
-            # It may be what is importing torch right now. Otherwise it is another release.
+            # The module may be half imported, because it is the one that is importing torch. If it
+            # is complete, this release of the framework does not have the method.
             if getattr(module.__spec__, "_initializing", False):
                 _AtNextImport(functools.partial(self._wrap, name, path, observe, module))
             return
@@ -65,6 +69,7 @@ class Frameworks:
         setattr(getattr(module, owner), method, note_and_call)
 
     def ask(self, frames: Sequence[FrameType]) -> None:
+        """Ask each integration in use about the training that is running in `frames`."""
         self.found, self.runs, self.options, self.errors = [], [], [], []
         for integration in integrations_in_use():
             try:
@@ -72,7 +77,7 @@ class Frameworks:
                 if (run := integration.find_run(frames)) is not None:
                     self.found.append(self._describe(integration, run))
                     self.runs.append((integration.title, run))
-            except Exception as error:  # as with a release of the framework that it does not know
+            except Exception as error:  # for example, on an unknown release of the framework
                 self.errors.append(f"{integration.title} ({describe_error(error)})")
 
     def _describe(self, integration: Integration, run: FrameworkRun) -> Framework:
@@ -84,7 +89,7 @@ class Frameworks:
             integration.title,
             call,
             classes,
-            _plain(run.options),
-            _plain(run.companions),
+            _as_dicts(run.options),
+            _as_dicts(run.companions),
             dict(run.statements),
         )
