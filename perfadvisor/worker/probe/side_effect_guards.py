@@ -179,7 +179,7 @@ def install() -> None:
             spec = getattr(sys.modules.get(name), "__spec__", None)
             if getattr(spec, "_initializing", False):
                 # The library is still importing numpy or torch, so it may be incomplete. The
-                # start-up file calls `guard` again when its import ends.
+                # start-up file calls `guard` again when a top-level package has been imported.
                 with contextlib.suppress(Failure):
                     guard(sys.modules[name])
             else:
