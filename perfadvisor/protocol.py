@@ -21,7 +21,7 @@ CONFIGS_VARIABLE = "PERFADVISOR_NOTE_CONFIGS"
 #: Explains which file was memory-mapped read-only instead of being copied.
 READ_ONLY_MAP_FILE = "read-only-map"
 #: Holds the path of the file in which a worker records its imports.
-NOTING_VARIABLE = "PERFADVISOR_NOTE_IMPORTS"
+IMPORT_LOG_VARIABLE = "PERFADVISOR_NOTE_IMPORTS"
 #: Holds the arguments of a script's fork server.
 FORK_SERVER_VARIABLE = "PERFADVISOR_FORK_SERVER"
 #: Tells a forked worker how many of the script's last arguments to replace, and with what.
@@ -495,7 +495,7 @@ class Switch(Request[bool]):
     """Switch exactly these plugins on, in addition to those that the worker started with."""
 
     plugins: list[PluginSpec]
-    forget_peak: bool = False
+    reset_peak: bool = False
 
 
 class AskPlugin(Request[Answer]):

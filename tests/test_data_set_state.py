@@ -123,4 +123,4 @@ def test_persistent_workers_step_aside_when_the_script_changes_its_data_set():
     done = perfadvisor("run", "--opt", "persistent_workers", "--", sys.executable, "train.py")
     seen = [line.removeprefix("saw ") for line in done.stdout.splitlines() if "saw " in line]
     assert seen == ["1 True"] * 3 + ["2 False", "3 False"]
-    assert done.stderr.count("steps aside: the script changed Rows.transforms[0].factor") == 1
+    assert done.stderr.count("falls back: the script changed Rows.transforms[0].factor") == 1

@@ -65,7 +65,7 @@ def _send(command, variables, output, folder=".", errors=None):
         requests.connect(os.environ[_SOCKET])
         message = json.dumps({"JOB": json.dumps(job)}).encode()
         socket.send_fds(requests, [message], [theirs.fileno(), output])
-    return scratch.Kept(control)
+    return scratch.ProcessTree(control)
 
 
 class Process:

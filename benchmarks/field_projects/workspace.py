@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from field_projects.projects import HERE, Project
 
-from perfadvisor.process.scratch import Kept, Scratch
+from perfadvisor.process.scratch import ProcessTree, Scratch
 
 _OFFLINE = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -113,7 +113,7 @@ class Workspace:
 class Running:
     """A command whose clock runs only while it does."""
 
-    tree: Kept
+    tree: ProcessTree
     limit: float
     seconds: float
     _paused: list[psutil.Process] = field(default_factory=list)

@@ -10,7 +10,7 @@ from perfadvisor.commands._job import Job
 from perfadvisor.errors import BadInput, Failure
 from perfadvisor.files import refuse_named_in, require_writable
 from perfadvisor.masking import masked
-from perfadvisor.measure.budget import as_flag
+from perfadvisor.measure.budget import suggest_budget_flag
 from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.timeouts import HANG_SECONDS
@@ -144,7 +144,7 @@ def discover_or_explain(
     except OutOfTime:
         raise Failure(
             f"a budget of {job.budget.seconds:g} s is too short for one verdict: the first few "
-            f"steps took longer. Give {as_flag(10 * job.budget.spent())}, or leave --budget out."
+            f"steps took longer. Give {suggest_budget_flag(10 * job.budget.spent())}, or leave --budget out."
         ) from None
     except WorkerFailed as failure:
         subject = runner.target.settings().get("command", "the baseline")

@@ -10,7 +10,7 @@ from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display
 from perfadvisor.commands._setup import discover_or_explain, explain_failure, protected_script
 from perfadvisor.errors import Failure
-from perfadvisor.measure.budget import as_flag
+from perfadvisor.measure.budget import suggest_budget_flag
 from perfadvisor.measure.compare import compare_live, compare_saved
 from perfadvisor.measure.ladder import forecast
 from perfadvisor.measure.runner import Runner
@@ -71,7 +71,7 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
                 result = compare_live(runners, discoveries, job.budget)
             except OutOfTime:
                 raise Failure(
-                    f"the budget ran out before anything was measured. Give {as_flag(needed)}."
+                    f"the budget ran out before anything was measured. Give {suggest_budget_flag(needed)}."
                 ) from None
             except WorkerFailed as failure:
                 raise explain_failure(failure, "the commands", folder, script) from None

@@ -15,14 +15,14 @@ from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display, duration
 from perfadvisor.commands._setup import discover_or_explain, measured_target, plugin_flags, validate
 from perfadvisor.errors import BadInput
-from perfadvisor.measure.budget import Budget, as_flag
+from perfadvisor.measure.budget import Budget, suggest_budget_flag
 from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.ladder import forecast
 from perfadvisor.measure.runner import Runner
 from perfadvisor.optimize import decisions
 from perfadvisor.optimize.candidates import Shortlist, shortlist
-from perfadvisor.optimize.pipeline import PLANNED_SHARE, Pipeline, usual_limit
+from perfadvisor.optimize.pipeline import PLANNED_SHARE, Pipeline, default_budget_seconds
 from perfadvisor.optimize.proving import Proposal, Prover
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
@@ -135,7 +135,7 @@ class Optimizing:
     def _set_time_limit(self) -> None:
         discovery, factor = self.discovery, THOROUGH_FACTOR if self.is_thorough else 1
         self.job.budget.unless_given(
-            factor * usual_limit(discovery.start_seconds, discovery.step_seconds)
+            factor * default_budget_seconds(discovery.start_seconds, discovery.step_seconds)
         )
         self.display.expect(self.job.budget.left())
 
@@ -160,7 +160,7 @@ class Optimizing:
         # With a budget of 0, the profile takes only the trace and skips the observation.
         seconds = seconds + OBSERVING_SECONDS if seconds < OBSERVING_SHARE * spare else 0
         self.display.activity("profiling")
-        runner.close_idle_worker(unless_there_is_room=True)
+        runner.close_idle_worker(only_if_memory_is_tight=True)
         budget, warnings = Budget(seconds, strict=True), self.result.warnings
         try:
             profile = profile_training(
@@ -194,9 +194,7 @@ class Optimizing:
         result, pipeline = self.result, self.pipeline
         assert proven.outcome is not None
         before, after = proven.outcome.reference, proven.outcome.candidate
-        shares = decisions.shares_of_the_gain(
-            proven.stack, before.phases_ms or {}, after.phases_ms or {}
-        )
+        shares = decisions.gain_shares(proven.stack, before.phases_ms or {}, after.phases_ms or {})
         result.recommended = [plugin.name for plugin in proven.stack]
         result.changes = [
             Change(name=plugin.name, summary=plugin.summary, share=shares.get(plugin.name))
@@ -246,7 +244,7 @@ class Optimizing:
         result.dropped = {
             name: why for name, why in dropped.items() if name not in result.recommended
         }
-        result.flop_share = decisions.share_of_the_limit(self.discovery, step_ms / 1000)
+        result.flop_share = decisions.share_of_matmul_rate(self.discovery, step_ms / 1000)
         handled = [*result.recommended, *self.shortlist.left_out, *self.shortlist.break_even]
         result.decisions = decisions.decisions(
             self.findings,
@@ -325,7 +323,7 @@ def find_and_hand_over(
             assert optimizing is not None
             wanted = job.budget.spent() + optimizing.pipeline.proving_seconds
             optimizing.result.warnings.append(
-                f"The budget ran out. Give {as_flag(wanted)}, or leave --budget out."
+                f"The budget ran out. Give {suggest_budget_flag(wanted)}, or leave --budget out."
             )
         finally:  # Report what has been proven, even after Ctrl-C.
             if optimizing:

@@ -44,10 +44,10 @@ def _resized(
     return dataclasses.replace(target, config=config, placement=placement, time_waiting=True)
 
 
-def _row(kind: ScalingKind, target: WorkloadTarget, are_apart: bool) -> Scaling:
+def _row(kind: ScalingKind, target: WorkloadTarget, are_separate_machines: bool) -> Scaling:
     placement = target.placement
     shares_device = placement.ranks > 1 and placement.backend != "nccl"
-    shares_device &= not (are_apart and placement.per_member == 1)
+    shares_device &= not (are_separate_machines and placement.per_member == 1)
     device = "a GPU" if placement.gpus else "the CPU's cores"
     return Scaling(
         kind=kind,
@@ -98,12 +98,14 @@ def scale(job: Job, asked_counts: set[int]) -> None:
             display.count_down(job.budget)
             runner = Runner(scratch, first, job.timeout)
             runner.on_pair = display.pair
-            are_apart = bool(job.nodes and job.nodes.are_apart)
-            planned = [(_row(kind, resized, are_apart), resized) for kind, resized in others]
+            are_separate_machines = bool(job.nodes and job.nodes.are_separate_machines)
+            planned = [
+                (_row(kind, resized, are_separate_machines), resized) for kind, resized in others
+            ]
             try:
                 rows, statuses = measure_scaling(
                     runner,
-                    _row("weak", first, are_apart),
+                    _row("weak", first, are_separate_machines),
                     planned,
                     chosen,
                     job.budget,

@@ -15,7 +15,7 @@ from perfadvisor.commands.optimize import Optimizing, find_and_hand_over
 from perfadvisor.errors import BadInput
 from perfadvisor.files import CONFIG_HEADING, write_atomically
 from perfadvisor.measure.ladder.checking import untried_rung
-from perfadvisor.measure.ladder.extras import at_other_batches
+from perfadvisor.measure.ladder.extras import time_other_batch_sizes
 from perfadvisor.optimize.choosing import NO_TIME
 from perfadvisor.optimize.proving import CHANGES, FAILS
 from perfadvisor.registry import selection
@@ -56,7 +56,7 @@ class _Searching(Optimizing):
         super().run()
         self.display.activity("trying other batch sizes")
         batch = self.discovery.samples_per_step
-        self._batch_sizes = at_other_batches(self.runner, self._winners, batch)
+        self._batch_sizes = time_other_batch_sizes(self.runner, self._winners, batch)
 
     @property
     def _winners(self) -> list[PluginInfo]:

@@ -21,7 +21,7 @@ from perfadvisor.results.time_split import TimeSplit
 from perfadvisor.worker.profiling.messages import OVERDUE_FILE, Frame, Sample, Watch, Watched
 
 #: This many steps are enough to see work that comes every 500 steps twice.
-MOST_STEPS = 1050
+MAX_OBSERVED_STEPS = 1050
 #: Stretches are short, because the last one is lost if the script ends during it.
 STRETCH_SECONDS = 0.5
 #: This share of the time is reserved for forcing an epoch's end, if the steps do not reach one.
@@ -79,7 +79,7 @@ def seconds_of(laps: Sequence[Lap]) -> float:
     return sum(sum(lap.phases.values()) + sum(lap.pauses.values()) for lap in laps)
 
 
-def watch_steps(timed_worker: TimedWorker, steps: int, ends_epoch: bool = False) -> list[Watched]:
+def observe_steps(timed_worker: TimedWorker, steps: int, ends_epoch: bool = False) -> list[Watched]:
     """Run this many steps, and return what each rank observed."""
     worker = timed_worker.worker
     by_rank = worker.ask(
@@ -118,13 +118,13 @@ def watch(
                 min(left, STRETCH_SECONDS) / seconds_per_step, max_steps - taken, 8 + taken // 2
             )
             for rank, stretch in zip(
-                ranks, watch_steps(timed_worker, max(1, int(steps))), strict=True
+                ranks, observe_steps(timed_worker, max(1, int(steps))), strict=True
             ):
                 rank.stretches.append(stretch)
         if can_cut and not any(EPOCH_START in lap.pauses for lap in first_rank.laps):
             first_rank.has_cut_epoch = True
             # One step may not reach the epoch's end, since a loader's wrapper may be a batch ahead.
-            first_rank.after_epoch = watch_steps(timed_worker, 3, ends_epoch=True)[0]
+            first_rank.after_epoch = observe_steps(timed_worker, 3, ends_epoch=True)[0]
     except OutOfTime:
         # The worker writes this file only during a long pause, and may be halfway through it.
         with contextlib.suppress(OSError, ValueError):
@@ -134,7 +134,7 @@ def watch(
     except WorkerFailed as failure:
         first_rank.has_ended = failure.fault.kind == "finished" and not first_rank.has_cut_epoch
         if not (first_rank.has_cut_epoch or worker.stack):
-            timed_worker.timeouts.learn_length(failure)
+            timed_worker.timeouts.learn_step_limit(failure)
     return ranks
 
 

@@ -56,7 +56,9 @@ class Budget:
         return self.began + self.seconds + max(0.0, grace - CLOSING_SECONDS)
 
     def advice(self, more_seconds: float) -> str:
-        return f"{as_flag(max(self.seconds, self.spent()) + more_seconds)} would settle it"
+        return (
+            f"{suggest_budget_flag(max(self.seconds, self.spent()) + more_seconds)} would settle it"
+        )
 
 
 def rounded_up(seconds: float) -> int:
@@ -65,5 +67,5 @@ def rounded_up(seconds: float) -> int:
     return math.ceil(seconds / step) * step
 
 
-def as_flag(seconds: float) -> str:
+def suggest_budget_flag(seconds: float) -> str:
     return f"about --budget {rounded_up(seconds)}"

@@ -86,7 +86,8 @@ class Monitor:
         # Other nodes of the job may run on this machine. They are ours, but we cannot tell their
         # CPU time from that of strangers.
         has_local_nodes = any(
-            (parts := worker.processes.parts) and not parts.nodes.are_apart for worker in workers
+            (parts := worker.processes.parts) and not parts.nodes.are_separate_machines
+            for worker in workers
         )
         if not (has_local_nodes or any(worker.processes.has_ended() for worker in workers)):
             self._seconds += time.monotonic() - began

@@ -24,7 +24,7 @@ from perfadvisor.measure.interference import Monitor, second_worker_fits
 from perfadvisor.measure.sources import Sources, files_named_in
 from perfadvisor.measure.stats import Estimate
 from perfadvisor.measure.timed_worker import CUDA_WARM_UP_STEPS, TimedWorker
-from perfadvisor.measure.timeouts import Timeouts, own_error_warnings
+from perfadvisor.measure.timeouts import Timeouts, script_error_warnings
 from perfadvisor.process.launcher import start_fork_server
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
@@ -113,7 +113,7 @@ class Runner:
         return [
             *alternating,
             *self.monitor.warnings(),
-            *own_error_warnings(self.timeouts.own_error),
+            *script_error_warnings(self.timeouts.script_error),
             *dict.fromkeys(self._warnings),
         ]
 
@@ -143,7 +143,7 @@ class Runner:
         try:
             discovery, unasked = self._run_baseline(plugins, budget, record)
         except WorkerFailed as failure:
-            if not self.timeouts.learn_length(failure):
+            if not self.timeouts.learn_step_limit(failure):
                 raise
             discovery, unasked = self._run_baseline(plugins, budget, record)
         # Asking stops early if a plugin crashes the worker or the script ends.
@@ -349,9 +349,9 @@ class Runner:
                 self._warnings.append(f"The baseline's step time is only rough: {failure}.")
             self.close_idle_worker()
 
-    def close_idle_worker(self, unless_there_is_room: bool = False) -> None:
+    def close_idle_worker(self, only_if_memory_is_tight: bool = False) -> None:
         """End the reusable worker that is kept between in-process benchmarks."""
-        if self._one_at_a_time or not unless_there_is_room:
+        if self._one_at_a_time or not only_if_memory_is_tight:
             self._reusable.close()
 
     def share_limits(self, other: "Runner") -> None:
@@ -458,7 +458,7 @@ class Runner:
                     timed_worker = TimedWorker(worker, self.timeouts)
                     seconds = timed_worker.rough_step_seconds()
             except WorkerFailed as failure:
-                if self.timeouts.learn_length(failure):
+                if self.timeouts.learn_step_limit(failure):
                     return self.choose(below, variants)
                 break  # if the first variant failed, its numerics check will report the cause
             if seconds * needed_speedup > best_seconds:

@@ -62,12 +62,12 @@ class TimedWorker:
         self.refresh_status()
         self.steps_taken = self.worker.steps_taken
 
-    def switch(self, forget_peak: bool = False) -> bool:
+    def switch(self, reset_peak: bool = False) -> bool:
         """Switch a shared worker to this stack. Return whether a switch was made."""
-        if self.stack is None or (self.stack == self.worker.stack and not forget_peak):
+        if self.stack is None or (self.stack == self.worker.stack and not reset_peak):
             return False
         self.worker.stack = self.stack
-        request = Switch([plugin.spec for plugin in self.stack[self.fixed :]], forget_peak)
+        request = Switch([plugin.spec for plugin in self.stack[self.fixed :]], reset_peak)
         self.worker.ask(request, self.timeouts.seconds(self.stack))
         return True
 

@@ -17,7 +17,7 @@ MAX_SLOWDOWN = 40
 FIRST_START_SECONDS = 300
 
 
-def own_error_warnings(error: Fault | None) -> list[str]:
+def script_error_warnings(error: Fault | None) -> list[str]:
     if error is None:
         return []
     return [
@@ -46,9 +46,9 @@ class Timeouts:
     #: Tells whether the unchanged script fails in the same way after the same number of steps.
     fails_by_itself: Callable[[Fault], bool] = lambda fault: True
     #: The error that the unchanged script runs into, after enough steps to be measured.
-    own_error: Fault | None = None
+    script_error: Fault | None = None
 
-    def learn_length(self, failure: WorkerFailed) -> bool:
+    def learn_step_limit(self, failure: WorkerFailed) -> bool:
         """Lower `step_limit` if the failure was only the script's end, or its own late error.
 
         Returns whether it did, in which case the caller can start the script again.
@@ -59,7 +59,7 @@ class Timeouts:
         if fault.kind != "finished":
             if not self.fails_by_itself(fault):
                 return False
-            self.own_error = fault
+            self.script_error = fault
         self.step_limit = fault.steps
         return True
 

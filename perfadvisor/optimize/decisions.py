@@ -52,13 +52,13 @@ def decisions(
     return texts[:MAX_DECISIONS]
 
 
-def share_of_the_limit(discovery: Discovery, step_seconds: float) -> float | None:
+def share_of_matmul_rate(discovery: Discovery, step_seconds: float) -> float | None:
     """Return the step's FLOP/s, as a share of the device's measured matmul rate."""
     rate = discovery.matmul_rates.get(discovery.precision)
     return discovery.flops / step_seconds / rate if discovery.flops and rate else None
 
 
-def shares_of_the_gain(
+def gain_shares(
     stack: Sequence[PluginInfo], before: Mapping[str, float], after: Mapping[str, float]
 ) -> dict[str, float]:
     """Split the gain among a stack's optimizations, given its phase times `before` and `after`.

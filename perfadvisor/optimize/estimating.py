@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from perfadvisor.measure.runner import BASELINE_TIMING_SECONDS
 from perfadvisor.optimize.proving import Proposal, Prover
 from perfadvisor.optimize.rehearsal import BETWEEN_STEPS
-from perfadvisor.optimize.run_time import RunTime, extra_between_steps
+from perfadvisor.optimize.run_time import RunTime, extra_beyond_noise
 from perfadvisor.protocol import EPOCH_START, Schedule
 from perfadvisor.results.base import Interval
 from perfadvisor.results.plugin_info import changing_batches
@@ -76,8 +76,8 @@ class Estimator:
         """Return the seconds that the proposal adds outside the steps: once, and between them."""
         assert proposal.outcome is not None
         before, after = proposal.outcome.reference, proposal.outcome.candidate
-        warming = extra_between_steps(before.warm_up_seconds or 0, after.warm_up_seconds or 0)
-        starting = extra_between_steps(before.start_seconds or 0, after.start_seconds or 0)
+        warming = extra_beyond_noise(before.warm_up_seconds or 0, after.warm_up_seconds or 0)
+        starting = extra_beyond_noise(before.start_seconds or 0, after.start_seconds or 0)
         extra = max(proposal.one_off_seconds, warming, starting)
         if self.prover.is_script and not all(plugin.is_tried for plugin in proposal.plugins):
             extra += RUN_START_SECONDS
@@ -85,12 +85,12 @@ class Estimator:
         extra += (
             max(0.0, proposed - original)
             if is_worst_case
-            else extra_between_steps(original, proposed)
+            else extra_beyond_noise(original, proposed)
         )
         run = proposal.rehearsal
         if run and any(plugin.slow_start for plugin in proposal.stack):
             # A compiler may compile again later in the run, as for a short last batch.
-            extra += extra_between_steps(
+            extra += extra_beyond_noise(
                 len(run.laps) * (after.step_ms or 0) / 1000, run.stepping_seconds
             )
         return extra

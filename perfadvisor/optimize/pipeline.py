@@ -10,7 +10,7 @@ from perfadvisor.optimize import rehearsal
 from perfadvisor.optimize.candidates import Candidate
 from perfadvisor.optimize.choosing import Chooser, stack_of
 from perfadvisor.optimize.estimating import Estimator
-from perfadvisor.optimize.proving import FAILS, FAILS_LATER, Proposal, Prover, first_to_fail
+from perfadvisor.optimize.proving import FAILS, FAILS_LATER, Proposal, Prover, find_culprit
 from perfadvisor.optimize.trials import Trials
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.registry.selection import needs
@@ -27,7 +27,7 @@ TRYING_SHARE = 0.09
 NO_GAIN = "no gain was shown"
 
 
-def usual_limit(start_seconds: float, step_seconds: float) -> float:
+def default_budget_seconds(start_seconds: float, step_seconds: float) -> float:
     return PLANNED_SHARE * max(SECONDS, START_UPS * start_seconds + STEPS * step_seconds)
 
 
@@ -92,7 +92,7 @@ class Pipeline:
             stack = stack_of(kept, self.plugins)
             self.on_seconds_left(max(self.budget.left(), self.proving_seconds))
             if reason := self.prover.why_numerics_fail(stack):
-                culprit = first_to_fail(stack, self.prover.why_numerics_fail, reason)
+                culprit = find_culprit(stack, self.prover.why_numerics_fail, reason)
                 kept = self._without(kept, *culprit)
                 continue
             kept = self._prove(proposal := self.prover.propose(stack), kept)

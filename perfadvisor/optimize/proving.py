@@ -18,7 +18,7 @@ from perfadvisor.optimize.rehearsal import (
     rehearse,
     short_epochs,
 )
-from perfadvisor.optimize.run_time import extra_between_steps
+from perfadvisor.optimize.run_time import extra_beyond_noise
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.protocol import Fault
@@ -60,7 +60,7 @@ class Proposal:
         self.outcome = self.rehearsal = None  # they were measured on a different program
 
 
-def first_to_fail(
+def find_culprit(
     stack: Sequence[PluginInfo], why_fails: Callable[[list[PluginInfo]], str | None], reason: str
 ) -> tuple[PluginInfo, str]:
     """Bisect a stack that fails for `reason`. Return the first plugin that breaks it, and why."""
@@ -104,7 +104,7 @@ class Prover:
         """
         checked, script = self.runner.check(stack), self.discovery.statuses[0].script
         baseline_seconds = script.first_step_seconds if script else 0.0
-        seconds = extra_between_steps(baseline_seconds, checked.one_off_seconds)
+        seconds = extra_beyond_noise(baseline_seconds, checked.one_off_seconds)
         for plugin in stack:
             if plugin.slow_start or (plugin.is_tried and plugin.name not in self._one_offs):
                 self._one_offs[plugin.name] = max(seconds, self._one_offs.get(plugin.name, 0.0))
@@ -292,5 +292,5 @@ class Prover:
         with contextlib.suppress(OutOfTime):
             if has_edits and not self.why_rehearsal_fails(stack):
                 return None
-            return first_to_fail(stack, self.why_rehearsal_fails, why)
+            return find_culprit(stack, self.why_rehearsal_fails, why)
         return stack[-1], f"{why}; there was no time to tell which optimization is to blame"

@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from perfadvisor.measure.between_steps import watch_steps
+from perfadvisor.measure.between_steps import observe_steps
 from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.timed_worker import TimedWorker
@@ -119,7 +119,7 @@ def rehearse(
             while True:
                 worker.deadline = min(runner.timeouts.deadline, time.monotonic() + max_pause)
                 stretch = 1 if cut else math.ceil(0.3 / discovery.step_seconds)
-                run.laps += watch_steps(timed_worker, stretch)[0].laps
+                run.laps += observe_steps(timed_worker, stretch)[0].laps
                 run.seconds = time.monotonic() - began
                 # Run one step into the next epoch, which shows whether the epoch's end broke
                 # anything.

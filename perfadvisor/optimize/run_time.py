@@ -33,7 +33,7 @@ class RunTime:
         return Interval(**ends)
 
 
-def extra_between_steps(before: float, after: float) -> float:
+def extra_beyond_noise(before: float, after: float) -> float:
     """Return how much longer `after` is than `before`, beyond the variance between processes.
 
     Each was timed only once, so a gain is never counted.

@@ -102,7 +102,7 @@ class Trials:
                 return self._try_in_process(stacks, changed)
             except WorkerFailed as failure:
                 self.runner.close_idle_worker()
-                if not self.runner.timeouts.learn_length(failure):
+                if not self.runner.timeouts.learn_step_limit(failure):
                     raise
 
     def _try_in_process(

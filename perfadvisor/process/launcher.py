@@ -18,7 +18,7 @@ from perfadvisor import protocol
 from perfadvisor.process import hanging
 from perfadvisor.process.keeper import remove_tree
 from perfadvisor.process.nodes import RemoteParts
-from perfadvisor.process.scratch import Kept, Scratch, entry_command
+from perfadvisor.process.scratch import ProcessTree, Scratch, entry_command
 from perfadvisor.process.target import Launch, Target
 from perfadvisor.protocol import Fault, Instructions, Mode
 from perfadvisor.results.plugin_info import PluginInfo, stack_label, tried
@@ -144,7 +144,7 @@ class Processes:
         with contextlib.suppress(KeyError, OSError):
             (cache := scratch.folder / "inductor").mkdir(exist_ok=True)
             (self.folder / f"torchinductor_{getpass.getuser()}").symlink_to(cache)
-        self.trees: dict[int | None, Kept] = {}
+        self.trees: dict[int | None, ProcessTree] = {}
         with (self.folder / "log").open("ab") as log:
             output = sys.stderr.fileno() if mode.show_output else log.fileno()
             for rank in launch.ranks or (None,):
@@ -250,7 +250,7 @@ class Processes:
         is_near_limit = grown > self.launch.write_limit / 4
         return min(grown, _bytes_in(folder, self._began)) if is_near_limit else 0
 
-    def written_too_much(self) -> Fault | None:
+    def write_limit_fault(self) -> Fault | None:
         """Return a fault if the worker has exceeded its write limit.
 
         Summing file sizes is slow, so it is done only once the disk has lost half of the limit.

@@ -24,7 +24,7 @@ class NodeLost(Failure):
     pass
 
 
-class Stranger(Exception):
+class UnknownPeer(Exception):
     """The peer belongs to another job, or is not perfadvisor at all."""
 
 
@@ -55,7 +55,7 @@ class Link:
         def signature(of_first: bool) -> bytes:
             session = secured.get_channel_binding("tls-unique")
             if not session or secured.session_reused:
-                raise Stranger
+                raise UnknownPeer
             return hmac.new(key, bytes([of_first]) + session, "sha256").hexdigest().encode()
 
         def read_line() -> bytes:
@@ -69,13 +69,13 @@ class Link:
             if not is_first:
                 secured.sendall(signature(False) + b"\n")
             if not hmac.compare_digest(read_line(), signature(not is_first)):
-                raise Stranger
+                raise UnknownPeer
             if is_first:
                 secured.sendall(signature(True) + b"\n")
             secured.sendall(json.dumps(about).encode() + b"\n")
             about_peer = dict(json.loads(read_line()))
         except (OSError, ValueError):
-            raise Stranger from None
+            raise UnknownPeer from None
         self.connection.settimeout(None)
         return about_peer
 

@@ -62,10 +62,10 @@ class RemoteParts:
 
 
 class Nodes:
-    def __init__(self, own_name: str, links: Sequence[Link], are_apart: bool) -> None:
+    def __init__(self, own_name: str, links: Sequence[Link], are_separate_machines: bool) -> None:
         self.own_name, self.links = own_name, links
         #: Whether every node is a different machine.
-        self.are_apart = are_apart
+        self.are_separate_machines = are_separate_machines
         self.parts: dict[int, RemoteParts] = {}
         #: This turns False once a node is lost or has failed.
         self.are_all_connected = True

@@ -19,7 +19,7 @@ from perfadvisor.process.ranks import Ranks
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.results.plugin_info import read_plugin_info
-from perfadvisor.worker.faults import leave_fault
+from perfadvisor.worker.faults import write_fault
 
 _POLL_SECONDS = 0.2
 
@@ -99,7 +99,7 @@ class Relay:
             elif worker and kind == "explain":
                 fault = worker.processes.where_it_hangs()
                 if fault and fault.is_fatal:
-                    leave_fault(fault, worker.processes.folder)
+                    write_fault(fault, worker.processes.folder)
 
     def _start(self, message: Message) -> None:
         if (target := self._make_target(message)) is None:
@@ -152,8 +152,8 @@ class Relay:
     def _report(self, worker: _Worker) -> None:
         """Send the worker's new faults, heartbeat and losses, and finally its log and code."""
         processes = worker.processes
-        if fault := processes.written_too_much():
-            leave_fault(fault, processes.folder)
+        if fault := processes.write_limit_fault():
+            write_fault(fault, processes.folder)
             processes.kill()
         codes: list[Any] = processes.exit_codes()
         for pattern in (protocol.HEARTBEAT_FILE, "fault-*", f"{protocol.CURVE_FILE}-*"):

@@ -38,7 +38,7 @@ def entry_command(module: str) -> list[str]:
     return [sys.executable, "-P", "-m", "perfadvisor.process.fork_server", module]
 
 
-class Kept:
+class ProcessTree:
     """A process tree under a keeper, which reports its own pid first and the exit code last."""
 
     def __init__(self, control: socket.socket) -> None:
@@ -86,9 +86,9 @@ class Scratch:
         )
         os.close(read_end)
         self._numbers = itertools.count()
-        self._trees: list[Kept] = []
+        self._trees: list[ProcessTree] = []
         self._keepers = [remover]
-        self._fork_servers: dict[str, tuple[Kept, socket.socket]] = {}
+        self._fork_servers: dict[str, tuple[ProcessTree, socket.socket]] = {}
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -111,7 +111,7 @@ class Scratch:
         variables: Mapping[str, str],
         output: IO[bytes] | int,
         inherit: Sequence[int] = (),
-    ) -> Kept:
+    ) -> ProcessTree:
         control, keeper_end = socket.socketpair()
         with keeper_end:
             keeper = subprocess.Popen(
@@ -124,7 +124,7 @@ class Scratch:
                 start_new_session=True,
             )
         self._keepers = [process for process in (*self._keepers, keeper) if process.poll() is None]
-        self._trees.append(Kept(control))
+        self._trees.append(ProcessTree(control))
         return self._trees[-1]
 
     def fork_server(
@@ -156,7 +156,7 @@ class Scratch:
         for fork_server, _ in self._fork_servers.values():
             fork_server.kill()
 
-    def fork(self, key: str, variables: Mapping[str, str], output: int) -> Kept:
+    def fork(self, key: str, variables: Mapping[str, str], output: int) -> ProcessTree:
         """Start a process tree as `start` does, but by forking it from the fork server `key`."""
         control, keeper_end = socket.socketpair()
         # If the fork server has died, no pid arrives, and the failure is raised below.
@@ -167,7 +167,7 @@ class Scratch:
             )
         if not select.select([control], [], [], self.fork_server_seconds)[0]:
             self._fork_servers[key][0].kill()
-        self._trees.append(Kept(control))
+        self._trees.append(ProcessTree(control))
         if not self._trees[-1].pid:
             raise torch_failure((self.folder / f"{key}.log").read_text(errors="replace"))
         return self._trees[-1]

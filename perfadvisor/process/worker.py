@@ -153,7 +153,7 @@ class Worker:
             if time.monotonic() < self._next_check:
                 continue
             self._next_check = time.monotonic() + _POLL_SECONDS
-            if fault := self.processes.written_too_much():
+            if fault := self.processes.write_limit_fault():
                 raise self._failed(fault)
             if self._all_have_replied():
                 continue

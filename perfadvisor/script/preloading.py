@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from perfadvisor.process.fork_server import fork_on_request, importing
-from perfadvisor.protocol import ARGUMENTS_VARIABLE, FOLDER_VARIABLE, NOTING_VARIABLE
+from perfadvisor.protocol import ARGUMENTS_VARIABLE, FOLDER_VARIABLE, IMPORT_LOG_VARIABLE
 from perfadvisor.script.sandbox.plan import IN_MEMORY_VARIABLE, SandboxPlan
 from perfadvisor.script.sandbox.running import Overlays
 from perfadvisor.worker.probe.import_hooks import module_file
@@ -28,7 +28,7 @@ from perfadvisor.worker.process import is_user_file, own_folder
 #: These variables differ for each worker, so the fork server does not copy them from the notes.
 _PER_WORKER_VARIABLES = (
     FOLDER_VARIABLE,
-    NOTING_VARIABLE,
+    IMPORT_LOG_VARIABLE,
     "TMPDIR",
     "MLFLOW_TRACKING_URI",
     IN_MEMORY_VARIABLE,

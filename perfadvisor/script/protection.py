@@ -12,7 +12,7 @@ import psutil
 
 from perfadvisor.errors import Failure
 from perfadvisor.process.scratch import Scratch
-from perfadvisor.script.sandbox.copying import MOST_FILES
+from perfadvisor.script.sandbox.copying import MAX_FILES
 from perfadvisor.script.sandbox.plan import PLAN_FILE, SandboxPlan
 
 _SANDBOX = (sys.executable, "-I", "-S", str(Path(__file__).with_name("sandbox") / "__main__.py"))
@@ -71,7 +71,7 @@ METHODS = (
         "copy",
         "the script runs in a copy of this folder; large data sets and files elsewhere are NOT "
         "protected",
-        f"every file outside this folder, data sets of over {MOST_FILES:,} files, virtual "
+        f"every file outside this folder, data sets of over {MAX_FILES:,} files, virtual "
         "environments, and any file that the script reaches by an absolute path or a link",
     ),
 )

@@ -26,7 +26,7 @@ from perfadvisor.protocol import (
     ARGUMENTS_VARIABLE,
     CONFIGS_VARIABLE,
     HEARTBEAT_FILE,
-    NOTING_VARIABLE,
+    IMPORT_LOG_VARIABLE,
     READ_ONLY_MAP_FILE,
     Fault,
     Mode,
@@ -152,7 +152,7 @@ class ScriptTarget:
                     [len(old) - common_words, new[common_words:]]
                 )
         elif mode.notes_imports:
-            launch.own_variables[NOTING_VARIABLE] = str(self._notes)
+            launch.own_variables[IMPORT_LOG_VARIABLE] = str(self._notes)
         if mode.notes_sources:
             launch.own_variables[CONFIGS_VARIABLE] = "1"
         if mode.checking or launch.may_fork:

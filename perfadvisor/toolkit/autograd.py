@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 
-def nodes_behind(ends: Iterable[Any], stops: Iterable[Any] = ()) -> list[Any]:
+def upstream_nodes(ends: Iterable[Any], stops: Iterable[Any] = ()) -> list[Any]:
     """Return these autograd nodes and all that they pass gradients to, stopping at `stops`."""
     seen = {None, *stops}
     nodes = [node for node in dict.fromkeys(ends) if node not in seen]
@@ -21,7 +21,9 @@ def nodes_behind(ends: Iterable[Any], stops: Iterable[Any] = ()) -> list[Any]:
     return nodes
 
 
-def leaves_behind(ends: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> list[Tensor]:
+def upstream_leaves(ends: Iterable[Tensor], stops: Iterable[Tensor] = ()) -> list[Tensor]:
     """Return the leaf tensors that get gradients from `ends`, without going past `stops`."""
-    nodes = nodes_behind((tensor.grad_fn for tensor in ends), (tensor.grad_fn for tensor in stops))
+    nodes = upstream_nodes(
+        (tensor.grad_fn for tensor in ends), (tensor.grad_fn for tensor in stops)
+    )
     return [node.variable for node in nodes if hasattr(node, "variable")]

@@ -336,7 +336,7 @@ def _read_sizes(loader: DataLoader[Any], connection: Any) -> None:
     connection.send(growth * UNSEEN_GROWTH if growth > 1 and len(sizes) < length else growth)
 
 
-def most_growth(loader: DataLoader[Any]) -> float:
+def max_batch_growth(loader: DataLoader[Any]) -> float:
     """Estimate how many times as long as the loader's shortest batch its longest may be."""
     if isinstance(loader.dataset, IterableDataset) or open_handle(loader):
         return UNSEEN_GROWTH

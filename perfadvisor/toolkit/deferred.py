@@ -135,7 +135,7 @@ class Deferred:
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = torch_compat.name_of(function)
+        name = torch_compat.function_name(function)
         args, kwargs = unpacked(name, args), kwargs or {}
         for value in args:
             if isinstance(value, Deferred):

@@ -100,7 +100,7 @@ def run_whole(
                 fault = _fault_at_the_end(processes, run.steps)
                 break
             time.sleep(_POLL_SECONDS)
-            fault = processes.written_too_much()
+            fault = processes.write_limit_fault()
             latest = run.steps, _heartbeat(processes.folder)
             # Counted in polls, so that time spent suspended (Ctrl-Z) is not taken for a hang.
             silence = silence + _POLL_SECONDS if latest == sign_of_life else 0.0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from perfadvisor.measure import stats
 from perfadvisor.measure.environment import describe_environment
-from perfadvisor.measure.timeouts import own_error_warnings
+from perfadvisor.measure.timeouts import script_error_warnings
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.protocol import MIN_SCRIPT_STEPS, Fault, Proof
@@ -85,7 +85,7 @@ class Verifier:
             candidate_seconds=candidate.seconds,
             baseline_seconds=[baseline.seconds],
         )
-        result.warnings += own_error_warnings(self._own_error)
+        result.warnings += script_error_warnings(self._own_error)
         if candidate.fallbacks:
             result.first_step, name, why = min(candidate.fallbacks)
             result.reason = (

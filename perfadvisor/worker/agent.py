@@ -34,7 +34,7 @@ from perfadvisor.worker.plugin import load
 from perfadvisor.worker.profiling import answers
 from perfadvisor.worker.profiling.padding import Tokens
 from perfadvisor.worker.ranges import operator_ranges
-from perfadvisor.worker.status import forget_peak, status
+from perfadvisor.worker.status import reset_peak, status
 from perfadvisor.worker.switching import Switchboard, can_switch
 from perfadvisor.worker.torch_compat import emptying_loader_queues, has_compiled
 from perfadvisor.worker.tracing import Tracer
@@ -94,8 +94,8 @@ class Agent:
     def _answer(self, request: Request[Any]) -> Generator[None, None, object]:
         if isinstance(request, protocol.Switch):
             self._switchboard.set(request.plugins)
-            if request.forget_peak:
-                forget_peak(self._training.device)
+            if request.reset_peak:
+                reset_peak(self._training.device)
             return True
         if isinstance(request, protocol.GetStatus):
             current = self._complete(status(self._phases.stack, self._has_stepped))

@@ -90,7 +90,7 @@ def exit_fault(subject: str, code: int) -> Fault:
     return Fault("out_of_memory" if -code == signal.SIGKILL else "exited", text)
 
 
-def leave_fault(fault: Fault, folder: Path | None = None) -> None:
+def write_fault(fault: Fault, folder: Path | None = None) -> None:
     """Write the fault into the worker's folder, where `read_faults` finds it."""
     # Outside a worker there is no folder. If the write fails, the coordinator still sees the exit
     # code, and an error raised here would hide the one that is being reported.

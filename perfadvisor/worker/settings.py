@@ -10,7 +10,7 @@ import torch
 from perfadvisor.hooks import Training
 from perfadvisor.protocol import BATCHES_SETTING, WEIGHTS_SETTING
 from perfadvisor.worker import tensors
-from perfadvisor.worker.torch_compat import Dropout, shard_groups
+from perfadvisor.worker.torch_compat import Dropout, fsdp_param_groups
 
 _HYPERPARAMETERS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")
 
@@ -46,7 +46,7 @@ def precision(training: Training) -> str:
         *(
             group.mp_policy.param_dtype
             for model in training.models
-            for group in shard_groups(model.modules())
+            for group in fsdp_param_groups(model.modules())
         ),
     }
     if torch.bfloat16 in dtypes:

@@ -32,7 +32,7 @@ def _gpu(device: torch.device) -> Gpu:
     )
 
 
-def forget_peak(device: torch.device) -> None:
+def reset_peak(device: torch.device) -> None:
     """Reset the memory peak, so that it does not include a stack that has been switched off."""
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -38,12 +38,12 @@ MODULE_CALL = nn.Module._call_impl.__code__
 CAST = torch.ops.aten._to_copy.default
 
 
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source tensor into its target, with as few kernels as possible."""
     torch._foreach_copy_(targets, sources)
 
 
-def multiply_each(tensors: list[Tensor], factor: Any) -> None:
+def foreach_mul_(tensors: list[Tensor], factor: Any) -> None:
     """Multiply each tensor by `factor` in place, with as few kernels as possible."""
     torch._foreach_mul_(tensors, factor)
 
@@ -120,7 +120,7 @@ def batches_given(iterator: Any) -> int:
     return int(iterator._num_yielded)
 
 
-def end_loader_workers(loader: Any) -> None:
+def shut_down_loader_workers(loader: Any) -> None:
     """Release a DataLoader's persistent workers, which ends them once no iterator is in use."""
     loader._iterator = None
 
@@ -187,7 +187,7 @@ def allow_bypassing_workers(bypasses: Callable[[Any], bool]) -> None:
 
 @functools.cache
 def allow_reading_ahead(on_read: Callable[[Any], None]) -> None:
-    """Enable `give_next` on all loaders, and call `on_read(iterator)` before each batch.
+    """Enable `set_next_batch` on all loaders, and call `on_read(iterator)` before each batch.
 
     This lasts for the rest of the process.
     """
@@ -210,7 +210,7 @@ def allow_reading_ahead(on_read: Callable[[Any], None]) -> None:
 
 
 @functools.cache
-def finish_batches(finish: Callable[[Any], Any]) -> None:
+def postprocess_batches(finish: Callable[[Any], Any]) -> None:
     """Pass every loader's batches through `finish`, in the main process, from now on."""
     iterator_class: Any
     for iterator_class in (
@@ -222,12 +222,12 @@ def finish_batches(finish: Callable[[Any], Any]) -> None:
         )
 
 
-def next_batch_of(iterator: Any) -> Callable[[], Any] | None:
+def next_batch_reader(iterator: Any) -> Callable[[], Any] | None:
     """Return a function that reads the iterator's next batch, or None if that was read ahead."""
     return None if "perfadvisor_ahead" in vars(iterator) else iterator._next_data
 
 
-def give_next(iterator: Any, take: Callable[[], Any]) -> None:
+def set_next_batch(iterator: Any, take: Callable[[], Any]) -> None:
     """Make the iterator get its next batch from `take()`. This needs `allow_reading_ahead`.
 
     `take` returns the batch that was read ahead, or raises the error that reading it raised.
@@ -291,7 +291,7 @@ def unscales(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
 
 
-def let_unscale(optimizer: Any, enabled: bool = True) -> None:
+def set_unscales(optimizer: Any, enabled: bool = True) -> None:
     """Set whether the optimizer unscales gradients itself, as `fused=True` does.
 
     If it does, GradScaler needs no host synchronisation.
@@ -300,7 +300,7 @@ def let_unscale(optimizer: Any, enabled: bool = True) -> None:
 
 
 @contextlib.contextmanager
-def around_step(optimizer: Any) -> Iterator[None]:
+def run_step_hooks(optimizer: Any) -> Iterator[None]:
     """Run the optimizer's step hooks around a step that is taken without `optimizer.step`."""
     for hook in optimizer._optimizer_step_pre_hooks.values():
         hook(optimizer, (optimizer,), {})
@@ -356,7 +356,7 @@ def unsharded_class(module: nn.Module) -> type:
     return type(module).__mro__[2 if is_sharded(module) else 0]
 
 
-def shard_groups(modules: Iterable[Any]) -> list[Any]:
+def fsdp_param_groups(modules: Iterable[Any]) -> list[Any]:
     """Return the FSDP2 parameter groups of these modules.
 
     Each group has `mp_policy`, `reduce_grads` and `post_forward_mesh_info`.
@@ -368,27 +368,27 @@ def shard_groups(modules: Iterable[Any]) -> list[Any]:
     return [group for of_module in groups for group in of_module if group is not None]
 
 
-def prefetches_by_hand(module: Any) -> bool:
+def has_explicit_prefetch(module: Any) -> bool:
     """Return whether an FSDP2 module has been given explicit modules to prefetch in forward."""
     return bool(module._get_fsdp_state()._states_to_forward_prefetch)
 
 
-def reduce_held_gradients(module: Any) -> None:
+def reduce_unsynced_gradients(module: Any) -> None:
     """Turn an FSDP2 module's gradient sync back on, and reduce the gradients that it held back."""
     module.set_requires_gradient_sync(True)
     if (state := module._get_fsdp_state())._is_root:
         state._root_post_backward_final_callback()
 
 
-def drop_held_gradients(modules: Iterable[Any]) -> None:
+def drop_unsynced_gradients(modules: Iterable[Any]) -> None:
     """Discard the unreduced gradients on FSDP2's unsharded weights, which `zero_grad` misses."""
-    for weight in (param for group in shard_groups(modules) for param in group.fsdp_params):
+    for weight in (param for group in fsdp_param_groups(modules) for param in group.fsdp_params):
         weight.unsharded_accumulated_grad = None
         if hasattr(weight, "_unsharded_param"):
             weight._unsharded_param.grad = None
 
 
-def every_sharded_module() -> list[Any]:
+def all_sharded_modules() -> list[Any]:
     """Return every module in this process to which FSDP2's `fully_shard` was applied."""
     known = getattr(
         sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", ()
@@ -428,7 +428,7 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod") if hasattr(module._modules, "get") else None
 
 
-def call_directly(module: nn.Module) -> Callable[..., Any]:
+def direct_call(module: nn.Module) -> Callable[..., Any]:
     """Return the function that `module(...)` calls, compiled or not. Calling it is a bit faster."""
     return module._compiled_call_impl or module._call_impl
 
@@ -454,16 +454,16 @@ def compile_in_place(model: nn.Module, **options: Any) -> None:
         nn.Module.compile(model, **options)  # a subclass may override `compile` to wrap its layers
 
 
-def name_of(function: Any) -> str:
+def function_name(function: Any) -> str:
     """Return a function's `__name__`, in a way that `torch.compile` treats as a constant."""
     return str(function.__name__)
 
 
 # `torch.compiler.assume_constant_result` does the same, but imports the whole compiler.
-name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+function_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def is_compilers_error(error: BaseException) -> bool:
+def is_compiler_error(error: BaseException) -> bool:
     """Return whether the error comes from `torch.compile` itself, and not from the model."""
     return isinstance(error, _dynamo("exc").TorchDynamoException) or (
         type(error).__name__ == "InductorError"
@@ -483,7 +483,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def silence_compiled_backward(node: Any) -> None:
+def disable_compiled_backward(node: Any) -> None:
     """Make a compiled graph's autograd node return no gradients. Other nodes are left alone."""
     if type(node).__name__ == "CompiledFunctionBackward":
         nothing = (None,) * len(node.needs_input_grad)
@@ -504,7 +504,7 @@ def forward_hooks(layer: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return layer._forward_pre_hooks, layer._forward_hooks
 
 
-def call_uncompiled(module: nn.Module) -> Callable[..., Any]:
+def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
     """Return a function that runs the module with its hooks, bypassing `module.compile()`."""
     return module._call_impl
 
@@ -533,7 +533,7 @@ def has_compiled() -> bool:
     return bool(utils and utils.counters["stats"]["unique_graphs"])
 
 
-def compile_figures() -> tuple[float, int, int]:
+def compile_stats() -> tuple[float, int, int]:
     """Return the seconds spent compiling, and the numbers of recompiles and of graph breaks."""
     utils = _dynamo("utils")
     metrics = utils.get_compilation_metrics()

@@ -15,7 +15,7 @@ from perfadvisor.protocol import Instructions, Status
 from perfadvisor.worker import process
 from perfadvisor.worker.agent import Agent
 from perfadvisor.worker.checking.check import Check
-from perfadvisor.worker.faults import fault_of, leave_fault
+from perfadvisor.worker.faults import fault_of, write_fault
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import Plugin, Stack
 from perfadvisor.worker.profiling.loading import follow_loaders
@@ -83,7 +83,7 @@ def main(job: Callable[[Instructions], None] = _run_steps) -> None:
         fault = replace(fault_of(error), rank=int(os.environ["RANK"]))
         if int(os.environ["WORLD_SIZE"]) > 1:
             fault.text = f"rank {fault.rank}: {fault.text}"
-        leave_fault(fault)
+        write_fault(fault)
         if fault.kind != "lost_peer":
             traceback.print_exc()
         os._exit(1)

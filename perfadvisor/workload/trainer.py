@@ -82,7 +82,7 @@ class Trainer:
     def stop_loading(self) -> None:
         """End the loader's workers, which Python would otherwise wait for at exit."""
         self._batches = None
-        torch_compat.end_loader_workers(self.loader)
+        torch_compat.shut_down_loader_workers(self.loader)
 
     def set_learning_rate(self, rate: float) -> None:
         for group in self.optimizer.param_groups:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from perfadvisor import Training, toolkit
-from perfadvisor.toolkit import leaves_behind, nodes_behind
+from perfadvisor.toolkit import upstream_leaves, upstream_nodes
 
 
 def _differentiable(value: Any) -> list[Tensor]:
@@ -55,8 +55,8 @@ class _Pass:
     def gradients(self, grad_outputs: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
         """Rerun the pass uncompiled, and return the gradients of the `sources`."""
         inputs, model = self.sources[: self.input_count], self.guard.model
-        for node in nodes_behind(self.output_nodes, [tensor.grad_fn for tensor in inputs]):
-            toolkit.silence_compiled_backward(node)
+        for node in upstream_nodes(self.output_nodes, [tensor.grad_fn for tensor in inputs]):
+            toolkit.disable_compiled_backward(node)
         self.was_rerun = True
         is_second_order = torch.is_grad_enabled()
         with torch.enable_grad():
@@ -133,7 +133,7 @@ class Guard:
         return count > self._hook_count
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        uncompiled = toolkit.call_uncompiled(self.model)
+        uncompiled = toolkit.uncompiled_call(self.model)
         if torch.compiler.is_dynamo_compiling():  # the script compiles it too
             return uncompiled(*args, **kwargs)
         if self._has_new_hooks():
@@ -142,7 +142,7 @@ class Guard:
         try:
             output = self._compiled(*args, **kwargs)
         except Exception as error:
-            if not toolkit.is_compilers_error(error):
+            if not toolkit.is_compiler_error(error):
                 raise
             self._fall_back(f"the compiler failed: {str(error).strip().splitlines()[0][:200]}")
             return uncompiled(*args, **kwargs)
@@ -153,7 +153,9 @@ class Guard:
             return output
         inputs = list({id(tensor): tensor for tensor in _differentiable((args, kwargs))}.values())
         # Unused weights are left out, because their hooks would be called with None.
-        leaves = (leaf for leaf in leaves_behind(outputs, inputs) if isinstance(leaf, nn.Parameter))
+        leaves = (
+            leaf for leaf in upstream_leaves(outputs, inputs) if isinstance(leaf, nn.Parameter)
+        )
         sources = list({id(tensor): tensor for tensor in (*inputs, *leaves)}.values())
         device_type = self._training.device.type
         autocast = torch.autocast(

@@ -21,7 +21,7 @@ _figures_before: dict[str, tuple[float, int, int]] = {}
 
 def compile_model(name: str, model: torch.nn.Module, training: Training, **options: Any) -> None:
     if name not in _figures_before:
-        _figures_before[name] = toolkit.compile_figures() if _figures_before else (0.0, 0, 0)
+        _figures_before[name] = toolkit.compile_stats() if _figures_before else (0.0, 0, 0)
     toolkit.compile_in_place(model, **options)
     if training.is_real_run:
         toolkit.set_compiled_call(model, Guard(name, model, training))
@@ -49,7 +49,5 @@ def why_no_compiler(training: Training) -> str | None:
 def describe() -> str:
     """Return the compile time, recompiles and graph breaks of the latest optimization."""
     before = [(0.0, 0, 0), *_figures_before.values()][-1]
-    seconds, recompiles, breaks = (
-        now - then for now, then in zip(toolkit.compile_figures(), before)
-    )
+    seconds, recompiles, breaks = (now - then for now, then in zip(toolkit.compile_stats(), before))
     return f"compiled in {seconds:.0f} s, {recompiles} recompiles, {breaks} graph breaks"

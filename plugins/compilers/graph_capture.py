@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from perfadvisor import Training, toolkit
-from perfadvisor.toolkit import leaves_behind
+from perfadvisor.toolkit import upstream_leaves
 
 from .compile_fallback import buffers_kept
 
@@ -121,7 +121,7 @@ class _Recording:
         with buffers_kept(model), torch.cuda.stream(stream):
             for _ in range(WARM_UP_PASSES):
                 outputs, _ = forward()
-                reached = leaves_behind(filter(_is_differentiable, outputs))
+                reached = upstream_leaves(filter(_is_differentiable, outputs))
                 if not set(map(id, reached)) <= set(map(id, sources)):
                     raise RuntimeError("its output depends on a weight that is not the model's")
                 backward(outputs, zeros_for(outputs))
@@ -134,7 +134,7 @@ class _Recording:
         (self.outputs, self.layout), self.forward = capture(forward, stream)
         self.grad_outputs = zeros_for(self.outputs)
         leaf_ids = [
-            {*map(id, leaves_behind([output])), id(output)}
+            {*map(id, upstream_leaves([output])), id(output)}
             for output in filter(_is_differentiable, self.outputs)
         ]
         #: For each source, the indices of the outputs that depend on it.
@@ -184,7 +184,7 @@ class _Replay(torch.autograd.Function):
         # The gradients are copied, or autograd would use the graph's own memory as a weight's
         # `.grad`.
         present = [gradient for gradient in gradients if gradient is not None]
-        copies = iter(toolkit.multiplied(present, 1) if present else ())
+        copies = iter(toolkit.foreach_mul(present, 1) if present else ())
         return None, *(None if gradient is None else next(copies) for gradient in gradients)
 
 
@@ -193,7 +193,7 @@ class GraphedModel:
 
     def __init__(self, model: nn.Module, training: Training) -> None:
         self._model, self._training = model, training
-        self._original = toolkit.call_directly(model)
+        self._original = toolkit.direct_call(model)
         self._layers, self._weights = list(model.modules()), list(model.parameters())
         self._call_counts: collections.Counter[Any] = collections.Counter()
         self._recorded: tuple[Any, _Recording] | None = None
@@ -315,10 +315,10 @@ class GraphedOptimizer:
                 # then runs eagerly, and the result's detail leaves the optimizer out.
                 self._has_failed = True
                 return False
-        with toolkit.around_step(optimizer), torch.no_grad():
+        with toolkit.run_step_hooks(optimizer), torch.no_grad():
             for rate, group in zip(self._rates, groups):
                 rate.fill_(group["lr"])
-            toolkit.copy_each(self._gradients, [weight.grad for weight in trained])
+            toolkit.foreach_copy_(self._gradients, [weight.grad for weight in trained])
             self._graph.replay()
         self.replays += 1
         return True

@@ -145,7 +145,7 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
         from .transform_splitting import finish
 
         # `perfadvisor_batch` would not do, because the script may also validate on this loader.
-        toolkit.finish_batches(finish)
+        toolkit.postprocess_batches(finish)
         vars(loader).update(dataset=dataset, collate_fn=_already_collated)
 
 

@@ -83,7 +83,7 @@ def perfadvisor_epoch(loader: DataLoader[Any], training: Training) -> None:
     if before and (name := first_change(before, _worker_state[loader])):
         del _worker_state[loader]
         vars(loader)["persistent_workers"] = False
-        toolkit.end_loader_workers(loader)
+        toolkit.shut_down_loader_workers(loader)
         why = f"the script changed {name}, which persistent workers would miss"
         training.step_aside("persistent_workers", why)
 

@@ -166,7 +166,7 @@ def _reading_ahead(training: Training, reader: _Reader, iterator: Any, read: Any
     with ThreadPoolExecutor(1) as thread:
         future = thread.submit(_read, read, reader, training.device)
         yield
-    toolkit.give_next(iterator, partial(_take, future, reader))
+    toolkit.set_next_batch(iterator, partial(_take, future, reader))
     if training.is_real_run and future.exception() is None:  # at an epoch's end, the read raises
         # The check after each batch skips large arrays, so the source is searched for writes to
         # them.
@@ -187,7 +187,7 @@ def perfadvisor_phase(name: str, training: Training) -> Any:
         toolkit.allow_reading_ahead(_note_iterator)
         return _fetching(training, reader)
     iterator = reader.iterator() if name == "backward" else None
-    if iterator is not None and (read := toolkit.next_batch_of(iterator)):
+    if iterator is not None and (read := toolkit.next_batch_reader(iterator)):
         return _reading_ahead(training, reader, iterator, read)
     return None
 

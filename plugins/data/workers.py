@@ -112,7 +112,7 @@ def perfadvisor_epoch(loader: DataLoader[Any], training: Training) -> None:
     _changes[loader] = training, watch(loader)
     if "workers" in training.stepped_aside:
         loader.num_workers, loader.prefetch_factor = 0, None
-        toolkit.end_loader_workers(loader)
+        toolkit.shut_down_loader_workers(loader)
 
 
 def _is_out_of_date(dataset: Any) -> bool:

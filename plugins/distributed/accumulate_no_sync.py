@@ -64,7 +64,7 @@ def _state_of(training: Training) -> _State:
 
 
 def _is_exchange_on(training: Training) -> bool:
-    groups = toolkit.shard_groups(sharded(training))
+    groups = toolkit.fsdp_param_groups(sharded(training))
     flags = [replica.require_backward_grad_sync for replica in training.replicas]
     return all([*flags, *(group.reduce_grads for group in groups)])
 
@@ -153,7 +153,7 @@ def _catch_up(training: Training) -> None:
     training.step_aside(_NAME, "an update came early, so its gradients were exchanged late")
     _hold(training, False)
     for module in sharded(training):
-        toolkit.reduce_held_gradients(module)
+        toolkit.reduce_unsynced_gradients(module)
     for replica in training.replicas:
         for gradient in (weight.grad for weight in replica.parameters() if weight.grad is not None):
             gradient /= replica.process_group.size()
@@ -176,7 +176,7 @@ def perfadvisor_phase(name: str, training: Training) -> Any:
     elif name == "forward" and ((skips := _may_skip(training)) or state.is_holding):
         _hold(training, skips)
     elif name == "zero_grad" and state.is_holding:
-        toolkit.drop_held_gradients(sharded(training))
+        toolkit.drop_unsynced_gradients(sharded(training))
     elif name == "optimizer":
         _catch_up(training)
     return _counting_backward(training) if name == "backward" else None

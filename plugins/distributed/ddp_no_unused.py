@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
-from perfadvisor.toolkit import leaves_behind
+from perfadvisor.toolkit import upstream_leaves
 
 from .ddp_support import why_no_ddp
 
@@ -45,7 +45,7 @@ def perfadvisor_describe() -> Optimization:
 def perfadvisor_watch(training: Training) -> Iterator[None]:
     def note_unused(model: torch.nn.Module, _: Any, output: Any) -> None:
         tensors = [leaf for leaf in toolkit.tree_leaves(output) if isinstance(leaf, torch.Tensor)]
-        used = set(map(id, leaves_behind(tensors)))
+        used = set(map(id, upstream_leaves(tensors)))
         if not used:
             return
         for name, weight in model.named_parameters():

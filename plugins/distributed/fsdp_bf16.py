@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
-from perfadvisor.toolkit import shard_groups, why_no_bf16
+from perfadvisor.toolkit import fsdp_param_groups, why_no_bf16
 
 from .fsdp_support import sharded, why_no_fsdp
 
@@ -52,5 +52,5 @@ def perfadvisor_shard(options: dict[str, Any]) -> None:
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    types = {group.mp_policy.param_dtype for group in shard_groups(sharded(training))}
+    types = {group.mp_policy.param_dtype for group in fsdp_param_groups(sharded(training))}
     return bool(types & {torch.bfloat16, torch.float16})

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
-from perfadvisor.toolkit import every_sharded_module, shard_groups
+from perfadvisor.toolkit import all_sharded_modules, fsdp_param_groups
 
 from .fsdp_support import sharded, why_no_blocks
 
@@ -44,7 +44,7 @@ def _keep_if_backward_follows(module: nn.Module, _: Any) -> None:
 
     Nothing else reshards them, and gathered weights miss any update to the shards.
     """
-    for group in shard_groups([module]):
+    for group in fsdp_param_groups([module]):
         original = _original_mesh_info.setdefault(group, group.post_forward_mesh_info)
         keeps = torch.is_grad_enabled() and _is_trained(module)
         group.post_forward_mesh_info = None if keeps else original
@@ -67,13 +67,13 @@ def perfadvisor_phase(name: str) -> None:
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
     def stay_gathered(modules: list[Any]) -> bool:
-        return all(group.post_forward_mesh_info is None for group in shard_groups(modules))
+        return all(group.post_forward_mesh_info is None for group in fsdp_param_groups(modules))
 
     if any(original is not None for original in _original_mesh_info.values()):
         return True
     model_modules = sharded(training)
     trained = list(filter(_is_trained, model_modules))
-    others = [module for module in every_sharded_module() if module not in model_modules]
+    others = [module for module in all_sharded_modules() if module not in model_modules]
     # An edit that also affects a teacher model is not what was measured.
     return stay_gathered(trained) and not (len(others) > 1 and stay_gathered(others))
 

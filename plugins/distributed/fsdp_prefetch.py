@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from perfadvisor import Optimization, Training, hookimpl
-from perfadvisor.toolkit import prefetches_by_hand
+from perfadvisor.toolkit import has_explicit_prefetch
 
 from .fsdp_support import sharded, why_no_blocks
 
@@ -57,7 +57,7 @@ def perfadvisor_phase(name: str, training: Training, settings: Mapping[str, Any]
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    return any(map(prefetches_by_hand, sharded(training)))
+    return any(map(has_explicit_prefetch, sharded(training)))
 
 
 perfadvisor_unavailable = hookimpl(why_no_blocks)

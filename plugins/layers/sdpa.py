@@ -153,7 +153,7 @@ class _Deferring(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = plain_name(toolkit.name_of(function))[0]
+        name = plain_name(toolkit.function_name(function))[0]
         if self._is_paused or (plan := scores_of(name, args, kwargs, self._site)) is None:
             return function(*args, **kwargs)
 

@@ -16,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from perfadvisor import Edit, Optimization, Training, hookimpl, model_switches, toolkit
-from perfadvisor.toolkit.datasets import most_growth
+from perfadvisor.toolkit.datasets import max_batch_growth
 
 #: The longest batch may take at most this share of the free memory.
 MAX_MEMORY_SHARE = 0.7
@@ -102,7 +102,7 @@ def perfadvisor_watch(training: Training) -> Iterator[None]:
             yield
     finally:
         restore()
-    growth = max(map(most_growth, training.loaders), default=1) if counter.allocated else 1
+    growth = max(map(max_batch_growth, training.loaders), default=1) if counter.allocated else 1
     state.needed_bytes = round(counter.allocated * growth)
     state.free_bytes = toolkit.free_bytes(training.device, training.ranks)
     # The change must wait, because other plugins may still be observing the same calls.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
-from perfadvisor.toolkit import let_unscale
+from perfadvisor.toolkit import set_unscales
 
 from .fusing import keep_fused, undo, why_not_fusable
 
@@ -88,7 +88,7 @@ def _fuse(optimizer: torch.optim.Optimizer) -> None:
                 state = optimizer.state[parameter]
                 if parameter.requires_grad and state.get("momentum_buffer") is None:
                     state["momentum_buffer"] = torch.zeros_like(parameter)
-    let_unscale(optimizer)
+    set_unscales(optimizer)
 
 
 @hookimpl

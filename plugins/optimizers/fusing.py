@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 
 from perfadvisor import Training
-from perfadvisor.toolkit import let_unscale, unscales
+from perfadvisor.toolkit import set_unscales, unscales
 
 _UNFUSED = {"fused": None, "foreach": None}
 _hooked: WeakSet[torch.optim.Optimizer] = WeakSet()
@@ -68,7 +68,7 @@ def keep_fused(
             group.update(flags)
         if why := why_not_fusable([optimizer]):
             training.step_aside(name, why)
-            let_unscale(optimizer, False)
+            set_unscales(optimizer, False)
             _unscale(optimizer, trained)
         else:
             fuse(optimizer)
@@ -95,7 +95,7 @@ def undo(training: Training) -> Callable[[], None]:
 
     def restore() -> None:
         for optimizer, did_unscale in optimizers.items():
-            let_unscale(optimizer, did_unscale)
+            set_unscales(optimizer, did_unscale)
         for group, original in zip(groups, flags):
             group.update(original)
         for state, device in step_devices:

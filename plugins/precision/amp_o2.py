@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 
 from perfadvisor import Optimization, Training, hookimpl, toolkit
-from perfadvisor.toolkit import BatchNorm, copy_each
+from perfadvisor.toolkit import BatchNorm, foreach_copy_
 
 from . import loss_scaling
 
@@ -85,10 +85,10 @@ def perfadvisor_optimizer_step(
             master.grad = torch.empty_like(master)
     updated = {w: master for w, master in training.masters.items() if w.grad is not None}
     with torch.no_grad():
-        copy_each([m.grad for m in updated.values()], [w.grad for w in updated])  # type: ignore[misc]
+        foreach_copy_([m.grad for m in updated.values()], [w.grad for w in updated])  # type: ignore[misc]
         if not loss_scaling.step(optimizer, training, choice):
             optimizer.step()
-        copy_each(list(updated), list(updated.values()))
+        foreach_copy_(list(updated), list(updated.values()))
     return True
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from perfadvisor import Training, toolkit
-from perfadvisor.toolkit import leaves_behind
+from perfadvisor.toolkit import upstream_leaves
 
 #: These are GradScaler's defaults.
 INITIAL_SCALE, GROWTH_INTERVAL = 2.0**16, 2000
@@ -23,7 +23,7 @@ INITIAL_SCALE, GROWTH_INTERVAL = 2.0**16, 2000
 def leaves_of(loss: Tensor, training: Training) -> list[Tensor]:
     # A reentrant checkpoint hides its weights from the graph.
     weights = (weight for model in training.models for weight in model.parameters())
-    return list({id(leaf): leaf for leaf in (*leaves_behind([loss]), *weights)}.values())
+    return list({id(leaf): leaf for leaf in (*upstream_leaves([loss]), *weights)}.values())
 
 
 def _gradients(leaves: list[Tensor]) -> list[list[Tensor]]:
@@ -62,7 +62,7 @@ class HiddenScaler:
             for current, saved in self._statistics.items():
                 current.data.copy_(torch.where(current.isfinite(), current, saved))
         if self._statistics:
-            toolkit.copy_each(list(self._statistics.values()), list(self._statistics))
+            toolkit.foreach_copy_(list(self._statistics.values()), list(self._statistics))
 
     @contextlib.contextmanager
     def hiding_lost_gradients(self, training: Training) -> Iterator[None]:
@@ -96,7 +96,7 @@ class HiddenScaler:
     ) -> None:
         with torch.no_grad():
             for accumulated in _gradients(leaves):
-                toolkit.multiply_each(accumulated, self.scale)
+                toolkit.foreach_mul_(accumulated, self.scale)
         (loss * self.scale).backward(retain_graph=retain_graph)
         overflows = []
         for group in _gradients(leaves):

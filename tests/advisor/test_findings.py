@@ -171,7 +171,7 @@ def test_steps_are_taken_from_the_optimizers_where_none_are_marked():
     assert (result.steps, result.step_ms) == (5, pytest.approx(10, rel=0.01))
     assert "ms per step" in perfadvisor("advise", "trace.json").stdout
     trace.events = [each for each in trace.events if "Optimizer" not in each["name"]]
-    assert "ms in all" in perfadvisor("advise", trace.save()).stdout
+    assert "ms in total" in perfadvisor("advise", trace.save()).stdout
 
 
 def test_a_mostly_idle_gpu_is_explained_or_called_unexplained():

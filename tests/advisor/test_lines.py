@@ -87,7 +87,7 @@ def test_a_python_loop_comes_before_its_symptoms():
         return state.sum()
 
     first = profiled(nn.Linear(4, 4), loss_of).findings[0]
-    assert first.title == "A Python loop" and "about 300 rounds" in first.evidence
+    assert first.title == "A Python loop" and "about 300 iterations" in first.evidence
 
 
 class Attention(nn.Module):
@@ -464,7 +464,7 @@ def test_a_broken_notebook_is_refused():
     )
     assert "cell 3, line 2: invalid syntax" in squeezed(done.stderr)
     assert (
-        "not a whole notebook" in perfadvisor("ladder", *write_notebook(start="{"), code=2).stderr
+        "not a valid notebook" in perfadvisor("ladder", *write_notebook(start="{"), code=2).stderr
     )
 
 

@@ -69,7 +69,7 @@ def test_a_ladder_from_start_to_end(images):
 def test_a_budget_that_cannot_buy_a_verdict_is_named_at_the_start(images):
     result, done = result_of("ladder", *SMALL, "--data", images, "--opt", "nhwc", "--budget", 0.001)
     warning, _, rest = squeezed(done.stderr).partition("nhwc: unclear")
-    assert "cannot buy one verdict" in warning and "about --budget" in warning
+    assert "too short for one verdict" in warning and "about --budget" in warning
     assert "it needs a larger --budget" in rest and result["suggested_budget"] >= 10
     assert (result["complete"], result["recommended"]) == (True, [])
 

@@ -16,7 +16,7 @@ from perfadvisor.commands._nodes.joining import own_command
 from perfadvisor.commands._nodes.meeting import KEY_VARIABLE, Meeting
 from perfadvisor.commands._nodes.membership import Membership, find_membership
 from perfadvisor.errors import BadInput
-from perfadvisor.process.link import Link, Stranger, _context
+from perfadvisor.process.link import Link, UnknownPeer, _context
 from perfadvisor.worker.process import free_port
 
 #: It takes torchrun's flags itself, which spares each worker a second import of torch.
@@ -121,12 +121,12 @@ def test_only_a_peer_with_the_jobs_key_is_let_in(monkeypatch, capsys):
         with socket.create_connection(("127.0.0.1", port)) as stranger:
             stranger.sendall(pickle.dumps({"nonce": 1}) + b"\n")
             for other in (meeting(1, "another"), meeting(1, "ours", "other.py")):
-                with pytest.raises(BadInput, match="no node of this job"):
+                with pytest.raises(BadInput, match="not a node of this job"):
                     other.join()
         link = meeting(1, "ours").join()
         gathering.join()
     assert link.receive()[0]["name"] == found[0].links[0].name
-    assert capsys.readouterr().err.count("Turned away") == 3
+    assert capsys.readouterr().err.count("Rejected") == 3
     link.connection.close()
     found[0].end(0, "")
 
@@ -134,7 +134,7 @@ def test_only_a_peer_with_the_jobs_key_is_let_in(monkeypatch, capsys):
 def test_a_stranger_is_told_nothing_and_a_node_in_between_is_found_out():
     def greeting(connection, is_first, key):
         link = Link(connection, "")
-        with contextlib.suppress(Stranger), link.connection:
+        with contextlib.suppress(UnknownPeer), link.connection:
             heard.append(link.greet(key, is_first, {"host": "our-host"}))
         link.connection.close()
 

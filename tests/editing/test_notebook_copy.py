@@ -8,7 +8,7 @@ from edit_helpers import plugin_info, site, status_of
 
 from perfadvisor.protocol import Observation
 from perfadvisor.script.editing.methods import EditPlan, methods_for
-from perfadvisor.script.editing.writing import on_the_copy, write_edits
+from perfadvisor.script.editing.writing import with_notebook_copy, write_edits
 
 SOURCES = [
     "!pip install torch\nfrom torch import nn\nimport data",
@@ -43,7 +43,7 @@ def written(patch_file, *cards):
     command, warnings = ["python", f"./{ORIGINAL}"], []
     plan = EditPlan(seen, command, [methods_for(seen, command, each)[0][0] for each in cards])
     patch = write_edits(plan, Path(patch_file), warnings)
-    assert on_the_copy(command, patch) == ["python", patch.notebook]
+    assert with_notebook_copy(command, patch) == ["python", patch.notebook]
     return patch, " ".join(warnings)
 
 

@@ -78,7 +78,7 @@ def test_on_a_script_a_rung_that_looks_slower_is_not_carried():
 
 def test_with_nothing_settled_the_headline_says_so_and_the_rung_what_it_lacks():
     result = World(spread={"a": 0.3}).climb(plugins("a"), seconds=None)
-    assert ladder_page(result).answer.startswith("Nothing was settled")
+    assert ladder_page(result).answer.startswith("No clear result")
     assert "needs to be ±" in result.rungs[1].reason
     assert ladder_page(World().climb(plugins("a"))).answer.startswith("Keep the training as it is")
 

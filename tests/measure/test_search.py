@@ -5,7 +5,7 @@ from fake_worker import World
 from hypothesis import given
 from hypothesis import strategies as st
 
-from perfadvisor.measure.ladder.extras import at_other_batches
+from perfadvisor.measure.ladder.extras import time_other_batch_sizes
 from perfadvisor.optimize.choosing import NO_TIME
 from perfadvisor.results.plugin_info import PluginInfo
 
@@ -97,9 +97,9 @@ def test_the_one_off_cost_pays_back_and_memory_is_a_goal_of_its_own():
 
 def test_other_batch_sizes_are_read_until_there_is_no_room():
     with World().runner() as runner:
-        readings = at_other_batches(runner, [], usual=4)
+        readings = time_other_batch_sizes(runner, [], usual=4)
     assert [(each.batch_size, each.failure) for each in readings] == [
         *((size, None) for size in (2, 4, 8)),
-        (16, "no room"),
+        (16, "out of memory"),
     ]
     assert readings[2].samples_per_second == pytest.approx(80)

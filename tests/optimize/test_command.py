@@ -127,7 +127,10 @@ def test_the_built_in_workload_has_no_length_unless_it_is_given(images):
 
 @pytest.mark.parametrize(
     ("flags", "said"),
-    [(["--patch", "p"], "edits your own script"), (["--opt", "bucket_by_length"], "same training")],
+    [
+        (["--patch", "p"], "edits your own script"),
+        (["--opt", "bucket_by_length"], "changes the batches"),
+    ],
 )
 def test_what_it_is_not_for_is_refused(flags, said):
     assert said in squeezed(perfadvisor("optimize", *flags, code=2).stderr)
@@ -139,7 +142,8 @@ def test_a_slower_start_is_charged_to_the_run():
     Path("train.py").write_text(slow + source)
     result, _ = result_of("search", "--opt", "none", "--try=--cache", *SCRIPT)
     assert (
-        not result["recommended"] and "not surely the whole run" in result["dropped"]["try --cache"]
+        not result["recommended"]
+        and "but the whole run may not" in result["dropped"]["try --cache"]
     )
 
 

@@ -4,10 +4,10 @@ import pytest
 
 from perfadvisor.measure.discovery import Discovery
 from perfadvisor.optimize.candidates import shortlist
-from perfadvisor.optimize.decisions import decisions, shares_of_the_gain
-from perfadvisor.optimize.proving import first_to_fail
+from perfadvisor.optimize.decisions import decisions, gain_shares
+from perfadvisor.optimize.proving import find_culprit
 from perfadvisor.optimize.rehearsal import Rehearsal
-from perfadvisor.optimize.run_time import RunTime, extra_between_steps
+from perfadvisor.optimize.run_time import RunTime, extra_beyond_noise
 from perfadvisor.protocol import Answer, Lap, Schedule, Status
 from perfadvisor.results.advice import Recommendation
 from perfadvisor.results.base import Interval
@@ -62,8 +62,8 @@ def test_a_faster_step_can_be_a_slower_run():
 
 
 def test_work_between_steps_is_never_credited_with_a_gain():
-    assert extra_between_steps(10, 2) == extra_between_steps(10, 11) == 0
-    assert extra_between_steps(10, 20) > 8
+    assert extra_beyond_noise(10, 2) == extra_beyond_noise(10, 11) == 0
+    assert extra_beyond_noise(10, 20) > 8
 
 
 def test_a_rehearsals_validations_are_counted_for_every_real_epoch():
@@ -79,7 +79,7 @@ def test_bisecting_finds_the_first_that_fails(culprit):
     def objection(stack):
         return f"of {len(stack)}" if PLUGINS[culprit] in stack else None
 
-    assert first_to_fail(PLUGINS, objection, "of 6") == (PLUGINS[culprit], f"of {culprit + 1}")
+    assert find_culprit(PLUGINS, objection, "of 6") == (PLUGINS[culprit], f"of {culprit + 1}")
 
 
 def test_the_user_gets_at_most_three_decisions_and_none_that_was_handled():
@@ -91,4 +91,4 @@ def test_the_user_gets_at_most_three_decisions_and_none_that_was_handled():
 
 def test_the_gain_is_shared_out_by_phase():
     before, after = {"forward": 10, "optimizer": 4}, {"forward": 7, "optimizer": 3}
-    assert shares_of_the_gain(PLUGINS[:2], before, after) == {"compiler": 0.75, "fused": 0.25}
+    assert gain_shares(PLUGINS[:2], before, after) == {"compiler": 0.75, "fused": 0.25}

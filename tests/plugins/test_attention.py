@@ -205,7 +205,7 @@ LOSSES = {
 
 @pytest.fixture
 def small_heads(monkeypatch):
-    monkeypatch.setattr(chunked_loss, "FEWEST_VALUES", 1)
+    monkeypatch.setattr(chunked_loss, "MIN_VALUES", 1)
     monkeypatch.setitem(chunked_loss.CHUNK_VALUES, "cpu", 200)
 
 

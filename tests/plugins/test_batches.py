@@ -73,7 +73,7 @@ def test_buckets_keep_each_ranks_samples_and_leave_little_padding():
     sampler.set_epoch(1)
     assert list(loader) != after
     even = script(loaders=[DataLoader([torch.arange(9)] * 50, 4)])
-    assert "one length" in plugin.call("unavailable", training=even)
+    assert "same length" in plugin.call("unavailable", training=even)
 
 
 def test_tokens_are_counted_without_padding_also_where_little_of_it_shows():
@@ -172,7 +172,7 @@ def test_each_change_is_torchvisions_own(kind):
 def test_a_data_set_that_does_more_with_its_image_is_left_alone(then):
     loader = DataLoader(Pictures(v1.Compose([v1.RandomHorizontalFlip(), v1.ToTensor()]), then=then))
     training = script(loaders=[loader])
-    assert "samples of one image" in built_in("batch_augment").call(
+    assert "one image in each sample" in built_in("batch_augment").call(
         "unavailable", training=training
     )
 

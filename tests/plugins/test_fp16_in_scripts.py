@@ -52,7 +52,7 @@ def test_a_real_run_leaves_fp16_when_no_scale_helps(training, capsys):
     training.is_real_run, plugin = True, built_in("amp=fp16")
     backward_passes(training, plugin, torch.full((11, 4, 8), 1e6), factor=1)
     assert plugin.call("phase", name="forward", training=training) is None
-    assert capsys.readouterr().err.count("amp steps aside") == 1
+    assert capsys.readouterr().err.count("amp falls back") == 1
 
 
 @pytest.mark.parametrize(("has_bf16", "kind"), [(True, torch.bfloat16), (False, torch.float16)])

@@ -148,7 +148,7 @@ def test_batch_augment_gathers_torchvisions_cifar_only_with_transforms_that_it_k
     dataset.transform.transforms.insert(0, transforms.ColorJitter(0.1))
     assert batch_augment._read_recipe(DataLoader(dataset)) is None
     dataset.transform.transforms.append(transforms.Lambda(abs))
-    assert "torchvision's usual ones" in batch_augment._why_not(DataLoader(dataset), None)
+    assert "common torchvision ones" in batch_augment._why_not(DataLoader(dataset), None)
 
 
 @pytest.mark.parametrize(

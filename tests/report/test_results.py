@@ -97,8 +97,8 @@ def test_a_result_saved_again_on_windows_is_the_same(encoding):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "not whole JSON"),
-        (ladder().to_json()[:200], "not whole JSON"),
+        ("", "not valid JSON"),
+        (ladder().to_json()[:200], "not valid JSON"),
         ("[" * 100_000, "nested too deeply"),
         ("[1]", "no schema"),
         (json.dumps({"schema": 2}), "a.json has schema 2, from a newer perfadvisor"),

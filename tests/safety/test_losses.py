@@ -75,7 +75,7 @@ def test_a_commit_in_a_copy_stays_out_of_the_real_repository(start, monkeypatch)
 )
 def test_an_output_replaces_no_file_of_the_users(name, content):
     Path(name).write_text(content)
-    with pytest.raises(BadInput, match="no output of perfadvisor"):
+    with pytest.raises(BadInput, match="perfadvisor did not write it"):
         require_writable(Path(name))
 
 

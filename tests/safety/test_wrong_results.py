@@ -11,7 +11,7 @@ from helpers import perfadvisor, python, result_of, rungs_of, squeezed, write_pl
 from perfadvisor.measure.sources import SourceChanged, Sources
 from perfadvisor.registry.selection import select, select_all, select_defaults
 from perfadvisor.results.plugin_info import PluginInfo
-from perfadvisor.toolkit.datasets import first_change, most_growth, state_of
+from perfadvisor.toolkit.datasets import first_change, max_batch_growth, state_of
 
 CHECK = ["ladder", "--no-measure", "--allow-unprotected", "--opt"]
 SCRIPT = ["--", sys.executable, "train.py"]
@@ -61,7 +61,7 @@ def labelled(each_epoch="pass", each_step="pass", workers=1, epochs=3):
 def test_a_real_run_sees_a_change_in_a_large_array_or_far_down_a_list(name, change):
     labelled(**change)
     done = perfadvisor("run", "--opt", name, *SCRIPT)
-    assert done.stdout == python("train.py").stdout and "steps aside" in done.stderr
+    assert done.stdout == python("train.py").stdout and "falls back" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ for x in torch.utils.data.DataLoader(rows, 2048, num_workers=count):
 """)
     result, done = result_of(*CHECK, "workers=2", *SCRIPT)
     assert "--workers" not in result["optimized_command"]
-    assert "other samples arrive" in squeezed(done.stderr)
+    assert "it loads different samples" in squeezed(done.stderr)
 
 
 def test_under_fp16_an_overflow_moves_no_weight_and_leaves_the_statistics_finite():
@@ -152,7 +152,7 @@ def test_sliding_windows_are_watched_with_no_copy():
 
 def test_checkpointing_off_plans_for_the_longest_batch():
     def growth(*lengths):
-        return most_growth(torch.utils.data.DataLoader([{"ids": [0] * n} for n in lengths], 2))
+        return max_batch_growth(torch.utils.data.DataLoader([{"ids": [0] * n} for n in lengths], 2))
 
     assert (growth(*[8] * 50), growth(*[8] * 49, 400)) == (1, 50)
 

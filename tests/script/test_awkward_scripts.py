@@ -59,7 +59,7 @@ for step, (rows,) in enumerate(loader):
     Path("train.py").write_text(HEAD + source)
     flags = ["--opt", "fused_sgd", "--allow-unprotected"]
     done = perfadvisor("ladder", *flags, "--", sys.executable, "train.py")
-    said = "fails after 11 steps, which were used: AssertionError: the real cause (train.py:14)"
+    said = "11 steps, so only those were measured: AssertionError: the real cause (train.py:14)"
     assert said in squeezed(done.stderr)
 
 
@@ -96,4 +96,6 @@ def test_persistent_workers_keep_away_from_a_data_set_that_follows_the_epoch():
     training = Training(torch.device("cpu"), "script", loaders=[DataLoader(Subset(rows, [0]))])
     assert built_in("persistent_workers").call("unavailable", training=training) is None
     rows.epoch = 0
-    assert "told the epoch" in built_in("persistent_workers").call("unavailable", training=training)
+    assert "tracks the epoch" in built_in("persistent_workers").call(
+        "unavailable", training=training
+    )

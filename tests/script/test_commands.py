@@ -73,7 +73,7 @@ def test_the_patch_is_measured_and_the_source_is_left_alone():
     assert (result["recommended"], result["patch"]["verdict"]) == (["anomaly_off"], "faster")
     assert "train.py:17: torch.autograd.set_detect_anomaly(False)" in done.stdout
     assert result["whole_run_speedup"]["value"] <= result["total"]["value"] + 1e-9
-    assert "Whole gain" in done.stdout and result["patch"]["speedup"] == result["total"]
+    assert "Whole-run gain" in done.stdout and result["patch"]["speedup"] == result["total"]
     assert "Time saved" in done.stdout and Path("train.py").read_text() == source
     subprocess.run(["patch", "-p1", "-i", "fix.patch"], check=True)
     assert Path("train.py").read_text() == source.replace("anomaly(True)", "anomaly(False)")

@@ -122,7 +122,7 @@ def test_with_an_open_network_a_socket_in_the_project_answers():
 
 
 def test_a_copy_links_a_data_set_but_never_a_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(copying, "MOST_FILES", 5)
+    monkeypatch.setattr(copying, "MAX_FILES", 5)
     names = [f"{folder}/{number}.png" for folder in ("data/cat", "runs") for number in range(6)]
     for path in (tmp_path / "project" / name for name in [*names, "runs/a.log", "runs/ck/0.pt"]):
         path.parent.mkdir(parents=True, exist_ok=True), path.touch()

@@ -114,7 +114,7 @@ def test_an_accumulation_that_is_cut_short_still_has_its_exchange(monkeypatch, k
         for variable, value in (("OUT", name), ("APPLY", apply), ("PORT", str(free_port()))):
             monkeypatch.setenv(variable, value)
         said = python(*on(kind)[-2:]).stderr
-    assert said.count("accumulate_no_sync steps aside: an update came early") == 1
+    assert said.count("accumulate_no_sync falls back: an update came early") == 1
     for rank in (0, 1):
         ours, theirs = torch.load(f"with{rank}.pt"), torch.load(f"alone{rank}.pt")
         torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)

@@ -74,7 +74,7 @@ def test_it_steps_aside_with_one_warning(case):
     python("train.py", "alone.pt")
     said = python("train.py", "with.pt", name).stderr
     [warning] = [line for line in said.splitlines() if line.startswith("perfadvisor:")]
-    assert f"{name} steps aside" in warning and cause in warning
+    assert f"{name} falls back" in warning and cause in warning
     alone, ours = torch.load("alone.pt"), torch.load("with.pt")
     names = [key for key in alone if name != "amp" or "weight" in key]
     tolerance = 0.03 if name == "amp" else 1e-4
@@ -90,7 +90,7 @@ def test_a_fused_optimizer_follows_weights_that_are_unfrozen_late():
         source.replace("net = Net()", "net = Net(); net.conv.requires_grad_(False)")
     )
     python("train.py", "alone.pt")
-    assert "steps aside" not in python("train.py", "with.pt", "fused_sgd").stderr
+    assert "falls back" not in python("train.py", "with.pt", "fused_sgd").stderr
     torch.testing.assert_close(torch.load("with.pt"), torch.load("alone.pt"))
 
 
@@ -118,4 +118,4 @@ def test_workers_step_aside_only_for_a_change_within_an_epoch():
     alone, ours = python("train.py"), python("train.py", "workers=2")
     assert ours.stdout.split()[::2] == alone.stdout.split()[::2]
     assert ours.stdout.split()[1::2] == ["2"] * 18 + ["0"] * 6
-    assert ours.stderr.count("workers steps aside: the script changed Rows") == 1
+    assert ours.stderr.count("workers falls back: the script changed Rows") == 1

@@ -152,7 +152,7 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(arrays, tmp_path, damage):
     assert sha(again) == sha(whole)
     for path in OutFolder(tmp_path).saved():
         damage(path)
-    with pytest.raises(BadInput, match="no whole checkpoint before it"):
+    with pytest.raises(BadInput, match="no intact checkpoint before it"):
         train(arrays, tmp_path, 4)
 
 

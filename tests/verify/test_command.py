@@ -57,7 +57,7 @@ def test_a_correct_stack_is_the_same_and_the_files_are_left_alone():
         " ", ""
     )
     assert "training loss" in Path("page.html").read_text()
-    assert "stays with" in squeezed(perfadvisor("report", "result.json").stdout)
+    assert "stays within tolerance" in squeezed(perfadvisor("report", "result.json").stdout)
     assert not Path("model.pt").exists() and not children_of_this_test()
 
 
@@ -123,7 +123,11 @@ def test_a_patch_that_does_not_fit_says_why(tmp_path):
     diff("0.003", "0.004")
     Path("new.py").replace("train.py")
     Path("far.patch").write_text(Path("my.patch").read_text().replace("/train", "/../train"))
-    faults = {"my.patch": "applied already", "train.py": "no unified", "far.patch": "no file in"}
+    faults = {
+        "my.patch": "applied already",
+        "train.py": "not a unified",
+        "far.patch": "not a file in",
+    }
     for name, message in (faults | {"none": "cannot read"}).items():
         with pytest.raises(BadInput, match=message):
             patched_copies(Path(name), tmp_path / "copies")

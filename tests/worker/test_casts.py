@@ -85,4 +85,4 @@ def test_the_line_and_the_module_are_named_and_the_baselines_own_cast_is_excused
     [loss] = harm_in(Net(HARMFUL["late positions"]))
     assert (loss.site.line, loss.module) == (waves.__code__.co_firstlineno + 1, "Net")
     assert harm_in(Net(HARMFUL["an offset"]))[0].module == "head"
-    assert not harmful_casts([loss], own=[loss])
+    assert not harmful_casts([loss], baseline_losses=[loss])

@@ -161,7 +161,7 @@ def test_test_labels_go_by_the_class_name(tmp_path):
     (tmp_path / "set/test/class0").rename(tmp_path / "set/test/class2")
     assert sources.load("set", with_test=True).test[1].tolist() == [2, 2]
     (tmp_path / "set/test/class2").rename(tmp_path / "set/test/other")
-    with pytest.raises(BadInput, match="other is no class of the training images"):
+    with pytest.raises(BadInput, match="other is not a class of the training images"):
         sources.load("set", with_test=True)
 
 

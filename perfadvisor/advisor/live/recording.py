@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from perfadvisor.advisor.live.live_profile import LiveProfile
 from perfadvisor.advisor.live.trials import TRIAL_SECONDS, is_worth_a_trial, try_briefly
 from perfadvisor.measure import between_steps
-from perfadvisor.measure.between_steps import ObservedRun, watch_steps
+from perfadvisor.measure.between_steps import ObservedRun, observe_steps
 from perfadvisor.measure.blocks import BlockSize, run_block
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.timed_worker import TimedWorker
-from perfadvisor.measure.timeouts import Timeouts, own_error_warnings
+from perfadvisor.measure.timeouts import Timeouts, script_error_warnings
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
@@ -67,7 +67,9 @@ class _Recording:
     def trace(self) -> LiveProfile:
         """Record the parts that all advice needs: unprofiled steps, a trace, and the lines."""
         timed_worker, before = self._timed_worker, self._worker.steps_taken
-        unprofiled = watch_steps(timed_worker, self._steps(TRACED_SECONDS / 2, 2, MAX_TRACED_STEPS))
+        unprofiled = observe_steps(
+            timed_worker, self._steps(TRACED_SECONDS / 2, 2, MAX_TRACED_STEPS)
+        )
         self._step_seconds = statistics.median(
             sum(lap.phases.values()) for lap in unprofiled[0].laps
         )
@@ -119,7 +121,7 @@ class _Recording:
                 self._worker.deadline = self._deadline
                 if trial := try_briefly(timed_worker, plugin, step_seconds):
                     live.trials[plugin.name] = trial
-        max_steps = sys.maxsize if self._has_user_budget else between_steps.MOST_STEPS
+        max_steps = sys.maxsize if self._has_user_budget else between_steps.MAX_OBSERVED_STEPS
         seconds = (
             self._seconds_left()
             if timed_worker.status.script
@@ -151,7 +153,7 @@ def profile_training(
                 recording = _Recording(TimedWorker(worker, timeouts), scratch, budget)
                 live = recording.trace()
             except WorkerFailed as failure:
-                if timeouts.learn_length(failure):
+                if timeouts.learn_step_limit(failure):
                     continue
                 raise
             # The profile is still of use if a plugin crashes the worker, or the script ends.
@@ -163,5 +165,5 @@ def profile_training(
             except OutOfTime:
                 live.warnings.append(f"{_INCOMPLETE}: the time ran out. Give a larger --budget.")
             live.read_loaders(worker.processes.folder)
-            live.warnings += own_error_warnings(timeouts.own_error)
+            live.warnings += script_error_warnings(timeouts.script_error)
             return live

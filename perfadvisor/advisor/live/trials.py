@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from perfadvisor.advisor.live.live_profile import SwitchTrial
-from perfadvisor.measure.between_steps import watch_steps
+from perfadvisor.measure.between_steps import observe_steps
 from perfadvisor.measure.timed_worker import TimedWorker
 from perfadvisor.protocol import Answer, Status, Switch
 from perfadvisor.results.plugin_info import PluginInfo
@@ -41,7 +41,7 @@ def _run_block(timed_worker: TimedWorker, stack: list[PluginInfo], steps: int) -
     timed_worker.worker.ask(
         Switch([plugin.spec for plugin in stack]), timed_worker.timeouts.seconds(stack)
     )
-    laps = watch_steps(timed_worker, steps)[0].laps
+    laps = observe_steps(timed_worker, steps)[0].laps
     return [sum(lap.phases.get(name, 0.0) for name in _PHASES) for lap in laps]
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from perfadvisor import __version__
 from perfadvisor.commands._nodes.membership import Membership
 from perfadvisor.errors import BadInput, Failure
-from perfadvisor.process.link import Link, Message, Stranger
+from perfadvisor.process.link import Link, Message, UnknownPeer
 from perfadvisor.process.nodes import Nodes
 from perfadvisor.worker.process import machine_id
 
@@ -105,14 +105,14 @@ class Meeting:
                     f"node {', '.join(map(str, missing))} never connected to {self._endpoint}. "
                     "Start the same command on every node; --timeout raises this limit."
                 )
-                Nodes("", list(links.values()), are_apart=False).end(1, text)
+                Nodes("", list(links.values()), are_separate_machines=False).end(1, text)
                 raise Failure(text) from None
             link = Link(connection, "")
             try:
                 identity = link.greet(self._key, True, self._identity)
                 if (index := identity["index"] or missing[0]) not in missing:
-                    raise Stranger
-            except Stranger:
+                    raise UnknownPeer
+            except UnknownPeer:
                 print(f"Rejected {peer}, which is not a node of this job.", file=sys.stderr)
                 link.connection.close()
                 continue
@@ -139,7 +139,7 @@ class Meeting:
         link = Link(connection, "")
         try:
             link.name = _name(0, link.greet(self._key, False, self._identity)["host"])
-        except Stranger:
+        except UnknownPeer:
             link.connection.close()
             raise BadInput(
                 f"{self._endpoint} is not a node of this job. {_SAME_JOB_HINT}."

@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.table import Table
 
-from perfadvisor.measure.budget import Budget, as_flag
+from perfadvisor.measure.budget import Budget, suggest_budget_flag
 from perfadvisor.measure.stats import Estimate
 from perfadvisor.report import terminal
 from perfadvisor.report.ladder_table import progress_line
@@ -110,7 +110,7 @@ class Display:
             self.console.print(
                 f"A budget of {budget.seconds:g} s is too short for one verdict, which takes about "
                 f"{duration(min_seconds)} here. The command will still stop on time. "
-                f"For a verdict, give {as_flag(wanted_seconds)}."
+                f"For a verdict, give {suggest_budget_flag(wanted_seconds)}."
             )
 
     def early(self, plugin: PluginInfo, estimate: Estimate) -> None:

@@ -196,7 +196,7 @@ class ABBenchmark(abc.ABC):
             try:
                 pair, orders = self._next_pair()
             except WorkerFailed as failure:
-                if self.timeouts.learn_length(failure):
+                if self.timeouts.learn_step_limit(failure):
                     continue
                 raise
             except OutOfTime:

@@ -139,7 +139,7 @@ class InProcessBenchmark(ABBenchmark):
             for stack in self._stacks
         ]
         for timed_worker in self._warm:
-            timed_worker.switch(forget_peak=True)
+            timed_worker.switch(reset_peak=True)
             while not (timed_worker.is_warm or _is_warm_enough(timed_worker)):
                 timed_worker.warm_up_once()
             timed_worker.refresh_status()

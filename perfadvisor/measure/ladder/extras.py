@@ -27,7 +27,9 @@ def add_flop_shares(result: LadderResult, runner: Runner, flops: int) -> None:
             rung.flop_share = flops / (rung.step_ms / 1000) / rate
 
 
-def at_other_batches(runner: Runner, stack: Sequence[PluginInfo], usual: float) -> list[BatchSize]:
+def time_other_batch_sizes(
+    runner: Runner, stack: Sequence[PluginInfo], usual: float
+) -> list[BatchSize]:
     """Time the stack roughly at several multiples of the `usual` batch size, until one fails."""
     readings: list[BatchSize] = []
     for factor in BATCH_FACTORS:

@@ -15,7 +15,7 @@ from perfadvisor.results.timing import Advice, HandedOver
 from perfadvisor.script.editing.confirming import Confirmation
 from perfadvisor.script.editing.methods import EditMethod, EditPlan, methods_for, with_cautions
 from perfadvisor.script.editing.patch_file import is_outside
-from perfadvisor.script.editing.writing import on_the_copy, write_edits
+from perfadvisor.script.editing.writing import with_notebook_copy, write_edits
 from perfadvisor.script.target import ScriptTarget
 
 
@@ -203,7 +203,7 @@ def deliver(
     result.edits = with_cautions([*plan.advice, *by_hand], edits.stack)
 
     patch = result.patch = write_edits(plan, patch_file, result.warnings) if patch_file else None
-    own_command = on_the_copy(plan.command, patch)
+    own_command = with_notebook_copy(plan.command, patch)
     result.own_command = shlex.join(own_command) if own_command != confirmation.command else None
     if patch:
         patch.numerics = confirmation.numerics

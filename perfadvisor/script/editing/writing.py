@@ -46,7 +46,7 @@ def write_edits(plan: EditPlan, patch_file: Path, warnings: list[str]) -> Patch 
     return Patch(file=copy, notebook=copy) if copy else None
 
 
-def on_the_copy(command: Sequence[str], patch: Patch | None) -> list[str]:
+def with_notebook_copy(command: Sequence[str], patch: Patch | None) -> list[str]:
     """Return the command with its notebook replaced by the edited copy."""
     words = list(command)
     if patch and patch.notebook:

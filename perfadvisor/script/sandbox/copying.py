@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 #: A larger file, or a data set with more files, is linked instead of copied.
-LINK_BYTES, MOST_FILES = 16 * 2**20, 5000
+LINK_BYTES, MAX_FILES = 16 * 2**20, 5000
 MAX_COPY_BYTES, _MAX_PLACEHOLDER_BYTES = 2 * 2**30, 2**29
 _MAX_SCANNED_ENTRIES = 200_000
 #: Matches code, checkpoints and logs. A folder that holds them is not a data set.
@@ -29,15 +29,15 @@ def _is_tool_folder(folder: Path, scratch: Path) -> bool:
 def _is_a_data_set(folder: Path) -> bool:
     """Whether it has very many files, with no code, checkpoint or log among the shallowest."""
     queue, count = collections.deque([str(folder)]), 0
-    while queue and count <= MOST_FILES:
+    while queue and count <= MAX_FILES:
         with contextlib.suppress(OSError), os.scandir(queue.popleft()) as entries:
-            for entry in itertools.islice(entries, MOST_FILES + 1):
+            for entry in itertools.islice(entries, MAX_FILES + 1):
                 count += 1
                 if _CODE_OR_OUTPUT.search(entry.name):
                     return False
                 if entry.is_dir(follow_symlinks=False):
                     queue.append(entry.path)
-    return count > MOST_FILES
+    return count > MAX_FILES
 
 
 def _copy_repository(source: Path, target: Path) -> None:
@@ -117,7 +117,7 @@ def make_shadow_directory(
             make_shadow_directory(entry, target, original / entry.name, mount_parents, mounted)
         elif entry in mounted:
             target.mkdir() if entry.is_dir() else target.touch()
-        elif entry.is_file() and count < MOST_FILES and entry.stat().st_size <= LINK_BYTES:
+        elif entry.is_file() and count < MAX_FILES and entry.stat().st_size <= LINK_BYTES:
             with contextlib.suppress(PermissionError):  # the script could not read it either
                 shutil.copy2(entry, target)
         else:
@@ -161,7 +161,7 @@ def placeholders(project: Path, scratch: Path, skipped: Collection[Path]) -> Pat
     for path, info in newest_first:
         target = folder / path.relative_to(project)
         is_folder = stat.S_ISDIR(info.st_mode)
-        fits = files < MOST_FILES and total_bytes + info.st_size <= _MAX_PLACEHOLDER_BYTES
+        fits = files < MAX_FILES and total_bytes + info.st_size <= _MAX_PLACEHOLDER_BYTES
         if (is_folder or fits) and os.access(path, os.W_OK):
             # Without a placeholder, a write to this path fails, and that error gets a remedy.
             with contextlib.suppress(OSError):

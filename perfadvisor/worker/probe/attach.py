@@ -11,7 +11,7 @@ import torch
 
 from perfadvisor.protocol import INSTRUCTIONS_FILE, Instructions
 from perfadvisor.worker import process, repeatable
-from perfadvisor.worker.faults import fault_of, leave_fault
+from perfadvisor.worker.faults import fault_of, write_fault
 from perfadvisor.worker.probe import patches, side_effect_guards
 from perfadvisor.worker.probe.ports import give_own_ports
 from perfadvisor.worker.probe.probe import Probe
@@ -26,7 +26,7 @@ def _note_uncaught_errors() -> None:
     report = sys.excepthook
 
     def note_and_report(kind: Any, error: BaseException, trace: TracebackType | None) -> None:
-        leave_fault(fault_of(error))
+        write_fault(fault_of(error))
         report(kind, error, trace)
 
     sys.excepthook = note_and_report

@@ -23,7 +23,7 @@ from perfadvisor.worker.torch_compat import (
     MAKE_ITERATOR,
     SHARDING_MODULE,
     LoaderIterator,
-    call_directly,
+    direct_call,
 )
 
 Patch = tuple[Any, str, Any, Any]  # owner, name, original, replacement
@@ -50,14 +50,14 @@ def _module_call(probe: Probe) -> Any:
         if is_dynamo_compiling():
             return original(module, *args, **kwargs)
         if probe.running is not script and check is None:
-            return call_directly(module)(*args, **kwargs)
+            return direct_call(module)(*args, **kwargs)
         if not probe.is_listening():
             if check and probe.running is Running.MODEL:
                 check.saw_forward()  # some trainers enter autocast inside the model
             return original(module, *args, **kwargs)
         return probe.forward(original, module, args, kwargs)
 
-    probe.transparent_code |= {call.__code__, call_directly.__code__}
+    probe.transparent_code |= {call.__code__, direct_call.__code__}
     return call
 
 

@@ -25,7 +25,7 @@ from perfadvisor.worker import tensors
 from perfadvisor.worker.agent import Agent
 from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.curve import Curve
-from perfadvisor.worker.faults import fault_of, leave_fault
+from perfadvisor.worker.faults import fault_of, write_fault
 from perfadvisor.worker.phases import Phase, Phases
 from perfadvisor.worker.plugin import ONLY_FSDP2, Plugin, Stack, load
 from perfadvisor.worker.probe import models
@@ -136,7 +136,7 @@ class Tracker:
             raise
         except Exception as error:
             if self.measuring:  # a launcher would report only that a rank failed
-                leave_fault(replace(fault_of(error), is_fatal=False))
+                write_fault(replace(fault_of(error), is_fatal=False))
             raise
         finally:
             self.running = before
@@ -371,7 +371,7 @@ class Tracker:
         if reason and self._folder is None:
             raise Failure(reason)
         if reason and (self.measuring or self.curve or self.asked):
-            leave_fault(Fault("unsupported", reason))
+            write_fault(Fault("unsupported", reason))
             print(f"perfadvisor: {reason}", file=sys.stderr, flush=True)
             os._exit(1)
 
