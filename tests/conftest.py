@@ -50,6 +50,17 @@ def images(tmp_path_factory):
     return write_images(tmp_path_factory.mktemp("images"), classes=4, each=64)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    # `-m gpu` and `-m slow` choose for themselves.
+    if not (config.getoption("--slow") or config.getoption("markexpr")):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -29,7 +29,7 @@ from perfadvisor.commands import optimize
 from perfadvisor.measure import runner, scale, timed_worker
 from perfadvisor.measure.benchmark import cross_process, in_process
 from perfadvisor.measure.ladder import forecast, ladder
-from perfadvisor.optimize import pipeline, rehearsal, trials
+from perfadvisor.optimize import rehearsal, trials
 from perfadvisor.process import scratch
 from perfadvisor.script import real_run
 from perfadvisor.script.startup import SAW_TORCH
@@ -131,7 +131,7 @@ def _measure_briefly():
         0.1
     )
     scale.SECONDS_PER_BENCHMARK = rehearsal.SECONDS = trials.TRIAL_SECONDS = 0.1
-    pipeline.MOST_COMPARING_SECONDS = optimize.TRACING_SECONDS = 3
+    optimize.TRACING_SECONDS = 3
     cross_process.SECONDS_WANTED, cross_process.ROUNDS_WANTED, in_process.GROUP_SECONDS = (
         0.1,
         3,

@@ -142,9 +142,10 @@ def discover_or_explain(
             [plugin for plugin in plugins if not plugin.error], job.budget, record
         )
     except OutOfTime:
+        flag = suggest_budget_flag(10 * job.budget.spent())
         raise Failure(
             f"a budget of {job.budget.seconds:g} s is too short for one verdict: the first few "
-            f"steps took longer. Give {suggest_budget_flag(10 * job.budget.spent())}, or leave --budget out."
+            f"steps took longer. Give {flag}, or leave --budget out."
         ) from None
     except WorkerFailed as failure:
         subject = runner.target.settings().get("command", "the baseline")
@@ -158,9 +159,10 @@ def explain_failure(
     message = f"cannot measure {subject}: {failure}"
     if failure.fault.kind == "too_old":
         return BadInput(f"{message}.")
+    is_our_limit = "--write-limit" in message
     if failure.fault.kind == "finished":
         message += f", and at least {MIN_SCRIPT_STEPS} are needed. Give it more steps or epochs"
-    elif isinstance(target, ScriptTarget) and not target.network.is_wanted:
+    elif isinstance(target, ScriptTarget) and not (target.network.is_wanted or is_our_limit):
         message += ". If it needs the network, add --allow-network"
     if lines := [line for line in failure.output[-(2**16) :].splitlines() if line.strip()]:
         last = "".join(f"\n  | {masked(line)[:300]}" for line in lines[-LAST_LINES:])

@@ -71,7 +71,8 @@ def compare_commands(job: Job, baseline: str, candidate: str, limit: float | Non
                 result = compare_live(runners, discoveries, job.budget)
             except OutOfTime:
                 raise Failure(
-                    f"the budget ran out before anything was measured. Give {suggest_budget_flag(needed)}."
+                    "the budget ran out before anything was measured. "
+                    f"Give {suggest_budget_flag(needed)}."
                 ) from None
             except WorkerFailed as failure:
                 raise explain_failure(failure, "the commands", folder, script) from None

@@ -69,8 +69,6 @@ def _hint(mark: Any) -> str:
     text = mark.buffer  # as PyYAML decoded it, so the file's encoding does not matter
     if text.lstrip("\ufeff \r\n").startswith("```"):
         return " Remove the lines of Markdown's ``` around it."
-    if text[mark.pointer] == "\t":
-        return " Replace the tab on that line with spaces."
     if (position := text.find("\xa0")) >= 0:
         line = len(text[: position + 1].splitlines())
         return f" Line {line} has a no-break space; type a plain one."
@@ -81,7 +79,9 @@ def load(content: bytes, where: str) -> Any:
     if len(content) > MAX_BYTES:
         raise BadInput(f"{where} is over {MAX_BYTES // 1024} KiB, too large for a config.")
     try:
-        return yaml.load(content, _Loader)
+        # YAML allows tabs between tokens, but PyYAML does not.
+        text = yaml.reader.Reader(content).buffer.rstrip("\0").expandtabs()
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         mark: Any = error.problem_mark
         line = f", line {mark.line + 1}" if mark else ""

@@ -35,6 +35,8 @@ def estimate(speedup, half_width, pairs=3, **more):
         (estimate(1.3, 0.1), IN_TIME, UNTIL_CLEAR, Action.STOP),
         (estimate(1.15, 0.1), IN_TIME, UNTIL_CLEAR, Action.CONTINUE),
         (estimate(1.15, 0.1), LATE, UNTIL_CLEAR, Action.STOP_AT_DEADLINE),
+        (estimate(1.15, 0.2, pairs=2), LATE, UNTIL_CLEAR, Action.CONTINUE),
+        (estimate(1.03, 0.2, pairs=2), LATE, UNTIL_CLEAR, Action.STOP),
     ],
 )
 def test_when_a_benchmark_stops(found, time_left, budget, action):

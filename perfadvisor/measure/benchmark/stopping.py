@@ -102,6 +102,9 @@ def next_action(estimate: Estimate, time_left: TimeLeft, budget: Budget) -> Acti
         return Action.STOP
     if is_out_of_time and _has_enough_pairs(estimate, budget, is_expensive):
         return Action.STOP_AT_DEADLINE if budget.ends_when_clear else Action.STOP
+    # Giving up on a gain cannot cause a false one, and so small a gain is not worth an overrun.
+    if is_out_of_time and budget.ends_when_clear and estimate.log_speedup < NO_CHANGE_LIMIT:
+        return Action.STOP
     if is_precise(estimate) or estimate.is_far_slower:
         return Action.STOP
     if budget.ends_when_clear and is_clear(estimate):

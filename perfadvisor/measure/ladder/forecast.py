@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from perfadvisor.measure.benchmark.cross_process import EPOCH_BLOCK_SECONDS, MIN_ROUNDS
 from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.stats import MIN_PAIRS
 from perfadvisor.results.plugin_info import PluginInfo
@@ -46,7 +47,11 @@ def compile_seconds(discovery: Discovery) -> float:
 
 
 def cross_process(discovery: Discovery) -> TimeNeeded:
-    pair = 2 * discovery.restart_seconds + PAIR_STEPS * discovery.step_seconds + 0.5
+    status, steps = discovery.statuses[0], PAIR_STEPS
+    epoch = status.steps_per_epoch or 0
+    if status.loader_workers and epoch * discovery.step_seconds < EPOCH_BLOCK_SECONDS:
+        steps += 2 * MIN_ROUNDS * epoch  # every timed block is then a whole epoch
+    pair = 2 * discovery.restart_seconds + steps * discovery.step_seconds + 0.5
     return TimeNeeded(0.0, pair, max(CROSS_PROCESS_SECONDS, MIN_PAIRS * pair))
 
 

@@ -165,14 +165,14 @@ def prepare(
 def _why_no_patch(edits: Edits, has_own_options: bool) -> str:
     from perfadvisor.script.editing.project import Project  # imported late: LibCST is slow
 
-    if edits.confirmation.withheld:
-        return "its edits were withheld"
-    if has_own_options:
+    if has_own_options and not edits.confirmation.withheld:
         return "no file needs a change"
     script = edits.confirmation.status.script
     files = Project(script).files if script and edits.stack else []
     for file in filter(is_outside, files):
         return f"{file} is outside this folder, and a patch cannot reach it"
+    if edits.confirmation.withheld:
+        return "its edits were withheld"
     if any(methods for methods, _ in edits.all_methods.values()):
         return "its edits depend on an optimization that has no edit"
     return (
