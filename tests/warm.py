@@ -211,7 +211,7 @@ if __name__ == "__main__":
     install(), _measure_briefly()
     runpy.run_module("perfadvisor", run_name="__main__")
 elif _SERVING in os.environ:
-    importlib.import_module("perfadvisor.worker.limits")._SIDES["cpu"] = (256,)
+    importlib.import_module("perfadvisor.worker.limits")._MATRIX_SIZES["cpu"] = (256,)
     commands = pkgutil.iter_modules(perfadvisor.commands.__path__, "perfadvisor.commands.")
     for name in (
         "torch._dynamo",

@@ -70,9 +70,8 @@ class Discovery:
         edited = []
         for plugin in plugins:
             if (edits := self.answer(plugin).edits) is not None:
-                plugin = plugin.changed(
-                    edit=plugin.recipe, patch=[Edit(**fields) for fields in edits]
-                )  # type: ignore[arg-type]
+                patch = [Edit(**fields) for fields in edits]  # type: ignore[arg-type]
+                plugin = plugin.changed(edit=plugin.recipe, patch=patch)
             edited.append(plugin)
         return edited
 
