@@ -2,7 +2,7 @@
 
     advice_ranking.py [--budget S] [--skip ID]... [--remedy ID "EDITED COMMAND"]... -- COMMAND...
 
-A finding that names an optimization or variables is raced as it says. For any other, give a copy of
+A finding that names an optimization or variables is timed as it says. For any other, give a copy of
 the script with that edit made. All gains are of the whole run.
 """
 
@@ -38,7 +38,7 @@ def start_up_seconds(command: list[str]) -> float:
             return time.monotonic() - began
 
 
-def raced(words: list[str]) -> tuple[float, float, float] | None:
+def timed(words: list[str]) -> tuple[float, float, float] | None:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "perfadvisor", words[0], "--json", f"{folder}/r.json"]
         subprocess.run([*command, *words[1:]], capture_output=True, check=False)
@@ -50,7 +50,7 @@ def raced(words: list[str]) -> tuple[float, float, float] | None:
 def gain(
     finding: Recommendation, advice: AdviseResult, remedy: str | None, args: argparse.Namespace
 ) -> tuple[float, ...] | None:
-    """With its interval, if it was raced."""
+    """With its interval, if it was timed."""
     run, budget = advice.whole_run, ["--budget", str(args.budget)]
     if finding.max_step_speedup is None:  # the steps stay as they are, and so serve as a clock
         after = remedy and perfadvisor.advise(command=remedy).whole_run
@@ -65,12 +65,12 @@ def gain(
         words = [*shlex.split(finding.command)[1:], *budget]
     else:
         return None
-    return (found := raced(words)) and tuple(map(run.speedup, found))
+    return (found := timed(words)) and tuple(map(run.speedup, found))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--budget", type=int, default=45, help="for each race")
+    parser.add_argument("--budget", type=int, default=45, help="for each benchmark")
     parser.add_argument("--skip", action="append", default=[])
     parser.add_argument("--remedy", nargs=2, action="append", default=[])
     parser.add_argument("command", nargs="+")

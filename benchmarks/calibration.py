@@ -3,7 +3,7 @@
     calibration.py record FOLDER [SCENARIO...]   measure; it goes on where it stopped
     calibration.py report FOLDER                 count the verdicts
 
-Each comparison is the race that `ladder --opt NAME` gives a real plugin when there is no --budget.
+Each comparison is the benchmark that `ladder --opt NAME` runs when there is no --budget.
 """
 
 import argparse
@@ -95,12 +95,12 @@ def _record(scenario: Scenario, paths: list[Path]) -> None:
         for path in paths:
             metadata = plugins[path.name.split(".")[1]]
             seconds = forecast.rung(discovery, metadata, scenario.switched).allowed
-            race = (
+            benchmark = (
                 runner.benchmark_in_process if scenario.switched else runner.benchmark_cross_process
             )
             runner.close_idle_worker()
             with _hog() if scenario.hog else contextlib.nullcontext():
-                outcome = race([], [metadata], Budget(seconds, strict=False, is_thorough=True))
+                outcome = benchmark([], [metadata], Budget(seconds, strict=False, is_thorough=True))
             rounds = [each.model_dump() for each in outcome.rounds]
             write_atomically(
                 path,
@@ -137,8 +137,8 @@ def report(folder: Path) -> None:
             records = [json.loads(p.read_bytes()) for p in folder.glob(f"{name}.{plugin}.*.json")]
             if not records:
                 continue
-            races = [[Round(**each) for each in record["rounds"]] for record in records]
-            found = [stats.estimate(rounds, scenario.switched) for rounds in races]
+            benchmarks = [[Round(**each) for each in record["rounds"]] for record in records]
+            found = [stats.estimate(rounds, scenario.switched) for rounds in benchmarks]
             verdicts = [record["verdict"] for record in records]
             cells = [
                 name,

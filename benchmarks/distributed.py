@@ -107,7 +107,7 @@ def cost(count: str) -> None:
         ms = 1000 * (time.process_time() - began) / len(kept)
     grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / int(count)
     print(
-        f"{count} ranks: {1000 * ms / int(count):.0f} µs a turn and {grown:.0f} KiB, for each rank"
+        f"{count} ranks: {1000 * ms / int(count):.0f} µs a block and {grown:.0f} KiB, for each rank"
     )
 
 

@@ -1,4 +1,4 @@
-"""A plugin that does nothing: both sides of its race run identical code."""
+"""A plugin that does nothing: the baseline and the candidate run identical code."""
 
 from collections.abc import Callable
 

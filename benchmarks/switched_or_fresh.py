@@ -22,11 +22,11 @@ def main(below: str, rung: str, seconds: str = "60") -> None:
         runner = Runner(scratch, WorkloadTarget.prepare(config, catalog.machine, scratch.folder))
         stack = select(catalog.plugins, [*below.split(","), rung])
         runner.discover(stack, record=False)
-        for name, race in (
+        for name, benchmark in (
             ("one process", runner.benchmark_in_process),
             ("fresh processes", runner.benchmark_cross_process),
         ):
-            outcome = race(stack[:-1], stack, Budget(float(seconds), strict=True))
+            outcome = benchmark(stack[:-1], stack, Budget(float(seconds), strict=True))
             print(f"{name}: {ratio(outcome.estimate.interval)}", flush=True)
 
 

@@ -38,13 +38,13 @@ def seen_at(source, kind, call, options=(), holders=(), **facts):
     return status_of(Observation(kind, [site(call, *holders)], **facts), options=list(options))
 
 
-def edited(seen, *cards):
-    changed = advise(seen, cards)[1].changed_files()
+def edited(seen, *plugins):
+    changed = advise(seen, plugins)[1].changed_files()
     return b"".join(changed.values()).decode().removeprefix("import torch\n").strip()
 
 
-def arguments(seen, given, *cards):
-    """The script's arguments after each card's first way."""
+def arguments(seen, given, *plugins):
+    """The script's arguments after each plugin's preferred edit."""
     command = ["python", "train.py", *given.split()]
-    ways = [way for each in cards for way in methods_for(seen, command, each)[0][:1]]
-    return " ".join(EditPlan(seen, command, ways).command[2:])
+    methods = [method for each in plugins for method in methods_for(seen, command, each)[0][:1]]
+    return " ".join(EditPlan(seen, command, methods).command[2:])

@@ -41,7 +41,7 @@ class Target:
 
 @dataclass
 class World:
-    """A card's summary may say how it misbehaves: see `Worker`."""
+    """A plugin's summary may say how it misbehaves: see `Worker`."""
 
     #: A factor on the step time for each group of names that is all on.
     effects: dict = field(default_factory=dict)
@@ -53,9 +53,9 @@ class World:
     #: A factor on the step time that holds only inside one process, and one for each minute passed.
     illusions: dict = field(default_factory=dict)
     drift: float = 1.0
-    #: The pace of a loader with workers, which only a turn from an empty queue shows.
+    #: The pace of a loader with workers, which only a block from an empty queue shows.
     loader_seconds: float = 0.0
-    #: What the first turn from that time on takes besides its steps.
+    #: What the first block from that time on takes besides its steps.
     stall_seconds: float = 0.0
     stall_time: float = 0.0
     #: Every so many steps of a worker, one takes these seconds more.
@@ -130,7 +130,7 @@ class World:
         return self.result
 
     def optimize(self, plugins, seconds=1000, is_thorough=True, steps=None):
-        """Returns the pipeline, with every card as a usual one."""
+        """Returns the pipeline, with every plugin as a usual one."""
         with self.runner() as running:
             self.plugins = {plugin.name: plugin for plugin in plugins}
             allowed = budget.Budget(seconds, strict=True)

@@ -81,13 +81,13 @@ def squeezed(text):
     return " ".join(text.split())
 
 
-def write_plugin(name, body="", card=""):
+def write_plugin(name, body="", metadata=""):
     path = Path(f"{name}.py").resolve()
     path.write_text(
         "import contextlib, os, signal, time\n"
         "from perfadvisor import Optimization, hookimpl\n\n"
         "@hookimpl\ndef perfadvisor_describe():\n"
-        f"    return Optimization(**{{'name': {name!r}, 'summary': 'a test'}} | dict({card}))\n\n"
+        f"    return Optimization(**{{'name': {name!r}, 'summary': 'a test'}} | dict({metadata}))\n\n"
         + textwrap.dedent(body)
     )
     return path

@@ -58,7 +58,7 @@ def test_advise_returns_its_result_and_raises_its_message():
         perfadvisor.ladder(bugdet=1)
 
 
-def test_apply_turns_optimizations_on_and_they_are_then_the_baseline():
+def test_apply_blocks_optimizations_on_and_they_are_then_the_baseline():
     write_plugin("scaled", SCALED, "settings={'factor': 1.0}")
     Path("train.py").write_text(APPLYING.replace("STEPS", "6"))
     assert python("train.py", cold=True).stdout == "True 3.0\n"
@@ -68,16 +68,16 @@ def test_apply_turns_optimizations_on_and_they_are_then_the_baseline():
     assert result["rungs"][1]["verdict"] == "already_on"
 
 
-def test_apply_refuses_rivals_across_calls_and_imports_only_what_is_asked_for():
+def test_apply_refuses_conflicts_across_calls_and_imports_only_what_is_asked_for():
     code = """import sys, perfadvisor
 perfadvisor.apply("amp")
 assert "perfadvisor_plugins.layers.nhwc" not in sys.modules
 perfadvisor.apply("bfloat16")"""
-    Path("rivals.py").write_text(code)
-    assert "amp and bf16 conflict" in python("rivals.py", code=1).stderr
+    Path("both.py").write_text(code)
+    assert "amp and bf16 conflict" in python("both.py", code=1).stderr
 
 
-def test_a_plugins_setting_is_checked_against_its_card():
+def test_a_plugins_setting_is_checked_against_its_metadata():
     flags = ["run", "--plugin", write_plugin("scaled", SCALED, "settings={'factor': 1.0}"), "--set"]
     assert "Did you mean factor?" in command(*flags, "scaled.facter=2", code=2).stderr
     assert "scaled.factor cannot be 'big'" in command(*flags, "scaled.factor=big", code=2).stderr

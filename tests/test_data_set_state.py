@@ -118,7 +118,7 @@ for epoch in range(5):
 """
 
 
-def test_persistent_workers_step_aside_when_the_script_changes_its_data_set():
+def test_persistent_workers_fall_back_when_the_script_changes_its_data_set():
     Path("train.py").write_text(LATE_CHANGE)
     done = perfadvisor("run", "--opt", "persistent_workers", "--", sys.executable, "train.py")
     seen = [line.removeprefix("saw ") for line in done.stdout.splitlines() if "saw " in line]

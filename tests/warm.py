@@ -25,7 +25,6 @@ from unittest import mock
 import psutil
 
 import perfadvisor.commands
-from perfadvisor.commands import optimize
 from perfadvisor.measure import runner, scale, timed_worker
 from perfadvisor.measure.benchmark import cross_process, in_process
 from perfadvisor.measure.ladder import forecast, ladder
@@ -127,17 +126,21 @@ def cold():
 
 def _measure_briefly():
     """No test asserts a speed."""
-    forecast.IN_PROCESS_SECONDS = forecast.CROSS_PROCESS_SECONDS = ladder.LONE_BASELINE_SECONDS = (
-        0.1
-    )
-    scale.SECONDS_PER_BENCHMARK = rehearsal.SECONDS = trials.TRIAL_SECONDS = 0.1
-    optimize.TRACING_SECONDS = 3
-    cross_process.SECONDS_WANTED, cross_process.ROUNDS_WANTED, in_process.GROUP_SECONDS = (
-        0.1,
-        3,
-        0.05,
-    )
-    runner.CHECK_LEAD_SECONDS = timed_worker.ROUGH_SECONDS = 0.05
+    for module, name, value in (
+        (forecast, "IN_PROCESS_SECONDS", 0.1),
+        (forecast, "CROSS_PROCESS_SECONDS", 0.1),
+        (ladder, "LONE_BASELINE_SECONDS", 0.1),
+        (scale, "SECONDS_PER_BENCHMARK", 0.1),
+        (rehearsal, "SECONDS", 0.1),
+        (trials, "TRIAL_SECONDS", 0.1),
+        (cross_process, "SECONDS_WANTED", 0.1),
+        (cross_process, "ROUNDS_WANTED", 3),
+        (in_process, "GROUP_SECONDS", 0.05),
+        (runner, "CHECK_LEAD_SECONDS", 0.05),
+        (timed_worker, "ROUGH_SECONDS", 0.05),
+    ):
+        assert hasattr(module, name), name
+        setattr(module, name, value)
 
 
 def running():

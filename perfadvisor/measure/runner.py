@@ -509,8 +509,7 @@ class Runner:
         benchmark = InProcessBenchmark(
             self._reusable, *plan, self.timeouts, self.monitor, self.on_estimate
         )
-        outcome = benchmark.outcome(budget)
-        return outcome and self._with_precisions(outcome, reference, candidate)
+        return benchmark.outcome(budget)
 
     def benchmark_cross_process(
         self,
@@ -529,7 +528,7 @@ class Runner:
         self.timeouts.slow_start = bool(candidate_target and candidate_target.kind == "script")
         budget = replace(budget, seconds=budget.left())
         with self.cold_starts_if(any(tried([*reference, *candidate, *stands_for]))):
-            outcome = self._retry_alone_if_out_of_memory(
+            return self._retry_alone_if_out_of_memory(
                 lambda: CrossProcessBenchmark(
                     self.timeouts,
                     self.monitor,
@@ -543,20 +542,18 @@ class Runner:
                     lockstep=self.like_real_run,
                 ).run(budget.afresh())  # a second attempt gets as long as the first
             )
-        return self._with_precisions(outcome, reference, [*candidate, *stands_for])
 
-    def _with_precisions(
+    def fill_in_precisions(
         self,
         outcome: BenchmarkResult,
         reference: Sequence[PluginInfo],
         candidate: Sequence[PluginInfo],
-    ) -> BenchmarkResult:
+    ) -> None:
         """Fill in each stack's precision from the checks. Timed workers do not detect autocast."""
         for stack, figures in ((reference, outcome.reference), (candidate, outcome.candidate)):
             seen = [self._precisions.get(plugin.name) or plugin.computes_in for plugin in stack]
             seen += [figures.precision, self._discovery.precision if self._discovery else None]
             figures.precision = next(name for name in _LOWEST_FIRST if name in seen)
-        return outcome
 
     def _ask_rates(self, worker: Worker, precisions: Collection[str]) -> None:
         for precision in dict.fromkeys(precisions):

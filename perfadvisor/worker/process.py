@@ -182,7 +182,8 @@ def control_groups(controller: str, root: Path = Path("/")) -> Iterator[Path]:
 def is_user_file(filename: str) -> bool:
     """Return whether a file is the user's own code, not Python's, a library's or perfadvisor's."""
     return bool(_CELL.search(filename)) or not (
-        filename.startswith("<")
+        not filename
+        or filename.startswith("<")
         or "-packages/" in filename + os.path.realpath(filename)
         or not Path(filename).exists()  # generated code, or a compiled extension's source
         or filename.startswith(_LIBRARY_FOLDERS)

@@ -212,7 +212,7 @@ def test_each_node_keeps_its_own_launcher_flags_under_a_changed_command():
     ]
 
 
-def test_a_measured_rank_waits_longer_than_its_rival_may_compile():
+def test_a_measured_rank_waits_longer_than_the_other_worker_may_compile():
     code = """if True:
         import datetime, torch
         from perfadvisor.worker.torch_compat import never_time_out

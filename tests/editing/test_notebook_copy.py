@@ -33,7 +33,7 @@ def write_notebook():
     return cells
 
 
-def written(patch_file, *cards):
+def written(patch_file, *plugins):
     seen = status_of(
         Observation("model", [site("Net()", "net", file=ORIGINAL)]),
         Observation("optimizer", [site("SGD(net.parameters())", file=ORIGINAL)], "SGD"),
@@ -41,7 +41,7 @@ def written(patch_file, *cards):
         Observation("loader", [site("DataLoader(rows)", file="work/data.py")]),
     )
     command, warnings = ["python", f"./{ORIGINAL}"], []
-    plan = EditPlan(seen, command, [methods_for(seen, command, each)[0][0] for each in cards])
+    plan = EditPlan(seen, command, [methods_for(seen, command, each)[0][0] for each in plugins])
     patch = write_edits(plan, Path(patch_file), warnings)
     assert with_notebook_copy(command, patch) == ["python", patch.notebook]
     return patch, " ".join(warnings)

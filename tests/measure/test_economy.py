@@ -154,7 +154,7 @@ def test_no_gain_is_larger_than_the_loader_allows(world, loader, truth):
     assert result.recommended == (["a"] if truth > 1 else [])
 
 
-def test_a_stall_in_the_first_step_does_not_lengthen_every_race():
+def test_a_stall_in_the_first_step_does_not_lengthen_every_benchmark():
     calm, stalled = World(spread={"a": 0.2}), World(spread={"a": 0.2}, stall_seconds=3)
     for world in (calm, stalled):
         world.climb(plugins("a"), seconds=None, target=Target(kind="script", steps_before_ready=1))
@@ -162,14 +162,14 @@ def test_a_stall_in_the_first_step_does_not_lengthen_every_race():
 
 
 @pytest.mark.parametrize(("phase", "is_extended"), [("forward", True), ("optimizer", False)])
-def test_a_noisy_race_goes_on_if_the_rung_could_hide_a_large_gain(phase, is_extended):
+def test_a_noisy_benchmark_goes_on_if_the_rung_could_hide_a_large_gain(phase, is_extended):
     world = World(spread={"a": 0.3, "b": 0.3})
     target = Target(phases={"data": 0.1, "forward": 0.85, "optimizer": 0.05})
     result = world.climb(plugins("a", a={"saves": {phase: 0.5}}), seconds=None, target=target)
     assert (world.now > 35, verdicts(result)) == (is_extended, {"a": "unclear"})
 
 
-def test_a_stall_that_uses_up_a_races_time_does_not_cost_it_its_verdict():
+def test_a_stall_that_uses_up_the_time_does_not_cost_it_its_verdict():
     world = World({"a": 0.95}, switchable={"a"}, stall_seconds=9, stall_time=5.5)
     result = world.climb(plugins("a", a={"saves": {"data": 0.02}}), seconds=None)
     rung = result.rungs[1]
@@ -178,7 +178,7 @@ def test_a_stall_that_uses_up_a_races_time_does_not_cost_it_its_verdict():
 
 
 @pytest.mark.parametrize("switchable", ["", "a"])
-def test_a_long_step_that_recurs_gives_neither_side_shorter_turns(switchable):
+def test_a_long_step_that_recurs_gives_neither_side_shorter_blocks(switchable):
     for every in range(2, 12):
         world = World(switchable=set(switchable), rollouts=(every, 2.0))
         target = Target(kind="script", seconds=0.02)

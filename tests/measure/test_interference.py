@@ -114,7 +114,7 @@ def test_two_workers_must_fit_in_host_and_gpu_memory():
     assert not interference.second_worker_fits([status(2**50)])
 
 
-def test_a_loader_bound_turn_is_whole_cycles_of_its_workers():
+def test_a_loader_bound_block_is_whole_cycles_of_its_workers():
     assert block_size_for("cpu", 0.2, loader_workers=3, loader_share=0.6) == BlockSize(
         steps=3, lead_in=3
     )

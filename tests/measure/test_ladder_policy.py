@@ -70,13 +70,13 @@ def test_rungs_that_are_wrong_only_together_lose_the_later_one():
     assert "together with clash0" in result.rungs[2].reason
 
 
-def test_a_baseline_with_no_rung_to_race_is_still_measured():
+def test_a_baseline_with_no_rung_to_time_is_still_measured():
     result, world = climb(["on", "missing"])
     assert (world.in_process, result.total.value) == ([([], [])], 1)
     assert result.rungs[0].step_ms == pytest.approx(100)
 
 
-def test_requirements_and_rivals():
+def test_requirements_and_conflicts():
     needs = {"fast1": {"requires": ["flat0"]}}
     result, world = climb(["flat", "fast"], **needs)
     assert result.recommended == ["flat0", "fast1"] and world.checks[1] == ["flat0", "fast1"]
@@ -104,7 +104,7 @@ def test_a_resumed_ladder_does_not_measure_finished_rungs_again():
     assert result.recommended == ["fast0", "fast1"]
 
 
-def test_each_races_rivals_against_the_baseline_and_keeps_the_best():
+def test_each_times_conflicting_rungs_against_the_baseline_and_keeps_the_best():
     result, world = climb(["flat", "fast"], each=True, fast1={"conflicts": ["flat0"]})
     assert world.benchmarks == [([], ["flat0"]), ([], ["fast1"]), ([], ["fast1"])]
     assert [rung.kept for rung in result.rungs[1:]] == [False, True]

@@ -50,9 +50,9 @@ def test_a_gain_that_only_the_trial_saw_is_not_handed_over():
     assert (proven(pipeline), pipeline.dropped) == ("", {"a": "no gain was shown"})
 
 
-def test_a_rival_takes_the_place_only_if_it_is_faster():
-    rivals = {"a": {"conflicts": ["b", "c"]}, "b": {"conflicts": ["c"]}}
-    assert winner("abc", {"a": 0.8, "b": 0.5, "c": 0.5}, **rivals) == "b"
+def test_a_conflicting_plugin_takes_the_place_only_if_it_is_faster():
+    conflicts = {"a": {"conflicts": ["b", "c"]}, "b": {"conflicts": ["c"]}}
+    assert winner("abc", {"a": 0.8, "b": 0.5, "c": 0.5}, **conflicts) == "b"
 
 
 def test_what_a_winner_requires_stays_and_a_wrong_one_goes():

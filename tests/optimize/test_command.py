@@ -36,8 +36,8 @@ print("done")
 def plugin(name, line, edit=None, has_trial=True):
     """One that is slow to start gets no trial, so noise cannot keep it from the later stages."""
     body = "from perfadvisor import Edit\n@hookimpl\ndef perfadvisor_model(model):\n    model."
-    card = f"patch=[Edit('model', {'{model}.' + (edit or line)!r})], slow_start={not has_trial}"
-    return ["--plugin", write_plugin(name, body + line, card)]
+    metadata = f"patch=[Edit('model', {'{model}.' + (edit or line)!r})], slow_start={not has_trial}"
+    return ["--plugin", write_plugin(name, body + line, metadata)]
 
 
 def test_the_gain_is_handed_over_without_what_fails_later_or_trains_otherwise():

@@ -60,7 +60,7 @@ def test_a_rewritten_layer_has_the_same_outputs_gradients_and_buffers(name, laye
     assert plugin.call("in_effect", training=training)
 
 
-def test_pool_first_steps_aside_for_a_negative_scale():
+def test_pool_first_falls_back_for_a_negative_scale():
     plain = nn.Sequential(*unit(3, 4), nn.MaxPool2d(2))
     plain[1].weight.data[0] = -1
     changed, images = copy.deepcopy(plain), torch.randn(2, 3, 4, 4)

@@ -22,8 +22,8 @@ def results():
     phases = {"data": 2, "forward": 3, "backward": 5}
     common = {"environment": ENVIRONMENT, "settings": {}, "header": {"Data": NAMES[0]}}
     common |= {"invocation": f"perfadvisor ladder --opt '{NAMES[1]}```'"}
-    raced = {"speedup": GAIN, "rounds": make_rounds([[(15, 10), (16, 10)]] * 3), "kept": True}
-    rungs = [Rung(name=n, verdict="faster", step_ms=10, phases_ms=phases, **raced) for n in NAMES]
+    timed = {"speedup": GAIN, "rounds": make_rounds([[(15, 10), (16, 10)]] * 3), "kept": True}
+    rungs = [Rung(name=n, verdict="faster", step_ms=10, phases_ms=phases, **timed) for n in NAMES]
     yield LadderResult(
         rungs=[Rung(name="baseline", verdict="baseline", step_ms=15, phases_ms=phases), *rungs],
         **{"complete": True, "total": GAIN, "total_verdict": "faster", "recommended": NAMES},

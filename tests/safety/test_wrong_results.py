@@ -172,6 +172,8 @@ def test_an_interrupted_ladder_recommends_no_stack_that_was_not_checked_together
     plugins = [PluginInfo(name=name, location=name) for name in "ab"]
     result = world.climb(plugins, on_rung=lambda _: seen.append(world.result.recommended))
     assert (seen, result.recommended) == ([["a"], ["a"]], ["a", "b"])  # b was timed on top of a
+    world.climb(plugins, each=True, on_rung=lambda _: seen.append(world.result.recommended))
+    assert seen[2:] == [["a"], ["b"]]
 
 
 def test_a_result_names_the_modules_configs_and_plugins_that_ran():

@@ -137,7 +137,7 @@ def bare_python(tmp_path, monkeypatch):
     return tmp_path / "bare/bin/python"
 
 
-def test_compare_races_two_interpreters_and_gates(bare_python):
+def test_compare_times_two_interpreters_and_gates(bare_python):
     Path("train.py").write_text(LOOP)
     commands = [
         "--baseline",

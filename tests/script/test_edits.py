@@ -163,9 +163,11 @@ def test_a_value_from_outside_is_set_there_and_never_overwritten(given, options,
     call = "DataLoader(rows, num_workers=args.jobs)"
     seen = seen_at(call, "loader", call, options, name="DataLoader")
     command = ["python", "train.py", *given.split()]
-    ways, by_hand = methods_for(seen, command, plugin_info("workers", "4"))
-    assert all(way.kind == "options" for way in ways) and "args.jobs" in by_hand[0].code
-    assert (" ".join(EditPlan(seen, command, ways[:1]).command[2:]) if ways else None) == expected
+    methods, by_hand = methods_for(seen, command, plugin_info("workers", "4"))
+    assert all(method.kind == "options" for method in methods) and "args.jobs" in by_hand[0].code
+    assert (
+        " ".join(EditPlan(seen, command, methods[:1]).command[2:]) if methods else None
+    ) == expected
     assert "persistent_workers=args.jobs > 0" in edited(seen, plugin_info("persistent_workers"))
 
 

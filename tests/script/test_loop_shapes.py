@@ -23,7 +23,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.
 
 
 @contextlib.contextmanager
-def surveyed(command, names, files=()):
+def discovered(command, names, files=()):
     shutil.copytree(ROOT / "examples/scripts", ".", dirs_exist_ok=True)
     with Scratch() as scratch:
         chosen = select(read_catalog(scratch, files).plugins, names.split())
@@ -46,7 +46,7 @@ def assert_passes(runner, stack):
 
 def test_an_unseeded_classifier_with_dropout_as_a_module():
     command = [sys.executable, "-m", "classifier"]
-    with surveyed(command, "workers nhwc set_to_none fused_adam fused_sgd") as (
+    with discovered(command, "workers nhwc set_to_none fused_adam fused_sgd") as (
         runner,
         discovery,
         chosen,
@@ -63,7 +63,7 @@ def test_an_unseeded_classifier_with_dropout_as_a_module():
 
 
 def test_a_gan_ends_its_step_with_the_last_optimizer_and_takes_bf16():
-    with surveyed([sys.executable, "gan.py"], "fused_adam amp") as (
+    with discovered([sys.executable, "gan.py"], "fused_adam amp") as (
         runner,
         _,
         chosen,
@@ -77,7 +77,7 @@ def test_a_gan_ends_its_step_with_the_last_optimizer_and_takes_bf16():
 def test_accumulation_without_a_loader_and_a_third_party_plugin():
     body = "@hookimpl\ndef perfadvisor_model(model):\n    model[2].requires_grad_(False)"
     files = [write_plugin("freeze", body)]
-    with surveyed([sys.executable, "accumulation.py"], "fused_adam freeze", files) as seen:
+    with discovered([sys.executable, "accumulation.py"], "fused_adam freeze", files) as seen:
         runner, discovery, (fused, freeze), saw = seen
         assert "4 backward passes" in saw["Step"] and discovery.samples_per_step == 32
         assert "not observed" in saw["Loader"]
@@ -86,7 +86,7 @@ def test_accumulation_without_a_loader_and_a_third_party_plugin():
 
 
 def test_an_update_by_hand():
-    with surveyed([sys.executable, "by_hand.py"], "set_to_none") as (
+    with discovered([sys.executable, "by_hand.py"], "set_to_none") as (
         runner,
         discovery,
         chosen,
@@ -101,7 +101,7 @@ def test_two_ranks_that_a_script_starts_itself_are_checked(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     forking = "torch.multiprocessing.start_processes(ddp.train, nprocs=2, start_method='fork')"
     Path("forks.py").write_text(f"import ddp, torch\n{forking}")
-    with surveyed([sys.executable, "forks.py"], "nhwc") as (runner, discovery, chosen, _):
+    with discovered([sys.executable, "forks.py"], "nhwc") as (runner, discovery, chosen, _):
         assert (len(discovery.statuses), discovery.samples_per_step) == (2, 16)
         assert_passes(runner, chosen)  # its control is alive at the same time, on the same port
 
@@ -134,7 +134,7 @@ def test_a_framework_gets_its_own_option(script, packages, names, option, monkey
     if not all(map(find_spec, packages.split())):
         pytest.skip(f"needs {packages}")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    with surveyed([sys.executable, script], names) as (runner, discovery, chosen, _):
+    with discovered([sys.executable, script], names) as (runner, discovery, chosen, _):
         assert_passes(runner, chosen)
         assert advise(discovery.statuses[0], chosen)[0][0].code == option
     assert not Path("checkpoints").exists()

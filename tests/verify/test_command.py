@@ -84,7 +84,7 @@ def test_a_patch_that_fails_while_saving_is_named_with_its_line():
     assert Path("train.py").read_text() == SOURCE
 
 
-def test_an_optimization_that_steps_aside_fails_at_that_step():
+def test_an_optimization_that_falls_back_fails_at_that_step():
     body = """
         @hookimpl
         def perfadvisor_epoch(training, epochs=[]):

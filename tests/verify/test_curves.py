@@ -56,7 +56,7 @@ def test_a_baseline_that_cannot_judge_gives_unclear():
     assert judged(run(9, noise=3), noise=3).answer == "unclear"
 
 
-def test_one_whole_run_shows_only_a_gain_beyond_any_luck():
+def test_one_whole_run_shows_only_a_gain_beyond_the_variance_between_processes():
     assert whole_speedup([10, 10, 10], 8.7).verdict == "unclear"
     assert whole_speedup([19, 10, 10], 6).verdict == "unclear"
     found = whole_speedup([11, 10, 9.9], 5)

@@ -38,7 +38,7 @@ def test_phases_nest_inside_the_step_in_order(arrays):
     assert plugin.module.seen == ["step", *inner, "/step"]
 
 
-def test_phase_times_add_up_to_the_turn_without_the_epoch_start(arrays):
+def test_phase_times_add_up_to_the_block_without_the_epoch_start(arrays):
     trainer = make_trainer(arrays)
     trainer.phases.clock.start(by_phase=True)
     trainer.step(), trainer.step()

@@ -85,10 +85,11 @@ class Conclusion:
         """Recommend the proven rungs and multiply their gains, in case the ladder ends now."""
         result, stack = self.result, self.state.winners(is_proven)
         if len(stack) > 1 and not self.runner.has_passed_together(stack):
-            # Each has passed only by itself, so only one can be recommended. It is the first, since
-            # the later ones were timed on top of it, and may gain far less without it.
-            first = next(rung for rung in result.rungs[1:] if rung.kept and is_proven(rung))
-            stack = self.state.winners(lambda rung: rung is first)
+            # Each has passed only by itself, so only one can be recommended. Unless each was timed
+            # on the baseline, that is the first: a later one may gain far less without it.
+            proven = [rung for rung in result.rungs[1:] if rung.kept and is_proven(rung)]
+            best = max(proven, key=lambda rung: rung.speedup.value if rung.speedup else 0)
+            stack = self.state.winners(lambda rung: rung is (best if self.each else proven[0]))
         result.recommended = [plugin.name for plugin in stack]
         result.total_of = list(result.recommended)
         result.total, result.total_verdict = Interval(value=1, low=1, high=1), "no_change"
@@ -168,6 +169,7 @@ class Conclusion:
             return
         # `compare` does not pin the allocator, so its times cannot be mixed with the rungs'.
         if not self.compare:
+            self.runner.fill_in_precisions(outcome, [], stack)
             self.state.drift.apply([], stack, outcome)
         estimate = outcome.estimate
         result.total, result.total_verdict = estimate.interval, estimate.verdict

@@ -239,6 +239,7 @@ class Ladder:
         if preempted := rungs.preempted_rung(plugin, outcome):
             preempted.numerics = checked.judgement.answer if checked else None
             return preempted
+        self.runner.fill_in_precisions(outcome, reference, [*below, plugin])
         self.state.drift.apply(reference, [*below, plugin], outcome)
         return rungs.timed_rung(plugin, checked, reference, outcome)
 
@@ -291,6 +292,7 @@ class Ladder:
         except WorkerFailed as failure:
             self.result.warnings.append(f"The baseline's step time is only rough: {failure}.")
             return
+        runner.fill_in_precisions(outcome, [], [])
         self.state.drift.apply([], [], outcome)
         self._set_baseline(outcome.reference)
 

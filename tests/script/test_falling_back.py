@@ -67,7 +67,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_it_steps_aside_with_one_warning(case):
+def test_it_falls_back_with_one_warning(case):
     name, cause, lines = CASES[case]
     told = "late" if "late" in lines.get("inside", "") else "False"
     Path("train.py").write_text(SOURCE.format(**{"inside": "", "late": "pass"} | lines, told=told))
@@ -113,7 +113,7 @@ for epoch in range(4):
 """
 
 
-def test_workers_step_aside_only_for_a_change_within_an_epoch():
+def test_workers_fall_back_only_for_a_change_within_an_epoch():
     Path("train.py").write_text(CURRICULUM)
     alone, ours = python("train.py"), python("train.py", "workers=2")
     assert ours.stdout.split()[::2] == alone.stdout.split()[::2]

@@ -45,11 +45,11 @@ STICKY = """
 @contextlib.contextmanager
 def running(command, files=(), names=()):
     with warm.cold(), Scratch() as scratch:
-        cards = select(read_catalog(scratch, files).plugins, names) if names else []
-        target = protected_script(make_job(command, allow_unprotected=True), cards, scratch)
+        plugins = select(read_catalog(scratch, files).plugins, names) if names else []
+        target = protected_script(make_job(command, allow_unprotected=True), plugins, scratch)
         if target.protection.method != "overlay":
-            pytest.skip("a template needs the overlay")
-        yield Runner(scratch, target, wants_fork_server=True), cards
+            pytest.skip("a fork server needs the overlay")
+        yield Runner(scratch, target, wants_fork_server=True), plugins
     assert not children_of_this_test()
 
 
@@ -116,7 +116,7 @@ def test_where_a_fork_would_not_be_the_same_each_worker_starts_cold(wrapper, mon
     assert not Path("output").exists()
 
 
-def test_a_forks_peak_memory_includes_the_libraries_that_its_template_loaded():
+def test_a_forks_peak_memory_includes_the_libraries_that_its_fork_server_loaded():
     code = """import os, numpy.linalg
 from perfadvisor.worker.process import library_bytes, peak_resident_bytes
 library_bytes()
