@@ -87,7 +87,7 @@ def write_plugin(name, body="", metadata=""):
         "import contextlib, os, signal, time\n"
         "from perfadvisor import Optimization, hookimpl\n\n"
         "@hookimpl\ndef perfadvisor_describe():\n"
-        f"    return Optimization(**{{'name': {name!r}, 'summary': 'a test'}} | dict({metadata}))\n\n"
+        f"    return Optimization(**dict(name={name!r}, summary='a test') | dict({metadata}))\n\n"
         + textwrap.dedent(body)
     )
     return path

@@ -29,7 +29,7 @@ def test_one_lucky_pair_proves_nothing_however_steady_its_rounds():
     assert stats.estimate(make_rounds([[(118, 100)] * 500] * 2)).verdict == "unclear"
 
 
-def test_a_gain_beyond_the_variance_between_processes_is_settled_by_one_pair_if_every_round_shows_it():
+def test_a_large_gain_is_settled_by_one_pair_if_every_round_shows_it():
     assert stats.estimate(make_rounds([[(1205, 660), (1190, 640)]])).verdict == "faster"
     assert stats.estimate(make_rounds([[(1205, 660)]])).verdict == "unclear"
     assert stats.estimate(make_rounds([[(200, 100)] * 40 + [(100, 100)]])).verdict == "unclear"
