@@ -13,6 +13,8 @@ MAX_BYTES = 256 * 1024
 MAX_DEPTH = 20
 #: The limit on values once aliases are expanded. The tutorial's file has about 1,000.
 MAX_VALUES = 100_000
+#: A message may quote a key or a tag, which can be of any length.
+MAX_QUOTED = 300
 _TAG = "tag:yaml.org,2002:"
 _AS_TEXT = ("int", "float", "bool", "timestamp", "value")
 _PLAIN_TAGS = ("!", "str", "map", "seq", "null", "merge", *_AS_TEXT)
@@ -85,7 +87,7 @@ def load(content: bytes, where: str) -> Any:
     except yaml.MarkedYAMLError as error:
         mark: Any = error.problem_mark
         line = f", line {mark.line + 1}" if mark else ""
-        problem = " ".join(filter(None, (error.context, error.problem)))
+        problem = " ".join(filter(None, (error.context, error.problem)))[:MAX_QUOTED]
         hint = _hint(mark) if mark else ""
         raise BadInput(f"{where}{line}: {problem}.{hint}") from None
     except yaml.reader.ReaderError as error:

@@ -136,7 +136,7 @@ def test_what_matters_only_on_a_gpu_is_one_line_at_the_end():
     result = profiled(nn.DataParallel(nn.Linear(4, 4)), loss_of)
     if not torch.cuda.is_available():
         assert {each.id for each in result.gpu_findings} == {"host_sync", "data_parallel"}
-        assert not finding(result, "host_sync") and "On a GPU, also:" in str(result)
+        assert not finding(result, "host_sync") and "On a GPU, also check:" in str(result)
     assert all(each.saving_percent >= 2 for each in result.findings)
 
 
@@ -376,8 +376,8 @@ def watching(pauses, steps, before=10, epoch=None):
     """`pauses` has, by step, the seconds of each kind."""
     laps, samples = [], []
     for step in range(steps):
-        pauses = dict(pauses.get(step, {}))
-        laps.append(Lap({"forward": 0.009, "other": 0.001 + pauses.pop("", 0)}, pauses))
+        kinds = dict(pauses.get(step, {}))
+        laps.append(Lap({"forward": 0.009, "other": 0.001 + kinds.pop("", 0)}, kinds))
         stack = [Frame("train.py", 9, "main", True)]
         samples += [Sample(step, kind, stack, True, s) for kind, s in pauses.get(step, {}).items()]
     return ObservedRun(before, epoch, [Watched(laps, samples, 0, 0.0, Padding(), 0)])

@@ -163,7 +163,7 @@ def test_what_may_go_wrong_late_is_tried_or_written_only_if_it_is_named():
         PluginInfo(name="guarded", location="b", unless_named="no_edit", own_options=["on=true"]),
     ]
     for chosen in (select_defaults(plugins, "script"), select_all(plugins, ["all"])):
-        assert [(plugin.name, plugin.own_options) for plugin in chosen] == [("guarded", [])]
+        assert [(plugin.name, plugin.own_options) for plugin in chosen] == [("guarded", ())]
     assert select(plugins, ["risky", "guarded"]) == plugins
 
 
