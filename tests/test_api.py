@@ -32,6 +32,7 @@ print(model[0].weight.is_contiguous(memory_format=torch.channels_last), repr(mod
 """
 
 
+@pytest.mark.slow
 def test_ladder_works_from_a_script_without_a_main_guard(images):
     plugin = write_plugin(
         "scaled", SCALED + "        assert model.factor == 2.5", "settings={'factor': 1.0}"
@@ -48,6 +49,7 @@ print(result)
     assert printed.count("once") == 1 and "Recommended" in printed
 
 
+@pytest.mark.slow
 def test_advise_returns_its_result_and_raises_its_message():
     trace = Trace().steps(lambda t: t.host("data", 9000)).save("-odd.json")
     result = perfadvisor.advise(Path(trace))
@@ -58,6 +60,7 @@ def test_advise_returns_its_result_and_raises_its_message():
         perfadvisor.ladder(bugdet=1)
 
 
+@pytest.mark.slow
 def test_apply_blocks_optimizations_on_and_they_are_then_the_baseline():
     write_plugin("scaled", SCALED, "settings={'factor': 1.0}")
     Path("train.py").write_text(APPLYING.replace("STEPS", "6"))
@@ -83,6 +86,7 @@ def test_a_plugins_setting_is_checked_against_its_metadata():
     assert "scaled.factor cannot be 'big'" in command(*flags, "scaled.factor=big", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_new_plugin_passes_its_own_test_and_installs(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)

@@ -79,7 +79,9 @@ def private_names(path):
     """Those that the file takes from elsewhere: in an import, an attribute or a string."""
     nodes = list(ast.walk(ast.parse(path.read_text())))
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    words = [each.attr for each in attributes if ast.unparse(each.value) not in ("self", "super()", "os")]
+    words = [
+        each.attr for each in attributes if ast.unparse(each.value) not in ("self", "super()", "os")
+    ]
     words += [name for name in imports(path) if name.startswith("torch")]
     texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
     words += [text for text in texts if re.fullmatch(r"_\w+|torch\.[\w.]+", text)]

@@ -238,6 +238,7 @@ def test_a_worker_that_is_forked_meanwhile_is_not_traced_and_a_last_validation_c
     assert result.whole_run.outside[0].where.text == "time.sleep(0.3)"
 
 
+@pytest.mark.slow
 def test_a_rollout_in_eval_mode_comes_first_and_an_average_is_part_of_the_step():
     result, done = advise_script(
         """
@@ -269,6 +270,7 @@ def test_a_rollout_in_eval_mode_comes_first_and_an_average_is_part_of_the_step()
     assert "Not seen" in done.stdout and "Flame graph" in Path("page.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_slow_transform_in_a_worker_and_the_end_of_a_long_epoch_are_seen():
     result, _ = advise_script(
         """
@@ -297,6 +299,7 @@ def test_a_slow_transform_in_a_worker_and_the_end_of_a_long_epoch_are_seen():
     assert every["saving"] == 100_000
 
 
+@pytest.mark.slow
 def test_what_a_trace_cannot_show_is_tried():
     result, _ = advise_script(
         """
@@ -316,6 +319,7 @@ def test_what_a_trace_cannot_show_is_tried():
     assert found["anomaly_detection"]["optimizations"] == ["anomaly_off"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("syncs", [True, False])
 def test_an_all_reduce_in_every_accumulation_step(syncs):
     Path("train.py").write_text(
@@ -448,6 +452,7 @@ def test_a_notebook_is_advised_by_cell_and_line():
     assert result["header"]["Not run"].endswith(": 3")
 
 
+@pytest.mark.slow
 def test_a_ladder_names_a_notebooks_edit_and_leaves_it_alone():
     command = write_notebook()
     before = Path(command[-1]).read_bytes()

@@ -26,6 +26,7 @@ for inputs in torch.utils.data.DataLoader(Slow(), batch_size=4):
 """
 
 
+@pytest.mark.slow
 def test_a_script_is_profiled_without_a_trace_of_it_left():
     Path("train.py").write_text(SCRIPT)
     result, done = result_of("advise", "--allow-unprotected", "--", sys.executable, "train.py")

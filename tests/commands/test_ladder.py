@@ -41,6 +41,7 @@ def plugin_flags(bodies):
     ]
 
 
+@pytest.mark.slow
 def test_a_ladder_from_start_to_end(images):
     flags = [*SMALL, "--data", images, *plugin_flags({"crawl": CRAWL})]
     flags += ["--plugin", ROOT / "tests/wrong_plugin.py"]
@@ -74,6 +75,7 @@ def test_a_budget_that_cannot_buy_a_verdict_is_named_at_the_start(images):
     assert (result["complete"], result["recommended"]) == (True, [])
 
 
+@pytest.mark.slow
 def test_no_fault_takes_the_ladder_down(images):
     faults = {
         "on_import": ("raise ValueError('[/bold] boom')", "ValueError: [/bold] boom"),
@@ -104,6 +106,7 @@ def test_no_fault_takes_the_ladder_down(images):
     assert not children_of_this_test()
 
 
+@pytest.mark.slow
 def test_a_fault_on_rank_1_is_blamed_on_rank_1(images):
     flags = plugin_flags(
         {
@@ -134,6 +137,7 @@ def frozen():
         return []
 
 
+@pytest.mark.slow
 def test_two_ladders_at_once_leave_nothing_after_sigkill_or_sigterm(images):
     with tempfile.TemporaryDirectory() as temporary:
         flags = ["--gpus", 2, "--workers", 1, "--opt", "nhwc", "--budget", 900]
@@ -152,6 +156,7 @@ def test_two_ladders_at_once_leave_nothing_after_sigkill_or_sigterm(images):
     assert [ladder.wait() for ladder in ladders] == [-9, 143]
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_finished_rungs_and_resume_goes_on(images):
     flags = ["--workers", 0, *plugin_flags({"crawl": CRAWL}), "--opt", "crawl,set_to_none"]
     flags += ["--json", "first.json", "--budget", 900]
@@ -185,6 +190,7 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("site")
 def test_installed_plugins_are_listed_and_a_broken_one_breaks_nothing(images):
     listing, done = result_of("plugins")

@@ -49,6 +49,7 @@ def first_result(hosts):
     return json.loads(Path(hosts[0], "r.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_ladder_times_the_slowest_rank_and_finds_a_fault_on_the_other_node(hosts):
     faults = """
     @hookimpl
@@ -70,11 +71,13 @@ def test_a_ladder_times_the_slowest_rank_and_finds_a_fault_on_the_other_node(hos
     assert "prints the result" in outputs[1] and "fused_adam" not in outputs[1]
 
 
+@pytest.mark.slow
 def test_advice_names_the_slow_rank_and_its_node(hosts):
     outputs = finish(on_both(hosts, "advise", "--budget", 4))
     assert first_result(hosts)["straggler"] == 1 and "rank 1, on node 1" in outputs[0]
 
 
+@pytest.mark.slow
 def test_a_patch_is_verified_on_each_nodes_own_copy(hosts):
     line = next(each for each in SCRIPT.splitlines() if "AdamW" in each)
     change = f"@@ -6,1 +6,1 @@\n-{line}\n+{line}; assert not rank, 'patched'\n"
@@ -84,6 +87,7 @@ def test_a_patch_is_verified_on_each_nodes_own_copy(hosts):
     assert "on node 1" in (reason := first_result(hosts)["reason"]) and "patched" in reason
 
 
+@pytest.mark.slow
 def test_a_lost_node_is_named_and_finished_rungs_are_saved(hosts):
     slow = "@hookimpl\ndef perfadvisor_setup():\n    time.sleep(60)\n"
     flags = ["--plugin", write_plugin("slow", slow), "--opt", "anomaly_off,slow", "--timeout", 8]
@@ -99,6 +103,7 @@ def test_a_lost_node_is_named_and_finished_rungs_are_saved(hosts):
     wait_for(lambda: not children_of_this_test(), 10)
 
 
+@pytest.mark.slow
 def test_the_workload_scales_from_one_node_to_two_under_srun(hosts, images):
     finish(under_srun(hosts, "scale", *SMALL, "--data", images, "--json", "r.json"))
     rows = first_result(hosts)["rows"]

@@ -8,6 +8,7 @@ from perfadvisor.commands.search import _write_winner
 from perfadvisor.results.plugin_info import PluginInfo
 
 
+@pytest.mark.slow
 def test_search_leaves_a_config_that_train_takes(images):
     # With large rotated batches, only a very busy machine hides the gain.
     flags = [*SMALL, "--data", images, "--batch-size", 32, "--out", "best.yaml"]
@@ -35,6 +36,7 @@ def test_train_takes_the_winners_from_a_config_however_noisy_the_machine(images)
     assert sorted(trained["settings"]["optimizations"]) == ["batch_augment", "threads=1"]
 
 
+@pytest.mark.slow
 def test_doctor_tells_working_unavailable_and_wrong_plugins_apart():
     body = """
         @hookimpl

@@ -104,6 +104,7 @@ def test_after_every_rung_there_is_a_recommendation():
     assert seen == [(["a"], 2), (["a"], 2)]  # the two are not yet checked together
 
 
+@pytest.mark.slow
 @given(
     st.floats(5, 400),
     st.sampled_from([1, 4, 30]),

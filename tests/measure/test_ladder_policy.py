@@ -22,6 +22,7 @@ def climb(kinds, keep_all=False, done=(), each=False, most_workers=99, switch=Fa
     return world.climb(plugins, seconds=200, done=done, keep_all=keep_all, each=each), world
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(KINDS), max_size=7), st.booleans(), st.booleans())
 def test_whatever_the_rungs_do(kinds, keep_all, switch):
     result, world = climb(kinds, keep_all, switch=switch)

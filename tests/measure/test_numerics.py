@@ -86,6 +86,7 @@ def test_a_planted_fault_is_caught_and_named(arrays, tmp_path, fault, reason):
     assert reason in judgement.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spare_bytes", [0, 2**30], ids=["repeats", "first weights"])
 def test_samples_of_large_tensors_tell_the_same_and_keep_the_record_small(
     arrays, tmp_path, monkeypatch, spare_bytes
@@ -125,6 +126,7 @@ def test_bf16_does_not_hide_a_gross_fault(arrays, tmp_path, fault):
     assert Bench(arrays, tmp_path, "convnet").judge("amp", wrong(fault)).answer == "differs"
 
 
+@pytest.mark.slow
 def test_resnet50_is_chaotic_yet_rounding_passes_and_five_percent_does_not(
     arrays, tmp_path, monkeypatch
 ):

@@ -40,6 +40,7 @@ def plugin(name, line, edit=None, has_trial=True):
     return ["--plugin", write_plugin(name, body + line, metadata)]
 
 
+@pytest.mark.slow
 def test_the_gain_is_handed_over_without_what_fails_later_or_trains_otherwise():
     Path("train.py").write_text(SOURCE)
     flags = [*plugin("quick", "waits = False"), *plugin("late", "breaks = True", has_trial=False)]
@@ -61,6 +62,7 @@ def test_the_gain_is_handed_over_without_what_fails_later_or_trains_otherwise():
     assert python(*result["optimized_command"][1:]).stdout == "done\n"
 
 
+@pytest.mark.slow
 def test_with_nothing_to_gain_nothing_is_written():
     Path("train.py").write_text(SOURCE)
     flags = [*plugin("idle", "label = 1"), "--opt", "idle", "--patch", "p.patch"]
@@ -74,6 +76,7 @@ def test_with_nothing_to_gain_nothing_is_written():
     assert not Path("p.patch").exists()
 
 
+@pytest.mark.slow
 def test_a_ladder_withholds_what_fails_at_an_epochs_end():
     Path("train.py").write_text(SOURCE.replace("0.1 *", "0 *"))
     flags = [*plugin("late", "breaks = True"), "--opt", "late,fused_sgd", "--patch", "p.patch"]
@@ -85,6 +88,7 @@ def test_a_ladder_withholds_what_fails_at_an_epochs_end():
     )
 
 
+@pytest.mark.slow
 def test_an_edit_that_alone_fails_later_gives_way_to_its_plugin():
     Path("train.py").write_text(SOURCE.replace("0.1 *", "0 *"))
     flags = [*plugin("mine", "label = 1", edit="breaks = True"), "--patch", "p.patch"]
@@ -93,6 +97,7 @@ def test_an_edit_that_alone_fails_later_gives_way_to_its_plugin():
     assert "at the epoch's end" in result["edits"][0]["withheld"]
 
 
+@pytest.mark.slow
 def test_a_ladder_does_not_recommend_a_faster_step_that_makes_the_run_longer():
     Path("train.py").write_text(SOURCE.replace("1203", "40"))
     slow_start = plugin("dear", "waits = False; __import__('time').sleep(4)", has_trial=False)
@@ -102,6 +107,7 @@ def test_a_ladder_does_not_recommend_a_faster_step_that_makes_the_run_longer():
     assert "the whole run does not" in squeezed(done.stdout)
 
 
+@pytest.mark.slow
 def test_the_step_time_is_the_scripts_own_with_its_dropout():
     slow = "\nreal = torch.dropout\ndef slow(*a): time.sleep(0.1); return real(*a)\n"
     slow += "torch._VF.dropout = slow\nclass"
@@ -111,6 +117,7 @@ def test_the_step_time_is_the_scripts_own_with_its_dropout():
     assert result["step_ms"]["before"] > 100 and result["run_seconds"]["before"] > 60
 
 
+@pytest.mark.slow
 def test_search_tries_the_scripts_own_switches():
     Path("train.py").write_text("import sys\n" + SOURCE.replace("True\n", "len(sys.argv) < 2\n", 1))
     result, _ = result_of("search", "--opt", "none", "--try=--quick", *SCRIPT)
@@ -119,6 +126,7 @@ def test_search_tries_the_scripts_own_switches():
     assert [rung["name"] for rung in result["rungs"]] == ["baseline", "try --quick"]
 
 
+@pytest.mark.slow
 def test_the_built_in_workload_has_no_length_unless_it_is_given(images):
     flags = [*SMALL, "--data", images, "--opt", "tf32"]
     result, _ = result_of("optimize", *flags)
@@ -136,6 +144,7 @@ def test_what_it_is_not_for_is_refused(flags, said):
     assert said in squeezed(perfadvisor("optimize", *flags, code=2).stderr)
 
 
+@pytest.mark.slow
 def test_a_slower_start_is_charged_to_the_run():
     slow = "import sys\nif sys.argv[1:]: __import__('time').sleep(5)\n"
     source = SOURCE.replace("1203", "60").replace("True\n", "len(sys.argv) < 2\n", 1)
@@ -147,6 +156,7 @@ def test_a_slower_start_is_charged_to_the_run():
     )
 
 
+@pytest.mark.slow
 def test_a_change_that_makes_the_script_stop_early_is_dropped():
     Path("train.py").write_text(
         SOURCE.replace(

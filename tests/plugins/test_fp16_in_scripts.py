@@ -71,6 +71,7 @@ def test_a_real_run_never_shows_the_scale_to_a_gradient_hook(training):
     assert "hooks" in training.stepped_aside["amp"]
 
 
+@pytest.mark.slow
 def test_fp16_passes_the_check_when_its_first_update_is_a_checked_step():
     # The loss is so large that the scale needs the whole lead-up to come down.
     Path("train.py").write_text("""import time, torch

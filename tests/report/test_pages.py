@@ -50,6 +50,7 @@ def results():
     yield ScaleResult(rows=rows, **common)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 def test_each_page_works_in_a_browser_light_and_dark_wide_and_narrow():
     with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:

@@ -43,6 +43,7 @@ print([weight() is not None for weight in weights[:-1]])
     assert run(source, "--opt", "nhwc").stdout == "[False, False, False]\n"
 
 
+@pytest.mark.slow
 def test_an_endless_sampler_and_in_place_dropout_get_as_far_as_the_scripts_own_crash():
     source = """
 data = TensorDataset(torch.randn(64, 8))
@@ -63,6 +64,7 @@ for step, (rows,) in enumerate(loader):
     assert said in squeezed(done.stderr)
 
 
+@pytest.mark.slow
 def test_a_crash_behind_a_pipe_is_no_ordinary_end():
     Path("train.py").write_text("import torch\nassert 0, 'the real cause'")
     command = ["sh", "-c", f"{sys.executable} train.py | cat"]

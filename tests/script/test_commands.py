@@ -49,6 +49,7 @@ print("done")
 """
 
 
+@pytest.mark.slow
 def test_a_short_script_with_a_view_and_an_unsharded_stream():
     Path("train.py").write_text(LOOP)
     flags = ["--opt", "nhwc,workers=2,set_to_none", ANYWHERE]
@@ -62,6 +63,7 @@ def test_a_short_script_with_a_view_and_an_unsharded_stream():
     assert "Net (train.py:17)" in done.stderr and "This will take about" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_patch_is_measured_and_the_source_is_left_alone():
     # Far more than any noise, so that the verdict does not depend on this machine's speed.
     slow = "    time.sleep(0.1 * torch.is_anomaly_enabled())\n"
@@ -79,6 +81,7 @@ def test_the_patch_is_measured_and_the_source_is_left_alone():
     assert Path("train.py").read_text() == source.replace("anomaly(True)", "anomaly(False)")
 
 
+@pytest.mark.slow
 def test_no_measure_writes_the_edits_that_pass_the_check_and_times_nothing():
     Path("train.py").write_text(LOOP)
     script = [ANYWHERE, "--", sys.executable, "train.py", 20]
@@ -137,6 +140,7 @@ def bare_python(tmp_path, monkeypatch):
     return tmp_path / "bare/bin/python"
 
 
+@pytest.mark.slow
 def test_compare_times_two_interpreters_and_gates(bare_python):
     Path("train.py").write_text(LOOP)
     commands = [

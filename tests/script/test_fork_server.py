@@ -53,6 +53,7 @@ def running(command, files=(), names=()):
     assert not children_of_this_test()
 
 
+@pytest.mark.slow
 def test_a_fork_runs_the_whole_script_in_a_layer_of_its_own(monkeypatch):
     (packages := Path("site-packages").resolve()).mkdir()
     (packages / "library.py").write_text("import os\nseen = os.environ.get('SEEN_ON_IMPORT')")
@@ -75,6 +76,7 @@ def test_a_fork_runs_the_whole_script_in_a_layer_of_its_own(monkeypatch):
     assert not Path("output").exists()
 
 
+@pytest.mark.slow
 def test_the_script_behind_a_launcher_is_forked_with_the_launchers_variables():
     Path("launch").write_text(
         f"#!{sys.executable}\nimport os, subprocess, sys\nos.environ['GIVEN'] = 'by the launcher'\n"
@@ -93,6 +95,7 @@ def test_the_script_behind_a_launcher_is_forked_with_the_launchers_variables():
             assert worker.processes.output() == "True by the launcher ['--lr', '2', '--amp']\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrapper",
     [[], ["env", "MALLOC_ARENA_MAX=2"], ["sh", "-c", f"{sys.executable} train.py"]],

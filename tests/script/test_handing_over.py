@@ -44,6 +44,7 @@ def hand_over(source, *flags):
     return result_of("ladder", "--no-measure", "--patch", "p.patch", *flags, *script)
 
 
+@pytest.mark.slow
 def test_a_flag_is_advised_only_if_it_works_and_the_patch_runs_to_the_end():
     result, done = hand_over(SOURCE, "--opt", "workers=1,nhwc,amp")
     found = [
@@ -61,6 +62,7 @@ def test_a_flag_is_advised_only_if_it_works_and_the_patch_runs_to_the_end():
     assert python("train.py", "--jobs", 1).stdout == "float32\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "is_taken"), [("pad(rows, (0, 2))", True), ("-rows", False)])
 def test_an_own_option_may_pad_its_batches_but_not_change_them(change, is_taken):
     source = f"""import argparse, torch
@@ -79,6 +81,7 @@ for x in torch.utils.data.DataLoader({change} if workers else rows, 4, num_worke
     assert bool(result["own_command"]) == is_taken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
@@ -96,6 +99,7 @@ def test_an_edit_that_is_not_what_was_measured_is_withheld(edit, reason):
     assert result["optimized_command"] == [*run, *SCRIPT]
 
 
+@pytest.mark.slow
 def test_an_output_that_stays_in_16_bits_withholds_the_whole_patch():
     source = SOURCE.replace("self.conv(x), ", "[self.conv(x)], ").replace('["maps"]', '["maps"][0]')
     result, done = hand_over(source, "--opt", "amp")
@@ -104,6 +108,7 @@ def test_an_output_that_stays_in_16_bits_withholds_the_whole_patch():
     assert result["optimized_command"] == ["perfadvisor", "run", "--opt", "amp", "--", *SCRIPT]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("accelerate"), reason="needs accelerate")
 def test_a_loader_that_a_library_rebuilds_is_edited_where_it_is_written():
     loop = (
@@ -117,6 +122,7 @@ def test_a_loader_that_a_library_rebuilds_is_edited_where_it_is_written():
     assert [(each["line"], each["in_patch"]) for each in result["edits"]] == [(20, True)]
 
 
+@pytest.mark.slow
 def test_a_notebooks_edited_copy_is_checked_and_runs_to_its_end():
     first, second = SOURCE.replace("args.jobs", "0").split("net = Net()")
     sources = ["%matplotlib inline", first, f"net = Net(){second}"]

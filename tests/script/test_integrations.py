@@ -57,6 +57,7 @@ def install(monkeypatch, source):
     )
 
 
+@pytest.mark.slow
 def test_the_docs_example_adds_a_framework(monkeypatch):
     page = (ROOT / "docs/integrations.md").read_text()
     install(monkeypatch, re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
@@ -72,6 +73,7 @@ def test_a_broken_integration_gets_one_message(monkeypatch):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 @needs("transformers", "accelerate")
 def test_subclasses_of_the_trainer_get_options_and_keep_the_users_own():
     Path("train.py").write_text(

@@ -74,6 +74,7 @@ def test_a_gan_ends_its_step_with_the_last_optimizer_and_takes_bf16():
         assert_passes(runner, chosen)
 
 
+@pytest.mark.slow
 def test_accumulation_without_a_loader_and_a_third_party_plugin():
     body = "@hookimpl\ndef perfadvisor_model(model):\n    model[2].requires_grad_(False)"
     files = [write_plugin("freeze", body)]
@@ -106,6 +107,7 @@ def test_two_ranks_that_a_script_starts_itself_are_checked(monkeypatch):
         assert_passes(runner, chosen)  # its control is alive at the same time, on the same port
 
 
+@pytest.mark.slow
 def test_ranks_under_torchrun_are_reached_though_their_port_is_taken(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     shutil.copy(ROOT / "examples/scripts/ddp.py", ".")
@@ -118,6 +120,7 @@ def test_ranks_under_torchrun_are_reached_though_their_port_is_taken(monkeypatch
     assert not children_of_this_test()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "packages", "names", "option"),
     [

@@ -12,6 +12,7 @@ SCRIPT = [sys.executable, ROOT / "examples/scripts/language_model.py"]
 UNPROTECTED = "--allow-unprotected"
 
 
+@pytest.mark.slow
 def test_each_is_found_by_watching_and_passes_the_check():
     names = "trim_padding,checkpointing_off,sdpa,chunked_loss,bucket_by_length"
     flags = ["--no-measure", "--opt", f"{names},prefetch,ddp_no_unused", UNPROTECTED]
@@ -44,6 +45,7 @@ for epoch in range(99):
 """
 
 
+@pytest.mark.slow
 def test_the_scripts_own_switches_are_checked_like_any_rung():
     Path("own.py").write_text(OWN)
     tries = ["--try", "--batch 8 --accumulate 1", "--try", "--lr 0.2", "--try", "--nothing"]
@@ -68,6 +70,7 @@ def test_the_scripts_own_switches_are_checked_like_any_rung():
     assert "set NAP=0" in done.stdout
 
 
+@pytest.mark.slow
 def test_another_batch_is_compared_by_samples_a_second_and_called_another_training():
     Path("own.py").write_text(OWN)
     flags = ["--opt", "none", "--try", "--batch 1", UNPROTECTED]
@@ -174,6 +177,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_ddp_stops_looking_only_where_nothing_is_unused():
     Path("ddp.py").write_text(UNUSED)
     words = [

@@ -275,6 +275,7 @@ def test_an_error_after_the_steps_costs_no_result_and_names_its_cell(command):
         assert result["diagnosed"] and result["total_steps"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lead_in", [1, 30])
 def test_a_notebook_that_ends_while_it_is_traced_ends_cleanly(lead_in):
     """Started cold, since the crash came while Python shut down."""
@@ -287,6 +288,7 @@ def test_a_notebook_that_ends_while_it_is_traced_ends_cleanly(lead_in):
                 worker.ask(RunBlock(30, lead_in, trace_into=str(scratch.new_folder())), 300)
 
 
+@pytest.mark.slow
 def test_a_late_error_is_the_optimizations_unless_the_script_has_it_too():
     Path("train.py").write_text(START + UNFORESEEN + "assert not hasattr(net, 'marked')\n1 / 0")
     harmless = write_plugin("harmless")

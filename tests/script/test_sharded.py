@@ -70,6 +70,7 @@ def on(kind):
     return [UNPROTECTED, "--", sys.executable, "train.py", kind]
 
 
+@pytest.mark.slow
 def test_each_rung_acts_at_its_moment_and_a_fault_in_one_ranks_shard_is_caught():
     fault = """
     @hookimpl
@@ -91,6 +92,7 @@ def test_each_rung_acts_at_its_moment_and_a_fault_in_one_ranks_shard_is_caught()
     assert result["environment"]["placement"] == "2 FSDP2 ranks on the CPU over gloo"
 
 
+@pytest.mark.slow
 def test_tensor_parallelism_is_checked_in_16_bits_and_verified():
     result, _ = result_of("ladder", "--no-measure", "--opt", "amp", *on("tensor"))
     assert result["rungs"][1]["numerics"] == "same"
@@ -98,6 +100,7 @@ def test_tensor_parallelism_is_checked_in_16_bits_and_verified():
     assert result["verdict"] == "same"
 
 
+@pytest.mark.slow
 def test_advice_tells_all_gather_from_reduce_scatter():
     result, done = result_of("advise", "--budget", 4, *on("fsdp"))
     found = {each["name"]: each for each in result["ranks"][0]["collectives"]}
@@ -184,6 +187,7 @@ torch.multiprocessing.start_processes(train, (), 2, start_method="fork")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["accelerate", "trainer"])
 def test_under_accelerate_and_the_trainer(host):
     if not (find_spec("accelerate") and find_spec("transformers")):
@@ -195,6 +199,7 @@ def test_under_accelerate_and_the_trainer(host):
     assert result["rungs"][1]["numerics"] == "same"
 
 
+@pytest.mark.slow
 def test_the_first_fsdp_takes_its_own_switches_and_no_plugin():
     flags = ["--no-measure", "--opt", "fused_adam", "--try-env", "EPOCHS=999"]
     _, tried, plugin = result_of("ladder", *flags, *on("first"))[0]["rungs"]

@@ -67,6 +67,7 @@ def server():
         running.shutdown()
 
 
+@pytest.mark.slow
 def test_no_server_is_reached_and_a_fixed_port_is_each_workers_own(server):
     address, asked = server
     before = f"""import contextlib, socket, urllib.request
@@ -83,6 +84,7 @@ with contextlib.suppress(OSError): socket.socket(socket.AF_UNIX).connect("tracke
     assert not asked and "closed: the script reaches no server" in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_streams_gets_the_network_only_if_allowed_and_no_tracker_or_upload(server):
     address, asked = server
     Path("wandb.py").write_text(TRACKER.format(address))
@@ -108,6 +110,7 @@ def test_writes_past_the_limit_end_the_worker():
     assert "raise --write-limit" in squeezed(done.stderr) and not list(Path().glob("checkpoint*"))
 
 
+@pytest.mark.slow
 def test_a_large_file_is_mapped_with_no_copy_and_other_writing_to_it_is_refused():
     with Path("data.bin").open("wb") as file:
         file.truncate(20 * 2**30)
@@ -122,6 +125,7 @@ assert numpy.memmap('own')[0] == 7"""
     assert "its 20.0 GiB. Open it read-only" in squeezed(done.stderr)
 
 
+@pytest.mark.slow
 def test_what_is_written_to_a_mapped_file_is_read_back_or_the_script_is_refused():
     Path("data.bin").write_bytes(bytes(20 * 2**20))
     os.utime("data.bin", (0, 0))
@@ -138,6 +142,7 @@ def test_shared_memory_counts_towards_the_write_limit():
     assert "raise --write-limit" in squeezed(done.stderr)
 
 
+@pytest.mark.slow
 def test_a_script_can_ask_its_terminal_for_its_size():
     asking = """import subprocess
 assert subprocess.check_output(["stty", "size"]).split() == [b"31", b"97"]
@@ -150,6 +155,7 @@ assert sys.stdin.read() == ''"""
     assert result["rungs"][1]["numerics"] == "same"
 
 
+@pytest.mark.slow
 def test_a_hung_plugin_and_a_slow_start_are_told_apart():
     stuck = write_plugin("stuck", "@hookimpl\ndef perfadvisor_setup():\n    time.sleep(600)\n")
     flags = ["ladder", "--no-measure", "--timeout", 5]
@@ -181,6 +187,7 @@ def test_a_name_that_is_not_utf8_is_saved_and_read_back():
     assert "Traceback" not in done.stderr + perfadvisor("report", "result.json").stderr
 
 
+@pytest.mark.slow
 def test_a_process_that_never_imports_torch_sends_nothing_either(server):
     address, asked = server
     Path("wandb.py").write_text(TRACKER.format(address))

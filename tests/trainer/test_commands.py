@@ -41,6 +41,7 @@ HOLD = """
 """
 
 
+@pytest.mark.slow
 def test_signals_at_any_moment_end_in_the_weights_of_an_unbroken_run(images, monkeypatch):
     flags = ["--model", "convnet", "--device", "cpu", "--gpus", 2, "--workers", 1, "--data", images]
     flags += ["--batch-size", 32, "--steps", 16, "--set", "checkpoint_every=3"]
@@ -127,6 +128,7 @@ def test_check_resume_names_the_first_step_of_a_plugin_that_forgets_its_state(im
     assert "first at step 5, in the gradient norm" in done.stderr
 
 
+@pytest.mark.slow
 def test_scale_names_a_planted_straggler_and_is_no_result_on_shared_cores(images):
     body = """
         @hookimpl

@@ -23,6 +23,7 @@ def under_torch(launcher, hosts, *arguments):
     ]
 
 
+@pytest.mark.slow
 def test_a_training_outlives_the_death_of_a_host(hosts, images):
     flags = [*SMALL, "--data", images, "--batch-size", 32, "--set", "log_to_tensorboard=no"]
     first, second = under_srun(hosts, "train", "--out", "out", *flags, "--timeout", 6)
@@ -45,6 +46,7 @@ def test_a_training_outlives_the_death_of_a_host(hosts, images):
     assert (ours["valid_samples"], ours["environment"]["ranks"]) == (26, 2)
 
 
+@pytest.mark.slow
 def test_run_under_the_older_launcher_and_under_srun_can_be_compared(hosts, images):
     flags = ["run", *SMALL, "--data", images, "--json"]
     finish(under_torch("launch", hosts, *flags, "a.json"))  # which passes --local-rank

@@ -48,6 +48,7 @@ def diff(old, new, source=SOURCE):
     Path("my.patch").write_bytes(subprocess.run(command, capture_output=True).stdout)
 
 
+@pytest.mark.slow
 def test_a_correct_stack_is_the_same_and_the_files_are_left_alone():
     result, done = result_of("verify", "--opt", "fused_adam,amp", "--html", "page.html", *SCRIPT)
     assert (result["verdict"], result["first_step"], result["steps"]) == ("same", None, 160)
@@ -61,6 +62,7 @@ def test_a_correct_stack_is_the_same_and_the_files_are_left_alone():
     assert not Path("model.pt").exists() and not children_of_this_test()
 
 
+@pytest.mark.slow
 def test_a_fault_that_begins_late_differs_from_there():
     body = """
         steps = []
@@ -97,6 +99,7 @@ def test_an_optimization_that_falls_back_fails_at_that_step():
     assert (result["verdict"], result["first_step"]) == ("failed", 24)
 
 
+@pytest.mark.slow
 def test_the_workload_is_verified_too(images):
     flags = ["--opt", "nhwc,fused_sgd", "--steps", 24, "--batch-size", 16, "--data", images]
     result, _ = result_of("verify", *flags, *SMALL)

@@ -46,6 +46,7 @@ def profile(flags, *arguments, program=PERFADVISOR, **variables):
     return list(paths.values())
 
 
+@pytest.mark.slow
 def test_both_ranks_have_every_range_in_its_place_and_advise_reads_them(images, monkeypatch):
     flags = ["--opt", "amp,nhwc", "--gpus", 2, "--steps", 2, "--warm-up", 1, "--data", images]
     ranks = profile("--trace=nvtx", "run", *SMALL, *flags)
@@ -71,6 +72,7 @@ def test_both_ranks_have_every_range_in_its_place_and_advise_reads_them(images, 
         }
 
 
+@pytest.mark.slow
 def test_the_tutorials_capture_line_records_the_measured_steps_with_operators(images):
     flags = "--trace=cuda,nvtx --capture-range=nvtx --nvtx-capture=PROFILE"
     arguments = ["run", *SMALL, "--steps", 2, "--data", images, "--op-ranges", "--sync-ranges"]
@@ -93,6 +95,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_profiled_ladder_shows_each_rung(images):
     """Without the numerics check, whose two workers measure nothing."""
     flags = ["ladder", *SMALL, "--opt", "nhwc", "--data", images]
@@ -101,6 +104,7 @@ def test_a_profiled_ladder_shows_each_rung(images):
     assert measured == {"stack baseline > PROFILE", "stack nhwc > PROFILE"}
 
 
+@pytest.mark.slow
 def test_the_tutorials_profiling_keys_cut_each_epoch_and_mark_one(images):
     keys = ("enable_profiling=True", "max_epochs=3", "profiling_iters_per_epoch=2")
     settings = [word for key in keys for word in ("--set", key)]

@@ -188,6 +188,7 @@ def test_a_failed_download_says_how_to_go_on_offline(tmp_path, archive, damage):
     assert "generated" in sources.load(None).description
 
 
+@pytest.mark.slow
 def test_the_real_sample(tmp_path):
     sample = SHARED / "data/cifar100-sample.tar.gz"
     if not sample.exists():

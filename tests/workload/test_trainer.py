@@ -60,6 +60,7 @@ def test_run_gives_the_losses_of_the_plain_loop(monkeypatch):
     assert "generated images" in done.stdout and "pinned off" in squeezed(done.stdout)
 
 
+@pytest.mark.slow
 def test_two_ranks_reach_the_weights_of_one_and_listen_only_on_loopback(images):
     body = """
         import psutil, torch
