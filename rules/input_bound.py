@@ -26,8 +26,10 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
             f" {total(costs) / (total(profile.loading) or 1):.0%} of a batch's time is {part}."
         )
     likely, edit = None, "raise the loader's num_workers, or make each sample cheaper to load"
+    optimizations = ["workers", "batch_augment"] if profile.live else ["workers"]
     if profile.device == "cpu" and profile.live.get("spare_cores", 1) < 1:
         evidence += " torch's threads use every core, so workers help only if loading waits on I/O."
+        optimizations.reverse()
         likely = _LIKELY_WITHOUT_CORE * profile.loader_wait_ms
         edit = "make each sample cheaper: cache its transformed result, or transform whole batches"
     user_costs = (cost for cost in profile.loading if not cost.where.is_library)
@@ -36,7 +38,7 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         title="Input-bound",
         evidence=evidence,
         saving_ms=profile.loader_wait_ms,
-        optimizations=["workers", "batch_augment"] if profile.live else ["workers"],
+        optimizations=optimizations,
         likely_ms=likely,
         edit=edit,
         where=busiest_line(user_costs) or profile.sites.get("loader"),

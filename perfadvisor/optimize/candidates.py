@@ -13,6 +13,8 @@ WORTH_TRYING = 0.01
 #: The cost of compiling and its gain are both guesses, so the run must repay the cost this many
 #: times.
 PAYBACK_MARGIN = 2
+#: A finding names its most promising optimization first. Each later one counts this much less.
+LATER_IN_A_FINDING = 0.9
 
 
 @dataclass
@@ -38,8 +40,13 @@ class Shortlist:
 
 
 def _share_by_findings(plugin: PluginInfo, findings: Sequence[Recommendation]) -> float | None:
-    named = [finding for finding in findings if plugin.is_among(finding.optimizations)]
-    return max((1 - 1 / (finding.likely_speedup or 1) for finding in named), default=None)
+    shares = (
+        (1 - 1 / (finding.likely_speedup or 1)) * LATER_IN_A_FINDING**position
+        for finding in findings
+        for position, name in enumerate(finding.optimizations)
+        if plugin.answers_to(name)
+    )
+    return max(shares, default=None)
 
 
 def shortlist(

@@ -16,8 +16,8 @@ MIN_FRESH_TRIAL_SHARE = 0.04
 #: An optimization must be likely to save this share to get such a trial, or to be kept without one.
 MIN_GUESSED_SHARE = 0.1
 #: Once something is kept, these seconds are better spent on the final benchmark than on such a
-#: trial.
-BENCHMARK_RESERVE_SECONDS = 30
+#: trial, unless the candidate is likely to save this many times as much as all that is kept.
+BENCHMARK_RESERVE_SECONDS, MUCH_LARGER = 30, 3
 #: At this saved share a step takes twice as long, which no partner is likely to make up for.
 HOPELESS_SHARE = -1.0
 NO_GAIN, NO_TIME = "it gained nothing in a brief trial", "there was no time to try it"
@@ -92,7 +92,9 @@ class Chooser:
             if has_failed or trials.discovery.answer(required).unavailable:
                 return f"it requires {required.name}"
         spare = self.spare_seconds()
-        if self.kept and not (trials.switches([plugin]) or candidate.is_asked or self.is_thorough):
+        kept_share = sum(other.share for other in self.kept)
+        is_favoured = candidate.is_asked or candidate.share > MUCH_LARGER * kept_share
+        if not (trials.switches([plugin]) or is_favoured or self.is_thorough):
             spare -= BENCHMARK_RESERVE_SECONDS
         if trials.switches([plugin]):
             spare = max(spare, self.min_trial_seconds - sum(self._spent))

@@ -65,6 +65,16 @@ def test_small_gains_add_up_and_noise_is_no_gain():
     assert winner("abc", {}, noise=0.03) == ""
 
 
+def test_a_small_gain_does_not_use_up_the_time_of_a_far_larger_one():
+    plugins = [
+        PluginInfo(name="small", location="small", saves={"backward": 0.2}),
+        PluginInfo(name="large", location="large", saves={"data": 0.9}),
+    ]
+    world = World({("small",): 0.95, ("large",): 0.4}, switchable={"small"})
+    proven = world.optimize(plugins, seconds=45, is_thorough=False).proven
+    assert [plugin.name for plugin in proven.stack] == ["small", "large"]
+
+
 def test_a_spent_budget_names_what_was_not_tried():
     pipeline = World({"a": 0.5, "b": 0.5}).optimize(lettered("abc"), seconds=26)
     assert (proven(pipeline), pipeline.dropped) == ("a", {"b": NO_TIME, "c": NO_TIME})

@@ -46,6 +46,11 @@ def test_findings_add_to_the_usual_ones_but_never_change_the_batches():
     assert names(listed(30, finding("rare", "buckets", "on"))) == ["rare", "fused"]
 
 
+def test_a_findings_first_optimization_is_tried_first():
+    assert names(listed(30, finding("rare", "fused"))) == ["rare", "fused"]
+    assert names(listed(30, finding("fused", "rare"))) == ["fused", "rare"]
+
+
 def test_compiling_is_tried_only_where_it_can_pay_back():
     assert "would not pay back in 30 steps" in listed(30).left_out["compiler"]
     assert names(listed(100_000)) == ["fused", "compiler"]

@@ -50,6 +50,7 @@ class _Recording:
         self._has_user_budget = budget.strict
         while not timed_worker.is_warm:
             timed_worker.warm_up_once()
+        timed_worker.refresh_status()  # a short run's length is known by now, and limits the trace
         self._step_seconds = min(block.step_seconds for block in timed_worker.warm_up[-2:])
 
     def _seconds_left(self) -> float:
