@@ -246,8 +246,9 @@ class Optimizing:
         }
         result.flop_share = decisions.share_of_matmul_rate(self.discovery, step_ms / 1000)
         handled = [*result.recommended, *self.shortlist.left_out, *self.shortlist.break_even]
+        fixed = set(result.recommended)
         result.decisions = decisions.decisions(
-            self.findings,
+            [finding for finding in self.findings if not fixed & set(finding.optimizations)],
             self.shortlist.break_even,
             handled,
             self.plugins,
