@@ -75,6 +75,14 @@ class Chooser:
         self.trials.runner.close_idle_worker()
         return self.kept
 
+    def reconsider(self, kept: list[Candidate], candidates: Sequence[Candidate]) -> list[Candidate]:
+        """Continue from the smaller stack `kept`, with the candidates that got no trial."""
+        self.kept = kept
+        untried = [each for each in candidates if self.dropped.get(each.plugin.name) == NO_TIME]
+        for candidate in untried:
+            del self.dropped[candidate.plugin.name]
+        return self.choose(untried) if untried else kept
+
     def _conflicting(self, group: Sequence[Candidate]) -> list[Candidate]:
         """Return the kept candidates that conflict with this group."""
         new = stack_of(group, self.plugins)

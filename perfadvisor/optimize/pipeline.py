@@ -93,7 +93,8 @@ class Pipeline:
             self.on_seconds_left(max(self.budget.left(), self.proving_seconds))
             if reason := self.prover.why_numerics_fail(stack):
                 culprit = find_culprit(stack, self.prover.why_numerics_fail, reason)
-                kept = self._without(kept, *culprit)
+                # Others may have been passed over for the sake of the one that is now dropped.
+                kept = chooser.reconsider(self._without(kept, *culprit), candidates)
                 continue
             kept = self._prove(proposal := self.prover.propose(stack), kept)
             comparisons += proposal.outcome is not None

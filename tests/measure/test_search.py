@@ -75,6 +75,16 @@ def test_a_small_gain_does_not_use_up_the_time_of_a_far_larger_one():
     assert [plugin.name for plugin in proven.stack] == ["small", "large"]
 
 
+def test_what_had_no_time_is_tried_once_the_favourite_turns_out_wrong():
+    plugins = [
+        PluginInfo(name="first", location="first", summary="wrong", saves={"data": 0.9}),
+        PluginInfo(name="second", location="second", saves={"data": 0.5}),
+    ]
+    world = World({("first",): 0.4, ("second",): 0.7}, switchable={"first"})
+    proven = world.optimize(plugins, seconds=45, is_thorough=False).proven
+    assert [plugin.name for plugin in proven.stack] == ["second"]
+
+
 def test_a_spent_budget_names_what_was_not_tried():
     pipeline = World({"a": 0.5, "b": 0.5}).optimize(lettered("abc"), seconds=26)
     assert (proven(pipeline), pipeline.dropped) == ("a", {"b": NO_TIME, "c": NO_TIME})
