@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -28,6 +28,7 @@ _PRODUCT = re.compile(
     r"|flash|fmha|_rnn|lstm|Compiled|triton"
 )
 _WAITS = r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Memcpy(WithStream|DtoH)?$"
+CLEANUP = re.compile(r"\b(gc\.collect|empty_cache)\(")
 FREEING = r"^(cuda|cu|hip)(Free|MemFree)"
 
 
@@ -92,6 +93,11 @@ def phase_cost(profile: Profile, phase: str) -> float:
 
 def is_product(cost: Any) -> bool:
     return bool(_PRODUCT.search(cost.operator))
+
+
+def is_in_module(cost: Any, names: Collection[str]) -> bool:
+    """Whether the cost belongs to one of these modules. `Cost.module` may add the class's name."""
+    return bool(cost.module) and (cost.module in names or cost.module.rpartition(" (")[0] in names)
 
 
 def total(costs: Iterable[Any]) -> float:

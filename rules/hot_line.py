@@ -6,7 +6,7 @@ from typing import Any
 
 from perfadvisor import Finding, Profile, Where, hookimpl
 
-from .common import busiest_line, grouped, is_product, is_worth, of_step, total
+from .common import CLEANUP, busiest_line, grouped, is_product, is_worth, of_step, total
 
 #: A line is hot above these shares of the step. The first leaves out matrix products and
 #: convolutions. The second includes them, and is higher because some line has to do that work.
@@ -23,16 +23,18 @@ _MAX_LINES = 2
 _OPERATOR_TITLE = "One operator dominates"
 _EDITS = {
     "bernoulli|dropout": "dropout needs a random number for every value: apply it to a smaller "
-    "tensor, only to the non-zero values of a sparse one, or not at all",
+    "tensor, or to fewer layers",
     "copy|clone|::cat$": "avoid the copy, or make it once outside the step",
 }
+#: With this share of zeros in its input, dropout on the other values alone is far cheaper.
+_SPARSE_SHARE = 0.8
 _DEFAULT_EDIT = "do it once if its result does not change, less often, or on fewer values"
 
 
 def _covered_costs(profile: Profile) -> list[Any]:
     """Return the costs that this rule covers.
 
-    Loading, clearing gradients and torch's own optimizers have their own rules.
+    Loading, clearing gradients, cleaning up and torch's own optimizers have their own rules.
     """
     has_rule = profile.count("range", r"^Optimizer\.step#(SGD|AdamW?)\.")
     skipped_phases = ["data", "zero_grad", "autograd", "compute"]
@@ -40,7 +42,8 @@ def _covered_costs(profile: Profile) -> list[Any]:
         skipped_phases.append("optimizer")
     costs = (cost for cost in profile.costs if cost.phase not in skipped_phases and cost.where.line)
     # The user cannot change a trainer's own bookkeeping.
-    return [cost for cost in costs if cost.module or not cost.where.is_library]
+    costs = (cost for cost in costs if cost.module or not cost.where.is_library)
+    return [cost for cost in costs if not CLEANUP.search(cost.line.text)]
 
 
 def _loops(profile: Profile, costs: Sequence[Any]) -> Iterator[tuple[float, list[Any]]]:
@@ -80,10 +83,13 @@ def _made_of(costs: Sequence[Any]) -> str:
     return ", ".join(f"{share:.0%} {name}" for name, share in shares if share >= 0.1)
 
 
-def _edit(costs: Sequence[Any]) -> str:
+def _edit(profile: Profile, costs: Sequence[Any]) -> str:
     name = grouped(costs, lambda cost: cost.operator)[0][0]
     if total(filter(is_product, costs)) > total(costs) / 2:
         return "these are matrix products: use lower precision, or a smaller layer or input"
+    zeros = getattr(profile.live.get("inspection"), "dropout_zeros", 0.0)
+    if re.search("bernoulli|dropout", name) and zeros > _SPARSE_SHARE:
+        return f"{zeros:.0%} of its input is zero: apply dropout only to the other values"
     known = (edit for pattern, edit in _EDITS.items() if re.search(pattern, name))
     return next(known, _DEFAULT_EDIT)
 
@@ -105,7 +111,7 @@ def _finding(
         evidence=f"{subject} takes {of_step(profile, ms)}{passes}{made_of}.{inside}",
         saving_ms=_WITH_SIDE_EFFECTS * ms,
         where=where,
-        **{"likely_ms": likely, "edit": _edit(costs), **overrides},
+        **{"likely_ms": likely, "edit": _edit(profile, costs), **overrides},
     )
 
 

@@ -1,5 +1,6 @@
 """Validation, saving, a rollout or logging takes much of the run."""
 
+import re
 from typing import Any
 
 from perfadvisor import Finding, Profile, hookimpl
@@ -7,12 +8,10 @@ from perfadvisor import Finding, Profile, hookimpl
 _ADVICE = {
     "validation": ("Validation", "validate less often, on fewer samples, or in larger batches"),
     "saving": ("Saving", "save less often, or in the background"),
-    "periodic": (
-        "Time outside the step",
-        "do it less often or in the background; run a rollout's environments side by side",
-    ),
+    "periodic": ("Time outside the step", "do it less often, or in the background"),
     "epoch_start": ("Starting each epoch", "keep the loader's workers, or make the epochs longer"),
 }
+_ENVIRONMENT_STEP = re.compile(r"env\w*\.step\(")
 _LIKELY_SHARE, _LIKELY_IF_ONCE = 0.6, 0.4
 #: Smaller shares of the run are not reported, since every training has to validate and save.
 _MIN_SHARE = 0.01
@@ -20,6 +19,8 @@ _MIN_SHARE = 0.01
 
 def _finding(work: Any, run_ms: float) -> Finding:
     title, edit = _ADVICE[work.kind]
+    if any(_ENVIRONMENT_STEP.search(line.text) for line, _ in work.lines):
+        edit = "step several environments at once, so that the model gets them as one batch"
     duration = f"{work.seconds:,.2f} s" if work.seconds >= 1 else f"{1000 * work.seconds:,.1f} ms"
     if not work.is_finished:
         duration = f"over {duration}"

@@ -232,19 +232,23 @@ def _outside(kind: str, events: Sequence[_Event], period: float, locate: Locate)
     return Outside(name, seconds, max(1, period), len(events), where, tuple(lines))  # type: ignore[arg-type]
 
 
+def _missed_epoch_end(run: ObservedRun) -> bool:
+    laps = [*run.laps, *(run.after_epoch.laps if run.after_epoch else ())]
+    saw_an_end = run.has_ended or any(EPOCH_START in lap.pauses for lap in laps)
+    return bool(run.steps_per_epoch) and not saw_an_end
+
+
 def _unseen(run: ObservedRun) -> str:
     """Describe, for the user, the work that the observation may have missed."""
     laps = run.laps
     if run.has_ended:
         return "what the script does after its last steps"
     unseen = f"work that comes less often than every {len(laps):,} steps"
-    after = run.after_epoch.laps if run.after_epoch else []
-    saw_an_end = any(EPOCH_START in lap.pauses for lap in [*laps, *after])
     if run.overdue:
         return f"the rest of the work that was running when the time ran out, and {unseen}"
-    if run.steps_per_epoch and not saw_an_end:
+    if _missed_epoch_end(run):
         return f"an epoch's end, and {unseen}"
-    return f"{unseen}, unless it follows every epoch" if after else unseen
+    return f"{unseen}, unless it follows every epoch" if run.after_epoch else unseen
 
 
 def locator(copied_under: str = "") -> Locate:
@@ -300,4 +304,5 @@ def split_time(run: ObservedRun, locate: Locate) -> TimeSplit | None:
         steps_percent=100 * step_ms / (step_ms + sum(work.ms_a_step for work in outside)),
         outside=sorted(outside, key=lambda work: -work.ms_a_step),
         unseen=_unseen(run),
+        missed_epoch_end=_missed_epoch_end(run),
     )

@@ -27,7 +27,10 @@ def time_split_rows(run: TimeSplit | None) -> list[tuple[str, str]]:
     if run is None:
         return []
     parts = [_part(work, run) for work in run.outside if _percent(work, run) >= _MIN_PERCENT]
+    split = "; ".join([f"training steps {run.steps_percent:.0f}%", *parts])
+    if run.missed_epoch_end:
+        split = "; ".join(["unknown, since no epoch ended while it was observed", *parts])
     return [
-        ("Whole run", "; ".join([f"training steps {run.steps_percent:.0f}%", *parts])),
+        ("Whole run", split),
         ("Not seen", f"{run.unseen}; the run was observed for {number(run.seconds_watched)} s"),
     ]

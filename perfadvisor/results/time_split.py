@@ -16,6 +16,8 @@ class TimeSplit(BaseModel):
     outside: list[Outside]
     #: Says what the observation may have missed.
     unseen: str
+    #: The training has epochs, and none ended. So its validation and saving may be missing.
+    missed_epoch_end: bool = False
 
     def speedup(self, step_speedup: float) -> float:
         """Return the speedup of the whole run, given the speedup of a step."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from perfadvisor.advisor.live import shares
 from perfadvisor.advisor.live.costs import charge_to_lines, loading_in_workers
+from perfadvisor.advisor.live.growth import Growth
 from perfadvisor.advisor.scaling import UnprofiledSteps
 from perfadvisor.advisor.timeline import Timeline
 from perfadvisor.findings import Cost, Profile, Where
@@ -16,7 +17,14 @@ from perfadvisor.protocol import Status, decode
 from perfadvisor.results.advice import Memory
 from perfadvisor.results.places import place
 from perfadvisor.worker.process import usable_cores
-from perfadvisor.worker.profiling.messages import LOADER_FILES, Facts, Lines, LoaderLines, Padding
+from perfadvisor.worker.profiling.messages import (
+    LOADER_FILES,
+    Facts,
+    Inspection,
+    Lines,
+    LoaderLines,
+    Padding,
+)
 
 _SITES = ("model", "optimizer", "loader", "forward", "zero_grad")
 
@@ -46,6 +54,8 @@ class LiveProfile:
     lines: list[Lines] = field(default_factory=list)
     facts: list[Facts] = field(default_factory=list)
     loaders: list[LoaderLines] = field(default_factory=list)
+    inspection: Inspection = field(default_factory=Inspection)
+    growth: Growth | None = None
     trials: dict[str, SwitchTrial] = field(default_factory=dict)
     #: The optimizations not to advise.
     ruled_out: set[str] = field(default_factory=set)
@@ -108,7 +118,9 @@ class LiveProfile:
         facts = self.facts[rank]
         breaks = [(self._place(site.file, site.line), why) for site, why in facts.graph_breaks]
         live |= {"graph_breaks": breaks, "data_parallel": facts.data_parallel}
-        live["free_memory"] = facts.free_memory
+        live |= {"free_memory": facts.free_memory, "inspection": self.inspection}
+        if self.growth:
+            live["growth"] = locator(self.copied_under)(self.growth.line), self.growth
         return live
 
     def add_to(self, profile: Profile) -> dict[str, Any]:

@@ -4,11 +4,13 @@ The run times some steps without a profiler, traces some, and follows the source
 the time that is left, it tries optimizations briefly, and observes the work between steps.
 """
 
+import math
 import statistics
 import sys
 import time
 from collections.abc import Sequence
 
+from perfadvisor.advisor.live import growth
 from perfadvisor.advisor.live.live_profile import LiveProfile
 from perfadvisor.advisor.live.trials import TRIAL_SECONDS, is_worth_a_trial, try_briefly
 from perfadvisor.measure import between_steps
@@ -22,7 +24,7 @@ from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
 from perfadvisor.protocol import Answer, AskPlugin, Mode, RunBlock
 from perfadvisor.results.plugin_info import PluginInfo
-from perfadvisor.worker.profiling.messages import FollowLines, GetFacts
+from perfadvisor.worker.profiling.messages import FollowLines, GetFacts, Inspect, Lines
 
 #: Without --budget, a live profile takes this long on top of the training's start-up.
 SECONDS = 20
@@ -89,10 +91,25 @@ class _Recording:
             folder, timed_worker.statuses, observed_runs, self._worker.processes.launch.copied_under
         )
         live.facts = self._worker.ask(GetFacts(), self._timeout(0))
-        steps = self._steps(FOLLOWED_SECONDS, 2, MAX_FOLLOWED_STEPS)
-        follow = FollowLines(steps, str(self._scratch.new_folder()))
-        live.lines = self._worker.ask(follow, self._timeout(steps))
+        self._followed_steps = self._steps(FOLLOWED_SECONDS, 2, MAX_FOLLOWED_STEPS)
+        self._lines_began = self._worker.steps_taken
+        live.lines = self._follow_lines()
         return live
+
+    def _follow_lines(self) -> list[Lines]:
+        follow = FollowLines(self._followed_steps, str(self._scratch.new_folder()))
+        return self._worker.ask(follow, self._timeout(follow.steps))
+
+    def _find_growth(self, live: LiveProfile) -> None:
+        """Follow the lines a second time if the steps have been getting slower."""
+        observed = live.observed_runs[0]
+        if observed.overdue or observed.has_ended or self._worker.processes.has_ended():
+            return
+        if growth.keeps_growing([sum(step.values()) for step in observed.steps()]):
+            self._worker.deadline = math.inf
+            steps_between = self._worker.steps_taken - self._lines_began
+            late = self._follow_lines()[0]
+            live.growth = growth.compare(live.lines[0], late, self._followed_steps, steps_between)
 
     def _ask_plugins(self, live: LiveProfile, plugins: Sequence[PluginInfo]) -> dict[str, Answer]:
         answers = {}
@@ -107,6 +124,7 @@ class _Recording:
     def try_and_observe(self, live: LiveProfile, plugins: Sequence[PluginInfo]) -> None:
         """Record the optional parts: the trials, and the work between steps."""
         timed_worker, step_seconds = self._timed_worker, self._step_seconds
+        live.inspection = self._worker.ask(Inspect(), self._timeout(1))[0]
         answers = self._ask_plugins(live, plugins)
         has_enough_steps = timed_worker.timeouts.step_limit >= MIN_STEPS_FOR_TRIALS
         for plugin in plugins:
@@ -132,6 +150,7 @@ class _Recording:
             observed = between_steps.watch(timed_worker, step_seconds, seconds, max_steps)
             if len(observed[0].laps) > len(live.observed_runs[0].laps):
                 live.observed_runs = observed
+                self._find_growth(live)
             else:
                 live.observed_runs[0].overdue = observed[0].overdue
 

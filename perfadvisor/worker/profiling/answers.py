@@ -16,6 +16,7 @@ from perfadvisor.worker import tensors
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.process import is_user_file
 from perfadvisor.worker.profiling import messages
+from perfadvisor.worker.profiling.inspection import inspect_step
 from perfadvisor.worker.profiling.lines import LineTracer, is_followed
 from perfadvisor.worker.profiling.messages import Facts, Lines, Watched
 from perfadvisor.worker.profiling.watching import Watcher
@@ -115,6 +116,9 @@ def facts(phases: Phases) -> Facts:
 def answer(phases: Phases, request: Any, folder: Path) -> Generator[None, None, object]:
     if isinstance(request, messages.Watch):
         return (yield from watch(phases, request, folder))
+    if isinstance(request, messages.Inspect):
+        training = phases.stack.training
+        return (yield from inspect_step(training, _module_names(training.models)))
     if isinstance(request, messages.FollowLines):
         with following_lines(phases, request.folder, folder) as lines:
             for _ in range(request.steps):

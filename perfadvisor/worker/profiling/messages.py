@@ -104,6 +104,32 @@ class Facts(Message):
     graph_breaks: list[tuple[Site, str]] = field(default_factory=list)
 
 
+class Table(Message):
+    """An embedding table whose gradient is dense."""
+
+    module: str
+    rows: int
+    #: The number of rows whose gradient was not zero in one step.
+    rows_read: int
+    #: The table's share of all trained values.
+    share: float
+
+
+class Inspection(Message):
+    """What the tensors of one step show, which a trace cannot."""
+
+    #: The modules whose weights get gradients that no optimizer reads, and their number of values.
+    unused_modules: list[str] = field(default_factory=list)
+    unused_values: int = 0
+    tables: list[Table] = field(default_factory=list)
+    #: The share of zeros in the largest input of a dropout.
+    dropout_zeros: float = 0.0
+
+
+class Inspect(Request[Inspection]):
+    """Take one step, and look at its tensors."""
+
+
 class Watch(Request[Watched]):
     """Observe some steps without a profiler."""
 

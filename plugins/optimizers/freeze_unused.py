@@ -1,0 +1,198 @@
+"""Stop computing gradients for parameters that no optimizer updates.
+
+That is the same training only if nothing else reads those gradients, now or later. So the plugin
+refuses a script that clips gradients, or whose source reads them or could train more parameters
+later.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import gc
+import linecache
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import nn
+
+from perfadvisor import Optimization, Training, hookimpl, toolkit
+
+#: A script that uses one of these names may read those gradients, or change what is trained.
+_RISKY_NAME = re.compile(r"grad|requires_grad_?|clip_grad\w*|add_param_group|register_\w*hook")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+@dataclass
+class _State:
+    #: Every model that the plugin was given. One that is not trained may not be in `training` yet.
+    models: WeakSet[nn.Module] = field(default_factory=WeakSet)
+    #: The parameters that are safe to freeze, and whether they are frozen now.
+    unused: list[nn.Parameter] = field(default_factory=list)
+    is_frozen: bool = False
+    steps: int = 0
+    clips: bool = False
+
+    def set_frozen(self, is_frozen: bool) -> None:
+        if is_frozen != self.is_frozen and self.unused:
+            self.is_frozen = is_frozen
+            for weight in self.unused:
+                weight.requires_grad_(not is_frozen).grad = None
+
+
+_states: WeakKeyDictionary[Training, _State] = WeakKeyDictionary()
+
+
+@hookimpl
+def perfadvisor_describe() -> Optimization:
+    return Optimization(
+        name="freeze_unused",
+        summary="no gradients for parameters that are in no optimizer",
+        changes="nothing",
+        hurts="A library that logs the gradients of those parameters no longer sees any.",
+        edit="requires_grad_(False) on the layers that are in no optimizer",
+        saves={"backward": 0.6},
+        order=3,
+        default_for=("script",),
+    )
+
+
+def _state(training: Training) -> _State:
+    """Return the training's state. From the first call on, it notes any gradient clipping."""
+    if training not in _states:
+        state = _states[training] = _State()
+        toolkit.before_gradients_are_read(lambda: setattr(state, "clips", True))
+    return _states[training]
+
+
+def _models(training: Training) -> list[nn.Module]:
+    return list(dict.fromkeys([*training.models, *_state(training).models]))
+
+
+def _outside(
+    models: list[nn.Module], optimizers: list[torch.optim.Optimizer]
+) -> list[nn.Parameter]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    updated = {id(weight) for group in groups for weight in group["params"]}
+    weights = (weight for model in models for weight in model.parameters())
+    return [weight for weight in weights if weight.requires_grad and id(weight) not in updated]
+
+
+def _unused(training: Training) -> list[nn.Parameter]:
+    if not (training.optimizers and _outside(_models(training), training.optimizers)):
+        return []
+    # An optimizer that has not stepped yet is known only to the garbage collector.
+    every = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
+    return _outside(_models(training), every)
+
+
+def _user_files() -> dict[str, int]:
+    """Return the user's files, each with the line of its top level that is running, or 0."""
+    modules = (vars(module) for module in list(sys.modules.values()) if type(module) is type(sys))
+    lines = {module.get("__file__") or "": 0 for module in modules}
+    for frame, line in traceback.walk_stack(None):
+        lines[frame.f_code.co_filename] = line if frame.f_code.co_name == "<module>" else 0
+    return {file: line for file, line in lines.items() if toolkit.is_user_file(file)}
+
+
+def _nodes_that_may_still_run(tree: ast.Module, running_line: int) -> Iterator[ast.AST]:
+    for statement in tree.body:
+        nodes = list(ast.walk(statement))
+        is_over = (statement.end_lineno or 0) < running_line
+        if not is_over or any(isinstance(node, _DEFINITIONS) for node in nodes):
+            yield from nodes
+
+
+def _why_unsafe(training: Training) -> str | None:
+    if training.replicas or training.masters or toolkit.has_shards(training):
+        return "DDP, FSDP and master weights need to know the trained parameters from the start"
+    if _state(training).clips:
+        return "the script clips or unscales gradients, which may include the unused ones"
+    optimizer_names = {name for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
+    constructions = 0
+    for file, running_line in sorted(_user_files().items()):
+        try:
+            tree = ast.parse("".join(linecache.getlines(file)))
+        except (SyntaxError, ValueError):
+            return f"{Path(file).name} cannot be searched for code that reads gradients"
+        for node in _nodes_that_may_still_run(tree, running_line):
+            if isinstance(node, ast.Attribute) and _RISKY_NAME.fullmatch(node.attr):
+                return f"{Path(file).name}:{node.lineno} uses {node.attr}"
+        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+            name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+            constructions += name in optimizer_names
+    if constructions > len(training.optimizers):
+        return "the script may create another optimizer later"
+    return None
+
+
+@hookimpl
+@contextlib.contextmanager
+def perfadvisor_watch(training: Training) -> Iterator[None]:
+    _state(training)
+    yield
+
+
+@hookimpl
+def perfadvisor_unavailable(training: Training) -> str | None:
+    if training.host != "script":
+        return "the built-in workload trains all its parameters"
+    if not training.optimizers or _state(training).is_frozen:
+        return None
+    if not _unused(training):
+        return "every parameter that gets a gradient is in an optimizer"
+    return _why_unsafe(training)
+
+
+@hookimpl
+def perfadvisor_model(model: nn.Module, training: Training) -> None:
+    _state(training).models.add(model)
+
+
+def _unfreeze_for_new_optimizers(training: Training, state: _State) -> None:
+    add_param_group = torch.optim.Optimizer.add_param_group
+
+    def add_and_unfreeze(optimizer: torch.optim.Optimizer, param_group: dict[str, object]) -> None:
+        add_param_group(optimizer, param_group)
+        state.set_frozen(False)
+        state.unused = []
+        training.step_aside("freeze_unused", "the script gave an optimizer more parameters")
+
+    torch.optim.Optimizer.add_param_group = add_and_unfreeze  # type: ignore[method-assign,assignment]
+
+
+@hookimpl
+def perfadvisor_phase(name: str, training: Training) -> None:
+    if name != "step":
+        return
+    state = _state(training)
+    state.steps += 1
+    # The first step runs unchanged, to show the optimizers and any clipping.
+    if state.steps == 2 and (unused := _unused(training)):
+        if why := _why_unsafe(training):
+            training.step_aside("freeze_unused", why)
+        else:
+            state.unused = unused
+            _unfreeze_for_new_optimizers(training, state)
+    state.set_frozen(True)
+
+
+@hookimpl
+def perfadvisor_switch(training: Training) -> Callable[[], None]:
+    return lambda: _state(training).set_frozen(False)
+
+
+@hookimpl
+def perfadvisor_in_effect(training: Training) -> bool:
+    return _state(training).is_frozen
+
+
+@hookimpl
+def perfadvisor_detail(training: Training) -> str:
+    return f"{sum(weight.numel() for weight in _state(training).unused):,} parameters were frozen"
