@@ -51,6 +51,8 @@ class ObservedRun:
     #: Where the script was when the time ran out, if it was in the middle of a long pause.
     overdue: Sample | None = None
     has_ended: bool = False
+    #: The worker has answered every request, so it can be sent more.
+    can_go_on: bool = False
     #: Samples of the work that followed the last step.
     tail: list[Sample] = field(default_factory=list)
 
@@ -95,13 +97,13 @@ def watch(
 ) -> list[ObservedRun]:
     """Observe the training for up to `seconds` or `max_steps`, and return each rank's record.
 
-    It may cut an epoch short to see what follows it, so the worker cannot be used afterwards.
+    It may cut an epoch short to see what follows it, so the worker cannot be timed afterwards.
     """
     worker, epoch = timed_worker.worker, timed_worker.status.steps_per_epoch
     began = time.monotonic()
     ranks = [ObservedRun(worker.steps_taken, epoch) for _ in timed_worker.statuses]
     first_rank = ranks[0]
-    worker.deadline = began + seconds + 2 * step_seconds
+    worker.deadline = began + seconds + 2 * step_seconds + STRETCH_SECONDS
     can_cut = bool(
         epoch and timed_worker.status.script and timed_worker.status.script.of_kind("loader")
     )
@@ -125,6 +127,7 @@ def watch(
             first_rank.has_cut_epoch = True
             # One step may not reach the epoch's end, since a loader's wrapper may be a batch ahead.
             first_rank.after_epoch = observe_steps(timed_worker, 3, ends_epoch=True)[0]
+        first_rank.can_go_on = True
     except OutOfTime:
         # The worker writes this file only during a long pause, and may be halfway through it.
         with contextlib.suppress(OSError, ValueError):

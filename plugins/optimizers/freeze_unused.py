@@ -2,7 +2,8 @@
 
 That is the same training only if nothing else reads those gradients, now or later. So the plugin
 refuses a script that clips gradients, or whose source reads them or could train more parameters
-later.
+later. The parameters are frozen only during the forward and backward passes, so that copies,
+checkpoints and later optimizers see them as the script left them.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakKeyDictionary, WeakSet
@@ -33,17 +35,11 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 class _State:
     #: Every model that the plugin was given. One that is not trained may not be in `training` yet.
     models: WeakSet[nn.Module] = field(default_factory=WeakSet)
-    #: The parameters that are safe to freeze, and whether they are frozen now.
+    #: The parameters that are frozen during the passes.
     unused: list[nn.Parameter] = field(default_factory=list)
-    is_frozen: bool = False
     steps: int = 0
     clips: bool = False
-
-    def set_frozen(self, is_frozen: bool) -> None:
-        if is_frozen != self.is_frozen and self.unused:
-            self.is_frozen = is_frozen
-            for weight in self.unused:
-                weight.requires_grad_(not is_frozen).grad = None
+    checkpoints: bool = False
 
 
 _states: WeakKeyDictionary[Training, _State] = WeakKeyDictionary()
@@ -63,11 +59,22 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
+def _fall_back(training: Training, why: str) -> None:
+    if _state(training).unused:
+        _state(training).unused = []
+        training.step_aside("freeze_unused", why)
+
+
 def _state(training: Training) -> _State:
     """Return the training's state. From the first call on, it notes any gradient clipping."""
+
+    def note_clipping() -> None:
+        _states[training].clips = True
+        _fall_back(training, "the script began to clip gradients")
+
     if training not in _states:
-        state = _states[training] = _State()
-        toolkit.before_gradients_are_read(lambda: setattr(state, "clips", True))
+        _states[training] = _State()
+        toolkit.before_gradients_are_read(note_clipping)
     return _states[training]
 
 
@@ -89,7 +96,7 @@ def _unused(training: Training) -> list[nn.Parameter]:
         return []
     # An optimizer that has not stepped yet is known only to the garbage collector.
     every = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
-    return _outside(_models(training), every)
+    return _outside(_models(training), [*training.optimizers, *every])
 
 
 def _user_files() -> dict[str, int]:
@@ -114,6 +121,8 @@ def _why_unsafe(training: Training) -> str | None:
         return "DDP, FSDP and master weights need to know the trained parameters from the start"
     if _state(training).clips:
         return "the script clips or unscales gradients, which may include the unused ones"
+    if _state(training).checkpoints:
+        return "a checkpointed block may get no gradients once its input is frozen"
     optimizer_names = {name for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
     constructions = 0
     for file, running_line in sorted(_user_files().items()):
@@ -124,9 +133,12 @@ def _why_unsafe(training: Training) -> str | None:
         for node in _nodes_that_may_still_run(tree, running_line):
             if isinstance(node, ast.Attribute) and _RISKY_NAME.fullmatch(node.attr):
                 return f"{Path(file).name}:{node.lineno} uses {node.attr}"
-        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
-            name = getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-            constructions += name in optimizer_names
+        for node in ast.walk(tree):
+            if isinstance(node, ast.alias) and node.name.startswith("clip_grad"):
+                return f"{Path(file).name} imports {node.name}"
+            if isinstance(node, ast.Call):
+                name = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+                constructions += name in optimizer_names
     if constructions > len(training.optimizers):
         return "the script may create another optimizer later"
     return None
@@ -135,15 +147,24 @@ def _why_unsafe(training: Training) -> str | None:
 @hookimpl
 @contextlib.contextmanager
 def perfadvisor_watch(training: Training) -> Iterator[None]:
-    _state(training)
-    yield
+    state = _state(training)
+
+    def note_checkpoint() -> AbstractContextManager[None]:
+        state.checkpoints = True
+        return contextlib.nullcontext()
+
+    undo = toolkit.around_checkpoints(note_checkpoint, bypass=False)
+    try:
+        yield
+    finally:
+        undo()
 
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script":
         return "the built-in workload trains all its parameters"
-    if not training.optimizers or _state(training).is_frozen:
+    if not training.optimizers or _state(training).unused:
         return None
     if not _unused(training):
         return "every parameter that gets a gradient is in an optimizer"
@@ -155,42 +176,50 @@ def perfadvisor_model(model: nn.Module, training: Training) -> None:
     _state(training).models.add(model)
 
 
-def _unfreeze_for_new_optimizers(training: Training, state: _State) -> None:
+def _begin_freezing(training: Training, unused: list[nn.Parameter]) -> None:
     add_param_group = torch.optim.Optimizer.add_param_group
 
-    def add_and_unfreeze(optimizer: torch.optim.Optimizer, param_group: dict[str, object]) -> None:
+    def add_and_fall_back(optimizer: torch.optim.Optimizer, param_group: dict[str, object]) -> None:
         add_param_group(optimizer, param_group)
-        state.set_frozen(False)
-        state.unused = []
-        training.step_aside("freeze_unused", "the script gave an optimizer more parameters")
+        _fall_back(training, "the script gave an optimizer more parameters")
 
-    torch.optim.Optimizer.add_param_group = add_and_unfreeze  # type: ignore[method-assign,assignment]
+    torch.optim.Optimizer.add_param_group = add_and_fall_back  # type: ignore[method-assign,assignment]
+    _state(training).unused = unused
+    for weight in unused:
+        weight.grad = None
+
+
+@contextlib.contextmanager
+def _frozen(weights: list[nn.Parameter]) -> Iterator[None]:
+    trainable = [weight.requires_grad_(False) for weight in weights if weight.requires_grad]
+    try:
+        yield
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)
 
 
 @hookimpl
-def perfadvisor_phase(name: str, training: Training) -> None:
-    if name != "step":
-        return
+def perfadvisor_phase(name: str, training: Training) -> AbstractContextManager[None] | None:
     state = _state(training)
-    state.steps += 1
+    state.steps += name == "step"
     # The first step runs unchanged, to show the optimizers and any clipping.
-    if state.steps == 2 and (unused := _unused(training)):
+    if name == "step" and state.steps == 2 and (unused := _unused(training)):
         if why := _why_unsafe(training):
             training.step_aside("freeze_unused", why)
         else:
-            state.unused = unused
-            _unfreeze_for_new_optimizers(training, state)
-    state.set_frozen(True)
+            _begin_freezing(training, unused)
+    return _frozen(state.unused) if state.unused and name in ("forward", "backward") else None
 
 
 @hookimpl
-def perfadvisor_switch(training: Training) -> Callable[[], None]:
-    return lambda: _state(training).set_frozen(False)
+def perfadvisor_switch() -> Callable[[], None]:
+    return lambda: None
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
-    return _state(training).is_frozen
+    return bool(_state(training).unused)
 
 
 @hookimpl

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import functools
 import gc
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ PERIOD = 100
 #: So is any call after memory has grown by this share, since the script may depend on it.
 MAX_GROWTH = 0.1
 _FUNCTIONS: tuple[tuple[Any, str], ...] = ((gc, "collect"), (torch.cuda, "empty_cache"))
-_calls: collections.Counter[str] = collections.Counter()
+_counts: collections.Counter[str] = collections.Counter()
 
 
 @hookimpl
@@ -40,28 +41,39 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
-def _memory_in_use(training: Training) -> int:
-    if training.device.type == "cuda":
-        return torch.cuda.memory_allocated(training.device)
-    return int(Path("/proc/self/statm").read_text().split()[1])
+def _memory_in_use(training: Training) -> tuple[int, int]:
+    """Return the host's resident pages, and the GPU's allocated bytes."""
+    on_gpu = torch.cuda.memory_allocated(training.device) if training.device.type == "cuda" else 0
+    return int(Path("/proc/self/statm").read_text().split()[1]), on_gpu
 
 
 def _rarely(function: Callable[..., Any], name: str, training: Training) -> Callable[..., Any]:
-    after_last_call = 0
+    after_last_call = 0, 0
+    latest_steps: dict[object, int] = {}
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal after_last_call
-        _calls[name] += 1
-        has_grown = _memory_in_use(training) > (1 + MAX_GROWTH) * after_last_call
-        if _calls[name] % PERIOD and not has_grown:
-            _calls["skipped"] += 1
+        # A line that runs only now and then, as between two trainings, is never skipped.
+        line = sys._getframe(1).f_code, sys._getframe(1).f_lineno
+        runs_every_step = latest_steps.get(line, -2) >= _counts["steps"] - 1
+        latest_steps[line] = _counts["steps"]
+        _counts[name] += 1
+        memory = zip(_memory_in_use(training), after_last_call)
+        has_grown = any(now > (1 + MAX_GROWTH) * before for now, before in memory)
+        if runs_every_step and _counts[name] % PERIOD and not has_grown:
+            _counts["skipped"] += 1
             return 0 if name == "collect" else None
         result = function(*args, **kwargs)
         after_last_call = _memory_in_use(training)
         return result
 
     return call
+
+
+@hookimpl
+def perfadvisor_phase(name: str) -> None:
+    _counts["steps"] += name == "step"
 
 
 @hookimpl
@@ -88,4 +100,4 @@ def perfadvisor_switch() -> Callable[[], None]:
 
 @hookimpl
 def perfadvisor_in_effect() -> bool:
-    return _calls["skipped"] > 0
+    return _counts["skipped"] > 0

@@ -72,6 +72,7 @@ def test_freezing_them_trains_the_same():
         ("if step == 30: backbone[0].weight.data -= backbone[0].weight.grad", "train.py:13 uses"),
         ("if step == 30: optimizer.add_param_group({'params': backbone.parameters()})", "uses add"),
         ("if step == 30: backbone.requires_grad_(False)", "uses requires_grad_"),
+        ("if step == 30: from torch.nn.utils import clip_grad_norm_ as clip", "imports clip"),
         ("if step == 30: optimizer = torch.optim.SGD(backbone.parameters())", "another optimizer"),
     ],
 )
@@ -79,6 +80,13 @@ def test_nothing_is_frozen_if_the_script_could_come_to_use_the_gradients(inside,
     write_probe(inside, steps=40)
     lines, warnings = real_run("freeze_unused")
     assert lines == real_run("none")[0] != [] and reason in warnings
+
+
+def test_a_copy_of_the_model_is_not_frozen():
+    copied = "__import__('copy').deepcopy(backbone)(inputs).grad_fn is not None"
+    write_probe(f"step == 5 and print('loss', {copied})", steps=9)
+    lines, warnings = real_run("freeze_unused")
+    assert lines[0] == "loss True" and "falls back" not in warnings
 
 
 def test_a_ladder_refuses_it_for_a_script_that_clips():

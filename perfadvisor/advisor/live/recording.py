@@ -103,7 +103,7 @@ class _Recording:
     def _find_growth(self, live: LiveProfile) -> None:
         """Follow the lines a second time if the steps have been getting slower."""
         observed = live.observed_runs[0]
-        if observed.overdue or observed.has_ended or self._worker.processes.has_ended():
+        if not observed.can_go_on:
             return
         if growth.keeps_growing([sum(step.values()) for step in observed.steps()]):
             self._worker.deadline = math.inf
@@ -124,8 +124,8 @@ class _Recording:
     def try_and_observe(self, live: LiveProfile, plugins: Sequence[PluginInfo]) -> None:
         """Record the optional parts: the trials, and the work between steps."""
         timed_worker, step_seconds = self._timed_worker, self._step_seconds
-        live.inspection = self._worker.ask(Inspect(), self._timeout(1))[0]
         answers = self._ask_plugins(live, plugins)
+        live.inspection = self._worker.ask(Inspect(), self._timeout(1))[0]
         has_enough_steps = timed_worker.timeouts.step_limit >= MIN_STEPS_FOR_TRIALS
         for plugin in plugins:
             has_time = (

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from perfadvisor.hooks import Training
@@ -25,9 +24,11 @@ def _observing_dropout(inspection: Inspection) -> Iterator[None]:
 
     def dropout(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         nonlocal largest
-        if input.layout == torch.strided and not input.is_nested and input.numel() > largest:
-            largest = input.numel()
-            inspection.dropout_zeros = 1 - int(input.count_nonzero()) / largest
+        # Sparse, meta and traced tensors cannot be counted. Their share of zeros stays unknown.
+        with contextlib.suppress(Exception):
+            if type(input) is Tensor and input.numel() > largest:
+                inspection.dropout_zeros = 1 - int(input.count_nonzero()) / input.numel()
+                largest = input.numel()
         return original(input, *args, **kwargs)
 
     nn.functional.dropout = dropout
