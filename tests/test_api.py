@@ -100,6 +100,7 @@ def test_a_new_plugin_passes_its_own_test_and_installs(monkeypatch):
     assert Path("site/perfadvisor_my_idea.py").exists()
 
 
+@pytest.mark.slow
 def test_the_contract_fails_a_plugin_that_does_not_take_effect_or_does_not_load():
     idle = write_plugin("idle", "@hookimpl\ndef perfadvisor_in_effect(): return False")
     with pytest.raises(AssertionError, match="workload: it was applied, but did not take effect"):

@@ -207,6 +207,7 @@ def test_a_block_gives_way_to_the_users_own_profiler(capsys):
     assert "aten::linear" in {each.key for each in theirs.key_averages()}
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_forked_meanwhile_is_not_traced_and_a_last_validation_counts():
     started = []
 
@@ -444,6 +445,7 @@ def write_notebook(cells=CELLS, start=""):
     return ["--allow-unprotected", "--", "my work/train.ipynb"]
 
 
+@pytest.mark.slow
 def test_a_notebook_is_advised_by_cell_and_line():
     result, done = result_of("advise", *write_notebook(start="\ufeff"))
     where = result["findings"][0]["where"]

@@ -65,6 +65,7 @@ def test_freezing_them_trains_the_same():
     assert real_run("freeze_unused")[0] == real_run("none")[0] != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inside", "reason"),
     [
@@ -82,6 +83,7 @@ def test_nothing_is_frozen_if_the_script_could_come_to_use_the_gradients(inside,
     assert lines == real_run("none")[0] != [] and reason in warnings
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_model_is_not_frozen():
     copied = "__import__('copy').deepcopy(backbone)(inputs).grad_fn is not None"
     write_probe(f"step == 5 and print('loss', {copied})", steps=9)
@@ -89,6 +91,7 @@ def test_a_copy_of_the_model_is_not_frozen():
     assert lines[0] == "loss True" and "falls back" not in warnings
 
 
+@pytest.mark.slow
 def test_a_ladder_refuses_it_for_a_script_that_clips():
     write_probe("nn.utils.clip_grad_norm_(backbone.parameters(), 1e9)")
     rung = check("freeze_unused")
@@ -103,6 +106,7 @@ def test_a_collection_in_every_step_is_found_and_can_be_skipped():
     assert check("cleanup_rarely")["numerics"] == "same"
 
 
+@pytest.mark.slow
 def test_a_script_that_needs_its_collections_keeps_them():
     cycle = "cycle = [torch.ones(2**25)]; cycle.append(cycle); del cycle; seen.append(gc.collect())"
     write_probe(f"gc.disable(); {cycle}; step == 5 and print('loss', min(seen))", steps=6)

@@ -90,6 +90,7 @@ def test_a_spent_budget_names_what_was_not_tried():
     assert (proven(pipeline), pipeline.dropped) == ("a", {"b": NO_TIME, "c": NO_TIME})
 
 
+@pytest.mark.slow
 @given(
     st.dictionaries(st.text("abcd", min_size=1, max_size=2), st.sampled_from([0.5, 0.9, 1.3])),
     st.floats(5, 400),

@@ -182,6 +182,7 @@ def llama(**options):
     return transformers.LlamaForCausalLM(config)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_gets_its_own_switch():
     model, ids = llama(attn_implementation="eager"), torch.randint(50, (B, T))
     ask = turned_on("sdpa", model, lambda m: m(ids))

@@ -97,6 +97,7 @@ def test_the_page_of_an_earlier_releases_result_is_masked_too():
     assert "--token ***" in shown and "FAKE" not in shown + Path("r.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_ladder_with_a_secret_is_resumed_with_it_and_remeasured_after_an_edit():
     Path("train.py").write_text(LOOP.replace("print(sys.argv)", "assert sys.argv[-1][-1] == '3'"))
     flags = ["--opt", "fused_adam", "--allow-unprotected", "--budget", 1]

@@ -194,6 +194,7 @@ def test_the_real_run_passes_on_input_output_signals_and_the_exit_code():
     assert "nothing was applied" in perfadvisor("run", "--opt", "nhwc", "--", "true").stderr
 
 
+@pytest.mark.slow
 def test_compile_takes_effect_and_reports_its_cost():
     """The graphs are captured, and then run as they are: generating code takes half a minute."""
     source = LOOP.replace("return self.head(", "print(end='')\n        return self.head(")

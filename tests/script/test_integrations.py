@@ -137,6 +137,7 @@ def test_accelerates_launcher_is_read_as_torchrun():
     assert find_membership(f"python train.py {flags}".split(), {}) is None
 
 
+@pytest.mark.slow
 @needs("hydra", "lightning")
 def test_hydra_gets_overrides_for_the_lightning_trainer_that_it_builds():
     Path("config.yaml").write_text(

@@ -44,6 +44,7 @@ def assert_passes(runner, stack):
     assert (checked.judgement.answer, checked.in_effect) == ("same", True), checked
 
 
+@pytest.mark.slow
 def test_an_unseeded_classifier_with_dropout_as_a_module():
     command = [sys.executable, "-m", "classifier"]
     with discovered(command, "workers nhwc set_to_none fused_adam fused_sgd") as (
@@ -98,6 +99,7 @@ def test_an_update_by_hand():
         assert_passes(runner, chosen)
 
 
+@pytest.mark.slow
 def test_two_ranks_that_a_script_starts_itself_are_checked(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     forking = "torch.multiprocessing.start_processes(ddp.train, nprocs=2, start_method='fork')"

@@ -64,6 +64,7 @@ def test_discarded_networks_are_left_out_and_frozen_ones_are_named():
     assert header["Also runs"] == f"Teacher {where}, frozen; Average {where}, without gradients"
 
 
+@pytest.mark.slow
 def test_a_discarded_networks_buffers_reject_no_rung():
     Path("train.py").write_text(DISCARDED)
     result, _ = result_of("ladder", "--no-measure", "--opt", "fused_adam", *SCRIPT)
@@ -228,6 +229,7 @@ TWO = script("""
 """)
 
 
+@pytest.mark.slow
 def test_several_trainings_are_named_and_a_flag_picks_one():
     first, second = observed(TWO), observed(TWO, training=2)
     assert f"more seems to follow {at('train(Wide')}. --training 2" in first.header["Trainings"]
@@ -332,6 +334,7 @@ def test_a_loader_of_noise_does_not_set_the_epochs():
     assert not seen.reading.pauses
 
 
+@pytest.mark.slow
 def test_autocast_is_not_put_around_embeddings():
     source = """
         table = nn.Embedding(9, 4)

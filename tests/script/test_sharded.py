@@ -108,6 +108,7 @@ def test_advice_tells_all_gather_from_reduce_scatter():
     assert all(0 < each["exposed_ms"] <= each["ms"] + 1e-9 for each in found.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_an_accumulation_that_is_cut_short_still_has_its_exchange(monkeypatch, kind):
     """The first epoch's end is foreseen. The second discards a pass, and updates out of turn."""

@@ -165,6 +165,7 @@ def test_a_hung_plugin_and_a_slow_start_are_told_apart():
     assert "still starting at train.py:2" in squeezed(done.stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["", "os.setpgrp()"])
 def test_a_signal_to_the_whole_group_reaches_the_script_once(first):
     code = f"""import os, signal; {first}
@@ -179,6 +180,7 @@ print("twice" if signal.sigtimedwait([signal.SIGUSR1], 1) else "once")"""
         assert run.stdout.read() == b"once\n"
 
 
+@pytest.mark.slow
 def test_a_name_that_is_not_utf8_is_saved_and_read_back():
     name = os.fsdecode(b"caf\xe9")
     command = [*on(), name]

@@ -97,6 +97,7 @@ def test_a_folder_with_another_programs_files_is_left_alone(images):
     assert "would be overwritten" in done.stderr and Path("metrics.csv").read_text() == "mine"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [

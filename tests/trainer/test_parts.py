@@ -80,6 +80,7 @@ def test_an_epochs_loss_is_over_all_its_images_the_short_batch_too(arrays, tmp_p
     assert (plain.batch_size, epoch.train_loss) == (30, pytest.approx(sum(losses) / 230))
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_with_dropout_a_loss_scale_and_another_count_of_workers(arrays, tmp_path):
     def run(out, steps, **settings):
         return train(arrays, tmp_path / out, steps, model="squeezenet1_1", lr=0.01, **settings)[0]
@@ -129,6 +130,7 @@ def test_o2_saves_its_masters_under_the_plain_names(arrays, tmp_path):
     assert not torch.equal(plain.parameters[0], plain.parameters[0].bfloat16().float())
 
 
+@pytest.mark.slow
 def test_the_latest_three_and_the_best_three_are_kept(arrays, tmp_path):
     loop, _ = train(arrays, tmp_path, 13, batch_size=100, checkpoint_every=3)
     folder = OutFolder(tmp_path)

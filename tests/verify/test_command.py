@@ -136,6 +136,7 @@ def test_a_patch_that_does_not_fit_says_why(tmp_path):
             patched_copies(Path(name), tmp_path / "copies")
 
 
+@pytest.mark.slow
 def test_steps_that_a_scaler_skips_at_the_start_are_counted():
     Path("train.py").write_text(source := SOURCE.replace(".mean())", ".mean() * 100)"))
     diff('GradScaler("cpu")', 'GradScaler("cpu", 2.0**127)', source)
