@@ -29,10 +29,26 @@ _OPTIONS = {
 Switch = tuple[Any, Callable[[], Callable[[], object]]]
 
 
-def _options(arguments: Any) -> dict[str, dict[str, str]]:
+def _batches(size: int, accumulation: int) -> dict[str, str]:
+    return {
+        "per_device_train_batch_size": str(size),
+        "gradient_accumulation_steps": str(accumulation),
+    }
+
+
+def _options(arguments: Any, model: Any) -> dict[str, dict[str, str]]:
+    size, steps = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps
+    options = {**_OPTIONS, "accumulation_off": _batches(size * steps, 1)}
+    for parts in (count for count in range(2, size + 1) if size % count == 0):
+        options[f"micro_batches={parts}"] = _batches(size // parts, steps * parts)
     # The fused option is offered only for AdamW, since it would replace any other optimizer.
-    is_adamw = arguments.optim == "adamw_torch"
-    return {**_OPTIONS, **({"fused_adam": {"optim": '"adamw_torch_fused"'}} if is_adamw else {})}
+    if arguments.optim == "adamw_torch":
+        options["fused_adam"] = {"optim": '"adamw_torch_fused"'}
+    # TRL's option puts a batch into one row, where only flash attention skips the other samples.
+    attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    if hasattr(arguments, "padding_free") and "flash" in str(attention):
+        options["padding_free"] = {"padding_free": "True"}
+    return options
 
 
 def _companions(arguments: Any) -> dict[str, dict[str, str]]:
@@ -126,7 +142,7 @@ class Transformers(Integration):
                 trainer, arguments.save_strategy, arguments.save_steps, epoch_steps
             ),
             configured=arguments,
-            options=_options(arguments),
+            options=_options(arguments, trainer.model),
             companions=_companions(arguments),
         )
 

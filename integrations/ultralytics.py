@@ -69,6 +69,7 @@ class Ultralytics(Integration):
     variables = {"YOLO_AUTOINSTALL": "false"}
     offline_variables = {"YOLO_OFFLINE": "true"}
     guards = {"ultralytics.utils.callbacks.base": _disable_trackers}
+    remedies = {"cache_samples": 'train with cache="ram", which also changes what mosaic mixes'}
     option_calls = {"ultralytics.engine.model": "Model.train"}
 
     def find_run(self, frames: Sequence[FrameType]) -> FrameworkRun | None:

@@ -229,3 +229,6 @@ class Finding:
     #: Set this if the problem costs nothing in this run but would on a GPU. It is then only
     #: mentioned.
     only_on_gpu: bool = False
+    #: A fix would lower the peak memory by about this many bytes. A finding that saves much of the
+    #: peak is listed first, even if it saves no time.
+    memory_bytes: int | None = None

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakSet
 
 import pluggy
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 hookimpl = pluggy.HookimplMarker("perfadvisor")
 _hookspec = pluggy.HookspecMarker("perfadvisor")
 
-Changes = Literal["nothing", "rounding", "random_draws", "gradients", "batches"]
+Changes = Literal["nothing", "rounding", "random_draws", "gradients", "batches", "mathematics"]
 HostName = Literal["workload", "script"]
 Goal = Literal["speed", "memory", "both"]
 UnlessNamed = Literal["try", "no_edit", "skip"]
@@ -82,7 +83,8 @@ class Optimization:
     #: This optimization cannot be combined with these others.
     conflicts: Sequence[str] = ()
     #: This says what the optimization may change about the training. The numerics check uses it to
-    #: choose the control run that sets its tolerance.
+    #: choose the control run that sets its tolerance. With "batches" or "mathematics" it is another
+    #: training, which `optimize` only offers apart.
     changes: Changes = "rounding"
     #: This says, in a whole sentence, when the optimization makes training slower or wrong.
     hurts: str = ""
@@ -106,8 +108,9 @@ class Optimization:
     #: perfadvisor uses it to decide what to try first.
     saves: Mapping[str, float] = field(default_factory=dict)
     #: This decides when the optimization is kept. With "speed", it must be faster. With "memory",
-    #: it must save memory, and it is tried only when the user names it. With "both", it must be
-    #: faster, or save memory at the same speed.
+    #: it must save memory, and it is tried only when the user names it or memory is short. Its
+    #: choices go from the least saving to the most. With "both", it must be faster, or save memory
+    #: at the same speed.
     goal: Goal = "speed"
     #: This maps each of the plugin's settings to its default, which also gives the setting's type.
     #: Users change one with `--set NAME.KEY=VALUE`.
@@ -125,6 +128,12 @@ class Optimization:
     #: With "skip", it is not tried. With "no_edit", it is handed over only as a plugin, which can
     #: notice the problem, and not as an edit. With "try", there is no restriction.
     unless_named: UnlessNamed = "try"
+    #: Set this if the optimization gains only once each sample has been seen. It is then timed on
+    #: batches that repeat, and the whole run's estimate counts no gain in the first epoch.
+    fills_a_cache: bool = False
+    #: Set this if only the script's or its framework's own options can turn the optimization on.
+    #: `optimize` then tries the edited script, and never hands the plugin over.
+    only_as_edit: bool = False
 
 
 @dataclass(eq=False)
@@ -182,6 +191,11 @@ class Training:
     #: This is True if the steps run under the numerics check. A plugin may then choose the case
     #: that is hardest for it.
     is_checked: bool = False
+    #: This is True if `nn.DataParallel` runs a copy of the model on each of several GPUs. The
+    #: copies get no `forward` or compiled call that a plugin has set.
+    is_data_parallel: bool = False
+    #: These other modules with weights were called without gradients in a script's first step.
+    teachers: WeakSet[torch.nn.Module] = field(default_factory=WeakSet)
 
     def step_aside(self, name: str, why: str) -> None:
         """Record that the optimization `name` has fallen back to the script's own behaviour.

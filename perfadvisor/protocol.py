@@ -136,6 +136,12 @@ class Mode(Message):
     #: Makes two workers shuffle alike in every epoch, whatever other random numbers they use.
     same_batches: bool = False
     short_epochs: ShortEpochs | None = None
+    #: Each batch keeps only one sample in this many.
+    batch_divisor: int = 1
+    #: Whether each loader goes round its first few batches.
+    repeats_batches: bool = False
+    #: Follow the memory from the start: only the system's "peak", or also the "tensors".
+    follows_memory: Literal["peak", "tensors"] | None = None
     #: Whether the worker continues through the script's later trainings.
     to_the_end: bool = False
     show_output: bool = False
@@ -166,7 +172,8 @@ class Instructions(Message):
 
 FaultKind = Literal[
     "error",
-    "out_of_memory",  # or a busy GPU or port: it might have run as the only worker
+    "out_of_memory",
+    "busy",  # a GPU or a port is taken, perhaps by our other worker
     "lost_peer",  # a consequence of another rank's fault
     "unsupported",  # perfadvisor cannot work on this training
     "too_old",  # the script's Python or torch is too old for perfadvisor
@@ -381,6 +388,8 @@ class Status(Message):
     threads: int = 1
     resident_bytes: int = 0
     memory_bytes: int = 0
+    #: The most memory that this rank could have on its device.
+    memory_limit: int = 2**62
     finite: bool = True
     parameters: int = 0
     loader_workers: int = 0
@@ -437,6 +446,8 @@ class CheckReport(Message):
     shapes: list[list[int]] = field(default_factory=list)
     #: For each tensor of each sample: checksums with and without what may be padding.
     unpadded: list[list[list[int]]] = field(default_factory=list)
+    #: Whether a batch holds several samples in one row, which hides them from the checksums.
+    is_packed: bool = False
     #: These two have one entry for each plugin.
     in_effect: list[bool | None] = field(default_factory=list)
     details: list[str | None] = field(default_factory=list)

@@ -134,3 +134,7 @@ def with_trial_figures(profile: Profile, finding: Finding) -> Finding | None:
     return replace(
         finding, evidence=evidence, saving_ms=trial["most"] * ms, likely_ms=trial["likely"] * ms
     )
+
+
+def mebibytes(byte_count: float) -> str:
+    return f"{byte_count / 2**20:,.{0 if byte_count >= 10 * 2**20 else 2}f} MiB"

@@ -111,7 +111,8 @@ def _finding(
         evidence=f"{subject} takes {of_step(profile, ms)}{passes}{made_of}.{inside}",
         saving_ms=_WITH_SIDE_EFFECTS * ms,
         where=where,
-        **{"likely_ms": likely, "edit": _edit(profile, costs), **overrides},
+        optimizations=["sparse_dropout"] if "is zero" in (edit := _edit(profile, costs)) else [],
+        **{"likely_ms": likely, "edit": edit, **overrides},
     )
 
 

@@ -32,6 +32,8 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         optimizations.reverse()
         likely = _LIKELY_WITHOUT_CORE * profile.loader_wait_ms
         edit = "make each sample cheaper: cache its transformed result, or transform whole batches"
+    if profile.live:
+        optimizations.insert(1, "cache_samples")
     user_costs = (cost for cost in profile.loading if not cost.where.is_library)
     return Finding(
         id="input_bound",

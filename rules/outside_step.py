@@ -12,6 +12,7 @@ _ADVICE = {
     "epoch_start": ("Starting each epoch", "keep the loader's workers, or make the epochs longer"),
 }
 _ENVIRONMENT_STEP = re.compile(r"env\w*\.step\(")
+_FOR_EPOCH_STARTS = ("persistent_workers", "no_workers")
 _LIKELY_SHARE, _LIKELY_IF_ONCE = 0.6, 0.4
 #: Smaller shares of the run are not reported, since every training has to validate and save.
 _MIN_SHARE = 0.01
@@ -40,7 +41,7 @@ def _finding(work: Any, run_ms: float) -> Finding:
         evidence=evidence,
         saving_ms=work.ms_a_step,
         likely_ms=(_LIKELY_IF_ONCE if is_once else _LIKELY_SHARE) * work.ms_a_step,
-        optimizations=["persistent_workers"] if work.kind == "epoch_start" else [],
+        optimizations=_FOR_EPOCH_STARTS if work.kind == "epoch_start" else [],
         edit=edit,
         where=work.where,
         is_outside_step=True,

@@ -37,7 +37,8 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
         evidence=evidence,
         saving_ms=saving,
         likely_ms=in_passes(profile) * share * _LIKELY_SHARE,
-        optimizations=["trim_padding"] if trimmable > share / 2 else ["bucket_by_length"],
+        optimizations=["trim_padding"] * (trimmable > share / 2)
+        + ["padding_free", "bucket_by_length"],
         edit=edit,
         where=profile.sites.get("loader") or profile.sites.get("forward"),
     )

@@ -50,5 +50,12 @@ def install(put=setattr):
     put(torch.cuda, "CUDAGraph", OperatorGraph)
     put(torch.cuda, "graph", OperatorGraph.record)
     put(torch.cuda, "stream", contextlib.nullcontext)
-    for name in ("Stream", "set_stream", "current_stream", "synchronize"):
+    for name in (
+        "Stream",
+        "set_stream",
+        "current_stream",
+        "synchronize",
+        "get_sync_debug_mode",
+        "set_sync_debug_mode",
+    ):
         put(torch.cuda, name, lambda *_: None)

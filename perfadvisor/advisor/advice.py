@@ -23,6 +23,8 @@ STRAGGLER_SHARE = 0.02
 _MAX_SAVED_SHARE = 0.99
 #: A finding that saves a smaller share of the time is minor: a ladder could not show its gain.
 MIN_GAIN_SHARE = 0.02
+#: A finding that saves this share of the peak memory comes first.
+MIN_MEMORY_SHARE = 0.1
 _EDITED_COMMAND = "THE EDITED COMMAND"
 _EXAMPLE_SCRIPT = ("--", "python", "YOUR_SCRIPT.py")
 
@@ -87,10 +89,14 @@ def _trace_warnings(summary: Summary) -> list[str]:
 def _proof_command(finding: Finding, names: Sequence[str], subject: Subject) -> str | None:
     """Return the command that would measure the finding's gain, if there is one."""
     arguments = list(subject.arguments)
+    if finding.memory_bytes and not names:
+        return None
     if names and not finding.variables:
         # The optimizations may conflict, and a ladder without --each would refuse that.
         subcommand = ["search"] if subject.stack else ["ladder", "--each"]
         subcommand = subcommand if len(names) > 1 else ["ladder"]
+        # A ladder times steps and epoch starts, but no validation.
+        subcommand = ["optimize"] if finding.id == "validation_with_gradients" else subcommand
         opt = ",".join([*subject.stack, *names])
         return shlex.join(["perfadvisor", *subcommand, "--opt", opt, *arguments])
     command = arguments[arguments.index("--") + 1 :] if "--" in arguments else []
@@ -146,6 +152,7 @@ def _recommend(finding: Finding, judged: Summary, subject: Subject) -> Recommend
         likely_speedup=run_ms / (run_ms - min(saving, max(0.0, likely_ms(finding)))),
         max_step_speedup=None if finding.is_outside_step else step_ms / (step_ms - saving),
         optimizations=names,
+        memory_bytes=finding.memory_bytes,
         edit="; ".join(filter(None, [str(finding.edit), *_remedies(finding, subject)])) or None,
         command=_proof_command(finding, names, subject) if judged.is_training else None,
     )
@@ -222,7 +229,12 @@ def advise_on(
         if recommendation := _recommend(finding, judged, subject):
             saved_share = 1 - 1 / (recommendation.likely_speedup or 1)
             kind = "findings" if saved_share >= MIN_GAIN_SHARE else "minor_findings"
-            recommendations["gpu_findings" if finding.only_on_gpu else kind].append(recommendation)
+            peak = getattr(profile.live.get("memory"), "seen_peak_bytes", None)
+            if peak and (finding.memory_bytes or 0) >= MIN_MEMORY_SHARE * peak:
+                recommendations["findings"].insert(0, recommendation)
+            else:
+                kind = "gpu_findings" if finding.only_on_gpu else kind
+                recommendations[kind].append(recommendation)
     extra_fields |= recommendations
     figures, count = judged.figures, len(summaries)
     return AdviseResult(

@@ -19,7 +19,7 @@ _MEASURING = ("command", "opt", "plugins", "budget", "one_at_a_time", "patch", *
 _TRIES = ("tries", "try_env")
 
 
-@takes(*_MEASURING, "timeout", *WORKLOAD)
+@takes(*_MEASURING, "max_memory", "timeout", *WORKLOAD)
 def optimize(job: "Job") -> None:
     """Find, test and hand over the changes that shorten your run the most."""
     from perfadvisor.commands.optimize import optimize

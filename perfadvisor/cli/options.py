@@ -74,6 +74,7 @@ _WRITES = (
     "How much one run of your script may write to disk. "
     "[default: 16, or a quarter of the free space]"
 )
+_MAX_MEMORY = "Find the fastest setup whose peak memory, for each rank, stays below this."
 _UNPROTECTED = "Continue even if this system cannot fully protect your files from the script."
 _TRY_ENV = "Add a rung that sets this environment variable. Repeatable."
 _PATCH = "Write the edits to this file: a diff for a script, an edited copy for a notebook."
@@ -95,6 +96,7 @@ _JOB: dict[str, tuple[Any, Any]] = {
         bool,
         switch("--no-network", "Fail instead of asking if the network cannot be blocked."),
     ),
+    "max_memory": (float, flag("GIB", _MAX_MEMORY, positive=True)),
     "write_limit": (float, flag("GIB", _WRITES, positive=True)),
     "timeout": (float, flag("SECONDS", _TIMEOUT, positive=True)),
 }

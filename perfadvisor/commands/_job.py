@@ -36,6 +36,8 @@ class Job:
     training: int | None = None
     #: The length of the script's run, as the user gave it (--total-steps).
     total_steps: int | None = None
+    #: The limit of --max-memory, in GiB.
+    max_memory: float | None = None
     is_on_several_nodes: bool = False
     #: The connections to the other nodes. Only the first node has them.
     nodes: Nodes | None = None

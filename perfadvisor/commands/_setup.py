@@ -12,6 +12,7 @@ from perfadvisor.files import refuse_named_in, require_writable
 from perfadvisor.masking import masked
 from perfadvisor.measure.budget import suggest_budget_flag
 from perfadvisor.measure.discovery import Discovery
+from perfadvisor.measure.memory_run import DIVISORS
 from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.timeouts import HANG_SECONDS
 from perfadvisor.process.scratch import Scratch
@@ -133,8 +134,12 @@ def discover_or_explain(
     plugins: Sequence[PluginInfo],
     folder: ResultFolder,
     record: bool = True,
+    may_shrink: bool = False,
 ) -> Discovery:
-    """Do the discovery run. If it fails, raise an error that tells the user what to do."""
+    """Do the discovery run. If it fails, raise an error that tells the user what to do.
+
+    With `may_shrink`, a script that runs out of memory is run again with smaller batches.
+    """
     if job.budget.strict and runner.target.kind == "script":
         runner.timeouts.first_start_seconds = max(HANG_SECONDS / 2, job.budget.seconds)
     try:
@@ -148,6 +153,10 @@ def discover_or_explain(
             f"steps took longer. Give {flag}, or leave --budget out."
         ) from None
     except WorkerFailed as failure:
+        smaller = [divisor for divisor in DIVISORS if divisor > runner.batch_divisor]
+        if may_shrink and smaller and failure.fault.kind == "out_of_memory":
+            runner.batch_divisor = smaller[0]
+            return discover_or_explain(job, runner, plugins, folder, record, may_shrink)
         subject = runner.target.settings().get("command", "the baseline")
         raise explain_failure(failure, subject, folder, runner.target) from None
 
@@ -162,6 +171,8 @@ def explain_failure(
     is_our_limit = "--write-limit" in message
     if failure.fault.kind == "finished":
         message += f", and at least {MIN_SCRIPT_STEPS} are needed. Give it more steps or epochs"
+    elif failure.fault.kind == "out_of_memory":
+        message += ". perfadvisor advise shows what takes the memory"
     elif isinstance(target, ScriptTarget) and not (target.network.is_wanted or is_our_limit):
         message += ". If it needs the network, add --allow-network"
     if lines := [line for line in failure.output[-(2**16) :].splitlines() if line.strip()]:

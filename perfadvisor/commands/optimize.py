@@ -8,20 +8,25 @@ from typing import ClassVar
 
 from perfadvisor.advisor.advice import Subject, advise_on
 from perfadvisor.advisor.live.recording import profile_training
+from perfadvisor.advisor.memory import memory_of
 from perfadvisor.advisor.reading import read_timelines
 from perfadvisor.advisor.rules import rule_locations
 from perfadvisor.commands._job import Job
 from perfadvisor.commands._nodes.joining import join
 from perfadvisor.commands._progress.measuring import Display, duration
 from perfadvisor.commands._setup import discover_or_explain, measured_target, plugin_flags, validate
-from perfadvisor.errors import BadInput
+from perfadvisor.errors import BadInput, Failure, size_of
 from perfadvisor.measure.budget import Budget, suggest_budget_flag
 from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.environment import describe_environment
 from perfadvisor.measure.ladder import forecast
+from perfadvisor.measure.memory_run import MemoryRun
 from perfadvisor.measure.runner import Runner
 from perfadvisor.optimize import decisions
 from perfadvisor.optimize.candidates import Shortlist, shortlist
+from perfadvisor.optimize.choosing import stack_of
+from perfadvisor.optimize.fitting import MARGIN, Fitter
+from perfadvisor.optimize.offers import MeasuredOffer, measure_offer, offer_seconds
 from perfadvisor.optimize.pipeline import PLANNED_SHARE, Pipeline, default_budget_seconds
 from perfadvisor.optimize.proving import Proposal, Prover
 from perfadvisor.process.scratch import Scratch
@@ -30,7 +35,7 @@ from perfadvisor.registry import selection
 from perfadvisor.report.folder import ResultFolder
 from perfadvisor.report.printing import print_result
 from perfadvisor.results.advice import Recommendation
-from perfadvisor.results.optimize import BeforeAndAfter, Change, OptimizeResult
+from perfadvisor.results.optimize import BeforeAndAfter, Change, Offer, OptimizeResult
 from perfadvisor.results.plugin_info import PluginInfo, changing_batches, describe_stack
 from perfadvisor.results.timing import Figures
 from perfadvisor.script.editing import patching
@@ -78,6 +83,11 @@ class Optimizing:
         self.pipeline = Pipeline(
             prover, self.plugins, job.budget, self.display.expect, self.is_thorough
         )
+        self.pipeline.max_memory = round(job.max_memory * 2**30) if job.max_memory else None
+        self.offers: list[MeasuredOffer] = []
+        #: The original's memory run, and the search for a setup that fits, if memory is short.
+        self._original: MemoryRun | None = None
+        self._fitter: Fitter | None = None
 
     def run(self) -> None:
         job, pipeline = self.job, self.pipeline
@@ -86,7 +96,10 @@ class Optimizing:
         self.runner.use_fork_server(self.discovery)
         self.runner.time_baseline(self.discovery)
         self._set_time_limit()
-        self._profile()
+        if job.max_memory or self.runner.batch_divisor > 1:
+            self._follow_the_originals_memory()
+        if not self._fitter:
+            self._profile()
         named = [name.partition("=")[0].strip() for name in job.names or ()]
         from_files = [
             plugin
@@ -97,12 +110,16 @@ class Optimizing:
             plugin.name
             for plugin in self.plugins
             if plugin in from_files or plugin.is_tried or plugin.is_among(named)
+            if plugin.goal != "memory"
         }
         defaults = {plugin.name for plugin in self._default_plugins()}
         steps = self.result.total_steps
         self.shortlist = shortlist(
             self.plugins, defaults, asked, self.discovery, self.findings, steps
         )
+        if self._fitter:
+            self._fit(self._fitter)
+            return
         if (
             any(candidate.plugin.slow_start for candidate in self.shortlist.candidates)
             and not job.budget.strict
@@ -112,12 +129,63 @@ class Optimizing:
             self.display.notice(
                 f"Compiling may pay off. Trying it takes up to {duration(extra_seconds)} more."
             )
+        offer, seconds = self.shortlist.offer, offer_seconds(pipeline.prover)
+        if offer and job.budget.left() > pipeline.proving_seconds + seconds:
+            pipeline.reserved_seconds = seconds
         pipeline.run(self.shortlist.candidates)
         self.result.complete = True
+        if offer and job.budget.left() > seconds / 2:
+            measured = measure_offer(pipeline.prover, pipeline.proven, offer.plugin, job.budget)
+            self.offers += filter(None, [measured])
         if not pipeline.proven:
             # The verdict is already final. Running out of time only shortens its explanation.
             with contextlib.suppress(OutOfTime):
                 self._explain_no_gain()
+
+    def _follow_the_originals_memory(self) -> None:
+        """Measure the original's peak. If that is too high, prepare to search for a fit."""
+        self.display.activity("following the memory")
+        pipeline, status = self.pipeline, self.discovery.statuses[0]
+        run = self._original = self.runner.follow_memory([], tensors=True)
+        figures = memory_of(run, self.result.total_steps, status.steps_per_epoch)
+        growth = (figures.peak_bytes or 0) - (figures.seen_peak_bytes or 0)
+        if figures.growth:
+            self.result.warnings.append(
+                f"Memory grows in every step, at {figures.growth.where}. Only you can fix that: "
+                "see perfadvisor advise."
+            )
+        fitter = Fitter(
+            pipeline.prover, self.plugins, pipeline.memory_limit, pipeline.dropped, growth
+        )
+        if run.is_out_of_memory or run.total_bytes + growth > pipeline.memory_limit:
+            self._fitter, self.result.memory_limit_bytes = fitter, fitter.limit
+
+    def _fit(self, fitter: Fitter) -> None:
+        """Find the fastest setup that fits, from the quick gains and the means of saving memory."""
+        assert self._original is not None
+        # A run that died early may not have reached its validation.
+        has_gradients = self._original.report.validates_with_gradients or self._original.failure
+        free = [
+            plugin
+            for plugin in self.plugins
+            if plugin.goal == "both" and not self.discovery.needs_no_trial(plugin)
+            if has_gradients or "validation" not in plugin.saves
+        ]
+        quick = [
+            candidate
+            for candidate in self.shortlist.candidates
+            if self.pipeline.trials.switches([candidate.plugin])
+        ]
+        faster = stack_of(self.pipeline.choose(quick)[1], self.plugins)
+        self.display.notice(f"The original does not fit in {size_of(fitter.limit)}.")
+        try:
+            fitter.run(free, faster, self.job.budget)
+            self.result.complete = True
+        finally:
+            self.pipeline.proven, self.offers = fitter.proven, fitter.offers
+            if not fitter.proven and (least := fitter.least):
+                needed = least.peak_bytes + fitter.growth_bytes
+                self.result.least_memory_bytes = math.ceil(needed / MARGIN)
 
     def _explain_no_gain(self) -> None:
         """If time allows, measure the time between steps and the FLOPs, to explain the result."""
@@ -190,37 +258,67 @@ class Optimizing:
         words = ["--opt", ",".join(plugin.label for plugin in plugins), *plugin_flags(files)]
         return ["perfadvisor", "run", *words, *self.job.request.flags(), "--"]
 
-    def _hand_over(self, proven: Proposal) -> None:
-        result, pipeline = self.result, self.pipeline
-        assert proven.outcome is not None
-        before, after = proven.outcome.reference, proven.outcome.candidate
-        shares = decisions.gain_shares(proven.stack, before.phases_ms or {}, after.phases_ms or {})
-        result.recommended = [plugin.name for plugin in proven.stack]
-        result.changes = [
-            Change(name=plugin.name, summary=plugin.summary, share=shares.get(plugin.name))
-            for plugin in proven.stack
-        ]
-        result.settings |= describe_stack(proven.stack)
-        result.speedup, result.numerics = pipeline.estimator.speedup(proven), proven.numerics
+    def _add_timing(self, proven: Proposal) -> dict[str, float]:
+        """Put the benchmark's figures into the result. Return each change's share of the gain."""
+        result, outcome = self.result, proven.outcome
+        if outcome is None:  # the original does not run, so there is nothing to compare with
+            return {}
+        before, after = outcome.reference, outcome.candidate
+        result.speedup = self.pipeline.estimator.speedup(proven)
         if result.run_seconds.before:
             result.run_seconds.after = result.run_seconds.before / result.speedup.value
-        result.step_ms.after = (before.step_ms or 0) / proven.outcome.estimate.interval.value
-        result.peak_memory_bytes.after = after.peak_memory_bytes
-        result.another_training = bool(changing_batches(proven.stack))
+        result.step_ms.after = (before.step_ms or 0) / outcome.estimate.interval.value
         saved = (result.step_ms.before or 0) - result.step_ms.after
         if proven.one_off_seconds and saved > 0 and not result.run_seconds.before:
             steps = math.ceil(1000 * proven.one_off_seconds / saved)
             result.warnings.append(
                 f"The extra start-up time pays back only after about {steps:,} steps."
             )
+        if any(plugin.fills_a_cache for plugin in proven.stack) and not result.run_seconds.before:
+            result.warnings.append("The step's figure holds from the second epoch on.")
+        if self._fitter or any("validation" in plugin.saves for plugin in proven.stack):
+            return {}
+        return decisions.gain_shares(proven.stack, before.phases_ms or {}, after.phases_ms or {})
+
+    def _hand_over(self, proven: Proposal) -> None:
+        result, shares = self.result, self._add_timing(proven)
+        result.recommended = [plugin.name for plugin in proven.stack]
+        result.changes = [
+            Change(name=plugin.name, summary=plugin.summary, share=shares.get(plugin.name))
+            for plugin in proven.stack
+        ]
+        result.settings |= describe_stack(proven.stack)
+        result.numerics, result.peak_memory_bytes.after = proven.numerics, proven.highest_peak
+        result.another_training = bool(changing_batches(proven.stack))
         result.went_through = proven.rehearsal.went_through() if proven.rehearsal else []
         result.warnings += proven.warnings
         if proven.edits:
             patching.deliver(proven.edits, result, self.job.patch, self._run_words)
         else:
             result.optimized_command = self._run_words(proven.stack)[:-1]
-        if result.patch:
+        if result.patch and not self._fitter:
             result.patch.verdict, result.patch.reason = "faster", None
+
+    def _original_peak(self, timed: int | None) -> int | None:
+        """Return the most memory that a run of the original has needed, or None if it died."""
+        if self._original:
+            return None if self._original.failure else self._original.total_bytes
+        rehearsed = self.pipeline.prover.rehearsed_original
+        timed = timed or self.discovery.peak_bytes
+        return max(timed or 0, rehearsed.peak_bytes if rehearsed else 0) or None
+
+    def _offer(self, offer: MeasuredOffer) -> Offer:
+        # The script's own command follows that of `perfadvisor run`, if there is one.
+        command = self.result.optimized_command or self.job.command
+        command = command[command.index("--") + 1 :] if self.result.left_to_run else command
+        return Offer(
+            name=offer.plugin.name,
+            summary=offer.plugin.summary,
+            changes=offer.plugin.hurts,
+            speedup=offer.speedup,
+            peak_memory_bytes=offer.peak_bytes,
+            command=[*self._run_words(offer.plugins), *command],
+        )
 
     def conclude(self) -> OptimizeResult:
         """Complete the result with what has been proven, even after an interruption."""
@@ -233,9 +331,11 @@ class Optimizing:
         figures = outcome.reference if outcome else Figures()
         seconds = run.seconds if run else None
         step_ms = figures.step_ms or 1000 * self.discovery.step_seconds
-        result.run_seconds = BeforeAndAfter(before=seconds, after=seconds)
-        result.step_ms = BeforeAndAfter(before=step_ms)
-        result.peak_memory_bytes = BeforeAndAfter(before=figures.peak_memory_bytes)
+        if self.runner.batch_divisor == 1:  # otherwise the times are those of smaller batches
+            result.run_seconds = BeforeAndAfter(before=seconds, after=seconds)
+            result.step_ms = BeforeAndAfter(before=step_ms)
+        peak = self._original_peak(figures.peak_memory_bytes)
+        result.peak_memory_bytes = BeforeAndAfter(before=peak, after=peak)
         if outcome:
             result.verdict, result.rounds = outcome.estimate.verdict, outcome.rounds
         if pipeline.proven:
@@ -246,7 +346,8 @@ class Optimizing:
         }
         result.flop_share = decisions.share_of_matmul_rate(self.discovery, step_ms / 1000)
         handled = [*result.recommended, *self.shortlist.left_out, *self.shortlist.break_even]
-        fixed = set(result.recommended)
+        result.offers = list(map(self._offer, self.offers))
+        fixed = {*result.recommended, *(offer.name for offer in result.offers)}
         result.decisions = decisions.decisions(
             [finding for finding in self.findings if not fixed & set(finding.optimizations)],
             self.shortlist.break_even,
@@ -278,7 +379,7 @@ def _select_plugins(job: Job, plugins: Sequence[PluginInfo]) -> list[PluginInfo]
     for plugin in chosen:
         if plugin.error:
             raise BadInput(f"{plugin.name} ({plugin.source}) {plugin.error}")
-        if plugin.changes == "batches" or plugin.goal == "memory":
+        if plugin.changes == "batches" or (plugin.goal == "memory" and not job.max_memory):
             raise BadInput(
                 f"optimize cannot use {plugin.name}, which changes the batches or only saves "
                 f"memory. To measure it: perfadvisor ladder --opt {plugin.name}"
@@ -288,6 +389,10 @@ def _select_plugins(job: Job, plugins: Sequence[PluginInfo]) -> list[PluginInfo]
 
 def optimize(job: Job) -> None:
     validate(job, takes_total_steps=True)
+    if job.max_memory and not job.command:
+        raise BadInput(
+            "--max-memory is for your own script. Name it after --, or leave the flag out."
+        )
     find_and_hand_over(job, "optimize", _select_plugins, Optimizing)
 
 
@@ -316,7 +421,13 @@ def find_and_hand_over(
             with Display(began=job.budget.began) as display:
                 runner.on_pair = display.pair
                 display.activity("starting your training")
-                discovery = discover_or_explain(job, runner, plugins, folder)
+                discovery = discover_or_explain(
+                    job,
+                    runner,
+                    plugins,
+                    folder,
+                    may_shrink=bool(job.command) and kind == "optimize",
+                )
                 optimizing = begin(job, runner, discovery, plugins, display, folder)
                 display.show_discovery(optimizing.result.header)
                 optimizing.run()
@@ -332,3 +443,5 @@ def find_and_hand_over(
                 folder.save(result := optimizing.conclude())
                 print_result(result, with_header=False)
                 folder.print_location()
+        if optimizing and (limit := result.memory_limit_bytes) and not result.recommended:
+            raise Failure(f"no setup was found that fits in {size_of(limit)}.")

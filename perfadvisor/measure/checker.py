@@ -175,9 +175,9 @@ class Checker:
             casts = self._observe_casts(worker) if self._adds_casts(stack, reports[0]) else []
         # The reference's plugins may use different random numbers too.
         different_rng |= any(plugin.changes == "random_draws" for plugin in self.reference)
-        # In another target, one of the script's own options may pad the samples differently.
+        # In another target, the script's own options may pad or split the batches differently.
         judge: Judge = partial(
-            numerics.judge, different_rng=different_rng, may_pad=target is not None
+            numerics.judge_same_steps if target else numerics.judge, different_rng=different_rng
         )
         added = [plugin for plugin in stack if plugin not in self.reference]
         if changing_batches(added) or (len(added) == 1 and added[0].is_tried):

@@ -33,6 +33,8 @@ class Discovery:
     #: The number of warm-up steps before the steps that the numerics check compares.
     lead_steps: int = 1
     tokens_per_step: float = 0.0
+    #: The peak memory of a normal baseline worker, once one has been timed.
+    peak_bytes: int | None = None
 
     @property
     def precision(self) -> str:
@@ -64,6 +66,10 @@ class Discovery:
 
     def answer(self, plugin: PluginInfo) -> Answer:
         return self.answers.get(plugin.name, Answer())
+
+    def timed_choices(self, plugin: PluginInfo) -> list[str]:
+        """Return the values among which timing should choose. Time cannot judge a memory saver."""
+        return [] if plugin.choice or plugin.goal == "memory" else self.answer(plugin).choices
 
     def with_edits(self, plugins: list[PluginInfo]) -> list[PluginInfo]:
         """Return the plugins, each with any edits that it wrote for this particular training."""

@@ -104,7 +104,7 @@ class Monitor:
         self._next_reading = time.monotonic() + _SECONDS_BETWEEN_READINGS
         with self._gpus() as gpus:
             for gpu in gpus:
-                reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)
+                reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu)
                 self._throttled |= {cause for bit, cause in _THROTTLING.items() if reasons & bit}
 
     def mark(self) -> tuple[float, float]:

@@ -19,9 +19,9 @@ from perfadvisor.results.base import Numerics
 #: The control's relative disturbance of each weight. It is about one rounding error of that type,
 #: but several for fp32, where a changed order of summation has to pass.
 NOISE = {"fp32": 2.0**-21, "tf32": 2.0**-11, "fp16": 2.0**-11, "bf16": 2.0**-8}
-#: The significant bits of the types that also hold activations. The control rounds its own to
-#: these.
-BITS = {"fp16": 11, "bf16": 8}
+#: The significant bits of the types in which products take their activations. The control
+#: rounds its own to these.
+BITS = {"tf32": 11, "fp16": 11, "bf16": 8}
 #: A candidate may be this many times as far from the baseline as the control is.
 CONTROL_MARGIN = 4.0
 #: No tolerance is tighter than this, however close the control was to the baseline.
@@ -321,6 +321,15 @@ def judge_same_steps(
     settings = {
         name: value for name, value in candidate.settings.items() if name != BATCHES_SETTING
     }
+    if candidate.is_packed != baseline.is_packed:  # only the gradients can show the same samples
+        candidate = replace(candidate, loaded=baseline.loaded, used=baseline.used)
+    if candidate.settings.get(BATCHES_SETTING) != baseline.settings.get(BATCHES_SETTING):
+        # A loader's wrapper may have read one batch ahead, and the two batches differ in size.
+        count = min(len(baseline.loaded), len(candidate.loaded))
+        baseline, candidate, control = (
+            replace(report, loaded=report.loaded[:count], used=report.used[:count])
+            for report in (baseline, candidate, control)
+        )
     return judge(
         baseline, replace(candidate, settings=settings), control, different_rng, may_pad=True
     )

@@ -21,6 +21,7 @@ from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.checker import Checked, Checker
 from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.interference import Monitor, second_worker_fits
+from perfadvisor.measure.memory_run import MemoryRun, follow_memory
 from perfadvisor.measure.sources import Sources, files_named_in
 from perfadvisor.measure.stats import Estimate
 from perfadvisor.measure.timed_worker import CUDA_WARM_UP_STEPS, TimedWorker
@@ -50,6 +51,8 @@ MIN_STARTS_TO_COUNT_FLOPS = 8
 BASELINE_TIMING_SECONDS = 2.0
 #: The discovery run gets at least this long for its steps, however small the budget is.
 DISCOVERY_SECONDS = 10
+#: A memory run may take these seconds and steps, which allows for a long validation.
+MEMORY_RUN_SECONDS, MEMORY_RUN_STEPS = 90, 20
 Outcome = TypeVar("Outcome")
 _LOWEST_FIRST = ("bf16", "fp16", "tf32", "fp32")
 ONE_AT_A_TIME = (
@@ -85,6 +88,8 @@ class Runner:
         #: Why only one worker may run at a time, or None if two may.
         self._one_at_a_time = "as asked" if one_at_a_time else None
         self._staggered = False
+        #: Above 1 if the original runs only with smaller batches, which checks and trials then get.
+        self.batch_divisor = 1
         self._rates: dict[str, float] = {}
         self._discovery: Discovery | None = None
         self._forks = self._forces_cold_starts = False
@@ -130,6 +135,8 @@ class Runner:
             mode, forked=self._forks and not (self._forces_cold_starts or any(tried(stack)))
         )
         mode = replace(mode, pin_allocator=not self.like_real_run, same_batches=self.like_real_run)
+        if not (mode.to_the_end or mode.follows_memory):
+            mode.batch_divisor = self.batch_divisor
         return Worker(self.scratch, target or self.target, stack, mode, self.timeouts.deadline)
 
     def discover(
@@ -344,6 +351,8 @@ class Runner:
                 blocks.append(worker.run_block(size))
             discovery.set_step_times(blocks[1:] or blocks, worker)
             self.timeouts.step_seconds = discovery.step_seconds
+            worker.refresh_status()
+            discovery.peak_bytes = max(status.memory_bytes for status in worker.statuses)
         except WorkerFailed as failure:
             if failure.fault.kind != "finished":  # a short script may simply reach its end
                 self._warnings.append(f"The baseline's step time is only rough: {failure}.")
@@ -527,14 +536,16 @@ class Runner:
         self.close_idle_worker()
         self.timeouts.slow_start = bool(candidate_target and candidate_target.kind == "script")
         budget = replace(budget, seconds=budget.left())
+        fills_a_cache = any(each.fills_a_cache for each in (*reference, *candidate, *stands_for))
+        mode = Mode(repeats_batches=fills_a_cache)
         with self.cold_starts_if(any(tried([*reference, *candidate, *stands_for]))):
             return self._retry_alone_if_out_of_memory(
                 lambda: CrossProcessBenchmark(
                     self.timeouts,
                     self.monitor,
                     self.on_estimate,
-                    lambda: self.start(reference, Mode()),
-                    lambda: self.start(candidate, Mode(), candidate_target),
+                    lambda: self.start(reference, mode),
+                    lambda: self.start(candidate, mode, candidate_target),
                     bool(self._one_at_a_time),
                     self._staggered,
                     self.on_pair,
@@ -542,6 +553,19 @@ class Runner:
                     lockstep=self.like_real_run,
                 ).run(budget.afresh())  # a second attempt gets as long as the first
             )
+
+    def follow_memory(
+        self, stack: Sequence[PluginInfo], target: Target | None = None, tensors: bool = False
+    ) -> MemoryRun:
+        """Measure a program's peak memory at its full batch size and, if asked, its `tensors`."""
+        self.close_idle_worker()
+        step_seconds = self.timeouts.step_seconds * self.batch_divisor
+        return follow_memory(
+            lambda mode: self.start(stack, mode, target),
+            replace(self.timeouts, step_seconds=step_seconds),
+            Mode(follows_memory="tensors" if tensors else "peak"),
+            MEMORY_RUN_SECONDS + MEMORY_RUN_STEPS * step_seconds,
+        )
 
     def fill_in_precisions(
         self,
@@ -577,7 +601,7 @@ class Runner:
         try:
             return experiment()
         except WorkerFailed as failure:
-            if self._one_at_a_time or failure.fault.kind != "out_of_memory":
+            if self._one_at_a_time or failure.fault.kind not in ("out_of_memory", "busy"):
                 raise
         self.close_idle_worker()
         self._one_at_a_time = "because two workers together ran out of memory"

@@ -15,6 +15,10 @@ WORTH_TRYING = 0.01
 PAYBACK_MARGIN = 2
 #: A finding names its most promising optimization first. Each later one counts this much less.
 LATER_IN_A_FINDING = 0.9
+#: A change to the batches is measured only if it is likely to save this share.
+WORTH_OFFERING = 0.1
+#: A cache is tried only in a run of at least this many epochs.
+MIN_EPOCHS = 1.5
 
 
 @dataclass
@@ -37,6 +41,8 @@ class Shortlist:
     left_out: dict[str, str] = field(default_factory=dict)
     #: For each compiler, if the run's length is unknown: about how many steps would pay it back.
     break_even: dict[str, int] = field(default_factory=dict)
+    #: The likeliest gain among the changes to the batches that a finding suggests.
+    offer: Candidate | None = None
 
 
 def _share_by_findings(plugin: PluginInfo, findings: Sequence[Recommendation]) -> float | None:
@@ -47,6 +53,11 @@ def _share_by_findings(plugin: PluginInfo, findings: Sequence[Recommendation]) -
         if plugin.answers_to(name)
     )
     return max(shares, default=None)
+
+
+def _epoch(discovery: Discovery, steps: int) -> int:
+    """Return the steps in which every rank has seen every sample."""
+    return (discovery.statuses[0].steps_per_epoch or steps) * len(discovery.statuses)
 
 
 def shortlist(
@@ -67,16 +78,23 @@ def shortlist(
             continue
         by_findings = _share_by_findings(plugin, findings)
         share = by_findings or prospects.likely_share(plugin, discovery.phases)
+        if plugin.fills_a_cache and steps:
+            share *= max(WORTH_TRYING, 1 - _epoch(discovery, steps) / steps)
         is_asked = plugin.name in asked
         keeps_the_training = plugin.changes != "batches" and plugin.goal != "memory"
         if is_asked:
             result.candidates.append(Candidate(plugin, share, is_asked=True))
+        elif plugin.changes == "batches" and (by_findings or 0) >= WORTH_OFFERING:
+            if not result.offer or share > result.offer.share:
+                result.offer = Candidate(plugin, share, is_found=True)
         elif not (keeps_the_training and (by_findings or plugin.name in usual)):
             continue
         elif reason := prospects.too_slow(plugin, discovery):
             result.left_out[plugin.name] = reason
-        elif share < WORTH_TRYING:
+        elif share < WORTH_TRYING and not (plugin.fills_a_cache and by_findings):
             continue
+        elif plugin.fills_a_cache and steps and steps < MIN_EPOCHS * _epoch(discovery, steps):
+            result.left_out[plugin.name] = "the run is too short for its samples to come again"
         elif not plugin.slow_start:
             result.candidates.append(Candidate(plugin, share, bool(by_findings)))
         elif steps is None:

@@ -99,6 +99,11 @@ class Chooser:
             has_failed = self.dropped.get(required.name, "").startswith(FAILS)
             if has_failed or trials.discovery.answer(required).unavailable:
                 return f"it requires {required.name}"
+        if "validation" in plugin.saves:  # only the rehearsals can show its gain
+            if conflicting := self._conflicting([candidate]):
+                return f"it conflicts with {conflicting[0].plugin.name}"
+            self.kept.append(candidate)
+            return None
         spare = self.spare_seconds()
         kept_share = sum(other.share for other in self.kept)
         is_favoured = candidate.is_asked or candidate.share > MUCH_LARGER * kept_share
@@ -122,7 +127,9 @@ class Chooser:
         # loading are not kept on a guess, since one process cannot show what loader workers cost.
         is_likely = candidate.share >= MIN_GUESSED_SHARE and (candidate.is_found or plugin.saves)
         is_best_guess = is_likely and "data" not in plugin.saves and not self.kept
-        if not (candidate.is_asked or plugin.slow_start or is_best_guess):
+        # A cache only removes work, and has timed its own hits before it said that it applies.
+        is_sure = is_likely and plugin.fills_a_cache
+        if not (candidate.is_asked or plugin.slow_start or is_best_guess or is_sure):
             return NO_TIME
         self.kept.append(candidate)
         return None

@@ -93,7 +93,30 @@ class Estimator:
             extra += extra_beyond_noise(
                 len(run.laps) * (after.step_ms or 0) / 1000, run.stepping_seconds
             )
-        return extra
+        if any(plugin.fills_a_cache for plugin in proposal.stack):
+            saved_ms = max(0.0, (before.step_ms or 0) - (after.step_ms or 0))
+            extra += self._steps_to_fill_a_cache() * saved_ms / 1000
+        return extra - self._validation_saving(proposal)
+
+    def _steps_to_fill_a_cache(self) -> int:
+        """Each rank has a cache of its own, and gets other samples in every epoch."""
+        _, steps, epoch = self._real_run
+        return min(steps, (epoch or steps) * len(self.prover.discovery.statuses))
+
+    def _validation_saving(self, proposal: Proposal) -> float:
+        """Return the seconds that an optimization of validation is sure to save in the whole run.
+
+        It compares the original's quickest validation with the proposal's slowest, after the first
+        of each, and allows for the variance between processes.
+        """
+        original, proposed = self.prover.rehearsed_original, proposal.rehearsal
+        if not (original and proposed and any("validation" in p.saves for p in proposal.stack)):
+            return 0.0
+        before, after = (run.times("validation")[1:] for run in (original, proposed))
+        if not (before and after):
+            return 0.0
+        saved = extra_beyond_noise(max(after), min(before))
+        return saved * proposed.count("validation", *self._real_run)
 
     def speedup(self, proposal: Proposal) -> Interval:
         """Return the speedup of the whole run or, if its length is unknown, of a step."""
@@ -108,6 +131,8 @@ class Estimator:
         return speedup
 
     def is_a_gain(self, proposal: Proposal) -> bool:
-        """Whether the steps are proven faster, and the whole run is shorter even at worst."""
+        """Whether steps or validation are proven faster, and the run is shorter even at worst."""
         assert proposal.outcome is not None
-        return proposal.outcome.estimate.verdict == "faster" and self.speedup(proposal).low > 1
+        is_faster = proposal.outcome.estimate.verdict == "faster"
+        saves_validation = self.run_time(proposal) and self._validation_saving(proposal)
+        return bool(is_faster or saves_validation) and self.speedup(proposal).low > 1

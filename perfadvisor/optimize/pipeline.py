@@ -4,17 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from perfadvisor.errors import size_of
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.ladder import forecast
 from perfadvisor.optimize import rehearsal
 from perfadvisor.optimize.candidates import Candidate
-from perfadvisor.optimize.choosing import Chooser, stack_of
+from perfadvisor.optimize.choosing import MIN_FRESH_TRIAL_SHARE, Chooser, stack_of
+from perfadvisor.optimize.choosing import NO_GAIN as NO_TRIAL_GAIN
 from perfadvisor.optimize.estimating import Estimator
 from perfadvisor.optimize.proving import FAILS, FAILS_LATER, Proposal, Prover, find_culprit
 from perfadvisor.optimize.trials import Trials
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.registry.selection import needs
 from perfadvisor.results.plugin_info import PluginInfo
+from perfadvisor.script.editing import patching
 
 #: Without --budget, the limit is these seconds, or this many start-ups and steps if that is longer.
 SECONDS, START_UPS, STEPS = 120, 6, 60
@@ -24,7 +27,10 @@ MAX_COMPARISONS = 2
 PLANNED_SHARE = 0.92
 #: Without --budget, in-process trials get at least this share of the limit.
 TRYING_SHARE = 0.09
-NO_GAIN = "no gain was shown"
+#: No result may need more than this share of the device's memory. One that needs this share of its
+#: limit is measured with its largest batch.
+MAX_DEVICE_SHARE, NEAR_THE_LIMIT = 0.9, 0.75
+NO_GAIN, NO_OPTION = "no gain was shown", "none of the script's options turns it on"
 
 
 def default_budget_seconds(start_seconds: float, step_seconds: float) -> float:
@@ -46,6 +52,10 @@ class Pipeline:
     compared: Proposal | None = None
     #: The proposal that passed everything, if one did.
     proven: Proposal | None = None
+    #: The user's limit on memory, in bytes, if there is one.
+    max_memory: int | None = None
+    #: The time that is kept for measuring an offer afterwards.
+    reserved_seconds: float = 0.0
 
     def __post_init__(self) -> None:
         self._discovery = self.prover.discovery
@@ -70,23 +80,56 @@ class Pipeline:
             checks + forecast.cross_process(self._discovery).allowed + 2 * self.rehearsing_seconds
         )
 
-    def run(self, candidates: Sequence[Candidate]) -> None:
-        """Choose and prove a stack. If it raises `OutOfTime`, the results so far stay valid."""
+    @property
+    def memory_limit(self) -> int:
+        """The most memory that a result may need, in bytes."""
+        device = min(status.memory_limit for status in self._discovery.statuses)
+        return min(self.max_memory or device, round(MAX_DEVICE_SHARE * device))
+
+    def _try_as_an_edit(self, candidate: Candidate) -> str | None:
+        """Try an optimization that only the script's options can turn on. Return why it failed."""
+        choices = self._discovery.timed_choices(candidate.plugin)
+        plugin = candidate.plugin = candidate.plugin.choosing(candidate.plugin.choice or choices[0])
+        seconds = self.trials.cost([plugin])
+        if self.budget.left() - self.proving_seconds < 2 * seconds and not candidate.is_asked:
+            return "there was no time to try its edit"
+        if (proposal := self.prover.propose([plugin])).plugins:
+            withheld = proposal.edits.confirmation.withheld if proposal.edits else {}
+            return withheld.get(plugin.name, NO_OPTION)
+        try:
+            estimate = self.prover.compare(proposal, Budget(seconds, strict=True)).estimate
+        except WorkerFailed as failure:
+            return f"{FAILS}: {failure}"
+        candidate.share = 1 - 1 / estimate.interval.value
+        return None if candidate.share >= MIN_FRESH_TRIAL_SHARE else NO_TRIAL_GAIN
+
+    def choose(self, candidates: Sequence[Candidate]) -> tuple[Chooser, list[Candidate]]:
+        """Return the candidates that gain in brief trials, and the chooser that found them."""
         for plugin in (candidate.plugin for candidate in candidates if candidate.plugin.is_tried):
             if why := self.prover.why_tried_option_fails(plugin):
                 self.dropped[plugin.name] = why
         chooser = Chooser(
             self.plugins,
             self.trials,
-            lambda: self.budget.left() - self.proving_seconds,
+            lambda: self.budget.left() - self.proving_seconds - self.reserved_seconds,
             self.prover.on_activity,
             self.is_thorough,
             0 if self.budget.strict else TRYING_SHARE * self.budget.seconds,
             dropped=self.dropped,
         )
-        kept = chooser.choose(
-            [candidate for candidate in candidates if candidate.plugin.name not in self.dropped]
+        for candidate in (each for each in candidates if each.plugin.only_as_edit):
+            if why := self._try_as_an_edit(candidate):
+                self.dropped[candidate.plugin.name] = why
+            else:
+                chooser.kept.append(candidate)
+        others = (candidate for candidate in candidates if not candidate.plugin.only_as_edit)
+        return chooser, chooser.choose(
+            [candidate for candidate in others if candidate.plugin.name not in self.dropped]
         )
+
+    def run(self, candidates: Sequence[Candidate]) -> None:
+        """Choose and prove a stack. If it raises `OutOfTime`, the results so far stay valid."""
+        chooser, kept = self.choose(candidates)
         comparisons = 0
         while kept and comparisons < MAX_COMPARISONS and not self.proven:
             stack = stack_of(kept, self.plugins)
@@ -120,15 +163,24 @@ class Pipeline:
 
     def _prove(self, proposal: Proposal, kept: list[Candidate]) -> list[Candidate]:
         """Rehearse and benchmark the proposal. If it fails, return the candidates to try next."""
+        for plugin in (plugin for plugin in proposal.plugins if plugin.only_as_edit):
+            return self._without(kept, plugin, NO_OPTION)
         if self.prover.is_script:
             proposal.rehearsal = self.prover.rehearse(
                 proposal.stack, proposal.plugins, proposal.target
             )
             if failure_later := proposal.rehearsal.failure:
                 return self._after_a_failure(proposal, kept, FAILS_LATER + str(failure_later))
+            if why := self._why_too_large(proposal):
+                return self._without(
+                    kept, *find_culprit(proposal.stack, self._why_stack_is_too_large, why)
+                )
             # Whatever speeds the steps up may slow validation down.
             self.prover.rehearse_the_original(beside=proposal)
-        seconds, is_strict = self.budget.left(), self.budget.strict
+        seconds, is_strict = self.budget.left() - self.reserved_seconds, self.budget.strict
+        seconds = max(
+            seconds, min(self.budget.left(), forecast.cross_process(self._discovery).allowed)
+        )
         self.on_seconds_left(max(seconds, forecast.cross_process(self._discovery).least))
         # The benchmark gets the minimum number of pairs, but no extension for a clearer verdict.
         budget = Budget(seconds if is_strict else max(1.0, seconds), is_strict, may_gain_much=False)
@@ -140,12 +192,34 @@ class Pipeline:
         self.compared = proposal
         if proposal.outcome.diverged:
             return self._drop_least_certain(kept, "its weights became NaN")
+        before = proposal.outcome.reference.peak_memory_bytes or 0
+        if (proposal.outcome.candidate.peak_memory_bytes or 0) > max(self.memory_limit, before):
+            return self._drop_least_certain(
+                kept, f"it needs more than {size_of(self.memory_limit)}"
+            )
         if not self.estimator.is_a_gain(proposal):
             is_faster = proposal.outcome.estimate.verdict == "faster"
             why = "the steps get faster, but the whole run may not" if is_faster else NO_GAIN
             return self._drop_least_certain(kept, why)
         self.proven = proposal
         return kept
+
+    def _why_too_large(self, proposal: Proposal) -> str | None:
+        """Return why the proposal needs too much memory, or None. One that is near gets a run."""
+        is_near = (proposal.highest_peak or 0) > NEAR_THE_LIMIT * self.memory_limit
+        if not (self.max_memory or is_near):
+            return None
+        self.prover.on_activity("measuring its memory")
+        run = self.prover.runner.follow_memory(proposal.plugins, proposal.target)
+        proposal.peak_bytes = run.total_bytes
+        if run.is_out_of_memory or run.total_bytes > self.memory_limit:
+            return f"it needs too much memory: more than {size_of(self.memory_limit)}"
+        return None
+
+    def _why_stack_is_too_large(self, stack: list[PluginInfo]) -> str | None:
+        prover = self.prover
+        edits = patching.draft(stack, self._discovery.statuses[0], prover.runner, prover.has_patch)
+        return self._why_too_large(Proposal(stack, edits.plugins, edits.script(), peak_bytes=2**62))
 
     def _after_a_failure(
         self, proposal: Proposal, kept: list[Candidate], why: str

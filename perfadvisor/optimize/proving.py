@@ -45,6 +45,8 @@ class Proposal:
     one_off_seconds: float = 0.0
     outcome: BenchmarkResult | None = None
     rehearsal: Rehearsal | None = None
+    #: The peak of its memory run, if it had one.
+    peak_bytes: int | None = None
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -52,6 +54,16 @@ class Proposal:
         """Whether it has edits that plugins could replace, if the edits turn out to fail."""
         return bool(
             self.edits and any(not method.plugin.is_tried for method in self.edits.confirmed)
+        )
+
+    @property
+    def highest_peak(self) -> int | None:
+        """The most memory that any of its runs has needed."""
+        timed = self.outcome and self.outcome.candidate.peak_memory_bytes
+        return (
+            self.peak_bytes
+            or max(timed or 0, self.rehearsal.peak_bytes if self.rehearsal else 0)
+            or None
         )
 
     def take(self, edits: patching.Edits) -> None:
@@ -209,7 +221,8 @@ class Prover:
         # If the script does not validate between steps, only its end can be compared.
         has_only_an_end = proposed and proposed.has_ended and not proposed.times("validation")
         is_slow = beside and any(plugin.slow_start for plugin in beside.stack)
-        if "original" in vars(self) or not proposed or has_only_an_end or is_slow:
+        speeds_it_up = beside and any("validation" in plugin.saves for plugin in beside.stack)
+        if "original" in vars(self) or not proposed or has_only_an_end or is_slow or speeds_it_up:
             self.rehearsed_original = self.original
         elif self.rehearsed_original is None and any(map(proposed.times, BETWEEN_STEPS)):
             self.on_activity("running the original with short epochs")
@@ -225,6 +238,7 @@ class Prover:
         plugins: list[PluginInfo],
         target: Target | None = None,
         may_fork: bool = False,
+        is_brief: bool = False,
     ) -> Rehearsal:
         """Rehearse a stack, in the form of these `plugins` on `target`.
 
@@ -234,7 +248,9 @@ class Prover:
         may_compile = any(plugin.slow_start for plugin in stack)
         # What is handed over must run once exactly as the user will start it, with its launcher.
         with self.runner.cold_starts_if(not may_fork or any(tried(stack))):
-            run = rehearse(self.runner, self.discovery, plugins, target, self.steps, may_compile)
+            run = rehearse(
+                self.runner, self.discovery, plugins, target, self.steps, may_compile, is_brief
+            )
         if run.has_timed_out:
             hung = Fault("hung", f"it was stuck between two steps for {run.seconds:.0f} s")
             run.failure = WorkerFailed(hung, stack, "")
@@ -250,7 +266,7 @@ class Prover:
                     f"With the changes, the rehearsal ended after {len(run.laps) + 1} steps. "
                     "There was no time to check whether the original ends there too."
                 )
-        if run.failure:
+        if run.failure and self.runner.batch_divisor == 1:
             # If there is no time to rehearse the original, the failure stands.
             with contextlib.suppress(OutOfTime):
                 if why := self._warning_if_original_fails(run, run.failure.fault):

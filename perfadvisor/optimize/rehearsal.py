@@ -39,6 +39,8 @@ class Rehearsal:
     #: It was stopped because it took no step for `MAX_PAUSE_SECONDS`.
     has_timed_out: bool = False
     failure: WorkerFailed | None = None
+    #: The peak memory up to its last step, which includes validation and the largest batch.
+    peak_bytes: int = 0
 
     @property
     def stepping_seconds(self) -> float:
@@ -119,7 +121,9 @@ def rehearse(
             while True:
                 worker.deadline = min(runner.timeouts.deadline, time.monotonic() + max_pause)
                 stretch = 1 if cut else math.ceil(0.3 / discovery.step_seconds)
-                run.laps += observe_steps(timed_worker, stretch)[0].laps
+                ranks = observe_steps(timed_worker, stretch)
+                run.laps += ranks[0].laps
+                run.peak_bytes = max(rank.peak_bytes for rank in ranks)
                 run.seconds = time.monotonic() - began
                 # Run one step into the next epoch, which shows whether the epoch's end broke
                 # anything.
@@ -129,6 +133,10 @@ def rehearse(
                 is_uncut = len(run.laps) > (FEW_EPOCHS + 1) * STEPS_IN_AN_EPOCH
                 is_past_epoch |= is_brief and bool(run.times("validation"))
                 is_done = is_brief or (run.seconds > SECONDS and (is_uncut or not is_short))
+                # Validation is compared from its second time on, if that comes soon.
+                is_done &= (
+                    is_brief or len(run.times("validation")) != 1 or run.seconds > 2 * SECONDS
+                )
                 if is_past_epoch and is_done:
                     return run
         except WorkerFailed as failure:

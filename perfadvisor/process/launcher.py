@@ -64,6 +64,9 @@ def _variables(scratch: Scratch, launch: Launch) -> dict[str, str]:
     shared = {
         # The cache is shared, so that only the first worker of a stack compiles it in full.
         "TORCHINDUCTOR_CACHE_DIR": str(scratch.folder / "inductor"),
+        "TRITON_CACHE_DIR": str(scratch.folder / "inductor" / "triton"),
+        # Some libraries count the GPUs when imported. Through CUDA, that would rule out forking.
+        "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         **os.environ,
         "PYTHONUNBUFFERED": "1",
         # NCCL's monitor would mistake a frozen rank for a hang. We detect hangs ourselves.

@@ -5,28 +5,20 @@ from collections.abc import Sequence
 from rich.padding import Padding
 from rich.text import Text
 
+from perfadvisor.errors import size_of
 from perfadvisor.findings import Where
+from perfadvisor.report.memory_table import memory_lines, memory_rows
 from perfadvisor.report.terminal import Grid, Lines, labelled, number, spaced, text, unwrapped
 from perfadvisor.report.time_split_rows import time_split_rows
-from perfadvisor.results.advice import AdviseResult, Memory, Recommendation, Share, Top
+from perfadvisor.results.advice import AdviseResult, Recommendation, Share, Top
 
 _MAX_CODE_CHARACTERS = 56
 NOTHING_FOUND = "No finding: nothing stands out in this trace. A search may still find a speedup."
 
 
-def _size(byte_count: int) -> str:
-    power = max(1, min(3, (byte_count.bit_length() - 1) // 10))
-    return f"{number(byte_count / 1024**power)} {'KMG'[power - 1]}iB"
-
-
-def _memory(memory: Memory) -> str:
-    parts = sorted(((size, name) for name, size in memory if size), reverse=True)
-    total = sum(size for size, _ in parts)
-    shares = ", ".join(f"{name} {_size(size)} ({size / total:.0%})" for size, name in parts)
-    return f"{_size(total)} at the peak: {shares}"
-
-
 def figure_rows(result: AdviseResult) -> list[tuple[str, str]]:
+    if not result.ranks:
+        return [*result.header.items(), *memory_rows(result.memory)]
     rank, gpu = result.ranks[result.judged], result.gpu
     rows = [*result.header.items()] or [
         ("Trace", ", ".join(map(str, result.settings.get("traces", ()))))
@@ -67,9 +59,7 @@ def figure_rows(result: AdviseResult) -> list[tuple[str, str]]:
             f"{op.name} {number(op.ms)} ms, {number(op.exposed_ms)} exposed" for op in collectives
         )
         rows.append(("Collectives", "; ".join(parts)))
-    if result.memory and result.memory.weights:
-        rows.append(("Memory", _memory(result.memory)))
-    return rows + time_split_rows(result.whole_run)
+    return rows + memory_rows(result.memory) + time_split_rows(result.whole_run)
 
 
 def _per(result: AdviseResult) -> str:
@@ -144,7 +134,11 @@ def line_tables(result: AdviseResult, max_rows: int) -> list[Grid]:
 
 
 def gain(finding: Recommendation) -> str:
-    """Describe the largest speedup that fixing the finding could give."""
+    """Describe the largest speedup that fixing the finding could give, or its memory."""
+    if finding.id == "out_of_memory":
+        return "a run that finishes"
+    if finding.memory_bytes:
+        return f"about {size_of(finding.memory_bytes)} of memory"
     saving = f"{number(finding.saving_ms)} ms, {finding.saving_percent:.0f}%"
     bound, step_speedup = f"{finding.max_speedup:.2f}×", finding.max_step_speedup
     if finding.likely_speedup and step_speedup is None:
@@ -180,6 +174,8 @@ def closing_lines(result: AdviseResult) -> list[str]:
 
 
 def figure_tables(result: AdviseResult) -> list[Grid]:
+    if not result.ranks:
+        return []
     rank = result.ranks[result.judged]
     tops = {"top kernels": rank.top_kernels, "top operators": rank.top_operators}
     tables = [_ranks(result), _phases(result)] if len(result.ranks) > 1 else [_phases(result)]
@@ -191,7 +187,9 @@ def figure_tables(result: AdviseResult) -> list[Grid]:
 
 def advice_lines(result: AdviseResult) -> Lines:
     yield labelled(figure_rows(result))
-    yield from spaced(*figure_tables(result), *line_tables(result, max_rows=5))
+    yield from spaced(
+        *figure_tables(result), *line_tables(result, max_rows=5), memory_lines(result.memory, 4)
+    )
     for place, finding in enumerate(result.findings, 1):
         yield text(f"\n{place}. {finding.title}: ", "bold") + text(gain(finding), "green")
         yield Padding.indent(labelled(finding_rows(finding)), 3)

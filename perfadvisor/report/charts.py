@@ -32,7 +32,7 @@ def _colour(name: str) -> str:
     return COLOURS[name]
 
 
-def _series(name: str) -> str:
+def series_colour(name: str) -> str:
     known = {"copies": "epoch_start", "communication": "all_reduce"}.get(name, name)
     return _colour(f"series{_SERIES.index(known)}" if known in _SERIES else "doubt")
 
@@ -104,7 +104,7 @@ def phases(rows: Sequence[tuple[str, Mapping[str, float]]]) -> Chart | None:
         reached = [0.0] * len(rows)
         for name in dict.fromkeys(name for _, times in rows for name in times):
             widths = [times.get(name, 0.0) for _, times in rows]
-            axes.barh(range(len(rows)), widths, 0.7, reached, color=_series(name), label=name)
+            axes.barh(range(len(rows)), widths, 0.7, reached, color=series_colour(name), label=name)
             reached = [before + width for before, width in zip(reached, widths, strict=True)]
         _rows(axes, [label for label, _ in rows])
         axes.set_xlabel("ms per step")
@@ -124,7 +124,7 @@ def timeline(bars: Sequence[Bar]) -> Chart | None:
                 [bar.end_ms - bar.start_ms for bar in matching],
                 [0.7 * max(0.05, bar.busy_share) for bar in matching],
                 [bar.start_ms for bar in matching],
-                color=_series(name),
+                color=series_colour(name),
                 label=None if name == lane or name in in_legend else name,
             )
             in_legend.add(name)

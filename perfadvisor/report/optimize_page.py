@@ -1,5 +1,8 @@
 """Formats the result of `optimize` for the terminal and as a page. Both lead with its answer."""
 
+import shlex
+
+from perfadvisor.errors import size_of
 from perfadvisor.report import ladder_table
 from perfadvisor.report.blocks import Code, Prose, Section, section
 from perfadvisor.report.terminal import Grid, Lines, labelled, number, spaced, text, unwrapped
@@ -23,12 +26,50 @@ def leads_with_the_answer(result: object) -> bool:
     return isinstance(result, OptimizeResult)
 
 
+def _answer_on_memory(result: OptimizeResult, limit: str) -> str:
+    run, peak, gain = result.run_seconds, result.peak_memory_bytes, result.speedup
+    if not (result.recommended and peak.after):
+        if not result.complete:
+            return f"Stopped before any setup was shown to fit in {limit}."
+        least = result.least_memory_bytes
+        would = f"The least that would do is {size_of(least)}." if least else "No setup ran."
+        return f"Nothing that trains the same fits in {limit}. {would}"
+    before = size_of(peak.before) if peak.before else "too much"
+    parts = [f"It fits in {limit}: peak memory {before} → {size_of(peak.after)}."]
+    parts.append(_CHECKED.get(result.numerics or "", ""))
+    if gain:
+        ratio = f"({gain.value:.2f}×, {gain.low:.2f}–{gain.high:.2f})"
+        if run.before and run.after:
+            parts.append(
+                f"Your run: about {_duration(run.before)} → {_duration(run.after)} {ratio}."
+            )
+        else:
+            steps = result.step_ms
+            parts.append(f"Each step: {number(steps.before)} → {number(steps.after)} ms {ratio}.")
+    return " ".join(filter(None, parts))
+
+
+def _offers(result: OptimizeResult) -> list[tuple[str, str]]:
+    """Return a description and a command for each change that makes another training."""
+    offers = []
+    for offer in result.offers:
+        gain = f"a peak of {size_of(offer.peak_memory_bytes or 0)}"
+        if speedup := offer.speedup:
+            gain = f"{speedup.value:.2f}× the throughput ({speedup.low:.2f}–{speedup.high:.2f})"
+        title = f"Or, as another training, {gain} with {offer.summary}. {offer.changes}"
+        offers.append((title, shlex.join(offer.command)))
+    return offers
+
+
 def answer(result: OptimizeResult) -> str:
     """Return the headline: the time before and after, the numerics, and the peak memory."""
     run, step = result.run_seconds, result.step_ms
     peak, gain = result.peak_memory_bytes, result.speedup
+    if result.memory_limit_bytes:
+        return _answer_on_memory(result, size_of(result.memory_limit_bytes))
     if not (result.recommended and gain):
         length = f" Your run: about {_duration(run.before)}." if run.before else ""
+        length += f" Peak memory {peak.before / 2**30:.1f} GiB." if peak.before else ""
         if not result.complete:
             return f"Stopped before any change was proven.{length}"
         return f"No change was shown to shorten your run.{length}"
@@ -75,7 +116,7 @@ def _notes(result: OptimizeResult) -> Grid:
     for name, why in dropped.items():
         by_reason.setdefault(why, []).append(name)
     rows += [(", ".join(names), why) for why, names in list(by_reason.items())[:_MAX_DROPPED_ROWS]]
-    if not result.recommended and result.complete:
+    if not (result.recommended or result.memory_limit_bytes) and result.complete:
         if not result.dropped:
             rows.append(("Why", "no optimization that applies here is likely to save 1% of a step"))
         if result.flop_share is not None:
@@ -90,6 +131,9 @@ def optimize_lines(result: OptimizeResult) -> Lines:
     for title, commands in ladder_table.next_steps(result):
         yield text(f"\n{title}", "bold")
         yield from (unwrapped(text(f"  {command}", "cyan")) for command in commands)
+    for title, command in _offers(result):
+        yield text(f"\n{title}")
+        yield unwrapped(text(f"  {command}", "cyan"))
     if result.decisions:
         yield text("\nFor you to decide:", "bold")
         yield from (text(f"  {n}. {decision}") for n, decision in enumerate(result.decisions, 1))
@@ -111,6 +155,7 @@ def search_lines(result: SearchResult) -> Lines:
 def optimize_page(result: OptimizeResult) -> tuple[str, list[Section]]:
     steps = ladder_table.next_steps(result)
     blocks = [block for title, lines in steps for block in (Prose(title), Code("\n".join(lines)))]
+    blocks += [block for title, line in _offers(result) for block in (Prose(title), Code(line))]
     batches = ladder_table.batch_table(result) if isinstance(result, SearchResult) else None
     advice = Prose(ladder_table.ONLY_ADVICE)
     return answer(result), [

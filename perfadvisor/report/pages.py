@@ -3,6 +3,7 @@
 from perfadvisor.report import advice_table, charts, tables, train_tables
 from perfadvisor.report.blocks import Block, Code, Page, Prose, Section, section
 from perfadvisor.report.ladder_page import ladder_page
+from perfadvisor.report.memory_table import memory_chart, memory_lines
 from perfadvisor.report.optimize_page import leads_with_the_answer, optimize_page
 from perfadvisor.report.terminal import header_rows, labelled, number, ratio
 from perfadvisor.report.verify_table import verify_page
@@ -16,7 +17,7 @@ from perfadvisor.results.verify import VerifyResult
 
 
 def _advice(result: AdviseResult) -> tuple[str, list[Section]]:
-    judged_rank = result.ranks[result.judged]
+    one_step = result.ranks[result.judged].one_step if result.ranks else []
     answer = advice_table.NOTHING_FOUND if result.diagnosed else "This trace cannot be diagnosed."
     if result.findings:
         first = result.findings[0]
@@ -36,17 +37,20 @@ def _advice(result: AdviseResult) -> tuple[str, list[Section]]:
         "its forward pass."
     )
     flame: list[Block] = [charts.flame(result.flame), flame_note] if result.flame else []
-    timeline = (
-        [charts.timeline(judged_rank.one_step), timeline_note] if judged_rank.one_step else []
-    )
+    timeline = [charts.timeline(one_step), timeline_note] if one_step else []
     by_rank = [(f"rank {rank.rank}", rank.phases_ms) for rank in result.ranks]
     return answer, [
         *sections,
         *section("Figures", labelled(advice_table.figure_rows(result))),
         *section("Time by line", *advice_table.line_tables(result, max_rows=12)),
+        *section("Memory", memory_chart(result.memory), memory_lines(result.memory, 12)),
         *section("Flame graph", *flame),
         *section("One step", *timeline),
-        *section("Time per phase", charts.phases(by_rank), *advice_table.figure_tables(result)),
+        *section(
+            "Time per phase",
+            charts.phases(by_rank) if by_rank else None,
+            *advice_table.figure_tables(result),
+        ),
     ]
 
 

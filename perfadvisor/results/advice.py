@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from perfadvisor.findings import Where
 from perfadvisor.results.base import Result
+from perfadvisor.results.memory import Memory
 from perfadvisor.results.time_split import TimeSplit
 
 
@@ -118,6 +119,8 @@ class Recommendation(BaseModel):
     likely_speedup: float | None = None
     #: The most that a step could speed up. Null if the finding is about time outside the step.
     max_step_speedup: float | None = None
+    #: The memory that a fix would save, if the finding is about memory.
+    memory_bytes: int | None = None
 
 
 class Share(BaseModel):
@@ -142,16 +145,6 @@ class Flame(BaseModel):
     ms: float
 
 
-class Memory(BaseModel):
-    """One rank's memory on the training device, in bytes."""
-
-    weights: int
-    gradients: int
-    optimizer: int
-    #: The most memory that a forward pass adds.
-    activations: int | None
-
-
 class AdviseResult(Result):
     kind: Literal["advise"] = "advise"
     #: False if the trace is too short, shows only start-up, or lacks the accelerator's kernels.
@@ -166,6 +159,7 @@ class AdviseResult(Result):
     findings: list[Recommendation]
     #: The index in `ranks` of the rank that the findings and the step's figures describe.
     judged: Annotated[int, Field(ge=0)]
+    #: This is empty if the script ran out of memory, since no step was then traced.
     ranks: list[RankFigures]
     #: Findings worth under 2%. `gpu_findings` has those that would matter only on a GPU.
     minor_findings: list[Recommendation] = []
@@ -184,6 +178,6 @@ class AdviseResult(Result):
 
     @model_validator(mode="after")
     def _has_the_judged_rank(self) -> Self:
-        if self.judged >= len(self.ranks):
+        if self.judged >= len(self.ranks) and (self.ranks or not self.memory):
             raise ValueError("judged is not a valid index into ranks")
         return self

@@ -20,6 +20,20 @@ class Change(BaseModel):
     share: float | None = None
 
 
+class Offer(BaseModel):
+    """A measured change that makes another training, and so is not recommended."""
+
+    name: str
+    summary: str
+    #: What it changes about the training.
+    changes: str
+    #: Tokens or samples a second against the original, together with what is recommended.
+    speedup: Interval | None = None
+    peak_memory_bytes: int | None = None
+    #: The command to run in place of `optimized_command`, after applying any patch.
+    command: list[str]
+
+
 class OptimizeResult(HandedOver):
     kind: Literal["optimize"] = "optimize"
     #: False if the command was interrupted or ran out of time.
@@ -47,3 +61,8 @@ class OptimizeResult(HandedOver):
     flop_share: float | None = None
     #: The decisions that only the user can make.
     decisions: list[str] = []
+    offers: list[Offer] = []
+    #: The limit that the original did not fit in: `--max-memory`, or 90% of the device.
+    memory_limit_bytes: int | None = None
+    #: If nothing fits that limit, the lowest limit that would do, if any setup ran at all.
+    least_memory_bytes: int | None = None

@@ -18,7 +18,9 @@ _TRACKERS_OFF = {
     "MLFLOW_ALLOW_FILE_STORE": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
-_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+#: A cloud image may force a network plugin on NCCL, which cannot start without its interfaces.
+#: Between the GPUs of one machine, NCCL uses neither that plugin nor the sockets for its data.
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
 
 
 @dataclass

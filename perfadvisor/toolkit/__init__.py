@@ -10,9 +10,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from perfadvisor.toolkit.autograd import upstream_leaves, upstream_nodes
-from perfadvisor.toolkit.queries import has_shards, is_compiled, why_no_bf16
+from perfadvisor.toolkit.queries import free_bytes, has_shards, is_compiled, why_no_bf16
 from perfadvisor.worker import torch_compat as _torch_compat
+from perfadvisor.worker.devices import device_of
+from perfadvisor.worker.devices.copies import on_copy
 from perfadvisor.worker.process import is_user_file
+from perfadvisor.worker.repeatable import host_random_state, keeping_random_state
 from perfadvisor.worker.torch_compat import (
     BatchNorm,
     all_sharded_modules,
@@ -34,7 +37,6 @@ from perfadvisor.worker.torch_compat import (
     foreach_mul,
     foreach_mul_,
     forward_hooks,
-    free_bytes,
     fsdp_param_groups,
     function_name,
     has_explicit_prefetch,
@@ -47,6 +49,7 @@ from perfadvisor.worker.torch_compat import (
     postprocess_batches,
     reduce_unsynced_gradients,
     replays_cuda_graphs,
+    reuse_iterator,
     run_step_hooks,
     set_compiled_call,
     set_next_batch,
@@ -54,6 +57,7 @@ from perfadvisor.worker.torch_compat import (
     sharding_of,
     shut_down_loader_workers,
     stored_values,
+    substitute_datasets,
     uncompiled_call,
     unscale_and_check,
     unscales,
@@ -74,6 +78,7 @@ __all__ = [
     "compiled_call",
     "count_hooks",
     "count_writes",
+    "device_of",
     "direct_call",
     "disable_compiled_backward",
     "drop_unsynced_gradients",
@@ -87,16 +92,20 @@ __all__ = [
     "has_explicit_prefetch",
     "has_gradient_hooks",
     "has_shards",
+    "host_random_state",
     "is_compiled",
     "is_compiler_error",
     "is_sharded",
     "is_user_file",
     "is_view",
+    "keeping_random_state",
     "next_batch_reader",
+    "on_copy",
     "own_buffers",
     "postprocess_batches",
     "reduce_unsynced_gradients",
     "replays_cuda_graphs",
+    "reuse_iterator",
     "run_step_hooks",
     "set_compiled_call",
     "set_next_batch",
@@ -104,6 +113,7 @@ __all__ = [
     "sharding_of",
     "shut_down_loader_workers",
     "stored_values",
+    "substitute_datasets",
     "tree_flatten",
     "tree_leaves",
     "tree_map_only",

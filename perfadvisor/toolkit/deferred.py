@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,6 +43,10 @@ class Expression:
 
         That is the next plan, a function that computes the result, or None for an unknown call.
         """
+        return None
+
+    def summary(self) -> Any:
+        """Return what a `Trail` should remember of this plan. It must hold no tensor."""
         return None
 
     def is_first_of(self, args: Any) -> bool:
@@ -188,8 +193,8 @@ class Trail:
     #: The lines, as "file:line", at which the plan began and ended.
     began: str
     ended: str = ""
-    #: The plan that led to the last ending.
-    last: Expression | None = None
+    #: The `summary` of the plan that led to the last ending.
+    last: Any = None
     endings: int = 0
     has_other_uses: bool = False
     #: Whether one of its tensors is returned to the script.
@@ -209,9 +214,10 @@ class Shadows(TorchFunctionMode):
         self.trails: list[Trail] = []
         self.called: set[str] = set()
         self._begin, self._modules = begin, list[tuple[nn.Module, bool]]()
-        # The entries keep their tensors alive, so that no id is reused.
-        self._plans: dict[int, tuple[Expression, Trail, Tensor]] = {}
-        self._results: dict[int, tuple[Trail, Any]] = {}
+        # An entry is removed with its tensor, so that the pass needs no more memory than usual.
+        self._plans: dict[int, tuple[Expression, Trail]] = {}
+        self._results: dict[int, Trail] = {}
+        self._finalizers: list[Any] = []
 
     @contextlib.contextmanager
     def following(self) -> Any:
@@ -220,8 +226,15 @@ class Shadows(TorchFunctionMode):
             entered.enter_context(modules.register_module_forward_pre_hook(self._enter))
             entered.enter_context(modules.register_module_forward_hook(self._leave))
             yield entered.enter_context(self)
+        for finalizer in self._finalizers:
+            finalizer.detach()
         self._plans.clear()
         self._results.clear()
+
+    def _note(self, table: dict[int, Any], tensor: Any, entry: Any) -> None:
+        if isinstance(tensor, Tensor):
+            table[id(tensor)] = entry
+            self._finalizers.append(weakref.finalize(tensor, table.pop, id(tensor), None))
 
     def _enter(self, module: nn.Module, args: Any) -> None:
         self._modules.append((module, given_one_tensor(args, {})))
@@ -250,27 +263,27 @@ class Shadows(TorchFunctionMode):
         self.called.add(name)
         given = [id(value) for value in torch_compat.tree_leaves((args, kwargs))]
         for key in filter(self._results.__contains__, given):
-            self._results[key][0].then.add(name)
+            self._results[key].then.add(name)
         first = next((value for value in args if id(value) in self._plans), None)
         for key in (key for key in given if key in self._plans and key != id(first)):
             self._plans[key][1].has_other_uses = True
         if first is not None:
-            plan, trail, _ = self._plans[id(first)]
+            plan, trail = self._plans[id(first)]
             outcome = plan.after(
                 name, [plan if value is first else value for value in args], kwargs
             )
             trail.has_other_uses |= outcome is None
             if isinstance(outcome, Expression):
-                self._plans[id(result)] = outcome, trail, result
+                self._note(self._plans, result, (outcome, trail))
             elif outcome is not None:
-                trail.endings, trail.last = trail.endings + 1, plan
+                trail.endings, trail.last = trail.endings + 1, plan.summary()
                 trail.ended = torch_compat.current_user_line()
-                self._results[id(result)] = trail, result
+                self._note(self._results, result, trail)
             if outcome is not None:
                 return
         if self._modules and (begun := self._begin(name, args, kwargs, result)):
             self.trails.append(Trail(*self._modules[-1], torch_compat.current_user_line()))
-            self._plans[id(begun[1])] = begun[0], self.trails[-1], begun[1]
+            self._note(self._plans, begun[1], (begun[0], self.trails[-1]))
 
 
 class _Forward(functools.partial):  # type: ignore[type-arg]

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
 from perfadvisor.hooks import Training
 from perfadvisor.worker import torch_compat
+from perfadvisor.worker.devices import device_of
+from perfadvisor.worker.process import local_ranks
 
 
-@functools.cache
-def _has_bf16(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.is_bf16_supported(False)
+def free_bytes(device: torch.device, ranks: int) -> int:
+    """Return the memory that one of this many ranks can still use on `device`, in bytes.
+
+    On a GPU, this includes what torch's allocator has reserved but does not use.
+    """
+    return device_of(device).free_bytes(local_ranks(ranks))
 
 
 def why_no_bf16(training: Training) -> str | None:
     """Return why the training's device cannot use bf16, or None if it can."""
-    return None if _has_bf16(training.device) else "this GPU has no bf16; use amp=fp16"
+    has_bf16 = device_of(training.device).has_bf16()
+    return None if has_bf16 else "this GPU has no bf16; use amp=fp16"
 
 
 def has_shards(training: Training) -> bool:

@@ -29,12 +29,15 @@ from perfadvisor.worker.checking.batch_norm import accurate_batch_norm
 from perfadvisor.worker.checking.casts import watch_casts
 from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.checking.rounding import Rounding
+from perfadvisor.worker.devices import device_of
+from perfadvisor.worker.memory.follower import MemoryFollower
+from perfadvisor.worker.memory.messages import FollowMemory
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.plugin import load
 from perfadvisor.worker.profiling import answers
 from perfadvisor.worker.profiling.padding import Tokens
 from perfadvisor.worker.ranges import operator_ranges
-from perfadvisor.worker.status import reset_peak, status
+from perfadvisor.worker.status import status
 from perfadvisor.worker.switching import Switchboard, can_switch
 from perfadvisor.worker.torch_compat import emptying_loader_queues, has_compiled
 from perfadvisor.worker.tracing import Tracer
@@ -48,6 +51,7 @@ class Agent:
         complete: Callable[[Status], Status],
         check: Check | None,
         gather: Callable[[Any], list[Any]] | None = None,
+        memory: MemoryFollower | None = None,
     ) -> None:
         """`complete` adds to a status the facts that only the training loop's owner knows."""
         self.samples, self.tokens = 0, Tokens()
@@ -57,6 +61,7 @@ class Agent:
         self._complete = complete
         self._check = check
         self._gather = gather
+        self._memory = memory
         self._has_stepped = self._training.host == "script"
         self._switchboard = Switchboard(phases.stack)
         self._requests = self._serve()
@@ -95,7 +100,7 @@ class Agent:
         if isinstance(request, protocol.Switch):
             self._switchboard.set(request.plugins)
             if request.reset_peak:
-                reset_peak(self._training.device)
+                device_of(self._training.device).reset_peak()
             return True
         if isinstance(request, protocol.GetStatus):
             current = self._complete(status(self._phases.stack, self._has_stepped))
@@ -105,6 +110,8 @@ class Agent:
             return (yield from self._run_block(request))
         if isinstance(request, CheckSteps):
             return (yield from self._check_steps(request))
+        if isinstance(request, FollowMemory):
+            return (yield from self._follow_memory(request))
         if isinstance(request, protocol.WatchCasts):
             return (yield from watch_casts(self._training))
         if isinstance(request, protocol.CountFlops):
@@ -139,6 +146,14 @@ class Agent:
                 yield
             self._has_stepped = True
             return replace(clock.stop(), samples=self.samples, tokens=self.tokens.stop())
+
+    def _follow_memory(self, request: FollowMemory) -> Generator[None, None, bool]:
+        if self._memory is None:  # the built-in workload has not taken a step yet
+            self._memory = MemoryFollower(self._training, process.own_folder(), True)
+            self._memory.attach(self._phases)
+            yield
+        yield from self._memory.follow(request.seconds)
+        return True
 
     def _ask_plugin(self, spec: protocol.PluginSpec) -> Generator[None, None, Answer]:
         training = self._training

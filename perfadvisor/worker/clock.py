@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import resource
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
-
 from perfadvisor.hooks import Training
 from perfadvisor.protocol import BlockTiming, Lap
+from perfadvisor.worker.devices import device_of
 
 OTHER = "other"
 _PAUSED = ""
@@ -34,28 +34,24 @@ class Clock:
         self._laps: list[tuple[int, int]] = []
         self._started = 0.0
         self._faults = 0
+        self._device = device_of(training.device)
+        #: This is called after the phase changes, and after a pause begins, goes on or ends.
+        self.on_change: Callable[[], None] | None = None
 
     def synchronize(self) -> None:
-        if self._training.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-            torch.cuda.synchronize(self._training.device)
+        device_of(self._training.device).synchronize()
 
     def _mark(self, phase: str) -> None:
-        if self._marks is None:
-            return
-        if self._training.device.type == "cuda":
-            if torch.cuda.is_current_stream_capturing():  # a CUDA graph would swallow the event
-                return
-            event = torch.cuda.Event(enable_timing=True)
-            event.record(torch.cuda.current_stream(self._training.device))
+        if self._marks is not None and (event := self._device.record_event()) is not None:
             self._marks.append((phase, event))
-        else:
-            self._marks.append((phase, time.perf_counter()))
 
     def switch(self, phase: str) -> str:
         """Charge the time from now on to `phase`, and return the phase before."""
         previous, self.phase = self.phase, phase
         if self._paused_since is None:
             self._mark(phase)
+        if self.on_change:
+            self.on_change()
         return previous
 
     @property
@@ -72,6 +68,8 @@ class Clock:
             self.synchronize()
             self._mark(_PAUSED)
             self._paused_since = (kind, time.perf_counter())
+        if self.on_change:
+            self.on_change()
 
     def resume(self) -> None:
         if self._pauses is not None and self._paused_since is not None:
@@ -80,6 +78,17 @@ class Clock:
             self._pauses.append((kind, time.perf_counter() - since))
             self._paused_since = None
             self._mark(self.phase)
+            if self.on_change:
+                self.on_change()
+
+    @contextlib.contextmanager
+    def excluding_checks(self) -> Iterator[None]:
+        """Leave perfadvisor's own work on a batch out of the step's time."""
+        self.pause("checking")
+        try:
+            yield
+        finally:
+            self.resume()
 
     def bookmark(self, kind: str) -> Callable[[], None]:
         """Return a function that turns all time since the current pause began into a `kind` pause.
@@ -97,6 +106,7 @@ class Clock:
         return go_back
 
     def start(self, by_phase: bool) -> None:
+        self._device = device_of(self._training.device)
         self._marks = [] if by_phase else None
         self._pauses, self._laps = [], []
         self._faults = _page_faults()
@@ -116,19 +126,18 @@ class Clock:
         seconds = time.perf_counter() - self._started
         marks, pauses = self._marks or [], self._pauses or []
         timing = BlockTiming(
-            seconds, _sums(_durations(marks)), pauses, _page_faults() - self._faults
+            seconds, _sums(self._durations(marks)), pauses, _page_faults() - self._faults
         )
         for (first, first_pause), (last, end_pause) in zip([(0, 0), *self._laps], self._laps):
-            phases = _sums(_durations(marks[first : last + 1]))
+            phases = _sums(self._durations(marks[first : last + 1]))
             timing.laps.append(Lap(phases, _sums(pauses[first_pause:end_pause])))
         self._marks = self._pauses = None
         return timing
 
-
-def _durations(marks: list[tuple[str, Any]]) -> Iterator[tuple[str, float]]:
-    for (phase, begin), (_, end) in zip(marks, marks[1:]):
-        if phase != _PAUSED:
-            yield phase, end - begin if isinstance(begin, float) else begin.elapsed_time(end) / 1000
+    def _durations(self, marks: list[tuple[str, Any]]) -> Iterator[tuple[str, float]]:
+        for (phase, begin), (_, end) in zip(marks, marks[1:]):
+            if phase != _PAUSED:
+                yield phase, self._device.seconds_between(begin, end)
 
 
 def _sums(parts: Iterable[tuple[str, float]]) -> dict[str, float]:

@@ -21,10 +21,13 @@ from perfadvisor.worker.process import is_user_file
 
 #: The versions that perfadvisor itself needs, and that a plugin may therefore assume.
 OUR_PYTHON, OUR_TORCH = (3, 11), (2, 11)
-# The last two match a GPU in exclusive-process mode, and a port that is taken.
-_OUT_OF_RESOURCES = (
-    "out of memory|memoryerror|allocate memory|alloc_failed|busy or unavailable|already in use"
+#: cuDNN and cuBLAS report that they got no workspace in the last two ways.
+_OUT_OF_MEMORY = re.compile(
+    "(?i)out of memory|memoryerror|allocate memory|alloc_failed|bad_alloc|unable to allocate"
+    "|unable to find an engine|CUBLAS_STATUS_NOT_INITIALIZED"
 )
+#: These match a GPU in exclusive-process mode, and a port that is taken.
+_BUSY = re.compile("(?i)busy or unavailable|already in use")
 _NOT_IN_TORCH = r"^(AttributeError: module|ImportError: .* from|ModuleNotFoundError: .*) 'torch"
 _SIGNALS: dict[int, str] = {
     signal.SIGKILL: "SIGKILL, which is how the system ends a process when memory runs out",
@@ -78,7 +81,10 @@ def fault_of(error: BaseException) -> Fault:
         return Fault("lost_peer", f"lost contact with another rank ({summary[:200]})")
     if re.match(_NOT_IN_TORCH, text) and _is_in_a_hook(error) and (reason := why_too_new(error)):
         return Fault("needs_newer", reason)
-    return Fault("out_of_memory" if re.search(_OUT_OF_RESOURCES, text.lower()) else "error", text)
+    # NCCL gives the cause only on a later line of its message.
+    if _OUT_OF_MEMORY.search(f"{text} {error if 'NCCL' in str(error) else ''}"):
+        return Fault("out_of_memory", text)
+    return Fault("busy" if _BUSY.search(text) else "error", text)
 
 
 def exit_fault(subject: str, code: int) -> Fault:

@@ -8,6 +8,7 @@ from typing import Any
 
 from perfadvisor.worker.clock import Clock
 from perfadvisor.worker.plugin import Stack
+from perfadvisor.worker.profiling.messages import Frame
 from perfadvisor.worker.ranges import Ranges
 
 Entered = list[AbstractContextManager[Any]]
@@ -70,6 +71,8 @@ class Phases:
         self.ends_epoch = False
         #: The number of devices of an `nn.DataParallel`, if the probe has seen one.
         self.data_parallel: int | None = None
+        #: The line at which the probe has seen validation call a model with gradients on.
+        self.validates_with_gradients: Frame | None = None
 
     @contextmanager
     def as_one(self) -> Iterator[None]:

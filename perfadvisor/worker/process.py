@@ -9,6 +9,7 @@ import functools
 import multiprocessing
 import os
 import re
+import resource
 import shutil
 import signal
 import socket
@@ -133,15 +134,38 @@ def peak_resident_bytes() -> int:
     return peak + max(0, library_bytes() - touched)
 
 
-def indirect_memory_bytes() -> int:
-    """Return the memory of this process's loader workers, plus the files it wrote to memory."""
+def resident_bytes() -> int:
+    return _proc_bytes("self/status", b"VmRSS")
+
+
+def bytes_below_ulimit() -> int:
+    """Return how much more this process may allocate under `ulimit -d` and `ulimit -v`."""
+    limits = {b"VmData": resource.RLIMIT_DATA, b"VmSize": resource.RLIMIT_AS}
+    soft = {field: resource.getrlimit(kind)[0] for field, kind in limits.items()}
+    room = (size - _proc_bytes("self/status", field) for field, size in soft.items() if size >= 0)
+    return min(room, default=2**62)
+
+
+def loader_worker_bytes() -> int:
+    """Return the memory that this process's children have beyond what they share with it."""
     held = 0
     for child in multiprocessing.active_children():
         with contextlib.suppress(OSError):  # the child may have just exited
             held += _proc_bytes(f"{child.pid}/smaps_rollup", b"Private_Dirty")
+    return held
+
+
+def indirect_memory_bytes() -> int:
+    """Return the memory of this process's loader workers, plus the files it wrote to memory."""
+    held = loader_worker_bytes()
     with contextlib.suppress(KeyError, OSError):  # the variable is unset if writes go to disk
         held += shutil.disk_usage(os.environ[IN_MEMORY_VARIABLE]).used
     return held
+
+
+def local_ranks(ranks: int) -> int:
+    """Return how many of the run's ranks are on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
 
 
 def usable_cores() -> int:

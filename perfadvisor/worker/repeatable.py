@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import random
@@ -47,11 +48,20 @@ def seed_step(seed: int, rank: int, step: int, device: torch.device) -> None:
         torch.cuda.default_generators[device.index or 0].manual_seed(mixed)
 
 
+def host_random_state() -> object:
+    """Return a value that changes when Python, numpy or torch uses random numbers on the CPU."""
+    numpy = sys.modules.get("numpy")
+    _, key, *position = numpy.random.get_state() if numpy else (None, None)
+    state = torch.get_rng_state()
+    in_torch = ctypes.string_at(state.data_ptr(), state.numel())
+    return random.getstate(), in_torch, key is not None and key.tobytes(), position
+
+
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def keeping_random_state() -> Iterator[None]:
+    """Restore the CPU's random number generators afterwards: Python's, numpy's and torch's."""
     numpy = sys.modules.get("numpy")
     states = random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()
-    _seed_host(seed)
     try:
         yield
     finally:
@@ -59,6 +69,13 @@ def _seeded(seed: int) -> Iterator[None]:
         torch.set_rng_state(states[1])
         if numpy:
             numpy.random.set_state(states[2])
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    with keeping_random_state():
+        _seed_host(seed)
+        yield
 
 
 @contextlib.contextmanager

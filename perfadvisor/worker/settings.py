@@ -10,6 +10,7 @@ import torch
 from perfadvisor.hooks import Training
 from perfadvisor.protocol import BATCHES_SETTING, WEIGHTS_SETTING
 from perfadvisor.worker import tensors
+from perfadvisor.worker.devices import device_of
 from perfadvisor.worker.torch_compat import Dropout, fsdp_param_groups
 
 _HYPERPARAMETERS = ("lr", "momentum", "dampening", "nesterov", "weight_decay", "betas", "eps")
@@ -53,7 +54,7 @@ def precision(training: Training) -> str:
         return "bf16"
     if torch.float16 in dtypes:
         return "fp16"
-    if training.device.type == "cuda":
+    if device_of(training.device).capability() >= (8, 0):  # older GPUs have no TF32
         convolves = any(weight.dim() > 2 for _, weight in tensors.weights(training))
         if _may_use_tf32(convolves):
             return "tf32"

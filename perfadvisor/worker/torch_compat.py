@@ -10,6 +10,7 @@ import gc
 import importlib
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CodeType
 from typing import Any, Optional
@@ -17,17 +18,19 @@ from typing import Any, Optional
 import torch
 from torch import Tensor, nn
 from torch.utils import _python_dispatch, _pytree, checkpoint
-from torch.utils.data import dataloader
+from torch.utils.data import IterableDataset, dataloader
 from torch.utils.data._utils import fetch
 
 from perfadvisor.patching import holders_of
-from perfadvisor.worker.process import free_host_bytes, is_user_file
+from perfadvisor.worker.process import is_user_file
 
 #: The base class of all of torch's batch norm layers.
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
 LoaderIterator = dataloader._BaseDataLoaderIter
 MAKE_ITERATOR = "_get_iterator"
+#: The method of a module with which `nn.DataParallel` copies it for each GPU.
+REPLICATE = "_replicate_for_data_parallel"
 IndexFetcher, StreamFetcher = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
@@ -36,6 +39,8 @@ DispatchMode = _python_dispatch.TorchDispatchMode
 PROFILER_STARTS = [(torch.autograd.profiler.profile, n) for n in ("_prepare_trace", "_start_trace")]
 MODULE_CALL = nn.Module._call_impl.__code__
 CAST = torch.ops.aten._to_copy.default
+#: The view through which a tensor made from a list or an array first reaches the dispatcher.
+WRAP_ARRAY = torch.ops.aten.lift_fresh.default
 
 
 def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -97,16 +102,17 @@ def gpu_uuid(device: torch.device) -> str:
     return f"GPU-{getattr(torch.cuda.get_device_properties(device), 'uuid', device.index)}"
 
 
-def free_bytes(device: torch.device, ranks: int) -> int:
-    """Return the memory that one rank can still use on `device`, in bytes.
+def take_memory_snapshot() -> Any:
+    """Return the CUDA allocator's state and its history since the last call, and record anew."""
+    memory: Any = torch.cuda.memory
+    snapshot = memory._snapshot()
+    memory._record_memory_history(None)  # this clears the history in every release
+    memory._record_memory_history("all", context="alloc", stacks="python", max_entries=10**6)
+    return snapshot
 
-    On a GPU, this includes what torch's allocator has reserved but does not use. On a CPU, the free
-    memory is divided among the ranks.
-    """
-    if device.type != "cuda":
-        return free_host_bytes() // ranks
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(torch.cuda.mem_get_info(device)[0] + unused)
+
+def innermost_dispatch_mode() -> Any:
+    return _python_dispatch._get_current_dispatch_mode()
 
 
 def current_user_line() -> str:
@@ -220,6 +226,72 @@ def postprocess_batches(finish: Callable[[Any], Any]) -> None:
         iterator_class._next_data = lambda iterator, read=iterator_class._next_data: finish(
             read(iterator)
         )
+
+
+def change_indices(change: Callable[[Any, int, Any], Any]) -> None:
+    """Pass each batch's indices through `change(dataset, number, indices)`, from now on.
+
+    `number` counts the batches of an epoch from 0. Loaders that do not batch indices are skipped.
+    """
+    iterator_class: Any = LoaderIterator
+    next_index = iterator_class._next_index
+
+    def changed(iterator: Any) -> Any:
+        indices = next_index(iterator)
+        if not iterator._auto_collation or isinstance(iterator._dataset, IterableDataset):
+            return indices
+        number = getattr(iterator, "_send_idx", iterator._num_yielded)
+        return change(iterator._dataset, number, indices)
+
+    iterator_class._next_index = changed
+
+
+@functools.cache
+def substitute_datasets(
+    before_epoch: Callable[[Any], None], substitute: Callable[[Any], Any]
+) -> None:
+    """Make every loader read from `substitute(dataset)`, which the script never sees.
+
+    `before_epoch(loader)` is called in the main process, before the loader's workers are forked.
+    This lasts for the rest of the process.
+    """
+    iterator_class: Any = LoaderIterator
+    fetcher_class: Any = IndexFetcher
+    start, restart, make_fetcher = (
+        iterator_class.__init__,
+        iterator_class._reset,
+        IndexFetcher.__init__,
+    )
+
+    def start_epoch(iterator: Any, loader: Any) -> None:
+        before_epoch(loader)
+        start(iterator, loader)
+
+    def restart_epoch(iterator: Any, loader: Any, first_iter: bool = False) -> None:
+        if not first_iter:
+            before_epoch(loader)
+        restart(iterator, loader, first_iter)
+
+    iterator_class.__init__, iterator_class._reset = start_epoch, restart_epoch
+    fetcher_class.__init__ = lambda fetcher, dataset, *rest: make_fetcher(
+        fetcher, substitute(dataset), *rest
+    )
+
+
+def reuse_iterator(loader: Any, may_reuse: Callable[[], bool]) -> None:
+    """Make `iter(loader)` return its unfinished iterator again whenever `may_reuse()` is true."""
+    kept: list[Any] = []
+    reference = weakref.ref(loader)
+
+    def get_iterator() -> Any:
+        owner: Any = reference()
+        if not may_reuse():
+            return type(owner)._get_iterator(owner)
+        if not kept or kept[0]._num_yielded >= len(kept[0]):
+            kept[:] = [type(owner)._get_iterator(owner)]
+        return kept[0]
+
+    loader._get_iterator = get_iterator
 
 
 def next_batch_reader(iterator: Any) -> Callable[[], Any] | None:

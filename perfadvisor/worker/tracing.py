@@ -69,7 +69,8 @@ class Tracer:
         self._reads: collections.Counter[tuple[str, int, str]] = collections.Counter()
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         activities = [torch.profiler.ProfilerActivity.CPU]
-        if self._training.device.type == "cuda":
+        # CUPTI serves one profiler in a process, and Nsight Systems has it already.
+        if self._training.device.type == "cuda" and not process.profiler_attached():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
         self._profiler = torch.profiler.profile(activities=activities, profile_memory=for_lines)
         self._profiler.prepare_trace()  # this is slow, so let some steps run before `record`

@@ -160,10 +160,12 @@ class Trainer:
         batch = next(self._batches)
         self.phases.clock.resume()
         if self.check:
-            self.check.saw_loaded(batch)
+            with self.phases.clock.excluding_checks():
+                self.check.saw_loaded(batch)
         batch = self.stack.chain("batch", "batch", batch)
         if self.check:
-            self.check.saw_used(batch)
+            with self.phases.clock.excluding_checks():
+                self.check.saw_used(batch)
         images, labels = batch
         self.batch_size = labels.shape[0]
         return self.stack.chain("input", "tensor", images.to(self.device)), labels.to(self.device)

@@ -39,6 +39,8 @@ def undo(modules: list[torch.nn.Module]) -> Callable[[], None]:
 
 
 def why_no_compiler(training: Training) -> str | None:
+    if training.is_data_parallel:
+        return "nn.DataParallel copies the model in every step; use DistributedDataParallel"
     if training.device.type == "cuda":
         return (
             None if importlib.util.find_spec("triton") else "needs Triton, which is not installed"

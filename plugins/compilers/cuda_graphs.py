@@ -18,7 +18,7 @@ import torch
 from perfadvisor import Optimization, Training, hookimpl, toolkit
 from perfadvisor.toolkit import has_shards
 
-from .graph_capture import GraphedModel, GraphedOptimizer, capture
+from .graph_capture import POOL_MARGIN, GraphedModel, GraphedOptimizer, capture
 
 #: DDP times its first 10 steps with CUDA events, which cannot be captured.
 EAGER_STEPS = 11
@@ -146,10 +146,15 @@ def perfadvisor_step(
         return None
     recording.steps += 1
     is_full = len(labels) == training.loaders[0].batch_size
-    if recording.steps <= EAGER_STEPS or not is_full:
+    if recording.steps <= EAGER_STEPS or not is_full or "cuda_graphs" in training.stepped_aside:
         recording.was_interrupted = True
         return compute(inputs, labels)
     if recording.batch is None or recording.results is None:
+        # Short batches and validation run eagerly, and cannot use the graph's private pool.
+        device = toolkit.device_of(training.device)
+        if 2 * POOL_MARGIN * (device.peak_bytes() - device.used_bytes()) > device.free_bytes():
+            training.step_aside("cuda_graphs", "a graph and an eager step do not fit together")
+            return compute(inputs, labels)
         batch = recording.batch = inputs.clone(), labels.clone()
         recording.results, graph = capture(lambda: compute(*batch), torch.cuda.current_stream())
         recording.replay = graph.replay

@@ -8,10 +8,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import inspect
-import random
-import sys
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +26,8 @@ from .compile_fallback import buffers_kept
 EAGER_CALLS, WARM_UP_PASSES = 4, 2
 #: The counts are cleared above this many shapes, so that shapes that never repeat do not pile up.
 _MAX_SHAPES = 100
+#: A pass needs this many times the memory of its activations and gradients.
+POOL_MARGIN = 1.3
 _TRACKED_TYPES = (bool, int, float, str, Tensor)
 _FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 Result = TypeVar("Result")
@@ -44,15 +45,31 @@ def capture(work: Callable[[], Result], stream: Any, pool: Any = None) -> tuple[
         torch.cuda.set_stream(previous_stream)
 
 
-def _host_rng_state() -> object:
-    """Return the state of the CPU's random number generators."""
-    numpy = sys.modules.get("numpy")
-    numpy_state = numpy and numpy.random.get_state()
-    return (
-        random.getstate(),
-        torch.get_rng_state().tolist(),
-        numpy_state and (*numpy_state[1], numpy_state[2]),
-    )
+@contextlib.contextmanager
+def refusing_to_wait() -> Iterator[None]:
+    """Make any call that waits for the GPU, such as `.item()`, raise a RuntimeError."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch says that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(mode)
+
+
+def require_room(device: Any, activation_bytes: int, weights: list[Any]) -> None:
+    """Raise unless a graph's private pool and an eager step fit together.
+
+    Short batches and validation run eagerly, and cannot use the pool. Call this while one pass's
+    activations are alive.
+    """
+    gradient_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
+    needed = POOL_MARGIN * (activation_bytes + gradient_bytes) * 2 - activation_bytes
+    if needed > (free := device.free_bytes()):
+        raise RuntimeError(
+            f"a graph and an eager step need {needed / 2**20:,.0f} MiB, and {free >> 20:,} are free"
+        )
 
 
 def _python_state(layers: list[nn.Module]) -> tuple[Any, ...]:
@@ -115,21 +132,28 @@ class _Recording:
             raise RuntimeError("its layers have hooks, which a replay would not call")
         layers = list(model.modules())
         stream = torch.cuda.Stream()
-        rng_state = _host_rng_state()
+        rng_state = toolkit.host_random_state()
         state = _python_state(layers)
         torch.cuda.synchronize()
+        device = toolkit.device_of(self.weights[0].device)
         with buffers_kept(model), torch.cuda.stream(stream):
-            for _ in range(WARM_UP_PASSES):
-                outputs, _ = forward()
+            for number in range(WARM_UP_PASSES):
+                before = device.used_bytes()
+                # A failed capture can leave the random generator unusable, so a wait for the GPU
+                # must show here. The first pass may wait while it initialises libraries.
+                with refusing_to_wait() if number else contextlib.nullcontext():
+                    outputs, _ = forward()
+                require_room(device, device.used_bytes() - before, self.weights)
                 reached = upstream_leaves(filter(_is_differentiable, outputs))
                 if not set(map(id, reached)) <= set(map(id, sources)):
                     raise RuntimeError("its output depends on a weight that is not the model's")
                 backward(outputs, zeros_for(outputs))
             del outputs, reached
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # the warm-up's blocks belong to its stream, and serve no other
         if state != _python_state(layers):
             raise RuntimeError("its forward pass changes an attribute, which a replay would not")
-        if device_type == "cuda" and rng_state != _host_rng_state():
+        if device_type == "cuda" and rng_state != toolkit.host_random_state():
             raise RuntimeError("it draws random numbers on the CPU, which a replay would repeat")
         (self.outputs, self.layout), self.forward = capture(forward, stream)
         self.grad_outputs = zeros_for(self.outputs)

@@ -29,10 +29,10 @@ def perfadvisor_describe() -> Optimization:
         changes="batches",
         hurts="A batch is no longer a random sample, and a loss that is averaged over tokens "
         "gives short texts more weight.",
-        edit="in a batch_sampler, sort the samples of every 16 batches by length, and split them "
+        edit="in a batch_sampler, sort the samples of every 48 batches by length, and split them "
         "into batches again",
         saves={"forward": 0.4, "backward": 0.4},
-        settings={"pool": 16},
+        settings={"pool": 48},
         order=7,
         default_for=(),
     )
@@ -76,16 +76,25 @@ class _Buckets:
             self._lengths[index] = _length(self._dataset[index])
         return self._lengths[index]
 
+    def _regrouped(self, pool: list[list[Any]]) -> list[list[Any]]:
+        # A short last batch stays last, where trainers expect it.
+        last = [pool.pop()] if len(pool[-1]) < len(pool[0]) else []
+        by_length = iter(sorted(itertools.chain(*pool), key=self._length_of))
+        regrouped = [list(itertools.islice(by_length, len(batch))) for batch in pool]
+        # The pool seeds the shuffle, so that the script's own random numbers are unchanged.
+        random.Random(repr(pool)).shuffle(regrouped)
+        return regrouped + last
+
     def __iter__(self) -> Iterator[list[Any]]:
-        batches = iter(self._batches)
-        while pool := [list(batch) for batch in itertools.islice(batches, self._pool)]:
-            # A short last batch stays last, where trainers expect it.
-            last = [pool.pop()] if len(pool[-1]) < len(pool[0]) else []
-            by_length = iter(sorted(itertools.chain(*pool), key=self._length_of))
-            regrouped = [list(itertools.islice(by_length, len(batch))) for batch in pool]
-            # The pool seeds the shuffle, so that the script's own random numbers are unchanged.
-            random.Random(repr(pool)).shuffle(regrouped)
-            yield from regrouped + last
+        batches = map(list, self._batches)
+        pool = list(itertools.islice(batches, self._pool))
+        while pool:
+            ready, pool = self._regrouped(pool), []
+            for batch in ready:
+                yield batch
+                # The next pool's lengths are read bit by bit, so that a short timing sees the cost.
+                for upcoming in itertools.islice(batches, 1):
+                    pool.append(sorted(upcoming, key=self._length_of))
 
 
 def _can_regroup(loader: DataLoader[Any]) -> bool:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
-from perfadvisor.toolkit import tree_leaves
+from perfadvisor.toolkit import on_copy, tree_leaves
 
 
 @hookimpl
@@ -41,30 +40,25 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
         loader.pin_memory = True
 
 
-def _without_blocking(copy: Any, *args: Any, **kwargs: Any) -> Any:
+# The model may have moved to the GPU since the loader was first used.
+perfadvisor_epoch = perfadvisor_loader
+
+
+def _without_blocking(tensor: torch.Tensor, copy: Any, *args: Any, **kwargs: Any) -> Any:
     # A positional bool means that the caller has chosen `non_blocking` itself.
     if any(isinstance(argument, bool) for argument in args):
-        return copy(*args, **kwargs)
-    return copy(*args, **kwargs | {"non_blocking": True})
-
-
-def _is_prefetched(tensor: torch.Tensor) -> bool:
-    """Whether the `prefetch` plugin has already copied this tensor to the GPU."""
-    return getattr(getattr(vars(tensor).get("to"), "func", None), "__name__", "") == "copied_ahead"
+        return copy(tensor, *args, **kwargs)
+    return copy(tensor, *args, **kwargs | {"non_blocking": True})
 
 
 @hookimpl
 def perfadvisor_batch(batch: Any, training: Training) -> None:
-    """Make `.to` and `.cuda` non-blocking on this batch's tensors."""
+    """Make `.to` and `.cuda` non-blocking for this batch's tensors."""
     if training.device.type != "cuda":
         return
-    for tensor in tree_leaves(batch):
-        if isinstance(tensor, torch.Tensor) and tensor.is_cpu and not _is_prefetched(tensor):
-            # An alias avoids a reference cycle, which would hold the pinned memory until the next
-            # garbage collection.
-            alias = tensor.detach()
-            for method in ("to", "cuda"):
-                setattr(tensor, method, partial(_without_blocking, getattr(alias, method)))
+    for tensor in tree_leaves(dict(batch) if hasattr(batch, "keys") else batch):
+        if isinstance(tensor, torch.Tensor) and tensor.is_cpu:
+            on_copy(tensor, _without_blocking)
 
 
 @hookimpl

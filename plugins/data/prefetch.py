@@ -103,18 +103,22 @@ def _note_iterator(iterator: Any) -> None:
             reader.iterator = weakref.ref(iterator)
 
 
-def copied_ahead(
-    tensor: Tensor, ahead: list[Tensor], writes: int, method: str, *args: Any, **kwargs: Any
-) -> Any:
-    """Replace `.to` or `.cuda` on a batch's tensor, and return the prefetched copy if it fits.
+def _identity(tensor: Tensor) -> object:
+    """Return a value that changes if the script writes to the tensor, reshapes or replaces it."""
+    return toolkit.count_writes(tensor), tensor.data_ptr(), tensor.shape, tensor.requires_grad
 
-    The copy is returned only once, because each call would normally make a new one. `pin_memory`
-    recognises this function by its name.
+
+def _use_copy(
+    ahead: list[Tensor], identity: object, tensor: Tensor, copy: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Handle `.to` or `.cuda` for a batch's tensor, with the prefetched copy if that still fits.
+
+    The copy is used only once, because each call would normally make a new one.
     """
     # The same call on an empty tensor shows which device the script asks for.
-    device = getattr(tensor.new_empty([0] * tensor.dim()), method)(*args, **kwargs).device
-    is_ready = ahead and device == ahead[0].device and toolkit.count_writes(tensor) == writes
-    return getattr(ahead.pop() if is_ready else tensor, method)(*args, **kwargs)
+    device = copy(tensor.new_empty([0] * tensor.dim()), *args, **kwargs).device
+    is_ready = ahead and device == ahead[0].device and _identity(tensor) == identity
+    return copy(ahead.pop() if is_ready else tensor, *args, **kwargs)
 
 
 def _read(
@@ -130,12 +134,7 @@ def _read(
         for leaf in toolkit.tree_leaves(dict(batch) if hasattr(batch, "keys") else batch):
             if type(leaf) is Tensor and leaf.is_cpu and leaf.layout == torch.strided:
                 copies.append(leaf.pin_memory().to(device, non_blocking=True))
-                # An alias avoids a reference cycle, which would keep the tensor until the next
-                # garbage collection.
-                bound = leaf.detach(), copies[-1:], toolkit.count_writes(leaf)
-                vars(leaf).update(
-                    {method: partial(copied_ahead, *bound, method) for method in ("to", "cuda")}
-                )
+                toolkit.on_copy(leaf, partial(_use_copy, copies[-1:], _identity(leaf)))
     return batch, copies
 
 

@@ -20,10 +20,12 @@ from perfadvisor import Training, toolkit
 from perfadvisor.toolkit.datasets import holders_of
 from perfadvisor.toolkit.deferred import Deferred, Expression, computed
 
+from .array_reading import read_batch
 from .batch_transforms import TO_TENSOR, Step, for_batches
 
 #: This many samples are enough to run into a later transform that acts on only a few of them.
 TRIED_SAMPLES = 24
+_PAIR = toolkit.tree_flatten([0, 0])[1]
 #: A script's device is known only after its first batch.
 _devices: list[Callable[[], torch.device]] = []
 
@@ -176,8 +178,8 @@ class SplitDataset(Dataset[Any]):
         return self.source[index]
 
     def _read(self, indices: Sequence[Any]) -> list[Any]:
-        read_batch = getattr(self.source, "__getitems__", None)
-        return read_batch(indices) if read_batch else [self.source[index] for index in indices]
+        read_all = getattr(self.source, "__getitems__", None)
+        return read_all(indices) if read_all else [self.source[index] for index in indices]
 
     def read_deferred(self, indices: Sequence[Any]) -> list[Any]:
         """Read samples with their last transforms deferred."""
@@ -189,6 +191,9 @@ class SplitDataset(Dataset[Any]):
             return self._read(indices)
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
+        if from_array := read_batch(self.source, indices):
+            images, labels, transforms = from_array
+            return Waiting([None, labels], _PAIR, 0, [images], transforms)
         waiting = _split(self.read_deferred(indices), self._collate)
         return waiting or self._collate(self._read(indices))
 
@@ -220,17 +225,12 @@ def split(loader: DataLoader[Any], training: Training) -> SplitDataset | None:
     collates_by_default = loader.collate_fn is torch.utils.data.default_collate
     if not collates_by_default or isinstance(loader.dataset, IterableDataset):
         return None
-    states = random.getstate(), np.random.get_state()
     # The trial may fail in any way, for example if the indices are not integers. The loader is then
     # left alone, and `batch_augment` reports that it is unavailable.
-    with contextlib.suppress(Exception), torch.random.fork_rng([]):
-        try:
-            dataset = SplitDataset(loader)
-            can_defer = isinstance(dataset.__getitems__([0]), Waiting)
-            indices = range(0, len(dataset), max(1, len(dataset) // TRIED_SAMPLES))
-            _devices[:] = [lambda: training.device]
-            return dataset if can_defer and all(map(dataset.gives_the_same, indices)) else None
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+    with contextlib.suppress(Exception), toolkit.keeping_random_state():
+        dataset = SplitDataset(loader)
+        can_defer = isinstance(dataset.__getitems__([0]), Waiting)
+        indices = range(0, len(dataset), max(1, len(dataset) // TRIED_SAMPLES))
+        _devices[:] = [lambda: training.device]
+        return dataset if can_defer and all(map(dataset.gives_the_same, indices)) else None
     return None

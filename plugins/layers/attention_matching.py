@@ -182,6 +182,10 @@ class Attention(Expression):
         masks = [mask for mask in (self.masked, self.bias) if mask is not None]
         return len(masks) == 1 and masks[0].numel() == self.shape[-1] ** 2
 
+    def summary(self) -> tuple[int, ...] | None:
+        """Return the size of the mask, if it is the causal one."""
+        return self.shape[-2:] if self.is_causal() else None
+
     def is_causal(self) -> bool:
         """Whether the mask is exactly the causal one. Reading it makes the host wait for a GPU."""
         if self.shape[-2] != self.shape[-1] or not self._has_one_mask_for_all():

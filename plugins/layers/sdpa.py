@@ -29,7 +29,7 @@ from perfadvisor.toolkit.deferred import (
     replace_forward,
 )
 
-from .attention_matching import Attention, scores_of
+from .attention_matching import scores_of
 
 _LAYOUT_AGNOSTIC_CALLS = {"transpose", "permute", "reshape", "contiguous"}
 
@@ -117,11 +117,8 @@ def _site(module: nn.Module, trails: list[Trail]) -> AttentionSite | None:
         trail.then and trail.then <= _LAYOUT_AGNOSTIC_CALLS for trail in complete
     )
     # A mask that comes with the batch may be causal only by chance.
-    if all(
-        trail.is_alone and isinstance(trail.last, Attention) and trail.last.is_causal()
-        for trail in complete
-    ):
-        site.causal_size, site.fingerprint = complete[0].last.shape[-2:], _fingerprint(module)  # type: ignore[union-attr]
+    if all(trail.is_alone and trail.last for trail in complete):
+        site.causal_size, site.fingerprint = complete[0].last, _fingerprint(module)
     return site
 
 

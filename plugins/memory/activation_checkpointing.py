@@ -15,12 +15,15 @@ from torch.utils.checkpoint import checkpoint
 from perfadvisor import Optimization, Training, hookimpl, model_switches
 from perfadvisor.toolkit import own_buffers
 
+#: The most counts of blocks that are offered.
+_CHOICES = 8
+
 
 @hookimpl
 def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="activation_checkpointing",
-        summary="less memory: activations are computed again instead of kept",
+        summary="less memory: activations are computed again instead of kept; =N for N blocks",
         aliases=("gradient_checkpointing", "checkpointing"),
         goal="memory",
         conflicts=("compile", "compile_reduce_overhead", "compile_max_autotune"),
@@ -101,13 +104,30 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 
 @hookimpl
-def perfadvisor_model(model: nn.Module) -> None:
-    for _, turn_on in model_switches([model], "checkpointing"):
+def perfadvisor_choices(training: Training) -> list[str]:
+    """Return counts of blocks, from few to all."""
+    blocks = max((len(list(_blocks(model))) for model in training.models), default=0)
+    counts = {math.ceil(blocks * share / _CHOICES) for share in range(1, _CHOICES)} - {0, blocks}
+    return [*map(str, sorted(counts)), "all"]
+
+
+@hookimpl
+def perfadvisor_model(model: nn.Module, choice: str | None) -> None:
+    if not (choice in (None, "all") or (choice and choice.isdecimal())):
+        raise ValueError(f"activation_checkpointing={choice} is not a count of blocks, or `all`")
+    # The first blocks are the best ones: the others' activations are gone when they are recomputed.
+    count = int(choice) if choice and choice.isdecimal() else None
+    for owner, turn_on in model_switches([model], "checkpointing"):
         turn_on()
+        switches = dict(model_switches([owner], "no_checkpointing"))
+        for block in (
+            [block for block in _blocks(owner) if block in switches][count:] if count else ()
+        ):
+            switches[block]()
         return
     # `forward` is replaced on the instance, because a wrapper would change a checkpoint's keys.
     blocks = list(_blocks(model))
-    for module in blocks or _chains(model):
+    for module in blocks[:count] or _chains(model):
         module.forward = partial(_run_block if blocks else _run_in_segments, module)  # type: ignore[arg-type]
 
 

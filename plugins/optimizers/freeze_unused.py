@@ -11,6 +11,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import gc
+import keyword
 import linecache
 import re
 import sys
@@ -24,10 +25,12 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import nn
 
-from perfadvisor import Optimization, Training, hookimpl, toolkit
+from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
 
 #: A script that uses one of these names may read those gradients, or change what is trained.
 _RISKY_NAME = re.compile(r"grad|requires_grad_?|clip_grad\w*|add_param_group|register_\w*hook")
+#: An edit names at most this many modules.
+_MAX_EDITED = 8
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -210,6 +213,38 @@ def perfadvisor_phase(name: str, training: Training) -> AbstractContextManager[N
         else:
             _begin_freezing(training, unused)
     return _frozen(state.unused) if state.unused and name in ("forward", "backward") else None
+
+
+def _path(name: str) -> str:
+    """Return the code for the module with this name, such as `{model}.encoder`."""
+    parts = name.split(".") if name else []
+    is_plain = all(part.isidentifier() and not keyword.iskeyword(part) for part in parts)
+    return ".".join(["{model}", *parts]) if is_plain else f'{{model}}.get_submodule("{name}")'
+
+
+def _unused_modules(module: nn.Module, name: str, unused: set[int]) -> Iterator[str | None]:
+    """Yield the names of the outermost modules that are unused, or None for a lone parameter."""
+    trained = {id(weight) for weight in module.parameters() if weight.requires_grad}
+    if trained and trained <= unused:
+        yield name
+    elif trained & unused:
+        yield from (None for weight in module.parameters(False) if id(weight) in unused)
+        for child_name, child in module.named_children():
+            yield from _unused_modules(child, f"{name}.{child_name}".lstrip("."), unused)
+
+
+@hookimpl
+def perfadvisor_edits(training: Training) -> list[Edit]:
+    unused, edits = set(map(id, _unused(training))), []
+    classes = [type(model).__name__ for model in training.models]
+    for model, kind in zip(training.models, classes):
+        names = list(_unused_modules(model, "", unused))
+        # An edit finds its model by class, and would freeze a trained one of the same class too.
+        if names and (None in names or len(names) > _MAX_EDITED or classes.count(kind) > 1):
+            return []
+        lines = [f"{_path(name or '')}.requires_grad_(False)" for name in names]
+        edits += [Edit("model", "\n".join(lines), kind)] if lines else []
+    return edits
 
 
 @hookimpl

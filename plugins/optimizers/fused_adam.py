@@ -5,7 +5,6 @@ from __future__ import annotations
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
-from perfadvisor.toolkit import set_unscales
 
 from .fusing import keep_fused, undo, why_not_fusable
 
@@ -52,7 +51,6 @@ def _fuse(optimizer: torch.optim.Optimizer) -> None:
         # device.
         if "step" in state:
             state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.float32)
-    set_unscales(optimizer)
 
 
 @hookimpl

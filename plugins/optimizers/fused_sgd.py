@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
-from perfadvisor.toolkit import set_unscales
 
-from .fusing import keep_fused, undo, why_not_fusable
+from .fusing import keep_fused, let_it_unscale, undo, why_not_fusable
 
 
 @hookimpl
@@ -75,6 +74,7 @@ def perfadvisor_optimizer(
         return replacement
     keep_fused("fused_sgd", optimizer, training, _fuse)
     _fuse(optimizer)
+    let_it_unscale(optimizer, training)
     return None
 
 
@@ -88,7 +88,6 @@ def _fuse(optimizer: torch.optim.Optimizer) -> None:
                 state = optimizer.state[parameter]
                 if parameter.requires_grad and state.get("momentum_buffer") is None:
                     state["momentum_buffer"] = torch.zeros_like(parameter)
-    set_unscales(optimizer)
 
 
 @hookimpl

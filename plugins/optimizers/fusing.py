@@ -31,17 +31,13 @@ def why_not_fusable(optimizers: Iterable[torch.optim.Optimizer]) -> str | None:
     return None
 
 
-def _unscale(optimizer: Any, trained: list[torch.Tensor]) -> None:
-    """Do the unscaling and overflow skipping that a GradScaler left to the fused kernel."""
-    scale, found_inf = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
-    if found_inf is None:
-        return
-    for weight in trained:
-        if weight.grad is not None:
-            weight.grad = (
-                None if found_inf else weight.grad / (1.0 if scale is None else float(scale))
-            )
-    optimizer.grad_scale = optimizer.found_inf = None
+def let_it_unscale(optimizer: torch.optim.Optimizer, training: Training) -> None:
+    """Let the fused kernel unscale the gradients, which spares a GradScaler its wait for the GPU.
+
+    A script's trainer may refuse to clip the gradients of an optimizer that says it does that.
+    """
+    if training.host == "workload":
+        set_unscales(optimizer)
 
 
 def keep_fused(
@@ -68,8 +64,6 @@ def keep_fused(
             group.update(flags)
         if why := why_not_fusable([optimizer]):
             training.step_aside(name, why)
-            set_unscales(optimizer, False)
-            _unscale(optimizer, trained)
         else:
             fuse(optimizer)
 

@@ -69,7 +69,8 @@ def perfadvisor_phase(
 
 @hookimpl
 def perfadvisor_edits(training: Training) -> list[Edit] | None:
-    return [] if exposes_activations(training) else None
+    # Under `nn.DataParallel`, an edit's bf16 would become fp16 in the threads.
+    return [] if exposes_activations(training) or training.is_data_parallel else None
 
 
 @hookimpl

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
 
 _ON = "torch.backends.cuda.matmul.allow_tf32 = True"
 
@@ -29,17 +29,17 @@ def perfadvisor_describe() -> Optimization:
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
-    if training.device.type != "cuda" or torch.cuda.get_device_capability(training.device)[0] < 8:
+    if toolkit.device_of(training.device).capability() < (8, 0):
         return "needs a CUDA GPU of the Ampere generation or newer"
     return None
 
 
 @hookimpl
 def perfadvisor_setup() -> None:
-    # Only these two flags are set, because mixing them with `fp32_precision` makes later reads
-    # raise.
-    torch.backends.cuda.matmul.allow_tf32 = True
-    torch.backends.cudnn.allow_tf32 = True
+    # Setting the flag on top of the script's own "medium" would make later reads of it raise.
+    if not perfadvisor_in_effect():
+        torch.backends.cuda.matmul.allow_tf32 = True
+        torch.backends.cudnn.allow_tf32 = True
 
 
 @hookimpl
@@ -58,6 +58,7 @@ def perfadvisor_switch() -> Callable[[], None] | None:
         return None
 
     def restore() -> None:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = current
+        if not current[0]:
+            torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = current
 
     return restore

@@ -12,12 +12,11 @@ import functools
 import gc
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor import Optimization, Training, hookimpl, toolkit
 
 #: One call in this many is still made.
 PERIOD = 100
@@ -42,9 +41,9 @@ def perfadvisor_describe() -> Optimization:
 
 
 def _memory_in_use(training: Training) -> tuple[int, int]:
-    """Return the host's resident pages, and the GPU's allocated bytes."""
-    on_gpu = torch.cuda.memory_allocated(training.device) if training.device.type == "cuda" else 0
-    return int(Path("/proc/self/statm").read_text().split()[1]), on_gpu
+    """Return the bytes in use on the host, and on the training's device."""
+    host, device = map(toolkit.device_of, (torch.device("cpu"), training.device))
+    return host.used_bytes(), device.used_bytes()
 
 
 def _rarely(function: Callable[..., Any], name: str, training: Training) -> Callable[..., Any]:

@@ -22,7 +22,7 @@ def gpu(monkeypatch):
             "nvmlShutdown": None,
             "nvmlDeviceGetHandleByUUID": "handle",
             "nvmlDeviceGetComputeRunningProcesses": processes,
-            "nvmlDeviceGetCurrentClocksThrottleReasons": reasons,
+            "nvmlDeviceGetCurrentClocksEventReasons": reasons,
         }
         for name, answer in answers.items():
             monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)

@@ -14,7 +14,7 @@ from perfadvisor.advisor.timeline import Timeline
 from perfadvisor.findings import Cost, Profile, Where
 from perfadvisor.measure.between_steps import ObservedRun, locator, split_time
 from perfadvisor.protocol import Status, decode
-from perfadvisor.results.advice import Memory
+from perfadvisor.results.memory import Memory
 from perfadvisor.results.places import place
 from perfadvisor.worker.process import usable_cores
 from perfadvisor.worker.profiling.messages import (
@@ -56,6 +56,10 @@ class LiveProfile:
     loaders: list[LoaderLines] = field(default_factory=list)
     inspection: Inspection = field(default_factory=Inspection)
     growth: Growth | None = None
+    #: The figures of a memory run, if there was one.
+    memory: Memory | None = None
+    #: On a GPU, the steps from before the first trace. CUPTI stays attached, and slows later ones.
+    before_tracing: list[ObservedRun] = field(default_factory=list)
     trials: dict[str, SwitchTrial] = field(default_factory=dict)
     #: The optimizations not to advise.
     ruled_out: set[str] = field(default_factory=set)
@@ -66,7 +70,8 @@ class LiveProfile:
 
     def unprofiled_steps(self, timeline: Timeline) -> UnprofiledSteps | None:
         rank = int(re.sub(r"\D", "", timeline.source))
-        observed = self.observed_runs[min(rank, len(self.observed_runs) - 1)]
+        runs = self.before_tracing or self.observed_runs
+        observed = runs[min(rank, len(runs) - 1)]
         if not observed.laps:
             return None
         steps = observed.steps()
@@ -119,6 +124,11 @@ class LiveProfile:
         breaks = [(self._place(site.file, site.line), why) for site, why in facts.graph_breaks]
         live |= {"graph_breaks": breaks, "data_parallel": facts.data_parallel}
         live |= {"free_memory": facts.free_memory, "inspection": self.inspection}
+        live |= {"memory": self.memory, "ruled_out": self.ruled_out}
+        observed = self.observed_runs[rank]
+        for stretch in filter(None, [*stretches, observed.after_epoch]):
+            if frame := stretch.validates_with_gradients:
+                live["validation_line"] = locator(self.copied_under)(frame)
         if self.growth:
             live["growth"] = locator(self.copied_under)(self.growth.line), self.growth
         return live
@@ -149,7 +159,7 @@ class LiveProfile:
                 "flame": shares.flame(costs),
             }
         facts = self.facts[rank]
-        extra_fields["memory"] = Memory(
+        extra_fields["memory"] = self.memory or Memory(
             weights=facts.weights,
             gradients=facts.gradients,
             optimizer=facts.optimizer_state,

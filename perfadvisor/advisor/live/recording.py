@@ -70,8 +70,10 @@ class _Recording:
     def trace(self) -> LiveProfile:
         """Record the parts that all advice needs: unprofiled steps, a trace, and the lines."""
         timed_worker, before = self._timed_worker, self._worker.steps_taken
+        # On a GPU these are the only steps that are timed, so there are more of them.
+        factor = 4 if timed_worker.status.device == "cuda" else 1
         unprofiled = observe_steps(
-            timed_worker, self._steps(TRACED_SECONDS / 2, 2, MAX_TRACED_STEPS)
+            timed_worker, self._steps(factor * TRACED_SECONDS / 2, 2, factor * MAX_TRACED_STEPS)
         )
         self._step_seconds = statistics.median(
             sum(lap.phases.values()) for lap in unprofiled[0].laps
@@ -90,6 +92,7 @@ class _Recording:
         live = LiveProfile(
             folder, timed_worker.statuses, observed_runs, self._worker.processes.launch.copied_under
         )
+        live.before_tracing = observed_runs if timed_worker.status.device == "cuda" else []
         live.facts = self._worker.ask(GetFacts(), self._timeout(0))
         self._followed_steps = self._steps(FOLLOWED_SECONDS, 2, MAX_FOLLOWED_STEPS)
         self._lines_began = self._worker.steps_taken

@@ -59,8 +59,7 @@ def rung(discovery: Discovery, plugin: PluginInfo, in_process: bool) -> TimeNeed
     check = check_seconds(discovery)
     fixed = check * (2 if plugin.computes_in else 1)
     fixed += compile_seconds(discovery) if plugin.slow_start else 0.0
-    if plugin.choice is None:
-        fixed += len(discovery.answer(plugin).choices) * (check + 1)
+    fixed += len(discovery.timed_choices(plugin)) * (check + 1)
     if not in_process:
         return replace(cross_process(discovery), fixed=fixed)
     group, warm_up = GROUP_STEPS * discovery.step_seconds, WARM_UP_STEPS * discovery.step_seconds

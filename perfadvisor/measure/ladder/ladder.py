@@ -110,7 +110,7 @@ class Ladder:
         return self.state.kept()
 
     def _only_check(self, plugin: PluginInfo) -> Rung:
-        choices = self.discovery.answer(plugin).choices
+        choices = self.discovery.timed_choices(plugin)
         plugin = plugin.choosing(plugin.choice or next(iter(choices), None))
         rung = Rung(name=plugin.name, verdict="unclear", reason="not checked: no time was left")
         try:
@@ -164,7 +164,7 @@ class Ladder:
         self._patience = Budget(PATIENCE_SECONDS, strict=False) if is_first else None
         self.runner.on_estimate = lambda estimate: self._show_early(plugin, estimate)
 
-        choices = [] if plugin.choice else self.discovery.answer(plugin).choices
+        choices = self.discovery.timed_choices(plugin)
         if len(choices) == 1:
             plugin, choices = plugin.choosing(choices[0]), []
         reference, below = self.state.kept(), self.state.kept_beside(plugin)

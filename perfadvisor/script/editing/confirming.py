@@ -50,7 +50,8 @@ class Confirmation:
             return f"the script then fails: {failure}"
         assert checked.report is not None
         for plugin, was_on, answer in zip(stack, measured.in_effect, checked.answers, strict=True):
-            if was_on and not (answer.in_effect or answer.unavailable):
+            # A framework saves memory in its own way, which a memory run confirms.
+            if was_on and plugin.goal != "memory" and not (answer.in_effect or answer.unavailable):
                 return f"it does not turn {plugin.name} on"
         if checked.precision != measured.precision:
             return f"it computes in {checked.precision}, and {measured.precision} was measured"

@@ -42,7 +42,9 @@ class FrameworkEdit:
 def _entry(table: Mapping[str, Entry], plugin: PluginInfo) -> Entry | None:
     # The entry under the plugin's bare name is for bf16, so it does not apply when fp16 was chosen.
     is_other_type = plugin.choice == "fp16" and plugin.computes_in != "fp16"
-    return table.get(plugin.label, None if is_other_type else table.get(plugin.name))
+    # Nor does it apply to a memory saver that was given a strength.
+    is_partial = plugin.goal == "memory" and plugin.choice not in (None, "all")
+    return table.get(plugin.label, None if is_other_type or is_partial else table.get(plugin.name))
 
 
 def _filled(code: str, plugin: PluginInfo, status: Status) -> str:

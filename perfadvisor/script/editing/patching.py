@@ -162,6 +162,20 @@ def prepare(
     return Edits(stack, confirmation, all_methods, confirmed, unrun, has_patch)
 
 
+def draft(stack: Sequence[PluginInfo], status: Status, runner: Runner, has_patch: bool) -> Edits:
+    """Return the edits that `prepare` would try first, unchecked. They are only for trials."""
+    confirmation = Confirmation(runner, status)
+    all_methods = {
+        plugin.name: methods_for(status, confirmation.command, plugin) for plugin in stack
+    }
+    usable = [
+        [method for method in methods if has_patch or method.kind == "options"]
+        for methods, _ in all_methods.values()
+    ]
+    preferred = _self_contained([methods[0] for methods in usable if methods], stack)
+    return Edits(stack, confirmation, all_methods, preferred, [], has_patch)
+
+
 def _why_no_patch(edits: Edits, has_own_options: bool) -> str:
     from perfadvisor.script.editing.project import Project  # imported late: LibCST is slow
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import copy
 import ctypes
-import functools
 import itertools
 import math
 import zlib
@@ -24,6 +23,7 @@ from perfadvisor.hooks import Training
 from perfadvisor.protocol import CHECKED_STEPS, CheckReport, CheckSteps, Distance
 from perfadvisor.worker import repeatable, settings, tensors, torch_compat
 from perfadvisor.worker.checking import samples
+from perfadvisor.worker.devices.copies import on_copy
 from perfadvisor.worker.torch_compat import local
 
 #: The name of the part that holds a whole gradient's root mean square.
@@ -120,7 +120,7 @@ class Check:
         self._batches: list[list[torch.Tensor]] | None = None
         self._replay: list[list[torch.Tensor]] = []
         self._buffer_order: list[str] = []
-        self._capturing = self._fills_from_initial = False
+        self._capturing = self._fills_from_initial = self._is_packed = False
         #: See `CheckReport.types`.
         self.types: dict[str, str] = {}
         #: This is called with the method's name when a batch is copied to the device, blocking.
@@ -168,6 +168,9 @@ class Check:
 
     def saw_loaded(self, batch: Any) -> None:
         self._loaded += _fingerprints(batch)
+        positions = batch.get("position_ids") if hasattr(batch, "keys") else None
+        if isinstance(positions, torch.Tensor) and positions.shape[:-1] == (1,):
+            self._is_packed |= int((positions == 0).sum()) > 1
         if self._training.host == "script" and len(self._unpadded) < _MAX_UNPADDED_SAMPLES:
             self._unpadded += _unpadded_fingerprints(batch)
         if sum(tensor.numel() for tensor in tensors.batch_tensors(batch)) <= _MAX_KEPT_VALUES:
@@ -176,16 +179,14 @@ class Check:
         if self._training.device.type == "cpu":
             return
         for tensor in tensors.batch_tensors(batch):
-            for method in ("to", "cuda"):
-                setattr(
-                    tensor, method, functools.partial(self._copy_batch, tensor.detach(), method)
-                )
+            on_copy(tensor, self._copy_batch)
 
-    def _copy_batch(self, tensor: torch.Tensor, method: str, *args: Any, **kwargs: Any) -> Any:
-        moved = getattr(tensor, method)(*args, **kwargs)
-        if moved.device != tensor.device and not (kwargs.get("non_blocking") or True in args):
+    def _copy_batch(self, tensor: torch.Tensor, copy: Any, *args: Any, **kwargs: Any) -> Any:
+        moved = copy(tensor, *args, **kwargs)
+        is_non_blocking = kwargs.get("non_blocking") or any(value is True for value in args)
+        if moved.device != tensor.device and not is_non_blocking:
             self._training.copies_block = True
-            self.on_copy(method)
+            self.on_copy(copy.__name__)
         return moved
 
     def saw_used(self, batch: Any) -> None:
@@ -417,6 +418,7 @@ class Check:
             self.types,
             self._shapes,
             self._unpadded,
+            self._is_packed,
         )
 
 

@@ -15,6 +15,7 @@ from perfadvisor.worker.faults import fault_of, write_fault
 from perfadvisor.worker.probe import patches, side_effect_guards
 from perfadvisor.worker.probe.ports import give_own_ports
 from perfadvisor.worker.probe.probe import Probe
+from perfadvisor.worker.probe.sampling import repeat_batches, shrink_batches
 from perfadvisor.worker.probe.short_epochs import shorten_epochs
 from perfadvisor.worker.profiling.loading import follow_loaders
 from perfadvisor.worker.torch_compat import never_time_out
@@ -27,6 +28,8 @@ def _note_uncaught_errors() -> None:
 
     def note_and_report(kind: Any, error: BaseException, trace: TracebackType | None) -> None:
         write_fault(fault_of(error))
+        if _installed and _installed[0].memory:
+            _installed[0].memory.note_error(error)
         report(kind, error, trace)
 
     sys.excepthook = note_and_report
@@ -56,9 +59,13 @@ def attach() -> None:
         repeatable.seed_shuffles()
     if instructions.mode.short_epochs:
         shorten_epochs(instructions.mode.short_epochs)
+    if instructions.mode.repeats_batches:
+        repeat_batches()
     if instructions.mode.live_profile:
         follow_loaders(folder)
     _install(Probe(instructions, folder))
+    if instructions.mode.batch_divisor > 1:  # this comes last, to shrink the largest batch too
+        shrink_batches(instructions.mode.batch_divisor)
 
 
 def _install(probe: Probe) -> None:

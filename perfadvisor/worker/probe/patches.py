@@ -21,6 +21,7 @@ from perfadvisor.worker.probe.probe import Probe
 from perfadvisor.worker.probe.state import Running
 from perfadvisor.worker.torch_compat import (
     MAKE_ITERATOR,
+    REPLICATE,
     SHARDING_MODULE,
     LoaderIterator,
     direct_call,
@@ -113,6 +114,12 @@ def install(probe: Probe) -> list[Patch]:
 
     patch(torch.optim.Optimizer, "__init__", construct_and_track)
     patch(torch.nn.Module, "__call__", _module_call(probe))
+    replicate = getattr(torch.nn.Module, REPLICATE)
+    patch(
+        torch.nn.Module,
+        REPLICATE,
+        lambda module: probe.parallel_copies.replicate(replicate, module),
+    )
     route(torch.autograd, "backward", probe.backward)
     route(torch.nn.Module, "zero_grad", probe.zero_grad)
     route(torch.optim.Optimizer, "zero_grad", probe.zero_grad)

@@ -19,6 +19,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from perfadvisor.protocol import EPOCH_START, FIRST_BATCH
 from perfadvisor.worker import tensors
+from perfadvisor.worker.memory.sources import running_line
 from perfadvisor.worker.probe import models
 from perfadvisor.worker.probe.state import Running, Stage
 from perfadvisor.worker.probe.tracker import Tracker
@@ -76,6 +77,10 @@ class Probe(Tracker):
         if not is_known:
             self._update_placement()
             self._loaders.add(loader)
+            if self._largest_batch:
+                self._run_as_probe(self._largest_batch.prepare, loader)
+                if self.memory:
+                    self.memory.report.tried_largest_batch = self._largest_batch.is_certain
             self._run_as_probe(self.phases.stack.each, "loader", loader=loader)
         clock, loader_pass = self.phases.clock, Pass(weakref.ref(loader), sys.maxsize)
         clock.resume()
@@ -157,10 +162,12 @@ class Probe(Tracker):
         batch = original(iterator)
         self.phases.clock.resume()
         if self.check:
-            self.check.saw_loaded(batch)
+            with self.phases.clock.excluding_checks():
+                self.check.saw_loaded(batch)
         batch = self.phases.stack.chain("batch", "batch", batch)
         if self.check:
-            self.check.saw_used(batch)
+            with self.phases.clock.excluding_checks():
+                self.check.saw_used(batch)
         self._counters.batches += not self._loaders.is_secondary(loader_pass.loader())
         self._batches_show_samples = self._count_samples(batch)
         return batch
@@ -176,6 +183,9 @@ class Probe(Tracker):
                 self._loaders.saw_forward()
             else:
                 self.observations.ran_without_gradients(module)
+                is_in_a_step = self._stage in (Stage.BEGUN, Stage.FORWARD_DONE)
+                if is_in_a_step and not self._counters.steps and models.has_weights(module):
+                    self.training.teachers.add(module)
             return self._run_as_probe(original, module, *args, **kwargs)
         # Ignore a loss function, a transform, and a model that is being traced or that runs in a
         # loader worker.
@@ -186,11 +196,15 @@ class Probe(Tracker):
         self._loaders.saw_forward()
         if self._validates_with_gradients(module):
             self._heartbeat()
+            if self.measuring and any(weight.requires_grad for weight in module.parameters()):
+                self.phases.validates_with_gradients = running_line()
             return self._run_as_probe(original, module, *args, **kwargs)
         if not is_known:
             if not self._models.is_in_use(module, self.optimizers.all()):
                 return self._run_as_probe(original, module, *args, **kwargs)
             self._register_model(module)
+        if not self._counters.steps:
+            self._update_placement()
         self._resume_training()
         self._stage = Stage.FORWARD_DONE
         if self.phases.stack.watchers:
@@ -232,14 +246,15 @@ class Probe(Tracker):
             args, kwargs = map(self._input, args), {k: self._input(v) for k, v in kwargs.items()}
         if self.check:
             self.check.saw_forward()
+        autocasts = torch.is_autocast_enabled(self.training.device.type)
+        self.parallel_copies.plugin_autocasts = plugin_autocasts = (
+            autocasts and not script_autocasts
+        )
         self.running = Running.MODEL
         try:
             output = original(module, *args, **kwargs)
         finally:
-            self.running = Running.PROBE
-        plugin_autocasts = not script_autocasts and torch.is_autocast_enabled(
-            self.training.device.type
-        )
+            self.running, self.parallel_copies.plugin_autocasts = Running.PROBE, False
         return models.to_fp32(output) if plugin_autocasts else output
 
     def _input(self, value: Any) -> Any:

@@ -26,13 +26,16 @@ from perfadvisor.worker.agent import Agent
 from perfadvisor.worker.checking.check import Check
 from perfadvisor.worker.curve import Curve
 from perfadvisor.worker.faults import fault_of, write_fault
+from perfadvisor.worker.memory.follower import MemoryFollower
 from perfadvisor.worker.phases import Phase, Phases
 from perfadvisor.worker.plugin import ONLY_FSDP2, Plugin, Stack, load
 from perfadvisor.worker.probe import models
 from perfadvisor.worker.probe.counters import EVERY_STEP_AFTER, Counters
+from perfadvisor.worker.probe.data_parallel import ParallelCopies
 from perfadvisor.worker.probe.observations import Observations
 from perfadvisor.worker.probe.optimizers import Optimizers
 from perfadvisor.worker.probe.real_run import RealRun
+from perfadvisor.worker.probe.sampling import LargestBatch
 from perfadvisor.worker.probe.sources import sources
 from perfadvisor.worker.probe.state import Running, Stage
 from perfadvisor.worker.process import leave, usable_cores
@@ -83,7 +86,15 @@ class Tracker:
         )
         if self.check:
             self.check.on_copy = lambda method: self.observations.called("copy", name=method)
-        self.optimizers = Optimizers()
+        self.optimizers, self.parallel_copies = Optimizers(), ParallelCopies()
+        self.memory = None
+        if mode.follows_memory and folder:
+            self.memory = MemoryFollower(self.training, folder, mode.follows_memory == "tensors")
+        # The optimizer has its state from the second batch on, which a rehearsal cuts short.
+        tries_largest = mode.follows_memory or mode.to_the_end
+        self._largest_batch = (
+            LargestBatch(1 if mode.follows_memory else 0) if tries_largest else None
+        )
         self.running, self._stage = Running.SCRIPT, Stage.BETWEEN_STEPS
         #: The code of the probe's wrappers, which torch.compile must skip instead of compiling.
         self.transparent_code: set[CodeType] = set()
@@ -118,6 +129,8 @@ class Tracker:
         phases = Phases(stack, self._instructions.mode.profiling.sync_ranges)
         if self.measuring:
             phases.clock.start(by_phase=False)  # this times the start of the first epoch
+        if self.memory:
+            self.memory.attach(phases)
         return phases
 
     def _load(self, specs: list[PluginSpec]) -> Iterator[Plugin]:
@@ -225,7 +238,9 @@ class Tracker:
             latest = dict(self.phases.clock.stop().pauses)
             starting = (protocol.EPOCH_START, protocol.FIRST_BATCH)
             self._first_epoch_start = sum(latest.get(kind, 0.0) for kind in starting)
-            return Agent(self._instructions, self.phases, self.complete, self.check)
+            return Agent(
+                self._instructions, self.phases, self.complete, self.check, memory=self.memory
+            )
         if self.make_follower:
             return self.make_follower()
         return RealRun(self._instructions, self.phases, self.complete, self._folder)
@@ -350,8 +365,11 @@ class Tracker:
     def _update_placement(self, parameter: torch.Tensor | None = None) -> None:
         """Update the training's device, rank and cores."""
         training = self.training
-        if parameter is None and not training.models:
-            parameter = self.optimizers.any_parameter()
+        if parameter is None:
+            # A script may try its model out before it moves it to the GPU.
+            weights = [weight for model in training.models for weight in model.parameters()]
+            elsewhere = (weight for weight in weights if not weight.is_cpu)
+            parameter = next(elsewhere, weights[0]) if weights else self.optimizers.any_parameter()
         if parameter is not None and training.device.type != "cuda":
             training.device = parameter.device
         if _is_distributed():
@@ -386,6 +404,7 @@ class Tracker:
         model = models.unwrap(module)
         if isinstance(module, torch.nn.DataParallel):
             self.phases.data_parallel = len(module.device_ids)
+            self.training.is_data_parallel |= len(module.device_ids) > 1
         if id(model) not in self._models.known:
             for thing in (*model.modules(), *model.parameters()):
                 self._refuse(models.unsupported_by(thing))
@@ -399,6 +418,7 @@ class Tracker:
                 )
             is_new = self._models.add(model)
             self.optimizers.adopt_those_of(model)
+            self.parallel_copies.note_before_plugins(model)
             if is_new and self.phases.stack.has("model"):
                 self.optimizers.layouts_changed(
                     self._run_as_probe(models.apply_plugins, model, self.phases.stack)

@@ -13,15 +13,15 @@ import torch
 
 from perfadvisor.protocol import Site
 from perfadvisor.worker import tensors
+from perfadvisor.worker.devices import device_of
 from perfadvisor.worker.phases import Phases
-from perfadvisor.worker.process import is_user_file
+from perfadvisor.worker.process import is_user_file, local_ranks
 from perfadvisor.worker.profiling import messages
 from perfadvisor.worker.profiling.inspection import inspect_step
 from perfadvisor.worker.profiling.lines import LineTracer, is_followed
 from perfadvisor.worker.profiling.messages import Facts, Lines, Watched
 from perfadvisor.worker.profiling.watching import Watcher
 from perfadvisor.worker.torch_compat import (
-    free_bytes,
     graph_breaks,
     record_operators,
     stored_values,
@@ -107,7 +107,7 @@ def facts(phases: Phases) -> Facts:
         optimizer_state=_bytes(
             value for state in states if isinstance(state, dict) for value in state.values()
         ),
-        free_memory=free_bytes(training.device, training.ranks),
+        free_memory=device_of(training.device).free_bytes(local_ranks(training.ranks)),
         data_parallel=phases.data_parallel,
         graph_breaks=[(Site(*place), reason) for place, reason in breaks.items()],
     )

@@ -80,5 +80,17 @@ def inspect_step(
         yield
     inspection.unused_modules = sorted({name for name, _ in unused.values()})
     inspection.unused_values = sum(values for _, values in unused.values())
+    for optimizer in training.optimizers:
+        if len(groups := optimizer.param_groups) > inspection.groups:
+            settings = {repr([group.get(name) for name in optimizer.defaults]) for group in groups}
+            inspection.groups, inspection.distinct_groups = len(groups), len(settings)
+    inspection.frozen_modules = sorted(
+        {
+            module_names[id(module)]
+            for model in training.models
+            for module in model.modules()
+            if {weight.requires_grad for weight in module.parameters()} == {False}
+        }
+    )
     inspection.tables = list(tables.values())
     return inspection

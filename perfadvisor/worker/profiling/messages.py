@@ -91,6 +91,8 @@ class Watched(Message):
     synced_forwards: int
     #: The samples from after the last step.
     tail: list[Sample] = field(default_factory=list)
+    validates_with_gradients: Frame | None = None
+    peak_bytes: int = 0
 
 
 class Facts(Message):
@@ -124,6 +126,11 @@ class Inspection(Message):
     tables: list[Table] = field(default_factory=list)
     #: The share of zeros in the largest input of a dropout.
     dropout_zeros: float = 0.0
+    #: The most parameter groups of one optimizer, and how many distinct settings they have.
+    groups: int = 0
+    distinct_groups: int = 0
+    #: The modules that have weights, of which none is trained.
+    frozen_modules: list[str] = field(default_factory=list)
 
 
 class Inspect(Request[Inspection]):

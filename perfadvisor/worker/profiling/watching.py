@@ -17,6 +17,7 @@ from torch.utils.data import dataloader
 from perfadvisor.protocol import encode
 from perfadvisor.worker import process
 from perfadvisor.worker.clock import OTHER
+from perfadvisor.worker.devices import device_of
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.profiling import padding
 from perfadvisor.worker.profiling.lines import describe, frames_of, is_followed
@@ -109,4 +110,7 @@ class Watcher:
             padding.add_padding(total, inputs)
         samples = [sample for sample in self._samples.values() if sample.lap < len(laps)]
         tail = [sample for sample in self._samples.values() if sample.lap == len(laps)]
-        return Watched(laps, samples, faults, fault_seconds, total, self._synced_forwards, tail)
+        watched = Watched(laps, samples, faults, fault_seconds, total, self._synced_forwards, tail)
+        watched.validates_with_gradients = self._phases.validates_with_gradients
+        watched.peak_bytes = device_of(self._phases.stack.training.device).peak_bytes()
+        return watched

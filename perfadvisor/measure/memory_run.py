@@ -1,0 +1,66 @@
+"""Runs a training once to measure its memory: with its largest batch, validation and saving."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from perfadvisor.measure.timeouts import Timeouts
+from perfadvisor.process.worker import OutOfTime, Worker, WorkerFailed
+from perfadvisor.protocol import Mode, decode
+from perfadvisor.worker.memory.messages import REPORT_FILES, FollowMemory, MemoryReport
+
+#: The time for ordinary steps, and again for further epochs' ends.
+STEPPING_SECONDS = 0.7
+#: Batches are made smaller by these factors in turn, until a script that does not fit runs.
+DIVISORS = (4, 16, 64)
+
+
+@dataclass
+class MemoryRun:
+    #: The report of the rank that ran out of memory, or else of the one that needs the most.
+    report: MemoryReport
+    failure: WorkerFailed | None = None
+    #: False if the time ran out first, as in a long validation.
+    is_complete: bool = True
+    has_ended: bool = False
+    copied_under: str = ""
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return bool(self.failure and self.failure.fault.kind == "out_of_memory")
+
+    @property
+    def total_bytes(self) -> int:
+        """The peak together with the loader's workers, which a limit on the host also counts."""
+        return self.report.peak_bytes + self.report.loader_worker_bytes
+
+
+def follow_memory(
+    start: Callable[[Mode], Worker], timeouts: Timeouts, mode: Mode, seconds: float
+) -> MemoryRun:
+    """Run the training, for up to `seconds` after its first step and a few more steps' time."""
+    run = MemoryRun(MemoryReport())
+    with start(mode) as worker:
+        run.copied_under = worker.processes.launch.copied_under
+        try:
+            worker.wait_until_ready(timeouts.seconds(worker.stack, starting=True))
+            worker.deadline = min(worker.deadline, time.monotonic() + seconds)
+            worker.ask(FollowMemory(STEPPING_SECONDS), timeouts.seconds(worker.stack, steps=4))
+        except WorkerFailed as failure:
+            run.has_ended = failure.fault.kind == "finished"
+            run.failure = None if run.has_ended else failure
+        except OutOfTime:
+            if time.monotonic() > timeouts.deadline:
+                raise
+            run.is_complete = False
+        reports = []
+        for file in worker.processes.folder.glob(REPORT_FILES):
+            with contextlib.suppress(OSError):  # without its report, the other ranks' still count
+                reports.append(decode(file.read_bytes(), MemoryReport))
+    run.report = max(
+        reports,
+        key=lambda report: (bool(report.asked_bytes), report.peak_bytes),
+        default=run.report,
+    )
+    return run

@@ -1,0 +1,1 @@
+"""Follows a training's memory: its peak, the tensors that are alive then, and its growth."""

@@ -1,0 +1,75 @@
+"""Knows what torch's loss functions divide by, so that a mean can be taken part by part."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_BY_CLASS = ("cross_entropy", "nll_loss")
+#: Each row's loss depends only on that row's prediction and target.
+_BY_VALUE = (
+    *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
+)
+_SIGNATURES = {
+    name: inspect.signature(getattr(nn.functional, name)) for name in (*_BY_CLASS, *_BY_VALUE)
+}
+
+
+@dataclass
+class LossCall:
+    """A call of one of torch's loss functions that gives a sum or a mean."""
+
+    name: str
+    target: Tensor
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, name: str, args: Any, kwargs: Any) -> LossCall | None:
+        if name not in _SIGNATURES:
+            return None
+        options = dict(_SIGNATURES[name].bind(*args, **kwargs).arguments)
+        del options["input"]
+        target = options.pop("target")
+        # A weight for each value would have to be split along with the rows.
+        unusual = ["size_average", "reduce", *(["weight"] if name in _BY_VALUE else [])]
+        if any(options.get(key) is not None for key in unusual):
+            return None
+        is_reduced = options.setdefault("reduction", "mean") in ("mean", "sum")
+        is_batched = isinstance(target, Tensor) and target.dim() and not target.requires_grad
+        return cls(name, target, options) if is_reduced and is_batched else None
+
+    def divisor(self) -> float:
+        """Return what the sum of the losses is divided by: 1, or a count of tokens or values."""
+        target = self.target
+        if self.options["reduction"] == "sum":
+            return 1.0
+        if self.name in _BY_VALUE:
+            return target.numel()
+        if target.is_floating_point():  # these are class probabilities
+            return target.numel() / target.shape[1]
+        counted = target[target != self.options.get("ignore_index", -100)]
+        weight = self.options.get("weight")
+        return counted.numel() if weight is None else float(weight[counted].sum())
+
+    def sum_over(self, predictions: Tensor, rows: slice) -> Any:
+        function = getattr(nn.functional, self.name)
+        return function(predictions, self.target[rows], **self.options | {"reduction": "sum"})
+
+
+class MeanLosses(TorchFunctionMode):
+    """Records the divisor of each mean loss that is computed inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.divisors: list[float] = []
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        loss = LossCall.of(getattr(function, "__name__", ""), args, kwargs or {})
+        if loss and loss.options["reduction"] == "mean":
+            self.divisors.append(loss.divisor())
+        return function(*args, **kwargs or {})
