@@ -109,6 +109,8 @@ def find_combination(
     with from_random_state(random_state(device), device), _without_dropout(model):
         try:
             first, _, first_divisor = run_counting(call, forward, slice(1))
+            if leaks_activations(model) or not depends_only_on(first, list(model.parameters())):
+                return "gradients also flow through the model's hooks or attributes"
             with without_gradients():
                 rest, _, rest_divisor = run_counting(call, forward, slice(1, rows))
                 whole, _ = call.run(forward, slice(rows))
@@ -118,8 +120,6 @@ def find_combination(
         for buffer, was in changed:
             buffer.copy_(was)
         return "each call of the model changes its buffers"
-    if leaks_activations(model) or not depends_only_on(first, list(model.parameters())):
-        return "gradients also flow through the model's hooks or attributes"
     differentiable = [n for n, leaf in enumerate(first) if getattr(leaf, "requires_grad", False)]
     with torch.no_grad():
         rules = [

@@ -14,8 +14,9 @@ from torch import Tensor
 _NUMBER_BYTES = 8
 
 
-def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-    return torch.frombuffer(data, dtype=dtype).view(shape)
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...], kind: Any = Tensor) -> Any:
+    tensor = torch.frombuffer(data, dtype=dtype).view(shape)
+    return tensor if kind is Tensor else tensor.as_subclass(kind)
 
 
 class _Pickler(pickle.Pickler):
@@ -26,11 +27,12 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if not obj.is_cpu or obj.requires_grad:
             raise pickle.PicklingError("it is on a GPU, or has gradients")
-        if type(obj) is not Tensor or obj.layout != torch.strided or not obj.numel():
+        is_plain = type(obj) is Tensor or type(obj).__module__.startswith("torchvision.")
+        if not is_plain or vars(obj) or obj.layout != torch.strided or not obj.numel():
             return NotImplemented
         data = bytearray(obj.numel() * obj.element_size())
         _tensor(data, obj.dtype, obj.shape).copy_(obj)
-        return _tensor, (data, obj.dtype, tuple(obj.shape))
+        return _tensor, (data, obj.dtype, tuple(obj.shape), type(obj))
 
 
 def serialised(value: Any) -> bytes:

@@ -35,6 +35,7 @@ _REWRITE_GROWTH, _REWRITE_SECONDS = 1.04, 0.5
 #: An activity with fewer tensors sets the peak if the system's figure rose by this share in it.
 _SYSTEM_RISE = 1.15
 MAX_STEPS, MAX_EPOCHS = 3000, 5
+_SECOND_EPOCH_SECONDS = 5.0
 #: A leak is watched for this long, or until it has taken this share of the free memory.
 LEAK_SECONDS, LEAK_SHARE = 4.0, 0.25
 #: From this many steps on, the system's own figure shows a leak's rate.
@@ -284,7 +285,9 @@ class MemoryFollower:
             return
         began = time.monotonic()
         for epoch in range(MAX_EPOCHS):
-            if epoch and not self._all_ranks(time.monotonic() < began + seconds):
+            # The second time shows the heap as it is when no tensor is being followed.
+            allowed = _SECOND_EPOCH_SECONDS if epoch == 1 and self._follows_tensors else seconds
+            if epoch and not self._all_ranks(time.monotonic() < began + allowed):
                 break
             if self._follows_tensors and not epoch:
                 self._source.resume()
