@@ -60,7 +60,7 @@ def start_python(*arguments, cold=False, **options):
 def python(*arguments, code=0, **options):
     process = start_python(*arguments, **options)
     printed = process.communicate(timeout=600)
-    assert process.returncode == code, "".join(printed)
+    assert code in (None, process.returncode), "".join(printed)
     return subprocess.CompletedProcess(arguments, code, *printed)
 
 
