@@ -63,12 +63,25 @@ def _disable_trackers(callbacks: ModuleType) -> None:
     turn_off(callbacks, {"add_integration_callbacks": None})
 
 
+def _refuse_smaller_batches(module: ModuleType) -> None:
+    """Fail where the trainer would halve its batch for lack of memory, and seem to be faster."""
+
+    def count(_: Any, retries: int) -> None:
+        if retries:
+            raise MemoryError("out of memory, at which Ultralytics would halve the batch")
+
+    module.BaseTrainer._oom_retries = property(lambda _: 0, count)
+
+
 class Ultralytics(Integration):
     name, title = "ultralytics", "Ultralytics"
     packages = ("ultralytics",)
     variables = {"YOLO_AUTOINSTALL": "false"}
     offline_variables = {"YOLO_OFFLINE": "true"}
-    guards = {"ultralytics.utils.callbacks.base": _disable_trackers}
+    guards = {
+        "ultralytics.utils.callbacks.base": _disable_trackers,
+        "ultralytics.engine.trainer": _refuse_smaller_batches,
+    }
     remedies = {"cache_samples": 'train with cache="ram", which also changes what mosaic mixes'}
     option_calls = {"ultralytics.engine.model": "Model.train"}
 

@@ -196,6 +196,8 @@ class Training:
     is_data_parallel: bool = False
     #: These other modules with weights were called without gradients in a script's first step.
     teachers: WeakSet[torch.nn.Module] = field(default_factory=WeakSet)
+    #: A plugin enters here, under any key, the host memory that its cache takes once it is full.
+    cache_bytes: dict[object, int] = field(default_factory=dict)
 
     def step_aside(self, name: str, why: str) -> None:
         """Record that the optimization `name` has fallen back to the script's own behaviour.

@@ -32,6 +32,8 @@ STACKS_SIGNAL, STACKS_FILE = 61, "stacks"
 #: Reasons for pausing the clock. An epoch's start has two parts, because a script may do other work
 #: between creating the loader's iterator and fetching the first batch.
 EPOCH_START, FIRST_BATCH = "epoch_start", "first_batch"
+#: In a trace, this range surrounds a wait for the GPU that is ours and not the script's.
+OWN_WAIT = "perfadvisor waits"
 #: The phase in which a rank waits for the others.
 WAITING = "all_reduce"
 # Stale gradients and lost momentum show only in a second step. A second step also helps to tell a
@@ -138,6 +140,8 @@ class Mode(Message):
     short_epochs: ShortEpochs | None = None
     #: Each batch keeps only one sample in this many.
     batch_divisor: int = 1
+    #: The GPU memory that the other worker of a benchmark holds.
+    partner_bytes: int = 0
     #: Whether each loader goes round its first few batches.
     repeats_batches: bool = False
     #: Follow the memory from the start: only the system's "peak", or also the "tensors".

@@ -4,7 +4,7 @@ from perfadvisor import Finding, Profile, hookimpl
 
 from .common import busiest_line, is_in_module, is_worth, of_step, total
 
-_CASTS = ("_to_copy", "aten::copy_", "copy_kernel")
+_CASTS = ("aten::_to_copy", "aten::copy_", "copy_kernel")
 
 
 @hookimpl
@@ -12,7 +12,9 @@ def perfadvisor_advise(profile: Profile) -> Finding | None:
     names = set(getattr(profile.live.get("inspection"), "frozen_modules", ()))
     linear = (cost for cost in profile.costs if cost.layer == "Linear" and cost.phase == "forward")
     costs = [c for c in linear if is_in_module(c, names) and any(n in c.operator for n in _CASTS)]
-    is_autocast = profile.count("operator", "_to_copy", "forward") >= len({c.module for c in costs})
+    is_autocast = profile.count("operator", "aten::_to_copy", "forward") >= len(
+        {c.module for c in costs}
+    )
     if not (is_autocast and is_worth(profile, ms := total(costs), 0.04)):
         return None
     return Finding(

@@ -104,7 +104,7 @@ class FakeGpu(devices.Device):
         return State.peak
 
     def free_bytes(self, ranks=1):
-        return TOTAL_BYTES - _used_by_others() - State.used
+        return TOTAL_BYTES - _used_by_others() - State.used + self.held_by_partner
 
     def reset_peak(self):
         State.peak = State.used

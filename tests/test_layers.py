@@ -93,6 +93,7 @@ def test_every_private_name_of_torchs_is_in_one_module():
     # Of Python, numpy, safetensors and transformers, and words that are ours or that a trace has.
     not_torchs = {
         "_getframe",
+        "_oom_retries",
         "_current_frames",
         "_actions",
         "_target_",

@@ -64,7 +64,8 @@ def _trace_warnings(summary: Summary) -> list[str]:
     if summary.lacks_device:
         return [
             "The training ran on an accelerator, but the trace has no CUDA or ROCm kernels, so "
-            "nothing is diagnosed. On a CUDA or ROCm GPU, record with ProfilerActivity.CUDA."
+            "nothing is diagnosed. On a CUDA or ROCm GPU, record with ProfilerActivity.CUDA. "
+            "Under nsys, which keeps the kernels for itself, advise on its report instead."
         ]
     if summary.is_too_short:
         return ["The trace is too short to judge. Record at least 3 whole steps."]

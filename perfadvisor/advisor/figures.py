@@ -50,6 +50,11 @@ class Summary:
         return not (self.is_too_short or self.is_start_up or self.lacks_device)
 
 
+def _ran_on_an_accelerator(timeline: Timeline) -> bool:
+    is_said = timeline.has_other_accelerator or timeline.live.get("is_on_gpu")
+    return bool(is_said or timeline.matching(_USES_GPU).any())
+
+
 def _activities(timeline: Timeline, steps: Steps, phases: dict[str, Spans]) -> list[Activity]:
     """Return the count and time per step of the events, grouped by kind, name and phase."""
     activities = []
@@ -248,6 +253,5 @@ def summarise(timeline: Timeline, unprofiled: UnprofiledSteps | None = None) -> 
         is_start_up=steps.is_start_up,
         skipped_steps=steps.skipped,
         already_on=timeline.optimizations(),
-        lacks_device=profile.device == "cpu"
-        and (timeline.has_other_accelerator or bool(timeline.matching(_USES_GPU).any())),
+        lacks_device=profile.device == "cpu" and _ran_on_an_accelerator(timeline),
     )

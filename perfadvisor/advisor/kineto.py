@@ -15,6 +15,7 @@ import msgspec
 from perfadvisor.advisor.repair import KNOWN_CAUSE, repair
 from perfadvisor.advisor.timeline import MAX_BYTES, Builder, Kind, Timeline
 from perfadvisor.errors import BadInput
+from perfadvisor.protocol import OWN_WAIT
 
 BLOCK_BYTES = 2**20
 #: Limits on the text before the events, and on one event. Real traces stay far below both.
@@ -53,6 +54,7 @@ class _Event(msgspec.Struct, gc=False):
 
 class _Live(msgspec.Struct):
     optimizations: list[str] = []
+    is_on_gpu: bool = False
     page_faults: float = 0
     page_fault_ms: float = 0
     allocator_is_tuned: bool = False
@@ -195,6 +197,7 @@ class _Reader:
         timeline = self._builder.finish(self._path.name)
         if not len(timeline.events):
             raise NotATrace(f"{self._path} has no operator, range or GPU event in it. {_ADVICE}")
+        timeline.drop_calls_within(OWN_WAIT)
         timeline.has_other_accelerator = any(
             category.endswith("_runtime") and category not in _KINDS
             for category in self._categories

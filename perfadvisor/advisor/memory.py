@@ -127,7 +127,8 @@ def out_of_memory(
         batch = fitted.report.batch_size
         size = f"A batch of {-(-batch // divisor)}" if batch else f"1/{divisor} of the batch"
         evidence += f" {size} fits, with a peak of {size_of(fitted.report.peak_bytes)}."
-        evidence += f" The whole batch would need about {size_of(needed)}."
+        if activations:  # otherwise that peak came outside the steps
+            evidence += f" The whole batch would need about {size_of(needed)}."
         edit = "accumulate gradients over smaller batches, or checkpoint the activations"
     return Recommendation(
         id="out_of_memory",

@@ -70,6 +70,12 @@ class Timeline:
         chosen = np.array([kind in kinds for kind in Kind]).take(self.events["kind"])
         return self.events.compress(chosen & self.matching(named) if named else chosen)
 
+    def drop_calls_within(self, name: str) -> None:
+        """Remove the calls of the GPU's runtime that lie in ranges with this name."""
+        if name in self.names:
+            inside = spans(self.of(Kind.RANGE, named=f"^{name}$")).contains(self.events["start"])
+            self.events = self.events.compress(~(inside & (self.events["kind"] == Kind.CALL)))
+
     def on_device(self) -> Events:
         return self.of(Kind.KERNEL, Kind.COPY, Kind.COMMUNICATION)
 

@@ -155,7 +155,7 @@ def discover_or_explain(
     except WorkerFailed as failure:
         smaller = [divisor for divisor in DIVISORS if divisor > runner.batch_divisor]
         if may_shrink and smaller and failure.fault.kind == "out_of_memory":
-            runner.batch_divisor = smaller[0]
+            runner.batch_divisor, runner.original_fits = smaller[0], False
             return discover_or_explain(job, runner, plugins, folder, record, may_shrink)
         subject = runner.target.settings().get("command", "the baseline")
         raise explain_failure(failure, subject, folder, runner.target) from None

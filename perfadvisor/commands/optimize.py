@@ -24,8 +24,8 @@ from perfadvisor.measure.memory_run import MemoryRun
 from perfadvisor.measure.runner import Runner
 from perfadvisor.optimize import decisions
 from perfadvisor.optimize.candidates import Shortlist, shortlist
-from perfadvisor.optimize.choosing import stack_of
-from perfadvisor.optimize.fitting import MARGIN, Fitter
+from perfadvisor.optimize.choosing import NO_GAIN, stack_of
+from perfadvisor.optimize.fitting import MARGIN, MIXED_PRECISION, Fitter
 from perfadvisor.optimize.offers import MeasuredOffer, measure_offer, offer_seconds
 from perfadvisor.optimize.pipeline import PLANNED_SHARE, Pipeline, default_budget_seconds
 from perfadvisor.optimize.proving import Proposal, Prover
@@ -154,6 +154,9 @@ class Optimizing:
                 f"Memory grows in every step, at {figures.growth.where}. Only you can fix that: "
                 "see perfadvisor advise."
             )
+        if not (run.failure or self.runner.original_fits):
+            self.runner.original_fits = True
+            self.runner.time_baseline(self.discovery)
         fitter = Fitter(
             pipeline.prover, self.plugins, pipeline.memory_limit, pipeline.dropped, growth
         )
@@ -177,6 +180,9 @@ class Optimizing:
             if self.pipeline.trials.switches([candidate.plugin])
         ]
         faster = stack_of(self.pipeline.choose(quick)[1], self.plugins)
+        # Mixed precision may be what makes it fit, even where it is no faster.
+        if self.pipeline.dropped.get(MIXED_PRECISION) == NO_GAIN:
+            del self.pipeline.dropped[MIXED_PRECISION]
         self.display.notice(f"The original does not fit in {size_of(fitter.limit)}.")
         try:
             fitter.run(free, faster, self.job.budget)
@@ -331,7 +337,7 @@ class Optimizing:
         figures = outcome.reference if outcome else Figures()
         seconds = run.seconds if run else None
         step_ms = figures.step_ms or 1000 * self.discovery.step_seconds
-        if self.runner.batch_divisor == 1:  # otherwise the times are those of smaller batches
+        if self.runner.original_fits:  # otherwise the times are those of smaller batches
             result.run_seconds = BeforeAndAfter(before=seconds, after=seconds)
             result.step_ms = BeforeAndAfter(before=step_ms)
         peak = self._original_peak(figures.peak_memory_bytes)

@@ -40,6 +40,8 @@ class Checked:
     report: CheckReport | None = None
     #: The answers of the plugins that were asked about the training.
     answers: list[Answer] = field(default_factory=list)
+    #: The length of the whole training in steps, if it is known.
+    total_steps: int | None = None
 
 
 @dataclass
@@ -78,7 +80,9 @@ class Checker:
                 f"{stack_label(worker.stack)}: its first steps take {seconds:.1f} s each, "
                 f"{slowdown:.0f}× the baseline's. A few more will show whether that lasts."
             )
-        first = timed_worker.status.script.first_step_seconds if timed_worker.status.script else 0.0
+        script = timed_worker.status.script
+        first = script.first_step_seconds if script else 0.0
+        self._latest_length = script.schedule.steps if script else None
         return first + (seconds - self.timeouts.step_seconds) * self._lead_steps
 
     def _checked_steps(self, worker: Worker, **options: Any) -> list[CheckReport]:
@@ -168,7 +172,7 @@ class Checker:
         """
         different_rng = any(plugin.changes == "random_draws" for plugin in stack)
         with self.start(stack, self.mode, target) as worker:
-            one_off = self.run_up_to_check(worker)
+            one_off, length = self.run_up_to_check(worker), self._latest_length
             reports = self._checked_steps(worker, replay=different_rng)
             seconds = self.timeouts.seconds(stack)
             answers = [worker.ask(AskPlugin(plugin.spec), seconds)[0] for plugin in ask]
@@ -204,4 +208,6 @@ class Checker:
                 judgement = numerics.judge_cast(harmful[0])
         report = reports[0]
         in_effect, detail = (report.in_effect[-1], report.details[-1]) if stack else (None, None)
-        return Checked(judgement, in_effect, detail, one_off, report.precision, report, answers)
+        return Checked(
+            judgement, in_effect, detail, one_off, report.precision, report, answers, length
+        )

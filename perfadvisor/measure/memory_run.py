@@ -13,7 +13,7 @@ from perfadvisor.worker.memory.messages import REPORT_FILES, FollowMemory, Memor
 #: The time for ordinary steps, and again for further epochs' ends.
 STEPPING_SECONDS = 0.7
 #: Batches are made smaller by these factors in turn, until a script that does not fit runs.
-DIVISORS = (4, 16, 64)
+DIVISORS = (2, 4, 16, 64)
 
 
 @dataclass
@@ -32,8 +32,8 @@ class MemoryRun:
 
     @property
     def total_bytes(self) -> int:
-        """The peak together with the loader's workers, which a limit on the host also counts."""
-        return self.report.peak_bytes + self.report.loader_worker_bytes
+        """The peak, with what a limit also counts: loader workers, or CUDA graphs' pools."""
+        return self.report.peak_bytes + self.report.loader_worker_bytes + self.report.pooled_bytes
 
 
 def follow_memory(

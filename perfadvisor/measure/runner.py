@@ -90,6 +90,8 @@ class Runner:
         self._staggered = False
         #: Above 1 if the original runs only with smaller batches, which checks and trials then get.
         self.batch_divisor = 1
+        #: If the whole batch fits without the numerics check, only that check uses smaller ones.
+        self.original_fits = True
         self._rates: dict[str, float] = {}
         self._discovery: Discovery | None = None
         self._forks = self._forces_cold_starts = False
@@ -135,7 +137,7 @@ class Runner:
             mode, forked=self._forks and not (self._forces_cold_starts or any(tried(stack)))
         )
         mode = replace(mode, pin_allocator=not self.like_real_run, same_batches=self.like_real_run)
-        if not (mode.to_the_end or mode.follows_memory):
+        if mode.checking or not (self.original_fits or mode.to_the_end or mode.follows_memory):
             mode.batch_divisor = self.batch_divisor
         return Worker(self.scratch, target or self.target, stack, mode, self.timeouts.deadline)
 
@@ -545,7 +547,7 @@ class Runner:
                     self.monitor,
                     self.on_estimate,
                     lambda: self.start(reference, mode),
-                    lambda: self.start(candidate, mode, candidate_target),
+                    lambda: self.start(candidate, self._beside_a_partner(mode), candidate_target),
                     bool(self._one_at_a_time),
                     self._staggered,
                     self.on_pair,
@@ -553,6 +555,12 @@ class Runner:
                     lockstep=self.like_real_run,
                 ).run(budget.afresh())  # a second attempt gets as long as the first
             )
+
+    def _beside_a_partner(self, mode: Mode) -> Mode:
+        """Let plugins judge the free memory as in the real run, even if that means a retry."""
+        gpu = self._discovery.statuses[0].gpu if self._discovery else None
+        is_shared = gpu and not self._one_at_a_time
+        return replace(mode, partner_bytes=gpu.reserved_bytes if gpu and is_shared else 0)
 
     def follow_memory(
         self, stack: Sequence[PluginInfo], target: Target | None = None, tensors: bool = False

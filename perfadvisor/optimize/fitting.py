@@ -20,6 +20,7 @@ MARGIN = 0.95
 #: A change to the mathematics is offered if it saves this share of the peak.
 MIN_OFFERED_SHARE = 0.1
 MAX_PROOFS = 4
+MIXED_PRECISION = "amp"
 
 
 @dataclass
@@ -87,6 +88,8 @@ class Fitter:
         """Return the variants of each optimization that saves memory, the weakest first."""
         discovery, means = self.prover.discovery, []
         for plugin in self.plugins:
+            if plugin.name == MIXED_PRECISION and not discovery.needs_no_trial(plugin):
+                means += [] if plugin.name in self.dropped else [[plugin]]
             if plugin.goal != "memory" or plugin.changes == "mathematics":
                 continue
             if why := discovery.answer(plugin).unavailable:
@@ -170,8 +173,14 @@ class Fitter:
                 "A larger batch, or the rest of validation, may need more than "
                 f"{size_of(proposal.peak_bytes)}: there was no time to try them all."
             )
+        script = prover.discovery.statuses[0].script
+        may_validate = script and script.schedule.validates_every != 0
+        if may_validate and not (setup.run.has_ended or setup.run.report.has_validated):
+            proposal.warnings.append(
+                "No validation was reached. If the script has one, it may need more memory."
+            )
         self.proven = proposal
-        if runner.batch_divisor == 1:  # the original runs, so the cost in time can be measured
+        if runner.original_fits:  # then the cost in time can be measured
             seconds = forecast.cross_process(prover.discovery).least
             try:
                 proposal.outcome = prover.compare(

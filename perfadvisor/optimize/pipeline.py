@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from perfadvisor.errors import size_of
 from perfadvisor.measure.budget import Budget
@@ -171,7 +172,13 @@ class Pipeline:
             )
             if failure_later := proposal.rehearsal.failure:
                 return self._after_a_failure(proposal, kept, FAILS_LATER + str(failure_later))
+            # The benchmark is too short to see a fallback, and would overstate the gain.
+            for plugin in proposal.plugins:
+                if why := proposal.rehearsal.fallbacks.get(plugin.name):
+                    return self._without(kept, plugin, f"it falls back during the run: {why}")
             if why := self._why_too_large(proposal):
+                for plugin in (plugin for plugin in proposal.stack if plugin.fills_a_cache):
+                    return self._without(kept, plugin, why)
                 return self._without(
                     kept, *find_culprit(proposal.stack, self._why_stack_is_too_large, why)
                 )
@@ -212,9 +219,16 @@ class Pipeline:
         self.prover.on_activity("measuring its memory")
         run = self.prover.runner.follow_memory(proposal.plugins, proposal.target)
         proposal.peak_bytes = run.total_bytes
-        if run.is_out_of_memory or run.total_bytes > self.memory_limit:
+        peak = proposal.highest_peak or 0
+        # Without a limit from the user, what needs no more than the original is no risk.
+        fits = peak <= self.memory_limit or (not self.max_memory and peak <= self._original_peak)
+        if run.is_out_of_memory or not fits:
             return f"it needs too much memory: more than {size_of(self.memory_limit)}"
         return None
+
+    @cached_property
+    def _original_peak(self) -> int:
+        return self.prover.runner.follow_memory([]).total_bytes
 
     def _why_stack_is_too_large(self, stack: list[PluginInfo]) -> str | None:
         prover = self.prover

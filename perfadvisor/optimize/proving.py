@@ -60,11 +60,9 @@ class Proposal:
     def highest_peak(self) -> int | None:
         """The most memory that any of its runs has needed."""
         timed = self.outcome and self.outcome.candidate.peak_memory_bytes
-        return (
-            self.peak_bytes
-            or max(timed or 0, self.rehearsal.peak_bytes if self.rehearsal else 0)
-            or None
-        )
+        run = self.rehearsal or Rehearsal()
+        peak = self.peak_bytes or max(timed or 0, run.peak_bytes)
+        return peak + run.cache_bytes if peak else None
 
     def take(self, edits: patching.Edits) -> None:
         """Use these edits from now on."""
@@ -266,7 +264,7 @@ class Prover:
                     f"With the changes, the rehearsal ended after {len(run.laps) + 1} steps. "
                     "There was no time to check whether the original ends there too."
                 )
-        if run.failure and self.runner.batch_divisor == 1:
+        if run.failure and self.runner.original_fits:
             # If there is no time to rehearse the original, the failure stands.
             with contextlib.suppress(OutOfTime):
                 if why := self._warning_if_original_fails(run, run.failure.fault):

@@ -41,6 +41,10 @@ class Rehearsal:
     failure: WorkerFailed | None = None
     #: The peak memory up to its last step, which includes validation and the largest batch.
     peak_bytes: int = 0
+    #: What caches will add to that, once they are full.
+    cache_bytes: int = 0
+    #: For each optimization that has fallen back, the reason.
+    fallbacks: dict[str, str] = field(default_factory=dict)
 
     @property
     def stepping_seconds(self) -> float:
@@ -66,7 +70,11 @@ class Rehearsal:
         seen = [lap for lap in self.laps if kind in lap.pauses]
         period = schedule.validates_every if kind == "validation" else schedule.saves_every
         if seen and all(EPOCH_START in lap.pauses for lap in seen):
-            period = period or epoch
+            # A script may do it only in every few epochs.
+            ends = [kind in lap.pauses for lap in self.laps if EPOCH_START in lap.pauses]
+            places = [number for number, has_it in enumerate(ends) if has_it]
+            epochs = places[-1] - places[-2] if len(places) > 1 else len(ends)
+            period = period or (epoch and epoch * epochs)
         # Work in every step counts as part of the step. The last pause is counted with the script's
         # end.
         is_periodic = seen and period and period > 1
@@ -124,6 +132,7 @@ def rehearse(
                 ranks = observe_steps(timed_worker, stretch)
                 run.laps += ranks[0].laps
                 run.peak_bytes = max(rank.peak_bytes for rank in ranks)
+                run.cache_bytes, run.fallbacks = ranks[0].cache_bytes, ranks[0].fallbacks
                 run.seconds = time.monotonic() - began
                 # Run one step into the next epoch, which shows whether the epoch's end broke
                 # anything.

@@ -12,7 +12,7 @@ import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -296,12 +296,25 @@ class _Forward(functools.partial):  # type: ignore[type-arg]
         return functools.partial, (usual,)
 
 
+@contextlib.contextmanager
+def _with_own_forwards(model: nn.Module) -> Iterator[None]:
+    """Remove the replaced methods for a while, from copies too. TorchScript needs the source."""
+    with contextlib.ExitStack() as removed:
+        for module in model.modules():
+            forward = vars(module).get("forward")
+            is_copied = getattr(forward, "func", None) is type(module).forward
+            if isinstance(forward, _Forward) or is_copied:
+                removed.callback(vars(module).update, forward=vars(module).pop("forward"))
+        yield
+
+
 def replace_forward(module: nn.Module, run: functools.partial[Any]) -> Callable[[], object]:
     """Replace a module's forward method with `run`, and return an undo function.
 
     `run` gets the old method after its bound arguments. The replacement is set on the instance, so
     that a checkpoint's keys stay as they are.
     """
+    torch_compat.around_scripting(_with_own_forwards)
     before = vars(module).get("forward")
     module.forward = _Forward(run.func, *run.args, module.forward)
     return lambda: vars(module).update(forward=before) if before else vars(module).pop("forward")

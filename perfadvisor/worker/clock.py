@@ -9,9 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
+
 from perfadvisor.hooks import Training
-from perfadvisor.protocol import BlockTiming, Lap
+from perfadvisor.protocol import OWN_WAIT, BlockTiming, Lap
 from perfadvisor.worker.devices import device_of
+from perfadvisor.worker.torch_compat import is_profiled
 
 OTHER = "other"
 _PAUSED = ""
@@ -39,7 +42,10 @@ class Clock:
         self.on_change: Callable[[], None] | None = None
 
     def synchronize(self) -> None:
-        device_of(self._training.device).synchronize()
+        device = device_of(self._training.device)
+        is_traced = device.is_gpu and is_profiled()
+        with torch.profiler.record_function(OWN_WAIT) if is_traced else contextlib.nullcontext():
+            device.synchronize()
 
     def _mark(self, phase: str) -> None:
         if self._marks is not None and (event := self._device.record_event()) is not None:

@@ -23,8 +23,8 @@ from perfadvisor.worker.process import is_user_file
 OUR_PYTHON, OUR_TORCH = (3, 11), (2, 11)
 #: cuDNN and cuBLAS report that they got no workspace in the last two ways.
 _OUT_OF_MEMORY = re.compile(
-    "(?i)out of memory|memoryerror|allocate memory|alloc_failed|bad_alloc|unable to allocate"
-    "|unable to find an engine|CUBLAS_STATUS_NOT_INITIALIZED"
+    "(?i)out of memory|memoryerror|allocate memory|alloc(ation)?_failed|bad_alloc"
+    "|unable to allocate|unable to find an engine|CUBLAS_STATUS_NOT_INITIALIZED"
 )
 #: These match a GPU in exclusive-process mode, and a port that is taken.
 _BUSY = re.compile("(?i)busy or unavailable|already in use")

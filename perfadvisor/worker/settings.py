@@ -62,11 +62,12 @@ def precision(training: Training) -> str:
 
 
 def _may_use_tf32(convolves: bool) -> bool:
+    backends: Any = torch.backends
     try:
-        backends = torch.backends
         return bool(backends.cuda.matmul.allow_tf32 or (convolves and backends.cudnn.allow_tf32))
     except RuntimeError:  # these flags cannot be read once `fp32_precision` has been set
-        return True
+        settings = [backends.cuda.matmul, *([backends.cudnn.conv] if convolves else [])]
+        return any(setting.fp32_precision == "tf32" for setting in settings)
 
 
 def loader_length(loader: Any) -> int | None:

@@ -652,3 +652,16 @@ def hide_from_compile(codes: Iterable[CodeType]) -> None:
 def compile_with_eager_rng() -> None:
     """Make compiled code use the same random numbers as eager code."""
     importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def around_scripting(context: Callable[[nn.Module], Any]) -> None:
+    """Make `torch.jit.script(module)` run inside `context(module)`."""
+    recursive: Any = torch.jit._recursive
+    original = recursive.create_script_module
+
+    def create(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with context(module):
+            return original(module, *args, **kwargs)
+
+    recursive.create_script_module = create

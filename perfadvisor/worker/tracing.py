@@ -123,6 +123,7 @@ class Tracer:
         reads = [(*place, count / steps) for place, count in self._reads.most_common(5)]
         facts = {
             "optimizations": [plugin.metadata().name for plugin in self._phases.stack.plugins],
+            "is_on_gpu": self._training.device.type == "cuda",
             "page_faults": faults[0],
             "page_fault_ms": faults[1],
             "allocator_is_tuned": "MALLOC_TRIM_THRESHOLD_" in os.environ,

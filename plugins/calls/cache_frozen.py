@@ -21,7 +21,15 @@ from perfadvisor import Optimization, Training, hookimpl, toolkit
 from perfadvisor.toolkit.datasets import reads_every_sample, reads_randomly
 from perfadvisor.toolkit.deferred import replace_forward
 
-from .rows import ModelCall, is_close, leaks_activations, random_state, uses_batch_statistics
+from .rows import (
+    CreatedTensors,
+    ModelCall,
+    is_close,
+    leaks_activations,
+    noting_autocast,
+    random_state,
+    uses_batch_statistics,
+)
 
 NAME = "cache_frozen"
 #: A smaller module, or a lookup table, is quicker to run than to look up.
@@ -107,16 +115,20 @@ def _examine(module: nn.Module, original: Any, call: ModelCall) -> tuple[str, li
     """Run the call. Return why its outputs cannot be reused or "", and its leaves and layout."""
     device, (before, _) = call.tensors[0].device, _signature(module)
     state = random_state(device)
-    leaves, layout = call.run(original)
+    with CreatedTensors() as created, noting_autocast(device) as dtypes:
+        leaves, layout = call.run(original)
+    leaves = toolkit.tree_map_only(Tensor, Tensor.clone, leaves)
     if not all(map(torch.equal, state, random_state(device))):
         why = "the frozen encoder uses random numbers, as dropout does"
     elif uses_batch_statistics(module) or before != _signature(module)[0]:
         why = "the frozen encoder updates its statistics, or uses those of the batch"
-    elif leaks_activations(module) or not all(map(call.has_rows, leaves)):
+    elif not all(map(call.has_rows, leaves)):
         why = "the frozen encoder gives more than one result for each row"
+    elif leaks_activations(module) or not created.are_all_freed:
+        why = "the frozen encoder also gives results through hooks or attributes"
     else:
         alone = call.run(original, slice(-1, None))[0]
-        is_same = all(is_close(part, leaf[-1:]) for part, leaf in zip(alone, leaves))
+        is_same = all(is_close(part, leaf[-1:], bool(dtypes)) for part, leaf in zip(alone, leaves))
         why = "" if is_same else "the frozen encoder's result for one row depends on the others"
     return why, leaves, layout
 
@@ -147,7 +159,7 @@ def _keys(call: ModelCall) -> list[bytes]:
 def _store(encoder: _Encoder, keys: list[bytes], leaves: list[Tensor]) -> None:
     for key, *outputs in zip(keys, *(leaf.cpu() for leaf in leaves)):
         size = sum(output.numel() * output.element_size() for output in outputs)
-        if key not in encoder.rows and size < encoder.room:
+        if key not in encoder.rows and encoder.room > 0:
             encoder.rows[key] = [output.clone() for output in outputs]
             encoder.room -= size
 
@@ -169,13 +181,15 @@ def _forward(
     training: Training, module: nn.Module, original: Any, *args: Any, **kwargs: Any
 ) -> Any:
     encoder, call = _encoders[module], ModelCall.of(args, kwargs)
-    if encoder.why_not or not _is_frozen_call(module, call):
-        return original(*args, **kwargs)
 
     def fall_back(why: str) -> None:
         encoder.why_not, encoder.rows = why, {}
         training.step_aside(NAME, why)
 
+    if encoder.why_not == "" and any(weight.requires_grad for weight in module.parameters()):
+        fall_back("the script has begun to train the encoder")
+    if encoder.why_not or not _is_frozen_call(module, call):
+        return original(*args, **kwargs)
     if encoder.why_not is None:
         encoder.why_not, leaves, encoder.layout = _examine(module, original, call)
         encoder.signature = _signature(module)
@@ -191,7 +205,12 @@ def _forward(
     keys, device = _keys(call), call.tensors[0].device
     known = [row for row, key in enumerate(keys) if key in encoder.rows]
     encoder.calls += 1
-    if len(known) < call.rows or encoder.calls % AUDIT_PERIOD == 0:
+    is_audited = encoder.calls % AUDIT_PERIOD == 0
+    if 0 < len(known) < call.rows and encoder.room > 0 and not is_audited:
+        missing = [row for row, key in enumerate(keys) if key not in encoder.rows]
+        _store(encoder, [keys[row] for row in missing], call.run(original, missing)[0])
+        known = [row for row, key in enumerate(keys) if key in encoder.rows]
+    if len(known) < call.rows or is_audited:
         leaves, layout = call.run(original)
         stored = _looked_up(encoder, [keys[row] for row in known], device)
         if layout != encoder.layout or not all(
@@ -200,6 +219,9 @@ def _forward(
             fall_back("the frozen encoder gave another output for the same input")
             return toolkit.tree_unflatten(leaves, layout)
         _store(encoder, keys, leaves)
+        row_bytes = sum(leaf.numel() * leaf.element_size() for leaf in leaves) // call.rows
+        expected = min(_room(training), row_bytes * _samples_in_an_epoch(training))
+        training.cache_bytes[module] = expected
         encoder.misses += call.rows - len(known)
         if not encoder.hits and encoder.misses > 4 * _samples_in_an_epoch(training):
             fall_back("the frozen encoder's inputs do not come again")

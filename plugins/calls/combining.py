@@ -23,12 +23,14 @@ from .rows import (
     from_random_state,
     is_close,
     leaks_activations,
+    noting_autocast,
     random_state,
     uses_batch_statistics,
     without_gradients,
 )
 
 TRIED_ROWS = 3
+USES_BATCH_NORM = "batch norm over a part of the batch would be another training"
 
 
 class Rule(enum.Enum):
@@ -44,6 +46,7 @@ class Combination:
     rules: list[Rule]
     #: The indices of the outputs that have gradients.
     differentiable: list[int]
+    uses_fp16: bool
 
 
 def run_counting(
@@ -68,7 +71,9 @@ def combine(rule: Rule, pieces: Sequence[Any], divisors: Sequence[float]) -> Any
     return sum(terms[1:], terms[0]) if terms else pieces[0]
 
 
-def _rule_for(whole: Any, pieces: Sequence[Any], divisors: Sequence[float]) -> Rule | None:
+def _rule_for(
+    whole: Any, pieces: Sequence[Any], divisors: Sequence[float], is_coarse: bool
+) -> Rule | None:
     if not isinstance(whole, Tensor):
         is_constant = type(whole) in PLAIN_TYPES and all(piece == whole for piece in pieces)
         return Rule.CONSTANT if is_constant else None
@@ -76,7 +81,7 @@ def _rule_for(whole: Any, pieces: Sequence[Any], divisors: Sequence[float]) -> R
         return None
     rules = [Rule.WEIGHTED_MEAN] if any(divisors) else []
     for rule in [Rule.CONCATENATE] if whole.dim() else [*rules, Rule.SUM]:
-        if is_close(combine(rule, pieces, divisors), whole):
+        if is_close(combine(rule, pieces, divisors), whole, is_coarse):
             return rule
     return None
 
@@ -101,7 +106,7 @@ def find_combination(
 ) -> Combination | str:
     """Return how the outputs combine, or why the batch cannot be split."""
     if uses_batch_statistics(model):
-        return "batch norm over a part of the batch would be another training"
+        return USES_BATCH_NORM
     if not call.is_plain:
         return "the model's inputs need gradients, or are not plain tensors"
     rows = min(TRIED_ROWS, call.rows)
@@ -111,7 +116,7 @@ def find_combination(
             first, _, first_divisor = run_counting(call, forward, slice(1))
             if leaks_activations(model) or not depends_only_on(first, list(model.parameters())):
                 return "gradients also flow through the model's hooks or attributes"
-            with without_gradients():
+            with without_gradients(), noting_autocast(device) as dtypes:
                 rest, _, rest_divisor = run_counting(call, forward, slice(1, rows))
                 whole, _ = call.run(forward, slice(rows))
         except (RuntimeError, ValueError, IndexError) as error:
@@ -123,9 +128,9 @@ def find_combination(
     differentiable = [n for n, leaf in enumerate(first) if getattr(leaf, "requires_grad", False)]
     with torch.no_grad():
         rules = [
-            _rule_for(leaf, pieces, [first_divisor, rest_divisor])
+            _rule_for(leaf, pieces, [first_divisor, rest_divisor], bool(dtypes))
             for leaf, *pieces in zip(whole, first, rest)
         ]
     if None in rules or not (differentiable and len(whole) == len(first) == len(rest)):
         return "its result for one row depends on the other rows, as with in-batch negatives"
-    return Combination([rule for rule in rules if rule], differentiable)
+    return Combination([rule for rule in rules if rule], differentiable, torch.float16 in dtypes)

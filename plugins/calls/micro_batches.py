@@ -23,10 +23,10 @@ from torch import Tensor, nn
 from perfadvisor import Optimization, Training, hookimpl, toolkit
 from perfadvisor.toolkit.deferred import Deferred, Ending, Expression, replace_forward
 
-from .combining import Combination, Rule, combine, find_combination, run_counting
+from .combining import USES_BATCH_NORM, Combination, Rule, combine, find_combination, run_counting
 from .losses import LossCall
 from .recomputing import FinishedPart, Recomputation
-from .rows import ModelCall, random_state, without_gradients
+from .rows import ModelCall, random_state, uses_batch_statistics, without_gradients
 
 NAME = "micro_batches"
 _COUNTS = (2, 3, 4, 8, 16, 32, 64)
@@ -35,7 +35,9 @@ _COUNTS = (2, 3, 4, 8, 16, 32, 64)
 @dataclass
 class _State:
     #: For each model and layout of its arguments: how its outputs combine, or why they do not.
-    combinations: dict[tuple[int, str], Combination | str] = field(default_factory=dict)
+    combinations: WeakKeyDictionary[nn.Module, dict[str, Combination | str]] = field(
+        default_factory=WeakKeyDictionary
+    )
     rows: int = 0
     is_inside: bool = False
     was_split: bool = False
@@ -90,11 +92,13 @@ def _call_of(model: nn.Module, args: Any, kwargs: Any) -> ModelCall:
 
 def _combination(training: Training, model: nn.Module, call: ModelCall) -> Combination | str:
     state = _state_of(training)
-    if (key := (id(model), str(call.layout))) not in state.combinations:
+    known = state.combinations.setdefault(model, {})
+    if (key := str(call.layout)) not in known:
         forward = partial(_call_directly, state, model)
-        state.combinations[key] = find_combination(model, forward, call, training.device)
+        known[key] = find_combination(model, forward, call, training.device)
         state.rows = max(state.rows, call.rows)
-    return state.combinations[key]
+    # A script may begin to train its batch norm later.
+    return USES_BATCH_NORM if uses_batch_statistics(model) else known[key]
 
 
 class _SplitCall:
@@ -259,8 +263,7 @@ def _forward(
     state.was_split, split = True, _SplitCall(training, model, call, how, count)
     scalars = [index for index in how.differentiable if how.rules[index] is not Rule.CONCATENATE]
     # In fp16, a backward pass must wait for the loss scale, or small gradients would vanish.
-    kind = training.device.type
-    if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16:
+    if how.uses_fp16:
         return split.output()
     if len(scalars) == 1:
         return split.with_inner_loss(scalars[0])
@@ -304,7 +307,7 @@ def perfadvisor_unavailable(training: Training) -> str | None:
         return "it cannot collect sharded gradients; use the script's own accumulation"
     if training.is_real_run or training not in _states:
         return None
-    found = list(_states[training].combinations.values())
+    found = [how for known in _states[training].combinations.values() for how in known.values()]
     if any(isinstance(how, Combination) for how in found):
         return None
     return str(found[0]) if found else "the model's inputs have no batch to split"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from perfadvisor import toolkit
 
@@ -55,11 +57,44 @@ class ModelCall:
         return toolkit.tree_flatten(function(*args, **kwargs))
 
 
-def is_close(actual: Tensor, expected: Tensor) -> bool:
+class CreatedTensors(TorchFunctionMode):
+    """Notes the tensors that are created under it, to tell later whether anything kept one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._created: list[weakref.ref[Tensor]] = []
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        for leaf in toolkit.tree_leaves(result):
+            if isinstance(leaf, Tensor) and not any(leaf is argument for argument in args):
+                self._created.append(weakref.ref(leaf))
+        return result
+
+    @property
+    def are_all_freed(self) -> bool:
+        return all(reference() is None for reference in self._created)
+
+
+@contextlib.contextmanager
+def noting_autocast(device: torch.device) -> Iterator[set[torch.dtype]]:
+    """Collect the types that autocast uses in layers. It may be turned on inside `forward`."""
+    dtypes: set[torch.dtype] = set()
+
+    def note(*_: Any) -> None:
+        if torch.is_autocast_enabled(device.type):
+            dtypes.add(torch.get_autocast_dtype(device.type))
+
+    note()
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        yield dtypes
+
+
+def is_close(actual: Tensor, expected: Tensor, is_coarse: bool = False) -> bool:
     """Whether two results differ only by rounding, in the precision that is in use."""
     if actual.shape != expected.shape:
         return False
-    is_coarse = expected.element_size() < 4 or torch.is_autocast_enabled(expected.device.type)
+    is_coarse |= expected.element_size() < 4 or torch.is_autocast_enabled(expected.device.type)
     tolerance = 0.03 if is_coarse else 3e-3 if expected.is_cuda else 1e-4  # a GPU may use TF32
     return bool((actual.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
@@ -73,6 +108,12 @@ def uses_batch_statistics(model: nn.Module) -> bool:
     )
 
 
+def _file_of(hook: Any) -> str:
+    function = getattr(hook, "func", hook)
+    code = getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
+    return code.co_filename if code else ""
+
+
 def leaks_activations(model: nn.Module) -> bool:
     """Whether results leave the model by hooks or attributes. Ask after a pass with gradients."""
     attributes = [
@@ -81,7 +122,7 @@ def leaks_activations(model: nn.Module) -> bool:
     ]
     stored = (leaf for leaf in toolkit.tree_leaves(attributes) if isinstance(leaf, Tensor))
     has_own_hooks = any(
-        toolkit.is_user_file(getattr(getattr(hook, "__code__", None), "co_filename", ""))
+        toolkit.is_user_file(_file_of(hook))
         for layer in model.modules()
         for hooks in toolkit.forward_hooks(layer)
         for hook in hooks.values()

@@ -58,6 +58,11 @@ def refusing_to_wait() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(mode)
 
 
+def _current_gpu(device: torch.device) -> Any:
+    """Make this the GPU of new streams. A script may use `cuda:1` without `set_device`."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 def require_room(device: Any, activation_bytes: int, weights: list[Any]) -> None:
     """Raise unless a graph's private pool and an eager step fit together.
 
@@ -273,8 +278,12 @@ class GraphedModel:
         self._is_recording = True
         try:
             device = self._training.device.type
-            self._recorded = signature, _Recording(self._model, leaves, layout, device)
+            with _current_gpu(self._training.device):
+                self._recorded = signature, _Recording(self._model, leaves, layout, device)
         except RuntimeError as error:
+            # In a benchmark, the other worker may be the cause. It is then tried again alone.
+            if isinstance(error, torch.cuda.OutOfMemoryError) and not self._training.is_real_run:
+                raise
             why = f"the model cannot be recorded: {str(error).strip().splitlines()[0][:200]}"
             self._training.step_aside("cuda_graphs", why)
         finally:
@@ -333,7 +342,8 @@ class GraphedOptimizer:
             return False
         if self._graph is None:
             try:
-                self._record(optimizer, trained)
+                with _current_gpu(trained[0].device):
+                    self._record(optimizer, trained)
             except RuntimeError:
                 # Some releases of torch take no tensor as a fused update's learning rate. The step
                 # then runs eagerly, and the result's detail leaves the optimizer out.

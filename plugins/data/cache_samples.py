@@ -44,6 +44,7 @@ class _Cache:
     #: Returns the name of what has changed in the data set during this epoch, or None.
     changed: Callable[[], str | None] = lambda: None
     holders: list[Any] = field(default_factory=list)
+    epochs: int = 0
     process: int = field(default_factory=os.getpid)
 
     def drop(self, why: str) -> None:
@@ -64,7 +65,7 @@ def perfadvisor_describe() -> Optimization:
         summary="decode, resize or tokenize each sample once, and keep it in memory",
         aliases=("cache_dataset", "sample_cache"),
         changes="nothing",
-        conflicts=("batch_augment", "prefetch"),
+        conflicts=("batch_augment", "prefetch", "no_workers"),
         hurts="The first epoch is no faster. A few files that change during the run may be missed.",
         edit="compute each sample once, up to its first random transform, and keep the result",
         saves={"data": 0.85, "epoch_start": 0.6},
@@ -79,6 +80,9 @@ class _CachedDataset:
 
     def __init__(self, cache: _Cache) -> None:
         self._cache, self._hits = cache, 0
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._cache.reader.dataset[index]  # an unbatched loader's samples are not cached
 
     def __getitems__(self, indices: Sequence[Any]) -> Any:
         cache, dataset = self._cache, self._cache.reader.dataset
@@ -150,17 +154,30 @@ def _new_cache(loader: DataLoader[Any], training: Training) -> _Cache | None:
     reader, length = SampleReader(loader), len(loader.dataset)  # type: ignore[arg-type]
     reader.cuts = trial.cuts
     capacity = min(_room(training), int(_SIZE_MARGIN * trial.stored_bytes * length) + 2**24)
+    training.cache_bytes[NAME, id(loader.dataset)] = round(trial.stored_bytes * length)
     return _Cache(reader, SampleStore(length, capacity), training, {})
+
+
+def _is_made_for_each_epoch(dataset: Any) -> bool:
+    """Whether this is the third data set of its type and length, and none was read twice."""
+    caches = [cache for _, cache in _caches.values() if cache]
+    alike = [cache for cache in caches if type(cache.reader.dataset) is type(dataset)]
+    alike = [cache for cache in alike if len(cache.reader.dataset) == len(dataset)]  # type: ignore[arg-type]
+    return len(alike) >= 2 and all(cache.epochs < 2 for cache in alike)
 
 
 def _before_epoch(loader: DataLoader[Any]) -> None:
     training = _trainings[-1]
     if id(loader.dataset) not in _caches:
+        if hasattr(loader.dataset, "__len__") and _is_made_for_each_epoch(loader.dataset):
+            training.step_aside(NAME, "the script creates its data set anew for each epoch")
+            return
         if len(_caches) >= _MAX_CACHES:
             del _caches[next(iter(_caches))]
         _caches[id(loader.dataset)] = loader.dataset, _new_cache(loader, training)
     _, cache = _caches[id(loader.dataset)] = _caches.pop(id(loader.dataset))
     if cache and not cache.store.is_closed:
+        cache.epochs += 1
         before, cache.state = cache.state, state_of(DataLoader(loader.dataset))
         if before and cache.store.used_bytes and (name := first_change(before, cache.state)):
             cache.drop(f"the script changed {name}")

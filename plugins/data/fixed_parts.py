@@ -197,3 +197,20 @@ def try_caching(loader: DataLoader[Any]) -> CacheTrial | str:
     if name := open_handle(loader):
         return f"{name} is open, and may give other data later"
     return in_a_fork(trial, "reading a sample in another process crashed or hung")
+
+
+def has_side_effects(loader: DataLoader[Any]) -> bool:
+    """Whether reading a sample changes the data set, or sets a seed. True if that is unknown."""
+
+    def read_first() -> bytes:
+        with toolkit.keeping_random_state():
+            return serialised(loader.dataset[0])
+
+    def trial() -> bool:
+        with contextlib.suppress(Exception):
+            first, before = read_first(), state_of(loader)
+            is_changed = read_first() != first or first_change(before, state_of(loader))
+            return bool(is_changed) or _has_own_randomness(SampleReader(loader), 0)
+        return True
+
+    return in_a_fork(trial, True)

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+
+from .fixed_parts import has_side_effects
+
+_needs_isolation: WeakKeyDictionary[DataLoader[Any], bool] = WeakKeyDictionary()
 
 
 @hookimpl
@@ -15,7 +20,7 @@ def perfadvisor_describe() -> Optimization:
         name="no_workers",
         summary="no loader workers, which take longer to start than they save",
         changes="nothing",
-        conflicts=("workers", "persistent_workers"),
+        conflicts=("workers", "persistent_workers", "cache_samples"),
         hurts="Loading no longer overlaps the step. Augmentation uses different random numbers.",
         patch=(Edit("loader", "num_workers=0"),),
         saves={"epoch_start": 0.7},
@@ -25,25 +30,30 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
-def _needs_workers(loader: DataLoader[Any]) -> bool:
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    return bool(loader.num_workers and (is_stream or loader.worker_init_fn))
+def _why_it_needs_workers(loader: DataLoader[Any]) -> str | None:
+    if not loader.num_workers:
+        return None
+    if loader.persistent_workers:
+        return "the workers start only once"
+    if isinstance(loader.dataset, IterableDataset) or loader.worker_init_fn:
+        return "a stream or a worker_init_fn may give other samples without workers"
+    if loader not in _needs_isolation:
+        _needs_isolation[loader] = has_side_effects(loader)
+    if _needs_isolation[loader]:
+        return "reading a sample changes the data set or a seed, which only a worker keeps apart"
+    return None
 
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not training.loaders:
         return "the script uses no DataLoader"
-    if any(map(_needs_workers, training.loaders)):
-        return "a stream or a worker_init_fn may give other samples without workers"
-    if any(loader.persistent_workers for loader in training.loaders):
-        return "the workers start only once"
-    return None
+    return next(filter(None, map(_why_it_needs_workers, training.loaders)), None)
 
 
 @hookimpl
 def perfadvisor_loader(loader: DataLoader[Any]) -> None:
-    if not (_needs_workers(loader) or loader.persistent_workers):
+    if not _why_it_needs_workers(loader):
         loader.num_workers, loader.prefetch_factor, loader.timeout = 0, None, 0
 
 

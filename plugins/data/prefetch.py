@@ -141,10 +141,10 @@ def _read(
 def _take(future: Any, reader: _Reader) -> Any:
     batch, copies = future.result()
     if copies:
-        torch.cuda.current_stream().wait_stream(reader.stream)
+        torch.cuda.current_stream(copies[0].device).wait_stream(reader.stream)
     # Without this, the copying stream could reuse the memory too soon.
     for copy in copies:
-        copy.record_stream(torch.cuda.current_stream())
+        copy.record_stream(torch.cuda.current_stream(copy.device))
     reader.batches += 1
     return batch
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Adam, AdamW, Optimizer
 
-from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor import Optimization, Training, hookimpl, toolkit
 
 NAME = "adam_8bit"
 _SETTINGS = ("lr", "betas", "eps", "weight_decay")
@@ -32,9 +32,11 @@ def perfadvisor_describe() -> Optimization:
     )
 
 
-def _why_not(optimizer: Optimizer) -> str | None:
+def _why_not(optimizer: Optimizer, training: Training) -> str | None:
     if type(optimizer) not in (Adam, AdamW):
         return "the optimizer is not Adam or AdamW"
+    if toolkit.unscales(optimizer) and training.scales_its_loss:
+        return "GradScaler leaves the overflow check to the script's fused optimizer"
     groups = optimizer.param_groups
     if any(group["amsgrad"] or group["maximize"] for group in groups):
         return "bitsandbytes has neither amsgrad nor maximize"
@@ -53,13 +55,14 @@ def perfadvisor_unavailable(training: Training) -> str | None:
         return "needs bitsandbytes, which is not installed"
     if training.host != "script":
         return "the built-in workload uses SGD"
-    reasons = [None if _is_8bit(each) else _why_not(each) for each in training.optimizers]
+    optimizers = training.optimizers
+    reasons = [None if _is_8bit(each) else _why_not(each, training) for each in optimizers]
     return reasons[0] if reasons and all(reasons) else None
 
 
 @hookimpl
 def perfadvisor_optimizer(optimizer: Optimizer, training: Training) -> Any:
-    if importlib.util.find_spec("bitsandbytes") is None or _why_not(optimizer):
+    if importlib.util.find_spec("bitsandbytes") is None or _why_not(optimizer, training):
         return None
     if any("exp_avg" in state for state in optimizer.state.values()):
         training.step_aside(NAME, "the optimizer resumes from a checkpoint with 32-bit state")

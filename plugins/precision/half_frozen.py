@@ -20,14 +20,16 @@ from perfadvisor.toolkit.deferred import replace_forward
 NAME = "half_frozen"
 #: The copies may take this share of the device's free memory.
 MAX_MEMORY_SHARE = 0.3
+_WATCHED_VALUES = 32
 
 
 @dataclass
 class _State:
     #: For each layer: what identifies its weight's values, and their copy.
-    copies: dict[nn.Module, tuple[object, Tensor]] = field(default_factory=dict)
+    copies: dict[nn.Linear, tuple[object, Tensor]] = field(default_factory=dict)
     undo: list[Callable[[], object]] = field(default_factory=list)
-    steps: int = 0
+    #: Views of the first values of each weight, and the values that the copies have there.
+    watched: tuple[list[Tensor], Tensor] | None = None
 
 
 _states: WeakKeyDictionary[Training, _State] = WeakKeyDictionary()
@@ -42,7 +44,8 @@ def perfadvisor_describe() -> Optimization:
         after=("amp", "bf16"),
         conflicts=("compile", "compile_blocks", "compile_max_autotune", "compile_reduce_overhead"),
         changes="nothing",
-        hurts="The copies take half as much memory again as the frozen weights.",
+        hurts="The copies take half as much memory again as the frozen weights. On a GPU, each "
+        "step waits for a check that those have not changed.",
         edit="load the frozen model with dtype=torch.bfloat16, and keep the adapters in fp32",
         saves={"forward": 0.15},
         order=13,
@@ -69,6 +72,8 @@ def _forward(training: Training, layer: nn.Linear, original: Any, input: Tensor)
     weight, kind = layer.weight, input.device.type
     if (
         weight.requires_grad
+        # Before validation, a script may merge adapters through `.data`, which leaves no trace.
+        or not (layer.training and torch.is_grad_enabled())
         or not torch.is_autocast_enabled(kind)
         or NAME in training.stepped_aside
     ):
@@ -76,8 +81,8 @@ def _forward(training: Training, layer: nn.Linear, original: Any, input: Tensor)
     dtype, copies = torch.get_autocast_dtype(kind), _state_of(training).copies
     identity = weight.data_ptr(), toolkit.count_writes(weight), dtype
     if layer not in copies or copies[layer][0] != identity:
-        with torch.inference_mode(False):  # a copy that is made in validation also serves training
-            copies[layer] = identity, weight.detach().to(dtype)
+        copies[layer] = identity, weight.detach().to(dtype)
+        _state_of(training).watched = None
     return nn.functional.linear(input, copies[layer][1], layer.bias)
 
 
@@ -101,7 +106,8 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 @hookimpl
 def perfadvisor_model(model: nn.Module, training: Training) -> None:
     layers = _frozen_layers([model])
-    if not (toolkit.has_shards(training) or _why_no_room(training, layers)):
+    is_spread = len({layer.weight.device for layer in layers}) > 1
+    if not (is_spread or toolkit.has_shards(training) or _why_no_room(training, layers)):
         _state_of(training).undo += [
             replace_forward(layer, partial(_forward, training, layer))
             for layer in layers
@@ -114,17 +120,13 @@ def perfadvisor_phase(name: str, training: Training) -> None:
     state = _state_of(training)
     if name != "step" or not state.copies:
         return
-    # One layer is compared in each step. That notices writes through `.data`, which a moving
-    # average makes to all of them.
-    state.steps += 1
-    layer: Any = list(state.copies)[state.steps % len(state.copies)]
-    identity, copy = state.copies[layer]
-    is_current = identity == (
-        layer.weight.data_ptr(),
-        toolkit.count_writes(layer.weight),
-        copy.dtype,
-    )
-    if is_current and not torch.equal(layer.weight[:4].to(copy.dtype), copy[:4]):
+    # A write through `.data`, as by a moving average or a merge of adapters, shows only here.
+    if state.watched is None:
+        views = [layer.weight.detach()[0, :_WATCHED_VALUES] for layer in state.copies]
+        copied = [copy[0, :_WATCHED_VALUES] for _, copy in state.copies.values()]
+        state.watched = views, torch.cat(copied)
+    views, values = state.watched
+    if not torch.equal(torch.cat(views).to(values.dtype), values):
         state.copies.clear()
         training.step_aside(NAME, "the script changes the frozen weights")
 
@@ -136,6 +138,8 @@ def perfadvisor_switch(training: Training) -> Callable[[], None]:
     def restore() -> None:
         while state.undo:
             state.undo.pop()()
+        state.copies.clear()
+        state.watched = None
 
     return restore
 

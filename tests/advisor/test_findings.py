@@ -11,6 +11,7 @@ from perfadvisor.advisor.advice import Subject
 from perfadvisor.advisor.names import readable
 from perfadvisor.advisor.scaling import discounted
 from perfadvisor.advisor.spans import Spans
+from perfadvisor.protocol import OWN_WAIT
 
 ALL_REDUCE = "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
 FAULTS = {
@@ -233,3 +234,13 @@ def test_allocating_as_much_in_every_step_is_a_finding_and_no_start_up(marks):
     for event in trace.events:
         event["name"] = event["name"].replace("ProfilerStep#", marks)
     assert ids(advise(trace.save()))[0] == "device_allocations"
+
+
+@pytest.mark.parametrize("name", [OWN_WAIT, "the script's range"])
+def test_our_own_wait_for_the_gpu_is_no_finding(name):
+    def body(trace):
+        trace.kernels(gap=10)
+        trace.during(name, trace.wait)
+        trace.host("python", 1500)
+
+    assert ("host_sync" in ids(advise(Trace().steps(body).save()))) is (name != OWN_WAIT)

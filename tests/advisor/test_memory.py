@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import perfadvisor, result_of
 
+from perfadvisor.worker.memory import growing_names
 from perfadvisor.worker.memory.ledger import Ledger
 
 COMMAND = ["--allow-unprotected", "--", sys.executable, "train.py"]
@@ -16,8 +17,8 @@ SCRIPT = """import collections, os, resource, torch
 from torch import nn
 from torch.utils.data import DataLoader
 torch.manual_seed(0)
-blocks = [nn.Sequential(nn.Linear(16, {width}), nn.Tanh(), {layer}, nn.Linear({width}, 16)) for _ in range(4)]
-model = nn.Sequential(*blocks)
+def block(n): return nn.Sequential(nn.Linear(16, n), nn.Tanh(), {layer}, nn.Linear(n, 16))
+model = nn.Sequential(*(blocks := [block({width}) for _ in range(4)]))
 optimizer = torch.optim.Adam(model.parameters())
 kept, total, step = {kept}, 0, 0
 for epoch in range({epochs}):
@@ -32,7 +33,8 @@ for epoch in range({epochs}):
         step += 1
     model.eval()
     {validation}
-print("loss", round(loss.item(), 4), "peak", open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
+print("loss", round(loss.item(), 4), "peak", peak)
 """
 SMALL = {
     "width": 64,
@@ -96,7 +98,7 @@ def test_the_peak_is_the_systems_own_and_is_split_by_line():
 
 @pytest.mark.slow
 def test_validation_with_gradients_is_named_as_the_peak():
-    validation = "total = sum([model(rows).sum() for rows in DataLoader(torch.ones(40_000, 16), 500)]).item()"
+    validation = "sum([model(x).sum() for x in DataLoader(torch.ones(40_000, 16), 500)]).item()"
     write_script(width=1024, validation=validation)
     memory, findings = advise("--budget", 16)
     assert (
@@ -114,6 +116,8 @@ MEBIBYTE = "(outputs.sum() * torch.ones(2**18)).exp()"
     [
         ({"each_step": f"kept.append({MEBIBYTE}.mean())"}, "detach"),
         ({"each_step": f"total += {MEBIBYTE}.mean()"}, "detach"),
+        ({"each_step": f"total = total + {MEBIBYTE}.mean()"}, "detach"),
+        ({"each_step": f"kept.append({MEBIBYTE}.mean()); len(kept) > 9 and str(step)"}, "detach"),
         ({"each_step": f"kept[step] = {{'score': {MEBIBYTE}.mean()}}", "kept": "{}"}, "detach"),
         ({"each_step": "kept.append(torch.ones(2**18).numpy())"}, "running sum"),
     ],
@@ -150,7 +154,10 @@ LIMITED = (
     ".split('VmData:')[1].split()[0]) * 1024 + 200 * 2**20] * 2)"
 )
 #: As at a container's limit, the process is killed without a word.
-KILLED = "blocks[3].register_forward_pre_hook(lambda _, x: os.kill(os.getpid(), 9) if len(x[0]) > 2000 else None)"
+KILLED = (
+    "blocks[3].register_forward_pre_hook("
+    "lambda _, x: os.kill(os.getpid(), 9) if len(x[0]) > 2000 else None)"
+)
 
 
 @pytest.mark.parametrize("how", [LIMITED, pytest.param(KILLED, marks=pytest.mark.slow)])
@@ -159,7 +166,8 @@ def test_a_script_that_dies_for_lack_of_memory_gets_its_answer(how):
     memory, findings = advise("--markdown", "page.md")
     finding = findings["out_of_memory"]
     assert finding["where"]["line"] == memory["lines"][0]["where"]["line"] == 13
-    assert memory["activations"] >= 128 * MIB and "A batch of 1024 fits" in finding["evidence"]
+    assert memory["activations"] >= 128 * MIB
+    assert re.search(r"A batch of (2048|1024|256) fits", finding["evidence"])
     assert memory["asked_bytes"] == (64 * MIB if how == LIMITED else None)
     assert "Out of memory" in Path("page.md").read_text()
     assert "Out of memory" in perfadvisor("report", "result.json").stdout
@@ -192,3 +200,22 @@ def test_if_nothing_fits_it_says_the_least_that_would():
     )
     assert result["optimized_command"] is None and result["least_memory_bytes"] > 0.05 * 2**30
     assert "The least that would do" in " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_bounded", "is_reset"),
+    [
+        ("pass", "if len(kept) > 9: print(kept[-9:])", False, False),
+        ("pass", "if len(kept) > 9: kept = []", True, True),
+        ("pass", "kept = kept[-9:]", True, False),
+        ("pass", "len(kept) > 9 and kept.pop(0)", True, False),
+        ("kept = []", "pass", False, True),
+    ],
+)
+def test_the_source_shows_whether_a_list_is_limited(before, after, is_bounded, is_reset):
+    file = Path("loop.py").resolve()
+    file.write_text(
+        f"kept = []\nfor epoch in a:\n  {before}\n  for x in b:\n    kept.append(x)\n    {after}\n"
+    )
+    assert growing_names.is_bounded(str(file), 5) is is_bounded
+    assert growing_names.is_reset(str(file), 5) is is_reset

@@ -12,6 +12,7 @@ from helpers import built_in, perfadvisor, write_plugin
 from perfadvisor_plugins.compilers import graph_capture
 from perfadvisor_plugins.data import prefetch
 from torch import nn
+from torchvision.tv_tensors import Mask
 
 from perfadvisor import Training, toolkit
 from perfadvisor.worker import devices, settings
@@ -29,6 +30,7 @@ def test_the_device_is_that_of_the_steps_and_not_of_a_trial_pass_before_them():
     """
     Path("train.py").write_text(
         "import torch\ntorch.__future__.set_swap_module_params_on_conversion(True)\n"
+        "torch.is_autocast_enabled = lambda *_: False  # the meta device has no autocast\n"
         "model = torch.nn.Linear(2, 2)\noptimizer = torch.optim.SGD(model.parameters())\n"
         "model(torch.ones(2))\nmodel.to('meta')\n"
         "model(torch.ones(2, device='meta')).sum().backward()\n"
@@ -171,3 +173,9 @@ def test_the_allocators_snapshot_is_read_as_torch_documents_it(monkeypatch):
     device = devices.CudaDevice(torch.device("cuda", 1))
     assert device.start_history() == [(8704, 1024, [])]
     assert device.take_history() == [(4096, 400, [("train.py", 3, "step")]), (4096, 0, [])]
+
+
+def test_intercepting_copies_leaves_tensor_subclasses_as_they_are():
+    toolkit.on_copy(torch.ones(1), lambda tensor, copy, *args: copy(tensor, *args))
+    assert type(Mask(torch.ones(2, 2)).to(torch.float64)) is Mask
+    assert nn.LazyLinear(3).to(torch.float64)(torch.ones(2).double()).shape == (3,)

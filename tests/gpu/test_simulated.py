@@ -39,7 +39,7 @@ def write_script(gib):
 
 
 def plugin(name, time=1.0, memory=1.0):
-    """Write a plugin that changes only the GPU's work, which the host cannot see without waiting."""
+    """Write a plugin that changes only the GPU's work, which the host sees only by waiting."""
     body = f"""
         @hookimpl
         def perfadvisor_setup():
@@ -143,8 +143,8 @@ def test_advise_explains_cudas_out_of_memory_error():
     result, _ = result_of("advise", *COMMAND)
     [finding] = result["findings"]
     assert finding["id"] == "out_of_memory" and result["memory"]["asked_bytes"] == 16 * fake_gpu.GIB
-    assert "A batch of 4 fits" in finding["evidence"] and "about 16.0 GiB" in finding["evidence"]
-    assert finding["where"]["line"] == 6
+    assert "A batch of 8 fits" in finding["evidence"] and "about 16.0 GiB" in finding["evidence"]
+    assert "raise torch.OutOfMemoryError" in str(finding["where"])
 
 
 @pytest.mark.slow

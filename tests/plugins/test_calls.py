@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -379,3 +380,71 @@ def test_sparse_dropout_drops_at_the_same_rate_and_sees_new_values():
     assert not torch.equal(outputs[1], outputs[2])
     assert outputs[2].unique().tolist() == pytest.approx([0, 4 / 3])
     assert abs(outputs[2][1:].sum() / features[1:].sum() - 1) < 0.03
+
+
+class Keeping(nn.Module):
+    def forward(self, inputs):
+        self.features = inputs * 2
+        return inputs
+
+
+@pytest.mark.parametrize("way", ["attribute", "hook"])
+def test_an_encoder_whose_inner_results_are_read_is_not_cached(way):
+    model, _, training = frozen_training(Keeping() if way == "attribute" else nn.Identity())
+    if way == "hook":
+        keep = partial(lambda name, layer, _, output: setattr(layer, name, output * 2), "features")
+        model[0][1].register_forward_hook(keep)
+    for rows in (INPUTS, INPUTS, INPUTS.flip(0)):
+        model(rows)
+        torch.testing.assert_close(model[0][1].features, model[0][0](rows) * 2)
+    assert "hooks or attributes" in training.stepped_aside["cache_frozen"]
+
+
+def test_only_the_rows_that_are_new_go_through_a_cached_encoder():
+    model, reference, _ = frozen_training()
+    model(INPUTS[:9]), model(INPUTS[:9])
+    rows = count_rows(model[0][0])
+    torch.testing.assert_close(model(INPUTS), reference(INPUTS))
+    assert rows == [3]
+
+
+def test_validation_sees_adapters_that_were_merged_into_frozen_weights():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False))
+    changed, _ = with_plugin("half_frozen", model)
+    with torch.autocast("cpu", torch.bfloat16):
+        changed(INPUTS[:, :8])
+        for each in (model, changed):
+            each.eval()[1].weight.data += 1
+        assert torch.equal(changed(INPUTS[:, :8]), model(INPUTS[:, :8]))
+
+
+def test_micro_batches_fall_back_when_batch_norm_begins_to_train():
+    model = nn.Sequential(nn.Linear(128, 4), nn.BatchNorm1d(4).eval())
+    split, training = with_plugin("micro_batches=4", model)
+    for _ in range(2):
+        assert not training.stepped_aside
+        assert_same(model, split, lambda model: model(INPUTS).pow(3).sum())
+        model.train(), split.train()
+    assert "batch norm" in training.stepped_aside["micro_batches"]
+
+
+def test_micro_batches_wait_for_the_loss_scale_if_the_model_turns_fp16_on_itself():
+    class Small(Tagger):
+        def forward(self, *inputs):
+            with torch.autocast("cpu", torch.float16):
+                return super().forward(*inputs)
+
+    def loss(model):
+        return model(TOKENS, LABELS, torch.tensor(2.0**22))["loss"] * 2**20
+
+    split, _ = with_plugin("micro_batches=2", model := Small())
+    torch.testing.assert_close(gradients(split, loss), gradients(model, loss), rtol=0, atol=5e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_model_with_a_replaced_forward_and_its_copy_can_be_scripted():
+    changed, _ = with_plugin("fused_activation", nn.Sequential(nn.Linear(128, 4), Swish()))
+    expected = changed(INPUTS)
+    for model in (changed, copy.deepcopy(changed)):
+        torch.testing.assert_close(torch.jit.script(model)(INPUTS), expected)
+    assert type(changed(INPUTS).grad_fn).__name__ == "SiluBackward0"

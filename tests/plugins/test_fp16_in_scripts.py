@@ -57,7 +57,7 @@ def test_a_real_run_leaves_fp16_when_no_scale_helps(training, capsys):
 
 @pytest.mark.parametrize(("has_bf16", "kind"), [(True, torch.bfloat16), (False, torch.float16)])
 def test_fp16_is_the_default_on_a_gpu_without_bf16(monkeypatch, has_bf16, kind):
-    monkeypatch.setattr("perfadvisor.toolkit.queries._has_bf16", lambda device: has_bf16)
+    monkeypatch.setattr("perfadvisor.worker.devices.CudaDevice.has_bf16", lambda device: has_bf16)
     training, plugin = Training(torch.device("cuda"), "script"), built_in("amp")
     assert loss_scaling.half_type(training, None) == kind and not plugin.why_unavailable(training)
     assert plugin.call("choices", training=training) == ["fp16"] * (not has_bf16)

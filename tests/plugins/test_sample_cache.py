@@ -182,3 +182,33 @@ def test_a_data_set_that_is_one_array_is_read_a_batch_at_a_time():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("PIL.Image.fromarray", None)
         torch.testing.assert_close(list(loader), expected)
+
+
+@pytest.mark.parametrize(
+    ("read", "is_refused"),
+    [
+        (lambda self, image: self.transform(image), False),
+        (lambda self, _: self.table.add_(1).clone(), True),
+        (lambda _, image: torch.manual_seed(0) and image, True),
+    ],
+)
+def test_workers_stay_if_they_keep_a_side_effect_from_the_training(read, is_refused):
+    dataset = Own(read)
+    dataset.table = torch.zeros(4)
+    loader = DataLoader(dataset, 4, num_workers=1)
+    built_in("no_workers").call("loader", loader=loader)
+    assert loader.num_workers == is_refused and not dataset.table.any()
+
+
+@pytest.mark.slow
+def test_no_gain_is_promised_if_the_data_set_is_new_in_each_epoch():
+    write_script(after_epoch="loader = torch.utils.data.DataLoader(Slow(), 4)", seconds=0.01)
+    Path("train.py").write_text(Path("train.py").read_text().replace("24", "400"))
+    flags = ["--allow-unprotected", "--opt", "cache_samples", "--budget", 70]
+    assert result_of("optimize", *flags, *COMMAND)[0]["recommended"] == []
+
+
+@pytest.mark.slow
+def test_an_unbatched_loader_can_read_a_cached_data_set():
+    write_script(after_epoch="list(torch.utils.data.DataLoader(data, None))")
+    assert weights_and_reads("cache_samples")[0] == weights_and_reads("none")[0]

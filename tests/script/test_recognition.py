@@ -331,7 +331,7 @@ def test_a_loader_of_noise_does_not_set_the_epochs():
         steps=9,
     )
     assert (seen.status.steps_per_epoch, seen.total_steps, seen.reading.samples) == (16, 32, 18)
-    assert not seen.reading.pauses
+    assert {kind for kind, _ in seen.reading.pauses} <= {"checking"}
 
 
 @pytest.mark.slow

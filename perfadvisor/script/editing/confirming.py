@@ -53,6 +53,13 @@ class Confirmation:
             # A framework saves memory in its own way, which a memory run confirms.
             if was_on and plugin.goal != "memory" and not (answer.in_effect or answer.unavailable):
                 return f"it does not turn {plugin.name} on"
+        # An option that changes what a step takes may also change how many steps there are.
+        length = self.status.script.schedule.steps if self.status.script else None
+        if any(plugin.only_as_edit for plugin in stack):
+            if not (length and checked.total_steps):
+                return "the number of steps is unknown, and the edit may change it"
+            if length != checked.total_steps:
+                return f"it then takes {checked.total_steps} steps, not {length}"
         if checked.precision != measured.precision:
             return f"it computes in {checked.precision}, and {measured.precision} was measured"
         # Output types matter only for our own edit of the forward pass. A project with its own

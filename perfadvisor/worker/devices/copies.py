@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function_unary
 from torch.utils.weak import WeakIdKeyDictionary
 
 #: For each tensor, its handlers in the order in which they were added.
@@ -26,11 +27,19 @@ def _intercept(method: str) -> None:
     original = getattr(torch.Tensor, method)
 
     @functools.wraps(original)
+    def as_torch_would(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        # A tensor subclass compares the method that it is given with the one that it imported.
+        if has_torch_function_unary(tensor):
+            return handle_torch_function(original, (tensor,), tensor, *args, **kwargs)
+        return original(tensor, *args, **kwargs)
+
+    @functools.wraps(original)
     def copy(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        call = original
-        if not torch.compiler.is_compiling():
-            for handler in _handlers.get(tensor, ()):
-                call = _through(handler, call)
+        if torch.compiler.is_compiling():
+            return original(tensor, *args, **kwargs)
+        call: Callable[..., Any] = as_torch_would
+        for handler in _handlers.get(tensor, ()):
+            call = _through(handler, call)
         return call(tensor, *args, **kwargs)
 
     setattr(torch.Tensor, method, copy)

@@ -16,6 +16,11 @@ def _stack(entry: dict[str, Any]) -> list[tuple[str, int, str]]:
     return [(frame["filename"], frame["line"], frame["name"]) for frame in entry.get("frames", ())]
 
 
+def _has_own_allocator() -> bool:
+    """Whether torch's own allocator is in use. cudaMallocAsync gives no snapshots."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
 class CudaDevice(Device):
     """A GPU. Its work is queued, and its memory is what torch's allocator has handed out."""
 
@@ -65,13 +70,23 @@ class CudaDevice(Device):
 
     def free_bytes(self, ranks: int = 1) -> int:
         unused = torch.cuda.memory_reserved(self.place) - self.used_bytes()
-        return torch.cuda.mem_get_info(self._index)[0] + unused
+        return torch.cuda.mem_get_info(self._index)[0] + unused + self.held_by_partner
 
     def reset_peak(self) -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.place)
 
-    def start_history(self) -> list[AllocatorEvent]:
+    def pooled_bytes(self) -> int:
+        segments = torch.cuda.memory_snapshot() if _has_own_allocator() else []
+        return sum(
+            segment["total_size"] - segment["allocated_size"]
+            for segment in segments
+            if segment["device"] == self._index and any(segment["segment_pool_id"])
+        )
+
+    def start_history(self) -> list[AllocatorEvent] | None:
+        if not _has_own_allocator():
+            return None
         events = []
         for segment in torch_compat.take_memory_snapshot()["segments"]:
             address = segment["address"]

@@ -22,6 +22,8 @@ class Device:
     """The CPU. Its work is done when a call returns, and its memory is the resident memory."""
 
     is_gpu = False
+    #: What the other worker of a benchmark holds of a GPU. The real run would have it too.
+    held_by_partner = 0
 
     def __init__(self, place: torch.device) -> None:
         self.place = place
@@ -68,6 +70,10 @@ class Device:
         # Some sandboxed kernels lack this file. The peak then stays an upper bound.
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
+
+    def pooled_bytes(self) -> int:
+        """Return the memory that is not in use, but that only a CUDA graph can use."""
+        return 0
 
     def start_history(self) -> list[AllocatorEvent] | None:
         """Start recording allocations, and return the current ones. None if it cannot record."""

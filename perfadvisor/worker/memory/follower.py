@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from perfadvisor.hooks import Training
-from perfadvisor.protocol import EPOCH_START, encode
+from perfadvisor.protocol import encode
 from perfadvisor.worker import process
 from perfadvisor.worker.devices import device_of
 from perfadvisor.worker.memory.leaks import Census, Suspect
@@ -34,7 +34,7 @@ from perfadvisor.worker.phases import Phases
 _REWRITE_GROWTH, _REWRITE_SECONDS = 1.04, 0.5
 #: An activity with fewer tensors sets the peak if the system's figure rose by this share in it.
 _SYSTEM_RISE = 1.15
-MAX_STEPS, MAX_EPOCHS = 3000, 5
+MAX_STEPS, MAX_EPOCHS, MAX_SUSPECTS = 3000, 5, 2
 _SECOND_EPOCH_SECONDS = 5.0
 #: A leak is watched for this long, or until it has taken this share of the free memory.
 LEAK_SECONDS, LEAK_SHARE = 4.0, 0.25
@@ -65,6 +65,8 @@ class MemoryFollower:
         self._written_bytes, self._written_at = 2**24, 0.0
         self._system_peak, self._raised_by = 0, START_UP
         self._failed: Peak | None = None
+        self._census: Census | None = None
+        self._place = training.device
         self._is_writing = self._has_begun = False
         if follows_tensors:
             self._source.resume()
@@ -91,7 +93,9 @@ class MemoryFollower:
         self._has_begun |= clock.phase == "forward"
         usual = TRAINING if self._has_begun else START_UP
         activity = clock.pause_kind if clock.pause_kind in ("validation", "saving") else usual
-        self.report.has_ended_an_epoch |= clock.pause_kind == EPOCH_START and ledger.step > 1
+        self.report.has_validated |= activity == "validation"
+        if self._census:
+            self._census.release_unused()
         if ledger.phase in ("backward", "optimizer") and self._follows_tensors:
             self._label()
         if activity != ledger.activity:
@@ -102,6 +106,9 @@ class MemoryFollower:
             self.write()
 
     def _note_system_peak(self) -> None:
+        if self._place != self._training.device:  # the figures so far are the host's
+            self._place, self._system_peak = self._training.device, 0
+            self.report.loader_worker_bytes = 0
         peak = device_of(self._training.device).peak_bytes()
         if peak > _SYSTEM_RISE * self._system_peak:
             self._raised_by = self._ledger.activity
@@ -122,13 +129,22 @@ class MemoryFollower:
 
     def note_error(self, error: BaseException) -> None:
         """If the error is a failed allocation, report what is alive now as the peak."""
-        if self.report.asked_bytes or not (asked := _ASKED.search(str(error))):
+        if self.report.asked_bytes:
             return
+        if not (asked := _ASKED.search(str(error))):
+            with contextlib.suppress(Exception):  # a GPU that has failed answers nothing more
+                self.write()
+            return
+        # The model may have failed on its way to the GPU.
+        if isinstance(error, torch.cuda.OutOfMemoryError) and torch.cuda.is_initialized():
+            if self._training.device.type != "cuda":
+                self._training.device = torch.device("cuda", torch.cuda.current_device())
+            self._use_the_allocators_history()
         self._source.update()
         self._failed = self._ledger.now()
         self.report.asked_bytes = round(float(asked[1]) * 1024 ** " KMG".index(asked[2] or " "))
         self.write()
-        self.report.frame = running_line() or self.report.frame
+        self.report.frame = running_line(error) or self.report.frame
         self._save()
 
     def _write_if_grown(self) -> None:
@@ -155,6 +171,7 @@ class MemoryFollower:
             process.local_ranks(training.ranks)
         )
         report.reserved_bytes, report.steps = device.peak_reserved_bytes(), ledger.step
+        report.pooled_bytes = device.pooled_bytes()
         if not device.is_gpu:
             report.loader_worker_bytes = max(
                 report.loader_worker_bytes, process.loader_worker_bytes()
@@ -239,14 +256,16 @@ class MemoryFollower:
         yield from self._step()
         self._ledger.curve, self.report.step_curve = None, _thinned(curve)
         self._source.pause()
-        census = Census() if self._follows_tensors else None
+        census = self._census = Census() if self._follows_tensors else None
         times = yield from self._steps_for(seconds, MAX_STEPS if census is None else 24)
         self.report.step_seconds = statistics.fmean(times)
-        suspects = census.suspects(len(times)) if census else []
-        del census
-        if self._all_ranks(not suspects):
-            return None
-        return (yield from self._watch_leak(suspects[0] if suspects else None, len(times)))
+        suspects = census.suspects(len(times))[:MAX_SUSPECTS] if census else []
+        census = self._census = leak = None
+        while not self._all_ranks(not suspects):
+            found = yield from self._watch_leak(suspects.pop(0) if suspects else None, len(times))
+            if found:
+                leak, suspects = found, []
+        return leak
 
     def _watch_leak(
         self, suspect: Suspect | None, period: int
@@ -275,7 +294,9 @@ class MemoryFollower:
         rate = (device.used_bytes() - before) / steps if steps >= _STEPS_FOR_A_RATE else 0
         if sizes[0] < sizes[1] < sizes[2]:
             rate = max(rate, kept, suspect.bytes_per_step)
-            self.report.growth = SeenGrowth(suspect.frame, rate, suspect.has_graphs, False)
+            # Where there is a loader, an epoch's end will show whether this is so.
+            is_reset = suspect.is_reset_in_a_loop()
+            self.report.growth = SeenGrowth(suspect.frame, rate, suspect.has_graphs, is_reset)
             return suspect
         return None
 
@@ -299,7 +320,8 @@ class MemoryFollower:
                 if not self._phases.ends_epoch:
                     break
             self._source.pause()
-            if suspect and self.report.growth and not epoch:
-                after_epoch = suspect.size()
+            if not epoch and not self._all_ranks(not suspect):
+                after_epoch = suspect.size() if suspect else 0
                 yield from self._steps_for(LEAK_SECONDS / 8, 24)
-                self.report.growth.ends_with_epoch = not size <= after_epoch < suspect.size()
+                if suspect and self.report.growth:
+                    self.report.growth.ends_with_epoch = not size <= after_epoch < suspect.size()

@@ -5,8 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
-import linecache
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from perfadvisor.worker import torch_compat
+from perfadvisor.worker.memory import growing_names
 from perfadvisor.worker.memory.sources import running_line
 from perfadvisor.worker.profiling.lines import describe, is_followed
 from perfadvisor.worker.profiling.messages import Frame
@@ -81,6 +80,12 @@ class Census:
         for tensor in with_graphs:
             tensor.grad_fn.metadata["perfadvisor"] = True  # type: ignore[union-attr,index]
 
+    def release_unused(self) -> None:
+        """Let go of the containers that the script has dropped, or their tensors would count."""
+        for key in list(self.lengths):
+            if sys.getrefcount(self.lengths[key][0]) <= 2:  # the entry, and this call
+                del self.lengths[key]
+
     def suspects(self, steps: int) -> list[Suspect]:
         """Return what has grown in the `steps` since this census, the likeliest leak first."""
         found: list[Suspect] = []
@@ -123,6 +128,10 @@ class Suspect:
         """Whether the script's source limits its length, perhaps to more than has been reached."""
         return False
 
+    def is_reset_in_a_loop(self) -> bool:
+        """Whether the script's source starts it afresh in an outer loop, as for each epoch."""
+        return bool(self.frame and growing_names.is_reset(self.frame.file, self.frame.line))
+
 
 class GrowingContainer(Suspect):
     def size(self) -> int:
@@ -157,14 +166,7 @@ class GrowingContainer(Suspect):
             sys.settrace(earlier_tracer)
 
     def is_bounded(self) -> bool:
-        if not self.frame:
-            return False
-        line = linecache.getline(self.frame.file, self.frame.line)
-        if not (match := re.search(r"(\w+)(\.(append|extend|insert)\w*\(|\s*\+=|\[)", line)):
-            return False
-        name = rf"\b{match[1]}"
-        limit = rf"len\([\w.]*{name}\)\s*[<>]|{name}\.pop|del [\w.]*{name}\[|{name}\[-[\w.]+:\]\s*$"
-        return any(re.search(limit, text) for text in linecache.getlines(self.frame.file))
+        return bool(self.frame and growing_names.is_bounded(self.frame.file, self.frame.line))
 
 
 class _Extending(TorchFunctionMode):
@@ -176,9 +178,12 @@ class _Extending(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, suspect = function(*args, **kwargs or {}), self._suspect
-        is_used = any(leaf is suspect.holder for leaf in torch_compat.tree_leaves(args))
-        if is_used and isinstance(result, Tensor) and result.grad_fn and not suspect.frame:
-            suspect.frame = running_line()
+        if not suspect.frame and isinstance(result, Tensor) and result.grad_fn:
+            # `total = total + loss` has replaced the tensor that was found.
+            sums = (leaf for leaf in args if isinstance(leaf, Tensor) and leaf.numel() == 1)
+            is_used = any(leaf is suspect.holder for leaf in torch_compat.tree_leaves(args))
+            if is_used or any(s.grad_fn and _reaches_a_marked_node(s.grad_fn) for s in sums):
+                suspect.frame = running_line()
         return result
 
 

@@ -49,6 +49,8 @@ class MemoryReport(Message):
     limit_bytes: int = 0
     reserved_bytes: int | None = None
     loader_worker_bytes: int = 0
+    #: What CUDA graphs hold for themselves. The allocator counts it as free.
+    pooled_bytes: int = 0
     #: When the peak came: START_UP, TRAINING, "validation" or "saving", the phase, and the line.
     activity: str = START_UP
     phase: str = ""
@@ -64,7 +66,7 @@ class MemoryReport(Message):
     batch_size: int | None = None
     #: False if a batch may be larger than the largest that was tried.
     tried_largest_batch: bool = True
-    has_ended_an_epoch: bool = False
+    has_validated: bool = False
     growth: SeenGrowth | None = None
     #: The line at which validation calls the model with gradients on.
     validates_with_gradients: Frame | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -31,8 +32,14 @@ def _frame(file: str, line: int, function: str) -> Frame:
     return Frame(file, line, function, is_user_file(file))
 
 
-def running_line() -> Frame | None:
-    """Return the innermost running line that is not torch's, Python's or perfadvisor's."""
+def running_line(error: BaseException | None = None) -> Frame | None:
+    """Return the innermost running line that is not torch's, Python's or perfadvisor's.
+
+    An `error` that has unwound the stack still tells which line that was.
+    """
+    for left, line in reversed(list(traceback.walk_tb(error.__traceback__))) if error else ():
+        if is_followed(left.f_code.co_filename):
+            return _frame(left.f_code.co_filename, line, left.f_code.co_name)
     frame: FrameType | None = sys._getframe(1)
     while frame and not is_followed(frame.f_code.co_filename):
         frame = frame.f_back

@@ -11,12 +11,12 @@ import torch
 
 from perfadvisor.protocol import INSTRUCTIONS_FILE, Instructions
 from perfadvisor.worker import process, repeatable
+from perfadvisor.worker.devices import Device
 from perfadvisor.worker.faults import fault_of, write_fault
 from perfadvisor.worker.probe import patches, side_effect_guards
 from perfadvisor.worker.probe.ports import give_own_ports
 from perfadvisor.worker.probe.probe import Probe
-from perfadvisor.worker.probe.sampling import repeat_batches, shrink_batches
-from perfadvisor.worker.probe.short_epochs import shorten_epochs
+from perfadvisor.worker.probe.sampling import repeat_batches, shorten_epochs, shrink_batches
 from perfadvisor.worker.profiling.loading import follow_loaders
 from perfadvisor.worker.torch_compat import never_time_out
 
@@ -61,6 +61,7 @@ def attach() -> None:
         shorten_epochs(instructions.mode.short_epochs)
     if instructions.mode.repeats_batches:
         repeat_batches()
+    Device.held_by_partner = instructions.mode.partner_bytes
     if instructions.mode.live_profile:
         follow_loaders(folder)
     _install(Probe(instructions, folder))

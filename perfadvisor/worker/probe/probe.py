@@ -370,6 +370,7 @@ class Probe(Tracker):
     def scaler_scale(self, original: Any, scaler: Any, /, outputs: Any) -> Any:
         """Keep the unscaled loss with the scaled one, for the loss curve."""
         scaled = original(scaler, outputs)
+        self.training.scales_its_loss |= scaler.is_enabled()
         if isinstance(scaled, torch.Tensor) and scaled is not outputs:
             vars(scaled)["perfadvisor_unscaled"] = outputs
         return scaled

@@ -93,6 +93,10 @@ class Watched(Message):
     tail: list[Sample] = field(default_factory=list)
     validates_with_gradients: Frame | None = None
     peak_bytes: int = 0
+    #: The memory on the training's device that plugins' caches take once they are full.
+    cache_bytes: int = 0
+    #: For each optimization that has fallen back, the reason.
+    fallbacks: dict[str, str] = field(default_factory=dict)
 
 
 class Facts(Message):

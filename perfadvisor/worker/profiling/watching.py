@@ -112,5 +112,8 @@ class Watcher:
         tail = [sample for sample in self._samples.values() if sample.lap == len(laps)]
         watched = Watched(laps, samples, faults, fault_seconds, total, self._synced_forwards, tail)
         watched.validates_with_gradients = self._phases.validates_with_gradients
-        watched.peak_bytes = device_of(self._phases.stack.training.device).peak_bytes()
+        training = self._phases.stack.training
+        device = device_of(training.device)
+        watched.peak_bytes, watched.fallbacks = device.peak_bytes(), dict(training.stepped_aside)
+        watched.cache_bytes = 0 if device.is_gpu else sum(training.cache_bytes.values())
         return watched

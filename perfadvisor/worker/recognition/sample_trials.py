@@ -114,6 +114,8 @@ def reads_every_sample(loader: DataLoader[Any], ranks: int) -> bool:
     batch = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
     # The sampler is asked, since a rehearsal shortens the loader.
     sampler = getattr(loader.batch_sampler, "sampler", None)
+    if getattr(sampler, "replacement", False):
+        return False
     samples = loader_length(sampler) or (loader_length(loader) or 0) * batch
     return samples * ranks >= 0.9 * (loader_length(loader.dataset) or math.inf)
 
