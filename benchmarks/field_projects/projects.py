@@ -25,6 +25,8 @@ class Project:
     naming_checkout: tuple[str, ...] = ()
     #: A notebook's cells that raise on purpose, counted from 1 among all cells.
     failing_cells: tuple[int, ...] = ()
+    #: By hand has other batches, so an offer that changes them is timed too.
+    changes_batches: bool = False
     remark: str = ""
 
 
@@ -54,6 +56,7 @@ _ALL = [
         ),
         total_steps=30,
         leftovers=("out",),
+        changes_batches=True,
     ),
     Project(
         "yolo",
@@ -95,6 +98,7 @@ _ALL = [
         *_with_wrapper("accelerate launch --cpu nlp_example.py --cpu", "grouped_loader.py"),
         total_steps=687,
         subfolder="examples",
+        changes_batches=True,
     ),
     Project(
         "peft",
@@ -105,6 +109,7 @@ _ALL = [
         ),
         total_steps=248,
         leftovers=("olora",),
+        changes_batches=True,
     ),
     Project(
         "hydra",

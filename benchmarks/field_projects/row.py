@@ -13,7 +13,7 @@ from field_projects.workspace import Run, Running, Workspace
 
 from perfadvisor.results.timing import Patch
 
-BEFORE, AFTER, BY_HAND = "before", "after", "by-hand"
+BEFORE, AFTER, OFFER, BY_HAND = "before", "after", "offer", "by-hand"
 #: Two runs of one command have differed by this much.
 NOISE = 1.18
 SLICE_SECONDS = 1.0
@@ -27,6 +27,8 @@ class Row:
     #: As perfadvisor found it.
     total_steps: int | None = None
     handed_over: list[str] | None = None
+    #: The command of its offer to change the batches.
+    offered: list[str] | None = None
     recommended: list[str] = field(default_factory=list)
     #: The seconds that it foresaw, before and after.
     foreseen: dict[str, float | None] = field(default_factory=dict)
@@ -37,6 +39,14 @@ class Row:
     def median(self, version: str) -> float | None:
         return statistics.median(self.seconds[version]) if version in self.seconds else None
 
+    def share_of_hand(self) -> float | None:
+        """The seconds that the result or its offer saves, as a share of what by hand saves."""
+        before, by_hand = self.median(BEFORE), self.median(BY_HAND)
+        if not (before and by_hand and by_hand < before):
+            return None
+        best = min(filter(None, map(self.median, (AFTER, OFFER))), default=before)
+        return (before - best) / (before - by_hand)
+
     def is_close(self) -> bool:
         """Whether noise could put the result on the other side of the original or of by hand."""
         after = self.median(AFTER)
@@ -45,7 +55,11 @@ class Row:
 
 
 class Measurement:
-    def __init__(self, project: Project, workspace: Workspace, output: Path) -> None:
+    def __init__(
+        self, project: Project, workspace: Workspace, output: Path, prefix: Sequence[str] = ()
+    ) -> None:
+        """`prefix` goes in front of every command that is timed."""
+        self._prefix = prefix
         self._project, self._workspace, self._output = project, workspace, output
         self.row = Row(project)
 
@@ -71,6 +85,8 @@ class Measurement:
             self.row.recommended = found.get("recommended", [])
             self.row.foreseen = found.get("run_seconds", {})
             self.row.handed_over = found.get("optimized_command")
+            offers = [offer["command"] for offer in found.get("offers", ()) if offer["speedup"]]
+            self.row.offered = offers[0] if offers and self._project.changes_batches else None
             if (written := found.get("patch")) and not Patch(**written).is_usable:
                 patch.unlink(missing_ok=True)
             for word in self.row.handed_over or ():
@@ -79,6 +95,7 @@ class Measurement:
 
     def take_turns(self, versions: Sequence[str], fewest: int, most: int, is_sliced: bool) -> None:
         """Each round starts with another version, so that none always follows the same one."""
+        versions = [*versions, *([OFFER] if self.row.offered else [])]
         versions = [each for each in versions if each != AFTER or self.row.handed_over]
         for number in range(max(fewest, most)):
             if not versions or (number >= fewest and not self.row.is_close()):
@@ -107,12 +124,13 @@ class Measurement:
         workspace = self._workspace if version == AFTER else self._workspace.another()
         workspace.renew()
         command = self._project.by_hand if version == BY_HAND else self._project.command
-        if version == AFTER:
-            if failure := self._apply_patch(log):
-                self.row.failures[AFTER] = failure
+        if version in (AFTER, OFFER):
+            if failure := self._apply_patch(workspace, log):
+                self.row.failures[version] = failure
                 return None
-            command = [self._placed(word) for word in self.row.handed_over or []]
-        return workspace.start(workspace.with_notebook_runner(command), log)
+            handed_over = self.row.handed_over if version == AFTER else self.row.offered
+            command = [self._placed(word) for word in handed_over or []]
+        return workspace.start([*self._prefix, *workspace.with_notebook_runner(command)], log)
 
     def _record(self, version: str, run: Run) -> None:
         self._say(f"{version} {run.failure or f'took {run.seconds:.1f} s'}")
@@ -122,12 +140,12 @@ class Measurement:
         else:
             self.row.seconds.setdefault(version, []).append(run.seconds)
 
-    def _apply_patch(self, log: Path) -> str:
+    def _apply_patch(self, workspace: Workspace, log: Path) -> str:
         patch = self._output / _PATCH
         if not patch.exists() or not patch.stat().st_size:
             return ""
         command = ["patch", "-p1", "--batch", "--forward", "--fuzz=0", "--input", str(patch)]
-        return self._workspace.run(command, log).failure and "has a patch that does not apply"
+        return workspace.run(command, log).failure and "has a patch that does not apply"
 
     def _placed(self, word: str) -> str:
         """An edited notebook is put beside its original, where it finds its data."""

@@ -94,7 +94,11 @@ class Estimator:
                 len(run.laps) * (after.step_ms or 0) / 1000, run.stepping_seconds
             )
         if any(plugin.fills_a_cache for plugin in proposal.stack):
-            saved_ms = max(0.0, (before.step_ms or 0) - (after.step_ms or 0))
+            # Until it is full, one process may have to do what all the workers did before.
+            status = self.prover.discovery.statuses[0]
+            drops_workers = any(plugin.name == "no_workers" for plugin in proposal.stack)
+            slowdown = max(1, status.loader_workers) if drops_workers else 1
+            saved_ms = max(0.0, slowdown * (before.step_ms or 0) - (after.step_ms or 0))
             extra += self._steps_to_fill_a_cache() * saved_ms / 1000
         return extra - self._validation_saving(proposal)
 

@@ -115,6 +115,8 @@ def rehearse(
     run, epoch = Rehearsal(), discovery.statuses[0].steps_per_epoch
     cut = short_epochs(discovery)
     is_short = bool(cut and steps and epoch and steps / epoch <= FEW_EPOCHS)
+    # It takes a third epoch to show that a cache is never read.
+    epoch_ends = 2 if any(plugin.fills_a_cache for plugin in plugins) else 1
     runner.close_idle_worker()
     with runner.start(plugins, Mode(short_epochs=cut, to_the_end=True), target) as worker:
         began = time.monotonic()
@@ -136,7 +138,7 @@ def rehearse(
                 run.seconds = time.monotonic() - began
                 # Run one step into the next epoch, which shows whether the epoch's end broke
                 # anything.
-                is_past_epoch = not cut or any(EPOCH_START in lap.pauses for lap in run.laps)
+                is_past_epoch = not cut or len(run.times(EPOCH_START)) >= epoch_ends
                 # If no epoch has ended by now, shortening the epochs did not work.
                 is_past_epoch |= len(run.laps) > 4 * STEPS_IN_AN_EPOCH
                 is_uncut = len(run.laps) > (FEW_EPOCHS + 1) * STEPS_IN_AN_EPOCH

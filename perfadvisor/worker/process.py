@@ -130,8 +130,12 @@ def library_bytes() -> int:
 
 def peak_resident_bytes() -> int:
     # getrusage would be wrong here, since it inherits the peak of the parent process.
-    peak, touched = (_proc_bytes("self/status", field) for field in (b"VmHWM", b"RssFile"))
-    return peak + max(0, library_bytes() - touched)
+    return _proc_bytes("self/status", b"VmHWM") + untouched_library_bytes()
+
+
+def untouched_library_bytes() -> int:
+    """Return what a cold start has resident of its libraries, and a forked worker has not."""
+    return max(0, library_bytes() - _proc_bytes("self/status", b"RssFile"))
 
 
 def resident_bytes() -> int:

@@ -8,6 +8,7 @@ transforms move to the device (see `transform_splitting`).
 from __future__ import annotations
 
 import sys
+import timeit
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from torch.utils.data import DataLoader
 from perfadvisor import Optimization, Training, hookimpl, toolkit
 
 MAX_BYTES = 4 * 2**30  # a pixel's index then fits in 32 bits
+#: It is not worth a trial if this share of a sample's time stays, and a sample takes this long.
+MAX_SHARE_LEFT, MIN_JUDGED_SECONDS = 0.8, 0.001
 _TRANSFORM_ORDER = ("RandomCrop", "RandomHorizontalFlip", "RandomRotation", "ToTensor", "Normalize")
 #: The latest `Batches`, so that a new loader need not move the same images to the device again.
 _latest: list[Any] = []
@@ -102,8 +105,27 @@ def _split(loader: DataLoader[Any], training: Training) -> Any:
     return split(loader, training)
 
 
+def _share_left_in_the_loader(loader: DataLoader[Any], split_dataset: Any) -> float:
+    """Return the share of a sample's time, such as decoding it, that the split does not move."""
+    indices = range(min(len(split_dataset), 8))
+    reads = (
+        lambda: split_dataset.__getitems__(list(indices)),
+        lambda: [loader.dataset[index] for index in indices],
+    )
+    with toolkit.keeping_random_state():
+        rounds = [[timeit.timeit(read, number=1) for read in reads] for _ in range(3)]
+    left, whole = map(min, zip(*rounds))
+    return float(left / whole) if whole > len(indices) * MIN_JUDGED_SECONDS else 0.0
+
+
 def _why_not(loader: DataLoader[Any], training: Training) -> str | None:
-    if ((recipe := _read_recipe(loader)) and _fits(loader, recipe)) or _split(loader, training):
+    if (recipe := _read_recipe(loader)) and _fits(loader, recipe):
+        return None
+    if dataset := _split(loader, training):
+        # On a GPU it also makes the copies smaller, which only a trial can weigh.
+        is_judged = training.device.type == "cpu" and not training.is_real_run
+        if is_judged and _share_left_in_the_loader(loader, dataset) > MAX_SHARE_LEFT:
+            return "the transforms that it could move are a small part of loading a sample"
         return None
     return "it needs one image in each sample, and transforms that end with common torchvision ones"
 

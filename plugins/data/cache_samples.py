@@ -65,7 +65,7 @@ def perfadvisor_describe() -> Optimization:
         summary="decode, resize or tokenize each sample once, and keep it in memory",
         aliases=("cache_dataset", "sample_cache"),
         changes="nothing",
-        conflicts=("batch_augment", "prefetch", "no_workers"),
+        conflicts=("batch_augment", "prefetch"),
         hurts="The first epoch is no faster. A few files that change during the run may be missed.",
         edit="compute each sample once, up to its first random transform, and keep the result",
         saves={"data": 0.85, "epoch_start": 0.6},

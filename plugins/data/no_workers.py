@@ -20,7 +20,7 @@ def perfadvisor_describe() -> Optimization:
         name="no_workers",
         summary="no loader workers, which take longer to start than they save",
         changes="nothing",
-        conflicts=("workers", "persistent_workers", "cache_samples"),
+        conflicts=("workers", "persistent_workers"),
         hurts="Loading no longer overlaps the step. Augmentation uses different random numbers.",
         patch=(Edit("loader", "num_workers=0"),),
         saves={"epoch_start": 0.7},

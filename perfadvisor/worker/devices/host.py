@@ -50,7 +50,7 @@ class Device:
         return None
 
     def used_bytes(self) -> int:
-        return process.resident_bytes()
+        return process.resident_bytes() + process.untouched_library_bytes()
 
     def peak_bytes(self) -> int:
         """Return the most that `used_bytes` has been since `reset_peak`."""

@@ -291,7 +291,9 @@ class MemoryFollower:
         if not suspect or not suspect.frame or suspect.is_bounded():
             return None
         kept = sum(each.size for each in self._ledger.live.values() if each.step == followed)
-        rate = (device.used_bytes() - before) / steps if steps >= _STEPS_FOR_A_RATE else 0
+        # Only the system's figure shows all that a graph keeps. It is too noisy for anything less.
+        is_needed = suspect.has_graphs and steps >= _STEPS_FOR_A_RATE
+        rate = (device.used_bytes() - before) / steps if is_needed else 0
         if sizes[0] < sizes[1] < sizes[2]:
             rate = max(rate, kept, suspect.bytes_per_step)
             # Where there is a loader, an epoch's end will show whether this is so.
