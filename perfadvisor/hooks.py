@@ -276,6 +276,15 @@ class Hooks:
         """
 
     @_hookspec
+    def perfadvisor_saving(
+        self, training: Training, choice: str | None, settings: Settings
+    ) -> float | None:
+        """Return the seconds that a step is likely to save, if the plugin has measured that.
+
+        `optimize` uses it to decide what to try. It is never shown as a speedup.
+        """
+
+    @_hookspec
     def perfadvisor_edits(
         self, training: Training, choice: str | None, settings: Settings
     ) -> Sequence[Edit] | None:

@@ -249,6 +249,8 @@ class Answer(Message):
     unavailable: str | None = None
     in_effect: bool = False
     choices: list[str] = field(default_factory=list)
+    #: The seconds that it expects to save in a step.
+    saving: float = 0.0
     #: Whether it can be switched on and off between steps.
     switches: bool = False
     #: Whether it has a hook that may capture the step or the optimizer. Switching another plugin on

@@ -25,7 +25,7 @@ from perfadvisor.measure.runner import Runner
 from perfadvisor.optimize import decisions
 from perfadvisor.optimize.candidates import Shortlist, shortlist
 from perfadvisor.optimize.choosing import NO_GAIN, stack_of
-from perfadvisor.optimize.fitting import MARGIN, MIXED_PRECISION, Fitter
+from perfadvisor.optimize.fitting import MARGIN, Fitter, lowers_precision
 from perfadvisor.optimize.offers import MeasuredOffer, measure_offer, offer_seconds
 from perfadvisor.optimize.pipeline import PLANNED_SHARE, Pipeline, default_budget_seconds
 from perfadvisor.optimize.proving import Proposal, Prover
@@ -136,7 +136,10 @@ class Optimizing:
         self.result.complete = True
         if offer and job.budget.left() > seconds / 2:
             measured = measure_offer(pipeline.prover, pipeline.proven, offer.plugin, job.budget)
-            self.offers += filter(None, [measured])
+            if isinstance(measured, str):
+                pipeline.dropped[offer.plugin.name] = measured
+            else:
+                self.offers.append(measured)
         if not pipeline.proven:
             # The verdict is already final. Running out of time only shortens its explanation.
             with contextlib.suppress(OutOfTime):
@@ -181,8 +184,9 @@ class Optimizing:
         ]
         faster = stack_of(self.pipeline.choose(quick)[1], self.plugins)
         # Mixed precision may be what makes it fit, even where it is no faster.
-        if self.pipeline.dropped.get(MIXED_PRECISION) == NO_GAIN:
-            del self.pipeline.dropped[MIXED_PRECISION]
+        for plugin in filter(lowers_precision, self.plugins):
+            if self.pipeline.dropped.get(plugin.name) == NO_GAIN:
+                del self.pipeline.dropped[plugin.name]
         self.display.notice(f"The original does not fit in {size_of(fitter.limit)}.")
         try:
             fitter.run(free, faster, self.job.budget)

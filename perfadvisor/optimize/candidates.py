@@ -17,6 +17,8 @@ PAYBACK_MARGIN = 2
 LATER_IN_A_FINDING = 0.9
 #: A change to the batches is measured only if it is likely to save this share.
 WORTH_OFFERING = 0.1
+#: A plugin's own estimate of its saving counts for at most this share of a step.
+MAX_SHARE = 0.5
 #: A cache is tried only in a run of at least this many epochs.
 MIN_EPOCHS = 1.5
 
@@ -78,6 +80,7 @@ def shortlist(
             continue
         by_findings = _share_by_findings(plugin, findings)
         share = by_findings or prospects.likely_share(plugin, discovery.phases)
+        share = max(share, min(MAX_SHARE, discovery.answer(plugin).saving / discovery.step_seconds))
         if plugin.fills_a_cache and steps:
             share *= max(WORTH_TRYING, 1 - _epoch(discovery, steps) / steps)
         is_asked = plugin.name in asked

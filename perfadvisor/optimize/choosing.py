@@ -56,6 +56,7 @@ class Chooser:
     #: By optimization name: why it is not kept.
     dropped: dict[str, str] = field(default_factory=dict)
     _spent: list[float] = field(default_factory=list)
+    _has_guessed: bool = False
 
     def choose(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         # Candidates that can be switched on and off share one process, so they come first.
@@ -77,7 +78,7 @@ class Chooser:
 
     def reconsider(self, kept: list[Candidate], candidates: Sequence[Candidate]) -> list[Candidate]:
         """Continue from the smaller stack `kept`, with the candidates that got no trial."""
-        self.kept = kept
+        self.kept, self._has_guessed = kept, False
         untried = [each for each in candidates if self.dropped.get(each.plugin.name) == NO_TIME]
         for candidate in untried:
             del self.dropped[candidate.plugin.name]
@@ -126,11 +127,14 @@ class Chooser:
         # Without a trial it may still be kept, and the final benchmark decides. Changes to data
         # loading are not kept on a guess, since one process cannot show what loader workers cost.
         is_likely = candidate.share >= MIN_GUESSED_SHARE and (candidate.is_found or plugin.saves)
-        is_best_guess = is_likely and "data" not in plugin.saves and not self.kept
+        # One guess at most is kept, and none that could spoil a much larger gain.
+        is_best_guess = is_likely and "data" not in plugin.saves and not self._has_guessed
+        is_best_guess &= MUCH_LARGER * candidate.share > kept_share
         # A cache only removes work, and has timed its own hits before it said that it applies.
         is_sure = is_likely and plugin.fills_a_cache
         if not (candidate.is_asked or plugin.slow_start or is_best_guess or is_sure):
             return NO_TIME
+        self._has_guessed = True
         self.kept.append(candidate)
         return None
 

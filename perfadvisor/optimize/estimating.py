@@ -95,9 +95,9 @@ class Estimator:
             )
         if any(plugin.fills_a_cache for plugin in proposal.stack):
             # Until it is full, one process may have to do what all the workers did before.
-            status = self.prover.discovery.statuses[0]
-            drops_workers = any(plugin.name == "no_workers" for plugin in proposal.stack)
-            slowdown = max(1, status.loader_workers) if drops_workers else 1
+            workers = self.prover.discovery.statuses[0].loader_workers
+            kept = min((status.loader_workers for status in proposal.outcome.statuses), default=1)
+            slowdown = max(1.0, workers / max(1, kept))
             saved_ms = max(0.0, slowdown * (before.step_ms or 0) - (after.step_ms or 0))
             extra += self._steps_to_fill_a_cache() * saved_ms / 1000
         return extra - self._validation_saving(proposal)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from perfadvisor.errors import size_of
 from perfadvisor.measure.budget import Budget
-from perfadvisor.measure.ladder import forecast
+from perfadvisor.measure.ladder import forecast, prospects
 from perfadvisor.measure.memory_run import MemoryRun
 from perfadvisor.optimize.offers import MeasuredOffer
 from perfadvisor.optimize.proving import FAILS, FAILS_LATER, Proposal, Prover, find_culprit
@@ -20,7 +20,6 @@ MARGIN = 0.95
 #: A change to the mathematics is offered if it saves this share of the peak.
 MIN_OFFERED_SHARE = 0.1
 MAX_PROOFS = 4
-MIXED_PRECISION = "amp"
 
 
 @dataclass
@@ -37,6 +36,11 @@ class Setup:
     @property
     def step_seconds(self) -> float:
         return self.run.report.step_seconds or math.inf
+
+
+def lowers_precision(plugin: PluginInfo) -> bool:
+    """Whether it is a usual way to compute in 16 bits, which halves most activations."""
+    return bool(plugin.computes_in and "script" in plugin.default_for)
 
 
 def _beside(stack: Sequence[PluginInfo], plugin: PluginInfo) -> list[PluginInfo]:
@@ -88,8 +92,9 @@ class Fitter:
         """Return the variants of each optimization that saves memory, the weakest first."""
         discovery, means = self.prover.discovery, []
         for plugin in self.plugins:
-            if plugin.name == MIXED_PRECISION and not discovery.needs_no_trial(plugin):
-                means += [] if plugin.name in self.dropped else [[plugin]]
+            if lowers_precision(plugin) and not discovery.needs_no_trial(plugin):
+                is_out = plugin.name in self.dropped or prospects.too_slow(plugin, discovery)
+                means += [] if is_out else [[plugin]]
             if plugin.goal != "memory" or plugin.changes == "mathematics":
                 continue
             if why := discovery.answer(plugin).unavailable:

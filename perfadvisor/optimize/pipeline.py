@@ -140,6 +140,9 @@ class Pipeline:
                 # Others may have been passed over for the sake of the one that is now dropped.
                 kept = chooser.reconsider(self._without(kept, *culprit), candidates)
                 continue
+            if idle := [each for each in kept if each.plugin in self.prover.idle]:
+                kept = self._without(kept, idle[0].plugin, "it has no effect here")
+                continue
             kept = self._prove(proposal := self.prover.propose(stack), kept)
             comparisons += proposal.outcome is not None
             # After a benchmark that showed no gain, a second one is not worth overrunning the

@@ -101,6 +101,8 @@ class Prover:
     _answers: list[Numerics] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     rehearsed_original: Rehearsal | None = None
+    #: The plugins that did nothing in the latest check, as when what they build on is left out.
+    idle: list[PluginInfo] = field(default_factory=list)
 
     @property
     def is_script(self) -> bool:
@@ -140,6 +142,14 @@ class Prover:
             if checked.judgement.answer == "differs":
                 return f"{CHANGES}: {checked.judgement.reason}"
             self._answers.append(checked.judgement.answer)
+            effects = zip(checked_stack, checked.report.in_effect if checked.report else ())  # noqa: B905
+            self.idle = [
+                plugin
+                for plugin, is_on in effects
+                if is_on is False
+                and plugin.after
+                and not (plugin.slow_start or plugin.only_as_edit)
+            ]
         return None
 
     def why_tried_option_fails(self, plugin: PluginInfo) -> str | None:

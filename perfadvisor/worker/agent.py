@@ -170,6 +170,7 @@ class Agent:
         return Answer(
             in_effect=bool(plugin.call("in_effect", training=training)),
             choices=[str(choice) for choice in plugin.call("choices", training=training) or ()],
+            saving=float(plugin.call("saving", training=training) or 0),
             switches=can_switch(plugin, self._phases.stack),
             edits=None if edits is None else [vars(edit) for edit in edits],
             takes_over=bool({"step", "optimizer"} & set(plugin.hooks)),

@@ -204,6 +204,20 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 
 
 @hookimpl
+def perfadvisor_saving(training: Training) -> float | None:
+    """On a CPU, the workers take their time from the step's own threads, and no wait shows it."""
+    if training.device.type != "cpu" or torch.get_num_threads() < training.cores:
+        return None
+    trials = [(loader.batch_size or 0, _trials.get(loader)) for loader in training.loaders]
+    seconds = sum(
+        batch * (trial.read_seconds - trial.cached_seconds)
+        for batch, trial in trials
+        if isinstance(trial, CacheTrial)
+    )
+    return seconds * max(1, training.backward_passes) / training.cores
+
+
+@hookimpl
 def perfadvisor_loader(training: Training) -> None:
     if training.host == "script":
         _trainings[:] = [training]
