@@ -51,7 +51,7 @@ _MINGPT = (
 )
 _TIMM = (
     "python train.py --data-dir cifar100-sample --model test_vit --num-classes 100 --device cpu"
-    " -j 0 --opt adamw --lr 1e-3 --epochs 1 -vb 64 -b"
+    " -j 1 --opt adamw --lr 1e-3 --epochs 1 -vb 64 -b"
 )
 CASES = {
     "trl": _case(
