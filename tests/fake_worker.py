@@ -232,7 +232,8 @@ class Worker:
             kind = self.world.plugins[request.plugin.location].summary
             switches = request.plugin.location in self.world.switchable
             choices = ["2", "4", "8", "16"] if kind == "loader" else []
-            return Answer("no GPU" if kind == "missing" else None, kind == "on", choices, switches)
+            unavailable = "no GPU" if kind == "missing" else None
+            return Answer(unavailable, kind == "on", choices, switches=switches)
         if isinstance(request, protocol.CheckSteps):
             size = 0.5 if "wrong" in self.kinds or self.kinds.count("clash") > 1 else 1.0
             step = [Distance("update", 0, "", "w", 1.0, size=100, actual=size, error=1 - size)]

@@ -126,7 +126,7 @@ class Chooser:
             return self._try([candidate])
         # Without a trial it may still be kept, and the final benchmark decides. Changes to data
         # loading are not kept on a guess, since one process cannot show what loader workers cost.
-        is_likely = candidate.share >= MIN_GUESSED_SHARE and (candidate.is_found or plugin.saves)
+        is_likely = candidate.share >= MIN_GUESSED_SHARE and (candidate.is_found or bool(plugin.saves))
         # One guess at most is kept, and none that could spoil a much larger gain.
         is_best_guess = is_likely and "data" not in plugin.saves and not self._has_guessed
         is_best_guess &= MUCH_LARGER * candidate.share > kept_share
