@@ -12,6 +12,8 @@ from perfadvisor.worker.memory.messages import REPORT_FILES, FollowMemory, Memor
 
 #: The time for ordinary steps, and again for further epochs' ends.
 STEPPING_SECONDS = 0.7
+#: The heap gets at most this share of a run's time to settle.
+SETTLING_SHARE = 0.3
 #: Batches are made smaller by these factors in turn, until a script that does not fit runs.
 DIVISORS = (2, 4, 16, 64)
 
@@ -37,16 +39,24 @@ class MemoryRun:
 
 
 def follow_memory(
-    start: Callable[[Mode], Worker], timeouts: Timeouts, mode: Mode, seconds: float
+    start: Callable[[Mode], Worker],
+    timeouts: Timeouts,
+    mode: Mode,
+    seconds: float,
+    is_rough: bool = False,
 ) -> MemoryRun:
-    """Run the training, for up to `seconds` after its first step and a few more steps' time."""
+    """Run the training, for up to `seconds` after its first step and a few more steps' time.
+
+    A rough run is quicker, and may find a lower peak, since the heap gets no time to settle.
+    """
+    request = FollowMemory(STEPPING_SECONDS, 0 if is_rough else SETTLING_SHARE * seconds)
     run = MemoryRun(MemoryReport())
     with start(mode) as worker:
         run.copied_under = worker.processes.launch.copied_under
         try:
             worker.wait_until_ready(timeouts.seconds(worker.stack, starting=True))
             worker.deadline = min(worker.deadline, time.monotonic() + seconds)
-            worker.ask(FollowMemory(STEPPING_SECONDS), timeouts.seconds(worker.stack, steps=4))
+            worker.ask(request, timeouts.seconds(worker.stack, steps=4) + request.settling_seconds)
         except WorkerFailed as failure:
             run.has_ended = failure.fault.kind == "finished"
             run.failure = None if run.has_ended else failure

@@ -563,7 +563,11 @@ class Runner:
         return replace(mode, partner_bytes=gpu.reserved_bytes if gpu and is_shared else 0)
 
     def follow_memory(
-        self, stack: Sequence[PluginInfo], target: Target | None = None, tensors: bool = False
+        self,
+        stack: Sequence[PluginInfo],
+        target: Target | None = None,
+        tensors: bool = False,
+        is_rough: bool = False,
     ) -> MemoryRun:
         """Measure a program's peak memory at its full batch size and, if asked, its `tensors`."""
         self.close_idle_worker()
@@ -573,6 +577,7 @@ class Runner:
             replace(self.timeouts, step_seconds=step_seconds),
             Mode(follows_memory="tensors" if tensors else "peak"),
             MEMORY_RUN_SECONDS + MEMORY_RUN_STEPS * step_seconds,
+            is_rough,
         )
 
     def fill_in_precisions(

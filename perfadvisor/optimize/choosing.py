@@ -117,6 +117,9 @@ class Chooser:
             has_no_trial or not self.is_thorough
         ):
             return f"it conflicts with {conflicting[0].plugin.name}"
+        if self._gains_from_a_kept_cache(plugin):
+            self.kept.append(candidate)
+            return None
         is_small = candidate.share < MIN_GUESSED_SHARE and not trials.switches([plugin])
         if is_small and not (candidate.is_asked or plugin.slow_start or self.is_thorough):
             return "its likely gain is too small for a trial to show"
@@ -126,7 +129,9 @@ class Chooser:
             return self._try([candidate])
         # Without a trial it may still be kept, and the final benchmark decides. Changes to data
         # loading are not kept on a guess, since one process cannot show what loader workers cost.
-        is_likely = candidate.share >= MIN_GUESSED_SHARE and (candidate.is_found or bool(plugin.saves))
+        is_likely = candidate.share >= MIN_GUESSED_SHARE and (
+            candidate.is_found or bool(plugin.saves)
+        )
         # One guess at most is kept, and none that could spoil a much larger gain.
         is_best_guess = is_likely and "data" not in plugin.saves and not self._has_guessed
         is_best_guess &= MUCH_LARGER * candidate.share > kept_share
@@ -137,6 +142,12 @@ class Chooser:
         self._has_guessed = True
         self.kept.append(candidate)
         return None
+
+    def _gains_from_a_kept_cache(self, plugin: PluginInfo) -> bool:
+        """Whether it has measured a saving that holds beside a cache, which no trial would fill."""
+        caches = (other.plugin.name for other in self.kept if other.plugin.fills_a_cache)
+        has_saving = self.trials.discovery.answer(plugin).saving > 0
+        return has_saving and any(name in plugin.after for name in caches)
 
     def _with_a_choice(self, plugin: PluginInfo) -> PluginInfo:
         """Pick the plugin's value by timing its choices or, with no time, take the middle one."""

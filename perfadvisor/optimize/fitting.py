@@ -84,7 +84,7 @@ class Fitter:
             edits = patching.draft(
                 edited, prover.discovery.statuses[0], prover.runner, prover.has_patch
             )
-            run = prover.runner.follow_memory(edits.plugins, edits.script())
+            run = prover.runner.follow_memory(edits.plugins, edits.script(), is_rough=True)
             self.setups[label] = Setup(stack, run)
         return self.setups[label]
 

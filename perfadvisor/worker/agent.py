@@ -152,7 +152,7 @@ class Agent:
             self._memory = MemoryFollower(self._training, process.own_folder(), True)
             self._memory.attach(self._phases)
             yield
-        yield from self._memory.follow(request.seconds)
+        yield from self._memory.follow(request.seconds, request.settling_seconds)
         return True
 
     def _ask_plugin(self, spec: protocol.PluginSpec) -> Generator[None, None, Answer]:

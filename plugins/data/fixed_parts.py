@@ -24,7 +24,7 @@ from perfadvisor.toolkit.datasets import first_change, holders_of, in_a_fork, op
 from .sample_store import serialised
 
 #: A trial reads up to this many samples, for up to these seconds.
-TRIED_SAMPLES, TRIAL_SECONDS = 24, 0.4
+TRIED_SAMPLES, TRIAL_SECONDS = 24, 0.12
 #: Code that calls one of these has a source of randomness of its own.
 _OWN_RANDOMNESS = {"urandom", "getrandom", "seed", "manual_seed", "uuid1", "time", "time_ns"}
 _IS_RANDOM = "reading a sample uses random numbers outside the last transforms of a Compose"

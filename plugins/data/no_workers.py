@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor.toolkit.datasets import in_a_fork
 
-from .fixed_parts import has_side_effects
+from .fixed_parts import has_side_effects, try_caching
 
 _needs_isolation: WeakKeyDictionary[DataLoader[Any], bool] = WeakKeyDictionary()
 
@@ -19,6 +21,7 @@ def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="no_workers",
         summary="no loader workers, which take longer to start than they save",
+        after=("cache_samples",),
         changes="nothing",
         conflicts=("workers", "persistent_workers"),
         hurts="Loading no longer overlaps the step. Augmentation uses different random numbers.",
@@ -49,6 +52,21 @@ def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not training.loaders:
         return "the script uses no DataLoader"
     return next(filter(None, map(_why_it_needs_workers, training.loaders)), None)
+
+
+@hookimpl
+def perfadvisor_saving(training: Training) -> float | None:
+    """Once the samples are cached, reading them all may be quicker than starting the workers."""
+    seconds = 0.0
+    for loader in (loader for loader in training.loaders if loader.num_workers):
+        has_own_collate = loader.collate_fn is not default_collate  # its time is unknown
+        if has_own_collate or isinstance(trial := try_caching(loader), str):
+            return None
+        began = time.perf_counter()
+        in_a_fork(lambda: None, None)
+        starting = (time.perf_counter() - began) * loader.num_workers / max(1, len(loader))
+        seconds += starting - trial.cached_seconds * (loader.batch_size or 1)
+    return max(0.0, seconds)
 
 
 @hookimpl

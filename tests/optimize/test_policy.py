@@ -1,9 +1,12 @@
 """What `optimize` tries, and what it makes of a whole run. Nothing is timed."""
 
+from unittest import mock
+
 import pytest
 
 from perfadvisor.measure.discovery import Discovery
-from perfadvisor.optimize.candidates import shortlist
+from perfadvisor.optimize.candidates import Candidate, shortlist
+from perfadvisor.optimize.choosing import Chooser
 from perfadvisor.optimize.decisions import decisions, gain_shares
 from perfadvisor.optimize.proving import find_culprit
 from perfadvisor.optimize.rehearsal import Rehearsal
@@ -97,3 +100,15 @@ def test_the_user_gets_at_most_three_decisions_and_none_that_was_handled():
 def test_the_gain_is_shared_out_by_phase():
     before, after = {"forward": 10, "optimizer": 4}, {"forward": 7, "optimizer": 3}
     assert gain_shares(PLUGINS[:2], before, after) == {"compiler": 0.75, "fused": 0.25}
+
+
+@pytest.mark.parametrize(("has_cache", "saving"), [(True, 0.002), (False, 0.002), (True, 0.0)])
+def test_a_measured_saving_that_needs_a_cache_is_kept_only_beside_it(has_cache, saving):
+    cache = PluginInfo(name="cache", saves={"data": 0.8}, fills_a_cache=True)
+    follower = PluginInfo(name="follower", saves={"epoch_start": 0.7}, after=["cache"])
+    discovery = Discovery([Status("cpu", "3.11", "2.14")], 0.1, 8, start_seconds=5)
+    discovery.answers = {"follower": Answer(saving=saving)}
+    trials = mock.Mock(discovery=discovery, switches=lambda _: False, cost=lambda _: 60)
+    candidates = [*[Candidate(cache, 0.5)] * has_cache, Candidate(follower, 0.02)]
+    kept = Chooser([cache, follower], trials, lambda: 0, print).choose(candidates)
+    assert kept == candidates[: has_cache + (has_cache and saving > 0)]

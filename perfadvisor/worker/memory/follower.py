@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import re
@@ -40,6 +41,8 @@ _SECOND_EPOCH_SECONDS = 5.0
 LEAK_SECONDS, LEAK_SHARE = 4.0, 0.25
 #: From this many steps on, the system's own figure shows a leak's rate.
 _STEPS_FOR_A_RATE = 20
+#: The host's heap has settled once its peak rose by less than this factor in this many steps.
+_SETTLED_RISE, _SETTLED_STEPS = 1.01, 8
 _MAX_GROUPS, _MAX_CURVE_POINTS = 200, 400
 _ASKED = re.compile(r"(?i)(?:tried to|unable to) allocate ([\d.]+) ([KMG]?)i?B")
 Steps = Generator[None, None, None]
@@ -239,12 +242,13 @@ class MemoryFollower:
         torch.distributed.all_reduce(votes, torch.distributed.ReduceOp.MIN)
         return bool(votes)
 
-    def follow(self, seconds: float) -> Steps:
+    def follow(self, seconds: float, settling_seconds: float) -> Steps:
         """Serve `FollowMemory`. The first step is over, and the second has the largest batch."""
         self._ledger.step = max(1, self._ledger.step)
         try:
             suspect = yield from self._follow_steps(seconds)
             yield from self._end_epochs(seconds, suspect)
+            yield from self._let_the_heap_settle(0 if suspect else settling_seconds)
         finally:  # also when the script ends
             with contextlib.suppress(Exception):  # a GPU that has failed answers nothing more
                 self._source.update()
@@ -327,3 +331,15 @@ class MemoryFollower:
                 yield from self._steps_for(LEAK_SECONDS / 8, 24)
                 if suspect and self.report.growth:
                     self.report.growth.ends_with_epoch = not size <= after_epoch < suspect.size()
+
+    def _let_the_heap_settle(self, seconds: float) -> Steps:
+        """Step on while the peak rises. Freed tensors leave gaps in the heap, most of all early."""
+        device, ends = device_of(self._training.device), time.monotonic() + seconds
+        peaks = collections.deque([device.peak_bytes()], _SETTLED_STEPS + 1)
+        while self._all_ranks(
+            not device.is_gpu
+            and time.monotonic() < ends
+            and (len(peaks) <= _SETTLED_STEPS or peaks[-1] > _SETTLED_RISE * peaks[0])
+        ):
+            yield from self._step()
+            peaks.append(device.peak_bytes())

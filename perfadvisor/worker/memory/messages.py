@@ -17,6 +17,8 @@ class FollowMemory(Request[bool]):
 
     #: The time for steps, and again for epochs' ends. The first epoch's end is always awaited.
     seconds: float
+    #: The most time for further steps, while the host's heap is still growing.
+    settling_seconds: float = 0.0
 
 
 class LiveTensors(Message):

@@ -42,14 +42,15 @@ _CACHED = type(functools.cache(len))
 _OPAQUE = (types.ModuleType, type, logging.Logger, logging.Handler, torch.optim.Optimizer)
 
 
-def global_names(code: types.CodeType) -> set[str]:
+@functools.lru_cache(4096)
+def global_names(code: types.CodeType) -> frozenset[str]:
     """Return the global names that the code loads, including those in its nested functions."""
     names = {
         instruction.argval
         for instruction in dis.get_instructions(code)
         if instruction.opname == "LOAD_GLOBAL"
     }
-    return names.union(
+    return frozenset(names).union(
         *(global_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
     )
 
