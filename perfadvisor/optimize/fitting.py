@@ -28,6 +28,8 @@ class Setup:
 
     stack: list[PluginInfo]
     run: MemoryRun
+    #: A rough run is enough to choose by. A figure for the user needs a heap that has settled.
+    is_rough: bool = True
 
     @property
     def peak_bytes(self) -> float:
@@ -78,15 +80,17 @@ class Fitter:
 
     def _measure(self, stack: list[PluginInfo]) -> Setup:
         if (label := stack_label(stack)) not in self.setups:
-            prover = self.prover
-            prover.on_activity(f"measuring the memory with {label}")
-            edited = prover.discovery.with_edits(stack)
-            edits = patching.draft(
-                edited, prover.discovery.statuses[0], prover.runner, prover.has_patch
-            )
-            run = prover.runner.follow_memory(edits.plugins, edits.script(), is_rough=True)
-            self.setups[label] = Setup(stack, run)
+            self.setups[label] = Setup(stack, self._follow(stack, is_rough=True))
         return self.setups[label]
+
+    def _follow(self, stack: list[PluginInfo], is_rough: bool) -> MemoryRun:
+        prover = self.prover
+        prover.on_activity(f"measuring the memory with {stack_label(stack)}")
+        edited = prover.discovery.with_edits(stack)
+        edits = patching.draft(
+            edited, prover.discovery.statuses[0], prover.runner, prover.has_patch
+        )
+        return prover.runner.follow_memory(edits.plugins, edits.script(), is_rough=is_rough)
 
     def _means(self) -> list[list[PluginInfo]]:
         """Return the variants of each optimization that saves memory, the weakest first."""
@@ -141,8 +145,11 @@ class Fitter:
             if not fitting or self._prove(min(fitting, key=lambda s: s.step_seconds), budget):
                 break
         # The least that would fit is worth naming only if it trains the same.
-        while not self.proven and (least := self.least) and self._drop_if_it_differs(least.stack):
-            self._search(free, faster)
+        while not self.proven and (least := self.least) and least.is_rough:
+            if self._drop_if_it_differs(least.stack):
+                self._search(free, faster)
+            else:
+                least.run, least.is_rough = self._follow(least.stack, is_rough=False), False
         self._offer()
 
     def _drop_if_it_differs(self, stack: list[PluginInfo]) -> bool:
@@ -162,6 +169,7 @@ class Fitter:
         prover.on_activity("trying the longest batch and validation")
         with runner.cold_starts_if(True):
             setup.run = runner.follow_memory(proposal.plugins, proposal.target)
+        setup.is_rough = False
         if not self.fits(setup.peak_bytes):
             return False
         run = proposal.rehearsal = prover.rehearse(

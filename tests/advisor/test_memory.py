@@ -219,3 +219,11 @@ def test_the_source_shows_whether_a_list_is_limited(before, after, is_bounded, i
     )
     assert growing_names.is_bounded(str(file), 5) is is_bounded
     assert growing_names.is_reset(str(file), 5) is is_reset
+
+
+@pytest.mark.slow
+def test_the_peak_includes_memory_that_levels_off_only_after_many_steps():
+    fills = "step < 90 and kept.append(bytearray(b'x') * 6 * 2**20); __import__('time').sleep(0.04)"
+    write_script(each_step=fills, batches=200, epochs=1)
+    memory, _ = advise("--budget", 20, cold=True)
+    assert memory["peak_bytes"] == pytest.approx(loss_and_peak(COMMAND[2:])[1], rel=0.1)
