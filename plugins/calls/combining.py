@@ -56,7 +56,7 @@ def run_counting(
     losses = MeanLosses()
     with losses if counts else contextlib.nullcontext():
         leaves, layout = call.run(forward, rows)
-    return leaves, layout, losses.divisors[0] if len(losses.divisors) == 1 else 0.0
+    return leaves, layout, losses.divisor(leaves)
 
 
 def combine(rule: Rule, pieces: Sequence[Any], divisors: Sequence[float]) -> Any:
@@ -132,5 +132,8 @@ def find_combination(
             for leaf, *pieces in zip(whole, first, rest)
         ]
     if None in rules or not (differentiable and len(whole) == len(first) == len(rest)):
-        return "its result for one row depends on the other rows, as with in-batch negatives"
+        return (
+            "its result is no plain sum or mean over the rows, so they may depend on each other, "
+            "as with in-batch negatives"
+        )
     return Combination([rule for rule in rules if rule], differentiable, torch.float16 in dtypes)

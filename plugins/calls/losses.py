@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 _BY_CLASS = ("cross_entropy", "nll_loss")
 #: Each row's loss depends only on that row's prediction and target.
@@ -66,10 +67,29 @@ class MeanLosses(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.divisors: list[float] = []
+        self._divisors: list[float] = []
+        #: Each result of `mean()` over a whole tensor, with the size of that tensor.
+        self._means = WeakTensorKeyDictionary()
+
+    def divisor(self, outputs: list[Any]) -> float:
+        """Return the divisor of torch's one mean loss, or else of the outputs that are means.
+
+        It is 0 if there is none, or if it is not the same for all.
+        """
+        if self._divisors:
+            return self._divisors[0] if len(self._divisors) == 1 else 0.0
+        scalars = [each for each in outputs if isinstance(each, Tensor) and not each.dim()]
+        sizes = {self._means.get(scalar, 0.0) for scalar in scalars}
+        return sizes.pop() if len(sizes) == 1 else 0.0
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        loss = LossCall.of(getattr(function, "__name__", ""), args, kwargs or {})
+        name = getattr(function, "__name__", "")
+        loss = LossCall.of(name, args, kwargs or {})
         if loss and loss.options["reduction"] == "mean":
-            self.divisors.append(loss.divisor())
-        return function(*args, **kwargs or {})
+            self._divisors.append(loss.divisor())
+        result = function(*args, **kwargs or {})
+        if name == "mean" and args and not result.dim():
+            self._means[result] = args[0].numel()
+        elif name in ("float", "to") and args[0] in self._means:
+            self._means[result] = self._means[args[0]]
+        return result

@@ -117,6 +117,24 @@ def test_a_recomputed_part_gets_the_dropout_that_it_had():
     torch.testing.assert_close(split[0].weight.grad[0], 2 * inputs[outputs != 0].sum(0))
 
 
+class OwnLoss(Tagger):
+    def forward(self, tokens, labels, is_masked_sum=False):
+        scores = super().forward(tokens).log_softmax(-1)
+        losses = -scores.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+        if is_masked_sum:
+            return (losses * (labels >= 0)).sum() / (labels >= 0).sum(), losses.detach().mean()
+        return losses[labels >= 0].mean().float(), scores
+
+
+def test_a_loss_written_as_a_mean_is_weighted_by_what_it_is_the_mean_of():
+    model = OwnLoss()
+    split, training = with_plugin("micro_batches=4", model)
+    assert_same(model, split, lambda model: model(TOKENS, LABELS)[0])
+    rows = count_rows(split.head)
+    split(TOKENS, LABELS)
+    assert rows == [3, 3, 3, 1] and not training.stepped_aside
+
+
 class Contrastive(Tagger):
     def forward(self, tokens):
         rows = super().forward(tokens).mean(1)
@@ -133,6 +151,8 @@ class Stashing(Tagger):
     ("model", "loss", "reason"),
     [
         (Contrastive(), lambda model: model(TOKENS), "in-batch negatives"),
+        # The first rows have equally many labels, so they alone would pass as a plain mean.
+        (OwnLoss(), lambda model: model(TOKENS, LABELS[[0, 7, 0, *range(7)]], True)[0], "mean"),
         (nn.Sequential(Tagger(), nn.BatchNorm1d(6)), LOSSES["regression"], "batch norm"),
         (Stashing(), lambda model: model(TOKENS).mean() + model.penalty, "attributes"),
     ],
