@@ -16,6 +16,7 @@ _BY_VALUE = (
     *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"),
     *("binary_cross_entropy", "binary_cross_entropy_with_logits"),
 )
+_CASTS, _GUARDS = ("float", "to"), ("clamp", "clamp_min")
 _SIGNATURES = {
     name: inspect.signature(getattr(nn.functional, name)) for name in (*_BY_CLASS, *_BY_VALUE)
 }
@@ -63,12 +64,17 @@ class LossCall:
 
 
 class MeanLosses(TorchFunctionMode):
-    """Records the divisor of each mean loss that is computed inside it."""
+    """Records the divisor of each mean loss that is computed inside it.
+
+    Beside torch's own losses, it knows `values.mean()` and `total / mask.sum()`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._divisors: list[float] = []
-        #: Each result of `mean()` over a whole tensor, with the size of that tensor.
+        #: For each sum that may serve as a count: its value before any guard against zero.
+        self._counts = WeakTensorKeyDictionary()
+        #: For each mean that was written out: its divisor.
         self._means = WeakTensorKeyDictionary()
 
     def divisor(self, outputs: list[Any]) -> float:
@@ -79,7 +85,7 @@ class MeanLosses(TorchFunctionMode):
         if self._divisors:
             return self._divisors[0] if len(self._divisors) == 1 else 0.0
         scalars = [each for each in outputs if isinstance(each, Tensor) and not each.dim()]
-        sizes = {self._means.get(scalar, 0.0) for scalar in scalars}
+        sizes = {float(self._means.get(scalar, 0)) for scalar in scalars}
         return sizes.pop() if len(sizes) == 1 else 0.0
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -88,8 +94,25 @@ class MeanLosses(TorchFunctionMode):
         if loss and loss.options["reduction"] == "mean":
             self._divisors.append(loss.divisor())
         result = function(*args, **kwargs or {})
-        if name == "mean" and args and not result.dim():
-            self._means[result] = args[0].numel()
-        elif name in ("float", "to") and args[0] in self._means:
-            self._means[result] = self._means[args[0]]
+        if isinstance(result, Tensor) and args and isinstance(args[0], Tensor) and not result.dim():
+            self._note_scalar(name, result, *args[:2])
         return result
+
+    def _note_scalar(self, name: str, result: Tensor, first: Tensor, second: Any = None) -> None:
+        count, mean = self._counts.get(first), self._means.get(first)
+        is_guard = name in _GUARDS or (
+            name == "add" and isinstance(second, float) and second < 1e-4
+        )
+        if name in ("sum", "count_nonzero") and not result.requires_grad:
+            self._counts[result] = result.clone()
+        elif name == "mean":
+            self._means[result] = first.numel()
+        elif name == "div" and isinstance(second, Tensor) and second in self._counts:
+            self._means[result] = self._counts[second]
+        elif count is not None and (is_guard or name in _CASTS):
+            self._counts[result] = count
+        elif mean is not None and name in (*_CASTS, "neg"):
+            self._means[result] = mean
+        elif result is first:  # it was changed in place
+            self._counts.pop(result, None)
+            self._means.pop(result, None)

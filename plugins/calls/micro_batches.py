@@ -101,6 +101,10 @@ def _combination(training: Training, model: nn.Module, call: ModelCall) -> Combi
     return USES_BATCH_NORM if uses_batch_statistics(model) else known[key]
 
 
+class _UnknownShare(Exception):
+    """A part has a loss, but nothing that its divisor counts."""
+
+
 class _SplitCall:
     """One call of a model, run part by part."""
 
@@ -127,6 +131,9 @@ class _SplitCall:
         rows, counts = self._slices[len(self._pieces)], Rule.WEIGHTED_MEAN in self._how.rules
         with self._recomputation.autocast():
             leaves, self._layout, divisor = run_counting(self._call, self._forward, rows, counts)
+        means = (leaf for leaf, rule in zip(leaves, self._how.rules) if rule is Rule.WEIGHTED_MEAN)
+        if not divisor and any(mean.nan_to_num() for mean in means):
+            raise _UnknownShare
         self._pieces.append(toolkit.tree_map_only(Tensor, Tensor.detach, leaves))
         self._divisors.append(divisor)
         return leaves
@@ -262,12 +269,17 @@ def _forward(
         return original(*args, **kwargs)
     state.was_split, split = True, _SplitCall(training, model, call, how, count)
     scalars = [index for index in how.differentiable if how.rules[index] is not Rule.CONCATENATE]
-    # In fp16, a backward pass must wait for the loss scale, or small gradients would vanish.
-    if how.uses_fp16:
-        return split.output()
-    if len(scalars) == 1:
-        return split.with_inner_loss(scalars[0])
-    return split.deferred() if len(how.rules) == 1 and not training.replicas else split.output()
+    try:
+        # In fp16, a backward pass must wait for the loss scale, or small gradients would vanish.
+        if how.uses_fp16 or len(scalars) > 1:
+            return split.output()
+        if scalars:
+            return split.with_inner_loss(scalars[0])
+        return split.deferred() if len(how.rules) == 1 and not training.replicas else split.output()
+    except _UnknownShare:
+        training.step_aside(NAME, "a part of a batch has a loss, but its divisor counts nothing")
+    del split
+    return original(*args, **kwargs)
 
 
 def _patch(training: Training, model: nn.Module, run: Any, count: int = 0) -> Callable[[], object]:

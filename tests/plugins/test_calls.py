@@ -118,21 +118,55 @@ def test_a_recomputed_part_gets_the_dropout_that_it_had():
 
 
 class OwnLoss(Tagger):
-    def forward(self, tokens, labels, is_masked_sum=False):
+    def __init__(self, reduce):
+        super().__init__()
+        self.reduce = reduce
+
+    def forward(self, tokens, labels):
         scores = super().forward(tokens).log_softmax(-1)
         losses = -scores.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
-        if is_masked_sum:
-            return (losses * (labels >= 0)).sum() / (labels >= 0).sum(), losses.detach().mean()
-        return losses[labels >= 0].mean().float(), scores
+        return self.reduce(losses, labels >= 0), scores
 
 
-def test_a_loss_written_as_a_mean_is_weighted_by_what_it_is_the_mean_of():
-    model = OwnLoss()
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda losses, mask: losses.mean(),
+        lambda losses, mask: losses[mask].mean().float(),
+        lambda losses, mask: (losses * mask).sum() / mask.sum(),
+        lambda losses, mask: -(-losses * mask).sum() / mask.sum().clamp(min=1),
+        lambda losses, mask: (losses * mask).sum() / (mask.float().sum() + 1e-8),
+        lambda losses, mask: (losses * mask).sum() / max(mask.sum(), 1),
+    ],
+)
+def test_a_loss_that_is_written_out_is_weighted_by_its_divisor(reduce):
+    model = OwnLoss(reduce)
     split, training = with_plugin("micro_batches=4", model)
     assert_same(model, split, lambda model: model(TOKENS, LABELS)[0])
     rows = count_rows(split.head)
     split(TOKENS, LABELS)
     assert rows == [3, 3, 3, 1] and not training.stepped_aside
+
+
+#: The first rows have equally many labels, so that they alone would pass as a mean over rows.
+EVEN_FIRST = LABELS[[0, 7, 0, 3, 4, 5, 1, 2, 6, 8]]
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda losses, mask: losses.sum() / mask.sum().clamp(min=1),
+        lambda losses, mask: losses.sum() / max(mask.sum(), 1),
+        lambda losses, mask: (losses * mask).sum() / int(mask.sum().clamp(min=1)),
+        lambda losses, mask: losses.mean() + (losses * mask).sum() / mask.sum().clamp(min=1),
+        lambda losses, mask: losses.mean().add_((losses * mask).sum() / mask.sum().clamp(min=1)),
+    ],
+)
+def test_a_batch_runs_whole_if_the_shares_of_its_parts_are_unknown(reduce):
+    model = OwnLoss(reduce)
+    split, training = with_plugin("micro_batches=4", model)
+    assert_same(model, split, lambda model: model(TOKENS, EVEN_FIRST)[0])
+    assert "micro_batches" in training.stepped_aside
 
 
 class Contrastive(Tagger):
@@ -151,8 +185,6 @@ class Stashing(Tagger):
     ("model", "loss", "reason"),
     [
         (Contrastive(), lambda model: model(TOKENS), "in-batch negatives"),
-        # The first rows have equally many labels, so they alone would pass as a plain mean.
-        (OwnLoss(), lambda model: model(TOKENS, LABELS[[0, 7, 0, *range(7)]], True)[0], "mean"),
         (nn.Sequential(Tagger(), nn.BatchNorm1d(6)), LOSSES["regression"], "batch norm"),
         (Stashing(), lambda model: model(TOKENS).mean() + model.penalty, "attributes"),
     ],
