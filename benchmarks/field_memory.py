@@ -15,6 +15,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from field_projects.by_hand.shared import has_bf16
 from field_projects.projects import HERE, PROJECTS, Project
 from field_projects.row import AFTER, BEFORE, BY_HAND, Measurement
 from field_projects.workspace import Workspace
@@ -42,17 +43,18 @@ def _case(name: str, command: str, by_hand: str, steps: int, imports: str, numbe
 
 _TRL = (
     "python sft.py --model_name_or_path smol4 --dataset_name data --use_peft --lora_r 16"
-    " --learning_rate 2e-4 --max_steps 12 --use_cpu --bf16 False --report_to none --output_dir out"
-    " --gradient_checkpointing False --per_device_train_batch_size"
+    " --learning_rate 2e-4 --max_steps 12 --use_cpu --report_to none --output_dir out"
+    f" --bf16 {has_bf16()} --gradient_checkpointing False --per_device_train_batch_size"
 )
 _MINGPT = (
     "-m projects.chargpt.chargpt --trainer.batch_size=24 --trainer.num_workers=0"
     " --trainer.max_iters=24"
 )
 _TIMM = (
-    "python train.py --data-dir cifar100-sample --model test_vit --num-classes 100 --device cpu"
-    " -j 1 --opt adamw --lr 1e-3 --epochs 1 -vb 64 -b"
+    "python train.py --data-dir cifar100-sample --num-classes 100 --device cpu -j 1 --opt adamw"
+    " --lr 1e-3 --epochs 1 -vb 64 --model"
 )
+_VIT = f"{_TIMM} vit_tiny_patch16_224 --img-size 112 --model-kwargs img_size=112 --train-split val"
 CASES = {
     "trl": _case(
         "trl",
@@ -72,8 +74,17 @@ CASES = {
     ),
     "timm": _case(
         "timm",
-        f"{_TIMM} 256",
-        f"{_TIMM} 64 --grad-accum-steps 4",
+        f"{_VIT} -b 128",
+        f"{_VIT} -b 32 --grad-accum-steps 4",
+        15,
+        "import timm.data, timm.optim",
+        3 * 5_500_000,
+    ),
+    # Here the batches themselves are a large part of the memory.
+    "timm-small": _case(
+        "timm",
+        f"{_TIMM} test_vit -b 256",
+        f"{_TIMM} test_vit -b 64 --grad-accum-steps 4",
         31,
         "import timm.data, timm.optim",
         3 * 400_000,
@@ -110,10 +121,11 @@ def verdict_of(workspace: Workspace, measurement: Measurement, output: Path) -> 
     return json.loads(result.read_bytes())["verdict"] if result.exists() else "failed"
 
 
-def measure(case: Case, folder: Path, kept: Path | None) -> list[str]:
+def measure(name: str, folder: Path, kept: Path | None) -> list[str]:
     with Scratch() as scratch:
+        case = CASES[name]
         project = case.project
-        output = kept / project.name if kept else scratch.new_folder()
+        output = kept / name if kept else scratch.new_folder()
         output.mkdir(parents=True, exist_ok=True)
         workspace = Workspace(project, folder, scratch, LIMIT_SECONDS)
         fixed = peak_of(workspace, ["python", "-c", case.imports], output / "imports.log")
@@ -130,7 +142,7 @@ def measure(case: Case, folder: Path, kept: Path | None) -> list[str]:
             for version in (BEFORE, AFTER, BY_HAND)
         ]
         return [
-            project.name,
+            name,
             *(f"{size / MIB:,.0f}" for size in (fixed, limit)),
             *runs,
             ", ".join(row.recommended) or "–",
@@ -151,7 +163,7 @@ def main() -> None:
     print(f"| perfadvisor, s | verify |\n{'|---' * 9}|", flush=True)
     for name in given.only.split(","):
         kept = given.output and given.output.resolve()
-        print(f"| {' | '.join(measure(CASES[name], given.folder.resolve(), kept))} |", flush=True)
+        print(f"| {' | '.join(measure(name, given.folder.resolve(), kept))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from perfadvisor.worker.memory.messages import REPORT_FILES, FollowMemory, Memor
 
 #: The time for ordinary steps, and again for further epochs' ends.
 STEPPING_SECONDS = 0.7
+#: The same for a rough run, whose step time chooses between setups.
+ROUGH_STEPPING_SECONDS = 2.5
 #: The heap gets at most this share of a run's time to settle.
 SETTLING_SHARE = 0.3
 #: Batches are made smaller by these factors in turn, until a script that does not fit runs.
@@ -49,7 +51,8 @@ def follow_memory(
 
     A rough run is quicker, and may find a lower peak, since the heap gets no time to settle.
     """
-    request = FollowMemory(STEPPING_SECONDS, 0 if is_rough else SETTLING_SHARE * seconds)
+    settled = FollowMemory(STEPPING_SECONDS, SETTLING_SHARE * seconds)
+    request = FollowMemory(ROUGH_STEPPING_SECONDS, 0) if is_rough else settled
     run = MemoryRun(MemoryReport())
     with start(mode) as worker:
         run.copied_under = worker.processes.launch.copied_under

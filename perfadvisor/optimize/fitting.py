@@ -108,40 +108,45 @@ class Fitter:
                 means.append(list(map(plugin.choosing, choices)) or [plugin])
         return means
 
-    def _weakest_that_fits(self, below: list[PluginInfo], variants: list[PluginInfo]) -> bool:
-        """Bisect the variants, and return whether any fits."""
-        low, high = 0, len(variants)
+    def _weakest_that_fits(
+        self, below: list[PluginInfo], variants: list[PluginInfo]
+    ) -> list[Setup]:
+        """Bisect the variants. A stronger one is taken to be slower, whatever a few steps show."""
+        low, high, found = 0, len(variants), []
         while low < high:
             middle = (low + high) // 2
             setup = self._measure(_beside(below, variants[middle]))
             if setup.run.failure and not setup.run.is_out_of_memory:
-                return False
-            low, high = (low, middle) if self.fits(setup.peak_bytes) else (middle + 1, high)
-        return low < len(variants)
+                break
+            if self.fits(setup.peak_bytes):
+                high, found = middle, [setup]
+            else:
+                low = middle + 1
+        return found
 
-    def _search(self, free: list[PluginInfo], faster: list[PluginInfo]) -> None:
-        """Measure setups until one fits. The `faster` plugins go first, but may cost memory."""
+    def _search(self, free: list[PluginInfo], faster: list[PluginInfo]) -> list[Setup]:
+        """Return the first setups that fit. The `faster` plugins go first, but may cost memory."""
         free, faster = (
             [p for p in stack if p.name not in self.dropped] for stack in (free, faster)
         )
         free = [plugin for plugin in free if not any(map(plugin.conflicts_with, faster))]
         means = self._means()
         for below in [in_order([*free, *faster]), free] if faster else [free]:
-            if below and self.fits(self._measure(below).peak_bytes):
-                return
-            if any([self._weakest_that_fits(below, variants) for variants in means]):  # noqa: C419
-                return
+            if below and self.fits((setup := self._measure(below)).peak_bytes):
+                return [setup]
+            if found := [s for each in means for s in self._weakest_that_fits(below, each)]:
+                return found
         stack = free
         for variants in means:
-            if stack != free and self._weakest_that_fits(stack, variants):
-                return
+            if stack != free and (found := self._weakest_that_fits(stack, variants)):
+                return found
             stack = _beside(stack, variants[-1])
+        return [setup for setup in self._usable() if self.fits(setup.peak_bytes)]
 
     def run(self, free: list[PluginInfo], faster: list[PluginInfo], budget: Budget) -> None:
         """Find and prove a setup. `free` plugins save memory at no cost, and `faster` ones time."""
         for _ in range(MAX_PROOFS):
-            self._search(free, faster)
-            fitting = [setup for setup in self._usable() if self.fits(setup.peak_bytes)]
+            fitting = self._search(free, faster)
             if not fitting or self._prove(min(fitting, key=lambda s: s.step_seconds), budget):
                 break
         # The least that would fit is worth naming only if it trains the same.

@@ -225,5 +225,18 @@ def test_the_source_shows_whether_a_list_is_limited(before, after, is_bounded, i
 def test_the_peak_includes_memory_that_levels_off_only_after_many_steps():
     fills = "step < 90 and kept.append(bytearray(b'x') * 6 * 2**20); __import__('time').sleep(0.04)"
     write_script(each_step=fills, batches=200, epochs=1)
-    memory, _ = advise("--budget", 20, cold=True)
+    memory, _ = advise(cold=True)
     assert memory["peak_bytes"] == pytest.approx(loss_and_peak(COMMAND[2:])[1], rel=0.1)
+
+
+@pytest.mark.slow
+def test_validation_is_reached_through_a_wrapper_that_is_a_batch_ahead():
+    write_script(
+        each_step="__import__('time').sleep(0.8)",
+        validation="with torch.no_grad(): model(torch.ones(2**20, 16))",
+    )
+    script = Path("train.py").read_text().replace("in DataLoader(", "in ahead(")
+    wrapper = "def ahead(*how): return (x for x, _ in pairwise(chain(DataLoader(*how), [0])))\n"
+    Path("train.py").write_text(f"from itertools import chain, pairwise\n{wrapper}{script}")
+    result, _ = result_of("optimize", "--opt", "fused_adam", "--budget", 40, *COMMAND)
+    assert result["peak_memory_bytes"]["before"] > 800 * MIB

@@ -247,8 +247,8 @@ class MemoryFollower:
         self._ledger.step = max(1, self._ledger.step)
         try:
             suspect = yield from self._follow_steps(seconds)
-            yield from self._end_epochs(seconds, suspect)
             yield from self._let_the_heap_settle(0 if suspect else settling_seconds)
+            yield from self._end_epochs(seconds, suspect)
         finally:  # also when the script ends
             with contextlib.suppress(Exception):  # a GPU that has failed answers nothing more
                 self._source.update()
@@ -320,11 +320,13 @@ class MemoryFollower:
                 self._source.resume()
             size = suspect.size() if suspect else 0
             self._phases.ends_epoch = True
-            # A loader's wrapper may be a batch ahead.
             for _ in range(3):
                 yield from self._step()
                 if not self._phases.ends_epoch:
                     break
+            # A loader's wrapper may be a batch ahead, so that its own end comes a step later.
+            if not epoch and not self._all_ranks(self.report.has_validated):
+                yield from self._step()
             self._source.pause()
             if not epoch and not self._all_ranks(not suspect):
                 after_epoch = suspect.size() if suspect else 0
