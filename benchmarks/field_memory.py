@@ -43,7 +43,7 @@ def _case(name: str, command: str, by_hand: str, steps: int, imports: str, numbe
 
 _TRL = (
     "python sft.py --model_name_or_path smol4 --dataset_name data --use_peft --lora_r 16"
-    " --learning_rate 2e-4 --max_steps 12 --use_cpu --report_to none --output_dir out"
+    " --learning_rate 2e-4 --max_steps 8 --use_cpu --report_to none --output_dir out"
     f" --bf16 {has_bf16()} --gradient_checkpointing False --per_device_train_batch_size"
 )
 _MINGPT = (
@@ -60,7 +60,7 @@ CASES = {
         "trl",
         f"{_TRL} 32",
         f"{_TRL} 8 --gradient_accumulation_steps 4",
-        12,
+        8,
         "import datasets, peft; from trl import SFTTrainer",
         42_800_000,
     ),

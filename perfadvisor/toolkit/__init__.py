@@ -16,6 +16,7 @@ from perfadvisor.worker.devices import device_of
 from perfadvisor.worker.devices.copies import on_copy
 from perfadvisor.worker.process import is_user_file
 from perfadvisor.worker.repeatable import host_random_state, keeping_random_state
+from perfadvisor.worker.settings import batch_size_of
 from perfadvisor.worker.torch_compat import (
     BatchNorm,
     all_sharded_modules,
@@ -71,6 +72,7 @@ __all__ = [
     "allow_reading_ahead",
     "around_checkpoints",
     "backward_keeps_graph",
+    "batch_size_of",
     "before_gradients_are_read",
     "communication_hooks",
     "compile_in_place",

@@ -70,6 +70,12 @@ def _may_use_tf32(convolves: bool) -> bool:
         return any(setting.fp32_precision == "tf32" for setting in settings)
 
 
+def batch_size_of(loader: Any) -> int | None:
+    """Return a DataLoader's batch size, also if its batch sampler holds it. None if it has none."""
+    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    return size if type(size) is int else None
+
+
 def loader_length(loader: Any) -> int | None:
     try:
         return len(loader)

@@ -328,7 +328,8 @@ def perfadvisor_unavailable(training: Training) -> str | None:
 @hookimpl
 def perfadvisor_choices(training: Training) -> list[str]:
     # The batches that were observed may have been made smaller, so that they fit.
-    rows = max([_state_of(training).rows, *(loader.batch_size or 0 for loader in training.loaders)])
+    sizes = (toolkit.batch_size_of(loader) or 0 for loader in training.loaders)
+    rows = max([_state_of(training).rows, *sizes])
     even = [count for count in _COUNTS if rows % count == 0 and count <= rows]
     counts = even if len(even) > 2 else [count for count in _COUNTS if count <= rows]
     return list(map(str, counts))

@@ -208,7 +208,7 @@ def perfadvisor_saving(training: Training) -> float | None:
     """On a CPU, the workers take their time from the step's own threads, and no wait shows it."""
     if training.device.type != "cpu" or torch.get_num_threads() < training.cores:
         return None
-    trials = [(loader.batch_size or 0, _trials.get(loader)) for loader in training.loaders]
+    trials = [(toolkit.batch_size_of(each) or 0, _trials.get(each)) for each in training.loaders]
     seconds = sum(
         batch * (trial.read_seconds - trial.cached_seconds)
         for batch, trial in trials

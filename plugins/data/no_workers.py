@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from perfadvisor import Edit, Optimization, Training, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
 from perfadvisor.toolkit.datasets import in_a_fork
 
 from .fixed_parts import has_side_effects, try_caching
@@ -65,7 +65,7 @@ def perfadvisor_saving(training: Training) -> float | None:
         began = time.perf_counter()
         in_a_fork(lambda: None, None)
         starting = (time.perf_counter() - began) * loader.num_workers / max(1, len(loader))
-        seconds += starting - trial.cached_seconds * (loader.batch_size or 1)
+        seconds += starting - trial.cached_seconds * (toolkit.batch_size_of(loader) or 1)
     return max(0.0, seconds)
 
 

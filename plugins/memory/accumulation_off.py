@@ -35,10 +35,7 @@ def perfadvisor_describe() -> Optimization:
 
 
 def _merged_size(training: Training) -> int:
-    sizes = [
-        loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
-        for loader in training.loaders
-    ]
+    sizes = [toolkit.batch_size_of(loader) or 0 for loader in training.loaders]
     return sizes[0] * training.backward_passes if len(sizes) == 1 else 0
 
 

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from helpers import built_in
+from perfadvisor_plugins.calls import micro_batches
 from perfadvisor_plugins.calls.padding_free import best_groups
 from torch import nn
 from torch.nn import functional
@@ -106,6 +107,13 @@ def test_with_one_of_torchs_losses_each_row_is_computed_once(loss):
     split.head.forward = lambda rows: (calls.append(len(rows)), forward(rows))[1]
     gradients(split, LOSSES[loss])
     assert calls == [3, 3, 3, 1]
+
+
+def test_the_counts_divide_the_batch_size_of_a_batch_sampler():
+    sampler = torch.utils.data.BatchSampler(range(120), 32, drop_last=False)
+    loader = DataLoader(range(120), batch_sampler=sampler)
+    training = Training(torch.device("cpu"), "script", loaders=[loader])
+    assert micro_batches.perfadvisor_choices(training) == ["2", "4", "8", "16", "32"]
 
 
 def test_a_recomputed_part_gets_the_dropout_that_it_had():

@@ -30,6 +30,7 @@ from perfadvisor.worker.memory.messages import (
 )
 from perfadvisor.worker.memory.sources import HistorySource, OperatorSource, running_line
 from perfadvisor.worker.phases import Phases
+from perfadvisor.worker.settings import batch_size_of
 
 #: The report is written again when the tensors have grown by this share, or after these seconds.
 _REWRITE_GROWTH, _REWRITE_SECONDS = 1.04, 0.5
@@ -180,9 +181,7 @@ class MemoryFollower:
                 report.loader_worker_bytes, process.loader_worker_bytes()
             )
         for loader in training.loaders[:1]:
-            report.batch_size = loader.batch_size or getattr(
-                loader.batch_sampler, "batch_size", None
-            )
+            report.batch_size = batch_size_of(loader)
         if self._phases:
             report.validates_with_gradients = self._phases.validates_with_gradients
         if report.asked_bytes and report.tensors and self._failed is None:

@@ -22,6 +22,7 @@ from perfadvisor.worker.probe.options import Options
 from perfadvisor.worker.process import is_user_file
 from perfadvisor.worker.recognition.holders import Holders, Names
 from perfadvisor.worker.recognition.models import is_updated_by
+from perfadvisor.worker.settings import batch_size_of
 from perfadvisor.worker.tensors import optimized
 
 _INTERMEDIARIES = ("torch.", "perfadvisor.")
@@ -101,11 +102,6 @@ def _wrapped_network(model: torch.nn.Module, trained: list[Any]) -> str:
         if trained and is_most and not type(child).__module__.startswith("torch."):
             return type(child).__name__
     return ""
-
-
-def _batch_size(loader: Any) -> int | None:
-    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    return size if type(size) is int else None
 
 
 def _dataset_ids(loader: Any) -> list[int]:
@@ -340,7 +336,7 @@ class Observations:
                 for optimizer, flag in zip(optimizers, fused)
             ),
             *(
-                describe("loader", loader, batch=_batch_size(loader), workers=loader.num_workers)
+                describe("loader", loader, batch=batch_size_of(loader), workers=loader.num_workers)
                 for loader in loaders
             ),
             *(describe("other_loader", other) for other in reversed(others)),

@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from perfadvisor.protocol import ShortEpochs
 from perfadvisor.worker.recognition.sample_trials import sample_sizes
+from perfadvisor.worker.settings import batch_size_of
 from perfadvisor.worker.torch_compat import change_indices
 
 #: Few enough for a warm-up to see them all.
@@ -95,7 +96,7 @@ class LargestBatch:
         sizes, is_complete = sample_sizes(loader, SIZING_SECONDS)
         self.is_certain &= is_complete
         order = sorted(sizes, key=sizes.__getitem__, reverse=True)
-        batch = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 0)
+        batch = batch_size_of(loader) or 0
         varies = len(set(sizes.values())) > 1
         # A sampler that fills batches up to a number of tokens has batches of its own making.
         self.is_certain &= bool(batch) or not varies

@@ -20,7 +20,7 @@ from perfadvisor.worker.recognition.datasets import (
     state_of,
 )
 from perfadvisor.worker.repeatable import host_random_state
-from perfadvisor.worker.settings import loader_length
+from perfadvisor.worker.settings import batch_size_of, loader_length
 
 #: The number of samples to read in a trial. Changes by the first are ignored: it may open a file or
 #: build an index once, which each worker can do for itself.
@@ -111,7 +111,7 @@ def reads_every_sample(loader: DataLoader[Any], ranks: int) -> bool:
     """Whether these ranks together read about as many samples in an epoch as the data set has."""
     if isinstance(loader.dataset, IterableDataset):
         return False
-    batch = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
+    batch = batch_size_of(loader) or 1
     # The sampler is asked, since a rehearsal shortens the loader.
     sampler = getattr(loader.batch_sampler, "sampler", None)
     if getattr(sampler, "replacement", False):
@@ -156,7 +156,7 @@ def max_batch_growth(loader: DataLoader[Any]) -> float:
     """Estimate how many times as long as the loader's shortest batch its longest may be."""
     by_index, is_complete = sample_sizes(loader, SIZING_SECONDS)
     sizes = list(by_index.values())
-    batch = loader.batch_size or getattr(loader.batch_sampler, "batch_size", 1)
+    batch = batch_size_of(loader) or 1
     widths = [max(sizes[n : n + batch]) for n in range(0, len(sizes) - batch + 1, batch)]
     growth = max(sizes) / max(1, min(widths)) if widths else 1.0
     return growth if is_complete else growth * UNSEEN_GROWTH
