@@ -25,6 +25,8 @@ from perfadvisor.process.scratch import Scratch
 MIB = 2**20
 PEAK = ["python", str(HERE / "peak.py")]
 LIMIT_SECONDS = 1800
+#: `verify` needs at least 12 steps.
+LONGER = {"trl": ["--max_steps", "12"]}
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ CASES = {
     "timm": _case(
         "timm",
         f"{_VIT} -b 128",
-        f"{_VIT} -b 32 --grad-accum-steps 4",
+        f"{_VIT} -b 32 --grad-accum-steps 4 --channels-last --opt-kwargs fused=True"
+        + (" --amp --amp-dtype bfloat16" if has_bf16() else ""),
         15,
         "import timm.data, timm.optim",
         3 * 5_500_000,
@@ -107,7 +110,8 @@ def peak_of(workspace: Workspace, command: list[str], log: Path) -> int:
 def verdict_of(workspace: Workspace, measurement: Measurement, output: Path) -> str:
     """Run `verify` on what was handed over."""
     command, original = measurement.row.handed_over or [], measurement.row.project.command
-    flags = []
+    flags, longer = [], LONGER.get(measurement.row.project.name, [])
+    command, original = command + longer, original + longer
     if command[0] == "perfadvisor":
         flags += ["--opt", command[command.index("--opt") + 1]]
         command = command[command.index("--") + 1 :]

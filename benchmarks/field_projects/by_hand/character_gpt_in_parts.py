@@ -1,4 +1,4 @@
-"""minGPT in less memory by hand: each batch in three parts, fused AdamW and fused GELU."""
+"""minGPT in less memory by hand: each batch in three parts, bf16, fused AdamW and fused GELU."""
 
 import importlib
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from shared import run_script, set_defaults
+from shared import has_bf16, run_script, set_defaults
 
 PARTS = 3
 
@@ -22,7 +22,8 @@ def in_parts(self: Any, tokens: torch.Tensor, targets: torch.Tensor | None = Non
     torch.nn.Module.zero_grad(self)
     total = torch.zeros(())
     for part, labels in zip(tokens.chunk(PARTS), targets.chunk(PARTS), strict=True):
-        loss = forward(self, part, labels)[1] * len(part) / len(tokens)
+        with torch.autocast("cpu", enabled=has_bf16()):
+            loss = forward(self, part, labels)[1] * len(part) / len(tokens)
         loss.backward()
         total += loss.detach()
     return None, total.requires_grad_()
