@@ -13,6 +13,7 @@
 #   report       the figures of the stages so far, against their targets
 #
 # Results go to $OUT/STAGE as they come (default: gpu-results). The log of a stage is $OUT/STAGE.log.
+# PYTHON and NSYS name those programs, if they are not on PATH.
 # Without a GPU, every stage runs at a small size. That rehearses the script, and measures nothing.
 set -uo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
@@ -35,6 +36,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 WANDB_MODE=disabled XDG_STATE_HOME=$work/state
 unset PYTHONDONTWRITEBYTECODE
+[ -n "${NSYS:-}" ] && PATH=$PATH:$(dirname "$NSYS")
 : >"$OUT/$stage.log"
 
 if "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
@@ -42,7 +44,7 @@ if "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; th
   ladder=() scale=full
 else
   echo "No GPU: this is a rehearsal at a small size." | tee -a "$OUT/$stage.log"
-  workload=(--data synthetic --batch-size 8 --model convnet) steps=200 budget=40 rows=1
+  workload=(--data synthetic --batch-size 8 --model convnet) steps=2000 budget=135 rows=1
   ladder=(--budget 20) scale=small
 fi
 export STAGE_SCALE=$scale
@@ -79,7 +81,7 @@ case $stage in
     run two-ranks 220 "${perfadvisor[@]}" ladder --gpus 2 "${workload[@]}" "${ladder[@]}" \
       --json "$out/two-ranks.json"
     # The report stays in the temporary folder, since it holds environment variables.
-    run nsys 90 "${NSYS:-nsys}" profile --output "$work/report" \
+    run nsys 90 nsys profile --output "$work/report" \
       "${perfadvisor[@]}" run --opt amp,nhwc "${workload[@]}" --steps 10
     run nsys-advice 40 "${perfadvisor[@]}" advise "$work/report.nsys-rep"
     ;;

@@ -64,7 +64,8 @@ TARGETS: list[tuple[str, Callable[[], Any], Callable[[Any], bool]]] = [
     ("too large: a setup fits", lambda: read("memory/too-large")["recommended"], bool),
 ]
 
-if any("this is a rehearsal" in log.read_text() for log in FOLDER.glob("*.log")):
+is_rehearsal = any("this is a rehearsal" in log.read_text() for log in FOLDER.glob("*.log"))
+if is_rehearsal:
     print(
         "These results include a rehearsal without a GPU, so they say nothing about the targets.\n"
     )
@@ -75,6 +76,6 @@ for name, figure_of, is_met in TARGETS:
         figure = figure_of()
         cells = (
             f"{figure:.2f}" if isinstance(figure, float) else str(figure),
-            "yes" if is_met(figure) else "no",
+            "" if is_rehearsal else "yes" if is_met(figure) else "no",
         )
     print(f"| {name} | {cells[0]} | {cells[1]} |")
