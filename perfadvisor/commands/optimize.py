@@ -182,7 +182,8 @@ class Optimizing:
             for candidate in self.shortlist.candidates
             if self.pipeline.trials.switches([candidate.plugin])
         ]
-        faster = stack_of(self.pipeline.choose(quick)[1], self.plugins)
+        # The search outlasts the usual time limit anyway, so each of these gets its trial.
+        faster = stack_of(self.pipeline.choose(quick, trying_share=math.inf)[1], self.plugins)
         # Mixed precision may be what makes it fit, even where it is no faster.
         for plugin in filter(lowers_precision, self.plugins):
             if self.pipeline.dropped.get(plugin.name) == NO_GAIN:

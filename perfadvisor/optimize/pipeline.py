@@ -104,7 +104,9 @@ class Pipeline:
         candidate.share = 1 - 1 / estimate.interval.value
         return None if candidate.share >= MIN_FRESH_TRIAL_SHARE else NO_TRIAL_GAIN
 
-    def choose(self, candidates: Sequence[Candidate]) -> tuple[Chooser, list[Candidate]]:
+    def choose(
+        self, candidates: Sequence[Candidate], trying_share: float = TRYING_SHARE
+    ) -> tuple[Chooser, list[Candidate]]:
         """Return the candidates that gain in brief trials, and the chooser that found them."""
         for plugin in (candidate.plugin for candidate in candidates if candidate.plugin.is_tried):
             if why := self.prover.why_tried_option_fails(plugin):
@@ -115,7 +117,7 @@ class Pipeline:
             lambda: self.budget.left() - self.proving_seconds - self.reserved_seconds,
             self.prover.on_activity,
             self.is_thorough,
-            0 if self.budget.strict else TRYING_SHARE * self.budget.seconds,
+            0 if self.budget.strict else trying_share * self.budget.seconds,
             dropped=self.dropped,
         )
         for candidate in (each for each in candidates if each.plugin.only_as_edit):

@@ -16,7 +16,9 @@ _CHECKED = {"same": "Same training.", "unclear": "The numerics check was inconcl
 def _duration(seconds: float) -> str:
     if seconds >= 7200:
         return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 60:.0f} min" if seconds >= 600 else f"{seconds:.0f} s"
+    if seconds >= 600:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 9.95 else f"{seconds:.1f} s"
 
 
 def leads_with_the_answer(result: object) -> bool:

@@ -1,5 +1,6 @@
 """What `optimize` tries, and what it makes of a whole run. Nothing is timed."""
 
+import math
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from perfadvisor.optimize.decisions import decisions, gain_shares
 from perfadvisor.optimize.proving import find_culprit
 from perfadvisor.optimize.rehearsal import Rehearsal
 from perfadvisor.optimize.run_time import RunTime, extra_beyond_noise
+from perfadvisor.optimize.trials import TrialEstimate
 from perfadvisor.protocol import Answer, Lap, Schedule, Status
 from perfadvisor.results.advice import Recommendation
 from perfadvisor.results.base import Interval
@@ -112,3 +114,21 @@ def test_a_measured_saving_that_needs_a_cache_is_kept_only_beside_it(has_cache, 
     candidates = [*[Candidate(cache, 0.5)] * has_cache, Candidate(follower, 0.02)]
     kept = Chooser([cache, follower], trials, lambda: 0, print).choose(candidates)
     assert kept == candidates[: has_cache + (has_cache and saving > 0)]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "kept"), [(6, ["large", "guessed"]), (math.inf, ["large", "small"])]
+)
+def test_with_time_for_every_trial_nothing_is_guessed_or_passed_over(seconds, kept):
+    guesses = {"large": 0.3, "guessed": 0.2, "small": 0.05}
+    true = {"large": 0.3, "guessed": 0.0, "small": 0.1}
+    plugins = [PluginInfo(name=name, saves={"forward": share}) for name, share in guesses.items()]
+    discovery = Discovery([Status("cpu", "3.11", "2.14")], 1.0, 8, start_seconds=5)
+    discovery.answers = dict.fromkeys(guesses, Answer())
+    trials = mock.Mock(discovery=discovery, switches=lambda _: True, cost=lambda _: 5)
+    trials.share_saved = lambda before, after: TrialEstimate(
+        sum(true[plugin.name] for plugin in after if plugin not in before), 0
+    )
+    chooser = Chooser(plugins, trials, lambda: 0, print, min_trial_seconds=seconds)
+    candidates = [Candidate(plugin, guesses[plugin.name]) for plugin in plugins]
+    assert [candidate.plugin.name for candidate in chooser.choose(candidates)] == kept
