@@ -241,6 +241,8 @@ class BlockTiming(Message):
     laps: list[Lap] = field(default_factory=list)
     #: The number of text tokens, without padding.
     tokens: int = 0
+    #: The same with padding, before any plugin has changed a batch.
+    padded_tokens: int = 0
 
 
 class Answer(Message):

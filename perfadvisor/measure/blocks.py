@@ -33,6 +33,7 @@ class TimedBlock:
     epoch_start_seconds: float
     phases_by_rank: Sequence[dict[str, float]] = ()
     tokens: int = 0
+    padded_tokens: int = 0
 
     @property
     def step_seconds(self) -> float:
@@ -63,6 +64,7 @@ def _combine(steps: int, replies: list[BlockTiming]) -> TimedBlock:
         seconds=wall - sum(seconds for _, seconds in pauses),
         samples=sum(reply.samples for reply in replies),
         tokens=sum(reply.tokens for reply in replies),
+        padded_tokens=max(reply.padded_tokens for reply in replies),
         page_faults=max(reply.page_faults for reply in replies),
         phases=(most_paused if pauses else max(replies, key=lambda reply: reply.seconds)).phases,
         phases_by_rank=[reply.phases for reply in replies],

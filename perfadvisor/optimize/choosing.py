@@ -137,6 +137,11 @@ class Chooser:
         is_best_guess &= MUCH_LARGER * candidate.share > kept_share
         # A cache only removes work, and has timed its own hits before it said that it applies.
         is_sure = is_likely and plugin.fills_a_cache
+        # So has one that changes no result and has timed the work that it removes.
+        has_timed = plugin.changes == "nothing" and trials.discovery.answer(plugin).saving > 0
+        if has_timed and trials.switches([plugin]):
+            self.kept.append(candidate)
+            return None
         if not (candidate.is_asked or plugin.slow_start or is_best_guess or is_sure):
             return NO_TIME
         self._has_guessed = True

@@ -38,6 +38,25 @@ class TrialEstimate(NamedTuple):
         return trust * self.share + (1 - trust) * guess / 2
 
 
+def on_equal_batches(*stacks: list[TimedBlock]) -> list[list[TimedBlock]]:
+    """Scale the time of each block's passes to the mean number of tokens in a step.
+
+    The stacks of a trial get different batches, and one batch of text can be twice as long as the
+    next. That would hide most gains in a few steps.
+    """
+    sizes = [block.padded_tokens / block.steps for blocks in stacks for block in blocks]
+    if not all(sizes):
+        return list(stacks)
+
+    def scaled(block: TimedBlock) -> TimedBlock:
+        factor = statistics.fmean(sizes) * block.steps / block.padded_tokens
+        passes = {name: factor * block.phases.get(name, 0.0) for name in ("forward", "backward")}
+        added = sum(spent - block.phases.get(name, 0.0) for name, spent in passes.items())
+        return replace(block, phases=block.phases | passes, seconds=block.seconds + added)
+
+    return [list(map(scaled, blocks)) for blocks in stacks]
+
+
 def _saved(
     before: Sequence[TimedBlock], after: Sequence[TimedBlock], changed: Sequence[PluginInfo]
 ) -> float:
@@ -125,12 +144,9 @@ class Trials:
                 worker.blocks.append(worker.run_block(size, lead_in_after_switch=False))
             if on.blocks[-1].step_seconds > 3 * max(block.step_seconds for block in off.blocks):
                 break
-        step = statistics.median(block.step_seconds for block in off.blocks)
-        rounds = [
-            _saved([a], [b], changed) / step for a, b in zip(off.blocks, on.blocks, strict=True)
-        ]
+        before, after = on_equal_batches(off.blocks, on.blocks)
+        step = statistics.median(block.step_seconds for block in before)
+        rounds = [_saved([a], [b], changed) / step for a, b in zip(before, after, strict=True)]
         is_few = len(rounds) < ROUNDS_FOR_A_SPREAD
         spread = SPREAD_OF_BATCHES if is_few else statistics.stdev(rounds)
-        return TrialEstimate(
-            _saved(off.blocks, on.blocks, changed) / step, spread / len(rounds) ** 0.5
-        )
+        return TrialEstimate(_saved(before, after, changed) / step, spread / len(rounds) ** 0.5)

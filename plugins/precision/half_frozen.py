@@ -5,6 +5,7 @@ The fp32 weights stay, so checkpoints and passes outside autocast are unchanged.
 
 from __future__ import annotations
 
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -101,6 +102,17 @@ def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and (not layers or toolkit.has_shards(training)):
         return "no linear layer has frozen fp32 weights that are whole on this rank"
     return None if _state_of(training).copies else _why_no_room(training, layers)
+
+
+@hookimpl
+def perfadvisor_saving(training: Training) -> float | None:
+    """Time the conversion of the largest weight. On a GPU only a trial can show the gain."""
+    weights = [layer.weight for layer in _frozen_layers(training.models)]
+    if not weights or not all(weight.is_cpu for weight in weights):
+        return None
+    largest = max(weights, key=Tensor.numel)
+    seconds = min(timeit.repeat(largest.bfloat16, number=1, repeat=2))
+    return seconds * sum(map(Tensor.numel, weights)) / largest.numel()
 
 
 @hookimpl

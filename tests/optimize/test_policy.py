@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from perfadvisor.measure.blocks import TimedBlock
 from perfadvisor.measure.discovery import Discovery
 from perfadvisor.optimize.candidates import Candidate, shortlist
 from perfadvisor.optimize.choosing import Chooser
@@ -12,7 +13,7 @@ from perfadvisor.optimize.decisions import decisions, gain_shares
 from perfadvisor.optimize.proving import find_culprit
 from perfadvisor.optimize.rehearsal import Rehearsal
 from perfadvisor.optimize.run_time import RunTime, extra_beyond_noise
-from perfadvisor.optimize.trials import TrialEstimate
+from perfadvisor.optimize.trials import TrialEstimate, on_equal_batches
 from perfadvisor.protocol import Answer, Lap, Schedule, Status
 from perfadvisor.results.advice import Recommendation
 from perfadvisor.results.base import Interval
@@ -132,3 +133,26 @@ def test_with_time_for_every_trial_nothing_is_guessed_or_passed_over(seconds, ke
     chooser = Chooser(plugins, trials, lambda: 0, print, min_trial_seconds=seconds)
     candidates = [Candidate(plugin, guesses[plugin.name]) for plugin in plugins]
     assert [candidate.plugin.name for candidate in chooser.choose(candidates)] == kept
+
+
+@pytest.mark.parametrize("is_text", [True, False])
+def test_a_trial_allows_for_the_length_of_each_batch(is_text):
+    def block(tokens, seconds_a_token):
+        phases = {"backward": tokens * seconds_a_token, "optimizer": 1.0}
+        return TimedBlock(
+            1, sum(phases.values()), 4, 0, phases, 0, 0, padded_tokens=tokens * is_text
+        )
+
+    (before,), (after,) = on_equal_batches([block(100, 0.04)], [block(300, 0.03)])
+    assert (before.seconds, after.seconds) == pytest.approx((9, 7) if is_text else (5, 10))
+
+
+@pytest.mark.parametrize("saving", [0.0, 0.05])
+def test_without_time_for_a_trial_a_timed_saving_is_kept_and_a_guess_is_not(saving):
+    plugin = PluginInfo(name="casts", saves={"forward": 0.15}, changes="nothing")
+    discovery = Discovery([Status("cpu", "3.11", "2.14")], 1.0, 8, start_seconds=5)
+    discovery.answers = {"casts": Answer(saving=saving)}
+    trials = mock.Mock(discovery=discovery, switches=lambda _: True, cost=lambda _: 5)
+    assert len(
+        Chooser([plugin], trials, lambda: 0, print).choose([Candidate(plugin, 0.05)])
+    ) == bool(saving)

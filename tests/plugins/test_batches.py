@@ -82,7 +82,8 @@ def test_tokens_are_counted_without_padding_also_where_little_of_it_shows():
     tokens.saw(dict(zip(("input_ids", "attention_mask"), padded([3, 9]), strict=True)))
     tokens.saw(padded([32, 5, 9])[0])
     tokens.saw(padded([32, 31, 30])[0])
-    assert tokens.stop() == 12 + 46 + 93
+    tokens.saw_loaded(padded([32, 5, 9])[0])
+    assert (tokens.stop(), tokens.padded) == (12 + 46 + 93, 96)
     tokens.start(script(models=[torch.nn.Linear(1, 1)]))
     tokens.saw(padded([32, 5, 9])[0])
     assert tokens.stop() == 0

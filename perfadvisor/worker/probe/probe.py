@@ -164,6 +164,7 @@ class Probe(Tracker):
         if self.check:
             with self.phases.clock.excluding_checks():
                 self.check.saw_loaded(batch)
+        self._count_padded_tokens(batch)
         batch = self.phases.stack.chain("batch", "batch", batch)
         if self.check:
             with self.phases.clock.excluding_checks():

@@ -323,6 +323,10 @@ class Tracker:
                 record_operators(False)
             self.phases.clock.pause(kind)
 
+    def _count_padded_tokens(self, batch: Any) -> None:
+        if isinstance(self._follower, Agent):
+            self._follower.tokens.saw_loaded(batch)
+
     def _count_samples(self, batch: Any) -> bool:
         """Count the batch's samples. Return False if no tensors are found, as in a custom class."""
         batch_tensors = tensors.batch_tensors(batch)

@@ -111,11 +111,17 @@ class Tokens:
     def __init__(self) -> None:
         self._batches: list[Named] | None = None
         self._pad_id: int | None = None
+        #: The tokens with their padding, as the loader gave them.
+        self.padded = 0
 
     def start(self, training: Training) -> None:
         layers = (layer for model in training.models for layer in model.modules())
         is_text = any(isinstance(layer, torch.nn.Embedding) for layer in layers)
-        self._batches = [] if is_text else None
+        self._batches, self.padded = [] if is_text else None, 0
+
+    def saw_loaded(self, batch: Any) -> None:
+        if self._batches is not None:
+            self.padded += max((rows.numel() for _, rows in candidates("", batch)), default=0)
 
     def saw(self, batch: Any) -> None:
         if self._batches is not None:
