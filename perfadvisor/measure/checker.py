@@ -17,6 +17,7 @@ from perfadvisor.protocol import (
     CastLoss,
     CheckReport,
     CheckSteps,
+    GetStatus,
     Mode,
     WatchCasts,
 )
@@ -40,7 +41,7 @@ class Checked:
     report: CheckReport | None = None
     #: The answers of the plugins that were asked about the training.
     answers: list[Answer] = field(default_factory=list)
-    #: The length of the whole training in steps, if it is known.
+    #: The length in steps of an edited script's whole training, if it is known.
     total_steps: int | None = None
 
 
@@ -82,7 +83,6 @@ class Checker:
             )
         script = timed_worker.status.script
         first = script.first_step_seconds if script else 0.0
-        self._latest_length = script.schedule.steps if script else None
         return first + (seconds - self.timeouts.step_seconds) * self._lead_steps
 
     def _checked_steps(self, worker: Worker, **options: Any) -> list[CheckReport]:
@@ -172,9 +172,12 @@ class Checker:
         """
         different_rng = any(plugin.changes == "random_draws" for plugin in stack)
         with self.start(stack, self.mode, target) as worker:
-            one_off, length = self.run_up_to_check(worker), self._latest_length
+            one_off = self.run_up_to_check(worker)
             reports = self._checked_steps(worker, replay=different_rng)
             seconds = self.timeouts.seconds(stack)
+            # A length that comes from the script's loops is known only after a few steps.
+            script = worker.ask(GetStatus(), seconds)[0].script if target else None
+            length = script.schedule.steps if script else None
             answers = [worker.ask(AskPlugin(plugin.spec), seconds)[0] for plugin in ask]
             casts = self._observe_casts(worker) if self._adds_casts(stack, reports[0]) else []
         # The reference's plugins may use different random numbers too.

@@ -168,3 +168,39 @@ def test_a_change_that_makes_the_script_stop_early_is_dropped():
         "optimize", *plugin("late", "breaks = True", has_trial=False), "--opt", "late", *SCRIPT
     )
     assert "it ends early" in result["dropped"]["late"]
+
+
+ACCUMULATING = """\
+import argparse, time, torch
+parser = argparse.ArgumentParser()
+parser.add_argument("--batch_size", type=int, default=4)
+parser.add_argument("--gradient_accumulation_steps", type=int, default=8)
+args = parser.parse_args()
+torch.manual_seed(0)
+net = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+loader = torch.utils.data.DataLoader(torch.randn(3200, 4), args.batch_size)
+for epoch in range({epochs}):
+    for index, x in enumerate(loader):
+        loss = net(x).square().mean()
+        time.sleep(0.01)
+        (loss / args.gradient_accumulation_steps).backward()
+        if (index + 1) % args.gradient_accumulation_steps == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("epochs", ["8", "args.gradient_accumulation_steps"])
+def test_accumulation_is_undone_only_if_the_number_of_steps_stays(epochs):
+    Path("train.py").write_text(ACCUMULATING.format(epochs=epochs))
+    result, _ = result_of("optimize", "--opt", "accumulation_off", *SCRIPT)
+    assert result["total_steps"] == 800
+    if epochs == "8":
+        assert result["recommended"] == ["accumulation_off"], result["dropped"]
+        command = " ".join(result["optimized_command"]).replace("=", " ")
+        assert "--batch_size 32" in command and "--gradient_accumulation_steps 1" in command
+    else:
+        assert result["recommended"] == []
+        assert "100 steps, not 800" in str(result["dropped"])
