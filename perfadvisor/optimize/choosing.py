@@ -127,6 +127,10 @@ class Chooser:
         if not has_no_trial:
             self._spent.append(trials.cost([plugin]))
             return self._try([candidate])
+        # A plugin that changes no result and has measured its own saving does not count as a guess.
+        if plugin.changes == "nothing" and self._has_saving(plugin) and trials.switches([plugin]):
+            self.kept.append(candidate)
+            return None
         # Without a trial it may still be kept, and the final benchmark decides. Changes to data
         # loading are not kept on a guess, since one process cannot show what loader workers cost.
         is_likely = candidate.share >= MIN_GUESSED_SHARE and (
@@ -137,22 +141,19 @@ class Chooser:
         is_best_guess &= MUCH_LARGER * candidate.share > kept_share
         # A cache only removes work, and has timed its own hits before it said that it applies.
         is_sure = is_likely and plugin.fills_a_cache
-        # So has one that changes no result and has timed the work that it removes.
-        has_timed = plugin.changes == "nothing" and trials.discovery.answer(plugin).saving > 0
-        if has_timed and trials.switches([plugin]):
-            self.kept.append(candidate)
-            return None
         if not (candidate.is_asked or plugin.slow_start or is_best_guess or is_sure):
             return NO_TIME
         self._has_guessed = True
         self.kept.append(candidate)
         return None
 
+    def _has_saving(self, plugin: PluginInfo) -> bool:
+        return self.trials.discovery.answer(plugin).saving > 0
+
     def _gains_from_a_kept_cache(self, plugin: PluginInfo) -> bool:
         """Whether it has measured a saving that holds beside a cache, which no trial would fill."""
         caches = (other.plugin.name for other in self.kept if other.plugin.fills_a_cache)
-        has_saving = self.trials.discovery.answer(plugin).saving > 0
-        return has_saving and any(name in plugin.after for name in caches)
+        return self._has_saving(plugin) and any(name in plugin.after for name in caches)
 
     def _with_a_choice(self, plugin: PluginInfo) -> PluginInfo:
         """Pick the plugin's value by timing its choices or, with no time, take the middle one."""

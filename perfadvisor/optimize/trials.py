@@ -47,9 +47,10 @@ def on_equal_batches(*stacks: list[TimedBlock]) -> list[list[TimedBlock]]:
     sizes = [block.padded_tokens / block.steps for blocks in stacks for block in blocks]
     if not all(sizes):
         return list(stacks)
+    mean_size = statistics.fmean(sizes)
 
     def scaled(block: TimedBlock) -> TimedBlock:
-        factor = statistics.fmean(sizes) * block.steps / block.padded_tokens
+        factor = mean_size * block.steps / block.padded_tokens
         passes = {name: factor * block.phases.get(name, 0.0) for name in ("forward", "backward")}
         added = sum(spent - block.phases.get(name, 0.0) for name, spent in passes.items())
         return replace(block, phases=block.phases | passes, seconds=block.seconds + added)

@@ -145,8 +145,12 @@ class Agent:
             for _ in range(block.steps):
                 yield
             self._has_stepped = True
-            timing = replace(clock.stop(), samples=self.samples, tokens=self.tokens.stop())
-            return replace(timing, padded_tokens=self.tokens.padded)
+            return replace(
+                clock.stop(),
+                samples=self.samples,
+                tokens=self.tokens.stop(),
+                padded_tokens=self.tokens.padded,
+            )
 
     def _follow_memory(self, request: FollowMemory) -> Generator[None, None, bool]:
         if self._memory is None:  # the built-in workload has not taken a step yet

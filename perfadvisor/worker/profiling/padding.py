@@ -106,7 +106,7 @@ def add_padding(total: Padding, inputs: Named) -> None:
 
 
 class Tokens:
-    """Counts the tokens of a timed block, without padding, after the clock has stopped."""
+    """Counts the tokens of a timed block. Their values are read only after the clock stops."""
 
     def __init__(self) -> None:
         self._batches: list[Named] | None = None
