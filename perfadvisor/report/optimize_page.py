@@ -36,8 +36,11 @@ def _answer_on_memory(result: OptimizeResult, limit: str) -> str:
         least = result.least_memory_bytes
         would = f"The least that would do is {size_of(least)}." if least else "No setup ran."
         return f"Nothing that trains the same fits in {limit}. {would}"
-    before = size_of(peak.before) if peak.before else "too much"
-    parts = [f"It fits in {limit}: peak memory {before} → {size_of(peak.after)}."]
+    after = size_of(peak.after)
+    if peak.before:
+        parts = [f"It fits in {limit}: peak memory {size_of(peak.before)} → {after}."]
+    else:
+        parts = [f"It fits in {limit}: peak memory {after}. The original runs out of memory."]
     parts.append(_CHECKED.get(result.numerics or "", ""))
     if gain:
         ratio = f"({gain.value:.2f}×, {gain.low:.2f}–{gain.high:.2f})"

@@ -8,8 +8,10 @@ from markdown_it import MarkdownIt
 from traces import Trace, advise
 
 from perfadvisor.report.formats import to_html, to_markdown
+from perfadvisor.report.optimize_page import answer
 from perfadvisor.report.pages import build_page
 from perfadvisor.results.base import Interval
+from perfadvisor.results.optimize import BeforeAndAfter, OptimizeResult
 from perfadvisor.results.timing import Advice, LadderResult, Rung
 from perfadvisor.results.training import Epoch, ScaleResult, Scaling, TrainResult
 
@@ -95,3 +97,16 @@ def test_report_shows_every_kind_again_and_never_overwrites_its_input():
     assert "Efficiency at 2 ranks" in Path("r.md").read_text()
     assert "would overwrite" in perfadvisor("report", "r.json", "--html", "r.json", code=2).stderr
     assert json.loads(Path("r.json").read_text())["kind"] == "scale"
+
+
+@pytest.mark.parametrize(
+    ("before", "said"),
+    [(3 * 2**30, "3.00 GiB → 1.50 GiB."), (None, "1.50 GiB. The original runs out of memory.")],
+)
+def test_the_answer_on_memory_gives_the_original_peak_or_says_that_it_ran_out(before, said):
+    result = OptimizeResult.model_construct(
+        recommended=["micro_batches"],
+        memory_limit_bytes=2 * 2**30,
+        peak_memory_bytes=BeforeAndAfter(before=before, after=3 * 2**29),
+    )
+    assert answer(result) == f"It fits in 2.00 GiB: peak memory {said}"
