@@ -5,7 +5,8 @@
 Every run has a fresh copy of its checkout and cold caches. The versions take turns, and a row is
 repeated while its result is within 18% of the original or of by hand. Seconds are medians. The exit
 code is 1 if anything failed. `field_projects/` has the commands and the model-written versions by
-hand, which use bf16 only on a CPU that has it.
+hand, which use bf16 only on a CPU that has it. "Picked" is `perfadvisor run` with a model-picked
+stack of its own optimizations.
 
 With --sliced the versions of a round are alive together. Each runs for a second while the others
 are stopped, and is charged only its own seconds. Use it where the machine's speed drifts.
@@ -42,12 +43,12 @@ from pathlib import Path
 
 from field_projects import table
 from field_projects.projects import PROJECTS, Project
-from field_projects.row import AFTER, BEFORE, BY_HAND, Measurement, Row
+from field_projects.row import AFTER, BEFORE, BY_HAND, PICKED, Measurement, Row
 from field_projects.workspace import Workspace
 
 from perfadvisor.process.scratch import Scratch
 
-VERSIONS = [BEFORE, AFTER, BY_HAND]
+VERSIONS = [BEFORE, AFTER, PICKED, BY_HAND]
 
 
 def parse() -> argparse.Namespace:

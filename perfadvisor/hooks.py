@@ -392,6 +392,16 @@ class Hooks:
         """
 
     @_hookspec
+    def perfadvisor_validation_loader(
+        self, loader: DataLoader[Any], training: Training, choice: str | None, settings: Settings
+    ) -> None:
+        """Change `loader`, which a script is about to iterate for validation, in place.
+
+        This hook is called before each such pass. The numerics check does not cover validation, so
+        the plugin itself must make sure that the batches stay the same.
+        """
+
+    @_hookspec
     def perfadvisor_batch(
         self, batch: Any, training: Training, choice: str | None, settings: Settings
     ) -> Any:

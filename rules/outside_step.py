@@ -20,8 +20,10 @@ _MIN_SHARE = 0.01
 
 def _finding(work: Any, run_ms: float) -> Finding:
     title, edit = _ADVICE[work.kind]
+    optimizations = list(_FOR_EPOCH_STARTS) if work.kind == "epoch_start" else []
     if any(_ENVIRONMENT_STEP.search(line.text) for line, _ in work.lines):
         edit = "step several environments at once, so that the model gets them as one batch"
+        optimizations = ["more_envs"]
     duration = f"{work.seconds:,.2f} s" if work.seconds >= 1 else f"{1000 * work.seconds:,.1f} ms"
     if not work.is_finished:
         duration = f"over {duration}"
@@ -41,7 +43,7 @@ def _finding(work: Any, run_ms: float) -> Finding:
         evidence=evidence,
         saving_ms=work.ms_a_step,
         likely_ms=(_LIKELY_IF_ONCE if is_once else _LIKELY_SHARE) * work.ms_a_step,
-        optimizations=_FOR_EPOCH_STARTS if work.kind == "epoch_start" else [],
+        optimizations=optimizations,
         edit=edit,
         where=work.where,
         is_outside_step=True,

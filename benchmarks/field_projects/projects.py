@@ -17,6 +17,10 @@ class Project:
     by_hand: list[str]
     #: Optimizer steps of one training, worked out from the project's source.
     total_steps: int
+    #: The optimizations that an expert would pick from perfadvisor's own, apart from precision.
+    picked: str
+    #: Those that are added on a CPU with bf16 instructions.
+    picked_with_bf16: str = ""
     #: What a run writes into the checkout, as patterns. A fresh copy leaves these out.
     leftovers: tuple[str, ...] = ()
     #: Where the command runs, within the checkout.
@@ -28,6 +32,12 @@ class Project:
     #: By hand has other batches, so an offer that changes them is timed too.
     changes_batches: bool = False
     remark: str = ""
+
+    @property
+    def run_picked(self) -> list[str]:
+        """The words that go in front of the command to turn the picked optimizations on."""
+        names = filter(None, [self.picked, has_bf16() and self.picked_with_bf16])
+        return ["perfadvisor", "run", "--opt", ",".join(names), "--"]
 
 
 def _with_options(command: str, options: str) -> tuple[list[str], list[str]]:
@@ -55,6 +65,8 @@ _ALL = [
             + (" --dtype bfloat16" if has_bf16() else ""),
         ),
         total_steps=30,
+        picked="checkpointing_off,padding_free",
+        picked_with_bf16="half_frozen",
         leftovers=("out",),
         changes_batches=True,
     ),
@@ -62,6 +74,8 @@ _ALL = [
         "yolo",
         *_with_wrapper("python train.py", "detection.py"),
         total_steps=32,
+        picked="nhwc,fused_adam",
+        picked_with_bf16="amp",
         leftovers=("runs", "ds/labels/*.cache"),
         naming_checkout=("ds.yaml",),
     ),
@@ -69,6 +83,7 @@ _ALL = [
         "notebook",
         *_with_wrapper("04_pytorch_custom_datasets.ipynb", "image_folder.py"),
         total_steps=40,
+        picked="cache_samples,no_workers,nhwc,fused_adam",
         failing_cells=(145, 153, 155),
         remark="two trainings of 40 steps each",
     ),
@@ -81,6 +96,8 @@ _ALL = [
             "--channels-last --opt-kwargs fused=True",
         ),
         total_steps=750,
+        picked="nhwc,fused_adam",
+        picked_with_bf16="amp",
         leftovers=("output",),
     ),
     Project(
@@ -91,12 +108,15 @@ _ALL = [
             "character_gpt.py",
         ),
         total_steps=100,
+        picked="fused_activation,fused_adam,pin_allocator",
+        picked_with_bf16="amp",
         leftovers=("out",),
     ),
     Project(
         "accelerate",
         *_with_wrapper("accelerate launch --cpu nlp_example.py --cpu", "grouped_loader.py"),
         total_steps=687,
+        picked="padding_free,fused_adam",
         subfolder="examples",
         changes_batches=True,
     ),
@@ -108,6 +128,7 @@ _ALL = [
             "grouped_trainer.py",
         ),
         total_steps=248,
+        picked="padding_free,fused_adam",
         leftovers=("olora",),
         changes_batches=True,
     ),
@@ -119,19 +140,23 @@ _ALL = [
             "digits.py",
         ),
         total_steps=860,
+        picked="batch_augment,fused_adam",
         leftovers=("logs/*",),
     ),
     Project(
         "cleanrl",
         *_with_options("python cleanrl/ppo.py --no-cuda --total-timesteps 51200", "--num-envs 16"),
         total_steps=1600,
+        picked="fused_adam",
         leftovers=("runs",),
+        changes_batches=True,
         remark="by hand has more environments, which is another training",
     ),
     Project(
         "pyg",
         *_with_wrapper("python examples/gcn.py", "graph.py"),
         total_steps=200,
+        picked="sparse_dropout,fused_adam",
         leftovers=("data/Planetoid/Cora/processed",),
     ),
 ]

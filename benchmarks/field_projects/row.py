@@ -1,4 +1,4 @@
-"""Measures one project: perfadvisor once, then the three versions in turn."""
+"""Measures one project: perfadvisor once, then the versions in turn."""
 
 import json
 import shutil
@@ -13,7 +13,7 @@ from field_projects.workspace import Run, Running, Workspace
 
 from perfadvisor.results.timing import Patch
 
-BEFORE, AFTER, OFFER, BY_HAND = "before", "after", "offer", "by-hand"
+BEFORE, AFTER, OFFER, PICKED, BY_HAND = "before", "after", "offer", "picked", "by-hand"
 #: Two runs of one command have differed by this much.
 NOISE = 1.18
 SLICE_SECONDS = 1.0
@@ -39,13 +39,17 @@ class Row:
     def median(self, version: str) -> float | None:
         return statistics.median(self.seconds[version]) if version in self.seconds else None
 
-    def share_of_hand(self) -> float | None:
-        """The seconds that the result or its offer saves, as a share of what by hand saves."""
-        before, by_hand = self.median(BEFORE), self.median(BY_HAND)
-        if not (before and by_hand and by_hand < before):
+    def share_of(self, rival: str) -> float | None:
+        """The seconds that the result saves, as a share of what the `rival` version saves.
+
+        The offer counts only against the version by hand, which changes the batches too.
+        """
+        before, theirs = self.median(BEFORE), self.median(rival)
+        if not (before and theirs and theirs < before):
             return None
-        best = min(filter(None, map(self.median, (AFTER, OFFER))), default=before)
-        return (before - best) / (before - by_hand)
+        ours = (AFTER, OFFER) if rival == BY_HAND else (AFTER,)
+        best = min(filter(None, map(self.median, ours)), default=before)
+        return (before - best) / (before - theirs)
 
     def is_close(self) -> bool:
         """Whether noise could put the result on the other side of the original or of by hand."""
@@ -124,6 +128,8 @@ class Measurement:
         workspace = self._workspace if version == AFTER else self._workspace.another()
         workspace.renew()
         command = self._project.by_hand if version == BY_HAND else self._project.command
+        if version == PICKED:
+            command = [*self._project.run_picked, *command]
         if version in (AFTER, OFFER):
             if failure := self._apply_patch(workspace, log):
                 self.row.failures[version] = failure

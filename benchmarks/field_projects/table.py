@@ -1,13 +1,15 @@
 """The scoreboard as a Markdown table."""
 
-from field_projects.row import AFTER, BEFORE, BY_HAND, OFFER, Row
+from field_projects.row import AFTER, BEFORE, BY_HAND, OFFER, PICKED, Row
 
 _COLUMNS = (
     "project",
     "before, s",
     "after, s",
     "with its offer, s",
+    "picked, s",
     "by hand, s",
+    "of the picked's saving",
     "of the hand's saving",
     "perfadvisor, s",
     "foreseen, s",
@@ -47,8 +49,11 @@ def line(row: Row) -> str:
     remarks = [f"{what} {failure}" for what, failure in row.failures.items()]
     cells = (
         row.project.name,
-        *(_seconds(row, version) for version in (BEFORE, AFTER, OFFER, BY_HAND)),
-        "–" if (share := row.share_of_hand()) is None else f"{share:.0%}",
+        *(_seconds(row, version) for version in (BEFORE, AFTER, OFFER, PICKED, BY_HAND)),
+        *(
+            "–" if share is None else f"{share:.0%}"
+            for share in map(row.share_of, (PICKED, BY_HAND))
+        ),
         "–" if row.perfadvisor_seconds is None else f"{row.perfadvisor_seconds:.0f}",
         " → ".join(dict.fromkeys(f"{s:.0f}" for s in row.foreseen.values() if s)) or "–",
         ", ".join(row.recommended) or "–",

@@ -41,6 +41,8 @@ class Subject:
     stack: Sequence[str] = ()
     #: The names of the integrations that were active in the training.
     frameworks: Sequence[str] = ()
+    #: The optimizations that exist only as edits, which a ladder cannot measure.
+    only_as_edits: Collection[str] = ()
 
 
 class Live(Protocol):
@@ -92,6 +94,8 @@ def _proof_command(finding: Finding, names: Sequence[str], subject: Subject) -> 
     arguments = list(subject.arguments)
     if finding.memory_bytes and not names:
         return None
+    if names and set(names) <= set(subject.only_as_edits):
+        return shlex.join(["perfadvisor", "optimize", *arguments])
     if names and not finding.variables:
         # The optimizations may conflict, and a ladder without --each would refuse that.
         subcommand = ["search"] if subject.stack else ["ladder", "--each"]

@@ -1,6 +1,8 @@
 """The command line. Each command imports its implementation when called, so --help is quick."""
 
+import atexit
 import errno
+import gc
 import signal
 import sys
 from typing import NoReturn
@@ -68,6 +70,7 @@ def run_command(standalone: bool) -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python's last collection takes long, and nothing here needs it.
     try:
         run_command(standalone=True)
     except Failure as failure:

@@ -121,7 +121,8 @@ def advise_on_training(job: Job) -> AdviseResult:
         labels = [plugin.label for plugin in stack]
         statuses, script = live.statuses, live.statuses[0].script
         frameworks = [framework.name for framework in script.frameworks] if script else []
-        traced = Subject(arguments, live.ruled_out | conflicting, labels, frameworks)
+        edits = [plugin.name for plugin in usable if plugin.only_as_edit]
+        traced = Subject(arguments, live.ruled_out | conflicting, labels, frameworks, edits)
         result = advise_on(timelines, rules, traced, warnings, live)
         result.environment = describe_environment(target, statuses, pinned=False)
         result.settings = {**target.settings(), **describe_stack(stack)}

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import typer
 
@@ -13,7 +14,6 @@ from perfadvisor.masking import masked
 from perfadvisor.measure.budget import suggest_budget_flag
 from perfadvisor.measure.discovery import Discovery
 from perfadvisor.measure.memory_run import DIVISORS
-from perfadvisor.measure.runner import Runner
 from perfadvisor.measure.timeouts import HANG_SECONDS
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.target import Target
@@ -29,6 +29,9 @@ from perfadvisor.script.staging import stage, validate_command
 from perfadvisor.script.target import ScriptTarget
 from perfadvisor.workload.config import SCRIPT_KEYS
 from perfadvisor.workload.target import WorkloadTarget
+
+if TYPE_CHECKING:
+    from perfadvisor.measure.runner import Runner
 
 #: An error message quotes this many lines from the end of a failed worker's output.
 LAST_LINES = 12
@@ -130,7 +133,7 @@ def measured_target(
 
 def discover_or_explain(
     job: Job,
-    runner: Runner,
+    runner: "Runner",
     plugins: Sequence[PluginInfo],
     folder: ResultFolder,
     record: bool = True,

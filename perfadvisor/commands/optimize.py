@@ -29,6 +29,7 @@ from perfadvisor.optimize.fitting import MARGIN, Fitter, lowers_precision
 from perfadvisor.optimize.offers import MeasuredOffer, measure_offer, offer_seconds
 from perfadvisor.optimize.pipeline import PLANNED_SHARE, Pipeline, default_budget_seconds
 from perfadvisor.optimize.proving import Proposal, Prover
+from perfadvisor.optimize.rehearsal import first_of_short_trainings
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.registry import selection
@@ -202,8 +203,8 @@ class Optimizing:
         """If time allows, measure the time between steps and the FLOPs, to explain the result."""
         budget, pipeline = self.job.budget, self.pipeline
         seconds = pipeline.rehearsing_seconds + self.discovery.start_seconds
-        has_length = self.job.command and self.result.total_steps
-        if has_length and not pipeline.compared and budget.left() > seconds:
+        has_length = self.result.total_steps or first_of_short_trainings(self.discovery)
+        if has_length and self.job.command and not pipeline.compared and budget.left() > seconds:
             self.display.expect(seconds)
             pipeline.prover.rehearse_the_original()  # This measures the time between steps.
         # Counting may use the part of the time limit that the plan holds in reserve.
@@ -322,13 +323,14 @@ class Optimizing:
         # The script's own command follows that of `perfadvisor run`, if there is one.
         command = self.result.optimized_command or self.job.command
         command = command[command.index("--") + 1 :] if self.result.left_to_run else command
+        run_words = self._run_words(offer.plugins) if offer.plugins else []
         return Offer(
             name=offer.plugin.name,
             summary=offer.plugin.summary,
             changes=offer.plugin.hurts,
             speedup=offer.speedup,
             peak_memory_bytes=offer.peak_bytes,
-            command=[*self._run_words(offer.plugins), *command],
+            command=[*run_words, *(offer.own_command or command)],
         )
 
     def conclude(self) -> OptimizeResult:

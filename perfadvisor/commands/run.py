@@ -13,7 +13,6 @@ from perfadvisor.measure.single_run import run_briefly
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.protocol import Mode, Profiling
 from perfadvisor.report.folder import ResultFolder
-from perfadvisor.report.printing import print_result
 from perfadvisor.results.timing import RunResult
 from perfadvisor.script.real_run import run_script
 from perfadvisor.script.staging import stage
@@ -79,6 +78,9 @@ def run(job: Job, requested: Profiling, warm_up: int | None, trace: Path | None)
             result = run_briefly(scratch, target, chosen, mode)
             result = result if target.placement.is_first else None
             if result:
+                # This import is late, so that a script's run does not wait for it.
+                from perfadvisor.report.printing import print_result
+
                 print_result(result)
         if trace and traces:
             _keep_traces(traces, trace)

@@ -404,10 +404,17 @@ class Runner:
         with self.cold_starts_if(any(tried(stack))):
             return checker.check([], edited, ask=stack), checker.baseline[0]
 
-    def check_program(self, plugins: Sequence[PluginInfo], edited: Target) -> Checked:
+    def check_program(
+        self, plugins: Sequence[PluginInfo], edited: Target, ask: Sequence[PluginInfo] = ()
+    ) -> Checked:
         """Check the `edited` script, with these plugins applied, against the baseline."""
         self.close_idle_worker()
-        return self._checker.check(plugins, edited)
+        return self._checker.check(plugins, edited, ask)
+
+    @property
+    def baseline_report(self) -> CheckReport:
+        """The first rank's report of the baseline's checked steps."""
+        return self._checker.baseline[0]
 
     def _checker_for(self, stack: Sequence[PluginInfo]) -> Checker:
         """Return the checker whose reference run has `stack` applied."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from perfadvisor.measure.runner import BASELINE_TIMING_SECONDS
 from perfadvisor.optimize.proving import Proposal, Prover
-from perfadvisor.optimize.rehearsal import BETWEEN_STEPS
+from perfadvisor.optimize.rehearsal import BETWEEN_STEPS, Rehearsal, first_of_short_trainings
 from perfadvisor.optimize.run_time import RunTime, extra_beyond_noise
 from perfadvisor.protocol import EPOCH_START, Schedule
 from perfadvisor.results.base import Interval
@@ -13,7 +13,7 @@ from perfadvisor.results.plugin_info import changing_batches
 
 #: The time that `perfadvisor run` needs to read the plugins and stage the probe, before the script
 #: starts.
-RUN_START_SECONDS = 1.0
+RUN_START_SECONDS = 0.6
 
 
 @dataclass
@@ -27,7 +27,20 @@ class Estimator:
         """The real run's schedule, its number of steps, and its steps in an epoch."""
         status = self.prover.discovery.statuses[0]
         schedule = status.script.schedule if status.script else Schedule()
-        return schedule, self.prover.steps or 0, status.steps_per_epoch
+        steps = self.prover.steps or first_of_short_trainings(self.prover.discovery)
+        return schedule, steps or 0, status.steps_per_epoch
+
+    def _whole_runs(self, proposal: Proposal | None) -> list[Rehearsal]:
+        """Return the original's rehearsal and the proposal's, if each was the real run in full.
+
+        A script that ends in an error of its own, as a notebook may, has run in full too.
+        """
+        original = self.prover.rehearsed_original
+        if self.prover.steps or not (original and first_of_short_trainings(self.prover.discovery)):
+            return []
+        runs = [original, *([proposal.rehearsal] if proposal and proposal.rehearsal else ())]
+        is_alike = len({len(run.laps) for run in runs}) == 1
+        return runs if is_alike and all(run.has_stopped for run in runs) else []
 
     def _between_steps(self, proposal: Proposal | None) -> tuple[float, float]:
         """Return the whole run's seconds of validation and saving, without and with the change."""
@@ -55,7 +68,8 @@ class Estimator:
     def run_time(self, proposal: Proposal | None) -> RunTime | None:
         """Return the original's run time, or None if it is unknown or cannot be compared."""
         # With different batches the gain is per sample, and the run may have more samples.
-        if not (steps := self.prover.steps) or (proposal and changing_batches(proposal.stack)):
+        steps, whole_runs = self._real_run[1], self._whole_runs(proposal)
+        if not (self.prover.steps or whole_runs) or (proposal and changing_batches(proposal.stack)):
             return None
         discovery, outcome = self.prover.discovery, proposal.outcome if proposal else None
         step = discovery.step_seconds + discovery.phases.get(EPOCH_START, 0.0)
@@ -70,7 +84,13 @@ class Estimator:
         runs = self.prover.rehearsed_original, proposal.rehearsal if proposal else None
         cold = (run.cold_start_seconds for run in runs if run)
         start = min([discovery.start_seconds, *filter(None, cold)])
+        if whole_runs:  # the later trainings count as other work
+            return RunTime(steps, start, step, whole_runs[0].seconds - (steps - 1) * step)
         return RunTime(steps, start, step, self._between_steps(proposal)[0])
+
+    def _starting_seconds(self, proposal: Proposal) -> float:
+        needs_run = self.prover.is_script and not all(p.is_tried for p in proposal.plugins)
+        return RUN_START_SECONDS if needs_run else 0.0
 
     def extra_seconds(self, proposal: Proposal, is_worst_case: bool = False) -> float:
         """Return the seconds that the proposal adds outside the steps: once, and between them."""
@@ -78,9 +98,7 @@ class Estimator:
         before, after = proposal.outcome.reference, proposal.outcome.candidate
         warming = extra_beyond_noise(before.warm_up_seconds or 0, after.warm_up_seconds or 0)
         starting = extra_beyond_noise(before.start_seconds or 0, after.start_seconds or 0)
-        extra = max(proposal.one_off_seconds, warming, starting)
-        if self.prover.is_script and not all(plugin.is_tried for plugin in proposal.plugins):
-            extra += RUN_START_SECONDS
+        extra = max(proposal.one_off_seconds, warming, starting) + self._starting_seconds(proposal)
         original, proposed = self._between_steps(proposal)
         extra += (
             max(0.0, proposed - original)
@@ -132,6 +150,13 @@ class Estimator:
         speedup.low = run.speedup(
             step_speedup, self.extra_seconds(proposal, is_worst_case=True)
         ).low
+        if len(whole_runs := self._whole_runs(proposal)) == 2:
+            before, after = (each.seconds for each in whole_runs)
+            extra = max(proposal.one_off_seconds, self._starting_seconds(proposal))
+            clocked = run.clocked_speedup(before, after + extra)
+            # The benchmark shows the first training's gain alone, but shows it more precisely.
+            if clocked.low > speedup.low or clocked.high < speedup.low:
+                return clocked
         return speedup
 
     def is_a_gain(self, proposal: Proposal) -> bool:

@@ -13,7 +13,14 @@ from perfadvisor.optimize.candidates import Candidate
 from perfadvisor.optimize.choosing import MIN_FRESH_TRIAL_SHARE, Chooser, stack_of
 from perfadvisor.optimize.choosing import NO_GAIN as NO_TRIAL_GAIN
 from perfadvisor.optimize.estimating import Estimator
-from perfadvisor.optimize.proving import FAILS, FAILS_LATER, Proposal, Prover, find_culprit
+from perfadvisor.optimize.proving import (
+    FAILS,
+    FAILS_LATER,
+    NO_OPTION,
+    Proposal,
+    Prover,
+    find_culprit,
+)
 from perfadvisor.optimize.trials import Trials
 from perfadvisor.process.worker import WorkerFailed
 from perfadvisor.registry.selection import needs
@@ -31,7 +38,7 @@ TRYING_SHARE = 0.09
 #: No result may need more than this share of the device's memory. One that needs this share of its
 #: limit is measured with its largest batch.
 MAX_DEVICE_SHARE, NEAR_THE_LIMIT = 0.9, 0.75
-NO_GAIN, NO_OPTION = "no gain was shown", "none of the script's options turns it on"
+NO_GAIN = "no gain was shown"
 
 
 def default_budget_seconds(start_seconds: float, step_seconds: float) -> float:
@@ -74,7 +81,7 @@ class Pipeline:
     @property
     def proving_seconds(self) -> float:
         """The time that proving one stack needs. It is reserved before any trial is run."""
-        checks = (3 if self.prover.is_script else 1) * forecast.check_seconds(self._discovery)
+        checks = (2 if self.prover.is_script else 1) * forecast.check_seconds(self._discovery)
         if self.prover.is_script:
             checks += self._discovery.start_seconds  # a rehearsal is not forked
         return (
@@ -137,15 +144,17 @@ class Pipeline:
         while kept and comparisons < MAX_COMPARISONS and not self.proven:
             stack = stack_of(kept, self.plugins)
             self.on_seconds_left(max(self.budget.left(), self.proving_seconds))
-            if reason := self.prover.why_numerics_fail(stack):
-                culprit = find_culprit(stack, self.prover.why_numerics_fail, reason)
-                # Others may have been passed over for the sake of the one that is now dropped.
-                kept = chooser.reconsider(self._without(kept, *culprit), candidates)
-                continue
-            if idle := [each for each in kept if each.plugin in self.prover.idle]:
-                kept = self._without(kept, idle[0].plugin, "it has no effect here")
-                continue
-            kept = self._prove(proposal := self.prover.propose(stack), kept)
+            if not (proposal := self.prover.propose_after_one_check(stack)):
+                if reason := self.prover.why_numerics_fail(stack):
+                    culprit = find_culprit(stack, self.prover.why_numerics_fail, reason)
+                    # Others may have been passed over for the sake of the one that is now dropped.
+                    kept = chooser.reconsider(self._without(kept, *culprit), candidates)
+                    continue
+                if idle := [each for each in kept if each.plugin in self.prover.idle]:
+                    kept = self._without(kept, idle[0].plugin, "it has no effect here")
+                    continue
+                proposal = self.prover.propose(stack)
+            kept = self._prove(proposal, kept)
             comparisons += proposal.outcome is not None
             # After a benchmark that showed no gain, a second one is not worth overrunning the
             # budget.

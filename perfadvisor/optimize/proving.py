@@ -15,6 +15,7 @@ from perfadvisor.optimize.rehearsal import (
     BETWEEN_STEPS,
     STEPS_IN_AN_EPOCH,
     Rehearsal,
+    first_of_short_trainings,
     rehearse,
     short_epochs,
 )
@@ -29,6 +30,8 @@ from perfadvisor.script.editing import patching
 #: The reason for dropping a faulty optimization begins with one of these.
 FAILS, CHANGES = "it fails", "it changes the training"
 FAILS_LATER = f"{FAILS} later in the run: "
+ONLY_THE_FIRST = "it would reach only the first of the script's trainings"
+NO_OPTION = "none of the script's options turns it on"
 
 
 @dataclass
@@ -84,6 +87,16 @@ def find_culprit(
     return stack[failing - 1], reason
 
 
+def _checked_apart(stack: Sequence[PluginInfo]) -> list[PluginInfo]:
+    """Return the plugins whose faults could hide in the wide tolerance of the stack's precision."""
+    full_precision = [plugin for plugin in stack if not plugin.computes_in]
+    may_hide_one = len(full_precision) < len(stack) and any(
+        not plugin.is_built_in or "data" in plugin.saves or not plugin.patch
+        for plugin in full_precision
+    )
+    return full_precision if may_hide_one else []
+
+
 @dataclass
 class Prover:
     """Runs the checks, rehearsals and benchmark that a stack must pass to be handed over."""
@@ -125,15 +138,7 @@ class Prover:
     def why_numerics_fail(self, stack: list[PluginInfo]) -> str | None:
         """Return why the stack fails the numerics check, or None if it passes."""
         self._answers = []
-        # The wide tolerance of a lower precision could hide a fault in the other plugins.
-        full_precision = [plugin for plugin in stack if not plugin.computes_in]
-        needs_own_check = any(
-            not plugin.is_built_in or "data" in plugin.saves or not plugin.patch
-            for plugin in full_precision
-        )
-        for checked_stack in (
-            [full_precision, stack] if needs_own_check and full_precision != stack else [stack]
-        ):
+        for checked_stack in filter(None, (_checked_apart(stack), stack)):
             self.on_activity("checking that it trains the same")
             try:
                 checked = self._check(checked_stack)
@@ -166,6 +171,58 @@ class Prover:
             plugin.changes = "batches"
         return f"{CHANGES}: {judgement.reason}" if judgement.answer == "differs" else None
 
+    def _would_miss_later_trainings(self, edits: patching.Edits) -> bool:
+        """Whether `perfadvisor run` is needed anyway, and reaches trainings that edits do not."""
+        has_later = not self.steps and first_of_short_trainings(self.discovery)
+        is_in_code = any(method.kind != "options" for method in edits.confirmed)
+        needs_edits = any(plugin.only_as_edit for plugin in edits.stack)
+        return bool(has_later and is_in_code and edits.plugins) and not needs_edits
+
+    def propose_after_one_check(self, stack: list[PluginInfo]) -> Proposal | None:
+        """Check the edited script, with its plugins, straight against the original.
+
+        That takes the place of up to five starts of the script. If it leaves any doubt, the answer
+        is None, and separate checks of the stack and of its edits must find the cause.
+        """
+        is_plain = all(
+            plugin.changes in ("nothing", "rounding", "random_draws")
+            and not (plugin.slow_start or plugin.is_tried or plugin.only_as_edit)
+            for plugin in stack
+        )
+        if not (self.is_script and is_plain):
+            return None
+        discovery, apart = self.discovery, _checked_apart(stack)
+        stack = discovery.with_edits(stack)
+        edits = patching.draft(stack, discovery.statuses[0], self.runner, self.has_patch)
+        lower = next(filter(None, map(discovery.computes_in, stack)), None)
+        # A script's own option may do more than its name says, which 16 bits could hide.
+        is_our_code = all(method.kind == "code" for method in edits.confirmed)
+        script = None if self._would_miss_later_trainings(edits) else edits.script()
+        if not script or (lower and not is_our_code):
+            return None
+        if apart and (self.why_numerics_fail(apart) or "unclear" in self._answers):
+            return None
+        self.on_activity("checking that it trains the same")
+        edited = [method.plugin for method in edits.confirmed]
+        try:
+            checked = self.runner.check_program(edits.plugins, script, ask=edited)
+        except WorkerFailed:
+            return None
+        report, types = checked.report, self.runner.baseline_report.types
+        if not (
+            report
+            and checked.judgement.answer == "same"
+            and checked.precision == (lower or discovery.precision)
+            and all(types.get(name, kind) == kind for name, kind in report.types.items())
+            and all(answer.in_effect or answer.unavailable for answer in checked.answers)
+            and False not in report.in_effect
+        ):
+            return None
+        proposal = Proposal(stack, stack, numerics="same")
+        edits.confirmation.numerics = "same"
+        proposal.take(edits)
+        return proposal
+
     def propose(self, stack: list[PluginInfo], may_withhold: bool = False) -> Proposal:
         """Build the proposal for a stack that has just passed the numerics check.
 
@@ -183,7 +240,8 @@ class Prover:
             try:
                 if edits.unrun and self.has_patch:  # the budget ended while they ran
                     raise OutOfTime
-                why = self._why_combination_fails(edits)
+                why = ONLY_THE_FIRST if self._would_miss_later_trainings(edits) else None
+                why = why or self._why_combination_fails(edits)
             except OutOfTime:
                 if not may_withhold:
                     raise
@@ -230,7 +288,9 @@ class Prover:
         has_only_an_end = proposed and proposed.has_ended and not proposed.times("validation")
         is_slow = beside and any(plugin.slow_start for plugin in beside.stack)
         speeds_it_up = beside and any("validation" in plugin.saves for plugin in beside.stack)
-        if "original" in vars(self) or not proposed or has_only_an_end or is_slow or speeds_it_up:
+        is_whole = first_of_short_trainings(self.discovery)
+        needs_all = has_only_an_end or is_slow or speeds_it_up or is_whole
+        if "original" in vars(self) or not proposed or needs_all:
             self.rehearsed_original = self.original
         elif self.rehearsed_original is None and any(map(proposed.times, BETWEEN_STEPS)):
             self.on_activity("running the original with short epochs")
@@ -299,9 +359,8 @@ class Prover:
         if original_fault and (
             original_fault.is_like(fault) or 0 < original_fault.steps < fault.steps
         ):
-            return (
-                f"With short epochs the script itself fails, {consequence}: {original_fault.text}."
-            )
+            subject = "With short epochs the" if short_epochs(self.discovery) else "The"
+            return f"{subject} script itself fails, {consequence}: {original_fault.text}."
         return None
 
     def why_rehearsal_fails(self, stack: list[PluginInfo]) -> str | None:

@@ -22,6 +22,8 @@ SECONDS = 8.0
 MAX_PAUSE_SECONDS = 90.0
 #: A run with at most this many epochs is rehearsed to its end.
 FEW_EPOCHS = 5
+#: A script with several short trainings is run uncut for this long, to learn its length.
+WHOLE_RUN_SECONDS = 25.0
 BETWEEN_STEPS = ("validation", "saving")
 
 
@@ -36,6 +38,8 @@ class Rehearsal:
     #: The time from the end of the first step until the rehearsal stopped.
     seconds: float = 0.0
     has_ended: bool = False
+    #: The script has ended or failed, and was not just interrupted.
+    has_stopped: bool = False
     #: It was stopped because it took no step for `MAX_PAUSE_SECONDS`.
     has_timed_out: bool = False
     failure: WorkerFailed | None = None
@@ -90,13 +94,36 @@ class Rehearsal:
         return seconds
 
 
+def first_of_short_trainings(discovery: Discovery) -> int | None:
+    """Return the steps of the measured training, if it is short and more trainings follow it."""
+    script = discovery.statuses[0].script
+    schedule = script.schedule if script else Schedule()
+    is_first = schedule.training == 1 and schedule.later_trainings and schedule.is_exact
+    is_short = (schedule.steps or math.inf) * discovery.step_seconds < SECONDS
+    return schedule.steps if is_first and is_short else None
+
+
 def short_epochs(discovery: Discovery) -> ShortEpochs | None:
     """Return how to cut each epoch to `STEPS_IN_AN_EPOCH` steps, or None if that does not apply."""
     status = discovery.statuses[0]
+    if first_of_short_trainings(discovery):
+        return None
     batches = status.script.batches_in_an_epoch if status.script else None
     if not (batches and status.steps_per_epoch and status.steps_per_epoch > STEPS_IN_AN_EPOCH):
         return None
     return ShortEpochs(batches, STEPS_IN_AN_EPOCH * round(batches / status.steps_per_epoch))
+
+
+def _may_soon_validate_again(run: Rehearsal, discovery: Discovery) -> bool:
+    """Whether the rehearsal has seen one validation, and a second is worth waiting for."""
+    places = [number for number, lap in enumerate(run.laps) if "validation" in lap.pauses]
+    if len(places) != 1 or run.seconds > 2 * SECONDS:
+        return False
+    status = discovery.statuses[0]
+    period = status.script.schedule.validates_every if status.script else None
+    if period and period != status.steps_per_epoch:
+        return period * discovery.step_seconds < 2 * SECONDS
+    return sum(EPOCH_START in lap.pauses for lap in run.laps[places[0] :]) < FEW_EPOCHS
 
 
 def rehearse(
@@ -117,6 +144,7 @@ def rehearse(
     is_short = bool(cut and steps and epoch and steps / epoch <= FEW_EPOCHS)
     # It takes a third epoch to show that a cache is never read.
     epoch_ends = 2 if any(plugin.fills_a_cache for plugin in plugins) else 1
+    seconds = WHOLE_RUN_SECONDS if not steps and first_of_short_trainings(discovery) else SECONDS
     runner.close_idle_worker()
     with runner.start(plugins, Mode(short_epochs=cut, to_the_end=True), target) as worker:
         began = time.monotonic()
@@ -143,15 +171,14 @@ def rehearse(
                 is_past_epoch |= len(run.laps) > 4 * STEPS_IN_AN_EPOCH
                 is_uncut = len(run.laps) > (FEW_EPOCHS + 1) * STEPS_IN_AN_EPOCH
                 is_past_epoch |= is_brief and bool(run.times("validation"))
-                is_done = is_brief or (run.seconds > SECONDS and (is_uncut or not is_short))
+                is_done = is_brief or (run.seconds > seconds and (is_uncut or not is_short))
                 # Validation is compared from its second time on, if that comes soon.
-                is_done &= (
-                    is_brief or len(run.times("validation")) != 1 or run.seconds > 2 * SECONDS
-                )
+                is_done &= is_brief or not _may_soon_validate_again(run, discovery)
                 if is_past_epoch and is_done:
                     return run
         except WorkerFailed as failure:
             run.has_ended = failure.fault.kind == "finished"
+            run.has_stopped = failure.fault.kind in ("finished", "error")
             run.failure = None if run.has_ended else failure
         except OutOfTime:
             if time.monotonic() > runner.timeouts.deadline:

@@ -32,6 +32,16 @@ class RunTime:
         }
         return Interval(**ends)
 
+    def clocked_speedup(self, before: float, after: float) -> Interval:
+        """Return the speedup if all that follows the start, timed once, took `after` for `before`.
+
+        The interval allows for the variance between processes.
+        """
+        gap = math.exp(MAX_PROCESS_GAP)
+        ends = {"value": after, "low": after * gap, "high": after / gap}
+        start = self.start_seconds
+        return Interval(**{name: (start + before) / (start + end) for name, end in ends.items()})
+
 
 def extra_beyond_noise(before: float, after: float) -> float:
     """Return how much longer `after` is than `before`, beyond the variance between processes.

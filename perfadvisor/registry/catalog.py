@@ -4,6 +4,7 @@ A subprocess does the reading, because plugins import torch and may be broken.
 """
 
 import contextlib
+import functools
 import hashlib
 import importlib.metadata
 import importlib.util
@@ -39,9 +40,11 @@ class Catalog:
 
 def installed_plugins() -> list[PluginInfo]:
     plugins = {}
+    # Each read of a name or version parses the package's whole metadata.
+    package_of = functools.cache(lambda dist: f"{dist.name} {dist.version}")
     for entry in importlib.metadata.entry_points(group="perfadvisor"):
-        package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else entry.module
-        is_ours = bool(entry.dist and entry.dist.name == "perfadvisor")
+        package = package_of(entry.dist) if entry.dist else entry.module
+        is_ours = bool(entry.dist) and package.startswith("perfadvisor ")
         plugins[entry.module] = PluginInfo(
             name=entry.name,
             location=entry.module,

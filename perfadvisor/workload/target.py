@@ -13,7 +13,6 @@ from perfadvisor.process.scratch import torch_failure
 from perfadvisor.process.target import Launch
 from perfadvisor.protocol import Machine, Message, Mode, Status
 from perfadvisor.worker.process import profiler_attached
-from perfadvisor.workload import sources
 from perfadvisor.workload.cluster import find_cluster_rank
 from perfadvisor.workload.config import STEP_KEYS, Config
 from perfadvisor.workload.placement import Placement, place
@@ -79,6 +78,8 @@ class WorkloadTarget(Message):
         placement = place(asked.device, asked.gpus, gpus, machine.cores, cluster, is_shared)
         config = asked.placed(placement)
         _require_model(config.model)
+        from perfadvisor.workload import sources  # late, since a script's run needs no numpy
+
         images = sources.load(config.data, config.data_path, test)
         if len(images.labels) < config.batch_size:
             raise BadInput(

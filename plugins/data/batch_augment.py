@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 import timeit
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.utils.data import DataLoader
@@ -22,6 +23,7 @@ MAX_SHARE_LEFT, MIN_JUDGED_SECONDS = 0.8, 0.001
 _TRANSFORM_ORDER = ("RandomCrop", "RandomHorizontalFlip", "RandomRotation", "ToTensor", "Normalize")
 #: The latest `Batches`, so that a new loader need not move the same images to the device again.
 _latest: list[Any] = []
+_validating: WeakSet[DataLoader[Any]] = WeakSet()
 
 
 @hookimpl
@@ -168,6 +170,18 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
 
         # `perfadvisor_batch` would not do, because the script may also validate on this loader.
         toolkit.postprocess_batches(finish)
+        vars(loader).update(dataset=dataset, collate_fn=_already_collated)
+
+
+@hookimpl
+def perfadvisor_validation_loader(loader: DataLoader[Any]) -> None:
+    """Workers may hide all of validation's loading, so only a loader without any is changed."""
+    if loader.num_workers or loader in _validating or "torchvision" not in sys.modules:
+        return
+    from .transform_splitting import for_validation
+
+    _validating.add(loader)
+    if dataset := for_validation(loader):
         vars(loader).update(dataset=dataset, collate_fn=_already_collated)
 
 

@@ -184,6 +184,16 @@ def _before_epoch(loader: DataLoader[Any]) -> None:
         cache.changed = watch(DataLoader(loader.dataset), cache.holders)
 
 
+def seconds_to_read_from_cache(loader: DataLoader[Any]) -> float | None:
+    """Return how long reading all of the loader's samples takes, if an epoch has cached them."""
+    _, cache = _caches.get(id(loader.dataset), (None, None))
+    trial = _trials.get(loader)
+    if not (cache and isinstance(trial, CacheTrial) and cache.store.is_complete):
+        return None
+    length: int = len(loader.dataset)  # type: ignore[arg-type]
+    return trial.cached_seconds * length
+
+
 def _substitute(dataset: Any) -> Any:
     _, cache = _caches.get(id(dataset), (None, None))
     return _CachedDataset(cache) if cache and not cache.store.is_closed else dataset

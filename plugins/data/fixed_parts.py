@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -183,9 +184,17 @@ def _try(loader: DataLoader[Any]) -> CacheTrial | str:
     return CacheTrial(reader.cuts, size, read_seconds, _timed(reader.finish, parts))
 
 
+_trials: WeakKeyDictionary[DataLoader[Any], CacheTrial | str] = WeakKeyDictionary()
+
+
 def try_caching(loader: DataLoader[Any]) -> CacheTrial | str:
     """Read a few samples in another process. Return what they show, or why none can be cached."""
+    if loader not in _trials:
+        _trials[loader] = _try_in_a_fork(loader)
+    return _trials[loader]
 
+
+def _try_in_a_fork(loader: DataLoader[Any]) -> CacheTrial | str:
     def trial() -> CacheTrial | str:
         try:
             return _try(loader)
@@ -213,4 +222,4 @@ def has_side_effects(loader: DataLoader[Any]) -> bool:
             return bool(is_changed) or _has_own_randomness(SampleReader(loader), 0)
         return True
 
-    return in_a_fork(trial, True)
+    return not isinstance(try_caching(loader), CacheTrial) and in_a_fork(trial, True)

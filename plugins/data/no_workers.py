@@ -11,9 +11,11 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
 from perfadvisor.toolkit.datasets import in_a_fork
 
+from .cache_samples import seconds_to_read_from_cache
 from .fixed_parts import has_side_effects, try_caching
 
 _needs_isolation: WeakKeyDictionary[DataLoader[Any], bool] = WeakKeyDictionary()
+_fork_seconds: list[float] = []
 
 
 @hookimpl
@@ -47,6 +49,14 @@ def _why_it_needs_workers(loader: DataLoader[Any]) -> str | None:
     return None
 
 
+def _seconds_to_start(loader: DataLoader[Any]) -> float:
+    if not _fork_seconds:
+        began = time.perf_counter()
+        in_a_fork(lambda: None, None)
+        _fork_seconds.append(time.perf_counter() - began)
+    return _fork_seconds[0] * loader.num_workers
+
+
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not training.loaders:
@@ -62,9 +72,7 @@ def perfadvisor_saving(training: Training) -> float | None:
         has_own_collate = loader.collate_fn is not default_collate  # its time is unknown
         if has_own_collate or isinstance(trial := try_caching(loader), str):
             return None
-        began = time.perf_counter()
-        in_a_fork(lambda: None, None)
-        starting = (time.perf_counter() - began) * loader.num_workers / max(1, len(loader))
+        starting = _seconds_to_start(loader) / max(1, len(loader))
         seconds += starting - trial.cached_seconds * (toolkit.batch_size_of(loader) or 1)
     return max(0.0, seconds)
 
@@ -73,6 +81,15 @@ def perfadvisor_saving(training: Training) -> float | None:
 def perfadvisor_loader(loader: DataLoader[Any]) -> None:
     if not _why_it_needs_workers(loader):
         loader.num_workers, loader.prefetch_factor, loader.timeout = 0, None, 0
+
+
+@hookimpl
+def perfadvisor_validation_loader(loader: DataLoader[Any]) -> None:
+    """No benchmark times validation, so its workers go only if the gain is certain."""
+    if loader.num_workers and loader.collate_fn is default_collate:
+        reading = seconds_to_read_from_cache(loader)
+        if reading is not None and reading < _seconds_to_start(loader):
+            perfadvisor_loader(loader)
 
 
 @hookimpl

@@ -64,6 +64,10 @@ class SampleStore:
     def is_closed(self) -> bool:
         return bool(self._counters[2])
 
+    @property
+    def is_complete(self) -> bool:
+        return not self.is_closed and all(self._ends)
+
     def close(self) -> None:
         """Stop every process from using the store."""
         self._counters[2] = 1

@@ -212,6 +212,44 @@ class SplitDataset(Dataset[Any]):
         return len(results[0]) == len(results[1]) and all(map(torch.equal, *results))
 
 
+class ValidationDataset(SplitDataset):
+    """Gives finished batches on the CPU, as the script's own loader does."""
+
+    def __getitems__(self, indices: Sequence[Any]) -> Any:
+        batch = super().__getitems__(indices)
+        return batch.finished(torch.device("cpu")) if isinstance(batch, Waiting) else batch
+
+
+def _is_same_batch(one: Any, other: Any) -> bool:
+    (leaves, layout), (others, other_layout) = map(toolkit.tree_flatten, (one, other))
+    for leaf, expected in zip(leaves, others):
+        if isinstance(expected, Tensor):
+            torch.testing.assert_close(leaf, expected, check_stride=True)
+        elif leaf != expected:
+            return False
+    return bool(layout == other_layout)
+
+
+def for_validation(loader: DataLoader[Any]) -> ValidationDataset | None:
+    """Return a data set that gives the loader's own batches faster, if a trial batch shows that."""
+    if not _may_split(loader):
+        return None
+    with contextlib.suppress(Exception), toolkit.keeping_random_state():  # as in `split`
+        dataset, state = ValidationDataset(loader), toolkit.host_random_state()
+        indices = list(range(0, len(dataset), max(1, len(dataset) // TRIED_SAMPLES)))
+        if not isinstance(SplitDataset.__getitems__(dataset, indices[:1]), Waiting):
+            return None
+        expected = loader.collate_fn(dataset._read(indices))
+        is_same = _is_same_batch(dataset.__getitems__(indices), expected)
+        return dataset if is_same and state == toolkit.host_random_state() else None
+    return None
+
+
+def _may_split(loader: DataLoader[Any]) -> bool:
+    collates_by_default = loader.collate_fn is torch.utils.data.default_collate
+    return collates_by_default and not isinstance(loader.dataset, IterableDataset)
+
+
 def finish(batch: Any) -> Any:
     """Apply the deferred transforms to a `Waiting` batch. Return any other batch unchanged."""
     return batch.finished(_devices[-1]()) if isinstance(batch, Waiting) else batch
@@ -222,8 +260,7 @@ def split(loader: DataLoader[Any], training: Training) -> SplitDataset | None:
 
     The trial leaves the script's random state unchanged.
     """
-    collates_by_default = loader.collate_fn is torch.utils.data.default_collate
-    if not collates_by_default or isinstance(loader.dataset, IterableDataset):
+    if not _may_split(loader):
         return None
     # The trial may fail in any way, for example if the indices are not integers. The loader is then
     # left alone, and `batch_augment` reports that it is unavailable.

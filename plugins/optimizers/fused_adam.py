@@ -18,7 +18,7 @@ def perfadvisor_describe() -> Optimization:
         hurts="The optimizer's state must have the same memory layout as its parameters.",
         patch=(Edit("optimizer", "fused=True", "Adam"), Edit("optimizer", "fused=True", "AdamW")),
         saves={"optimizer": 0.7},
-        own_options=("fused=true",),
+        own_options=("fused=true", "opt_kwargs=fused=True"),
         order=35,
         default_for=("script",),
     )

@@ -160,6 +160,11 @@ def methods_for(
     options = own_options.known_options(status.script.options, command)
     by_option: dict[str, EditMethod] = {}
     for method in _option_methods(plugin, edits, plans, options):
+        # An option that takes a list of keywords would lose those that the user gave.
+        if any(
+            "=" in setting.value and setting.is_given_in(command) for setting in method.settings
+        ):
+            continue
         if any(setting.put_into(command) != list(command) for setting in method.settings):
             key = " ".join(setting.advice for setting in method.settings)
             if key not in by_option or method.companions:

@@ -82,14 +82,19 @@ def _choose(
             methods[0] for methods in choices if methods[0].plugin.name not in confirmation.withheld
         ]
         return [], _self_contained(remaining, stack)
-    if has_patch:
-        return confirmed, []
-    names = {method.plugin.name for method in confirmed}
+    return confirmed, [] if has_patch else _only_advice(choices, confirmed)
+
+
+def _only_advice(
+    choices: Sequence[Sequence[EditMethod]], chosen: Sequence[EditMethod]
+) -> list[EditMethod]:
+    """Return a code edit to suggest for each optimization that has no chosen method."""
+    names = {method.plugin.name for method in chosen}
     unrun: list[EditMethod] = []
     for methods in choices:
-        if methods[0].plugin.name not in names:
+        if methods and methods[0].plugin.name not in names:
             unrun += [method for method in methods if method.kind != "options"][:1]
-    return confirmed, unrun
+    return unrun
 
 
 @dataclass
@@ -163,7 +168,7 @@ def prepare(
 
 
 def draft(stack: Sequence[PluginInfo], status: Status, runner: Runner, has_patch: bool) -> Edits:
-    """Return the edits that `prepare` would try first, unchecked. They are only for trials."""
+    """Return the edits that `prepare` would try first, unchecked."""
     confirmation = Confirmation(runner, status)
     all_methods = {
         plugin.name: methods_for(status, confirmation.command, plugin) for plugin in stack
@@ -173,7 +178,20 @@ def draft(stack: Sequence[PluginInfo], status: Status, runner: Runner, has_patch
         for methods, _ in all_methods.values()
     ]
     preferred = _self_contained([methods[0] for methods in usable if methods], stack)
-    return Edits(stack, confirmation, all_methods, preferred, [], has_patch)
+    choices = [methods for methods, _ in all_methods.values()]
+    unrun = [] if has_patch else _only_advice(choices, preferred)
+    return Edits(stack, confirmation, all_methods, preferred, unrun, has_patch)
+
+
+def with_own_option(
+    plugin: PluginInfo, below: Edits | None, status: Status, runner: Runner
+) -> ScriptTarget | None:
+    """Return the script with the edits `below` and its own option for `plugin`, if it has one."""
+    confirmation = Confirmation(runner, status)
+    methods, _ = methods_for(status, confirmation.command, plugin)
+    for method in (method for method in methods if method.kind == "options"):
+        return confirmation.edited(confirmation.plan([*(below.confirmed if below else ()), method]))
+    return None
 
 
 def _why_no_patch(edits: Edits, has_own_options: bool) -> str:

@@ -59,13 +59,17 @@ class Probe(Tracker):
         if get_worker_info():
             return self._run_as_probe(original, loader)
         is_known = self._loaders.is_known(loader)
+        # A training that has ended leaves its model in eval mode for the next one.
         looks_like_validation = self._loaders.has_validated(loader) or (
             self._models.has_switched_to_eval()
             and not any(m.training for m in self.training.models)
+            and not self.trainings.has_a_new_optimizer
         )
         if not torch.is_grad_enabled() or (looks_like_validation and not is_known):
             if self._counters.steps:
                 self._exclude_from_timing("validation", always=True)
+                if not is_known:
+                    self._run_as_probe(self.phases.stack.each, "validation_loader", loader=loader)
             iterator = self._run_as_probe(original, loader)
             loader_pass = Pass(weakref.ref(loader), sys.maxsize, is_training=False)
             iterator.perfadvisor_pass = (
@@ -74,9 +78,11 @@ class Probe(Tracker):
             return iterator
         if self._stage is Stage.MANUAL_UPDATE:
             self._end_step()
-        if not is_known:
+        # A loader is known, but new to the plugins, if its first pass looked like validation.
+        if not (is_known and loader in self._prepared_loaders):
             self._update_placement()
             self._loaders.add(loader)
+            self._prepared_loaders.add(loader)
             if self._largest_batch:
                 self._run_as_probe(self._largest_batch.prepare, loader)
                 if self.memory:

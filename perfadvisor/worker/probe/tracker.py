@@ -100,6 +100,7 @@ class Tracker:
         self.transparent_code: set[CodeType] = set()
         self.trainings, self.frameworks = Trainings(), Frameworks()
         self._models, self._loaders = Models(self.training.models), Loaders(self.training.loaders)
+        self._prepared_loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         self._schedule = ScheduleFinder(self.frameworks, self.observations.site)
         self._feed_timer: FeedTimer | None = None
         self._follower: Follower | None = None
@@ -205,7 +206,7 @@ class Tracker:
         self._stage = Stage.BETWEEN_STEPS
         self._counters.step_ended()
         self.training.backward_passes, self._backwards_in_step = self._backwards_in_step, 0
-        self.trainings.steps += 1
+        self.trainings.step_ended()
         self._models.step_ended(self.trainings.steps, self.optimizers.stepped)
         self._loaders.step_ended(self.trainings.steps)
         self._run_as_probe(self.observations.step_ended, self.trainings.steps)

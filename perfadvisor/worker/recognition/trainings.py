@@ -21,6 +21,8 @@ class Trainings:
     def __init__(self) -> None:
         #: The number of the running training, from 1, and how many steps it has completed.
         self.number, self.steps = 1, 0
+        #: An optimizer has been created since the latest step.
+        self.has_a_new_optimizer = False
         #: For each optimizer, where it was created and how many trainings had begun by then.
         self._origins: weakref.WeakKeyDictionary[Optimizer, tuple[list[Position], int]]
         self._origins = weakref.WeakKeyDictionary()
@@ -29,7 +31,12 @@ class Trainings:
         #: Where that optimizer took its first step.
         self._first_step: list[Position] | None = None
 
+    def step_ended(self) -> None:
+        self.steps += 1
+        self.has_a_new_optimizer = False
+
     def constructed(self, optimizer: Optimizer) -> None:
+        self.has_a_new_optimizer = True
         begun = self.number - (self._first_step is None)
         self._origins[optimizer] = positions_of(training_frames()), begun
 
