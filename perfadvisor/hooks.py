@@ -105,7 +105,8 @@ class Optimization:
     #: This maps a part of an error message to advice on what the user can do about that error.
     remedies: Mapping[str, str] = field(default_factory=dict)
     #: This maps a phase to the share of its time that the optimization may save. A guess is enough:
-    #: perfadvisor uses it to decide what to try first.
+    #: perfadvisor uses it to decide what to try first. It may also name "page_faults" or "padding",
+    #: whose time `optimize` measures even if it has no time for a profile.
     saves: Mapping[str, float] = field(default_factory=dict)
     #: This decides when the optimization is kept. With "speed", it must be faster. With "memory",
     #: it must save memory, and it is tried only when the user names it or memory is short. Its

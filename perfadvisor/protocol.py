@@ -243,6 +243,8 @@ class BlockTiming(Message):
     tokens: int = 0
     #: The same with padding, before any plugin has changed a batch.
     padded_tokens: int = 0
+    #: The time that the page faults took, in all threads together.
+    page_fault_seconds: float = 0.0
 
 
 class Answer(Message):

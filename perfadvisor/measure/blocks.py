@@ -34,6 +34,7 @@ class TimedBlock:
     phases_by_rank: Sequence[dict[str, float]] = ()
     tokens: int = 0
     padded_tokens: int = 0
+    page_fault_seconds: float = 0.0
 
     @property
     def step_seconds(self) -> float:
@@ -65,6 +66,7 @@ def _combine(steps: int, replies: list[BlockTiming]) -> TimedBlock:
         samples=sum(reply.samples for reply in replies),
         tokens=sum(reply.tokens for reply in replies),
         padded_tokens=max(reply.padded_tokens for reply in replies),
+        page_fault_seconds=max(reply.page_fault_seconds for reply in replies),
         page_faults=max(reply.page_faults for reply in replies),
         phases=(most_paused if pauses else max(replies, key=lambda reply: reply.seconds)).phases,
         phases_by_rank=[reply.phases for reply in replies],

@@ -24,6 +24,8 @@ class Discovery:
     failures: dict[str, WorkerFailed] = field(default_factory=dict)
     #: The seconds that a step spends in each phase.
     phases: dict[str, float] = field(default_factory=dict)
+    #: The seconds of a step that go to "page_faults" and to "padding", within its phases.
+    wastes: dict[str, float] = field(default_factory=dict)
     #: The FLOPs of one rank's step, or None if they were not counted.
     flops: int | None = None
     #: The FLOP/s of large matrix products, by precision.
@@ -48,8 +50,21 @@ class Discovery:
         self.phases = {
             name: sum(block.phases.get(name, 0.0) for block in blocks) / steps for name in names
         }
+        self.wastes = {}
+        if worker.status.device == "cpu":  # a GPU works on while the host faults
+            faulting = min(block.page_fault_seconds / block.steps for block in blocks)
+            self.wastes["page_faults"] = faulting / (worker.status.threads or 1)
+        if padded := sum(block.padded_tokens for block in blocks) * len(worker.statuses):
+            passes = sum(self.phases.get(name, 0.0) for name in ("forward", "backward"))
+            real = sum(block.tokens for block in blocks)
+            self.wastes["padding"] = passes * max(0.0, 1 - real / padded)
         if worker.status.steps_per_epoch:
             self.phases[EPOCH_START] = worker.per_step(worker.epoch_start(first=True) or 0.0)
+
+    def share_of_waste(self, plugin: PluginInfo) -> float:
+        """Return the share of a step that the plugin should save, going by the measured wastes."""
+        saved = sum(plugin.saves.get(name, 0.0) * spent for name, spent in self.wastes.items())
+        return saved / self.step_seconds
 
     def has_same_setup(self, statuses: list[Status]) -> bool:
         """Whether these ranks have the baseline's devices, threads and loader workers."""

@@ -17,6 +17,8 @@ PAYBACK_MARGIN = 2
 LATER_IN_A_FINDING = 0.9
 #: A change to the batches is measured only if it is likely to save this share.
 WORTH_OFFERING = 0.1
+#: Without a finding, a measured waste counts if this share of the step could be saved.
+LARGE_WASTE = 0.03
 #: A plugin's own estimate of its saving counts for at most this share of a step.
 MAX_SHARE = 0.5
 #: A cache is tried only in a run of at least this many epochs.
@@ -79,6 +81,8 @@ def shortlist(
         if discovery.needs_no_trial(plugin):
             continue
         by_findings = _share_by_findings(plugin, findings)
+        if not by_findings and (waste := discovery.share_of_waste(plugin)) >= LARGE_WASTE:
+            by_findings = waste
         share = by_findings or prospects.likely_share(plugin, discovery.phases)
         share = max(share, min(MAX_SHARE, discovery.answer(plugin).saving / discovery.step_seconds))
         if plugin.fills_a_cache and steps:

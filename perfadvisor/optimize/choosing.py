@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from perfadvisor.optimize.candidates import WORTH_TRYING, Candidate
+from perfadvisor.optimize.candidates import LARGE_WASTE, WORTH_TRYING, Candidate
 from perfadvisor.optimize.proving import FAILS
 from perfadvisor.optimize.trials import Trials
 from perfadvisor.process.worker import WorkerFailed
@@ -117,7 +117,10 @@ class Chooser:
             has_no_trial or not self.is_thorough
         ):
             return f"it conflicts with {conflicting[0].plugin.name}"
-        if self._gains_from_a_kept_cache(plugin):
+        # A trial in fresh processes is too rough to add to a waste that has been measured.
+        ends_a_waste = trials.discovery.share_of_waste(plugin) >= LARGE_WASTE
+        ends_a_waste &= plugin.changes == "nothing" and not trials.switches([plugin])
+        if ends_a_waste or self._gains_from_a_kept_cache(plugin):
             self.kept.append(candidate)
             return None
         is_small = candidate.share < MIN_GUESSED_SHARE and not trials.switches([plugin])

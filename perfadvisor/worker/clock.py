@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import mmap
 import resource
 import time
 from collections import defaultdict
@@ -18,10 +20,31 @@ from perfadvisor.worker.torch_compat import is_profiled
 
 OTHER = "other"
 _PAUSED = ""
+_PROBE_BYTES = 2**22
 
 
-def _page_faults() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+@functools.cache
+def _seconds_per_fault() -> float:
+    with mmap.mmap(-1, _PROBE_BYTES, flags=mmap.MAP_PRIVATE) as fresh:
+        faults, began = _usage().ru_minflt, time.perf_counter()
+        fresh[:: mmap.PAGESIZE] = bytes(_PROBE_BYTES // mmap.PAGESIZE)
+        fresh.close()  # freeing the pages is part of their cost
+        return (time.perf_counter() - began) / max(1, _usage().ru_minflt - faults)
+
+
+def _usage() -> Any:
+    return resource.getrusage(resource.RUSAGE_SELF)
+
+
+class PageFaults:
+    def __init__(self) -> None:
+        self._before = _usage()
+
+    def so_far(self) -> tuple[int, float]:
+        """Return the number of page faults so far, and an estimate of their seconds."""
+        after = _usage()
+        faults = after.ru_minflt - self._before.ru_minflt
+        return faults, min(after.ru_stime - self._before.ru_stime, faults * _seconds_per_fault())
 
 
 class Clock:
@@ -36,7 +59,7 @@ class Clock:
         #: For each finished step: the index of its last mark, and the number of pauses so far.
         self._laps: list[tuple[int, int]] = []
         self._started = 0.0
-        self._faults = 0
+        self._faults = PageFaults()
         self._device = device_of(training.device)
         #: This is called after the phase changes, and after a pause begins, goes on or ends.
         self.on_change: Callable[[], None] | None = None
@@ -115,7 +138,7 @@ class Clock:
         self._device = device_of(self._training.device)
         self._marks = [] if by_phase else None
         self._pauses, self._laps = [], []
-        self._faults = _page_faults()
+        self._faults = PageFaults()
         self.synchronize()
         self._started = time.perf_counter()
         self._mark(self.phase)
@@ -131,9 +154,8 @@ class Clock:
         self.synchronize()
         seconds = time.perf_counter() - self._started
         marks, pauses = self._marks or [], self._pauses or []
-        timing = BlockTiming(
-            seconds, _sums(self._durations(marks)), pauses, _page_faults() - self._faults
-        )
+        timing = BlockTiming(seconds, _sums(self._durations(marks)), pauses)
+        timing.page_faults, timing.page_fault_seconds = self._faults.so_far()
         for (first, first_pause), (last, end_pause) in zip([(0, 0), *self._laps], self._laps):
             phases = _sums(self._durations(marks[first : last + 1]))
             timing.laps.append(Lap(phases, _sums(pauses[first_pause:end_pause])))

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import json
-import mmap
 import os
-import resource
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,26 +15,13 @@ from unittest import mock
 import torch
 
 from perfadvisor.worker import process
+from perfadvisor.worker.clock import PageFaults
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.torch_compat import has_compiled, is_profiled, record_operators
 
 #: Each of these tensor methods makes the host wait until the GPU has caught up.
 _HOST_READS = ["item", "tolist", "cpu", "nonzero"]
 _HOST_READS += [f"__{name}__" for name in ("bool", "float", "int", "format", "repr")]
-_PROBE_BYTES = 2**22
-
-
-@functools.cache
-def _seconds_per_fault() -> float:
-    with mmap.mmap(-1, _PROBE_BYTES, flags=mmap.MAP_PRIVATE) as fresh:
-        faults, began = _usage().ru_minflt, time.perf_counter()
-        fresh[:: mmap.PAGESIZE] = bytes(_PROBE_BYTES // mmap.PAGESIZE)
-        fresh.close()  # freeing the pages is part of their cost
-        return (time.perf_counter() - began) / max(1, _usage().ru_minflt - faults)
-
-
-def _usage() -> Any:
-    return resource.getrusage(resource.RUSAGE_SELF)
 
 
 def _stop_recording_in_child() -> None:
@@ -48,17 +31,6 @@ def _stop_recording_in_child() -> None:
 
 _recording: set[Tracer] = set()
 os.register_at_fork(after_in_child=_stop_recording_in_child)
-
-
-class PageFaults:
-    def __init__(self) -> None:
-        self._before = _usage()
-
-    def so_far(self) -> tuple[int, float]:
-        """Return the number of page faults so far, and an estimate of their seconds."""
-        after = _usage()
-        faults = after.ru_minflt - self._before.ru_minflt
-        return faults, min(after.ru_stime - self._before.ru_stime, faults * _seconds_per_fault())
 
 
 class Tracer:

@@ -31,7 +31,7 @@ def perfadvisor_describe() -> Optimization:
         "gives short texts more weight.",
         edit="in a batch_sampler, sort the samples of every 48 batches by length, and split them "
         "into batches again",
-        saves={"forward": 0.4, "backward": 0.4},
+        saves={"forward": 0.4, "backward": 0.4, "padding": 0.8},
         settings={"pool": 48},
         order=7,
         default_for=(),

@@ -25,7 +25,7 @@ def perfadvisor_describe() -> Optimization:
         changes="nothing",
         hurts="The process holds on to its peak amount of host memory until it exits.",
         edit="export " + " ".join(f"{name}={value}" for name, (_, value) in _OPTIONS.items()),
-        saves={"forward": 0.1, "backward": 0.1, "optimizer": 0.1},
+        saves={"forward": 0.1, "backward": 0.1, "optimizer": 0.1, "page_faults": 0.9},
         order=3,
         default_for=(),
     )

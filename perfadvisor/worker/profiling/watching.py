@@ -16,14 +16,13 @@ from torch.utils.data import dataloader
 
 from perfadvisor.protocol import encode
 from perfadvisor.worker import process
-from perfadvisor.worker.clock import OTHER
+from perfadvisor.worker.clock import OTHER, PageFaults
 from perfadvisor.worker.devices import device_of
 from perfadvisor.worker.phases import Phases
 from perfadvisor.worker.profiling import padding
 from perfadvisor.worker.profiling.lines import describe, frames_of, is_followed
 from perfadvisor.worker.profiling.messages import Padding, Sample, Watched
 from perfadvisor.worker.torch_compat import MODULE_CALL
-from perfadvisor.worker.tracing import PageFaults
 
 #: The interval is long, because each sample takes the GIL from the script.
 _SAMPLE_SECONDS = 0.01
