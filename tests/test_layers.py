@@ -189,7 +189,7 @@ def test_what_runs_in_a_scripts_environment_imports_with_only_pluggy_and_torch()
 def test_only_an_integration_names_its_framework():
     names = re.compile(
         r"transformers|hugging ?face|TrainingArguments|\baccelerate\b|lightning|hydra|omegaconf"
-        r"|ultralytics|\byolo|\bHF_|\btrl\b|\bpeft\b",
+        r"|ultralytics|\byolo|\bHF_|\btrl\b|\bpeft\b|\btyro\b",
         re.IGNORECASE,
     )
     # Liger keeps its loss in a module of that name.

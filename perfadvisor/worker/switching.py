@@ -9,7 +9,7 @@ from perfadvisor.worker.plugin import Plugin, PluginError, Stack
 from perfadvisor.worker.tensors import align_state
 
 #: These hooks act on objects that are created before the first step, so they cannot be run again.
-_ONLY_AT_THE_START = {"ddp", "replica", "shard", "loader", "epoch", "step"}
+_ONLY_AT_THE_START = {"ddp", "replica", "shard", "loader", "validation_loader", "epoch", "step"}
 
 
 def can_switch(plugin: Plugin, stack: Stack) -> bool:

@@ -204,3 +204,58 @@ def test_accumulation_is_undone_only_if_the_number_of_steps_stays(epochs):
     else:
         assert result["recommended"] == []
         assert "100 steps, not 800" in str(result["dropped"])
+
+
+ROLLOUTS = """\
+import dataclasses, time, torch, tyro
+@dataclasses.dataclass
+class Settings:
+    num_envs: int = 2
+settings = tyro.cli(Settings)
+class Environments:
+    def __init__(self):
+        self.num_envs = {count}
+    def step(self):
+        time.sleep(0.02)
+        return torch.randn(self.num_envs, 4)
+envs = Environments()
+net = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+for rollout in range(4000 // envs.num_envs):
+    seen = torch.cat([envs.step() for _ in range(4)])
+    for update in range(4):
+        optimizer.zero_grad()
+        net(seen).square().mean().backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", ["settings.num_envs", "2"])
+def test_more_environments_are_offered_only_if_the_scripts_option_makes_them(count):
+    pytest.importorskip("tyro")
+    Path("train.py").write_text(ROLLOUTS.format(count=count))
+    result, _ = result_of("optimize", *SCRIPT)
+    assert "more_envs" not in result["recommended"]
+    if count == "2":
+        assert not result["offers"] and "options" in result["dropped"]["more_envs"]
+    else:
+        [offer] = result["offers"]
+        assert offer["command"][-3:] == ["train.py", "--num-envs", "8"]
+
+
+@pytest.mark.slow
+def test_a_script_with_two_short_trainings_gets_the_length_of_both():
+    loop = SOURCE[SOURCE.index("net = Net") : SOURCE.index("print")].replace("1203", "80")
+    Path("train.py").write_text(SOURCE[: SOURCE.index("net = Net")] + 2 * loop)
+    result, _ = result_of("optimize", *plugin("quick", "waits = False"), "--opt", "quick", *SCRIPT)
+    assert (result["recommended"], result["total_steps"]) == (["quick"], None), result["dropped"]
+    assert result["run_seconds"]["before"] > 8  # each training sleeps for 4 s
+
+
+@pytest.mark.slow
+def test_an_edit_that_trains_otherwise_than_its_plugin_is_withheld():
+    Path("train.py").write_text(SOURCE)
+    wrong = plugin("quick", "waits = False", edit="bias.requires_grad = net.waits = False")
+    result, _ = result_of("optimize", *wrong, "--opt", "quick", "--patch", "p.patch", *SCRIPT)
+    assert result["left_to_run"] == ["quick"] and not Path("p.patch").exists()

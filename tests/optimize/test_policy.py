@@ -156,3 +156,22 @@ def test_without_time_for_a_trial_a_timed_saving_is_kept_and_a_guess_is_not(savi
     assert len(
         Chooser([plugin], trials, lambda: 0, print).choose([Candidate(plugin, 0.05)])
     ) == bool(saving)
+
+
+@pytest.mark.parametrize(("seconds", "is_large"), [(0.01, True), (0.001, False)])
+def test_a_large_measured_waste_needs_neither_a_profile_nor_a_trial(seconds, is_large):
+    allocator = PluginInfo(name="allocator", saves={"page_faults": 0.9}, changes="nothing")
+    buckets = PluginInfo(name="buckets", saves={"padding": 0.8}, changes="batches")
+    discovery = Discovery([Status("cpu", "3.11", "2.14")], 0.1, 8, start_seconds=5)
+    discovery.wastes = {"page_faults": seconds, "padding": 2 * seconds}
+    found = shortlist([allocator, buckets], (), (), discovery, [], 1000)
+    trials = mock.Mock(discovery=discovery, switches=lambda _: False, cost=lambda _: 60)
+    kept = Chooser([allocator], trials, lambda: 0, print).choose(found.candidates)
+    assert [candidate.plugin for candidate in kept] == [allocator] * is_large
+    assert bool(found.offer) == is_large
+
+
+def test_whole_runs_that_were_timed_once_show_only_a_large_gain():
+    run = RunTime(steps=40, start_seconds=5, step_seconds=0.1)
+    assert run.clocked_speedup(15, 5).value == 2 and run.clocked_speedup(15, 5).low > 1
+    assert run.clocked_speedup(15, 13.5).low < 1
