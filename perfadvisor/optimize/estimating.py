@@ -14,6 +14,8 @@ from perfadvisor.results.plugin_info import changing_batches
 #: The time that `perfadvisor run` needs to read the plugins and stage the probe, before the script
 #: starts.
 RUN_START_SECONDS = 0.6
+#: A rehearsal misses the first step, and the last few before the script stops.
+NEARLY_ALL = 0.9
 
 
 @dataclass
@@ -33,14 +35,18 @@ class Estimator:
     def _whole_runs(self, proposal: Proposal | None) -> list[Rehearsal]:
         """Return the original's rehearsal and the proposal's, if each was the real run in full.
 
-        A script that ends in an error of its own, as a notebook may, has run in full too.
+        A script may end in an error of its own, as some notebooks do. That counts only if it has
+        taken nearly enough steps for all its trainings, since the sandbox may be to blame.
         """
         original = self.prover.rehearsed_original
         if self.prover.steps or not (original and first_of_short_trainings(self.prover.discovery)):
             return []
         runs = [original, *([proposal.rehearsal] if proposal and proposal.rehearsal else ())]
         is_alike = len({len(run.laps) for run in runs}) == 1
-        return runs if is_alike and all(run.has_stopped for run in runs) else []
+        schedule, steps, _ = self._real_run
+        has_trained = len(original.laps) > NEARLY_ALL * steps * (1 + len(schedule.later_trainings))
+        is_over = all(run.has_ended or (run.has_stopped and has_trained) for run in runs)
+        return runs if is_alike and is_over else []
 
     def _between_steps(self, proposal: Proposal | None) -> tuple[float, float]:
         """Return the whole run's seconds of validation and saving, without and with the change."""
@@ -89,16 +95,19 @@ class Estimator:
         return RunTime(steps, start, step, self._between_steps(proposal)[0])
 
     def _starting_seconds(self, proposal: Proposal) -> float:
+        """Return the seconds that the proposal adds to the start-up and the first steps."""
+        assert proposal.outcome is not None
+        before, after = proposal.outcome.reference, proposal.outcome.candidate
+        warming = extra_beyond_noise(before.warm_up_seconds or 0, after.warm_up_seconds or 0)
+        starting = extra_beyond_noise(before.start_seconds or 0, after.start_seconds or 0)
         needs_run = self.prover.is_script and not all(p.is_tried for p in proposal.plugins)
-        return RUN_START_SECONDS if needs_run else 0.0
+        return max(proposal.one_off_seconds, warming, starting) + RUN_START_SECONDS * needs_run
 
     def extra_seconds(self, proposal: Proposal, is_worst_case: bool = False) -> float:
         """Return the seconds that the proposal adds outside the steps: once, and between them."""
         assert proposal.outcome is not None
         before, after = proposal.outcome.reference, proposal.outcome.candidate
-        warming = extra_beyond_noise(before.warm_up_seconds or 0, after.warm_up_seconds or 0)
-        starting = extra_beyond_noise(before.start_seconds or 0, after.start_seconds or 0)
-        extra = max(proposal.one_off_seconds, warming, starting) + self._starting_seconds(proposal)
+        extra = self._starting_seconds(proposal)
         original, proposed = self._between_steps(proposal)
         extra += (
             max(0.0, proposed - original)
@@ -152,8 +161,7 @@ class Estimator:
         ).low
         if len(whole_runs := self._whole_runs(proposal)) == 2:
             before, after = (each.seconds for each in whole_runs)
-            extra = max(proposal.one_off_seconds, self._starting_seconds(proposal))
-            clocked = run.clocked_speedup(before, after + extra)
+            clocked = run.clocked_speedup(before, after + self._starting_seconds(proposal))
             # The benchmark shows the first training's gain alone, but shows it more precisely.
             if clocked.low > speedup.low or clocked.high < speedup.low:
                 return clocked

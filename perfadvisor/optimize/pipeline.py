@@ -75,6 +75,8 @@ class Pipeline:
         epoch, steps = self._discovery.statuses[0].steps_per_epoch, self.prover.steps
         epochs = min(rehearsal.FEW_EPOCHS, steps / epoch if steps and epoch else math.inf)
         stepping = epochs * rehearsal.STEPS_IN_AN_EPOCH * self._discovery.step_seconds
+        if self.budget.strict and not steps and rehearsal.first_of_short_trainings(self._discovery):
+            stepping = rehearsal.WHOLE_RUN_SECONDS
         seconds = self._discovery.restart_seconds + max(rehearsal.SECONDS, stepping)
         return seconds if self.prover.is_script else 0.0
 
@@ -257,7 +259,12 @@ class Pipeline:
         if blamed := self.prover.blame(proposal.stack, proposal.has_edits, why):
             return self._without(kept, *blamed)
         assert edits is not None
+        # So far, only the edited script may have taken the numerics check.
+        if reason := self.prover.why_numerics_fail(proposal.stack):
+            culprit = find_culprit(proposal.stack, self.prover.why_numerics_fail, reason)
+            return self._without(kept, *culprit)
         proposal.take(edits.withheld(why))
+        proposal.numerics = self.prover.numerics_of(proposal.stack)
         return self._prove(proposal, kept)
 
     def _drop_least_certain(self, kept: list[Candidate], why: str) -> list[Candidate]:

@@ -22,7 +22,7 @@ from perfadvisor.optimize.rehearsal import (
 from perfadvisor.optimize.run_time import extra_beyond_noise
 from perfadvisor.process.target import Target
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
-from perfadvisor.protocol import Fault
+from perfadvisor.protocol import BATCHES_SETTING, Fault
 from perfadvisor.results.base import Numerics
 from perfadvisor.results.plugin_info import PluginInfo, changing_batches, tried
 from perfadvisor.script.editing import patching
@@ -195,10 +195,12 @@ class Prover:
         stack = discovery.with_edits(stack)
         edits = patching.draft(stack, discovery.statuses[0], self.runner, self.has_patch)
         lower = next(filter(None, map(discovery.computes_in, stack)), None)
-        # A script's own option may do more than its name says, which 16 bits could hide.
+        # A script's own option may do more than its name says. The tolerance of 16 bits could hide
+        # that, and so could the replayed batches of a plugin with other random numbers.
+        may_hide = lower or any(plugin.changes == "random_draws" for plugin in stack)
         is_our_code = all(method.kind == "code" for method in edits.confirmed)
         script = None if self._would_miss_later_trainings(edits) else edits.script()
-        if not script or (lower and not is_our_code):
+        if not script or (may_hide and not is_our_code):
             return None
         if apart and (self.why_numerics_fail(apart) or "unclear" in self._answers):
             return None
@@ -208,12 +210,13 @@ class Prover:
             checked = self.runner.check_program(edits.plugins, script, ask=edited)
         except WorkerFailed:
             return None
-        report, types = checked.report, self.runner.baseline_report.types
+        report, baseline = checked.report, self.runner.baseline_report
         if not (
             report
             and checked.judgement.answer == "same"
             and checked.precision == (lower or discovery.precision)
-            and all(types.get(name, kind) == kind for name, kind in report.types.items())
+            and report.settings.get(BATCHES_SETTING) == baseline.settings.get(BATCHES_SETTING)
+            and all(baseline.types.get(name, kind) == kind for name, kind in report.types.items())
             and all(answer.in_effect or answer.unavailable for answer in checked.answers)
             and False not in report.in_effect
         ):
@@ -248,9 +251,12 @@ class Prover:
                 why = "there was no time to run it"
                 edits.confirmation.withheld |= {method.plugin.name: why for method in edits.unrun}
             proposal.take(edits.withheld(why) if why else edits)
-        is_unclear = "unclear" in self._answers or changing_batches(stack)
-        proposal.numerics = "unclear" if is_unclear else "same"
+        proposal.numerics = self.numerics_of(stack)
         return proposal
+
+    def numerics_of(self, stack: Sequence[PluginInfo]) -> Numerics:
+        """Sum up the checks that this stack has just passed."""
+        return "unclear" if "unclear" in self._answers or changing_batches(stack) else "same"
 
     def _why_combination_fails(self, edits: patching.Edits) -> str | None:
         """Return why the edits and the remaining plugins fail together, or None if they pass.
@@ -277,7 +283,7 @@ class Prover:
     @cached_property
     def original(self) -> Rehearsal:
         """The full rehearsal of the unchanged script. It runs on first use."""
-        self.on_activity("running the original with short epochs")
+        self.on_activity("running the original through validation and saving")
         with self.runner.cold_starts_if(True):
             return rehearse(self.runner, self.discovery, [], None, self.steps)
 
@@ -288,13 +294,14 @@ class Prover:
         has_only_an_end = proposed and proposed.has_ended and not proposed.times("validation")
         is_slow = beside and any(plugin.slow_start for plugin in beside.stack)
         speeds_it_up = beside and any("validation" in plugin.saves for plugin in beside.stack)
-        is_whole = first_of_short_trainings(self.discovery)
+        is_uncut = first_of_short_trainings(self.discovery)
+        is_whole = is_uncut and proposed and proposed.has_stopped
         needs_all = has_only_an_end or is_slow or speeds_it_up or is_whole
         if "original" in vars(self) or not proposed or needs_all:
             self.rehearsed_original = self.original
         elif self.rehearsed_original is None and any(map(proposed.times, BETWEEN_STEPS)):
-            self.on_activity("running the original with short epochs")
-            is_brief = short_epochs(self.discovery) is not None
+            self.on_activity("running the original through validation and saving")
+            is_brief = bool(is_uncut or short_epochs(self.discovery))
             rehearsal = rehearse(
                 self.runner, self.discovery, [], None, self.steps, is_brief=is_brief
             )

@@ -22,8 +22,9 @@ SECONDS = 8.0
 MAX_PAUSE_SECONDS = 90.0
 #: A run with at most this many epochs is rehearsed to its end.
 FEW_EPOCHS = 5
-#: A script with several short trainings is run uncut for this long, to learn its length.
-WHOLE_RUN_SECONDS = 25.0
+#: A script whose first of several trainings is this short is run uncut for up to this long, to
+#: learn its length.
+SHORT_TRAINING_SECONDS, WHOLE_RUN_SECONDS = 8.0, 25.0
 BETWEEN_STEPS = ("validation", "saving")
 
 
@@ -99,7 +100,7 @@ def first_of_short_trainings(discovery: Discovery) -> int | None:
     script = discovery.statuses[0].script
     schedule = script.schedule if script else Schedule()
     is_first = schedule.training == 1 and schedule.later_trainings and schedule.is_exact
-    is_short = (schedule.steps or math.inf) * discovery.step_seconds < SECONDS
+    is_short = (schedule.steps or math.inf) * discovery.step_seconds < SHORT_TRAINING_SECONDS
     return schedule.steps if is_first and is_short else None
 
 

@@ -130,7 +130,7 @@ class Patch(BaseModel):
     verdict: Verdict | None = None
     speedup: Interval | None = None
     reason: str | None = None
-    #: The numerics check of the patched script against the stack that was measured.
+    #: The numerics check of the patched script, against the measured stack or the original.
     numerics: Numerics | None = None
     rounds: list[Round] = []
 

@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader
 
 from perfadvisor import Optimization, Training, hookimpl, toolkit
 
+from .unread import collate
+
 MAX_BYTES = 4 * 2**30  # a pixel's index then fits in 32 bits
 #: It is not worth a trial if this share of a sample's time stays, and a sample takes this long.
 MAX_SHARE_LEFT, MIN_JUDGED_SECONDS = 0.8, 0.001
@@ -111,7 +113,7 @@ def _share_left_in_the_loader(loader: DataLoader[Any], split_dataset: Any) -> fl
     """Return the share of a sample's time, such as decoding it, that the split does not move."""
     indices = range(min(len(split_dataset), 8))
     reads = (
-        lambda: split_dataset.__getitems__(list(indices)),
+        lambda: split_dataset.whole_batch(list(indices)),
         lambda: [loader.dataset[index] for index in indices],
     )
     with toolkit.keeping_random_state():
@@ -136,15 +138,8 @@ def _why_not(loader: DataLoader[Any], training: Training) -> str | None:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.models and not training.loaders:
         return "the script uses no DataLoader"
-    untouched = (
-        loader for loader in training.loaders if loader.collate_fn is not _already_collated
-    )
+    untouched = (loader for loader in training.loaders if loader.collate_fn is not collate)
     return next(filter(None, (_why_not(loader, training) for loader in untouched)), None)
-
-
-def _already_collated(batch: Any) -> Any:
-    """Replace the loader's `collate_fn`, since the new data set returns whole batches."""
-    return batch
 
 
 @hookimpl
@@ -158,7 +153,7 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
         # DataLoader refuses a plain assignment to some of these, so this goes through `vars`.
         vars(loader).update(
             dataset=_latest[0],
-            collate_fn=_already_collated,
+            collate_fn=collate,
             num_workers=0,
             prefetch_factor=None,
             persistent_workers=False,
@@ -170,7 +165,7 @@ def perfadvisor_loader(loader: DataLoader[Any], training: Training) -> None:
 
         # `perfadvisor_batch` would not do, because the script may also validate on this loader.
         toolkit.postprocess_batches(finish)
-        vars(loader).update(dataset=dataset, collate_fn=_already_collated)
+        vars(loader).update(dataset=dataset, collate_fn=collate)
 
 
 @hookimpl
@@ -182,11 +177,11 @@ def perfadvisor_validation_loader(loader: DataLoader[Any]) -> None:
 
     _validating.add(loader)
     if dataset := for_validation(loader):
-        vars(loader).update(dataset=dataset, collate_fn=_already_collated)
+        vars(loader).update(dataset=dataset, collate_fn=collate)
 
 
 @hookimpl
 def perfadvisor_in_effect(training: Training) -> bool:
     return bool(training.loaders) and all(
-        loader.collate_fn is _already_collated for loader in training.loaders
+        loader.collate_fn is collate for loader in training.loaders
     )

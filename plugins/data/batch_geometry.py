@@ -15,6 +15,8 @@ from torch.utils.data import Dataset
 
 from perfadvisor import Training
 
+from .unread import UnreadSamples
+
 #: The number of distinct angles. At ±15°, neighbouring ones move a corner by 0.01 pixels.
 ANGLES = 1024
 _BLACK = -(2**31)  # clamped to index 0, which holds a black pixel
@@ -119,7 +121,10 @@ class Batches(Dataset[Any]):
         is_contiguous = first is None or first.is_contiguous()
         return torch.contiguous_format if is_contiguous else torch.channels_last
 
-    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+    def __getitems__(self, indices: Sequence[Any]) -> UnreadSamples:
+        return UnreadSamples(self, indices)
+
+    def whole_batch(self, indices: Sequence[Any]) -> list[Any]:
         keys = np.asarray(indices, np.int64)
         if keys.ndim == 2:  # the built-in workload gives each index its own seed
             return self.augment(keys[:, 0], _uniform(keys[:, 1].astype(np.uint64), 4))

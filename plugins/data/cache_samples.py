@@ -185,10 +185,10 @@ def _before_epoch(loader: DataLoader[Any]) -> None:
 
 
 def seconds_to_read_from_cache(loader: DataLoader[Any]) -> float | None:
-    """Return how long reading all of the loader's samples takes, if an epoch has cached them."""
+    """Return how long reading all of the loader's samples takes, if they are cached whole."""
     _, cache = _caches.get(id(loader.dataset), (None, None))
     trial = _trials.get(loader)
-    if not (cache and isinstance(trial, CacheTrial) and cache.store.is_complete):
+    if not (cache and isinstance(trial, CacheTrial) and cache.store.is_complete) or trial.cuts:
         return None
     length: int = len(loader.dataset)  # type: ignore[arg-type]
     return trial.cached_seconds * length

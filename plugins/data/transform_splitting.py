@@ -22,6 +22,7 @@ from perfadvisor.toolkit.deferred import Deferred, Expression, computed
 
 from .array_reading import read_batch
 from .batch_transforms import TO_TENSOR, Step, for_batches
+from .unread import UnreadSamples
 
 #: This many samples are enough to run into a later transform that acts on only a few of them.
 TRIED_SAMPLES = 24
@@ -190,7 +191,10 @@ class SplitDataset(Dataset[Any]):
                 attributes[name] = replacement
             return self._read(indices)
 
-    def __getitems__(self, indices: Sequence[Any]) -> Any:
+    def __getitems__(self, indices: Sequence[Any]) -> UnreadSamples:
+        return UnreadSamples(self, indices)
+
+    def whole_batch(self, indices: Sequence[Any]) -> Any:
         if from_array := read_batch(self.source, indices):
             images, labels, transforms = from_array
             return Waiting([None, labels], _PAIR, 0, [images], transforms)
@@ -215,8 +219,8 @@ class SplitDataset(Dataset[Any]):
 class ValidationDataset(SplitDataset):
     """Gives finished batches on the CPU, as the script's own loader does."""
 
-    def __getitems__(self, indices: Sequence[Any]) -> Any:
-        batch = super().__getitems__(indices)
+    def whole_batch(self, indices: Sequence[Any]) -> Any:
+        batch = super().whole_batch(indices)
         return batch.finished(torch.device("cpu")) if isinstance(batch, Waiting) else batch
 
 
@@ -237,10 +241,10 @@ def for_validation(loader: DataLoader[Any]) -> ValidationDataset | None:
     with contextlib.suppress(Exception), toolkit.keeping_random_state():  # as in `split`
         dataset, state = ValidationDataset(loader), toolkit.host_random_state()
         indices = list(range(0, len(dataset), max(1, len(dataset) // TRIED_SAMPLES)))
-        if not isinstance(SplitDataset.__getitems__(dataset, indices[:1]), Waiting):
+        if not isinstance(SplitDataset.whole_batch(dataset, indices[:1]), Waiting):
             return None
         expected = loader.collate_fn(dataset._read(indices))
-        is_same = _is_same_batch(dataset.__getitems__(indices), expected)
+        is_same = _is_same_batch(dataset.whole_batch(indices), expected)
         return dataset if is_same and state == toolkit.host_random_state() else None
     return None
 
@@ -266,7 +270,7 @@ def split(loader: DataLoader[Any], training: Training) -> SplitDataset | None:
     # left alone, and `batch_augment` reports that it is unavailable.
     with contextlib.suppress(Exception), toolkit.keeping_random_state():
         dataset = SplitDataset(loader)
-        can_defer = isinstance(dataset.__getitems__([0]), Waiting)
+        can_defer = isinstance(dataset.whole_batch([0]), Waiting)
         indices = range(0, len(dataset), max(1, len(dataset) // TRIED_SAMPLES))
         _devices[:] = [lambda: training.device]
         return dataset if can_defer and all(map(dataset.gives_the_same, indices)) else None

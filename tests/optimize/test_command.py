@@ -215,14 +215,13 @@ settings = tyro.cli(Settings)
 class Environments:
     def __init__(self):
         self.num_envs = {count}
-    def step(self):
-        time.sleep(0.02)
-        return torch.randn(self.num_envs, 4)
+    step = time.sleep
 envs = Environments()
 net = torch.nn.Linear(4, 4)
 optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
 for rollout in range(4000 // envs.num_envs):
-    seen = torch.cat([envs.step() for _ in range(4)])
+    envs.step(0.08)
+    seen = torch.randn(4 * envs.num_envs, 4)
     for update in range(4):
         optimizer.zero_grad()
         net(seen).square().mean().backward()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import built_in, perfadvisor, write_images
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Subset, default_collate
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -24,6 +24,8 @@ def test_validation_is_batched_only_where_that_gives_the_same(steps, workers, is
     assert (loader.collate_fn is not default_collate) == is_batched
     if is_batched:
         torch.testing.assert_close(list(loader), list(DataLoader(dataset, 4)))
+        rebuilt = DataLoader(Subset(loader.dataset, range(6)), 3)
+        torch.testing.assert_close(list(rebuilt), list(DataLoader(dataset, 3))[:2])
 
 
 TWO_TRAININGS = """

@@ -109,7 +109,7 @@ def install(probe: Probe) -> list[Patch]:
         route_steps(optimizer)
         if probe.running is Running.SCRIPT:
             probe.optimizers.constructed(optimizer)
-            probe.trainings.constructed(optimizer)
+            probe.trainings.constructed(optimizer, probe.optimizers.stepped)
             probe.observations.note_creation(optimizer)
 
     patch(torch.optim.Optimizer, "__init__", construct_and_track)

@@ -83,7 +83,9 @@ class Probe(Tracker):
             self._update_placement()
             self._loaders.add(loader)
             self._prepared_loaders.add(loader)
-            if self._largest_batch:
+            # Sizing a later training's samples would add to the clock of a whole rehearsal.
+            is_later = self._follower and (self.trainings.has_a_new_optimizer and not self.memory)
+            if self._largest_batch and not is_later:
                 self._run_as_probe(self._largest_batch.prepare, loader)
                 if self.memory:
                     self.memory.report.tried_largest_batch = self._largest_batch.is_certain

@@ -21,7 +21,7 @@ class Trainings:
     def __init__(self) -> None:
         #: The number of the running training, from 1, and how many steps it has completed.
         self.number, self.steps = 1, 0
-        #: An optimizer has been created since the latest step.
+        #: An optimizer for other weights has been created since the latest step.
         self.has_a_new_optimizer = False
         #: For each optimizer, where it was created and how many trainings had begun by then.
         self._origins: weakref.WeakKeyDictionary[Optimizer, tuple[list[Position], int]]
@@ -35,8 +35,8 @@ class Trainings:
         self.steps += 1
         self.has_a_new_optimizer = False
 
-    def constructed(self, optimizer: Optimizer) -> None:
-        self.has_a_new_optimizer = True
+    def constructed(self, optimizer: Optimizer, stepped: Sequence[Optimizer]) -> None:
+        self.has_a_new_optimizer |= not _shares_weights(optimizer, stepped)
         begun = self.number - (self._first_step is None)
         self._origins[optimizer] = positions_of(training_frames()), begun
 
