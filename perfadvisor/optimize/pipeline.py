@@ -200,7 +200,9 @@ class Pipeline:
                 )
             # Whatever speeds the steps up may slow validation down.
             self.prover.rehearse_the_original(beside=proposal)
-        seconds, is_strict = self.budget.left() - self.reserved_seconds, self.budget.strict
+        # A small gain could use up all the time, and an offer is likely to gain more.
+        for_the_offer = self.reserved_seconds and max(self.reserved_seconds, self.budget.left() / 2)
+        seconds, is_strict = self.budget.left() - for_the_offer, self.budget.strict
         seconds = max(
             seconds, min(self.budget.left(), forecast.cross_process(self._discovery).allowed)
         )

@@ -19,6 +19,11 @@ MIN_ROUNDS = 2
 MEASURE_PER_START = 0.6
 ROUNDS_WANTED = 6
 SECONDS_WANTED = 0.8
+#: Different batches vary far more than processes do, so such a pair is timed for longer.
+SECONDS_WANTED_BY_WORK = 4.0
+#: A pair's timing begins after a random number of steps, which take up to this long. Otherwise
+#: every pair would miscount in the same way any work that comes every few steps, as a rollout does.
+MAX_OFFSET_SECONDS, MAX_OFFSET_STEPS = 0.25, 64
 #: A shorter epoch is timed as one block, since its loader's pace differs from batch to batch.
 EPOCH_BLOCK_SECONDS = 3.0
 
@@ -70,9 +75,8 @@ class CrossProcessBenchmark(ABBenchmark):
         The remaining time is split evenly among as many pairs as fit, and at least `MIN_PAIRS` in
         all.
         """
-        wanted = max(
-            MEASURE_PER_START * start_seconds, ROUNDS_WANTED * round_seconds, SECONDS_WANTED
-        )
+        least = SECONDS_WANTED_BY_WORK if self.by_work else SECONDS_WANTED
+        wanted = max(MEASURE_PER_START * start_seconds, ROUNDS_WANTED * round_seconds, least)
         self._next_pair_seconds = start_seconds + max(
             wanted / 3, _min_rounds(round_seconds) * round_seconds
         )
@@ -126,6 +130,16 @@ class CrossProcessBenchmark(ABBenchmark):
         has_room = all(worker.has_room_for(BlockSize(MIN_ROUNDS * epoch)) for worker in pair)
         return BlockSize(epoch) if is_short and has_room else None
 
+    def _with_an_offset(self, pair: list[TimedWorker], sizes: list[BlockSize]) -> list[BlockSize]:
+        """Return the sizes for a pair's first round, with a longer lead-in where there is room."""
+        if not self.lockstep or self._whole_epoch(pair):
+            return sizes
+        most = int(MAX_OFFSET_SECONDS / max(worker.warm_up[-1].step_seconds for worker in pair))
+        offset = random.randint(0, min(most, MAX_OFFSET_STEPS))
+        later = [replace(size, lead_in=size.lead_in + offset) for size in sizes]
+        needed = [replace(size, steps=ROUNDS_WANTED * size.steps) for size in later]
+        return later if all(map(TimedWorker.has_room_for, pair, needed)) else sizes
+
     def _run_rounds(self, pair: list[TimedWorker], start_seconds: float) -> list[bool]:
         sizes = block_sizes(pair, rounds=self._rounds)
         if self.lockstep:
@@ -145,7 +159,7 @@ class CrossProcessBenchmark(ABBenchmark):
         ):
             if orders and not all(map(TimedWorker.has_room_for, pair, sizes)):
                 break  # the script is about to end: the next pair starts it again
-            self._run_round(pair, sizes, orders)
+            self._run_round(pair, sizes if orders else self._with_an_offset(pair, sizes), orders)
             if is_hopeless(pair):
                 break
         for worker in pair:

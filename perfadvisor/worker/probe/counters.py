@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,14 @@ from perfadvisor.worker.settings import loader_length
 
 #: Work that happens in this many steps in a row is part of the step, like an EMA's `state_dict`.
 EVERY_STEP_AFTER = 3
+_HEARTBEAT_SECONDS = 0.05
 
 
 class Counters:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._heartbeats = 0
+        self._latest_heartbeat = 0.0, (-1, 0)
         self.begin_again()
 
     def begin_again(self) -> None:
@@ -61,6 +64,10 @@ class Counters:
 
     def heartbeat(self, steps: int, training: int) -> None:
         """Tell the coordinator how far the script is, and that a long validation is not a hang."""
+        now, (latest, place) = time.monotonic(), self._latest_heartbeat
+        if place == (steps, training) and now - latest < _HEARTBEAT_SECONDS:
+            return  # a write for each call of a small model would slow a rollout down
+        self._latest_heartbeat = now, (steps, training)
         self._heartbeats += 1
         os.pwrite(self._heartbeat_file, b"%12d %12d %6d" % (steps, self._heartbeats, training), 0)
 
