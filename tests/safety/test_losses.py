@@ -94,7 +94,8 @@ def test_no_patch_reaches_outside_the_folder(monkeypatch):
     Path("train.py").write_text(start + LOOP)
     result, done = result_of(*CHECK, "--patch", "p.patch", *SCRIPT)
     assert result["left_to_run"] == ["fused_adam"] and not Path("p.patch").exists()
-    assert "shared.py is outside this folder" in squeezed(done.stderr)
+    # The terminal may fold a long path anywhere.
+    assert "shared.pyisoutsidethisfolder" in "".join(done.stderr.split())
 
 
 def test_a_failed_scripts_log_is_whole_and_its_message_names_the_networks_flag():
