@@ -140,7 +140,9 @@ def sample_sizes(loader: DataLoader[Any], seconds: float) -> tuple[dict[int, int
             for index in random.sample(range(length), min(length, MAX_SIZED)):
                 sizes[index] = _size(loader.dataset[index])
                 is_late = time.monotonic() > until
-                if (is_late or len(sizes) == EQUAL_AFTER) and len(set(sizes.values())) == 1:
+                # A small data set is read to its end, which costs little more.
+                has_enough = len(sizes) == EQUAL_AFTER and length > 2 * EQUAL_AFTER
+                if (is_late or has_enough) and len(set(sizes.values())) == 1:
                     return sizes, True
                 if is_late:
                     break
