@@ -19,10 +19,9 @@ def _about_a_finding(
     text = f"{finding.title}{where}, at most {finding.max_speedup:.2f}×: {finding.edit}."
     for plugin in plugins:
         if plugin.changes == "batches" and plugin.is_among(finding.optimizations):
-            if plugin.only_as_edit:
-                return f"{text} That changes the batches."
+            text += " That changes the batches."
             command = shlex.join(["perfadvisor", "ladder", "--opt", plugin.name, *same_training])
-            return f"{text} That changes the batches. To measure it: {command}"
+            return text if plugin.only_as_edit else f"{text} To measure it: {command}"
     return text
 
 

@@ -41,10 +41,11 @@ class Catalog:
 def installed_plugins() -> list[PluginInfo]:
     plugins = {}
     # Each read of a name or version parses the package's whole metadata.
-    package_of = functools.cache(lambda dist: f"{dist.name} {dist.version}")
+    name_and_version = functools.cache(lambda dist: (dist.name, dist.version))
     for entry in importlib.metadata.entry_points(group="perfadvisor"):
-        package = package_of(entry.dist) if entry.dist else entry.module
-        is_ours = bool(entry.dist) and package.startswith("perfadvisor ")
+        name, version = name_and_version(entry.dist) if entry.dist else (None, None)
+        package = f"{name} {version}" if entry.dist else entry.module
+        is_ours = name == "perfadvisor"
         plugins[entry.module] = PluginInfo(
             name=entry.name,
             location=entry.module,

@@ -20,7 +20,7 @@ _OPTIONS = ("num_envs", "n_envs", "env_num", "num_environments", "num_processes"
 def perfadvisor_describe() -> Optimization:
     return Optimization(
         name="more_envs",
-        summary=f"{FACTOR} times as many environments in each rollout",
+        summary=f"up to {FACTOR} times as many environments in each rollout",
         aliases=("num_envs",),
         changes="batches",
         hurts="Each update then learns from more samples, so the same number of environment steps "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +16,6 @@ from .cache_samples import seconds_to_read_from_cache
 from .fixed_parts import has_side_effects, try_caching
 
 _needs_isolation: WeakKeyDictionary[DataLoader[Any], bool] = WeakKeyDictionary()
-_fork_seconds: list[float] = []
 
 
 @hookimpl
@@ -49,12 +49,11 @@ def _why_it_needs_workers(loader: DataLoader[Any]) -> str | None:
     return None
 
 
-def _seconds_to_start(loader: DataLoader[Any]) -> float:
-    if not _fork_seconds:
-        began = time.perf_counter()
-        in_a_fork(lambda: None, None)
-        _fork_seconds.append(time.perf_counter() - began)
-    return _fork_seconds[0] * loader.num_workers
+@functools.cache
+def _seconds_to_fork() -> float:
+    began = time.perf_counter()
+    in_a_fork(lambda: None, None)
+    return time.perf_counter() - began
 
 
 @hookimpl
@@ -72,7 +71,7 @@ def perfadvisor_saving(training: Training) -> float | None:
         has_own_collate = loader.collate_fn is not default_collate  # its time is unknown
         if has_own_collate or isinstance(trial := try_caching(loader), str):
             return None
-        starting = _seconds_to_start(loader) / max(1, len(loader))
+        starting = _seconds_to_fork() * loader.num_workers / max(1, len(loader))
         seconds += starting - trial.cached_seconds * (toolkit.batch_size_of(loader) or 1)
     return max(0.0, seconds)
 
@@ -88,7 +87,7 @@ def perfadvisor_validation_loader(loader: DataLoader[Any]) -> None:
     """No benchmark times validation, so its workers go only if the gain is certain."""
     if loader.num_workers and loader.collate_fn is default_collate:
         reading = seconds_to_read_from_cache(loader)
-        if reading is not None and reading < _seconds_to_start(loader):
+        if reading is not None and reading < _seconds_to_fork() * loader.num_workers:
             perfadvisor_loader(loader)
 
 
