@@ -5,6 +5,7 @@ name `perfadvisor_import_hooks`. Both files must stay valid on Python 3.6.
 """
 
 import contextlib
+import gc
 import importlib.util
 import sys
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 #: The attribute of `sys` that holds the paths of the config files that the script has read.
 READ_VARIABLE = "perfadvisor_read"
 CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".ini", ".cfg", ".gin")
+#: Python's own third threshold for garbage collection, and ours while a script starts.
+_USUAL_THRESHOLD, _STARTING_THRESHOLD = 10, 301
 
 
 class AfterImport:
@@ -62,3 +65,21 @@ def module_file(name: str) -> str:
     with contextlib.suppress(KeyError, AttributeError):
         return str(object.__getattribute__(sys.modules[name], "__dict__")["__file__"] or "")
     return ""
+
+
+def _change_threshold(old: int, new: int) -> None:
+    young, middle, current = gc.get_threshold()
+    if current == old:  # any other value is the script's own choice
+        gc.set_threshold(young, middle, new)
+
+
+def postpone_full_collections() -> None:
+    """Make full garbage collections rare, while those of young objects go on as usual.
+
+    Importing torch and its libraries sets off several. They take up to a second and free nothing.
+    """
+    _change_threshold(_USUAL_THRESHOLD, _STARTING_THRESHOLD)
+
+
+def resume_full_collections() -> None:
+    _change_threshold(_STARTING_THRESHOLD, _USUAL_THRESHOLD)

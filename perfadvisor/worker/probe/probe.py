@@ -20,7 +20,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from perfadvisor.protocol import EPOCH_START, FIRST_BATCH
 from perfadvisor.worker import tensors
 from perfadvisor.worker.memory.sources import running_line
-from perfadvisor.worker.probe import models
+from perfadvisor.worker.probe import import_hooks, models
 from perfadvisor.worker.probe.state import Running, Stage
 from perfadvisor.worker.probe.tracker import Tracker
 from perfadvisor.worker.recognition.loaders import Pass
@@ -273,6 +273,8 @@ class Probe(Tracker):
     def backward(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._resume_training()
         self._set_up()
+        if not self._counters.backwards:
+            import_hooks.resume_full_collections()
         self._run_as_probe(self._watch_contexts.close)
         self.observations.called("backward")
         if self.curve and args:
