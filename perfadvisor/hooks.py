@@ -50,17 +50,23 @@ class Edit:
 
     At "call", it replaces each call of the function `name`. At "keyword", it is a keyword argument
     for each call of `name` or, if there is no name, for each call that already passes that keyword.
+
+    At "return", it is what the function that begins at `site` returns, with `{input}` for its last
+    parameter. At "callee", it defines a function that is called at `site` in place of `name`.
     """
 
     #: The edit applies at this place in the script.
     at: Literal[
-        "start", "model", "forward", "loader", "optimizer", "zero_grad", "copy", "call", "keyword"
-    ]
+        "start", "model", "forward", "loader", "optimizer", "zero_grad", "copy", "call", "keyword",
+        "return", "callee",
+    ]  # fmt: skip
     #: The edit writes this source code.
     code: str
     #: At "optimizer" and "model", this limits the edit to one class. At "call" and "keyword", it
     #: names the function whose calls are edited.
     name: str = ""
+    #: At "return" and "callee", this is the place in the script, as "FILE:LINE".
+    site: str = ""
 
 
 @dataclass

@@ -12,15 +12,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from perfadvisor import Optimization, Training, hookimpl, toolkit
+from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
 from perfadvisor.toolkit.deferred import replace_forward
 
+#: Each of torch's functions, by the code that an edit writes after `torch.nn.functional.`
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": nn.functional.gelu,
-    'gelu with approximate="tanh"': partial(nn.functional.gelu, approximate="tanh"),
-    "silu": nn.functional.silu,
-    "mish": nn.functional.mish,
-    "hardswish": nn.functional.hardswish,
+    "gelu({input})": nn.functional.gelu,
+    'gelu({input}, approximate="tanh")': partial(nn.functional.gelu, approximate="tanh"),
+    "silu({input})": nn.functional.silu,
+    "mish({input})": nn.functional.mish,
+    "hardswish({input})": nn.functional.hardswish,
 }
 _ALLOWED_GLOBALS = (torch, math, nn, nn.functional)
 _undo: WeakKeyDictionary[Training, list[Callable[[], object]]] = WeakKeyDictionary()
@@ -104,6 +105,17 @@ def perfadvisor_model(model: nn.Module, training: Training) -> None:
     _undo.setdefault(training, []).extend(
         replace_forward(layer, partial(_forward, name)) for layer, name in _found([model]).items()
     )
+
+
+@hookimpl
+def perfadvisor_edits(training: Training) -> list[Edit]:
+    formulas = {
+        type(layer).forward.__code__: name for layer, name in _found(training.models).items()
+    }
+    if not all(toolkit.is_user_file(code.co_filename) for code in formulas):
+        return []
+    sites = {f"{code.co_filename}:{code.co_firstlineno}": name for code, name in formulas.items()}
+    return [Edit("return", f"torch.nn.functional.{sites[site]}", site=site) for site in sites]
 
 
 @hookimpl

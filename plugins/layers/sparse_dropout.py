@@ -1,29 +1,37 @@
-"""Apply dropout only to the non-zero values of a constant input that is mostly zeros.
+"""Apply dropout only to the non-zero values of an input that is mostly zeros.
 
-Such inputs are a graph's bag-of-words or one-hot features, which are the same in every step. On a
-CPU, a random number for each of their zeros can take most of the step.
+Such inputs are a graph's bag-of-words or one-hot features. On a CPU, a random number for each of
+their zeros can take most of the step.
 """
 
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from perfadvisor import Optimization, Training, hookimpl
+from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
 
 #: An input needs this many values, of which at most this share are not zero.
 MIN_VALUES, MAX_DENSITY = 2**16, 0.2
-#: For each input that was seen: the positions of its non-zero values, or None if it is dense.
-_positions = WeakIdKeyDictionary()
-#: Whether a suitable input was seen, for each training that was observed.
-_has_input: WeakKeyDictionary[Training, bool] = WeakKeyDictionary()
+#: For each training that was observed, the files and lines that gave dropout such an input.
+_callers: WeakKeyDictionary[Training, set[tuple[str, int]]] = WeakKeyDictionary()
 _applied: list[bool] = []
+_DEFINITION = '''\
+def sparse_dropout(input, p=0.5, training=True, inplace=False):
+    """Dropout that draws random numbers only for non-zero values, which is quicker on a CPU."""
+    if not training or inplace or input.requires_grad or not input.is_cpu:
+        return torch.nn.functional.dropout(input, p, training, inplace)
+    places = torch.from_numpy(input.bool().flatten().numpy().nonzero()[0])
+    kept = torch.nn.functional.dropout(input.take(places), p)
+    return input.new_zeros(input.numel()).index_copy_(0, places, kept).view(input.shape)
+'''
 
 
 @hookimpl
@@ -33,7 +41,7 @@ def perfadvisor_describe() -> Optimization:
         summary="dropout on only the non-zero values of an input that is mostly zeros, on a CPU",
         conflicts=("compile", "compile_blocks", "compile_max_autotune", "compile_reduce_overhead"),
         hurts="Dropout uses different random numbers.",
-        edit="find the input's non-zero positions once, and apply dropout only to those values",
+        edit="find the input's non-zero positions, and apply dropout only to those values",
         saves={"forward": 0.7},
         order=23,
         default_for=("script",),
@@ -45,21 +53,11 @@ def _is_candidate(values: Any) -> bool:
     return is_dense and values.is_cpu and values.numel() >= MIN_VALUES and not values.requires_grad
 
 
-def _is_sparse(values: Tensor) -> bool:
-    return bool(values.count_nonzero() <= MAX_DENSITY * values.numel())
-
-
 def _non_zero(values: Tensor) -> Tensor | None:
-    """Return the positions of the non-zero values, if the input is sparse and has come before."""
-    if values not in _positions:
-        _positions[values] = torch.empty(0, dtype=torch.int64) if _is_sparse(values) else None
-        return None
-    known: Tensor | None = _positions[values]
-    # Counting is far cheaper than searching, and shows whether a zero has been overwritten.
-    if known is not None and values.take(known).count_nonzero() != values.count_nonzero():
-        known = values.view(-1).nonzero().flatten() if _is_sparse(values) else None
-        _positions[values] = known
-    return known
+    """Return the positions of the non-zero values, or None if there are too many."""
+    mask = values.bool().view(-1).numpy()  # numpy counts and searches twice as fast as torch
+    is_sparse = np.count_nonzero(mask) <= MAX_DENSITY * mask.size
+    return torch.from_numpy(mask.nonzero()[0]) if is_sparse else None
 
 
 @contextlib.contextmanager
@@ -90,10 +88,12 @@ def _sparse(original: Any, values: Tensor, p: float) -> Any:
 @contextlib.contextmanager
 def perfadvisor_watch(training: Training) -> Iterator[None]:
     def note(original: Any, values: Tensor, p: float) -> Any:
-        _has_input[training] |= _is_sparse(values)
+        if _non_zero(values) is not None:
+            caller = sys._getframe(2)
+            _callers[training].add((caller.f_code.co_filename, caller.f_lineno))
         return original(values, p)
 
-    _has_input[training] = False
+    _callers[training] = set()
     with _replacing_dropout(note):
         yield
 
@@ -102,7 +102,15 @@ def perfadvisor_watch(training: Training) -> Iterator[None]:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script" or training.device.type != "cpu":
         return "it is for a script's sparse inputs on a CPU"
-    return None if _has_input.get(training, True) else "no dropout's input is mostly zeros"
+    return None if _callers.get(training, True) else "no dropout's input is mostly zeros"
+
+
+@hookimpl
+def perfadvisor_edits(training: Training) -> list[Edit]:
+    callers = sorted(_callers.get(training, ()))
+    if not all(toolkit.is_user_file(file) for file, _ in callers):  # as with an `nn.Dropout`
+        return []
+    return [Edit("callee", _DEFINITION, "dropout", f"{file}:{line}") for file, line in callers]
 
 
 @hookimpl

@@ -136,3 +136,49 @@ def test_a_notebooks_edited_copy_is_checked_and_runs_to_its_end():
     assert Path("train.ipynb").read_text() == before
     ran = python("-m", "perfadvisor.worker.notebook", "train.optimized.ipynb")
     assert ran.stdout == "float32\n" and "fused=True" in Path("train.optimized.ipynb").read_text()
+
+
+FORMULAS = """\
+import torch
+import torch.nn.functional as F
+
+class Swish(torch.nn.Module):
+    def forward(self, values):
+        "A formula."
+        return values * torch.sigmoid(values)
+
+class Net(torch.nn.Sequential):
+    def forward(self, x):
+        x = F.dropout(x, p=0.25, training=self.training)
+        return F.dropout(super().forward(x), 0.1, self.training)
+
+net = Net(torch.nn.Linear(300, 4), Swish(), torch.nn.Linear(4, 1))
+features = (torch.rand(300, 300) < 0.05).float()
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+for _ in range(40):
+    optimizer.zero_grad()
+    net(features).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_a_formula_and_a_sparse_inputs_dropout_are_edited_where_they_stand():
+    result, _ = hand_over(FORMULAS, "--opt", "fused_activation,sparse_dropout")
+    assert (result["optimized_command"], result["patch"]["numerics"]) == (SCRIPT, "same")
+    subprocess.run(["patch", "-p1", "-i", "p.patch"], check=True)
+    source, names = Path("train.py").read_text(), {}
+    assert "return torch.nn.functional.silu(values)" in source
+    assert "x = sparse_dropout(x, p=0.25," in source and "return F.dropout(super()" in source
+    exec(source, names)
+    features, dropout = names["features"].T, names["sparse_dropout"]
+    dropped = dropout(features, 0.25)
+    assert dropped.unique().tolist() == pytest.approx([0, 4 / 3])
+    assert abs(dropped.sum() / features.sum() - 1) < 0.05 and not dropped[features == 0].any()
+    assert dropout(features, 0.25, False).equal(features)
+
+
+def test_a_longer_formula_and_a_dropout_layer_are_left_to_run():
+    source = FORMULAS.replace('"A formula."', "values = values * 1")
+    source = source.replace("F.dropout(x, p=0.25, training=self.training)", "torch.nn.Dropout()(x)")
+    result, _ = hand_over(source, "--opt", "fused_activation,sparse_dropout")
+    assert result["left_to_run"] == ["fused_activation", "sparse_dropout"]

@@ -10,7 +10,7 @@ from perfadvisor.protocol import Observation, Status
 from perfadvisor.results.places import place
 from perfadvisor.results.plugin_info import PluginInfo
 from perfadvisor.results.timing import Advice
-from perfadvisor.script.editing import forward, models, snippets
+from perfadvisor.script.editing import forward, functions, models, snippets
 from perfadvisor.script.editing.frameworks import FrameworkEdit
 from perfadvisor.script.editing.keywords import Keywords, given_value
 from perfadvisor.script.editing.project import Place, Project
@@ -138,6 +138,8 @@ class Editor:
             return self._replace_calls(edit.name, code)
         if edit.at == "keyword":
             return self._in_every_call(edit.name, *_split_keyword(code))
+        if edit.at in ("return", "callee"):
+            return self._at_its_site(edit, code)
         method = {"model": self._after_model, "forward": self._around_forward}.get(edit.at)
         kinds = ("model", "frozen") if edit.at == "model" else (edit.at,)
         return (
@@ -145,6 +147,16 @@ class Editor:
             for observation in self._facts.of_kind(*kinds)
             if observation.stack and edit.name in ("", observation.name)
         )
+
+    def _at_its_site(self, edit: Edit, code: str) -> Iterator[Place]:
+        file, _, number = edit.site.rpartition(":")
+        line = int(number) if number.isdecimal() else 0
+        source, made = self._project.source(file) if line else None, None
+        if source and edit.at == "return":
+            made = functions.replace_returned(source, line, code)
+        elif source:
+            made = functions.replace_callee(source, line, edit.name, code)
+        yield made or Place(file, line, code.replace("{input}", "x"), False)
 
     def _by_hand(self, observation: Observation, code: str) -> Place:
         """Describe an edit that the user must make by hand."""
