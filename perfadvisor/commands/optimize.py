@@ -29,7 +29,6 @@ from perfadvisor.optimize.fitting import MARGIN, Fitter, lowers_precision
 from perfadvisor.optimize.offers import MeasuredOffer, measure_offer, offer_seconds
 from perfadvisor.optimize.pipeline import PLANNED_SHARE, Pipeline, default_budget_seconds
 from perfadvisor.optimize.proving import Proposal, Prover
-from perfadvisor.optimize.rehearsal import first_of_short_trainings
 from perfadvisor.process.scratch import Scratch
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
 from perfadvisor.registry import selection
@@ -203,7 +202,7 @@ class Optimizing:
         """If time allows, measure the time between steps and the FLOPs, to explain the result."""
         budget, pipeline = self.job.budget, self.pipeline
         seconds = pipeline.rehearsing_seconds + self.discovery.start_seconds
-        has_length = self.result.total_steps or first_of_short_trainings(self.discovery)
+        has_length = self.result.total_steps or pipeline.prover.first_training
         if has_length and self.job.command and not pipeline.compared and budget.left() > seconds:
             self.display.expect(seconds)
             pipeline.prover.rehearse_the_original()  # This measures the time between steps.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from perfadvisor.measure.runner import BASELINE_TIMING_SECONDS
 from perfadvisor.optimize.proving import Proposal, Prover
-from perfadvisor.optimize.rehearsal import BETWEEN_STEPS, Rehearsal, first_of_short_trainings
+from perfadvisor.optimize.rehearsal import BETWEEN_STEPS, Rehearsal
 from perfadvisor.optimize.run_time import RunTime, extra_beyond_noise
 from perfadvisor.protocol import EPOCH_START, Schedule
 from perfadvisor.results.base import Interval
@@ -29,7 +29,7 @@ class Estimator:
         """The real run's schedule, its number of steps, and its steps in an epoch."""
         status = self.prover.discovery.statuses[0]
         schedule = status.script.schedule if status.script else Schedule()
-        steps = self.prover.steps or first_of_short_trainings(self.prover.discovery)
+        steps = self.prover.steps or self.prover.first_training
         return schedule, steps or 0, status.steps_per_epoch
 
     def _whole_runs(self, proposal: Proposal | None) -> list[Rehearsal]:
@@ -39,7 +39,7 @@ class Estimator:
         taken nearly enough steps for all its trainings, since the sandbox may be to blame.
         """
         original = self.prover.rehearsed_original
-        if self.prover.steps or not (original and first_of_short_trainings(self.prover.discovery)):
+        if not (original and self.prover.first_training):
             return []
         runs = [original, *([proposal.rehearsal] if proposal and proposal.rehearsal else ())]
         is_alike = len({len(run.laps) for run in runs}) == 1

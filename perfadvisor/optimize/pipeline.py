@@ -75,7 +75,7 @@ class Pipeline:
         epoch, steps = self._discovery.statuses[0].steps_per_epoch, self.prover.steps
         epochs = min(rehearsal.FEW_EPOCHS, steps / epoch if steps and epoch else math.inf)
         stepping = epochs * rehearsal.STEPS_IN_AN_EPOCH * self._discovery.step_seconds
-        if self.budget.strict and not steps and rehearsal.first_of_short_trainings(self._discovery):
+        if self.budget.strict and self.prover.first_training:
             stepping = rehearsal.WHOLE_RUN_SECONDS
         seconds = self._discovery.restart_seconds + max(rehearsal.SECONDS, stepping)
         return seconds if self.prover.is_script else 0.0

@@ -121,6 +121,15 @@ class Prover:
     def is_script(self) -> bool:
         return self.runner.target.kind == "script"
 
+    @property
+    def first_training(self) -> int | None:
+        """The steps of the first training, if a rehearsal runs all of the script's uncut."""
+        return first_of_short_trainings(self.discovery, self.steps)
+
+    @property
+    def _cuts_epochs(self) -> bool:
+        return bool(short_epochs(self.discovery, self.steps))
+
     def _check(self, stack: list[PluginInfo]) -> Checked:
         """Check the stack, and note its one-off costs.
 
@@ -173,10 +182,9 @@ class Prover:
 
     def _would_miss_later_trainings(self, edits: patching.Edits) -> bool:
         """Whether `perfadvisor run` is needed anyway, and reaches trainings that edits do not."""
-        has_later = not self.steps and first_of_short_trainings(self.discovery)
         is_in_code = any(method.kind != "options" for method in edits.confirmed)
         needs_edits = any(plugin.only_as_edit for plugin in edits.stack)
-        return bool(has_later and is_in_code and edits.plugins) and not needs_edits
+        return bool(self.first_training and is_in_code and edits.plugins) and not needs_edits
 
     def propose_after_one_check(self, stack: list[PluginInfo]) -> Proposal | None:
         """Check the edited script, with its plugins, straight against the original.
@@ -294,14 +302,13 @@ class Prover:
         has_only_an_end = proposed and proposed.has_ended and not proposed.times("validation")
         is_slow = beside and any(plugin.slow_start for plugin in beside.stack)
         speeds_it_up = beside and any("validation" in plugin.saves for plugin in beside.stack)
-        is_uncut = first_of_short_trainings(self.discovery)
-        is_whole = is_uncut and proposed and proposed.has_stopped
+        is_whole = self.first_training and proposed and proposed.has_stopped
         needs_all = has_only_an_end or is_slow or speeds_it_up or is_whole
         if "original" in vars(self) or not proposed or needs_all:
             self.rehearsed_original = self.original
         elif self.rehearsed_original is None and any(map(proposed.times, BETWEEN_STEPS)):
             self.on_activity("running the original through validation and saving")
-            is_brief = bool(is_uncut or short_epochs(self.discovery))
+            is_brief = bool(self.first_training or self._cuts_epochs)
             rehearsal = rehearse(
                 self.runner, self.discovery, [], None, self.steps, is_brief=is_brief
             )
@@ -352,9 +359,7 @@ class Prover:
     def _steps_to_the_end(self) -> float:
         """Return the steps that a rehearsal should take before the script ends."""
         steps, epoch = self.steps or math.inf, self.discovery.statuses[0].steps_per_epoch
-        return (
-            STEPS_IN_AN_EPOCH * steps / epoch if epoch and short_epochs(self.discovery) else steps
-        )
+        return STEPS_IN_AN_EPOCH * steps / epoch if epoch and self._cuts_epochs else steps
 
     def _warning_if_original_fails(self, run: Rehearsal, fault: Fault) -> str | None:
         """Return a warning if the original hangs or fails too, which clears the stack."""
@@ -366,7 +371,7 @@ class Prover:
         if original_fault and (
             original_fault.is_like(fault) or 0 < original_fault.steps < fault.steps
         ):
-            subject = "With short epochs the" if short_epochs(self.discovery) else "The"
+            subject = "With short epochs the" if self._cuts_epochs else "The"
             return f"{subject} script itself fails, {consequence}: {original_fault.text}."
         return None
 

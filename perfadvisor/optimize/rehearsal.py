@@ -95,19 +95,22 @@ class Rehearsal:
         return seconds
 
 
-def first_of_short_trainings(discovery: Discovery) -> int | None:
-    """Return the steps of the measured training, if it is short and more trainings follow it."""
+def first_of_short_trainings(discovery: Discovery, steps: int | None) -> int | None:
+    """Return the steps of the measured training, if it is short and more trainings follow it.
+
+    Such a script is rehearsed uncut to learn its length, unless the run's `steps` are known.
+    """
     script = discovery.statuses[0].script
     schedule = script.schedule if script else Schedule()
     is_first = schedule.training == 1 and schedule.later_trainings and schedule.is_exact
     is_short = (schedule.steps or math.inf) * discovery.step_seconds < SHORT_TRAINING_SECONDS
-    return schedule.steps if is_first and is_short else None
+    return schedule.steps if is_first and is_short and not steps else None
 
 
-def short_epochs(discovery: Discovery) -> ShortEpochs | None:
+def short_epochs(discovery: Discovery, steps: int | None) -> ShortEpochs | None:
     """Return how to cut each epoch to `STEPS_IN_AN_EPOCH` steps, or None if that does not apply."""
     status = discovery.statuses[0]
-    if first_of_short_trainings(discovery):
+    if first_of_short_trainings(discovery, steps):
         return None
     batches = status.script.batches_in_an_epoch if status.script else None
     if not (batches and status.steps_per_epoch and status.steps_per_epoch > STEPS_IN_AN_EPOCH):
@@ -141,11 +144,11 @@ def rehearse(
     `steps` is the length of the real run. With `is_brief`, it stops after its first epoch.
     """
     run, epoch = Rehearsal(), discovery.statuses[0].steps_per_epoch
-    cut = short_epochs(discovery)
+    cut = short_epochs(discovery, steps)
     is_short = bool(cut and steps and epoch and steps / epoch <= FEW_EPOCHS)
     # It takes a third epoch to show that a cache is never read.
     epoch_ends = 2 if any(plugin.fills_a_cache for plugin in plugins) else 1
-    seconds = WHOLE_RUN_SECONDS if not steps and first_of_short_trainings(discovery) else SECONDS
+    seconds = WHOLE_RUN_SECONDS if first_of_short_trainings(discovery, steps) else SECONDS
     runner.close_idle_worker()
     with runner.start(plugins, Mode(short_epochs=cut, to_the_end=True), target) as worker:
         began = time.monotonic()
