@@ -34,7 +34,7 @@ MAX_COMPARISONS = 2
 #: The plan aims at this share of the limit, since a pair that has begun is always finished.
 PLANNED_SHARE = 0.92
 #: Without --budget, in-process trials get at least this share of the limit.
-TRYING_SHARE = 0.09
+TRYING_SHARE = 0.14
 #: No result may need more than this share of the device's memory. One that needs this share of its
 #: limit is measured with its largest batch.
 MAX_DEVICE_SHARE, NEAR_THE_LIMIT = 0.9, 0.75
