@@ -94,6 +94,13 @@ def _edit(profile: Profile, costs: Sequence[Any]) -> str:
     return next(known, _DEFAULT_EDIT)
 
 
+def _optimizations(profile: Profile, costs: Sequence[Any]) -> list[str]:
+    name = grouped(costs, lambda cost: cost.operator)[0][0]
+    if profile.device != "cpu" or not re.search("bernoulli|dropout", name):
+        return []
+    return ["sparse_dropout" if "is zero" in _edit(profile, costs) else "fast_dropout"]
+
+
 def _finding(
     profile: Profile, title: str, subject: str, costs: Sequence[Any], **overrides: Any
 ) -> Finding:
@@ -111,8 +118,8 @@ def _finding(
         evidence=f"{subject} takes {of_step(profile, ms)}{passes}{made_of}.{inside}",
         saving_ms=_WITH_SIDE_EFFECTS * ms,
         where=where,
-        optimizations=["sparse_dropout"] if "is zero" in (edit := _edit(profile, costs)) else [],
-        **{"likely_ms": likely, "edit": edit, **overrides},
+        optimizations=_optimizations(profile, costs),
+        **{"likely_ms": likely, "edit": _edit(profile, costs), **overrides},
     )
 
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -56,7 +55,7 @@ def _is_candidate(values: Any) -> bool:
 def _non_zero(values: Tensor) -> Tensor | None:
     """Return the positions of the non-zero values, or None if there are too many."""
     mask = values.bool().view(-1).numpy()  # numpy counts and searches twice as fast as torch
-    is_sparse = np.count_nonzero(mask) <= MAX_DENSITY * mask.size
+    is_sparse = sys.modules["numpy"].count_nonzero(mask) <= MAX_DENSITY * mask.size
     return torch.from_numpy(mask.nonzero()[0]) if is_sparse else None
 
 
@@ -102,6 +101,8 @@ def perfadvisor_watch(training: Training) -> Iterator[None]:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script" or training.device.type != "cpu":
         return "it is for a script's sparse inputs on a CPU"
+    if not sys.modules.get("numpy"):
+        return "it needs numpy"
     return None if _callers.get(training, True) else "no dropout's input is mostly zeros"
 
 
@@ -115,7 +116,7 @@ def perfadvisor_edits(training: Training) -> list[Edit]:
 
 @hookimpl
 def perfadvisor_phase(name: str) -> contextlib.AbstractContextManager[None] | None:
-    return _replacing_dropout(_sparse) if name == "forward" else None
+    return _replacing_dropout(_sparse) if name == "forward" and sys.modules.get("numpy") else None
 
 
 @hookimpl
