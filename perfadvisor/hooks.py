@@ -52,7 +52,8 @@ class Edit:
     for each call of `name` or, if there is no name, for each call that already passes that keyword.
 
     At "return", it is what the function that begins at `site` returns, with `{input}` for its last
-    parameter. At "callee", it defines a function that is called at `site` in place of `name`.
+    parameter. At "callee", it defines a function that is called at `site` in place of the one
+    with the full name `name`.
     """
 
     #: The edit applies at this place in the script.

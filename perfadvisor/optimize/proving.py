@@ -123,7 +123,7 @@ class Prover:
 
     @property
     def first_training(self) -> int | None:
-        """The steps of the first training, if a rehearsal runs all of the script's uncut."""
+        """The steps of the first training, if a rehearsal runs all the script's trainings uncut."""
         return first_of_short_trainings(self.discovery, self.steps)
 
     @property

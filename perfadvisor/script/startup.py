@@ -57,7 +57,7 @@ def _before_torch() -> None:
     # This is not checked sooner, since a wrapper such as `conda run` may use an old Python itself.
     _require("Python", platform.python_version())
     _mark(SAW_TORCH)
-    hooks.postpone_full_collections()  # until the first backward pass
+    hooks.postpone_full_collections()  # until the first backward pass or fork
 
 
 def _after_torch(torch: Any) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing.util
+import os
 import signal
 import socket
 from collections.abc import Callable, Generator
@@ -15,6 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from perfadvisor import protocol
+from perfadvisor.hooks import Edit
 from perfadvisor.protocol import (
     Answer,
     BlockTiming,
@@ -177,9 +179,15 @@ class Agent:
             choices=[str(choice) for choice in plugin.call("choices", training=training) or ()],
             saving=float(plugin.call("saving", training=training) or 0),
             switches=can_switch(plugin, self._phases.stack),
-            edits=None if edits is None else [vars(edit) for edit in edits],
+            edits=None if edits is None else list(map(self._edit_fields, edits)),
             takes_over=bool({"step", "optimizer"} & set(plugin.hooks)),
         )
+
+    def _edit_fields(self, edit: Edit) -> dict[str, str]:
+        """Return the edit's fields, with its site in the user's own file and not in a copy."""
+        file, _, line = edit.site.rpartition(":")
+        real = os.path.realpath(file).removeprefix(self._instructions.copied_under)
+        return vars(edit) | ({"site": f"{real}:{line}"} if file else {})
 
     def _check_steps(self, request: CheckSteps) -> Generator[None, None, CheckReport]:
         assert self._check is not None

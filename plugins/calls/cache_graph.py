@@ -37,7 +37,7 @@ def perfadvisor_describe() -> Optimization:
             "cuda_graphs",
         ),
         hurts="It holds a copy of the latest graph, before and after normalising.",
-        edit="GCNConv(..., cached=True), if training and validation use one graph that is fixed",
+        edit="GCNConv(..., cached=True), if training and validation use the same, unchanging graph",
         saves={"forward": 0.1},
         order=24,
         default_for=("script",),
@@ -72,7 +72,7 @@ def _is_same(one: Any, other: Any) -> bool:
 
 
 def _copies(values: Any) -> Any:
-    """The script may change a graph, or a result, in place."""
+    """Copy the tensors, since the script may change a graph or a result in place."""
     return toolkit.tree_map_only(Tensor, Tensor.clone, values)
 
 
@@ -87,7 +87,7 @@ def _with_a_cache(original: Normalise) -> Normalise:
         if len(inputs) == len(latest[0]) and all(map(_is_same, inputs, latest[0])):
             _has_hit[:] = [True]
         else:
-            latest = _copies(inputs), original(*args, **kwargs)
+            latest = _copies((inputs, original(*args, **kwargs)))
         return _copies(latest[1])
 
     return normalise

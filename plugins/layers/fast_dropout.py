@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from perfadvisor import Optimization, Training, hookimpl, toolkit
 
@@ -38,8 +39,7 @@ def perfadvisor_describe() -> Optimization:
         name="fast_dropout",
         summary="dropout's masks from a faster random number generator, on a CPU",
         conflicts=("compile", "compile_blocks", "compile_max_autotune", "compile_reduce_overhead"),
-        changes="random_draws",
-        hurts="Dropout uses different random numbers.",
+        hurts="Dropout, and any other large `bernoulli_` mask, uses different random numbers.",
         edit="draw each dropout mask with a numpy Generator",
         saves={"forward": 0.2},
         order=22,
@@ -89,17 +89,43 @@ def _seconds_per_value(sizes: list[int]) -> tuple[float, float]:
     return now / len(mask), with_numpy / len(mask)
 
 
-@hookimpl
 @contextlib.contextmanager
-def perfadvisor_watch(training: Training) -> Iterator[None]:
-    observing = []
-    if not (_libraries or training.is_checked or _why_not(training)):
-        sizes = _sizes[training] = []
-        observing.append(_replace_kernel(lambda mask, _: sizes.append(mask.numel())))
+def _noting_calls(sizes: list[int]) -> Iterator[None]:
+    """Note the masks that dropout would draw, in a worker where the numerics check has it off."""
+    dropout, attention = functional.dropout, functional.scaled_dot_product_attention
+
+    def noted_dropout(
+        input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Any:
+        sizes.extend([input.numel()] if training and p else [])
+        return dropout(input, p, training, inplace)
+
+    def noted_attention(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dropout_p") or any(args[2:3]):
+            sizes.append(query[..., 0].numel() * key.shape[-2])
+        return attention(query, key, *args, **kwargs)
+
+    vars(functional).update(dropout=noted_dropout, scaled_dot_product_attention=noted_attention)
     try:
         yield
     finally:
+        vars(functional).update(dropout=dropout, scaled_dot_product_attention=attention)
+
+
+@hookimpl
+@contextlib.contextmanager
+def perfadvisor_watch(training: Training) -> Iterator[None]:
+    if _libraries or _why_not(training):
+        yield
+        return
+    sizes: list[int] = []
+    observing = [_replace_kernel(lambda mask, _: sizes.append(mask.numel()))]
+    try:
+        with _noting_calls(sizes) if training.is_checked else contextlib.nullcontext():
+            yield
+    finally:
         observing.clear()
+        _sizes[training] = [size for size in sizes if size >= MIN_VALUES]
 
 
 @hookimpl

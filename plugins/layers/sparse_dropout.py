@@ -103,7 +103,8 @@ def perfadvisor_unavailable(training: Training) -> str | None:
         return "it is for a script's sparse inputs on a CPU"
     if not sys.modules.get("numpy"):
         return "it needs numpy"
-    return None if _callers.get(training, True) else "no dropout's input is mostly zeros"
+    has_input = _applied or training not in _callers or _callers[training]
+    return None if has_input else "no dropout's input is mostly zeros"
 
 
 @hookimpl
@@ -111,7 +112,10 @@ def perfadvisor_edits(training: Training) -> list[Edit]:
     callers = sorted(_callers.get(training, ()))
     if not all(toolkit.is_user_file(file) for file, _ in callers):  # as with an `nn.Dropout`
         return []
-    return [Edit("callee", _DEFINITION, "dropout", f"{file}:{line}") for file, line in callers]
+    return [
+        Edit("callee", _DEFINITION, "torch.nn.functional.dropout", f"{file}:{line}")
+        for file, line in callers
+    ]
 
 
 @hookimpl

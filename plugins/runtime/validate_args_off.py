@@ -9,6 +9,7 @@ import ast
 import contextlib
 import linecache
 import math
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -23,7 +24,8 @@ from perfadvisor import Edit, Optimization, Training, hookimpl, toolkit
 
 #: For each training that was observed, the user's lines that led to a checked distribution.
 _callers: WeakKeyDictionary[Training, set[tuple[str, int]]] = WeakKeyDictionary()
-_CATCHING = {"ValueError", "Exception", "BaseException"}
+_USE = re.compile(r"sample\(|log_prob\(|distributions\.")
+_ENDING = re.compile(r"raise\b|[\w.]*exit\(")
 
 
 @hookimpl
@@ -48,24 +50,29 @@ def _is_on() -> bool:
     return False
 
 
-def _swallows_the_error(handler: ast.ExceptHandler) -> bool:
-    names = {node.id for node in ast.walk(handler.type or handler) if isinstance(node, ast.Name)}
-    catches = handler.type is None or bool(names & _CATCHING)
-    return catches and not isinstance(handler.body[-1], ast.Raise)
+def _swallowed_errors(block: ast.Try | ast.With) -> str:
+    """Return the code that names the errors after which the script carries on."""
+    if isinstance(block, ast.With):
+        return " ".join(code for code in map(ast.unparse, block.items) if "suppress(" in code)
+    handlers = (each for each in block.handlers if not _ENDING.match(ast.unparse(each.body[-1])))
+    return " ".join(ast.unparse(each.type) if each.type else "Exception" for each in handlers)
 
 
-def _is_caught(file: str, line: int) -> bool:
-    """Whether the script carries on after a failed check at this line. True if that is unknown."""
+def _line_that_catches(file: str, callers: set[tuple[str, int]]) -> int | None:
+    """Return a line of the file at which the script may carry on after a failed check."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:
-        return True
-    return any(
-        block.lineno <= line <= (block.body[-1].end_lineno or 0)
-        and any(map(_swallows_the_error, block.handlers))
-        for block in ast.walk(tree)
-        if isinstance(block, ast.Try)
-    )
+    except SyntaxError:  # what it catches is unknown
+        return 1
+    for block in (node for node in ast.walk(tree) if isinstance(node, (ast.Try, ast.With))):
+        errors, lines = _swallowed_errors(block), range(block.lineno, block.body[-1].end_lineno + 1)  # type: ignore[operator]
+        # One step does not show every use, such as that in a rollout.
+        if "ValueError" in errors or (
+            "Exception" in errors
+            and (_USE.search(ast.unparse(block)) or any((file, n) in callers for n in lines))
+        ):
+            return block.lineno
+    return None
 
 
 @hookimpl
@@ -91,9 +98,10 @@ def perfadvisor_watch(training: Training) -> Iterator[None]:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script" or not _callers.get(training, True):
         return "the step uses no torch.distributions"
-    for file, line in sorted(_callers.get(training, ())):
-        if _is_caught(file, line):
-            return f"the script may rely on the checks: it catches their error at {file}:{line}"
+    callers = _callers.get(training, set())
+    for file in sorted({file for file, _ in callers}):
+        if line := _line_that_catches(file, callers):
+            return f"the script may rely on the checks: it catches errors at {file}:{line}"
     return None
 
 

@@ -50,3 +50,13 @@ def test_learned_edge_weights_are_refused_and_keep_their_gradients(layer, plugin
     for _ in range(2):
         gradient = torch.autograd.grad(layer(nodes, edges, weights).sum(), weights)
         torch.testing.assert_close(gradient, expected)
+
+
+def test_a_result_that_is_the_callers_own_tensor_is_not_kept(layer, plugin):
+    layer.add_self_loops = False
+    nodes, edges = torch.randn(9, 3), torch.randint(9, (2, 30))
+    expected = layer(nodes, edges)
+    plugin.call("setup")
+    layer(nodes, changed := edges.clone())
+    changed.zero_()
+    assert layer(nodes, edges).equal(expected)

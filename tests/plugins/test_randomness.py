@@ -1,11 +1,12 @@
 """Quicker dropout and unchecked distributions must draw what torch would, in distribution."""
 
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import built_in
+from helpers import built_in, result_of
 from torch.distributions import Normal
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -68,11 +69,23 @@ def test_checkpointing_draws_the_same_mask_again_and_vmap_its_own(fast_dropout):
         torch.ones(10_000).bernoulli_(1.5)
 
 
-def test_a_model_without_large_dropout_is_left_alone():
-    plugin, training = built_in("fast_dropout"), script_training()
-    with plugin.call("watch", training=training):
-        functional.dropout(torch.ones(100))
-    assert "no large dropout" in plugin.call("unavailable", training=training)
+@pytest.mark.parametrize(
+    ("call", "is_seen"),
+    [
+        ("F.dropout(x, 0.0) + F.dropout(x, training=False) + F.dropout(x[0, 0])", False),
+        ("torch.nn.Dropout()(x)", True),
+        ("F.scaled_dot_product_attention(x, x, x, dropout_p=0.1)", True),
+    ],
+)
+def test_a_ladder_sees_whether_the_model_has_a_large_dropout(call, is_seen):
+    Path("train.py").write_text(
+        "import torch, torch.nn.functional as F\nmodel = torch.nn.Linear(64, 64)\n"
+        "optimizer = torch.optim.SGD(model.parameters())\nfor _ in range(50):\n"
+        f" x = model(torch.ones(4, 64, 64))\n ({call}).mean().backward()\n optimizer.step()"
+    )
+    script = ["--allow-unprotected", "--", sys.executable, "train.py"]
+    result, _ = result_of("ladder", "--no-measure", "--opt", "fast_dropout", *script)
+    assert (result["rungs"][1]["reason"] != "the model has no large dropout") is is_seen
 
 
 @pytest.mark.parametrize(
@@ -80,8 +93,12 @@ def test_a_model_without_large_dropout_is_left_alone():
     [
         ("except KeyError: pass", None),
         ("except Exception: raise", None),
-        ("except (KeyError, ValueError): pass", "train.py:5"),
-        ("except: pass", "train.py:5"),
+        ("except Exception: sys.exit(1)", None),
+        ("finally: pass\ntry: import absent\nexcept: pass", None),
+        ("except (KeyError, ValueError): pass", "train.py:4"),
+        ("except: pass", "train.py:4"),
+        ("finally: pass\ntry: policy.sample()\nexcept: pass", "train.py:7"),
+        ("finally: pass\ndef rollout():\n with suppress(ValueError): act()", "train.py:8"),
     ],
 )
 def test_distributions_stay_checked_if_the_script_catches_their_error(handler, refusal):

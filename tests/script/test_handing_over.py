@@ -1,5 +1,6 @@
 """Edits and options are run before they are handed over."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from helpers import python, result_of, squeezed, write_plugin
+from helpers import perfadvisor, python, result_of, squeezed, write_plugin
 
 SOURCE = """\
 import argparse
@@ -177,8 +178,45 @@ def test_a_formula_and_a_sparse_inputs_dropout_are_edited_where_they_stand():
     assert dropout(features, 0.25, False).equal(features)
 
 
-def test_a_longer_formula_and_a_dropout_layer_are_left_to_run():
-    source = FORMULAS.replace('"A formula."', "values = values * 1")
-    source = source.replace("F.dropout(x, p=0.25, training=self.training)", "torch.nn.Dropout()(x)")
+def test_edits_at_a_site_join_others_in_a_script_that_is_named_by_a_relative_path():
+    source = FORMULAS.replace(
+        "return values * torch.sigmoid(values)", "return(values * F.sigmoid(values))"
+    )
+    Path("train.py").write_text(source.replace("optim.SGD", "optim.Adam"))
+    flags = [
+        "--no-measure",
+        "--patch",
+        "p.patch",
+        "--opt",
+        "fused_activation,sparse_dropout,fused_adam",
+    ]
+    result, _ = result_of(
+        "ladder", *flags, "--allow-unprotected", "--", sys.executable, "./train.py"
+    )
+    assert result["left_to_run"] == [] and Path("p.patch").read_text().count("+++") == 1
+
+
+@pytest.mark.parametrize(
+    ("formula", "dropout"),
+    [
+        (('"A formula."', "values = values * 1"), "x = torch.nn.Dropout()(x)"),
+        (
+            ("self, values", "self, values, *, beta=1"),
+            "dropout = __import__('functools').partial(F.dropout, p=0.2); x = dropout(x)",
+        ),
+    ],
+)
+def test_what_an_edit_would_change_the_meaning_of_is_left_to_run(formula, dropout):
+    source = FORMULAS.replace(*formula)
+    source = source.replace("x = F.dropout(x, p=0.25, training=self.training)", dropout)
     result, _ = hand_over(source, "--opt", "fused_activation,sparse_dropout")
     assert result["left_to_run"] == ["fused_activation", "sparse_dropout"]
+
+
+@pytest.mark.parametrize("ending", ["net(features).sum().backward()", "os.fork() or os._exit(0)"])
+def test_run_postpones_full_collections_only_while_the_script_starts(ending):
+    setup, report = FORMULAS.partition("for _")[0], "print(gc.get_threshold()[2], flush=True)"
+    Path("train.py").write_text(f"import gc, os\n{setup}{report}\n{ending}\n{report}")
+    done = perfadvisor("run", "--opt", "sparse_dropout", "--", *SCRIPT, cold=True)
+    starting, later = map(int, done.stdout.split())
+    assert starting > later == gc.get_threshold()[2] and "no effect" not in done.stderr

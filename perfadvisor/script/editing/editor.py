@@ -154,7 +154,8 @@ class Editor:
         source, made = self._project.source(file) if line else None, None
         if source and edit.at == "return":
             made = functions.replace_returned(source, line, code)
-        elif source:
+        # TorchScript could not compile the new function.
+        elif source and not self._project.mentioning("jit.script"):
             made = functions.replace_callee(source, line, edit.name, code)
         yield made or Place(file, line, code.replace("{input}", "x"), False)
 

@@ -7,7 +7,9 @@ name `perfadvisor_import_hooks`. Both files must stay valid on Python 3.6.
 import contextlib
 import gc
 import importlib.util
+import os
 import sys
+from pathlib import Path
 from typing import Any
 
 #: The attribute of `sys` that holds the paths of the config files that the script has read.
@@ -67,19 +69,25 @@ def module_file(name: str) -> str:
     return ""
 
 
-def _change_threshold(old: int, new: int) -> None:
+def _change_threshold(old: int, new: int) -> bool:
     young, middle, current = gc.get_threshold()
     if current == old:  # any other value is the script's own choice
         gc.set_threshold(young, middle, new)
+    return current == old
+
+
+def resume_full_collections() -> bool:
+    """Return whether they had been postponed."""
+    return _change_threshold(_STARTING_THRESHOLD, _USUAL_THRESHOLD)
 
 
 def postpone_full_collections() -> None:
     """Make full garbage collections rare, while those of young objects go on as usual.
 
     Importing torch and its libraries sets off several. They take up to a second and free nothing.
+    A loader worker or an environment's process never trains, so nothing would resume them there.
     """
-    _change_threshold(_USUAL_THRESHOLD, _STARTING_THRESHOLD)
-
-
-def resume_full_collections() -> None:
-    _change_threshold(_STARTING_THRESHOLD, _USUAL_THRESHOLD)
+    if b"multiprocessing" not in Path("/proc/self/cmdline").read_bytes():
+        _change_threshold(_USUAL_THRESHOLD, _STARTING_THRESHOLD)
+        # If the collection that is due were left to the forks, each would copy all of the heap.
+        os.register_at_fork(before=lambda: resume_full_collections() and gc.collect())
