@@ -160,9 +160,7 @@ class Prover:
             self.idle = [
                 plugin
                 for plugin, is_on in effects
-                if is_on is False
-                and plugin.after
-                and not (plugin.slow_start or plugin.only_as_edit)
+                if is_on is False and not (plugin.slow_start or plugin.only_as_edit)
             ]
         return None
 

@@ -275,6 +275,8 @@ def _room(training: Training) -> int:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script":
         return "the built-in workload trains all its parameters"
+    if training.backward_passes and not training.optimizers:
+        return "the script updates its weights by hand, so any of them may change"
     if not training.optimizers or training.is_real_run:
         return None
     if toolkit.has_shards(training) or not _candidates(training):

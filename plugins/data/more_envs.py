@@ -53,7 +53,8 @@ def _environments() -> int:
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
-    if training.host != "script" or (training.optimizers and not _environments()):
+    has_begun = training.optimizers or training.backward_passes
+    if training.host != "script" or (has_begun and not _environments()):
         return "no vectorized environment was found"
     return "it works only as an edit, which optimize makes" if training.is_real_run else None
 

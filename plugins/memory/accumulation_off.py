@@ -41,14 +41,15 @@ def _merged_size(training: Training) -> int:
 
 @hookimpl
 def perfadvisor_unavailable(training: Training) -> str | None:
-    if training.host != "script" or (training.optimizers and training.backward_passes < 2):
+    has_begun = training.optimizers or training.backward_passes
+    if training.host != "script" or (has_begun and training.backward_passes < 2):
         return "no gradients are accumulated"
     if training.is_real_run:
         return "it works only as an edit, which optimize makes"
     layers = (layer for model in training.models for layer in model.modules())
     if any(isinstance(layer, toolkit.BatchNorm) and layer.training for layer in layers):
         return "batch norm over a larger batch would be another training"
-    return "it needs one DataLoader" if training.optimizers and not _merged_size(training) else None
+    return "it needs one DataLoader" if has_begun and not _merged_size(training) else None
 
 
 @hookimpl

@@ -167,7 +167,9 @@ def perfadvisor_watch(training: Training) -> Iterator[None]:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script":
         return "the built-in workload trains all its parameters"
-    if not training.optimizers or _state(training).unused:
+    if not training.optimizers:
+        return "the script updates its weights by hand" if training.backward_passes else None
+    if _state(training).unused:
         return None
     if not _unused(training):
         return "every parameter that gets a gradient is in an optimizer"

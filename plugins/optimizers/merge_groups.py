@@ -64,6 +64,8 @@ def _saved_groups(optimizer: Optimizer) -> int:
 def perfadvisor_unavailable(training: Training) -> str | None:
     if training.host != "script":
         return "the built-in workload has one parameter group"
+    if training.backward_passes and not training.optimizers:
+        return "the script updates its weights by hand"
     if training.optimizers and max(map(_saved_groups, training.optimizers)) < MIN_SAVED_GROUPS:
         return "no optimizer of torch's own has many groups with equal settings"
     return None

@@ -63,6 +63,18 @@ def test_the_gain_is_handed_over_without_what_fails_later_or_trains_otherwise():
 
 
 @pytest.mark.slow
+def test_what_is_not_in_effect_is_left_out_of_a_stack_that_gains():
+    Path("train.py").write_text(SOURCE)
+    body = "@hookimpl\ndef perfadvisor_in_effect():\n    return False\n"
+    # An optimization of validation is kept without a trial.
+    flags = ["--plugin", write_plugin("idle", body, "saves={'validation': 0.5}")]
+    result, _ = result_of(
+        "optimize", *flags, *plugin("quick", "waits = False"), "--opt", "quick,idle", *SCRIPT
+    )
+    assert result["recommended"] == ["quick"] and "no effect" in result["dropped"]["idle"]
+
+
+@pytest.mark.slow
 def test_with_nothing_to_gain_nothing_is_written():
     Path("train.py").write_text(SOURCE)
     flags = [*plugin("idle", "label = 1"), "--opt", "idle", "--patch", "p.patch"]

@@ -508,3 +508,13 @@ def test_a_model_with_a_replaced_forward_and_its_copy_can_be_scripted():
     for model in (changed, copy.deepcopy(changed)):
         torch.testing.assert_close(torch.jit.script(model)(INPUTS), expected)
     assert type(changed(INPUTS).grad_fn).__name__ == "SiluBackward0"
+
+
+@pytest.mark.parametrize(
+    "name", ["freeze_unused", "merge_groups", "cache_frozen", "accumulation_off", "more_envs"]
+)
+def test_a_script_without_an_optimizer_is_not_taken_for_one_that_has_yet_to_step(name):
+    training = Training(torch.device("cpu"), "script", models=[nn.Linear(2, 2)])
+    assert built_in(name).call("unavailable", training=training) is None
+    training.backward_passes = 1
+    assert built_in(name).call("unavailable", training=training)
