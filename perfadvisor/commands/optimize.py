@@ -26,7 +26,12 @@ from perfadvisor.optimize import decisions
 from perfadvisor.optimize.candidates import Shortlist, shortlist
 from perfadvisor.optimize.choosing import NO_GAIN, stack_of
 from perfadvisor.optimize.fitting import MARGIN, Fitter, lowers_precision
-from perfadvisor.optimize.offers import MeasuredOffer, measure_offer, offer_seconds
+from perfadvisor.optimize.offers import (
+    OFFER_TIMING_SECONDS,
+    MeasuredOffer,
+    measure_offer,
+    offer_seconds,
+)
 from perfadvisor.optimize.pipeline import PLANNED_SHARE, Pipeline, default_budget_seconds
 from perfadvisor.optimize.proving import Proposal, Prover
 from perfadvisor.process.scratch import Scratch
@@ -130,8 +135,8 @@ class Optimizing:
                 f"Compiling may pay off. Trying it takes up to {duration(extra_seconds)} more."
             )
         offer, seconds = self.shortlist.offer, offer_seconds(pipeline.prover)
-        if offer and job.budget.left() > pipeline.proving_seconds + seconds:
-            pipeline.reserved_seconds = seconds
+        if offer and (spare := job.budget.left() - pipeline.proving_seconds) > seconds:
+            pipeline.reserved_seconds = min(spare, seconds + OFFER_TIMING_SECONDS)
         pipeline.run(self.shortlist.candidates)
         self.result.complete = True
         if offer and job.budget.left() > seconds / 2:

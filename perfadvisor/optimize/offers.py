@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
+from perfadvisor.measure.benchmark.cross_process import SECONDS_WANTED_BY_WORK
 from perfadvisor.measure.budget import Budget
 from perfadvisor.measure.ladder import forecast
+from perfadvisor.measure.stats import MIN_PAIRS
 from perfadvisor.optimize.proving import CHANGES, FAILS, FAILS_LATER, NO_OPTION, Proposal, Prover
 from perfadvisor.optimize.rehearsal import STEPS_IN_AN_EPOCH
 from perfadvisor.process.worker import OutOfTime, WorkerFailed
@@ -14,6 +16,8 @@ from perfadvisor.script.target import ScriptTarget
 
 #: An offer must be this many times as fast as the same training with what is recommended.
 MIN_ADVANTAGE = 1.03
+#: Other batches are noisy, so a verdict on them usually needs this much more than the least time.
+OFFER_TIMING_SECONDS = MIN_PAIRS * SECONDS_WANTED_BY_WORK
 
 
 @dataclass

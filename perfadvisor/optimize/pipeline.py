@@ -33,8 +33,9 @@ SECONDS, START_UPS, STEPS = 120, 6, 60
 MAX_COMPARISONS = 2
 #: The plan aims at this share of the limit, since a pair that has begun is always finished.
 PLANNED_SHARE = 0.92
-#: Without --budget, in-process trials get at least this share of the limit.
-TRYING_SHARE = 0.14
+#: Without --budget, in-process trials get at least this share of the limit. They get less if an
+#: offer, which is likely to gain more, needs the time.
+TRYING_SHARE, TRYING_SHARE_BEFORE_AN_OFFER = 0.14, 0.09
 #: No result may need more than this share of the device's memory. One that needs this share of its
 #: limit is measured with its largest batch.
 MAX_DEVICE_SHARE, NEAR_THE_LIMIT = 0.9, 0.75
@@ -114,7 +115,7 @@ class Pipeline:
         return None if candidate.share >= MIN_FRESH_TRIAL_SHARE else NO_TRIAL_GAIN
 
     def choose(
-        self, candidates: Sequence[Candidate], trying_share: float = TRYING_SHARE
+        self, candidates: Sequence[Candidate], trying_share: float
     ) -> tuple[Chooser, list[Candidate]]:
         """Return the candidates that gain in brief trials, and the chooser that found them."""
         for plugin in (candidate.plugin for candidate in candidates if candidate.plugin.is_tried):
@@ -141,7 +142,8 @@ class Pipeline:
 
     def run(self, candidates: Sequence[Candidate]) -> None:
         """Choose and prove a stack. If it raises `OutOfTime`, the results so far stay valid."""
-        chooser, kept = self.choose(candidates)
+        share = TRYING_SHARE_BEFORE_AN_OFFER if self.reserved_seconds else TRYING_SHARE
+        chooser, kept = self.choose(candidates, share)
         comparisons = 0
         while kept and comparisons < MAX_COMPARISONS and not self.proven:
             stack = stack_of(kept, self.plugins)

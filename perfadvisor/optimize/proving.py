@@ -204,7 +204,7 @@ class Prover:
         # A script's own option may do more than its name says. The tolerance of 16 bits could hide
         # that, and so could the replayed batches of a plugin with other random numbers.
         may_hide = lower or any(plugin.changes == "random_draws" for plugin in stack)
-        is_our_code = all(method.kind == "code" for method in edits.confirmed)
+        is_our_code = all(method.is_our_code for method in edits.confirmed)
         script = None if self._would_miss_later_trainings(edits) else edits.script()
         if not script or (may_hide and not is_our_code):
             return None

@@ -195,6 +195,16 @@ def test_a_projects_own_switch_comes_first(choice, options, expected):
     assert arguments(seen, "", plugin_info("amp", choice)) == expected
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [("", "--opt-kwargs fused=True"), ("--opt-kwargs eps=0.1", "--opt-kwargs eps=0.1")],
+)
+def test_a_users_own_list_of_keywords_is_never_replaced(given, expected):
+    options = [Option("--opt-kwargs", "value", "opt_kwargs")]
+    seen = seen_at("create(net)", "optimizer", "create(net)", options, is_direct=False)
+    assert arguments(seen, given, plugin_info("fused_adam")) == expected
+
+
 def test_a_flag_for_debugging_is_left_out_and_not_killed():
     source = "if args.debug:\n    torch.autograd.set_detect_anomaly(True)\nnet = Net()"
     seen = seen_at(source, "model", "Net()", [Option("--debug", "switch", "debug")])

@@ -30,6 +30,12 @@ class EditMethod:
     companions: Sequence[Setting] = ()
     framework_edit: FrameworkEdit | None = None
 
+    @property
+    def is_our_code(self) -> bool:
+        """Whether it only inserts code, and sets no option that may do more than its name says."""
+        edit = self.framework_edit
+        return self.kind == "code" or bool(edit and not edit.keywords)
+
     def edits_at(self, place: str) -> bool:
         return self.kind == "code" and any(edit.at == place for edit in self.plugin.patch)
 
