@@ -17,7 +17,7 @@ from perfadvisor.script.target import ScriptTarget
 #: An offer must be this many times as fast as the same training with what is recommended.
 MIN_ADVANTAGE = 1.03
 #: Other batches are noisy, so a verdict on them usually needs this much more than the least time.
-OFFER_TIMING_SECONDS = MIN_PAIRS * SECONDS_WANTED_BY_WORK
+OFFER_TIMING_SECONDS = 2 * MIN_PAIRS * SECONDS_WANTED_BY_WORK
 
 
 @dataclass
